@@ -1,0 +1,1 @@
+"""A declarative pipeline-parallel trainer for unedited PyTorch models."""

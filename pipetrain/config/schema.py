@@ -1,0 +1,188 @@
+"""Every setting, with its type and default. A `Config` is plain, picklable data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Target = dict[str, Any]  # `_target_` and its arguments
+
+
+@dataclass
+class MeshConfig:
+    pp: int | Literal["auto"] = "auto"
+    dp: int = 1
+    tp: int = 1
+    zero: Literal[0, 1, 2] = 0
+    placements: Literal["auto"] | dict[str, str] = "auto"
+    bucket_mb: float = 64
+
+
+@dataclass
+class PipelineConfig:
+    schedule: Literal["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"] = "1f1b"
+    chunks: int | None = None
+    split: Literal["auto"] | list[str] = "auto"
+    cost_model: Literal["estimate", "profile"] = "estimate"
+    activation_ratio: float = 1.0
+    recompute: Literal["none", "selective", "full"] = "none"
+    disabled_passes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class AmpConfig:
+    kind: Literal["fp32", "bf16", "fp16"] = "fp32"
+    init_scale: float = 65536.0
+    growth_interval: int = 2000
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    hysteresis: int = 1
+    min_scale: float = 1.0
+    keep_fp32: list[str] = field(default_factory=list)
+
+
+@dataclass
+class CudaGraphConfig:
+    enabled: bool = False
+    warmup_steps: int = 3
+    blacklist: list[str] = field(default_factory=list)
+    max_shapes: int = 4
+
+
+@dataclass
+class CompileConfig:
+    enabled: bool = False
+
+
+@dataclass
+class LoraConfig:
+    rank: int | None = None
+    alpha: float | None = None
+    targets: list[str] | str | None = None
+    dropout: float = 0.0
+
+
+@dataclass
+class ModelConfig:
+    """`kind` is "hf", or "custom" with `target` holding the user's `model._target_` and its arguments."""
+
+    kind: Literal["hf", "custom"] = "hf"
+    target: Target | None = None
+    name: str | None = None
+    pretrained: bool = True
+    task: Literal["causal_lm", "masked_lm", "seq2seq", "text_classification", "image_classification"] = "causal_lm"
+    config: dict[str, Any] = field(default_factory=dict)  # overrides the named model's; with `model_type`, stands alone
+    trust_remote_code: bool = False
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass
+class LossConfig:
+    target: Target | None = None  # the user's `loss._target_` and its arguments
+    target_key: str = "labels"
+
+
+@dataclass
+class DataConfig:
+    """`kind` is "custom" when `train` names the user's own dataset."""
+
+    kind: Literal["text", "instruct", "labelled", "images", "tokens", "custom"] = "text"
+    path: str | list[str] | None = None
+    seq_len: int = 128
+    eval_fraction: float = 0.05
+    columns: dict[str, str] = field(default_factory=dict)
+    tokenizer: str = "auto"
+    train: Target | None = None
+    eval: Target | None = None
+    collate: Target | None = None
+    shuffle: bool = True
+
+
+@dataclass
+class OptimConfig:
+    """`target` is the constructor and all the user's keys under `optim`; it holds `lr` unless `kind` is "custom"."""
+
+    kind: Literal["adamw", "sgd", "custom"] = "adamw"
+    target: Target = field(default_factory=lambda: {"_target_": "torch.optim.AdamW", "lr": 1e-4, "weight_decay": 0.01})
+
+
+@dataclass
+class LrScheduleConfig:
+    kind: Literal["constant", "cosine", "linear"] = "constant"
+    warmup_steps: int = 0
+    min_lr: float = 0.0
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None
+    epochs: int | None = None  # with neither set, one epoch
+    batch_size: int = 16
+    microbatch_size: int = 2
+    seed: int = 0
+    clip_norm: float | None = 1.0
+    decay: Literal["all", "matrices"] = "all"
+    loss_weight: str = "auto"
+    init_from: str | None = None
+    eval_every: int | None = None
+    engine: Literal["native", "deepspeed"] = "native"
+
+
+@dataclass
+class DeepSpeedConfig:
+    config: str | None = None
+    offload_optimizer: bool = False
+
+
+@dataclass
+class LogConfig:
+    outputs: list[str] = field(default_factory=list)
+    tensorboard: bool = False
+    loggers: list[Target] = field(default_factory=list)
+    trace_steps: list[int] = field(default_factory=list)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = 500
+    keep: int = 2
+    resume: str = "auto"
+
+
+@dataclass
+class LaunchConfig:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["auto", "gloo", "nccl"] = "auto"
+    timeout: float = 600
+    nodes: int = 1
+    node_rank: int = 0
+    address: str | None = None
+    max_restarts: int = 0
+    blocking: bool = False  # wait after every message and collective: slow, but exposes any ordering fault
+
+
+@dataclass
+class SimulateConfig:
+    microbatches: int = 8
+    costs: list[float] = field(default_factory=lambda: [1.0, 1.0, 1.0])
+    latency: float = 0.0
+    weight_memory: float = 0.5
+
+
+@dataclass
+class Config:
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    amp: AmpConfig = field(default_factory=AmpConfig)
+    cuda_graph: CudaGraphConfig = field(default_factory=CudaGraphConfig)
+    compile: CompileConfig = field(default_factory=CompileConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    lr_schedule: LrScheduleConfig = field(default_factory=LrScheduleConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    simulate: SimulateConfig = field(default_factory=SimulateConfig)
+    import_paths: list[str] = field(default_factory=list)  # set by loading: the recipe's folder and the working one

@@ -1,0 +1,18 @@
+"""The failures that users see as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RefusedError(Exception):
+    """The user's config, model or data cannot be used. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run that was accepted could not go on. Exit status 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the nearest valid name; empty when there are none."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

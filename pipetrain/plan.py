@@ -1,0 +1,110 @@
+"""What a step does, as plain values: roles, jobs, stages, and their JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    FORWARD = "forward"
+    BACKWARD_INPUT = "backward_input"
+    BACKWARD_WEIGHT = "backward_weight"
+    OPTIMIZE = "optimize"
+
+
+class Kind(StrEnum):
+    PREPARE = "prepare"  # a stage's work that is the same for every microbatch, such as weight casts
+    FORWARD = "forward"
+    BACKWARD = "backward"  # backward_input and backward_weight in one job
+    BACKWARD_INPUT = "backward_input"
+    BACKWARD_WEIGHT = "backward_weight"
+    SEND = "send"  # starts a message; does not wait
+    RECV = "recv"  # posts a receive; the compute job that reads the message waits for it
+    FREE = "free"  # drops all that a stage still holds of a microbatch
+    REDUCE = "reduce"  # starts summing a bucket's gradients over its copies
+    SYNC_SCALE = "sync_scale"  # waits for reductions, then agrees on overflow, norm and loss over the global mesh
+    OPTIMIZE = "optimize"
+    GATHER = "gather"  # ZeRO: collects a bucket's updated shards
+
+
+@dataclass(frozen=True)
+class Job:
+    """One entry of a pipeline rank's list.
+
+    Stages form a chain: activations go from stage s to s + 1 and gradients back, and a value that skips a
+    stage is relayed by it. For a send or receive, `stage` is the stage on this rank and `peer` the stage at
+    the other end. Neighbouring stages on one rank exchange no messages.
+    """
+
+    kind: Kind
+    stage: int | None = None
+    microbatch: int | None = None
+    peer: int | None = None
+    bucket: int | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Seconds and bytes for one microbatch, of a stage or of a run of ops between two possible cuts."""
+
+    forward: float
+    backward_input: float
+    backward_weight: float
+    activation_bytes: float = 0.0  # held from forward until backward_input
+    deferred_bytes: float = 0.0  # held from backward_input until backward_weight
+    latency: float = 0.0  # of one message, either way, across the cut that follows
+    once: float = 0.0  # seconds per step, not per microbatch: the update and weight casts
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Parameters that share one flat buffer, and so one reduction."""
+
+    stages: tuple[int, ...]  # those that hold it; several for tied weights
+    parameters: tuple[str, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    role: Role
+    module: str
+    placement: str = "replicate"  # of its result, along tp
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that a stage holds whatever the schedule."""
+
+    weights: int = 0  # with buffers and once-a-step copies
+    gradients: int = 0
+    optimizer: int = 0
+    working: int = 0  # the most that one job holds beyond the stored activations
+
+
+@dataclass(frozen=True)
+class Stage:
+    pp_rank: int
+    cost: Cost
+    parameters: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # name to (dp, tp) placements
+    parameter_count: int = 0
+    ops: tuple[Op, ...] = ()
+    memory: Memory = Memory()
+    forward_bytes: int = 0  # sent to the next stage, per microbatch
+    backward_bytes: int = 0  # sent to the previous stage, per microbatch
+    collectives: tuple[str, ...] = ()  # a line for each kind that its placements cause
+    regions: tuple[str, ...] = ()  # a line for each CUDA graph region and each break
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: str
+    microbatches: int  # per replica
+    stages: tuple[Stage, ...]
+    jobs: tuple[tuple[Job, ...], ...]  # per pipeline rank
+    buckets: tuple[Bucket, ...] = ()
+    dp: int = 1
+    tp: int = 1
+    zero: int = 0
+    notes: tuple[str, ...] = ()  # what the user should know about how it was made

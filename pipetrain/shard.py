@@ -1,0 +1,24 @@
+"""The part of a named tensor that one rank holds."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`data` is the row-major range of a box that begins at element `start`, as a view of live memory.
+
+    Tensor parallelism chooses the box; ZeRO chooses the range. A whole tensor is the box with zero offsets.
+    """
+
+    data: torch.Tensor
+    shape: tuple[int, ...]  # of the whole tensor
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    start: int = 0
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> "Shard":
+        shape = tuple(tensor.shape)
+        return cls(tensor.view(-1), shape, (0,) * len(shape), shape)
