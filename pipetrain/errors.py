@@ -12,6 +12,14 @@ class RunError(Exception):
     """A run that was accepted could not go on. Exit status 1."""
 
 
+class Interrupted(Exception):
+    """A signal ended the run. Exit status 128 + the signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, naming the nearest valid name; empty when there are none."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)
