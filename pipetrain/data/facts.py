@@ -1,0 +1,10 @@
+"""What a model may need to know about its data before it is built."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    vocab_size: int | None = None
+    pad_token_id: int | None = None
+    class_names: tuple[str, ...] | None = None
