@@ -1,0 +1,103 @@
+"""Reading a checkpoint into any layout."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from pipetrain.checkpoint.boxes import boxes_of
+from pipetrain.checkpoint.index import BLOCK_BYTES, INDEX, Chunk, DamagedError, StoredTensor, read_index, verify_file
+from pipetrain.errors import RefusedError, suggest
+from pipetrain.run_folder import CHECKPOINTS, checkpoint_paths, step_of
+from pipetrain.shard import Shard
+
+MODEL_PREFIX = "model/"
+
+
+class Checkpoint:
+    """One `step_N` folder. Opening it checks the index; `verify` checks the data."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(path)
+        self.index = read_index(self.path)
+        self.step: int = self.index.step
+        self.state: dict[str, Any] = self.index.state
+        self.tensors: dict[str, StoredTensor] = self.index.tensors
+
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Raise DamagedError if a data file is not as written. Ranks share the work by `part`."""
+        for name, expected in list(self.index.files.items())[part::parts]:
+            verify_file(self.path / name, expected)
+
+    def model_tensors(self) -> dict[str, StoredTensor]:
+        """The parameters and buffers, under the model's own names."""
+        keys = (key for key in self.tensors if key.startswith(MODEL_PREFIX))
+        return {key.removeprefix(MODEL_PREFIX): self.tensors[key] for key in keys}
+
+    def read(self, key: str) -> torch.Tensor:
+        """One whole tensor, on the CPU."""
+        stored = self._stored(key)
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.load({key: Shard.whole(tensor)})
+        return tensor
+
+    def load(self, shards: Mapping[str, Shard]) -> None:
+        """Fill the shards in place, whatever the layout that saved them. Not collective."""
+        for key, shard in shards.items():
+            stored = self._stored(key)
+            if stored.shape != tuple(shard.shape):
+                raise RefusedError(f"{key} has shape {stored.shape} in {self.path}, but {tuple(shard.shape)} here.")
+            boxes = {box.offsets: box.data for box in boxes_of(shard)}
+            chunks = {chunk.offsets: chunk for chunk in stored.chunks}
+            saved = [ChunkStorageMetadata(torch.Size(at), torch.Size(chunk.sizes)) for at, chunk in chunks.items()]
+            wanted = [ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in boxes.items()]
+            metadata = TensorStorageMetadata(TensorProperties(stored.dtype), torch.Size(stored.shape), saved)
+            for item in create_read_items_for_chunk_list(key, metadata, wanted):
+                target = boxes[tuple(item.dest_index.offset or ())][_slices(item.dest_offsets, item.lengths)]
+                chunk = chunks[tuple(item.storage_index.offset or ())]
+                self._copy(chunk, stored.dtype, tuple(item.storage_offsets), target)
+
+    def _stored(self, key: str) -> StoredTensor:
+        if key not in self.tensors:
+            raise RefusedError(f"The checkpoint {self.path} has no {key}.{suggest(key, self.tensors)}")
+        return self.tensors[key]
+
+    def _copy(self, chunk: Chunk, dtype: torch.dtype, offsets: tuple[int, ...], target: torch.Tensor) -> None:
+        """Fill `target` from the region of `chunk` at `offsets`, a bounded block of rows at a time."""
+        first_row, *inner_offsets = offsets or (0,)
+        row_shape = chunk.sizes[1:]
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        with open(self.path / chunk.file, "rb") as file:
+            file.seek(chunk.position + first_row * row_bytes)
+            for rows in torch.atleast_1d(target).split(max(1, BLOCK_BYTES // row_bytes)):
+                block = torch.empty(len(rows) * row_bytes, dtype=torch.uint8, device="cpu")
+                if file.readinto(block.numpy().data) != len(block):
+                    raise DamagedError(self.path, f"{chunk.file} was truncated")
+                source = block.view(dtype).view(len(rows), *row_shape)
+                rows.copy_(source[_slices((0, *inner_offsets), rows.shape)])
+
+
+def candidates(path: Path) -> list[Path]:
+    """The checkpoints that a user's path may mean, newest first: it is one, or a run folder, or its `checkpoints/`."""
+    if (path / INDEX).exists():
+        return [path]
+    if found := checkpoint_paths(path / CHECKPOINTS) or checkpoint_paths(path):
+        return found
+    fault = f"it holds neither {INDEX} nor {CHECKPOINTS}/step_N" if path.is_dir() else "there is no such folder"
+    raise RefusedError(f"{path} is not a checkpoint: {fault}. Give a path such as RUN/{CHECKPOINTS}/step_500.")
+
+
+def open_numbered(path: Path) -> Checkpoint:
+    """Open a checkpoint that was chosen by the number in its name."""
+    checkpoint = Checkpoint(path)
+    if checkpoint.step != step_of(path):
+        raise DamagedError(path, f"it holds step {checkpoint.step}")
+    return checkpoint
+
+
+def _slices(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes))

@@ -1,0 +1,152 @@
+"""One save, as a planner and a storage plug-in for torch.distributed.checkpoint.
+
+Its own storage pickles the index, so this one writes the format of `index.py` instead.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from pipetrain.checkpoint.boxes import boxes_of
+from pipetrain.checkpoint.data_file import write_data_file
+from pipetrain.checkpoint.index import INDEX, Chunk, DataFile, Index, StoredTensor
+from pipetrain.errors import RunError
+from pipetrain.run_folder import METRICS, checkpoint_paths, sync
+from pipetrain.shard import Shard
+
+UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or removed
+
+
+class Save(dcp.StorageWriter):
+    """Writes `path` from this rank's shards. The folder has another name until every rank's data is on disk."""
+
+    def __init__(
+        self, path: Path, rank: int, step: int, shards: Mapping[str, Shard], state: Any, settings: dict[str, Any]
+    ) -> None:
+        self._path, self._rank, self._step, self._settings = path, rank, step, settings
+        self._state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
+        self._unfinished = path.with_name(UNFINISHED + path.name)
+        self._file = f"rank_{rank}.bin"
+        self._shards = dict(shards)
+        self._chunks: dict[MetadataIndex, Chunk] = {}
+        self._blocks: Iterable[torch.Tensor] = ()
+        self._expendable: list[Path] = []
+
+    def run(self, blocks: Iterable[torch.Tensor], group: dist.ProcessGroup, keep: int, spare: Path | None) -> None:
+        """Collective over `group`. `blocks` are the bytes of the shards' data, in order.
+
+        Once the checkpoint is whole, those before the newest `keep` are removed, except `spare`.
+        """
+        self._blocks = blocks
+        if self._rank == 0:
+            older = checkpoint_paths(self._path.parent)[keep - 1 :]
+            self._expendable = [path for path in older if path.resolve() != spare]
+        try:
+            dcp.save({}, storage_writer=self, planner=_Planner(self), process_group=group)
+        except dcp.CheckpointException as failure:  # raised on every rank, after all have stopped writing
+            if self._rank == 0:
+                shutil.rmtree(self._unfinished, ignore_errors=True)
+            rank, (error, _) = min(failure.failures.items())
+            advice = " Make room or mend the disk, then run the same command again." * isinstance(error, OSError)
+            raise RunError(
+                f"Could not save the checkpoint {self._path}: rank {rank}: {error}. "
+                f"Earlier checkpoints are unharmed.{advice}"
+            ) from None
+
+    def items(self) -> list[WriteItem]:
+        """Describe the shards as boxes, and note where in this rank's file each will lie."""
+        items, position = [], 0
+        for key, shard in self._shards.items():
+            shape, properties = torch.Size(shard.shape), TensorProperties(shard.data.dtype)
+            boxes = [(box.offsets, box.data.shape) for box in boxes_of(shard)]
+            if shape.numel() == 0:  # it has no elements, but its name and shape must be listed
+                boxes = [((0,) * len(shape), shape)]
+            for offsets, sizes in boxes:
+                index = MetadataIndex(key, offsets)
+                data = TensorWriteData(ChunkStorageMetadata(torch.Size(offsets), sizes), properties, shape)
+                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+                self._chunks[index] = Chunk(self._file, position, offsets, tuple(sizes))
+                position += sizes.numel() * properties.dtype.itemsize
+        return items
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        self._unfinished.mkdir(parents=True)
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        file = write_data_file(self._unfinished / self._file, self._blocks)
+        tensors = [
+            (item.index.fqn, tuple(data.size), data.properties.dtype, self._chunks[item.index])
+            for item in plan.items
+            if (data := item.tensor_data)
+        ]
+        written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        written.set_result([WriteResult(MetadataIndex(self._file), file.size, (file, tensors))])
+        return written
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        files: dict[str, DataFile] = {}
+        tensors: dict[str, StoredTensor] = {}
+        for (result,) in results:
+            files[result.index.fqn], written = result.storage_data
+            for key, shape, dtype, chunk in written:
+                known = tensors.get(key, StoredTensor(shape, dtype, ()))
+                if (known.shape, known.dtype) != (shape, dtype):
+                    raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
+                tensors[key] = known._replace(chunks=known.chunks + (chunk,) * (0 not in shape))
+        index = Index(self._step, self._state, self._settings, files, tensors)
+        index.check()
+        (self._unfinished / INDEX).write_text(index.to_json())
+        self._publish()
+
+    def _publish(self) -> None:
+        folder = self._path.parent
+        # The metrics too: after a power cut they must reach as far as the checkpoint does.
+        for path in (self._unfinished / INDEX, self._unfinished, folder.parent / METRICS, folder.parent):
+            if path.exists():
+                sync(path)
+        self._unfinished.rename(self._path)
+        sync(folder)
+        for path in self._expendable:
+            remove(path.rename(path.with_name(UNFINISHED + path.name)))  # never a half-removed `step_N`
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset(self, checkpoint_id: str | os.PathLike | None = None) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
+        return False  # never chosen from a path
+
+
+class _Planner(dcp.DefaultSavePlanner):
+    """The default planner drops repeated boxes and refuses overlapping or missing ones."""
+
+    def __init__(self, save: Save) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._save = save
+
+    def create_local_plan(self) -> SavePlan:
+        return SavePlan(self._save.items())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # what remains is tried again at the next start
+    else:
+        path.unlink(missing_ok=True)
