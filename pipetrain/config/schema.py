@@ -106,9 +106,16 @@ class OptimConfig:
 
 @dataclass
 class LrScheduleConfig:
-    kind: Literal["constant", "cosine", "linear"] = "constant"
+    kind: Literal["constant", "cosine", "linear", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine"] = (
+        "constant"
+    )
     warmup_steps: int = 0
     min_lr: float = 0.0
+    total_steps: int | None = None  # where the decay ends; the run's last step unless set
+    # Only the deepspeed_* kinds have these, under DeepSpeed's names.
+    warmup_type: Literal["log", "linear"] = "log"
+    warmup_min_ratio: float = 0.0
+    cos_min_ratio: float = 1e-4
 
 
 @dataclass

@@ -1,0 +1,2 @@
+# bfloat16 compute, fp32 master weights.
+kind: bf16

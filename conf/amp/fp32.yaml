@@ -1,0 +1,2 @@
+# Full precision.
+kind: fp32

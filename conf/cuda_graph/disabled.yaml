@@ -1,0 +1,2 @@
+# Launch every kernel from Python.
+enabled: false

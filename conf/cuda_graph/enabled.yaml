@@ -1,0 +1,2 @@
+# Capture and replay the regions that are safe.
+enabled: true

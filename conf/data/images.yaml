@@ -1,0 +1,2 @@
+# Images with a class each.
+kind: images

@@ -1,0 +1,2 @@
+# Prompts and responses.
+kind: instruct

@@ -1,0 +1,2 @@
+# Texts with a class each.
+kind: labelled

@@ -1,0 +1,2 @@
+# Running text, packed into sequences.
+kind: text

@@ -1,0 +1,2 @@
+# Token ids, made beforehand.
+kind: tokens

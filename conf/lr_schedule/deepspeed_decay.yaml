@@ -1,0 +1,6 @@
+# DeepSpeed's WarmupDecayLR, rate for rate.
+kind: deepspeed_decay
+warmup_steps: 1000
+warmup_type: log
+min_lr: 0.0
+total_steps: null

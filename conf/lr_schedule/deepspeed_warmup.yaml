@@ -1,0 +1,5 @@
+# DeepSpeed's WarmupLR, rate for rate.
+kind: deepspeed_warmup
+warmup_steps: 1000
+warmup_type: log
+min_lr: 0.0

@@ -1,0 +1,4 @@
+# One rank.
+pp: 1
+dp: 1
+tp: 1

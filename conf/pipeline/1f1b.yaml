@@ -1,0 +1,3 @@
+# One forward, one backward: memory does not grow with the microbatch count.
+schedule: 1f1b
+chunks: null

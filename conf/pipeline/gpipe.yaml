@@ -1,0 +1,3 @@
+# All forwards, then all backwards.
+schedule: gpipe
+chunks: null

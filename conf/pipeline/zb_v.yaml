@@ -1,0 +1,3 @@
+# Two stages per rank in a V: almost no bubble.
+schedule: zb_v
+chunks: null

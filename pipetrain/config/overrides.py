@@ -1,0 +1,97 @@
+"""Command-line overrides: Hydra's grammar, and also the paths and globs that it wants quoted."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from pipetrain.config.files import parse_yaml
+from pipetrain.errors import RefusedError
+
+_FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
+_SWEEP_CALL = re.compile(r"\s*(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
+_PATH_KEYS = {"recipe", "hydra.run.dir", "hydra.sweep.dir"}
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str  # "", "+", "++" or "~"
+    key: str
+    text: str | None
+
+    @classmethod
+    def parse(cls, argument: str) -> "Override":
+        match = _FORM.fullmatch(argument)
+        if not match or (match["value"] is None and match["prefix"] != "~"):
+            hint = f" Did you mean 'recipe={argument}'?" if argument.endswith((".yaml", ".yml")) else ""
+            raise RefusedError(f"'{argument}' is not an override. Write KEY=VALUE, such as train.steps=100.{hint}")
+        return cls(match["prefix"], match["key"], match["value"])
+
+    @property
+    def for_hydra(self) -> bool:
+        return self.key.startswith(("hydra.", "hydra/"))
+
+    def __str__(self) -> str:
+        """The override as Hydra's own parser accepts it."""
+        return self.prefix + self.key + ("" if self.text is None else f"={self._quoted()}")
+
+    def parsed(self) -> HydraOverride:
+        return _parser().parse_override(f"key={self._quoted()}")
+
+    def value(self) -> Any:
+        text = self.text or ""
+        if text.startswith(("[", "{")) and not _is_grammatical(text):
+            return parse_yaml(text, f"{self.key}={text}")[0]
+        parsed = self.parsed()
+        if parsed.is_sweep_override():
+            raise RefusedError(
+                f"{self.key}={text} has several values. Add -m to sweep over them, "
+                f"write a list as {self.key}=[a,b], or quote text as \"{self.key}='a,b'\"."
+            )
+        value = parsed.value()
+        # A folder called 007 or 1e3 keeps its name.
+        return text if self.key in _PATH_KEYS and isinstance(value, int | float) else value
+
+    def _quoted(self) -> str:
+        text = self.text or ""
+        if self.key in _PATH_KEYS and re.fullmatch(r"[\d._e-]+", text):
+            return _quote(text)
+        if _is_grammatical(text):
+            return text
+        if text.startswith(("[", "{")):
+            return _grammatical(parse_yaml(text, f"{self.key}={text}")[0])
+        if text.startswith(("'", '"')) or _SWEEP_CALL.match(text):
+            raise RefusedError(f"{self.key}={text} cannot be read. Check its quotes, brackets and arguments.")
+        return ",".join(part if _is_grammatical(part) else _quote(part) for part in text.split(","))
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+@cache
+def _is_grammatical(text: str) -> bool:
+    try:
+        _parser().parse_override(f"key={text}")
+    except (HydraException, RecursionError):
+        return False
+    return True
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _grammatical(value: Any) -> str:
+    if isinstance(value, dict):
+        escaped = (re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)) for key in value)
+        return "{" + ",".join(f"{key}:{_grammatical(item)}" for key, item in zip(escaped, value.values())) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_grammatical, value)) + "]"
+    return _quote(value) if isinstance(value, str) else "null" if value is None else str(value)

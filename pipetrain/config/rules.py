@@ -1,0 +1,179 @@
+"""Every check of values and their combinations that needs no model and no data."""
+
+import math
+import re
+from functools import reduce
+from typing import Any
+
+from pipetrain.config import limits
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import SettingError
+
+_AT_LEAST = {
+    1: """mesh.pp mesh.dp mesh.tp pipeline.chunks amp.growth_interval amp.growth_factor amp.hysteresis
+        cuda_graph.warmup_steps cuda_graph.max_shapes model.lora.rank data.seq_len lr_schedule.total_steps train.steps
+        train.epochs train.batch_size train.microbatch_size train.eval_every checkpoint.every checkpoint.keep
+        launch.nodes simulate.microbatches log.trace_steps""",
+    0: """model.lora.dropout data.eval_fraction lr_schedule.warmup_steps lr_schedule.min_lr
+        lr_schedule.warmup_min_ratio lr_schedule.cos_min_ratio train.seed launch.node_rank launch.max_restarts
+        simulate.costs simulate.latency simulate.weight_memory optim.lr optim.weight_decay optim.eps optim.momentum
+        optim.betas""",
+}
+_POSITIVE = """mesh.bucket_mb pipeline.activation_ratio amp.init_scale amp.backoff_factor amp.min_scale
+    model.lora.alpha train.clip_norm launch.timeout"""
+_AT_MOST = {
+    "amp.backoff_factor": 1,
+    "lr_schedule.warmup_min_ratio": 1,
+    "lr_schedule.cos_min_ratio": 1,
+    "simulate.weight_memory": 1,
+    "simulate.microbatches": limits.MICROBATCHES,
+    "train.seed": 2**63 - 1,
+    "launch.timeout": 10**9,
+}
+_BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
+_CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
+
+
+def check(config: Config) -> None:
+    for rule in (_ranges, _targets, _mesh, _pipeline, _optimizer, _training, _launch):
+        rule(config)
+
+
+def check_trainable(config: Config) -> None:
+    """What every command but `simulate` needs."""
+    model, data = config.model, config.data
+    if model.kind == "hf" and not model.name and "model_type" not in model.config:
+        raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
+    if data.kind != "custom" and not data.path:
+        raise SettingError("data.path", f"data={data.kind} needs files. Set data.path, or data.train._target_.")
+
+
+def check_launchable(config: Config) -> None:
+    """What starting ranks needs; a mesh of any size can be planned."""
+    mesh, nodes = config.mesh, config.launch.nodes
+    ranks = (1 if mesh.pp == "auto" else mesh.pp) * mesh.dp * mesh.tp
+    if ranks > limits.RANKS_PER_MACHINE * nodes:
+        problem = f"{ranks} ranks on {nodes} machine(s) are over the limit of {limits.RANKS_PER_MACHINE} per machine."
+        raise SettingError("mesh", f"{problem} Lower mesh.pp, mesh.dp or mesh.tp, or raise launch.nodes.")
+
+
+def _require(holds: Any, key: str, problem: str) -> None:
+    if not holds:
+        raise SettingError(key, problem)
+
+
+def _numbers(config: Config, key: str) -> list[float]:
+    if key.startswith("optim."):
+        value = config.optim.target.get(key.removeprefix("optim."))
+    else:
+        value = reduce(getattr, key.split("."), config)
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int | float)]
+
+
+def _ranges(config: Config) -> None:
+    for least, keys in _AT_LEAST.items():
+        for key in keys.split():
+            for number in _numbers(config, key):
+                _require(number >= least, key, f"found {number}, but it must be at least {least}.")
+    for key in _POSITIVE.split():
+        for number in _numbers(config, key):
+            hint = " For no clipping, write null." if key == "train.clip_norm" else ""
+            _require(number > 0, key, f"found {number}, but it must be above 0.{hint}")
+    for key, most in _AT_MOST.items():
+        for number in _numbers(config, key):
+            _require(number <= most, key, f"found {number}, which is over the limit of {most}.")
+    for key in _BELOW_ONE.split():
+        for number in _numbers(config, key):
+            _require(number < 1, key, f"found {number}, but it must be below 1.")
+
+
+def _targets(config: Config) -> None:
+    targets = {
+        "model": config.model.target,
+        "loss": config.loss.target,
+        "optim": config.optim.target,
+        "data.train": config.data.train,
+        "data.eval": config.data.eval,
+        "data.collate": config.data.collate,
+    } | {f"log.loggers.{index}": logger for index, logger in enumerate(config.log.loggers)}
+    for key, target in targets.items():
+        if target is not None:
+            name = target.get("_target_")
+            dotted = isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split(".")))
+            found = "it is missing" if name is None else f"found {name!r}"
+            _require(dotted, f"{key}._target_", f"{found}, but it must be a dotted name such as my_module.build.")
+
+
+def _mesh(config: Config) -> None:
+    mesh = config.mesh
+    if isinstance(mesh.placements, dict):
+        for glob, placement in mesh.placements.items():
+            problem = f"found {placement!r}, but it must be replicate or shard:DIM, such as shard:0."
+            _require(re.fullmatch(r"replicate|shard:-?\d+", placement), f"mesh.placements.{glob}", problem)
+
+
+def _pipeline(config: Config) -> None:
+    pipeline, ranks = config.pipeline, config.mesh.pp
+    schedule, chunks = pipeline.schedule, pipeline.chunks
+    needed = _CHUNKS.get(schedule)
+    problem = f"found {chunks}, but {schedule} runs {needed} stage(s) per rank. Use pipeline.schedule=interleaved."
+    _require(chunks is None or needed in (None, chunks), "pipeline.chunks", problem)
+    chunks = chunks or needed or (2 if schedule == "interleaved" else None)
+    stages = (1 if ranks == "auto" else ranks) * (chunks or 1)
+    problem = f"{stages} stages are over the limit of {limits.PIPELINE_STAGES}."
+    _require(stages <= limits.PIPELINE_STAGES, "pipeline.chunks" if pipeline.chunks else "mesh.pp", problem)
+    if pipeline.split != "auto":
+        names = pipeline.split
+        _require(len(set(names)) == len(names), "pipeline.split", f"{names} names a module twice.")
+        problem = (
+            f"found {len(names)} names, but mesh.pp={ranks} with {schedule} has {stages} stages, "
+            f"so it needs {stages - 1}: one for each stage after the first."
+        )
+        _require(ranks == "auto" or chunks is None or len(names) == stages - 1, "pipeline.split", problem)
+    costs = config.simulate.costs
+    problem = f"found {costs}, but it must be [forward, backward_input, backward_weight], not all zero."
+    _require(len(costs) == 3 and any(costs), "simulate.costs", problem)
+
+
+def _optimizer(config: Config) -> None:
+    optim, schedule, amp = config.optim.target, config.lr_schedule, config.amp
+    if config.optim.kind != "custom":
+        _require(len(optim.get("betas", (0, 0))) == 2, "optim.betas", "it must be two numbers, such as [0.9,0.999].")
+        steady = optim.get("momentum") and not optim.get("dampening")
+        _require(steady or not optim.get("nesterov"), "optim.nesterov", "it needs optim.momentum and no dampening.")
+    if "lr" in optim:
+        number = type(optim["lr"]) in (int, float) and math.isfinite(optim["lr"])
+        _require(number, "optim.lr", f"found {optim['lr']!r}, but it must be a number.")
+        problem = f"{schedule.min_lr} is above optim.lr={optim['lr']}, so the rate would rise. Lower it."
+        _require(schedule.kind == "constant" or schedule.min_lr <= optim["lr"], "lr_schedule.min_lr", problem)
+    problem = f"{amp.init_scale} is below amp.min_scale={amp.min_scale}. Change one of them."
+    _require(amp.init_scale >= amp.min_scale, "amp.init_scale", problem)
+    offloads = config.deepspeed.offload_optimizer
+    problem = "it needs train.engine=deepspeed and mesh.zero=1 or 2."
+    _require(not offloads or config.train.engine == "deepspeed", "deepspeed.offload_optimizer", problem)
+
+
+def _training(config: Config) -> None:
+    train, model = config.train, config.model
+    microbatches = -(-train.batch_size // train.microbatch_size)
+    problem = (
+        f"{train.batch_size} samples in microbatches of {train.microbatch_size} make {microbatches} a step, "
+        f"over the limit of {limits.MICROBATCHES}. Raise train.microbatch_size."
+    )
+    _require(microbatches <= limits.MICROBATCHES, "train.batch_size", problem)
+    if config.data.kind == "custom":
+        _require(not config.data.path, "data.path", "data.train is set too. Keep one, or pick files with data=text.")
+    for key, value in (("alpha", model.lora.alpha), ("targets", model.lora.targets)):
+        _require(value is None or model.lora.rank, f"model.lora.{key}", "LoRA is off. Set model.lora.rank too.")
+
+
+def _launch(config: Config) -> None:
+    launch = config.launch
+    problem = f"found {launch.node_rank}, but with launch.nodes={launch.nodes} the last is {launch.nodes - 1}."
+    _require(launch.node_rank < launch.nodes, "launch.node_rank", problem)
+    if launch.address is not None:
+        host, _, port = launch.address.rpartition(":")
+        valid = host and port.isdecimal() and 0 < int(port) < 65536
+        _require(valid, "launch.address", f"found {launch.address!r}, but it must be node 0's host:port.")
+    on_cpu = launch.device == "cpu" and launch.backend == "nccl"
+    _require(not on_cpu, "launch.backend", "nccl needs GPUs, but launch.device=cpu. Use gloo.")
