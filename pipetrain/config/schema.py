@@ -94,6 +94,10 @@ class DataConfig:
     eval: Target | None = None
     collate: Target | None = None
     shuffle: bool = True
+    prefetch: bool = True  # false loads in the rank's own thread, for a dataset that cannot be used after a fork
+    encoding: str = "auto"  # of text files without a byte-order mark
+    token_dtype: Literal["auto", "uint8", "uint16", "int32", "uint32", "int64"] = "auto"  # of .bin files
+    image_size: int | None = None  # null: the model's
 
 
 @dataclass
