@@ -1,0 +1,114 @@
+"""`launch`: run a task on every rank of a config's mesh. This side never imports torch."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import cloudpickle
+
+from pipetrain.config.schema import Config
+from pipetrain.errors import Interrupted, RunError
+from pipetrain.launch import server
+from pipetrain.launch.devices import outside_seats
+from pipetrain.launch.messages import ABORT, STARTED, Outcome, Request
+
+if TYPE_CHECKING:
+    from pipetrain.launch.world import World
+
+T = TypeVar("T")
+
+TRANSFORMERS_BASE = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
+DUPLICATE_SECONDS = 0.02  # wrappers such as `timeout` deliver one Ctrl-C twice
+ABORT_SECONDS = 3.0
+
+_shared_launches = itertools.count()
+
+
+@overload
+def launch(task: str, config: Config, run_dir: Path, *, preload: Sequence[str] = ()) -> Any: ...
+@overload
+def launch(
+    task: Callable[[Config, "World"], T], config: Config, run_dir: Path, *, preload: Sequence[str] = ()
+) -> T: ...
+def launch(task: Any, config: Config, run_dir: Path, *, preload: Sequence[str] = ()) -> Any:
+    """Call `task(config, world)` on every rank and return rank 0's result.
+
+    `task` is a callable or its dotted name. Its module and those in `preload` are imported once, before the ranks
+    are forked. Raises RefusedError, RunError or Interrupted with the first cause, once all ranks have ended.
+    """
+    module = task.rpartition(".")[0] if isinstance(task, str) else getattr(task, "func", task).__module__
+    request = Request(
+        task=task if isinstance(task, str) else cloudpickle.dumps(task),
+        config=config,
+        run_dir=Path(run_dir).absolute(),
+        preload=[module, *preload, *(TRANSFORMERS_BASE if config.model.kind == "hf" else [])],
+        number=next(_shared_launches) if outside_seats() or config.launch.nodes > 1 else 0,
+        environment=dict(os.environ),
+        directory=os.getcwd(),
+        path=[os.path.abspath(entry) for entry in sys.path],
+    )
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with _caught_signals() as signals, server.borrow() as helper, helper.submit(request) as channel:
+        outcome = _await_outcome(channel, signals)
+        helper.imported = outcome.imported
+    if outcome.failure:
+        raise outcome.failure.exception()
+    return pickle.loads(outcome.result)
+
+
+def _await_outcome(channel: Connection, signals: list[int]) -> Outcome:
+    started, forwarded = False, False
+    try:
+        while True:
+            if channel.poll(0.05):
+                if (message := channel.recv()) != STARTED:
+                    return message
+                started = True
+            if signals and not started:
+                raise Interrupted(signals[0])
+            if signals and not forwarded:
+                channel.send(signals[0])
+                forwarded = True
+            if signal.SIGINT in signals[1:]:
+                channel.send(ABORT)
+                channel.poll(ABORT_SECONDS)  # the run folder is not free until the ranks are dead
+                raise Interrupted(signal.SIGINT)
+    except (EOFError, ConnectionError):
+        if signals:
+            raise Interrupted(signals[0]) from None
+        raise RunError(
+            "The process that watches the ranks was killed or crashed, and the ranks ended with it. "
+            "If nobody killed it, the machine may have run out of memory."
+        ) from None
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    last = 0.0
+
+    def catch(number: int, _frame: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > DUPLICATE_SECONDS:
+            received.append(number)
+        last = time.monotonic()
+
+    previous = {number: signal.signal(number, catch) for number in server.STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,162 @@
+"""How a run's agents find each other: a store at rank 0's address, which the ranks then use too."""
+
+import ipaddress
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from pipetrain.errors import RefusedError, RunError
+from pipetrain.launch.devices import Seats
+from pipetrain.launch.messages import Request
+from pipetrain.launch.tuning import allowed_cpus
+from pipetrain.launch.world import BACKEND_TIMEOUT
+from pipetrain.mesh import Mesh
+
+LOOPBACK = "127.0.0.1"
+RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Meeting:
+    host: str
+    port: int
+    prefix: str
+    store: dist.Store  # the agent's connection
+    run_dir: Path  # rank 0's
+    first_sharer: int  # this agent's first rank among the `sharers` that run on the same CPUs
+    sharers: int
+    interfaces: dict[str, str]  # environment that tells gloo and NCCL where to listen
+    outside_restarts: int
+
+    def rank_store(self, attempt: int) -> dist.Store:
+        """A rank's own connection. Each attempt has its own keys, or ranks would dial their dead predecessors."""
+        return dist.PrefixStore(f"{self.prefix}/ranks{attempt}", _connect(self.host, self.port))
+
+
+def meet(request: Request, mesh: Mesh, seats: Seats) -> Meeting:
+    """Wait for all agents of the run, for at most `launch.timeout`."""
+    deadline = time.monotonic() + request.config.launch.timeout
+    outside_restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if seats.outside else 0
+    prefix = f"pipetrain/{outside_restarts}/{request.number}"
+    host, port = seats.address or (LOOPBACK, 0)
+    one_machine = seats.local_size == mesh.size
+    card = {
+        "mesh": f"pp={mesh.pp} dp={mesh.dp} tp={mesh.tp}",
+        "launchers": seats.launchers,
+        "run_dir": str(request.run_dir),
+        "cpus": [socket.gethostname(), allowed_cpus()],
+    }
+    torchrun_hosts = seats.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if seats.launcher == 0 and not torchrun_hosts:
+        connection = _host(host, port, one_machine or _is_loopback(host))
+        port = connection.port
+        store = dist.PrefixStore(prefix, connection)
+        cards = _swap_cards(store, seats, card, deadline)
+    else:
+        while True:
+            try:
+                _await_listener(host, port, deadline)
+                store = dist.PrefixStore(prefix, _connect(host, port))
+                cards = _swap_cards(store, seats, card, deadline)
+                break
+            except dist.DistNetworkError:  # in a sweep, it was the previous job's store, about to close
+                time.sleep(RETRY_SECONDS)
+    sharing = [launcher for launcher, other in enumerate(cards) if other["cpus"] == card["cpus"]]
+    first, sharers = sharing.index(seats.launcher) * len(seats.ranks), len(sharing) * len(seats.ranks)
+    interfaces = _interfaces(LOOPBACK if one_machine else host, port)
+    return Meeting(host, port, prefix, store, Path(cards[0]["run_dir"]), first, sharers, interfaces, outside_restarts)
+
+
+def _host(host: str, port: int, loopback_only: bool) -> dist.TCPStore:
+    """Left to itself, TCPStore listens on every interface."""
+    try:
+        if loopback_only:
+            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            listener = socket.create_server(address, family=family, backlog=1024)
+        elif socket.has_dualstack_ipv6():
+            listener = socket.create_server(("", port), family=socket.AF_INET6, backlog=1024, dualstack_ipv6=True)
+        else:
+            listener = socket.create_server(("", port), backlog=1024)
+    except OSError as error:
+        raise RefusedError(
+            f"Cannot listen at {host}:{port}: {error.strerror}. Choose another port for launch.address or the launcher."
+        ) from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _connect(host: str, port: int) -> dist.TCPStore:
+    store = dist.TCPStore(host, port, timeout=timedelta(seconds=60))
+    store.set_timeout(BACKEND_TIMEOUT)
+    return store
+
+
+def _await_listener(host: str, port: int, deadline: float) -> None:
+    while True:
+        try:
+            socket.create_connection((host, port), timeout=5).close()
+            if time.monotonic() < deadline:
+                return
+            problem = "it kept closing the connection"
+        except OSError as error:
+            problem = str(error)
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"Node 0 did not answer at {host}:{port} within launch.timeout: {problem}. "
+                "Check launch.address, and that node 0 has started."
+            )
+        time.sleep(RETRY_SECONDS)
+
+
+def _swap_cards(store: dist.Store, seats: Seats, card: dict, deadline: float) -> list[dict]:
+    if store.add(f"seat{seats.launcher}", 1) > 1:
+        raise RefusedError(f"Two launchers claim to be {seats.name}. Give each node its own launch.node_rank.")
+    store.set(f"card{seats.launcher}", json.dumps(card))
+    keys = [f"card{launcher}" for launcher in range(seats.launchers)]
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            missing = ", ".join(seats.name_of(at) for at, key in enumerate(keys) if not store.check([key]))
+            raise RunError(f"Not every node started within launch.timeout. Missing: {missing}.")
+        time.sleep(0.02)
+    cards = [json.loads(text) for text in store.multi_get(keys)]
+    for launcher, other in enumerate(cards):
+        if (other["mesh"], other["launchers"]) != (cards[0]["mesh"], cards[0]["launchers"]):
+            time.sleep(1.0)  # keep the store up until the others have seen it too
+            raise RefusedError(
+                f"The nodes disagree: {seats.name_of(0)} has mesh {cards[0]['mesh']} on {cards[0]['launchers']} nodes, "
+                f"and {seats.name_of(launcher)} has {other['mesh']} on {other['launchers']}. Give all one config."
+            )
+    return cards
+
+
+def _is_loopback(host: str) -> bool:
+    """Other names are not resolved: a machine's own name often maps to loopback there and nowhere else."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _interfaces(host: str, port: int) -> dict[str, str]:
+    """Loopback for one machine; else the interface that leads to node 0, unless the user has chosen one."""
+    if _is_loopback(host):
+        name = _interface_of(LOOPBACK) or "lo"
+        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # sends nothing; only picks the route
+        own = probe.getsockname()[0]
+    found = None if _is_loopback(own) or "GLOO_SOCKET_IFNAME" in os.environ else _interface_of(own)
+    return {"GLOO_SOCKET_IFNAME": found} if found else {}
+
+
+def _interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)

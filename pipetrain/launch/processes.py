@@ -1,0 +1,40 @@
+"""Making sure that no process outlives its run."""
+
+import contextlib
+import ctypes
+import signal
+
+import psutil
+
+from pipetrain.launch.tuning import LINUX
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def die_with_parent() -> None:
+    if LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of whatever a dead rank leaves running, so that `kill_descendants` finds it."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def effort() -> float:
+    """Work done so far by this process's descendants: seconds of CPU time plus megabytes read and written."""
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+            if LINUX:
+                counters = process.io_counters()
+                total += (counters.read_chars + counters.write_chars) / 1e6
+    return total
