@@ -1,4 +1,4 @@
-"""What a step does, as plain values: roles, jobs, stages, and their JSON."""
+"""What a step does, as plain values: roles, jobs and stages."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,9 @@ class Kind(StrEnum):
     GATHER = "gather"  # ZeRO: collects a bucket's updated shards
 
 
+LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.BACKWARD_INPUT: "I", Kind.BACKWARD_WEIGHT: "W"}
+
+
 @dataclass(frozen=True)
 class Job:
     """One entry of a pipeline rank's list.
@@ -41,6 +44,13 @@ class Job:
     microbatch: int | None = None
     peer: int | None = None
     bucket: int | None = None
+
+    def __str__(self) -> str:
+        """`2F3` is stage 2's forward of microbatch 3, and `2send3>3` its message to stage 3."""
+        stage, microbatch = ("" if value is None else value for value in (self.stage, self.microbatch))
+        peer = "" if self.peer is None else f"{'>' if self.kind is Kind.SEND else '<'}{self.peer}"
+        bucket = "" if self.bucket is None else f"[{self.bucket}]"
+        return f"{stage}{LETTERS.get(self.kind, self.kind.value)}{microbatch}{peer}{bucket}"
 
 
 @dataclass(frozen=True)
@@ -108,3 +118,4 @@ class Plan:
     tp: int = 1
     zero: int = 0
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
+    units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts

@@ -1,0 +1,172 @@
+"""Showing a plan: in the terminal, in the run folder, and as warnings before launch."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pipetrain.plan import LETTERS, Job, Plan
+from pipetrain.report import plan_words as words
+from pipetrain.report.plan_json import render_json
+from pipetrain.schedule import Prediction, predict
+from pipetrain.schedule.prediction import RankMemory
+
+LISTED = 6  # names on a line; plan.json and the page have them all
+JOBS_LISTED = 64
+_STYLES = {"F": "blue", "B": "green", "I": "cyan", "W": "yellow", "U": "magenta", ".": "dim"}
+
+
+def print_summary(plan: Plan) -> None:
+    """The few lines that come before training."""
+    console = _console()
+    console.print(f"Plan: {words.headline(plan)}", style="bold", soft_wrap=True)
+    lines = [
+        f"  stage {index} on rank {stage.pp_rank}: {stage.parameter_count:,} parameters; "
+        + words.some(words.outline(stage), 4)
+        for index, stage in enumerate(plan.stages)
+    ]
+    if len(lines) > 8:
+        lines[3:-2] = [f"  ... and {len(lines) - 5} stages between"]
+    lines.append(f"  predicted {words.forecast(plan, predict(plan))}")
+    for line in (*lines, *(f"  note: {note}" for note in plan.notes)):
+        console.print(line.rstrip("; "), soft_wrap=True)
+
+
+def print_plan(plan: Plan) -> None:
+    """Everything, from the details to the result, which is what stays on the screen."""
+    console = _console()
+    prediction = predict(plan)
+
+    def section(title: str, *parts: object) -> None:
+        console.print(title, style="bold", soft_wrap=True)
+        for part in parts:
+            console.print(part)
+        console.print()
+
+    section(f"Plan: {words.headline(plan)}")
+    if words.has_model(plan):
+        for index, stage in enumerate(plan.stages):
+            section(f"Stage {index}, on rank {stage.pp_rank}", _labelled(words.stage_facts(plan, index, LISTED)))
+        section("Time per microbatch", _table(words.stage_rows(plan)))
+    section("Job order (2F3: stage 2's forward of microbatch 3; >, <: the peer stage)", _labelled(_job_order(plan)))
+    section(
+        f"Timeline, 0 to {words.duration(plan, prediction.step_seconds)}",
+        *_timeline(prediction, console.width),
+        "F forward, B backward, I backward_input, W backward_weight, U update, . idle; lower case: odd microbatches",
+    )
+    section("Peak memory per rank", _table(words.memory_rows(plan, prediction)))
+    section("Schedules compared", _table(words.comparison_rows(plan, prediction)))
+    for note in plan.notes:
+        console.print(f"Note: {note}", soft_wrap=True)
+    console.print(f"Predicted {words.forecast(plan, prediction)}", style="bold", soft_wrap=True)
+
+
+def write_plan(plan: Plan, run_dir: Path, html: bool = False) -> None:
+    """Writes plan.json, and plan.html if asked."""
+    prediction = predict(plan)
+    files = {"plan.json": render_json(plan, prediction)}
+    Path(run_dir).mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        partial = Path(run_dir, f".{name}.partial")
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(Path(run_dir, name))
+
+
+def memory_warnings(plan: Plan, bytes_per_rank: float) -> list[str]:
+    """Empty if every rank should fit; else which do not, and what to change for the worst."""
+    memories = predict(plan).memory
+    over = [rank for rank, memory in enumerate(memories) if memory.total > bytes_per_rank]
+    if not over:
+        return []
+    worst = max(over, key=lambda rank: memories[rank].total)
+    memory = memories[worst]
+    others = f" In all, ranks {words.ranges(over)} do not fit." if len(over) > 1 else ""
+    return [
+        f"Pipeline rank {worst} is predicted to need {words.size(memory.total)} but has {words.size(bytes_per_rank)}: "
+        f"weights {words.size(memory.weights)}, gradients {words.size(memory.gradients)}, "
+        f"optimizer state {words.size(memory.optimizer)}, "
+        f"activations {words.size(memory.activations + memory.working)}."
+        f"{others} To fit: {'; or '.join(_remedies(plan, memory, bytes_per_rank))}."
+    ]
+
+
+def _remedies(plan: Plan, memory: RankMemory, available: float) -> list[str]:
+    """Those that act on enough memory to cover the shortfall, the largest part first."""
+    activations = ["lower train.microbatch_size", "set pipeline.recompute to selective or full"]
+    if plan.schedule == "auto":
+        activations.append("lower pipeline.activation_ratio")
+    elif plan.schedule in ("gpipe", "eager_1f1b", "interleaved"):
+        activations.insert(0, "use pipeline.schedule=1f1b")
+    state = ["train adapters only, with model.lora.rank"]
+    if plan.zero < 2:
+        state.insert(0, f"set mesh.zero={plan.zero + 1}" + (" with mesh.dp above 1" if plan.dp == 1 else ""))
+    parts = [(memory.activations + memory.working, activations), (memory.gradients + memory.optimizer, state)]
+    parts.sort(key=lambda part: -part[0])
+    enough = [remedy for held, remedies in parts if held > memory.total - available for remedy in remedies]
+    return [*enough, "spread the model over more devices with mesh.pp or mesh.tp"]
+
+
+def _console() -> Console:
+    # Names from the user's model must not be read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
+
+
+def _table(rows: words.Rows) -> Table:
+    table = Table(box=None, header_style="dim")
+    for index, heading in enumerate(rows[0]):
+        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*row)
+    return table
+
+
+def _labelled(lines: Sequence[tuple[str, str]]) -> Table:
+    table = Table(box=None, show_header=False)
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for line in lines:
+        table.add_row(*line)
+    return table
+
+
+def _job_order(plan: Plan) -> list[tuple[str, str]]:
+    """Whole lists if they are short; else compute jobs only, and of many only the start and the end."""
+
+    def spell(jobs: Sequence[Job]) -> str:
+        return " ".join(map(str, jobs))
+
+    whole = max(map(len, plan.jobs)) <= JOBS_LISTED
+    lines = []
+    for rank, jobs in enumerate(plan.jobs):
+        shown = [job for job in jobs if whole or job.kind in LETTERS]
+        if len(shown) > JOBS_LISTED:
+            lines.append((f"rank {rank}", f"{spell(shown[:20])} ({len(shown) - 28} more) {spell(shown[-8:])}"))
+        else:
+            lines.append((f"rank {rank}", spell(shown)))
+    return lines
+
+
+def _timeline(prediction: Prediction, width: int) -> list[Text]:
+    """A row per rank; each character shows what runs at the middle of its slice of the step."""
+    columns = max(20, width - 11)
+    rows = []
+    for rank, spans in enumerate(prediction.spans):
+        starts = [span.start for span in spans]
+        row = Text(f" rank {rank:<4}")
+        for column in range(columns):
+            time = (column + 0.5) / columns * prediction.step_seconds
+            span = spans[max(0, bisect_right(starts, time) - 1)]
+            if span.start <= time < span.end:
+                letter = LETTERS[span.job.kind]
+                row.append(letter.lower() if (span.job.microbatch or 0) % 2 else letter, _STYLES[letter])
+            else:
+                letter = "U" if time < prediction.once_seconds[rank] else "."
+                row.append(letter, _STYLES[letter])
+        rows.append(row)
+    return rows

@@ -1,0 +1,160 @@
+"""A plan's figures and names in words, shared by the terminal and the page."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from pipetrain.plan import Plan, Role, Stage
+from pipetrain.schedule import Prediction
+from pipetrain.schedule.comparison import compare
+
+Rows = list[list[str]]  # a table, its heading first
+_NUMBERED = re.compile(r"((?:[^.]*\.)*?)([0-9]{1,9})(\..*|)", re.DOTALL)  # around a name's first index
+
+
+def has_model(plan: Plan) -> bool:
+    """False for `simulate`, whose times have the user's unit and whose memory is counted in microbatches."""
+    return any(stage.ops or stage.parameters for stage in plan.stages)
+
+
+def duration(plan: Plan, seconds: float) -> str:
+    if not has_model(plan):
+        return f"{seconds:.6g}"
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.999 else "1.00 s"
+
+
+def size(count: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{max(0.0, count):.0f} B"
+
+
+def amount(plan: Plan, count: float) -> str:
+    return size(count) if has_model(plan) else f"{count:.3g} microbatch{'' if round(count, 3) == 1 else 'es'}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def headline(plan: Plan) -> str:
+    mesh = f"pp={len(plan.jobs)} dp={plan.dp} tp={plan.tp}" + (f" zero={plan.zero}" if plan.zero else "")
+    return (
+        f"{plan.schedule} on {mesh}: {counted(len(plan.stages), 'stage')}, {counted(plan.microbatches, 'microbatch')}"
+    )
+
+
+def forecast(plan: Plan, prediction: Prediction) -> str:
+    peak = amount(plan, max(memory.total for memory in prediction.memory))
+    return (
+        f"step {duration(plan, prediction.step_seconds)}, bubble {prediction.bubble:.2%}, peak memory {peak} on a rank"
+    )
+
+
+def collapse(names: Iterable[str]) -> list[str]:
+    """Joins names that differ only in their first index: `layers.{0-2,5}.weight`."""
+    groups: dict[tuple[str, str | None], list[int]] = {}
+    for name in names:
+        if match := _NUMBERED.fullmatch(name):
+            groups.setdefault((match[1], match[3]), []).append(int(match[2]))
+        else:
+            groups[name, None] = []
+    return [f"{head}{ranges(indices, '{%s}')}{tail or ''}" for (head, tail), indices in groups.items()]
+
+
+def ranges(indices: Iterable[int], several: str = "%s") -> str:
+    ordered = sorted(set(indices))
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return several % text if len(ordered) > 1 else text
+
+
+def forward_modules(stage: Stage) -> list[str]:
+    return list(dict.fromkeys(op.module for op in stage.ops if op.role is Role.FORWARD and op.module))
+
+
+def outline(stage: Stage) -> list[str]:
+    """A stage's modules, no deeper than the numbered blocks, and without the parents of those listed."""
+    names = dict.fromkeys(
+        match[1] + match[2] if (match := _NUMBERED.fullmatch(name)) else name for name in forward_modules(stage)
+    )
+    parents = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+    return collapse(name for name in names if name not in parents)
+
+
+def some(items: Sequence[str], limit: int | None) -> str:
+    if limit is None or len(items) <= limit:
+        return ", ".join(items)
+    return f"{', '.join(items[:limit])} and {len(items) - limit} more"
+
+
+def stage_facts(plan: Plan, index: int, limit: int | None) -> list[tuple[str, str]]:
+    """A label and a line for each thing that is known of a stage. Lists stop after `limit` items."""
+    stage = plan.stages[index]
+    modules = forward_modules(stage)
+    facts = [("modules", some(outline(stage), limit))]
+    if len(modules) > 1:
+        facts.append(("runs", f"from {modules[0]} to {modules[-1]}"))
+    for role in Role:
+        names = Counter(op.name for op in stage.ops if op.role is role)
+        if names:
+            listed = some([f"{name} x{count}" for name, count in names.most_common()], limit)
+            facts.append((role.value, f"{counted(names.total(), 'op')}: {listed}"))
+    placed: dict[tuple[str, ...], list[str]] = {}
+    for name, placements in stage.parameters.items():
+        placed.setdefault(tuple(placements), []).append(name)
+    facts += [
+        ("parameters", f"(dp {dp}, tp {tp}) {some(collapse(group), limit)}") for (dp, tp), group in placed.items()
+    ]
+    for bucket in plan.buckets:
+        if index in bucket.stages and len(set(bucket.stages)) > 1:
+            others = ranges(set(bucket.stages) - {index})
+            facts.append(("shared", f"{some(collapse(bucket.parameters), limit)}, with stage {others}"))
+    for count, peer in ((stage.forward_bytes, index + 1), (stage.backward_bytes, index - 1)):
+        if count and 0 <= peer < len(plan.stages):
+            local = " on the same rank" if plan.stages[peer].pp_rank == stage.pp_rank else ""
+            facts.append(("traffic", f"{size(count)} per microbatch to stage {peer}{local}"))
+    facts += [("collective", line) for line in stage.collectives]
+    regions = stage.regions if limit is None else stage.regions[: 2 * limit]
+    facts += [("region", line) for line in regions]
+    if len(regions) < len(stage.regions):
+        facts.append(("region", f"and {len(stage.regions) - len(regions)} more"))
+    return [(label, line) for label, line in facts if line]
+
+
+def stage_rows(plan: Plan) -> Rows:
+    rows = [["stage", "rank", "forward", "backward_input", "backward_weight", "once a step", "parameters"]]
+    for index, stage in enumerate(plan.stages):
+        cost = stage.cost
+        times = [duration(plan, time) for time in (cost.forward, cost.backward_input, cost.backward_weight, cost.once)]
+        rows.append([str(index), str(stage.pp_rank), *times, f"{stage.parameter_count:,}"])
+    return rows if has_model(plan) else [row[:-2] for row in rows]
+
+
+def memory_rows(plan: Plan, prediction: Prediction) -> Rows:
+    parts = (
+        ["weights", "gradients", "optimizer", "activations", "working", "total"] if has_model(plan) else ["activations"]
+    )
+    return [
+        ["rank", *parts],
+        *(
+            [str(rank), *(amount(plan, getattr(memory, part)) for part in parts)]
+            for rank, memory in enumerate(prediction.memory)
+        ),
+    ]
+
+
+def comparison_rows(plan: Plan, prediction: Prediction) -> Rows:
+    activations = max(memory.activations for memory in prediction.memory)
+    chunks = len(plan.stages) // len(plan.jobs)
+    this = (f"{plan.schedule} (this plan)", chunks, prediction.step_seconds, prediction.bubble, activations)
+    rows = [["schedule", "chunks", "step", "bubble", "activations"]]
+    for name, count, seconds, bubble, held in (this, *compare(plan, equal_shares=not has_model(plan))):
+        row = [name, str(count), duration(plan, seconds), f"{bubble:.2%}", amount(plan, held)]
+        if name != plan.schedule or row[1:] != rows[1][1:]:
+            rows.append(row)
+    return rows

@@ -1,0 +1,79 @@
+"""Turns the user's pipeline settings and the model's costs into a layout, or refuses them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pipetrain.errors import RefusedError, suggest
+from pipetrain.plan import Cost
+from pipetrain.schedule.layout import Chain, Layout
+from pipetrain.schedule.orders import SCHEDULES
+from pipetrain.schedule.search import MAX_CHUNKS, Search
+
+
+def choose(
+    units: Sequence[Cost],
+    *,
+    schedule: str,
+    ranks: int,
+    microbatches: int,
+    chunks: int | None = None,
+    activation_ratio: float = 1.0,
+    cuts: Sequence[int] | None = None,
+    equal_shares: bool = False,
+) -> Layout:
+    """The layout of `schedule` with the shortest simulated step. The same arguments give the same layout.
+
+    `units` are the runs of ops between possible cuts. `cuts` fixes the cuts; `equal_shares` instead gives every
+    stage the same number of units.
+    """
+    if ranks < 1 or microbatches < 1:
+        raise RefusedError(f"A plan needs at least one rank and one microbatch; found {ranks} and {microbatches}.")
+    options = _chunk_options(schedule, ranks, chunks, cuts)
+    if cuts is not None:
+        _check_cuts(cuts, len(units), schedule, ranks, options[0])
+    elif len(units) < ranks * options[0]:
+        raise RefusedError(
+            f"The model can be cut into at most {len(units)} stage(s), but {_needs(schedule, ranks, options[0])}. "
+            f"Lower mesh.pp{' or use a schedule with one stage per rank' if options[0] > 1 else ''}."
+        )
+    search = Search(Chain(units), ranks, microbatches, None if cuts is None else tuple(cuts), equal_shares)
+    if schedule == "auto":
+        return search.best([option for option in options if ranks * option <= len(units)], activation_ratio)
+    return search.named(schedule, options[0]).layout
+
+
+def _chunk_options(schedule: str, ranks: int, chunks: int | None, cuts: Sequence[int] | None) -> list[int]:
+    if chunks is not None and chunks < 1:
+        raise RefusedError(f"pipeline.chunks is {chunks}; it must be at least 1, or null.")
+    if schedule == "auto":
+        if chunks is not None:
+            return [chunks]
+        if cuts is not None:
+            return [max(1, round((len(cuts) + 1) / ranks))]
+        return list(range(1, MAX_CHUNKS + 1)) if ranks > 1 else [1]
+    if schedule not in SCHEDULES:
+        raise RefusedError(f"pipeline.schedule '{schedule}' is unknown.{suggest(schedule, [*SCHEDULES, 'auto'])}")
+    named = SCHEDULES[schedule]
+    if chunks not in (None, named.chunks) and not named.any_chunks:
+        raise RefusedError(
+            f"pipeline.chunks is {chunks}, but pipeline.schedule={schedule} has {named.chunks} stage(s) per rank. "
+            "Set pipeline.chunks=null, or use pipeline.schedule=interleaved or auto."
+        )
+    return [chunks or named.chunks]
+
+
+def _check_cuts(cuts: Sequence[int], units: int, schedule: str, ranks: int, chunks: int) -> None:
+    if len(cuts) + 1 != ranks * chunks:
+        raise RefusedError(
+            f"pipeline.split makes {len(cuts) + 1} stage(s), but {_needs(schedule, ranks, chunks)}. "
+            f"Name {ranks * chunks - 1} module(s), or change mesh.pp or pipeline.chunks."
+        )
+    for stage, (start, stop) in enumerate(pairwise((0, *cuts, units))):
+        if start >= stop:
+            raise RefusedError(
+                f"pipeline.split leaves stage {stage} empty. Name distinct modules, in the order in which they run."
+            )
+
+
+def _needs(schedule: str, ranks: int, chunks: int) -> str:
+    return f"pipeline.schedule={schedule} on mesh.pp={ranks} with {chunks} stage(s) per rank needs {ranks * chunks}"

@@ -1,0 +1,129 @@
+"""Adds messages, frees, reductions and the update to an order of compute jobs.
+
+All jobs of all ranks are put in one sequence, by simulated end time, and each message or reduction enters the
+lists of all its ranks at one point of that sequence. Every list is then a part of the same total order, so the
+plan finishes even if each operation blocks, and NCCL, which serialises them, meets them in the order in which
+they become ready. A receive lands before the job that its rank is running when the message leaves.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pipetrain.plan import Bucket, Cost, Job, Kind
+from pipetrain.schedule.layout import Layout, Order
+from pipetrain.schedule.timing import DIRECTION, Replay, address
+
+CONTRIBUTING = (Kind.BACKWARD, Kind.BACKWARD_WEIGHT)  # the jobs that add to parameter gradients
+
+
+def lower(
+    layout: Layout, costs: Sequence[Cost], buckets: Sequence[Bucket] = (), *, dp: int = 1, zero: int = 0
+) -> Order:
+    """Every rank's jobs for one training step. `costs` has one entry per stage."""
+    placement = layout.placement
+    replay = Replay(layout.order, placement)
+    ends = replay.ends(costs)
+    # The sort is stable and the replay lists a job after those it waits for, so ties keep dependencies in order.
+    sequence = [replay.jobs[index][1] for index in sorted(range(len(ends)), key=ends.__getitem__)]
+
+    held: list[list[int]] = [[] for _ in placement]
+    for index, bucket in enumerate(buckets):
+        if is_reduced(bucket, placement, dp):
+            for stage in set(bucket.stages):
+                held[stage].append(index)
+    contributions = Counter(job.stage for job in sequence if job.kind in CONTRIBUTING)
+
+    lists = _prepared(placement)
+    for job in sequence:
+        _append(lists, job, placement, is_last=job.kind in CONTRIBUTING)
+        if job.kind not in CONTRIBUTING:
+            continue
+        stage, microbatch = address(job)
+        contributions[stage] -= 1
+        for index in held[stage]:
+            bucket = buckets[index]
+            if is_reduced_each_microbatch(bucket, dp, zero):
+                lists[placement[stage]].append(Job(Kind.REDUCE, stage, microbatch, bucket=index))
+            elif not any(contributions[holder] for holder in bucket.stages):
+                for rank in holders(bucket, placement):
+                    lists[rank].append(Job(Kind.REDUCE, bucket=index))
+    for jobs in lists:
+        jobs += [Job(Kind.SYNC_SCALE), Job(Kind.OPTIMIZE)]
+    if zero >= 1 and dp > 1:
+        for index, bucket in enumerate(buckets):
+            for rank in holders(bucket, placement):
+                lists[rank].append(Job(Kind.GATHER, bucket=index))
+    return tuple(_receive_early(jobs) for jobs in lists)
+
+
+def lower_evaluation(placement: Sequence[int], costs: Sequence[Cost], microbatches: int) -> Order:
+    """Every rank's jobs for forwards alone.
+
+    Microbatches advance in waves, one stage at a time. No backward holds a fast stage back here, so ordering by
+    simulated time would have a slow stage post a receive for every microbatch at once.
+    """
+    clocks = [0.0] * (max(placement) + 1)
+    ends = {}
+    for stage in reversed(range(len(placement))):
+        ends[stage] = clocks[placement[stage]] = clocks[placement[stage]] + costs[stage].forward
+    stages = sorted(ends, key=ends.__getitem__)
+    lists = _prepared(placement)
+    for wave in range(microbatches + len(placement) - 1):
+        for stage in stages:
+            if 0 <= wave - stage < microbatches:
+                _append(lists, Job(Kind.FORWARD, stage, wave - stage), placement, is_last=True)
+    return tuple(_receive_early(jobs) for jobs in lists)
+
+
+def holders(bucket: Bucket, placement: Sequence[int]) -> list[int]:
+    return sorted({placement[stage] for stage in bucket.stages})
+
+
+def is_reduced(bucket: Bucket, placement: Sequence[int], dp: int) -> bool:
+    return dp > 1 or len(holders(bucket, placement)) > 1
+
+
+def is_reduced_each_microbatch(bucket: Bucket, dp: int, zero: int) -> bool:
+    return zero == 2 and dp > 1 and len(set(bucket.stages)) == 1
+
+
+def _prepared(placement: Sequence[int]) -> list[list[Job]]:
+    lists: list[list[Job]] = [[] for _ in range(max(placement) + 1)]
+    for stage, rank in enumerate(placement):
+        lists[rank].append(Job(Kind.PREPARE, stage))
+    return lists
+
+
+def _append(lists: list[list[Job]], job: Job, placement: Sequence[int], *, is_last: bool) -> None:
+    stage, microbatch = address(job)
+    rank, peer = placement[stage], stage + DIRECTION[job.kind]
+    lists[rank].append(job)
+    if 0 <= peer < len(placement) and placement[peer] != rank:
+        lists[rank].append(Job(Kind.SEND, stage, microbatch, peer))
+        lists[placement[peer]].append(Job(Kind.RECV, peer, microbatch, stage))
+    if is_last:
+        lists[rank].append(Job(Kind.FREE, stage, microbatch))
+
+
+def _receive_early(jobs: Iterable[Job]) -> tuple[Job, ...]:
+    """Moves a receive that directly precedes its reader up over one compute job, if that job sends nothing.
+
+    Other ranks see only a rank's communication, whose order this keeps. Passing a send would make that send wait,
+    on NCCL, for a message that leaves later.
+    """
+    result: list[Job] = []
+    previous = None  # where the last compute job is, unless a send or a reduction has followed it
+    for job in jobs:
+        if job.kind in DIRECTION:
+            if previous is not None:
+                tail = result[previous:]
+                awaited = Job(Kind.RECV, job.stage, job.microbatch, address(job)[0] - DIRECTION[job.kind])
+                if awaited in tail:
+                    stop = tail.index(awaited) + 1
+                    tail[:stop] = sorted(tail[:stop], key=lambda other: other.kind is not Kind.RECV)
+                    result[previous:] = tail
+            previous = len(result)
+        elif job.kind in (Kind.SEND, Kind.REDUCE):
+            previous = None
+        result.append(job)
+    return tuple(result)

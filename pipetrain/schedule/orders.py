@@ -1,0 +1,114 @@
+"""The named schedules. Each orders one rank's compute jobs, for any number of microbatches.
+
+A stage runs each kind of job in microbatch order, so running statistics and gradient sums do not depend on
+the schedule.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pipetrain.plan import Job, Kind
+from pipetrain.schedule.layout import Order, looped, zigzag
+
+Slot = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
+
+
+def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    return _alternate([rank] * microbatches, [rank] * microbatches, lead=microbatches)
+
+
+def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    return _alternate([rank] * microbatches, [rank] * microbatches, lead=ranks - 1 - rank)
+
+
+def eager_one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    """Twice 1F1B's lead, so that a message has a whole job's time to arrive."""
+    return _alternate([rank] * microbatches, [rank] * microbatches, lead=2 * (ranks - 1 - rank))
+
+
+def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    """Groups of microbatches visit each chunk in turn. A remainder is spread over the groups: a short one stalls."""
+    groups = max(1, microbatches // ranks)
+    sizes = [stop - start for start, stop in pairwise(microbatches * group // groups for group in range(groups + 1))]
+    stages = range(rank, ranks * chunks, ranks)
+    forwards = [stage for size in sizes for stage in stages for _ in range(size)]
+    backwards = [stage for size in sizes for stage in reversed(stages) for _ in range(size)]
+    return _alternate(forwards, backwards, lead=(chunks - 1) * max(sizes) + 2 * (ranks - 1 - rank))
+
+
+def zb_h1(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    """1F1B with each rank's weight gradients put off by `rank` microbatches, into the idle time at the end."""
+    slots: list[Slot] = []
+    backwards = 0
+    for kind, stage in one_f_one_b(rank, ranks, microbatches, chunks):
+        if kind is Kind.FORWARD:
+            slots.append((kind, stage))
+            continue
+        slots.append((Kind.BACKWARD_INPUT, stage))
+        backwards += 1
+        if backwards > rank:
+            slots.append((Kind.BACKWARD_WEIGHT, stage))
+    return slots + [(Kind.BACKWARD_WEIGHT, rank)] * min(rank, microbatches)
+
+
+def zb_v(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+    """The V of Qi et al. (arXiv 2401.10241): a rank has one stage on the way down and one on the way up."""
+    kinds = (Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
+    forward_down, input_down, weight_down = ((kind, rank) for kind in kinds)
+    forward_up, input_up, weight_up = ((kind, 2 * ranks - 1 - rank) for kind in kinds)
+    below = ranks - rank
+    rounds = max(microbatches, 2 * ranks - 1) - below
+    return [
+        *[forward_down] * (2 * below - 1),
+        *[forward_up, forward_down] * rank,
+        *[forward_up, input_up, weight_up] * below,
+        *[forward_down, input_down, weight_down, forward_up, input_up, weight_up] * (rounds - rank),
+        *[input_down, input_up] * rank,
+        *[input_down, weight_down] * below,
+        *[weight_up, weight_down] * rank,
+    ]
+
+
+def _alternate(forwards: Sequence[int], backwards: Sequence[int], lead: int) -> list[Slot]:
+    """`lead` forwards, then a forward and a backward in turn, then the backwards that are left."""
+    slots: list[Slot] = [(Kind.FORWARD, stage) for stage in forwards[:lead]]
+    for index, stage in enumerate(backwards):
+        if lead + index < len(forwards):
+            slots.append((Kind.FORWARD, forwards[lead + index]))
+        slots.append((Kind.BACKWARD, stage))
+    return slots
+
+
+def number(slots: Iterable[Slot], microbatches: int) -> tuple[Job, ...]:
+    """Gives each slot its microbatch. Slots past the last microbatch are dropped, so a pattern may overshoot."""
+    seen: Counter[Slot] = Counter()
+    jobs = []
+    for slot in slots:
+        if seen[slot] < microbatches:
+            jobs.append(Job(*slot, seen[slot]))
+            seen[slot] += 1
+    return tuple(jobs)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    slots: Callable[[int, int, int, int], list[Slot]]
+    placement: Callable[[int, int], tuple[int, ...]] = looped
+    chunks: int = 1
+    any_chunks: bool = False
+
+    def order(self, ranks: int, microbatches: int, chunks: int) -> Order:
+        return tuple(number(self.slots(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
+
+
+# Simplest first: `auto` keeps the earlier of two that tie.
+SCHEDULES = {
+    "1f1b": Schedule(one_f_one_b),
+    "gpipe": Schedule(gpipe),
+    "eager_1f1b": Schedule(eager_one_f_one_b),
+    "zb_h1": Schedule(zb_h1),
+    "interleaved": Schedule(interleaved, chunks=2, any_chunks=True),
+    "zb_v": Schedule(zb_v, zigzag, chunks=2),
+}

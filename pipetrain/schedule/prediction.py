@@ -1,0 +1,102 @@
+"""What a plan should cost: step time, bubble, and memory on each rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipetrain.plan import Job, Kind, Plan
+from pipetrain.schedule.layout import per_rank
+from pipetrain.schedule.timing import (
+    DIRECTION,
+    Replay,
+    address,
+    bubble,
+    busy_seconds,
+    column,
+    compute_jobs,
+    durations,
+    growths,
+)
+
+
+class Span(NamedTuple):
+    job: Job
+    start: float
+    end: float
+    held_bytes: float  # the rank's stored activations once the job has run
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes on one device at its peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: float  # stored for a later job
+    working: float  # the running job's temporary values, and the buffers of posted receives
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.working
+
+
+@dataclass(frozen=True)
+class Prediction:
+    step_seconds: float
+    bubble: float  # the idle share of the whole step, over all ranks
+    stage_seconds: tuple[float, ...]  # busy, per step, with the stage's once-a-step work
+    once_seconds: tuple[float, ...]  # per rank: the update and weight casts, which come before its first span
+    memory: tuple[RankMemory, ...]
+    spans: tuple[tuple[Span, ...], ...]  # per rank
+
+    @property
+    def peak_bytes(self) -> tuple[int, ...]:
+        return tuple(round(memory.total) for memory in self.memory)
+
+
+def predict(plan: Plan) -> Prediction:
+    placement = [stage.pp_rank for stage in plan.stages]
+    costs = [stage.cost for stage in plan.stages]
+    replay = Replay(compute_jobs(plan.jobs), placement)
+    ends = replay.ends(costs)
+    seconds = [value for cost in costs for value in durations(cost)]
+    changes = [value for cost in costs for value in growths(cost)]
+    spans: list[list[Span]] = [[] for _ in plan.jobs]
+    for (rank, job), end in zip(replay.jobs, ends, strict=True):
+        held = spans[rank][-1].held_bytes if spans[rank] else 0.0
+        spans[rank].append(Span(job, end - seconds[column(job)], end, held + changes[column(job)]))
+    step = max(ends)
+    return Prediction(
+        step_seconds=step,
+        bubble=bubble(costs, len(plan.jobs), plan.microbatches, step),
+        stage_seconds=tuple(busy_seconds(cost, plan.microbatches) for cost in costs),
+        once_seconds=tuple(per_rank(placement, [cost.once for cost in costs])),
+        memory=tuple(_memory(plan, rank, spans[rank]) for rank in range(len(plan.jobs))),
+        spans=tuple(map(tuple, spans)),
+    )
+
+
+def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
+    after = iter(spans)
+    posted: dict[tuple[int, int, int | None], int] = {}
+    held = peak = 0.0
+    for job in plan.jobs[rank]:
+        if job.kind is Kind.RECV and job.peer is not None:
+            stage, microbatch = address(job)
+            sender = plan.stages[job.peer]
+            posted[stage, microbatch, job.peer] = sender.forward_bytes if job.peer < stage else sender.backward_bytes
+        elif job.kind in DIRECTION:
+            stage, microbatch = address(job)
+            posted.pop((stage, microbatch, stage - DIRECTION[job.kind]), None)
+            before, held = held, next(after).held_bytes
+            peak = max(peak, max(before, held) + plan.stages[stage].memory.working + sum(posted.values()))
+    fixed = [stage.memory for stage in plan.stages if stage.pp_rank == rank]
+    activations = max(span.held_bytes for span in spans)
+    return RankMemory(
+        weights=sum(memory.weights for memory in fixed),
+        gradients=sum(memory.gradients for memory in fixed),
+        optimizer=sum(memory.optimizer for memory in fixed),
+        activations=activations,
+        working=peak - activations,
+    )

@@ -1,0 +1,113 @@
+"""When each compute job of an order runs, and the activations it leaves held.
+
+A step is timed from one agreement on overflow and norm to the next. A rank first does its once-a-step work
+(the update and weight casts), then starts each job as soon as its input has arrived.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from pipetrain.plan import Cost, Job, Kind
+from pipetrain.schedule.layout import Order, per_rank
+
+COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
+_COLUMN = {kind: column for column, kind in enumerate(COMPUTE)}
+# Which way along the chain of stages a job's result travels.
+DIRECTION = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.BACKWARD_INPUT: -1, Kind.BACKWARD_WEIGHT: 0}
+
+
+def address(job: Job) -> tuple[int, int]:
+    """The stage and microbatch of a job that has both."""
+    assert job.stage is not None and job.microbatch is not None, job
+    return job.stage, job.microbatch
+
+
+def durations(cost: Cost) -> tuple[float, float, float, float]:
+    """Seconds for each kind in COMPUTE."""
+    return cost.forward, cost.backward_input + cost.backward_weight, cost.backward_input, cost.backward_weight
+
+
+def growths(cost: Cost) -> tuple[float, float, float, float]:
+    """The change in held bytes for each kind in COMPUTE."""
+    held, deferred = cost.activation_bytes, cost.deferred_bytes
+    return held, -held, deferred - held, -deferred
+
+
+def column(job: Job) -> int:
+    """Where a compute job is found in the stages' `durations` or `growths`, laid end to end."""
+    return len(COMPUTE) * address(job)[0] + _COLUMN[job.kind]
+
+
+def busy_seconds(cost: Cost, microbatches: int) -> float:
+    return microbatches * (cost.forward + cost.backward_input + cost.backward_weight) + cost.once
+
+
+def bubble(costs: Sequence[Cost], ranks: int, microbatches: int, step_seconds: float) -> float:
+    """The idle share of the whole step, over all ranks."""
+    busy = sum(busy_seconds(cost, microbatches) for cost in costs)
+    return max(0.0, 1 - busy / (ranks * step_seconds)) if step_seconds else 0.0
+
+
+def compute_jobs(jobs: Iterable[Iterable[Job]]) -> Order:
+    return tuple(tuple(job for job in rank_jobs if job.kind in _COLUMN) for rank_jobs in jobs)
+
+
+class Replay:
+    """An order with its dependencies resolved once, so that it can be timed under many sets of costs."""
+
+    def __init__(self, order: Order, placement: Sequence[int]) -> None:
+        self.placement = placement
+        self.jobs: list[tuple[int, Job]] = []  # with their ranks; each comes after all that it waits for
+        self._steps: list[tuple[int, int, int, int]] = []  # rank, the job it waits for (from 1), column, link
+        stages = len(placement)
+        done: dict[tuple[int, int, int], int] = {}
+        waiting: dict[tuple[int, int, int], int] = {}
+        positions = [0] * len(order)
+        runnable = list(range(len(order)))
+        while runnable:
+            rank = runnable.pop()
+            while positions[rank] < len(order[rank]):
+                job = order[rank][positions[rank]]
+                stage, microbatch = address(job)
+                direction = DIRECTION[job.kind]
+                source, link = 0, stages
+                if 0 <= stage - direction < stages and placement[stage - direction] != rank:
+                    needed = (direction, stage - direction, microbatch)
+                    if needed not in done:
+                        waiting[needed] = rank
+                        break
+                    source, link = done[needed], min(stage, stage - direction)
+                self.jobs.append((rank, job))
+                self._steps.append((rank, source, column(job), link))
+                done[direction, stage, microbatch] = len(self.jobs)
+                if (direction, stage, microbatch) in waiting:
+                    runnable.append(waiting.pop((direction, stage, microbatch)))
+                positions[rank] += 1
+        if waiting:
+            stuck = ", ".join(f"rank {rank} at {order[rank][positions[rank]]}" for rank in sorted(waiting.values()))
+            raise ValueError(f"The order cannot finish: {stuck}.")
+
+    def ends(self, costs: Sequence[Cost]) -> list[float]:
+        """When each of `jobs` ends."""
+        seconds = [value for cost in costs for value in durations(cost)]
+        latencies = [*(cost.latency for cost in costs), 0.0]
+        free = per_rank(self.placement, [cost.once for cost in costs])
+        ends = [0.0]
+        for rank, source, index, link in self._steps:
+            arrival = ends[source] + latencies[link]
+            end = free[rank] = (arrival if arrival > free[rank] else free[rank]) + seconds[index]
+            ends.append(end)
+        return ends[1:]
+
+    def step_seconds(self, costs: Sequence[Cost]) -> float:
+        return max(self.ends(costs))
+
+    def peak_bytes(self, costs: Sequence[Cost]) -> float:
+        """The most activation memory that any rank holds."""
+        changes = [value for cost in costs for value in growths(cost)]
+        held = [0.0] * (max(self.placement) + 1)
+        peak = 0.0
+        for rank, _, index, _ in self._steps:
+            now = held[rank] = held[rank] + changes[index]
+            if now > peak:
+                peak = now
+        return peak
