@@ -1,1 +1,23 @@
-"""A declarative pipeline-parallel trainer for unedited PyTorch models."""
+"""A declarative pipeline-parallel trainer for unedited PyTorch models.
+
+The public API is the names in `__all__`. They load on first use, so that `pipetrain --help` stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipetrain.commands import train
+    from pipetrain.config.load import load_config
+    from pipetrain.errors import RefusedError, RunError
+
+__version__ = "0.1.0"
+__all__ = ["RefusedError", "RunError", "__version__", "load_config", "train"]
+
+_HOMES = {"RefusedError": "errors", "RunError": "errors", "load_config": "config.load", "train": "commands"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipetrain' has no attribute {name!r}")
+    return getattr(import_module(f"pipetrain.{_HOMES[name]}"), name)

@@ -1,7 +1,6 @@
 """Resolving `${...}` in the settings."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from hydra.core.utils import setup_globals
@@ -9,20 +8,20 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config import limits
-from pipetrain.config.typed import SettingError
+from pipetrain.config.typed import SettingError, leaves
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]]+)\s*\}")
 
 
 def resolve(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A reference may also name a key that was left at its default."""
-    texts = {key: value for key, value in _leaves(settings, ()) if isinstance(value, str)}
+    texts = {key: value for key, value in leaves(settings) if isinstance(value, str)}
     for key, text in texts.items():
         if text == "???":
             raise SettingError(".".join(key), "the recipe leaves it to you (???). Set it on the command line.")
     if not any("${" in text for text in texts.values()):
         return settings
-    _check_growth(dict(_leaves(settings, ())))
+    _check_growth(dict(leaves(settings)))
     setup_globals()
     known = {
         name: defaults[name] | values if isinstance(values, dict) and "_target_" not in values else values
@@ -38,18 +37,10 @@ def resolve(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _leaves(value: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*key, str(name)))
-    else:
-        yield key, value
-
-
-def _check_growth(leaves: dict[tuple[str, ...], Any]) -> None:
+def _check_growth(values: dict[tuple[str, ...], Any]) -> None:
     """References that double at each level would take for ever to resolve, so their size is worked out first."""
     under: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for key in leaves:
+    for key in values:
         for length in range(1, len(key) + 1):
             under.setdefault(key[:length], []).append(key)
     sizes: dict[tuple[str, ...], int] = {}
@@ -58,7 +49,7 @@ def _check_growth(leaves: dict[tuple[str, ...], Any]) -> None:
         if depth > limits.DEPTH:
             raise SettingError(".".join(key), f"its references form a loop, or a chain longer than {limits.DEPTH}.")
         if key not in sizes:
-            text = str(leaves[key])
+            text = str(values[key])
             total = len(text)
             for dots, name in _REFERENCE.findall(text):
                 target = (*(key[: -len(dots)] if dots else ()), *re.findall(r"\w+", name))
@@ -67,7 +58,7 @@ def _check_growth(leaves: dict[tuple[str, ...], Any]) -> None:
         return sizes[key]
 
     total = 0
-    for key in leaves:
+    for key in values:
         total += size(key, 0)
         if total > limits.INTERPOLATED_CHARACTERS:
             limit = limits.INTERPOLATED_CHARACTERS

@@ -1,15 +1,18 @@
 """Command-line overrides: Hydra's grammar, and also the paths and globs that it wants quoted."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as HydraOverride
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Glob, IntervalSweep, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from pipetrain.config import bundled
 from pipetrain.config.files import parse_yaml
 from pipetrain.errors import RefusedError
 
@@ -32,6 +35,10 @@ class Override:
             raise RefusedError(f"'{argument}' is not an override. Write KEY=VALUE, such as train.steps=100.{hint}")
         return cls(match["prefix"], match["key"], match["value"])
 
+    @classmethod
+    def literal(cls, key: str, text: str) -> "Override":
+        return cls("", key, _quote(text.replace("${", "\\${")))
+
     @property
     def for_hydra(self) -> bool:
         return self.key.startswith(("hydra.", "hydra/"))
@@ -42,6 +49,24 @@ class Override:
 
     def parsed(self) -> HydraOverride:
         return _parser().parse_override(f"key={self._quoted()}")
+
+    def is_sweep(self) -> bool:
+        return self.text is not None and _is_grammatical(self._quoted()) and self.parsed().is_sweep_override()
+
+    def choices(self, most: int) -> list[str]:
+        """The overrides that a sweep makes of this one; for an interval, its two ends."""
+        if not self.is_sweep():
+            return [str(self)]
+        parsed = self.parsed()
+        if parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
+            names = list(bundled.recipes()) if self.key == "recipe" else bundled.groups().get(self.key, [])
+            texts: Iterable[Any] = cast(Glob, parsed.value()).filter(names)
+        elif parsed.is_interval_sweep():
+            interval = cast(IntervalSweep, parsed.value())
+            texts = (interval.start, interval.end)
+        else:
+            texts = parsed.sweep_string_iterator()
+        return [f"{self.prefix}{self.key}={text}" for text in islice(texts, most)]
 
     def value(self) -> Any:
         text = self.text or ""

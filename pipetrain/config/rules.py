@@ -48,15 +48,6 @@ def check_trainable(config: Config) -> None:
         raise SettingError("data.path", f"data={data.kind} needs files. Set data.path, or data.train._target_.")
 
 
-def check_launchable(config: Config) -> None:
-    """What starting ranks needs; a mesh of any size can be planned."""
-    mesh, nodes = config.mesh, config.launch.nodes
-    ranks = (1 if mesh.pp == "auto" else mesh.pp) * mesh.dp * mesh.tp
-    if ranks > limits.RANKS_PER_MACHINE * nodes:
-        problem = f"{ranks} ranks on {nodes} machine(s) are over the limit of {limits.RANKS_PER_MACHINE} per machine."
-        raise SettingError("mesh", f"{problem} Lower mesh.pp, mesh.dp or mesh.tp, or raise launch.nodes.")
-
-
 def _require(holds: Any, key: str, problem: str) -> None:
     if not holds:
         raise SettingError(key, problem)

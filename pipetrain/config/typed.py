@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -40,6 +41,14 @@ def all_keys(schema: Any = Config, prefix: str = "") -> list[str]:
     for name, annotation in fields(schema).items():
         keys += all_keys(annotation, f"{prefix}{name}.") if dataclasses.is_dataclass(annotation) else [prefix + name]
     return keys
+
+
+def leaves(value: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*key, str(name)))
+    else:
+        yield key, value
 
 
 def unknown_key(key: str, siblings: Any, advice: str = "") -> SettingError:

@@ -1,0 +1,8 @@
+"""`python -m pipetrain`."""
+
+import sys
+
+from pipetrain.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

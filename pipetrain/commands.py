@@ -1,0 +1,159 @@
+"""What train, check, plan and simulate do with a loaded config, and the run folder that each gets."""
+
+import dataclasses
+import itertools
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipetrain import run_folder
+from pipetrain.config import rules
+from pipetrain.config.composed import Composed, HydraSetup
+from pipetrain.config.overrides import Override
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import leaves
+from pipetrain.errors import Interrupted, RefusedError
+from pipetrain.launch import launch
+from pipetrain.launch.devices import owns_run_folder
+from pipetrain.summary import Summary
+
+SUMMARY = "summary.json"
+HYDRA = ".hydra"
+
+
+def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summary:
+    """Trains as the command does, resuming if `run_dir` holds a checkpoint.
+
+    Raises `RefusedError` or `RunError`. After Ctrl-C or SIGTERM the summary's `stop_signal` is set.
+    """
+    rules.check(config)
+    folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
+    return _train(Composed.of(config, HydraSetup(folder)))
+
+
+def run(command: str, composed: Composed) -> int:
+    """Returns the exit status."""
+    if command == "check":
+        rules.check_trainable(composed.config)
+        with _side_folder(composed, command) as folder:
+            return 0 if launch("pipetrain.check.check", composed.config, folder) else 1
+    if command != "train":
+        _show_plan(command, composed)
+    elif stop_signal := _train(composed).stop_signal:
+        raise Interrupted(stop_signal)
+    return 0
+
+
+def tell(config: Config, message: str) -> None:
+    """Prints once, however many launchers run this."""
+    if owns_run_folder(config):
+        print(message, file=sys.stderr, flush=True)
+
+
+def new_folder(path: Path, reuse: bool) -> Path:
+    """Creates `path`. Unless it may be reused, one that exists gets a number: runs can start in the same second."""
+    for number in itertools.count(1):
+        folder = path if number == 1 else path.with_name(f"{path.name}_{number}")
+        try:
+            folder.mkdir(parents=True, exist_ok=reuse)
+            break
+        except OSError as error:
+            if reuse or not (isinstance(error, FileExistsError) and folder.is_dir()):
+                raise RefusedError(f"Cannot create the folder {path}: {error.strerror}. Choose another.") from None
+    return folder
+
+
+def _train(composed: Composed) -> Summary:
+    config = composed.config
+    rules.check_trainable(config)
+    with _claimed(composed, composed.run_dir, config) as folder:
+        summary: Summary = launch("pipetrain.trainer.train", config, folder)
+        if owns_run_folder(config):
+            values = dataclasses.asdict(summary).items()
+            strict = {key: value if value is None or math.isfinite(value) else None for key, value in values}
+            (folder / SUMMARY).write_text(json.dumps(strict, indent=2) + "\n")
+    return summary
+
+
+def _show_plan(command: str, composed: Composed) -> None:
+    from pipetrain.report import plan_view
+
+    config = composed.config
+    if command == "simulate":
+        from pipetrain.simulate import simulate
+
+        plan = simulate(config)
+    else:
+        rules.check_trainable(config)
+        sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
+        from pipetrain.preview import preview
+
+        plan = preview(config)
+    if owns_run_folder(config):
+        with _side_folder(composed, command) as folder:
+            plan_view.write_plan(plan, folder, html=True)
+        plan_view.print_plan(plan)
+        print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
+
+
+@contextmanager
+def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
+    """The run folder for a command that does not train: a subfolder, if a training run owns the folder itself."""
+    folder = composed.run_dir
+    if composed.names_folder and (run_folder.is_live(folder) or run_folder.results(folder)):
+        tell(composed.config, f"{folder} belongs to a training run, so {command} writes to {folder / command}.")
+        folder /= command
+    resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
+    with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
+        yield claimed
+
+
+@contextmanager
+def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]:
+    """Holds the folder, with the config recorded in it. A run that is refused leaves it as it was."""
+    if not owns_run_folder(config):  # the ranks are told rank 0's folder
+        yield folder
+        return
+    folder = new_folder(folder, reuse=composed.names_folder)
+    with run_folder.claim(folder, config):
+        record = folder / HYDRA
+        files = composed.files()
+        changes = _changes(record, files["config.yaml"])
+        if record.exists() and not changes:
+            yield folder
+            return
+        earlier = record.rename(run_folder.place_aside(folder, "hydra")) if record.exists() else None
+        if earlier:
+            tell(
+                config, f"The settings differ from this folder's last run, whose config is now in {earlier}: {changes}"
+            )
+        record.mkdir()
+        for name, text in files.items():
+            (record / name).write_text(text, encoding="utf-8")
+        try:
+            yield folder
+        except RefusedError:
+            if earlier:
+                shutil.rmtree(record)
+                earlier.rename(record)
+                tell(config, f"The last run's config is back in {record}.")
+            raise
+
+
+def _changes(record: Path, text: str) -> str:
+    """How the settings differ from the recorded ones; empty if they do not."""
+    try:
+        old: dict[tuple[str, ...], Any] = dict(leaves(yaml.safe_load((record / "config.yaml").read_bytes())))
+    except (OSError, yaml.YAMLError):
+        return "its config.yaml cannot be read"
+    new = dict(leaves(yaml.safe_load(text)))
+    keys = [key for key in old | new if repr(old.get(key)) != repr(new.get(key))]
+    return ", ".join(f"{'.'.join(key)} {old.get(key)} -> {new.get(key)}" for key in keys)
