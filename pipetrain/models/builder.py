@@ -1,0 +1,164 @@
+"""From the config to a module: seed, construct, load starting weights, add adapters, make fp32 masters."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.utils import get_object
+from torch import Tensor, nn
+
+from pipetrain import targets
+from pipetrain.config.schema import Config
+from pipetrain.data.facts import DataFacts
+from pipetrain.errors import RefusedError
+from pipetrain.models import lora
+from pipetrain.models.hf_modules import is_transformers, switch_cache_off
+from pipetrain.models.init_from import load_into
+from pipetrain.models.layer_specs import LayerList
+from pipetrain.models.names import named_tensors, some
+from pipetrain.models.weights import Load, open_weights
+from pipetrain.torch_private import DisableTorchFunction
+
+
+@dataclass
+class Built:
+    module: nn.Module
+    notes: list[str]
+    hf_config: Any  # a transformers model's config as it is to be saved, else None
+
+
+class Builder:
+    """Making one does the imports and opens the files, so that calling it does the same thing every time."""
+
+    def __init__(self, config: Config, facts: DataFacts) -> None:
+        self.config = config
+        self.hf = None
+        if config.model.kind == "hf":
+            from pipetrain.models.hf import HfBuilder
+
+            self.hf = HfBuilder(config.model, facts)
+        else:
+            with suppress(Exception):  # calling the target reports it
+                get_object((config.model.target or {})["_target_"])
+        if config.model.lora.rank:
+            lora.import_peft()
+        path = config.train.init_from
+        self.start = open_weights("train.init_from", Path(path).expanduser()) if path else None
+
+    def __call__(self, load: Load) -> Built:
+        notes: list[str] = []
+        with _seeded(self.config.train.seed):
+            module = self.hf(load, notes) if self.hf else self._call_target(notes)
+            _refuse_unusable(module)
+            _make_masters(module, notes)
+            # Starting weights may be those of the base model, or those of an earlier run with its adapters.
+            adapted = bool(self.config.model.lora.rank)
+            start_has_adapters = adapted and any(key.startswith(lora.PEFT_PREFIX) for key in self.start or ())
+            if not start_has_adapters:
+                self._load_start(module, load)
+            if adapted:
+                module = lora.add_adapters(module, self.config.model, self.hf.new_weights if self.hf else ())
+            if start_has_adapters:
+                self._load_start(module, load)
+        hf_config = copy.deepcopy(module.config) if is_transformers(module) else None
+        switch_cache_off(module)
+        module.train()
+        return Built(module, notes, hf_config)
+
+    def _call_target(self, notes: list[str]) -> nn.Module:
+        spec = self.config.model.target or {}
+        result = targets.build("model", spec)
+        if isinstance(result, list | tuple) and result:
+            try:
+                result = LayerList(result)
+            except RefusedError:
+                raise
+            except Exception as error:
+                raise RefusedError(
+                    f"A layer of model._target_={spec['_target_']} failed: {type(error).__name__}: {error}"
+                ) from error
+            notes += result.notes
+        if not isinstance(result, nn.Module):
+            raise RefusedError(
+                f"model._target_={spec['_target_']} returned {type(result).__name__}. "
+                "It must return an nn.Module or a list of layers."
+            )
+        return result
+
+    def _load_start(self, module: nn.Module, load: Load) -> None:
+        if self.start is not None:
+            load_into(module, self.start, load, str(self.config.train.init_from))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _refuse_unusable(module: nn.Module) -> None:
+    tensors = named_tensors(module)
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise RefusedError(
+            f"The model has lazy layers with no shape yet: {some(lazy)}. Call it once on an example in its builder."
+        )
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise RefusedError(
+            f"The model has tensors on the meta device, with no values: {some(empty)}. "
+            "Build it in the ordinary way; pipetrain keeps it out of memory itself."
+        )
+    sharing: dict[torch.UntypedStorage, list[str]] = {}
+    with DisableTorchFunction():  # the recorder would take this for a wish to read the values
+        for name, tensor in tensors.items():
+            if tensor.layout == torch.strided and tensor.numel():
+                sharing.setdefault(tensor.untyped_storage(), []).append(name)
+    for names in sharing.values():
+        for first, second in combinations(names, 2):
+            a, b = tensors[first], tensors[second]
+            if (a.requires_grad or b.requires_grad) and _overlap(a, b):
+                raise RefusedError(
+                    f"{first} and {second} are different tensors on the same memory, and would drift apart in "
+                    "training. To tie them, use one Parameter in both places (a.weight = b.weight); else clone one."
+                )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two views of one storage have an element in common."""
+
+    def end(tensor: Tensor) -> int:
+        return int(tensor.storage_offset()) + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride())) + 1
+
+    def within(marks: np.ndarray, tensor: Tensor) -> np.ndarray:
+        return np.lib.stride_tricks.as_strided(marks[tensor.storage_offset() :], tensor.shape, tensor.stride())
+
+    if end(a) <= b.storage_offset() or end(b) <= a.storage_offset():
+        return False
+    marks = np.zeros(max(end(a), end(b)), dtype=bool)
+    within(marks, a)[...] = True
+    return bool(within(marks, b).any())
+
+
+def _make_masters(module: nn.Module, notes: list[str]) -> None:
+    """Cast floating parameters to fp32, and with them the buffers of the same dtype."""
+    others = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()} - {torch.float32}
+    for tensor in named_tensors(module).values():
+        if tensor.dtype in others:
+            tensor.data = tensor.data.float()
+    if others:
+        dtypes = " and ".join(sorted(map(str, others)))
+        notes.append(f"The model's {dtypes} weights are kept in fp32; `amp` sets the precision of compute.")

@@ -1,0 +1,136 @@
+"""`model=hf`: a transformers model from a hub name, a folder or a bare config."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import nn
+from transformers.utils import cached_file, logging
+
+from pipetrain.config.schema import ModelConfig
+from pipetrain.data.facts import DataFacts
+from pipetrain.errors import RefusedError
+from pipetrain.models.hf_config import CLASSIFIERS, load_config
+from pipetrain.models.names import some
+from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Load, Stored, open_files, shard_names
+
+AUTO_CLASSES = {
+    "causal_lm": "AutoModelForCausalLM",
+    "masked_lm": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "text_classification": "AutoModelForSequenceClassification",
+    "image_classification": "AutoModelForImageClassification",
+}
+PICKLE_FILE = "pytorch_model.bin"
+
+
+class HfBuilder:
+    """Making one resolves the config and finds the files. Calling it builds the model."""
+
+    def __init__(self, model: ModelConfig, facts: DataFacts) -> None:
+        self.settings = model
+        self.config = load_config(model, facts)
+        self.key = f"model.name={model.name}" if model.name else "model.config"
+        self.stored = self._open_weights() if model.name and model.pretrained else None
+        self.new_weights: list[str] = []  # those that the pretrained files do not supply
+
+    def __call__(self, load: Load, notes: list[str]) -> nn.Module:
+        try:
+            return self._from_config() if self.stored is None else self._from_weights(self.stored, load, notes)
+        except RefusedError:
+            raise
+        except Exception as error:
+            if "Unrecognized configuration class" in str(error):
+                raise RefusedError(
+                    f"model.task={self.settings.task}: transformers has no such model for "
+                    f"'{self.config.model_type}'. The tasks are {', '.join(AUTO_CLASSES)}."
+                ) from error
+            raise RefusedError(f"{self.key} could not be built: {type(error).__name__}: {error}") from error
+
+    def _from_config(self) -> Any:
+        auto = getattr(transformers, AUTO_CLASSES[self.settings.task])
+        trust = self.settings.trust_remote_code
+        return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trust)
+
+    def _from_weights(self, stored: dict[str, Stored], load: Load, notes: list[str]) -> nn.Module:
+        """`from_pretrained` itself renames, fuses and ties the tensors and initialises new ones, deferred or not."""
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            outline = self._from_config()
+        # Loader threads would be out of the recorder's sight.
+        with _quiet(), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            module, report = type(outline).from_pretrained(
+                None,
+                config=outline.config,
+                state_dict={name: tensor.load(load) for name, tensor in stored.items()},
+                generation_config=self._generation_config(outline),
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        module.name_or_path = module.config.name_or_path = self.config.name_or_path
+        self._review(module, report, notes)
+        return module
+
+    def _review(self, module: Any, report: dict[str, Any], notes: list[str]) -> None:
+        for name, found, wanted in sorted(report["mismatched_keys"]):
+            if self.settings.task not in CLASSIFIERS or name.startswith(f"{module.base_model_prefix}."):
+                raise RefusedError(
+                    f"{self.key}: {name} has shape {list(found)} in the weights, but the config gives {list(wanted)}. "
+                    "Remove the change from model.config, or set model.pretrained=false."
+                )
+        new = {*report["missing_keys"], *(name for name, _, _ in report["mismatched_keys"])}
+        names = [name for name, _ in module.named_parameters()]
+        self.new_weights = [name for name in names if name in new]
+        if len(self.new_weights) > len(names) / 2:
+            raise RefusedError(
+                f"{self.key}: the weights lack most of {type(module).__name__}: {some(self.new_weights)}. "
+                "Check model.task and model.config, or set model.pretrained=false."
+            )
+        if self.new_weights:
+            notes.append(f"Newly initialised, as {self.settings.name} has none to fit: {some(self.new_weights)}.")
+        if report["unexpected_keys"]:
+            notes.append(f"Not used from {self.settings.name}: {some(sorted(report['unexpected_keys']))}.")
+
+    def _generation_config(self, outline: Any) -> Any:
+        if outline.can_generate():
+            with suppress(OSError):  # the file is optional
+                return transformers.GenerationConfig.from_pretrained(self.config.name_or_path)
+        return getattr(outline, "generation_config", None)
+
+    def _open_weights(self) -> dict[str, Stored]:
+        for name in (WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX, PICKLE_FILE, PICKLE_FILE + INDEX_SUFFIX):
+            if file := self._fetch(name):
+                shards = shard_names(self.key, file) if name.endswith(INDEX_SUFFIX) else [name]
+                files = [self._fetch(shard) or file.parent / shard for shard in shards]
+                return open_files(self.key, files, allow_pickle=name.startswith(PICKLE_FILE))
+        raise RefusedError(
+            f"{self.key}: found neither {WEIGHTS_FILE} nor {PICKLE_FILE}, whole or sharded. "
+            "To train from a random start, set model.pretrained=false."
+        )
+
+    def _fetch(self, name: str) -> Path | None:
+        try:
+            file = cached_file(self.config.name_or_path, name, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            raise RefusedError(f"{self.key}: {name} could not be fetched: {error}") from error
+        return Path(file) if file else None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Every rank would print a progress bar and a load report; the notes say the same once."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

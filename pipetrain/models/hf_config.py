@@ -1,0 +1,139 @@
+"""The transformers config of `model=hf`: the named model's or a bare one, the user's keys, and facts from the data."""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig
+
+from pipetrain.config.schema import ModelConfig
+from pipetrain.data.facts import DataFacts
+from pipetrain.errors import RefusedError, suggest
+
+CLASSIFIERS = ("text_classification", "image_classification")
+
+
+def load_config(model: ModelConfig, facts: DataFacts) -> Any:
+    given = dict(model.config)
+    kind, stored = _named(model, model.name) if model.name else (_bare(given), {})
+    if given.pop("model_type", kind.model_type) != kind.model_type:
+        raise RefusedError(
+            f"model.config.model_type differs from that of {model.name}, '{kind.model_type}'. Remove it."
+        )
+    if stored.get("quantization_config"):
+        raise RefusedError(f"model.name={model.name} is quantized. Name a copy with fp32, bf16 or fp16 weights.")
+    given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
+    if "num_labels" in given:
+        stored = {key: value for key, value in stored.items() if key not in ("id2label", "label2id")}
+    if "rope_theta" in given and "rope_parameters" in stored:  # the stored, newer spelling would win
+        given["rope_parameters"] = {"rope_theta": given.pop("rope_theta"), **given.get("rope_parameters", {})}
+
+    plain = _construct(kind, stored) if model.name or not kind.has_no_defaults_at_init else _construct(kind, given)
+    config = _construct(kind, _merge(_merge(stored, _from_data(model, facts, plain, given)), given))
+    _refuse_unknown("model.config", given, config, plain)
+    if facts.class_names and model.task in CLASSIFIERS and config.num_labels < len(facts.class_names):
+        raise RefusedError(
+            f"model.config gives {config.num_labels} labels, but the data has {len(facts.class_names)} classes."
+        )
+    config.name_or_path = locate(model.name) if model.name else ""
+    return config
+
+
+def locate(name: str) -> str:
+    """A hub name as it is; a folder as an absolute path, so that what is saved can find it again."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise RefusedError(f"model.name={name}: the folder has no config.json. Name one written by save_pretrained.")
+    if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~"))):
+        raise RefusedError(f"model.name={name} is not a folder. Name a model on the hub, or a folder with config.json.")
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(locate(name))
+        known = stored.get("model_type") in transformers.CONFIG_MAPPING
+        if "AutoConfig" in stored.get("auto_map", {}) and not known and not model.trust_remote_code:
+            raise RefusedError(
+                f"model.name={name} needs its own Python code. If you trust it, set model.trust_remote_code=true."
+            )
+        return type(AutoConfig.from_pretrained(locate(name), trust_remote_code=model.trust_remote_code)), stored
+    except RefusedError:
+        raise
+    except Exception as error:
+        raise RefusedError(f"model.name={name} could not be opened: {error}") from error
+
+
+def _bare(given: dict[str, Any]) -> Any:
+    if "model_type" not in given:
+        raise RefusedError("model=hf needs model.name, or model.config with a model_type such as llama.")
+    if (name := str(given["model_type"])) not in transformers.CONFIG_MAPPING:
+        hint = suggest(name, transformers.CONFIG_MAPPING.keys())
+        raise RefusedError(f"model.config.model_type: transformers has no '{name}'.{hint}")
+    return transformers.CONFIG_MAPPING[name]
+
+
+def _construct(kind: Any, values: dict[str, Any]) -> Any:
+    try:
+        return kind.from_dict(_merge({}, values))
+    except Exception as error:
+        raise RefusedError(f"model.config is not a valid {kind.__name__}: {error}") from error
+
+
+def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """A new nested dict. Label maps are replaced whole."""
+    merged = dict(base)
+    for key, value in over.items():
+        below = base.get(key) if isinstance(base.get(key), dict) and key not in ("id2label", "label2id") else None
+        merged[key] = _merge(below or {}, value) if isinstance(value, dict) else value
+    return merged
+
+
+def _from_data(model: ModelConfig, facts: DataFacts, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    names = facts.class_names
+    if (
+        names
+        and model.task in CLASSIFIERS
+        and "id2label" not in given
+        and given.get("num_labels") in (None, len(names))
+    ):
+        values["id2label"] = dict(enumerate(names))
+        values["label2id"] = {name: index for index, name in enumerate(names)}
+        values["problem_type"] = "single_label_classification"
+    if not model.name and hasattr(plain, "vocab_size"):
+        values["vocab_size"] = size = given.get("vocab_size") or facts.vocab_size or plain.vocab_size
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # defaults for the family's own tokenizer
+            if isinstance(token := getattr(plain, key, None), int) and token >= size:
+                values[key] = None
+    # Elsewhere a pad id is left unset, as it stops that token's embedding from training. A classifier needs it to
+    # find each text's last token.
+    has_default = not model.name and getattr(plain, "pad_token_id", None) is not None
+    if facts.pad_token_id is not None and (has_default or model.task == "text_classification"):
+        values["pad_token_id"] = facts.pad_token_id
+    if model.task == "seq2seq":
+        pad = given.get("pad_token_id", values.get("pad_token_id", getattr(plain, "pad_token_id", None)))
+        if getattr(plain, "decoder_start_token_id", None) is None:
+            values["decoder_start_token_id"] = pad
+    return values
+
+
+def _refuse_unknown(path: str, given: dict[str, Any], config: Any, plain: Any) -> None:
+    """A config keeps any key that it is given, so a typo would otherwise build another model without a word."""
+    for key, value in given.items():
+        if isinstance(value, dict) and isinstance(getattr(plain, key, None), PreTrainedConfig):
+            _refuse_unknown(f"{path}.{key}", value, getattr(config, key), getattr(plain, key))
+        elif key in vars(config) and not hasattr(plain, key) and not _model_reads(type(config), key):
+            known = [name for name in (*vars(plain), *plain.attribute_map) if not name.startswith("_")]
+            raise RefusedError(f"{path}.{key} is not a setting of {type(config).__name__}.{suggest(key, known)}")
+
+
+def _model_reads(kind: type, key: str) -> bool:
+    """Some settings are declared nowhere, and are only looked up by the model's code."""
+    folder = Path(inspect.getfile(sys.modules[kind.__module__])).parent
+    use = re.compile(rf"config\.{re.escape(key)}\b|config, [\"']{re.escape(key)}[\"']")
+    return any(use.search(file.read_text(encoding="utf-8")) for file in folder.glob("modeling*.py"))

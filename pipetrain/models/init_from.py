@@ -1,0 +1,53 @@
+"""`train.init_from`: starting weights from safetensors, under the model's own names."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from pipetrain.errors import RefusedError, suggest
+from pipetrain.models.names import named_tensors, some, state_keys
+from pipetrain.models.weights import Load, Stored
+
+
+def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path: str) -> None:
+    """Set every saved parameter and buffer. A tied one may be stored under any of its names."""
+    where = f"train.init_from={path}"
+    tensors, keys = named_tensors(module), state_keys(module)
+    _check_names(module, keys, stored, where)
+    for name, aliases in keys.items():
+        tensor = tensors[name]
+        first, *others = (key for key in aliases if key in stored)
+        for key in (first, *others):
+            found = stored[key]
+            if found.shape != tensor.shape:
+                raise RefusedError(
+                    f"{where}: {key} has shape {list(found.shape)} there and {list(tensor.shape)} in the model. "
+                    "Build the model with the settings that the weights were saved with."
+                )
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() != found.dtype.is_floating_point:
+                raise RefusedError(f"{where}: {key} is {found.dtype} there and {tensor.dtype} in the model.")
+        value = stored[first].load(load)
+        for key in others:
+            if not torch.equal(value.to(tensor.dtype), stored[key].load(load).to(tensor.dtype)):
+                raise RefusedError(
+                    f"{where}: the model ties {first} to {key}, but they differ there. Untie them, or store only one."
+                )
+        with torch.no_grad():
+            tensor.copy_(value)
+
+
+def _check_names(module: nn.Module, keys: dict[str, list[str]], stored: Mapping[str, Stored], where: str) -> None:
+    known = {key for aliases in keys.values() for key in aliases}
+    missing = [aliases[0] for aliases in keys.values() if not any(key in stored for key in aliases)]
+    unexpected = sorted(stored.keys() - known - module.state_dict(keep_vars=True).keys())
+    if not missing and not unexpected:
+        return
+    message = f"{where} does not match the model's state_dict."
+    if missing:
+        message += f" Missing: {some(missing)}."
+    if unexpected:
+        message += f" Not in the model: {some(unexpected)}.{suggest(unexpected[0], missing)}"
+    if hasattr(module, "save_pretrained"):
+        message += " For a folder written by save_pretrained, use model=hf model.name=FOLDER, which converts names."
+    raise RefusedError(message)

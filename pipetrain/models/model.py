@@ -1,0 +1,112 @@
+"""A model whose weights are made only where, and when, they are wanted."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.config.schema import Config
+from pipetrain.data.facts import DataFacts
+from pipetrain.errors import RefusedError
+from pipetrain.models.builder import Builder, Built
+from pipetrain.models.hf_modules import text_limits
+from pipetrain.models.names import named_tensors
+from pipetrain.models.recording import CannotDefer, Recorder
+from pipetrain.models.tape import View, evaluate
+
+NOTABLE_BYTES = 1 << 24
+
+
+@dataclass
+class Model:
+    """`module` has the right shapes, dtypes, tying and plain attributes. Take values only from `materialize`.
+
+    A deferred parameter or buffer of `module` is one NaN expanded to its shape, so its strides mean nothing.
+    """
+
+    module: nn.Module
+    notes: list[str]
+    vocab_size: int | None
+    max_length: int | None
+    hf_config: Any  # a transformers model's config as it is to be saved, else None
+    sources: dict[str, View | Tensor]
+
+    def materialize(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """The starting values of these parameters and buffers, in the order given, each in memory of its own."""
+        for name in names:
+            yield name, _value(self.sources[name])
+
+
+def build_model(config: Config, facts: DataFacts) -> Model:
+    builder = Builder(config, facts)
+    outcome = _defer(builder)
+    if isinstance(outcome, str):
+        built, views = _build_now(builder), dict[str, View]()
+        built.notes.append(
+            f"The model is built whole on every rank, because {outcome}. "
+            "To save memory, build it plainly and give its weights with train.init_from, or use model=hf."
+        )
+    else:
+        built, views = outcome
+    sources = {name: views.get(name) or tensor.detach() for name, tensor in named_tensors(built.module).items()}
+    return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources)
+
+
+def build_whole(config: Config, facts: DataFacts) -> nn.Module:
+    """An ordinary module with the same starting weights, made without recording or replay."""
+    return _build_now(Builder(config, facts)).module
+
+
+def _build_now(builder: Builder) -> Built:
+    return builder(lambda shape, dtype, read: read())
+
+
+def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:
+    """The model without its weights and how to replay each, or the reason why it has to be built whole."""
+    recorder = Recorder()
+    outcome: tuple[Built, dict[str, View]] | str
+    try:
+        outcome = _record(builder, recorder)
+    except CannotDefer as reason:
+        outcome = str(reason)
+    except RefusedError as error:
+        # A fault of the builder's own will show again in a plain build, if there is room for one.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if builder.hf or not error.__cause__ or sum(block.nbytes for block in recorder.pending.values()) > memory / 4:
+            raise
+        outcome = f"deferring it failed with {type(error.__cause__).__name__}: {error.__cause__}"
+    recorder.finish()
+    return outcome
+
+
+def _record(builder: Builder, recorder: Recorder) -> tuple[Built, dict[str, View]]:
+    with recorder.recording():
+        built = builder(recorder.lazy)
+    parameters = list(built.module.parameters())
+    for parameter in parameters:
+        recorder.count_outside(parameter)
+    if builder.hf is None and recorder.outside_bytes > sum(parameter.nbytes for parameter in parameters) / 2:
+        raise CannotDefer("its builder loads its own weights, or reads their values")
+    if recorder.outside_bytes > NOTABLE_BYTES:
+        built.notes.append(
+            f"Every rank holds {recorder.outside_bytes >> 20} MB that the model's builder loaded or read."
+        )
+    tensors = named_tensors(built.module)
+    views = {name: view for name, tensor in tensors.items() if (view := recorder.view(tensor))}
+    for name, view in views.items():
+        # The tensor itself stays, as other objects may refer to it. NaN makes any use of its values plain to see.
+        filler = math.nan if view.dtype.is_floating_point else 0
+        tensors[name].data = torch.full((), filler, dtype=view.dtype).expand(view.shape)
+    return built, views
+
+
+def _value(source: View | Tensor) -> Tensor:
+    if isinstance(source, Tensor):
+        return source.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    tensor = evaluate(source)
+    is_whole = tensor.nbytes == source.block.nbytes and tensor.is_contiguous()
+    return tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)

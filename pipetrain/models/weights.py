@@ -1,0 +1,165 @@
+"""Reading and writing weight files one tensor at a time. Nothing in a file is ever run."""
+
+import json
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pipetrain.errors import RefusedError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+# Makes a tensor of a shape and dtype from the function that reads it: at once, or when its value is needed.
+Load = Callable[[Sequence[int], torch.dtype, Callable[[], Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    def load(self, load: Load) -> Tensor:
+        return load(self.shape, self.dtype, self.read)
+
+
+def open_weights(key: str, path: Path) -> dict[str, Stored]:
+    """The tensors of a safetensors file, an index of shards, or a folder with either. `key` is the setting."""
+    if not path.exists():
+        raise RefusedError(f"{key}: {path} does not exist.")
+    if path.is_dir():
+        preferred = [file for file in (path / WEIGHTS_FILE, path / (WEIGHTS_FILE + INDEX_SUFFIX)) if file.is_file()]
+        files = preferred[:1] or sorted(path.glob("*.safetensors"))
+        if not files:
+            raise RefusedError(
+                f"{key}: {path} holds no .safetensors file. Name a run's model/ folder, or convert a checkpoint "
+                "with `pipetrain export`."
+            )
+    else:
+        files = [path]
+    if files[0].name.endswith(INDEX_SUFFIX):
+        files = [files[0].parent / name for name in shard_names(key, files[0])]
+    return open_files(key, files)
+
+
+def shard_names(key: str, index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RefusedError(f"{key}: {index} is not an index of weight files with a weight_map ({error}).") from error
+    if outside:
+        raise RefusedError(f"{key}: {index} names {outside[0]}, which is outside its folder.")
+    return names
+
+
+def open_files(key: str, files: Iterable[Path], *, allow_pickle: bool = False) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        if not file.is_file():
+            raise RefusedError(f"{key}: the weight file {file} is missing.")
+        found = _open_pickle(key, file) if allow_pickle and file.suffix == ".bin" else _open_safetensors(key, file)
+        if repeated := sorted(found.keys() & tensors.keys()):
+            raise RefusedError(f"{key}: {repeated[0]} is in {file} and in another file beside it. Name one file.")
+        tensors |= found
+    return tensors
+
+
+def _open_safetensors(key: str, file: Path) -> dict[str, Stored]:
+    try:
+        handle = safe_open(file, framework="pt", backend="pread")  # mapped pages would stay in the rank's memory
+    except (SafetensorError, OSError) as error:
+        raise RefusedError(
+            f"{key}: {file} is not a whole safetensors file ({error}). Fetch it again if it was cut short; "
+            "convert a torch.save file with safetensors.torch.save_file."
+        ) from error
+    tensors = {}
+    for name in handle.offset_keys():
+        part = handle.get_slice(name)
+        if part.get_dtype() not in DTYPES:
+            raise RefusedError(f"{key}: {name} in {file} has the dtype {part.get_dtype()}, which cannot be trained.")
+        tensors[name] = Stored(tuple(part.get_shape()), DTYPES[part.get_dtype()], partial(handle.get_tensor, name))
+    return tensors
+
+
+def _open_pickle(key: str, file: Path) -> dict[str, Stored]:
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return {name: Stored(tuple(value.shape), value.dtype, value.detach().clone) for name, value in state.items()}
+    except Exception as error:
+        raise RefusedError(
+            f"{key}: {file} is damaged, or holds more than tensors and cannot be opened without running code from it "
+            f"({type(error).__name__}). Use a safetensors copy of the model."
+        ) from error
+
+
+def write_safetensors(
+    path: Path,
+    tensors: Mapping[str, tuple[Sequence[int], torch.dtype]],
+    read: Callable[[str], Tensor],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write the named tensors, given by shape and dtype, holding one at a time. The file appears only when whole.
+
+    The safetensors library can only write tensors that are all in memory together.
+    """
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    names = sorted(tensors, key=lambda name: -tensors[name][1].itemsize)  # widest first keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {**(metadata or {}), "format": "pt"}}
+    end = 0
+    for name in names:
+        shape, dtype = tensors[name]
+        if dtype not in codes:
+            raise RefusedError(f"{name} has the dtype {dtype}, which safetensors cannot store.")
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+
+    unfinished = path.with_name(f".{path.name}.partial")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(struct.pack("<Q", len(encoded)) + encoded)
+            for name in names:
+                shape, dtype = tensors[name]
+                tensor = read(name).detach()
+                if tuple(tensor.shape) != tuple(shape):
+                    raise ValueError(f"{name} was declared with shape {tuple(shape)} but has {tuple(tensor.shape)}")
+                if tensor.numel():
+                    flat = tensor.to("cpu", dtype).contiguous().as_strided((tensor.numel(),), (1,))
+                    file.write(flat.view(torch.uint8).numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
