@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -17,11 +17,9 @@ from pipetrain.checkpoint.reader import Checkpoint, candidates, open_numbered
 from pipetrain.checkpoint.writer import UNFINISHED, Save, remove
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, RunError
+from pipetrain.launch.world import World
 from pipetrain.run_folder import CHECKPOINTS, MODEL, notice
 from pipetrain.shard import Shard
-
-if TYPE_CHECKING:
-    from pipetrain.launch.world import World
 
 T = TypeVar("T")
 
@@ -29,7 +27,7 @@ T = TypeVar("T")
 class Checkpoints:
     """Every rank makes one, and calls `find` once before any `save`."""
 
-    def __init__(self, config: Config, world: "World", model_shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, config: Config, world: World, model_shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._config = config.checkpoint
         self._settings = resume.settings_of(config)
         self._world = world
@@ -46,6 +44,7 @@ class Checkpoints:
 
     def find(self) -> Checkpoint | None:
         """The verified checkpoint to resume from, or None to start afresh. Collective."""
+        self._world.activity = "looking for a checkpoint"
         self._check_folder_is_shared()
         paths, named = self._on_rank_0(self._candidates)
         damaged: dict[Path, str] = {}
@@ -58,7 +57,7 @@ class Checkpoints:
             if damaged:
                 raise RefusedError(
                     "\n".join(damaged.values()) + "\nThere is no usable checkpoint to resume from, and nothing was "
-                    "changed. Restore one, or start afresh in another folder (hydra.run.dir, checkpoint.resume=auto)."
+                    "changed. Restore one, or start afresh in another folder with hydra.run.dir."
                 )
             self._on_rank_0(self._start_afresh)
             return None
@@ -75,6 +74,7 @@ class Checkpoints:
         path = self._folder / f"step_{step}"
         if self._newest is not None and path.resolve() == self._newest.resolve():
             return
+        self._world.activity = "saving a checkpoint"
         save = Save(path, self._world.rank, step, shards, state, self._settings)
         tensors = [shard.data.detach() for shard in shards.values()]
         blocks = self._staging.stream(tensors) if wait else self._staging.snapshot(tensors)
@@ -102,6 +102,7 @@ class Checkpoints:
     def wait(self) -> None:
         """Return once the last save is whole and visible."""
         if self._thread is not None:
+            self._world.activity = "waiting for a checkpoint to be written"
             self._thread.join()
             self._thread = None
         self.poll()
@@ -149,7 +150,8 @@ class Checkpoints:
         if named:
             resume.clear_way(self._run_dir, checkpoint)
         notice(f"Resuming after step {checkpoint.step}, from {checkpoint.path}.")
-        if changes := resume.changed_settings(checkpoint, self._settings):
+        # Changes since this folder's last run have been told already, from .hydra/.
+        if named and (changes := resume.changed_settings(checkpoint, self._settings)):
             notice(f"Settings that differ from the checkpoint's: {'; '.join(changes)}.")
         if self._run_dir / MODEL in run_folder.results(self._run_dir):
             notice(f"{self._run_dir / MODEL} will be replaced when this run ends.")

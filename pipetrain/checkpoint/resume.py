@@ -58,7 +58,7 @@ def check_model(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], s
     lines += [change for change in changed_settings(checkpoint, settings) if change.startswith(("model.", "data."))]
     raise RefusedError(
         f"The checkpoint {checkpoint.path} is of a different model:\n  " + "\n  ".join(lines) + "\n"
-        "Resume with the model that wrote it, or start afresh in another folder (hydra.run.dir, checkpoint.resume=auto)."
+        "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
     )
 
 

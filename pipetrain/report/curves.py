@@ -43,7 +43,7 @@ def draw_curves(lines: Iterable[Line]) -> str:
     width, height = 2 * PANEL_WIDTH, 2 * PANEL_HEIGHT
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        f'font-family="sans-serif" font-size="12" fill="{INK}">',
+        f'font-family="sans-serif" font-size="12" fill="{INK}" stroke-linejoin="round">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
     ]
     for number, panel in enumerate(panels):
@@ -88,7 +88,7 @@ def _panel(
     for number, curve in enumerate(curves):
         points = [(x(step), y(value)) for step, value in _thin(curve.points)]
         path = " ".join(f"{a:.1f},{b:.1f}" for a, b in points)
-        yield f'<polyline points="{path}" fill="none" stroke="{curve.colour}" stroke-width="1.5" stroke-linejoin="round"/>'
+        yield f'<polyline points="{path}" fill="none" stroke="{curve.colour}" stroke-width="1.5"/>'
         if len(points) == 1 or (curve.dots and len(points) <= 50):
             yield from (f'<circle cx="{a:.1f}" cy="{b:.1f}" r="3" fill="{curve.colour}"/>' for a, b in points)
         if len(curves) > 1:

@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import pytest
+
+from pipetrain.config.schema import CheckpointConfig, Config, LaunchConfig
+from pipetrain.errors import RefusedError
+from pipetrain.run_folder import checkpoint_paths, claim, is_live, place_aside
+
+HOLD = """
+import sys
+from pipetrain.config.schema import Config
+from pipetrain.run_folder import claim
+with claim(sys.argv[1], Config()):
+    print("torch" in sys.modules, flush=True)
+    sys.stdin.read()
+"""
+NEVER = Config(checkpoint=CheckpointConfig(resume="never"))
+
+
+def test_a_live_run_keeps_others_out_until_it_is_killed(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", HOLD, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline() == b"False\n"
+        assert is_live(tmp_path)
+        with pytest.raises(RefusedError, match=f"another live run.*process {run.pid}"), claim(tmp_path, Config()):
+            pass
+        assert is_live(tmp_path)
+        with claim(tmp_path, Config(launch=LaunchConfig(nodes=2, node_rank=1))):  # the same run's second node
+            pass
+        run.kill()
+    assert not is_live(tmp_path)
+    with claim(tmp_path, Config()):
+        assert is_live(tmp_path)
+    assert not is_live(tmp_path)
+
+
+@pytest.mark.parametrize("result", ["metrics.jsonl", "model/model.safetensors", "checkpoints/step_5/index.json"])
+def test_never_refuses_a_used_folder(tmp_path, result):
+    (tmp_path / result).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / result).write_text("work")
+    with pytest.raises(RefusedError, match=f"already used.*{result.split('/')[0]}"), claim(tmp_path, NEVER):
+        pass
+    assert (tmp_path / result).read_text() == "work"
+    assert not is_live(tmp_path)
+
+
+def test_never_accepts_a_folder_where_nothing_was_trained(tmp_path):
+    (tmp_path / "plan.json").write_text("{}")
+    (tmp_path / "metrics.jsonl").touch()
+    with claim(tmp_path, NEVER):
+        assert is_live(tmp_path)
+
+
+def test_bad_paths_are_refused_before_any_rank_starts(tmp_path):
+    missing = Config(checkpoint=CheckpointConfig(resume=str(tmp_path / "step_9")))
+    with pytest.raises(RefusedError, match="step_9 is not a folder"), claim(tmp_path, missing):
+        pass
+    (tmp_path / "file").touch()
+    with pytest.raises(RefusedError, match="Cannot write to the run folder"), claim(tmp_path / "file", Config()):
+        pass
+
+
+def test_checkpoints_are_ordered_by_number(tmp_path):
+    for name in ("step_9", "step_10", "step_11.bak", ".unfinished_step_12", "step_"):
+        (tmp_path / name).mkdir()
+    assert [path.name for path in checkpoint_paths(tmp_path)] == ["step_10", "step_9"]
+
+
+def test_nothing_set_aside_is_replaced(tmp_path):
+    place_aside(tmp_path, "a.jsonl").touch()
+    assert place_aside(tmp_path, "a.jsonl") == tmp_path / "set_aside/a_2.jsonl"
