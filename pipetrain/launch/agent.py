@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 
@@ -43,11 +45,15 @@ def run(request: Request, launcher: Connection) -> None:
 def _attempts(request: Request, launcher: Connection) -> Outcome:
     mesh = resolve_mesh(request.config)
     seats = resolve_seats(request.config, mesh)
-    meeting = _meet(request, mesh, seats, launcher)
+    with _store_muted():
+        meeting = _meet(request, mesh, seats, launcher)
     allowed = request.config.launch.max_restarts
     for restarts in itertools.count():
         board = Board(len(seats.ranks))
-        outcome = Watch(Attempt(request, mesh, seats, meeting, board, restarts), launcher).outcome()
+        attempt = Attempt(request, mesh, seats, meeting, board, restarts)
+        crew = Crew(attempt, launcher)
+        with _store_muted():
+            outcome = Watch(attempt, crew, launcher).outcome()
         if not (outcome.failure and outcome.failure.restartable and restarts < allowed) or board.signal:
             break
         _say(f"{outcome.failure.message}\n\nRestarting from the newest checkpoint ({restarts + 1} of {allowed}).")
@@ -66,11 +72,10 @@ def _meet(request: Request, mesh: Mesh, seats: Seats, launcher: Connection) -> M
 
 
 class Watch:
-    """One attempt, from starting the ranks to their end."""
+    """One attempt, from the ranks' start to their end."""
 
-    def __init__(self, attempt: Attempt, launcher: Connection) -> None:
-        self._attempt, self._launcher = attempt, launcher
-        self._crew = Crew(attempt, launcher)
+    def __init__(self, attempt: Attempt, crew: Crew, launcher: Connection) -> None:
+        self._attempt, self._crew, self._launcher = attempt, crew, launcher
         self._link = Link(attempt.meeting.store, attempt.seats, attempt.restarts)
         self._judge = Judge(attempt.seats, attempt.request.config.launch.timeout)
         self._own_failure: Failure | None = None
@@ -169,6 +174,17 @@ def _receive(launcher: Connection) -> int | None:
         return launcher.recv()
     except (EOFError, ConnectionError):
         return None
+
+
+@contextlib.contextmanager
+def _store_muted() -> Iterator[None]:
+    """TCPStore prints a C++ backtrace when its host goes, which would come before the cause. Python's stderr stays."""
+    with open(os.dup(2), "w") as real, open(os.devnull, "w") as null, contextlib.redirect_stderr(real):
+        os.dup2(null.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
 
 
 def _say(text: str) -> None:

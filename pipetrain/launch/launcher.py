@@ -1,7 +1,6 @@
 """`launch`: run a task on every rank of a config's mesh. This side never imports torch."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import signal
@@ -18,7 +17,6 @@ import cloudpickle
 from pipetrain.config.schema import Config
 from pipetrain.errors import Interrupted, RunError
 from pipetrain.launch import server
-from pipetrain.launch.devices import outside_seats
 from pipetrain.launch.messages import ABORT, STARTED, Outcome, Request
 
 if TYPE_CHECKING:
@@ -29,8 +27,6 @@ T = TypeVar("T")
 TRANSFORMERS_BASE = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
 DUPLICATE_SECONDS = 0.02  # wrappers such as `timeout` deliver one Ctrl-C twice
 ABORT_SECONDS = 3.0
-
-_shared_launches = itertools.count()
 
 
 @overload
@@ -51,7 +47,6 @@ def launch(task: Any, config: Config, run_dir: Path, *, preload: Sequence[str] =
         config=config,
         run_dir=Path(run_dir).absolute(),
         preload=[module, *preload, *(TRANSFORMERS_BASE if config.model.kind == "hf" else [])],
-        number=next(_shared_launches) if outside_seats() or config.launch.nodes > 1 else 0,
         environment=dict(os.environ),
         directory=os.getcwd(),
         path=[os.path.abspath(entry) for entry in sys.path],

@@ -44,34 +44,35 @@ def meet(request: Request, mesh: Mesh, seats: Seats) -> Meeting:
     """Wait for all agents of the run, for at most `launch.timeout`."""
     deadline = time.monotonic() + request.config.launch.timeout
     outside_restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if seats.outside else 0
-    prefix = f"pipetrain/{outside_restarts}/{request.number}"
+    prefix = f"pipetrain/{outside_restarts}"
     host, port = seats.address or (LOOPBACK, 0)
     one_machine = seats.local_size == mesh.size
+    if seats.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        connection = _connect(host, port)  # torchrun's store, which outlives the jobs of a sweep
+        prefix += f"/{connection.add(f'{prefix}/launches{seats.launcher}', 1)}"
+    elif seats.launcher == 0:
+        connection = _host(host, port, loopback_only=one_machine or _is_loopback(host))
+    else:
+        connection = _dial(host, port, prefix, deadline)
+    store = dist.PrefixStore(prefix, connection)
     card = {
-        "mesh": f"pp={mesh.pp} dp={mesh.dp} tp={mesh.tp}",
-        "launchers": seats.launchers,
+        "mesh": f"pp={mesh.pp} dp={mesh.dp} tp={mesh.tp} on {seats.launchers} nodes",
         "run_dir": str(request.run_dir),
         "cpus": [socket.gethostname(), allowed_cpus()],
     }
-    torchrun_hosts = seats.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if seats.launcher == 0 and not torchrun_hosts:
-        connection = _host(host, port, one_machine or _is_loopback(host))
-        port = connection.port
-        store = dist.PrefixStore(prefix, connection)
-        cards = _swap_cards(store, seats, card, deadline)
-    else:
-        while True:
-            try:
-                _await_listener(host, port, deadline)
-                store = dist.PrefixStore(prefix, _connect(host, port))
-                cards = _swap_cards(store, seats, card, deadline)
-                break
-            except dist.DistNetworkError:  # in a sweep, it was the previous job's store, about to close
-                time.sleep(RETRY_SECONDS)
+    cards = _swap_cards(store, seats, card, deadline)
     sharing = [launcher for launcher, other in enumerate(cards) if other["cpus"] == card["cpus"]]
-    first, sharers = sharing.index(seats.launcher) * len(seats.ranks), len(sharing) * len(seats.ranks)
-    interfaces = _interfaces(LOOPBACK if one_machine else host, port)
-    return Meeting(host, port, prefix, store, Path(cards[0]["run_dir"]), first, sharers, interfaces, outside_restarts)
+    return Meeting(
+        host=host,
+        port=connection.port,
+        prefix=prefix,
+        store=store,
+        run_dir=Path(cards[0]["run_dir"]),
+        first_sharer=sharing.index(seats.launcher) * len(seats.ranks),
+        sharers=len(sharing) * len(seats.ranks),
+        interfaces=_interfaces(LOOPBACK if one_machine else host, port),
+        outside_restarts=outside_restarts,
+    )
 
 
 def _host(host: str, port: int, loopback_only: bool) -> dist.TCPStore:
@@ -98,40 +99,45 @@ def _connect(host: str, port: int) -> dist.TCPStore:
     return store
 
 
-def _await_listener(host: str, port: int, deadline: float) -> None:
+def _dial(host: str, port: int, prefix: str, deadline: float) -> dist.TCPStore:
     while True:
         try:
-            socket.create_connection((host, port), timeout=5).close()
-            if time.monotonic() < deadline:
-                return
-            problem = "it kept closing the connection"
-        except OSError as error:
+            socket.create_connection((host, port), timeout=5).close()  # TCPStore's own retries are slow and loud
+            connection = _connect(host, port)
+            if not connection.check([f"{prefix}/met"]):
+                return connection
+            problem = "a run that has all its nodes is there"  # in a sweep, the previous job, about to close
+        except (OSError, dist.DistError) as error:
             problem = str(error)
         if time.monotonic() > deadline:
             raise RunError(
-                f"Node 0 did not answer at {host}:{port} within launch.timeout: {problem}. "
+                f"Could not join node 0 at {host}:{port} within launch.timeout: {problem}. "
                 "Check launch.address, and that node 0 has started."
             )
         time.sleep(RETRY_SECONDS)
 
 
 def _swap_cards(store: dist.Store, seats: Seats, card: dict, deadline: float) -> list[dict]:
-    if store.add(f"seat{seats.launcher}", 1) > 1:
-        raise RefusedError(f"Two launchers claim to be {seats.name}. Give each node its own launch.node_rank.")
-    store.set(f"card{seats.launcher}", json.dumps(card))
     keys = [f"card{launcher}" for launcher in range(seats.launchers)]
-    while not store.check(keys):
-        if time.monotonic() > deadline:
-            missing = ", ".join(seats.name_of(at) for at, key in enumerate(keys) if not store.check([key]))
-            raise RunError(f"Not every node started within launch.timeout. Missing: {missing}.")
-        time.sleep(0.02)
-    cards = [json.loads(text) for text in store.multi_get(keys)]
+    try:
+        if store.add(f"seat{seats.launcher}", 1) > 1:
+            raise RefusedError(f"Two launchers claim to be {seats.name}. Give each node its own launch.node_rank.")
+        store.set(keys[seats.launcher], json.dumps(card))
+        while not store.check(keys):
+            if time.monotonic() > deadline:
+                missing = ", ".join(seats.name_of(at) for at, key in enumerate(keys) if not store.check([key]))
+                raise RunError(f"Not every node started within launch.timeout. Missing: {missing}.")
+            time.sleep(0.02)
+        cards = [json.loads(text) for text in store.multi_get(keys)]
+        store.set("met", "")
+    except dist.DistError:
+        raise RunError("Node 0 ended before all nodes had joined. Its output says why.") from None
     for launcher, other in enumerate(cards):
-        if (other["mesh"], other["launchers"]) != (cards[0]["mesh"], cards[0]["launchers"]):
+        if other["mesh"] != cards[0]["mesh"]:
             time.sleep(1.0)  # keep the store up until the others have seen it too
             raise RefusedError(
-                f"The nodes disagree: {seats.name_of(0)} has mesh {cards[0]['mesh']} on {cards[0]['launchers']} nodes, "
-                f"and {seats.name_of(launcher)} has {other['mesh']} on {other['launchers']}. Give all one config."
+                f"The nodes disagree on the mesh: {seats.name_of(0)} has {cards[0]['mesh']}, "
+                f"and {seats.name_of(launcher)} has {other['mesh']}. Give all of them the same config."
             )
     return cards
 

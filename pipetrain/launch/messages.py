@@ -18,7 +18,6 @@ class Request:
     config: Config
     run_dir: Path
     preload: list[str]
-    number: int  # of launches that this process has made with other launchers; they count alike
     environment: dict[str, str]
     directory: str
     path: list[str]

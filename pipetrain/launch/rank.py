@@ -59,9 +59,7 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
         connection.close()
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: setattr(attempt.board, "signal", attempt.board.signal or number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    _take_signals(attempt.board)
     try:
         outcome = _run(attempt, index)
     except BaseException as error:
@@ -75,6 +73,21 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
     line.recv()
     dist.destroy_process_group()
     os._exit(0)
+
+
+def _take_signals(board: Board) -> None:
+    """A terminal or a scheduler signals the ranks themselves. A process that a rank forks must stay killable."""
+    rank_process = os.getpid()
+
+    def take(number: int, _frame: object) -> None:
+        if os.getpid() == rank_process:
+            board.signal = board.signal or number
+        elif number == signal.SIGTERM:
+            os._exit(128 + number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, take)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _run(attempt: Attempt, index: int) -> Outcome:
@@ -110,11 +123,17 @@ def _join(attempt: Attempt, index: int) -> World:
     )
 
 
+def _peer_gone(error: BaseException) -> bool:
+    if isinstance(error, dist.DistNetworkError) or (isinstance(error, RuntimeError) and PEER_GONE.search(str(error))):
+        return True
+    return error.__cause__ is not None and _peer_gone(error.__cause__)
+
+
 def _explain(error: BaseException, attempt: Attempt, index: int) -> Failure:
     now = time.time()
     if isinstance(error, Interrupted):
         return Failure("interrupted", "", now, error.signal)
-    if isinstance(error, dist.DistNetworkError) or (isinstance(error, RuntimeError) and PEER_GONE.search(str(error))):
+    if _peer_gone(error):
         return Failure("echo", attempt.blame(index, f"lost contact with another rank: {error}"), now)
     if isinstance(error, RefusedError | RunError):
         return Failure("refused" if isinstance(error, RefusedError) else "error", str(error), now)

@@ -1,0 +1,137 @@
+import os
+import resource
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from pipetrain.errors import RefusedError
+from pipetrain.launch import launch
+from tests.launch.program import MODULE, ROOT, make_config
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="tuned for Linux only")
+
+
+def on_every_rank(task, run_dir, **settings):
+    def gather(config, world):
+        results = [None] * world.mesh.size
+        dist.all_gather_object(results, task(world), group=world.control)
+        return results
+
+    return launch(gather, make_config(**settings), run_dir)
+
+
+def test_ranks_are_processes_with_their_place_in_the_mesh(tmp_path):
+    def task(world):
+        groups = [world.new_group(world.mesh.sub_mesh(pp).ranks) for pp in range(2)]
+        value = torch.tensor([world.rank])
+        dist.all_reduce(value, group=groups[world.coordinate.pp])
+        return os.getpid(), world.coordinate, value.item(), (world.run_dir, world.local_size, world.restarts)
+
+    pids, coordinates, sums, rest = zip(*on_every_rank(task, tmp_path, pp=2, dp=2))
+    assert len({*pids, os.getpid()}) == 5
+    assert coordinates == ((0, 0, 0), (0, 1, 0), (1, 0, 0), (1, 1, 0))
+    assert sums == (1, 1, 5, 5)
+    assert set(rest) == {(tmp_path, 4, 0)}
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_one_rank_has_a_process_group_and_may_return_much(tmp_path):
+    result = launch(lambda config, world: torch.full((1 << 20,), dist.get_world_size()), make_config(pp=1), tmp_path)
+    assert torch.equal(result, torch.full((1 << 20,), 1))
+
+
+def test_a_later_launch_reuses_the_server_with_the_present_surroundings(tmp_path, monkeypatch, capfd):
+    def task(config, world):
+        import beside_the_recipe
+
+        print("printed", beside_the_recipe.NAME)
+        return psutil.Process().parent().ppid(), (beside_the_recipe.NAME, os.environ.get("LAUNCH_TEST"), Path.cwd())
+
+    servers = set()
+    for name, variable in [("a", "set"), ("b", None)]:
+        folder = tmp_path / name
+        folder.mkdir()
+        (folder / "beside_the_recipe.py").write_text(f"NAME = {name!r}")
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("LAUNCH_TEST", variable) if variable else monkeypatch.delenv("LAUNCH_TEST")
+        config = make_config(pp=1)
+        config.import_paths = [str(folder)]
+        server, seen = launch(task, config, tmp_path)
+        servers.add(server)
+        assert seen == (name, variable, folder)
+        assert capfd.readouterr() == (f"printed {name}\n", "")
+    assert len(servers) == 1
+
+
+def test_library_modules_that_ranks_import_are_preloaded_next_time(tmp_path):
+    def task(config, world):
+        preloaded = "torch.utils.bundled_inputs" in sys.modules
+        __import__("torch.utils.bundled_inputs")
+        return preloaded
+
+    assert [launch(task, make_config(pp=1), tmp_path) for _ in range(2)] == [False, not torch.cuda.device_count()]
+
+
+def test_one_machine_listens_on_loopback_only(tmp_path):
+    def task(world):
+        processes = [psutil.Process(), psutil.Process().parent()]
+        return [[link.laddr.ip for link in p.net_connections() if link.status == "LISTEN"] for p in processes]
+
+    for rank, agent in on_every_rank(task, tmp_path):
+        assert set(rank) == set(agent) == {"127.0.0.1"}
+
+
+def test_launches_side_by_side_do_not_clash(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(lambda pp: launch(f"{MODULE}.describe", make_config(pp=pp), tmp_path), [2, 3])
+    assert [result["sum"] for result in results] == [1, 3]
+
+
+def test_launching_works_in_a_joblib_worker_and_imports_no_torch(tmp_path):
+    pytest.importorskip("joblib")
+    code = f"""
+import joblib, sys
+from {MODULE} import launch, make_config
+def job():
+    return launch("{MODULE}.describe", make_config(), {str(tmp_path)!r})["sum"], "torch" in sys.modules
+print(joblib.Parallel(2)([joblib.delayed(job)()]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[(1, False)]\n", done.stderr
+
+
+def test_a_mesh_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match=r"mesh\.pp=1000 .* the limit is 128"):
+        launch(f"{MODULE}.describe", make_config(pp=1000), tmp_path)
+
+
+@linux
+def test_freed_memory_is_reused_without_page_faults(tmp_path):
+    def task(world):
+        faults = []
+        for _ in range(12):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(40 << 20, dtype=torch.uint8)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        return faults
+
+    [faults] = on_every_rank(task, tmp_path, pp=1)
+    assert faults[-1] < 10
+
+
+@linux
+def test_ranks_share_the_cores_and_only_gloo_threads_are_batch(tmp_path):
+    def task(world):
+        threads = {int(path.name): (path / "comm").read_text() for path in Path("/proc/self/task").iterdir()}
+        gloo = {os.sched_getscheduler(thread) for thread, name in threads.items() if "gloo" in name}
+        return torch.get_num_threads(), os.sched_getscheduler(0), gloo
+
+    for threads, own, gloo in on_every_rank(task, tmp_path):
+        assert threads <= max(1, len(os.sched_getaffinity(0)) // 2)
+        assert (own, gloo) == (os.sched_getscheduler(0), {os.SCHED_BATCH})

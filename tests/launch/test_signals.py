@@ -1,0 +1,48 @@
+import os
+import signal
+import time
+
+import psutil
+
+from tests.launch.program import running, wait_for
+
+
+def test_each_way_of_asking_lets_the_step_finish(start, tmp_path):
+    run = start("steps", "steps", "steps")
+    for ask in [
+        lambda rank: os.killpg(run.process.pid, signal.SIGINT),  # a terminal
+        lambda rank: run.process.terminate(),
+        lambda rank: rank.terminate(),
+    ]:
+        rank = run.rank_process(1)
+        ask(rank)
+        wait_for(lambda rank=rank: not running(rank))
+        (tmp_path / "pid1").unlink()
+    assert run.finish() == 0
+    assert run.results == ["saved"] * 3
+    assert "Traceback" not in run.err
+
+
+def test_a_second_ctrl_c_exits_at_once(start):
+    run = start("endless_step")
+    run.rank_process(1)
+    os.killpg(run.process.pid, signal.SIGINT)
+    time.sleep(0.5)
+    assert run.process.poll() is None
+    os.killpg(run.process.pid, signal.SIGINT)
+    assert run.finish(10) == 130
+    assert "Traceback" not in run.err
+
+
+def test_a_signal_before_training_exits_at_once(start):
+    run = start("endless_set_up")
+    run.rank_process(1)
+    run.process.terminate()
+    assert (run.finish(10), run.err) == (143, "")
+
+
+def test_ctrl_c_during_imports_exits_quietly(start):
+    run = start("endless_set_up")
+    wait_for(psutil.Process(run.process.pid).children)
+    os.killpg(run.process.pid, signal.SIGINT)
+    assert (run.finish(10), run.err) == (130, "")
