@@ -28,6 +28,8 @@ def choose(
     """
     if ranks < 1 or microbatches < 1:
         raise RefusedError(f"A plan needs at least one rank and one microbatch; found {ranks} and {microbatches}.")
+    if schedule == "auto" and not activation_ratio > 0:
+        raise RefusedError(f"pipeline.activation_ratio is {activation_ratio}; it must be above 0.")
     options = _chunk_options(schedule, ranks, chunks, cuts)
     if cuts is not None:
         _check_cuts(cuts, len(units), schedule, ranks, options[0])

@@ -14,6 +14,7 @@ from pipetrain.schedule.timing import Replay, busy_seconds
 TOLERATED_IMBALANCE = 1.1
 # How far over the best balance a stage may go to reach a cut that less data crosses.
 SLACKS = (0.0, 0.005, 0.02, 0.05, 0.1, 0.25)
+UNFIT = 1e30  # scores cuts that need too much memory: worse than any that fit, and the less they need the better
 TRIALS_PER_CUT = 150
 JOB_BUDGET = 4_000_000  # jobs simulated in one tuning; bounding work and not time keeps every rank's answer the same
 
@@ -49,8 +50,8 @@ class Cutter:
 
         def score(cuts: Cuts) -> float:
             costs = self.chain.costs(cuts)
-            if memory < math.inf and replay.peak_bytes(costs) > memory:
-                return math.inf
+            if memory < math.inf and (peak := replay.peak_bytes(costs)) > memory:
+                return UNFIT * peak / memory
             heaviest = max(per_rank(placement, self._loads(cuts)))
             return replay.step_seconds(costs) + max(0.0, heaviest - tolerated)
 
