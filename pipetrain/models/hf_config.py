@@ -31,7 +31,9 @@ def load_config(model: ModelConfig, facts: DataFacts) -> Any:
     if "rope_theta" in given and "rope_parameters" in stored:  # the stored, newer spelling would win
         given["rope_parameters"] = {"rope_theta": given.pop("rope_theta"), **given.get("rope_parameters", {})}
 
-    plain = _construct(kind, stored) if model.name or not kind.has_no_defaults_at_init else _construct(kind, given)
+    # The config without the user's keys. One that only joins two others cannot be made without its parts.
+    parts = {key: value for key, value in given.items() if kind.sub_configs.get(key) is AutoConfig}
+    plain = _construct(kind, stored or parts)
     config = _construct(kind, _merge(_merge(stored, _from_data(model, facts, plain, given)), given))
     _refuse_unknown("model.config", given, config, plain)
     if facts.class_names and model.task in CLASSIFIERS and config.num_labels < len(facts.class_names):

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
+from pipetrain.errors import RefusedError
 from pipetrain.models.tape import Block, Step, View, contents, evaluate, state_at
 from pipetrain.torch_private import (
     DisableTorchFunction,
@@ -110,6 +111,9 @@ class Recorder:
         device = kwargs.get("device") or (inputs[0].device if inputs else torch.device("cpu"))
         if device.type == "meta":
             return op(*args, **kwargs)
+        if op.overloadpacket.__name__.endswith("_like") and args[0].is_meta:  # only its layout is used
+            args = (self._reserve(args[0], None), *args[1:])
+            inputs = _tensors((args, kwargs))
         if device.type != "cpu" or kwargs.get("layout") not in (None, torch.strided) or not all(map(_plain, inputs)):
             raise CannotDefer(f"it runs {op} on something other than dense CPU tensors")
         if op.is_view or (torch.Tag.inplace_view in op.tags and op.overloadpacket not in RESIZES):
@@ -303,7 +307,14 @@ def _untouched_memory(nbytes: int) -> UntypedStorage:
     if nbytes <= SMALL_BYTES:
         return UntypedStorage(nbytes, device="cpu")
     # Straight from the kernel: the allocator would keep these addresses and spread later tensors over them.
-    return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
+    try:
+        addresses = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise RefusedError(
+            f"No addresses were left for a tensor of {nbytes >> 20} MB. Building a model takes address space, though "
+            "not memory, for all its weights: check its sizes, `ulimit -v` and vm.overcommit_memory."
+        ) from error
+    return torch.frombuffer(addresses, dtype=torch.uint8).untyped_storage()
 
 
 def _fills_storage(tensor: Tensor) -> bool:

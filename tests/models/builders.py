@@ -87,7 +87,7 @@ def constants():
 def reads_random_values():
     model = nn.Sequential(nn.Linear(200, 200), nn.Linear(200, 200))
     model[1].weight.data.div_(model[0].weight.std().item())
-    model.rates = torch.rand(3).tolist() + [int(torch.randint(9, ())), float(torch.rand(4).numpy().sum())]
+    model.rates = [*torch.rand(3).tolist(), int(torch.randint(9, ())), float(torch.rand(4).numpy().sum())]
     model.register_buffer("pair", torch.tensor([torch.rand(()), torch.rand(())]))
     model.register_buffer("chosen", (torch.rand(40) > 0.5).nonzero())
     return model.append(nn.Linear(4, 4))
@@ -213,3 +213,35 @@ def loads_pretrained(path):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(path)
+
+
+class Embed(nn.Embedding):
+    def forward(self, inputs):
+        tokens, mask = inputs
+        return super().forward(tokens), mask
+
+
+class Masked(nn.Linear):
+    def forward(self, inputs):
+        hidden, mask = inputs
+        return super().forward(hidden) * mask.unsqueeze(-1), mask
+
+
+def layer_specs(tied_weight_attr="weight"):
+    from deepspeed.pipe import LayerSpec, TiedLayerSpec
+
+    def project(embed, hidden):
+        return hidden @ embed.weight.t()
+
+    return [
+        TiedLayerSpec("embed", Embed, 20, 8, tied_weight_attr=tied_weight_attr),
+        LayerSpec(Masked, 8, 8),
+        LayerSpec(Masked, 8, out_features=8, bias=False),
+        lambda inputs: inputs[0].tanh(),
+        nn.LayerNorm(8),
+        TiedLayerSpec("embed", Embed, 20, 8, forward_fn=project, tied_weight_attr=tied_weight_attr),
+    ]
+
+
+def list_with_a_class():
+    return [nn.Linear(2, 2), nn.ReLU]

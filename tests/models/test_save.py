@@ -1,0 +1,58 @@
+import errno
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, load_model
+
+from pipetrain.errors import RunError
+from pipetrain.models.save import save_model
+from pipetrain.models.weights import write_safetensors
+from tests.models import builders
+from tests.models.helpers import build, custom, save_trained
+
+
+def test_tensors_of_every_kind_are_written_one_at_a_time(tmp_path):
+    tensors = {
+        "flags": torch.tensor([True, False, True]),
+        "transposed é": torch.arange(6.0).view(2, 3).t(),
+        "half": torch.arange(3.0).bfloat16(),
+        "count": torch.tensor(7),
+        "strided": torch.arange(8.0)[3::5],
+        "empty": torch.zeros(2, 0),
+    }
+    handed_out = []
+
+    def read(name):
+        assert sum(reference() is not None for reference in handed_out) == 0
+        handed_out.append(weakref.ref(tensor := tensors[name].detach()))
+        return tensor
+
+    write_safetensors(tmp_path / "w.safetensors", {name: (t.shape, t.dtype) for name, t in tensors.items()}, read)
+    torch.testing.assert_close(load_file(tmp_path / "w.safetensors"), tensors, rtol=0, atol=0)
+
+
+def test_a_tied_weight_is_stored_once_and_unsaved_buffers_not_at_all(tmp_path):
+    values = save_trained(build(custom(builders.tied_with_buffers)), tmp_path / "model")
+    module = builders.tied_with_buffers()
+    assert load_file(tmp_path / "model/model.safetensors").keys() == module.state_dict().keys() - {"1.weight"}
+    load_model(module, tmp_path / "model/model.safetensors")
+    assert torch.equal(module[1].weight, values["0.weight"])
+
+
+def test_an_earlier_model_is_replaced_only_by_a_whole_one(tmp_path):
+    model, folder = build(custom(builders.stack)), tmp_path / "model"
+    values = save_trained(model, folder)
+    (folder / "stale.txt").touch()
+
+    def fill_disk(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(RunError, match="No space left"):
+        save_model(model, folder, lambda name: values[name] + 1, fill_disk)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), values, rtol=0, atol=0)
+    assert list(tmp_path.iterdir()) == [folder]
+
+    save_model(model, folder, lambda name: values[name] + 1, lambda new: (new / "tokenizer.json").touch())
+    assert torch.equal(load_file(folder / "model.safetensors")["0.bias"], values["0.bias"] + 1)
+    assert {path.name for path in tmp_path.rglob("*")} == {"model", "model.safetensors", "tokenizer.json"}
