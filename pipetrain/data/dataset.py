@@ -1,0 +1,90 @@
+"""What every source of data gives to the trainer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipetrain.data.facts import DataFacts
+from pipetrain.errors import RefusedError
+
+Batch = dict[str, Any]
+IGNORED = -100  # the label that cross-entropy leaves out
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Subset:
+    dataset: Dataset
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[self.indices[index]]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The most that some tokens ask of a model."""
+
+    source: str
+    max_id: int
+    longest: int
+
+
+@dataclass(eq=False)
+class Data:
+    train: Dataset
+    eval: Dataset | None
+    collate: Callable[[list[Any]], Any]
+    notes: list[str] = field(default_factory=list)
+    facts: DataFacts = field(default_factory=DataFacts)
+    extent: Extent | None = None  # None when the tokens are not known in advance
+    save: Callable[[Path], None] | None = None
+    thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them
+    limits: tuple[int | None, int | None] = (None, None)
+
+    def check_fits(self, vocab_size: int | None, max_length: int | None) -> None:
+        """Refuse tokens that the model cannot take: now if they are known, else as they are loaded."""
+        self.limits = (vocab_size, max_length)
+        if self.extent is not None:
+            self.check_extent(self.extent)
+
+    def check_extent(self, extent: Extent) -> None:
+        vocab_size, max_length = self.limits
+        if vocab_size is not None and extent.max_id >= vocab_size:
+            raise RefusedError(
+                f"Token id {extent.max_id} in {extent.source} is beyond the model's vocabulary of {vocab_size}. "
+                "Use the model's own tokenizer, or a model with a larger vocab_size."
+            )
+        if max_length is not None and extent.longest > max_length:
+            advice = f"Set data.seq_len={max_length} or less." if self.extent else "Shorten the samples."
+            raise RefusedError(
+                f"A sequence of {extent.longest} tokens from {extent.source} is longer than the {max_length} "
+                f"positions that the model allows. {advice}"
+            )
+
+    def save_tokenizer(self, folder: Path | str) -> None:
+        """Write the tokenizer or image processor, if there is one, where transformers finds it."""
+        if self.save is not None:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self.save(Path(folder))
+
+
+def held_out(count: int, fraction: float) -> int:
+    """How many of `count` samples are for evaluation: at least one if any was asked for, and never all."""
+    return min(max(round(count * fraction), 1), count - 1) if fraction > 0 else 0
+
+
+def split(dataset: Dataset, fraction: float, notes: list[str]) -> tuple[Dataset, Dataset | None]:
+    count = len(dataset)
+    cut = count - held_out(count, fraction)
+    notes.append(f"{cut:,} samples to train on, {count - cut:,} held out for evaluation")
+    return Subset(dataset, range(cut)), Subset(dataset, range(cut, count)) if cut < count else None

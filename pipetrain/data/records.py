@@ -1,0 +1,166 @@
+"""Reading records from JSON Lines, JSON, CSV, TSV and Parquet."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipetrain.config.schema import DataConfig
+from pipetrain.data.columns import Columns
+from pipetrain.data.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
+from pipetrain.data.files import suffix, unreadable
+from pipetrain.data.tables import read_table
+from pipetrain.data.tally import Tally
+from pipetrain.errors import RefusedError
+
+_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+_MAX_JSON = 2**29  # characters in a file that must be parsed whole
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_Rows = Iterator[tuple[str, dict[str, Any]]]  # where each stands, and its values
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    values: dict[str, Any]  # by role
+
+    def text(self, role: str) -> str:
+        return as_text(self.values.get(role), f"{self.where}: the {role}")
+
+
+def as_text(value: Any, what: str) -> str:
+    """A missing value is empty, and a number is written out."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if not isinstance(value, str | int | float):
+        raise RefusedError(f"{what} is a {type(value).__name__} ({str(value)[:60]}), but must be text.")
+    text = str(value)
+    if len(text) > MAX_RECORD:
+        raise too_long(what)
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise RefusedError(f"{what} has half of a character ({half[0]!a}), as when text is cut in an emoji. Remove it.")
+    return text.replace("\r\n", "\n")
+
+
+def is_records(path: Path) -> bool:
+    return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
+
+
+def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally) -> Iterator[Record]:
+    """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
+    if suffix(path) in _PARQUET:
+        rows = _read_parquet(path, columns, config)
+    else:
+        encoding = find_encoding(path, config.encoding, tally)
+        with open_text(path, encoding) as stream:
+            head = stream.read(4096).lstrip()
+        if suffix(path) in _JSON or (suffix(path) not in _TABLES and head.startswith(("{", "["))):
+            rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
+        else:
+            rows = read_table(path, encoding, columns, config, tally)
+    count = 0
+    for where, values in rows:
+        count += 1
+        yield Record(where, values)
+    if not count:
+        tally.add("files without records skipped", path)
+
+
+def _by_role(objects: Iterator[tuple[str, Any]], columns: Columns, config: DataConfig) -> _Rows:
+    names: list[str] | None = None
+    roles: dict[str, int] | None = None
+    for where, value in objects:
+        if not isinstance(value, dict):
+            raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
+        if list(value) != names:
+            names = list(value)
+            roles = columns.match(names, config, where)
+        assert names is not None
+        if roles is None:
+            raise columns.not_found(names, config, where)
+        yield where, {role: value[names[index]] for role, index in roles.items()}
+
+
+def _read_json(path: Path, encoding: str, head: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    """The content, not the suffix, tells JSON Lines from one JSON value: each is often saved under the other's name."""
+    if head.startswith("[") or (head.startswith("{") and not _has_record_lines(path, encoding)):
+        yield from _read_whole_json(path, encoding, columns, config)
+        return
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip():
+            try:
+                yield f"{path}, line {number}", _DECODER.decode(line.strip())
+            except (ValueError, RecursionError) as error:
+                raise _bad_json(path, number, error) from None
+
+
+def _has_record_lines(path: Path, encoding: str) -> bool:
+    """Whether there are several lines, of which the first or the second is a whole object."""
+    with open_text(path, encoding) as stream:
+        lines = filter(str.strip, iter(lambda: stream.readline(MAX_RECORD), ""))
+        first, second = next(lines, ""), next(lines, "")
+    if not first.endswith("\n") or not second:
+        return False
+    return first.rstrip().endswith("}") or (second.startswith("{") and not first.rstrip().endswith(("[", ":")))
+
+
+def _read_whole_json(path: Path, encoding: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    """A list of records, an object that holds one such list, or records one after another."""
+    with open_text(path, encoding) as stream:
+        text = "".join(block for _, block in zip(range(_MAX_JSON // 2**20), iter(lambda: stream.read(2**20), "")))
+        if stream.read(1):
+            raise RefusedError(f"{path} is too large to parse as one JSON value. Save it as JSON Lines.")
+    position, count = 0, 0
+    while start := re.compile(r"[^\s\x1a]").search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(path, getattr(error, "lineno", None), error) from None
+        if isinstance(value, dict) and columns.match(list(value), config, str(path)) is None:
+            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+            value = lists[0] if len(lists) == 1 else value
+        for item in value if isinstance(value, list) else [value]:
+            count += 1
+            yield f"{path}, record {count}", item
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"the key {key!r} has two different values")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def _bad_json(path: Path, line: int | None, error: Exception) -> RefusedError:
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    else:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return RefusedError(f"{path}{f', line {line}' if line else ''}: not valid JSON: {cause}. Repair or remove it.")
+
+
+def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise RefusedError(f"{path}: reading Parquet needs pyarrow. Run: pip install 'pipetrain[parquet]'") from None
+    try:
+        with parquet.ParquetFile(path) as table:
+            names = table.schema_arrow.names
+            roles = columns.match(names, config, str(path))
+            if roles is None:
+                raise columns.not_found(names, config, str(path))
+            batches = table.iter_batches(1024, columns=[names[index] for index in roles.values()])
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", {role: row[names[index]] for role, index in roles.items()}
+    except (OSError, pyarrow.ArrowException) as error:
+        raise unreadable(path, error) from None

@@ -1,0 +1,109 @@
+"""CSV and TSV as spreadsheets and people save them."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipetrain.config.schema import DataConfig
+from pipetrain.data.columns import Columns
+from pipetrain.data.decoding import MAX_RECORD, read_lines
+from pipetrain.data.files import suffix
+from pipetrain.data.tally import Tally
+from pipetrain.errors import RefusedError
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50  # lines
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    roles: dict[str, int]
+    padded: bool  # a space follows each delimiter
+
+
+def read_table(
+    path: Path, encoding: str, columns: Columns, config: DataConfig, tally: Tally
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    header = _find_header(path, encoding, columns, config, tally)
+    if header is None:
+        return
+    quoted = header.delimiter != "\t" or _uses_quotes(path, encoding, header)
+    width = max(index for index, name in enumerate(header.names) if name) + 1
+    for line, cells in _rows(path, encoding, header, quoted):
+        where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
+        if not any(stripped):
+            tally.add("blank rows skipped", where)
+        elif stripped == header.names:
+            tally.add("repeats of the header skipped", where)
+        elif any(stripped[width:]) or len(cells) <= max(header.roles.values()):
+            raise RefusedError(
+                f"{where}: the row has {len(cells)} fields, but the header on line {header.line} has {width}. Put "
+                f"quotes around a value that holds {header.delimiter!r} or a line break, and remove rows that are "
+                f"not data: {header.delimiter.join(cells)[:80]!r}"
+            )
+        else:
+            yield where, {role: cells[index] for role, index in header.roles.items()}
+
+
+def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig, tally: Tally) -> _Header | None:
+    """The header is the first line that, split by some delimiter, names the columns. None for a blank file."""
+    lines = itertools.islice(
+        filter(lambda item: item[1].strip(), enumerate(read_lines(path, encoding), 1)), _HEADER_WITHIN
+    )
+    delimiters = "\t,;|" if suffix(path) in (".tsv", ".tab") else _DELIMITERS
+    above: list[tuple[int, list[str]]] = []
+    for number, line in lines:
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in delimiters}
+        widest_first = sorted(splits.items(), key=lambda item: -len(item[1]))
+        for delimiter, cells in widest_first:
+            names = [cell.strip() for cell in cells]
+            if roles := columns.match(names, config, f"{path}, line {number}"):
+                for skipped, _ in above:
+                    tally.add("lines above the header skipped", f"{path}, line {skipped}")
+                return _Header(number, delimiter, names, roles, padded=f"{delimiter} " in line)
+        above.append((number, widest_first[0][1]))
+    if not above:
+        return None
+    number, names = next((row for row in above if sum(map(bool, row[1])) > 1), above[0])
+    raise columns.not_found(names, config, f"{path}, line {number}")
+
+
+def _rows(path: Path, encoding: str, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with the line on which it begins."""
+    reader = csv.reader(
+        itertools.islice(read_lines(path, encoding), header.line, None),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.padded,
+        strict=True,
+    )
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise _BadQuotes(
+            f"{path}, line {line}: a quoted value does not end properly ({error}). Close the quote, and write "
+            'a quote inside a value as "".'
+        ) from None
+
+
+class _BadQuotes(RefusedError):
+    pass
+
+
+def _uses_quotes(path: Path, encoding: str, header: _Header) -> bool:
+    """Spreadsheets quote values in TSV, but most programs do not, and there a stray quote would swallow rows."""
+    try:
+        rows = _rows(path, encoding, header, quoted=True)
+        return not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells)
+    except _BadQuotes:
+        return False
