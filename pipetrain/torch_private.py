@@ -1,17 +1,63 @@
 """Every private torch name that pipetrain uses, so that a new torch release is checked in one place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.nn.init import _no_grad_trunc_normal_
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+disable_current_modes = _disable_current_modes
+next_autograd_sequence = torch.autograd._get_sequence_nr
 trunc_normal_kernel = _no_grad_trunc_normal_
 
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def running_autograd_sequence() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, which tells libraries not to take shortcuts on values."""
+    previous, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        with enable_python_dispatcher():
+            yield
+    finally:
+        torch.compiler._is_compiling_flag = previous
+
+
+def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = shape_env.create_symbol(example, LocalSource(f"size_{name}"), DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=example)
+
+
+def python_source(expression: Any) -> str:
+    """A symbolic size or condition as Python, which may use `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+def fast_call(op: Any) -> Any:
+    """An ATen op without its Python wrapper."""
+    return getattr(op, "_op", op)
