@@ -11,6 +11,7 @@ from rich.text import Text
 from pipetrain.plan import LETTERS, Job, Plan
 from pipetrain.report import plan_words as words
 from pipetrain.report.plan_json import render_json
+from pipetrain.report.plan_page import render_page
 from pipetrain.schedule import Prediction, predict
 from pipetrain.schedule.prediction import RankMemory
 
@@ -68,6 +69,8 @@ def write_plan(plan: Plan, run_dir: Path, html: bool = False) -> None:
     """Writes plan.json, and plan.html if asked."""
     prediction = predict(plan)
     files = {"plan.json": render_json(plan, prediction)}
+    if html:
+        files["plan.html"] = render_page(plan, prediction)
     Path(run_dir).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         partial = Path(run_dir, f".{name}.partial")

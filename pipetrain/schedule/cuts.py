@@ -15,6 +15,7 @@ TOLERATED_IMBALANCE = 1.1
 # How far over the best balance a stage may go to reach a cut that less data crosses.
 SLACKS = (0.0, 0.005, 0.02, 0.05, 0.1, 0.25)
 UNFIT = 1e30  # scores cuts that need too much memory: worse than any that fit, and the less they need the better
+FEW_STAGES = 8  # up to here, load may move between any two stages
 TRIALS_PER_CUT = 150
 JOB_BUDGET = 4_000_000  # jobs simulated in one tuning; bounding work and not time keeps every rank's answer the same
 
@@ -135,9 +136,10 @@ class Cutter:
         by_load = sorted(range(len(loads)), key=loads.__getitem__)
         for source in (*by_load[:-3:-1], len(cuts)):
             yield from ((source, target) for target in (*by_load[:2], 0) if target != source)
-        for stage in range(len(cuts)):
-            yield stage, stage + 1
-            yield stage + 1, stage
+        for distance in range(1, len(loads) if len(loads) <= FEW_STAGES else 2):
+            for stage in range(len(loads) - distance):
+                yield stage, stage + distance
+                yield stage + distance, stage
 
     def _move(self, cuts: Cuts, source: int, target: int, amount: float) -> Cuts:
         """Shifts every cut between two stages by about `amount` of load, each to the cheapest place nearby."""

@@ -16,7 +16,7 @@ MAX_CHUNKS = 4
 FINALISTS = 3  # placements whose policy is refined
 JOB_BUDGET = 800_000  # jobs ordered while refining; bounding work and not time keeps every rank's answer the same
 # Each further job has overheads that the costs leave out, so a searched order must gain this much per chunk.
-MARGIN = 0.001
+MARGIN = 0.0005
 POLICY_VALUES = {
     "cushion": (0.0, 0.1, 0.25, 0.5),
     "late_spread": (2.0, 3.0, 4.0, 8.0),
