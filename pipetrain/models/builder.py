@@ -5,14 +5,13 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from hydra.utils import get_object
-from torch import Tensor, nn
+from torch import nn
 
 from pipetrain import targets
 from pipetrain.config.schema import Config
@@ -23,8 +22,8 @@ from pipetrain.models.hf_modules import is_transformers, switch_cache_off
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
 from pipetrain.models.names import named_tensors, some
+from pipetrain.models.overlap import overlapping
 from pipetrain.models.weights import Load, open_weights
-from pipetrain.torch_private import DisableTorchFunction
 
 
 @dataclass
@@ -122,35 +121,11 @@ def _refuse_unusable(module: nn.Module) -> None:
             f"The model has tensors on the meta device, with no values: {some(empty)}. "
             "Build it in the ordinary way; pipetrain keeps it out of memory itself."
         )
-    sharing: dict[torch.UntypedStorage, list[str]] = {}
-    with DisableTorchFunction():  # the recorder would take this for a wish to read the values
-        for name, tensor in tensors.items():
-            if tensor.layout == torch.strided and tensor.numel():
-                sharing.setdefault(tensor.untyped_storage(), []).append(name)
-    for names in sharing.values():
-        for first, second in combinations(names, 2):
-            a, b = tensors[first], tensors[second]
-            if (a.requires_grad or b.requires_grad) and _overlap(a, b):
-                raise RefusedError(
-                    f"{first} and {second} are different tensors on the same memory, and would drift apart in "
-                    "training. To tie them, use one Parameter in both places (a.weight = b.weight); else clone one."
-                )
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two views of one storage have an element in common."""
-
-    def end(tensor: Tensor) -> int:
-        return int(tensor.storage_offset()) + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride())) + 1
-
-    def within(marks: np.ndarray, tensor: Tensor) -> np.ndarray:
-        return np.lib.stride_tricks.as_strided(marks[tensor.storage_offset() :], tensor.shape, tensor.stride())
-
-    if end(a) <= b.storage_offset() or end(b) <= a.storage_offset():
-        return False
-    marks = np.zeros(max(end(a), end(b)), dtype=bool)
-    within(marks, a)[...] = True
-    return bool(within(marks, b).any())
+    if pair := overlapping(tensors):
+        raise RefusedError(
+            f"{pair[0]} and {pair[1]} are different tensors on the same memory, and would drift apart in training. "
+            "To tie them, use one Parameter in both places (a.weight = b.weight); else clone one."
+        )
 
 
 def _make_masters(module: nn.Module, notes: list[str]) -> None:

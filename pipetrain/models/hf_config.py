@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ def load_config(model: ModelConfig, facts: DataFacts) -> Any:
     given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
     if "num_labels" in given:
         stored = {key: value for key, value in stored.items() if key not in ("id2label", "label2id")}
+    if "layer_types" in stored and isinstance(given.get("num_hidden_layers"), int):
+        stored["layer_types"] = list(islice(cycle(stored["layer_types"] or ()), given["num_hidden_layers"])) or None
+        stored["num_hidden_layers"] = given["num_hidden_layers"]
     if "rope_theta" in given and "rope_parameters" in stored:  # the stored, newer spelling would win
         given["rope_parameters"] = {"rope_theta": given.pop("rope_theta"), **given.get("rope_parameters", {})}
 
@@ -40,6 +44,7 @@ def load_config(model: ModelConfig, facts: DataFacts) -> Any:
         raise RefusedError(
             f"model.config gives {config.num_labels} labels, but the data has {len(facts.class_names)} classes."
         )
+    config.architectures = config.architectures or []  # the Auto classes look through it
     config.name_or_path = locate(model.name) if model.name else ""
     return config
 

@@ -80,6 +80,8 @@ def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:
             raise
         outcome = f"deferring it failed with {type(error.__cause__).__name__}: {error.__cause__}"
     recorder.finish()
+    if recorder.written_unseen:
+        return "its builder writes weights from another thread or from native code"
     return outcome
 
 

@@ -5,6 +5,7 @@ that is random, or large, or reads the result of such an op is put on the tape i
 is *pending*: its memory is reserved but never touched. Whatever asks for a pending value gets it by replay.
 """
 
+import ctypes
 import gc
 import hashlib
 import mmap
@@ -52,8 +53,10 @@ class CannotDefer(BaseException):
 class Recorder:
     def __init__(self) -> None:
         self.pending: WeakKeyDictionary[UntypedStorage, Block] = WeakKeyDictionary()
+        self.samples: dict[Block, bytes] = {}  # of pending memory, which changes only by a write that went unseen
         self.own: WeakSet[UntypedStorage] = WeakSet()  # real memory that is cheap, or is in `outside_bytes` already
         self.outside_bytes = 0  # of values that the builder loaded or computed for real, which every rank then holds
+        self.written_unseen = False
         self.paused = False
         self.indices = count()
         self.marks: dict[bytes, Step] = {}
@@ -75,9 +78,12 @@ class Recorder:
     def view(self, tensor: Tensor) -> View | None:
         """How to replay the tensor as it is now; None if it is real."""
         block = self.pending.get(tensor.untyped_storage())
-        if block and (tensor.is_conj() or tensor.is_neg()):
+        if block is None:
+            return None
+        if tensor.is_conj() or tensor.is_neg():
             raise CannotDefer("it conjugates a tensor lazily")
-        return View.of(tensor, block) if block else None
+        self.written_unseen |= _sample(tensor.untyped_storage()) != self.samples[block]
+        return View.of(tensor, block)
 
     def count_outside(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -87,6 +93,7 @@ class Recorder:
 
     def make_real(self, storage: UntypedStorage) -> None:
         if block := self.pending.pop(storage, None):
+            self.written_unseen |= _sample(storage) != self.samples[block]
             self.own.discard(storage)
             storage.copy_(contents(block))
 
@@ -196,8 +203,8 @@ class Recorder:
         storage = tensor.untyped_storage()
         if storage not in self.pending:
             if not storage.resizable():
-                raise CannotDefer("it initialises memory that it shares with NumPy or a file")
-            block = self.pending[storage] = Block(storage.nbytes())
+                raise CannotDefer("it initialises memory that it also uses directly, through NumPy or a file")
+            block = self._track(storage, None)
             if keep_value:
                 whole = View(block, torch.uint8, (block.nbytes,), (1,), 0)
                 block.writer = self._step(Tensor.copy_, (whole, whole.on(storage).clone()), {}, [])
@@ -205,12 +212,16 @@ class Recorder:
 
     def _reserve(self, like: Tensor, writer: Step | None) -> Tensor:
         """A pending tensor laid out like a meta one."""
-        block = Block(like.untyped_storage().nbytes(), writer)
-        view, storage = View.of(like, block), _untouched_memory(block.nbytes)
-        self.pending[storage] = block
+        storage = _untouched_memory(like.untyped_storage().nbytes())
+        view = View.of(like, self._track(storage, writer))
         if writer:
             writer.outputs.append(view)
         return view.on(storage)
+
+    def _track(self, storage: UntypedStorage, writer: Step | None) -> Block:
+        block = self.pending[storage] = Block(storage.nbytes(), writer)
+        self.samples[block] = _sample(storage)
+        return block
 
     def _keep(self, result: Any) -> Any:
         self.own.update(tensor.untyped_storage() for tensor in _tensors(result) if _plain(tensor))
@@ -305,7 +316,7 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ten
 
 def _untouched_memory(nbytes: int) -> UntypedStorage:
     if nbytes <= SMALL_BYTES:
-        return UntypedStorage(nbytes, device="cpu")
+        return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
     # Straight from the kernel: the allocator would keep these addresses and spread later tensors over them.
     try:
         addresses = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
@@ -315,6 +326,12 @@ def _untouched_memory(nbytes: int) -> UntypedStorage:
             "not memory, for all its weights: check its sizes, `ulimit -v` and vm.overcommit_memory."
         ) from error
     return torch.frombuffer(addresses, dtype=torch.uint8).untyped_storage()
+
+
+def _sample(storage: UntypedStorage) -> bytes:
+    size = min(storage.nbytes(), 64)
+    room = storage.nbytes() - size
+    return b"".join(ctypes.string_at(storage.data_ptr() + start, size) for start in (0, room // 2, room))
 
 
 def _fills_storage(tensor: Tensor) -> bool:

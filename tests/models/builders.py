@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -158,6 +159,17 @@ def loads_through_numpy(path):
     model = stack()
     for parameter, value in zip(model.parameters(), torch.load(path).values()):
         parameter.detach().numpy()[...] = value.numpy()
+    return model
+
+
+def loads_in_threads(path):
+    model = stack()
+    with ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(
+                lambda parameter, value: parameter.data.copy_(value), model.parameters(), torch.load(path).values()
+            )
+        )
     return model
 
 

@@ -95,7 +95,8 @@ def test_half_precision_weights_become_fp32_masters():
 
 
 @pytest.mark.parametrize(
-    "builder", [builders.loads_state_dict, builders.loads_by_assignment, builders.loads_through_numpy]
+    "builder",
+    [builders.loads_state_dict, builders.loads_by_assignment, builders.loads_through_numpy, builders.loads_in_threads],
 )
 def test_a_builder_that_loads_its_weights_keeps_them_with_a_notice(builder, tmp_path):
     torch.manual_seed(99)
