@@ -10,6 +10,7 @@ import dataclasses
 import gc
 import importlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -27,7 +28,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 IDLE_SERVERS = 2
 
 # Libraries read these when imported, so a server is reused only while they stay the same.
-READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "TORCH", "PYTORCH_", "CUDA_", "OMP_", "MKL_", "ONEDNN_", "LD_", "HOME", "CXX")
+READ_AT_IMPORT = re.compile("HF_|TRANSFORMERS_|(PY)?TORCH|CUDA_|G?OMP_|MKL_|ONEDNN_|LD_|HOME$|CXX$")
 SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
 
 _idle: list["Server"] = []
@@ -97,9 +98,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _key() -> object:
-    return {
-        name: value for name, value in os.environ.items() if name.startswith(READ_AT_IMPORT) and name != SET_BY_TORCH
-    }
+    return {name: value for name, value in os.environ.items() if READ_AT_IMPORT.match(name) and name != SET_BY_TORCH}
 
 
 # ---- in the server process
@@ -130,6 +129,7 @@ def _adopt(request: Request) -> None:
     os.environ.clear()
     os.environ.update(request.environment)
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # CUDA, once initialised, does not survive a fork
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # at OpenMP's 300,000, threads on busy cores crawl
     os.chdir(request.directory)
     sys.path[:] = request.path
     tempfile.tempdir = None

@@ -1,0 +1,80 @@
+"""pipetrain as a contender: ordinary overrides, its own trainer, and the files that a run leaves."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, dataset
+from pipetrain.config.schema import Config
+from pipetrain.launch.world import World
+from pipetrain.report.metrics_file import read_lines
+from pipetrain.run_folder import METRICS
+
+NAME = "pipetrain"  # followed by its overrides, if any
+ZERO = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=1"
+
+# "Our best settings" is the fastest of these and the defaults. The best of them is also tried compiled.
+SETTINGS = [f"{NAME} pipeline.schedule=zb_v", f"{NAME} pipeline.schedule=auto", ZERO]
+COMPILED = " compile.enabled=true"
+
+_ends: list[float] = []
+
+
+class Stopwatch:
+    """A logger. The time from one step's line to the next covers all that the loop does, loading and saving too."""
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        _ends.append(time.perf_counter())
+
+
+def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]:
+    rows = f"vocabulary:{cell.model['vocab_size']},sequence:{cell.sequence},samples:{steps * cell.samples}"
+    settings = [
+        "model=hf",
+        f"model.name='{folder}'",
+        f"+data.train={{_target_:{dataset.__module__}.dataset,{rows}}}",
+        "data.shuffle=false",
+        f"mesh.pp={RANKS}",
+        "launch.device=cpu",
+        f"amp={cell.precision}",
+        f"optim.lr={LR}",
+        f"optim.weight_decay={WEIGHT_DECAY}",
+        f"train.clip_norm={CLIP_NORM}",
+        f"train.steps={steps}",
+        f"train.batch_size={cell.samples}",
+        f"train.microbatch_size={cell.microbatch_size}",
+        f"log.loggers=[{{_target_:{__name__}.Stopwatch}}]",
+        *contender.split()[1:],
+    ]
+    return list({setting.partition("=")[0]: setting for setting in settings}.values())
+
+
+def train(config: Config, world: World) -> dict[str, Any]:
+    from pipetrain import trainer
+
+    trainer.train(config, world)
+    if world.rank:
+        return {}
+    lines = list(read_lines(world.run_dir / METRICS))
+    plan = json.loads((world.run_dir / "plan.json").read_text())
+    return {
+        "ends": _ends,
+        "losses": [line["loss"] for line in lines],
+        "predicted_seconds": plan["step_seconds"],
+        "predicted_bytes": [memory["total"] for memory in plan["memory"]],
+    }
+
+
+def seconds_to_first_step(arguments: Sequence[str], run_dir: Path, log: Path) -> float | None:
+    """From starting the command to its first line of metrics."""
+    command = [sys.executable, "-m", "pipetrain", *arguments, f"hydra.run.dir='{run_dir}'"]
+    metrics, start = run_dir / METRICS, time.perf_counter()
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+    return None if process.returncode else seconds

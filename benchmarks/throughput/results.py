@@ -1,0 +1,61 @@
+"""The results file: a JSON line for each run."""
+
+import json
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A contender's runs in one cell, from the latest session that ran it."""
+
+    contender: str
+    runs: list[Record]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(statistics.median(run["seconds"]) for run in self.runs)
+
+    @property
+    def memory(self) -> float:
+        """The heaviest rank's peak resident bytes, above what it held when its task began."""
+        return statistics.median(max(run["peak_bytes"]) for run in self.runs)
+
+    @property
+    def session(self) -> str:
+        return self.runs[-1]["session"]
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records: list[Record] = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def latest(self, cell: str, contender: str) -> list[Record]:
+        found = [record for record in self.records if (record["cell"], record["contender"]) == (cell, contender)]
+        return [record for record in found if record["session"] == found[-1]["session"]]
+
+    def get(self, cell: str, contender: str) -> Result | None:
+        runs = [record for record in self.latest(cell, contender) if "error" not in record]
+        return Result(contender, runs) if runs else None
+
+    def contenders(self, cell: str) -> list[str]:
+        return list(dict.fromkeys(record["contender"] for record in self.records if record["cell"] == cell))
+
+    def ranked(self, cell: str, contenders: Iterable[str]) -> list[Result]:
+        found = filter(None, (self.get(cell, contender) for contender in contenders))
+        return sorted(found, key=lambda result: result.seconds)
+
+    def fastest(self, cell: str, contenders: Iterable[str]) -> Result | None:
+        return next(iter(self.ranked(cell, contenders)), None)

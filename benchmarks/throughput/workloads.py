@@ -1,0 +1,99 @@
+"""The models and tokens that every contender trains on."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RANKS = 2
+LR, WEIGHT_DECAY, CLIP_NORM = 1e-3, 0.01, 1.0
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A workload in one precision."""
+
+    workload: str
+    sequence: int
+    microbatches: int
+    microbatch_size: int
+    precision: str = "fp32"
+
+    @property
+    def name(self) -> str:
+        usual = WORKLOADS[self.workload]
+        sequence = f" seq={self.sequence}" if self.sequence != usual.sequence else ""
+        microbatches = f" microbatches={self.microbatches}" if self.microbatches != usual.microbatches else ""
+        return f"{self.workload}/{self.precision}{sequence}{microbatches}"
+
+    @property
+    def samples(self) -> int:
+        return self.microbatches * self.microbatch_size
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return MODELS[self.workload]
+
+    @property
+    def flops(self) -> float:
+        """Of a step's matmuls, forward and backward, with attention counted in full."""
+        model = self.model
+        width = model["hidden_size"]
+        mlp = 3 * model["intermediate_size"] if model["model_type"] == "llama" else 8 * width
+        per_token = width * (model["num_hidden_layers"] * (4 * width + mlp + 2 * self.sequence) + model["vocab_size"])
+        return 6.0 * per_token * self.sequence * self.samples
+
+    def but(self, **changes: Any) -> "Cell":
+        return dataclasses.replace(self, **changes)
+
+
+def _shape(kind: str, layers: int, width: int, heads: int, vocabulary: int, **rest: Any) -> dict[str, Any]:
+    shape = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads, "vocab_size": vocabulary}
+    return {"model_type": kind, "use_cache": False, **shape, **rest}
+
+
+_NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+MODELS = {
+    "small": _shape("llama", 8, 128, 4, 2048, intermediate_size=384),
+    "medium": _shape("llama", 8, 384, 6, 8192, intermediate_size=1024),
+    "head": _shape("gpt2", 6, 768, 12, 50257, **_NO_DROPOUT),
+    "large": _shape("llama", 24, 1024, 16, 8192, intermediate_size=4096),  # 419M parameters, for memory only
+    "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # these two try out the benchmark itself
+    "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
+}
+WORKLOADS = {
+    cell.workload: cell
+    for cell in [
+        Cell("small", 64, 16, 2),
+        Cell("medium", 128, 8, 2),
+        Cell("head", 128, 4, 1),
+        Cell("large", 16, 4, 1),
+        Cell("tiny", 16, 4, 2),
+        Cell("tiny-head", 16, 4, 1),
+    ]
+}
+
+
+def save_model(workload: str, folder: Path) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[workload])).save_pretrained(folder)
+
+
+def tokens(vocabulary: int, sequence: int, sample: int) -> torch.Tensor:
+    """Low ids are far more common, so that the loss falls at once and a wrong update shows in the next step."""
+    return (torch.rand(sequence, generator=torch.Generator().manual_seed(sample)) ** 8 * vocabulary).long()
+
+
+def step_tokens(cell: Cell, step: int) -> torch.Tensor:
+    samples = range(step * cell.samples, (step + 1) * cell.samples)
+    return torch.stack([tokens(cell.model["vocab_size"], cell.sequence, sample) for sample in samples])
+
+
+def dataset(vocabulary: int, sequence: int, samples: int) -> list[dict[str, torch.Tensor]]:
+    return [dict.fromkeys(["input_ids", "labels"], tokens(vocabulary, sequence, sample)) for sample in range(samples)]
