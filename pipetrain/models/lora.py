@@ -65,16 +65,20 @@ def _targets(module: nn.Module, targets: list[str] | str | None, peft: Any) -> l
 def save_adapters(module: Any, folder: Path, read: Callable[[str], Tensor]) -> None:
     """What `PeftModel.save_pretrained` writes, with the values that `read` gives."""
     names = {id(tensor): name for name, tensor in named_tensors(module).items()}
+    chosen: dict[str, Tensor] = {}
+
+    def read_chosen(key: str) -> Tensor:
+        return read(names[id(chosen[key])])
+
     for adapter, settings in module.peft_config.items():
         state = module.state_dict(keep_vars=True)
         # "auto" would ask the hub whether the vocabulary was resized.
         embeddings = any(name in (settings.target_modules or ()) for name in ("embed_tokens", "lm_head"))
         chosen = import_peft().get_peft_model_state_dict(module, state, adapter, save_embedding_layers=embeddings)
-        sources = {key: names[id(tensor)] for key, tensor in chosen.items()}
         target = folder if adapter == "default" else folder / adapter
         target.mkdir(exist_ok=True)
         layout = {key: (tensor.shape, tensor.dtype) for key, tensor in chosen.items()}
-        write_safetensors(target / "adapter_model.safetensors", layout, lambda key, by=sources: read(by[key]))
+        write_safetensors(target / "adapter_model.safetensors", layout, read_chosen)
         saved, base = copy.deepcopy(settings), type(module.get_base_model())
         saved.inference_mode = True
         classes = {"base_model_class": base.__name__, "parent_library": base.__module__}
