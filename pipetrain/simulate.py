@@ -2,7 +2,7 @@
 
 import math
 
-from pipetrain.config.schema import Config, SimulateConfig
+from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError
 from pipetrain.plan import Cost, Plan, Stage
 from pipetrain.schedule import choose, lower, stage_costs, verify
@@ -12,12 +12,16 @@ from pipetrain.schedule.search import MAX_CHUNKS
 def simulate(config: Config) -> Plan:
     """Times keep the user's unit. Memory is counted in one rank's activations for one microbatch."""
     given, pipeline = config.simulate, config.pipeline
-    _check(given)
     if pipeline.split != "auto":
         raise RefusedError("pipeline.split names modules, but simulate has no model. Set pipeline.split=auto.")
     ranks = 2 if config.mesh.pp == "auto" else config.mesh.pp
+    if not 1e-100 < sum(given.costs) <= sum(given.costs) + given.latency < 1e100:
+        raise RefusedError(
+            f"simulate.costs is {given.costs} and simulate.latency is {given.latency}. "
+            "Give times whose sum lies between 1e-100 and 1e100."
+        )
     # Enough units on a rank for every chunk count that may be tried to share them equally.
-    shares = math.lcm(*range(1, MAX_CHUNKS + 1), max(1, pipeline.chunks or 1))
+    shares = math.lcm(*range(1, MAX_CHUNKS + 1), pipeline.chunks or 1)
     forward, backward_input, backward_weight = (cost / shares for cost in given.costs)
     unit = Cost(forward, backward_input, backward_weight, 1 / shares, given.weight_memory / shares, given.latency)
     units = (unit,) * (ranks * shares)
@@ -35,16 +39,3 @@ def simulate(config: Config) -> Plan:
     plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, costs), units=units)
     verify(plan)
     return plan
-
-
-def _check(given: SimulateConfig) -> None:
-    if len(given.costs) != 3 or not all(cost >= 0 for cost in given.costs) or not 0 < sum(given.costs) < math.inf:
-        raise RefusedError(
-            f"simulate.costs is {given.costs}. Give one rank's [forward, backward_input, backward_weight] times: "
-            "three finite numbers, none negative and not all zero."
-        )
-    for key, value in (("latency", given.latency), ("weight_memory", given.weight_memory)):
-        if not 0 <= value < math.inf:
-            raise RefusedError(f"simulate.{key} is {value}; it must be a finite number, 0 or more.")
-    if given.microbatches < 1:
-        raise RefusedError(f"simulate.microbatches is {given.microbatches}; it must be at least 1.")

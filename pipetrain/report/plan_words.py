@@ -10,7 +10,7 @@ from pipetrain.schedule import Prediction
 from pipetrain.schedule.comparison import compare
 
 Rows = list[list[str]]  # a table, its heading first
-_NUMBERED = re.compile(r"((?:[^.]*\.)*?)([0-9]{1,9})(\..*|)", re.DOTALL)  # around a name's first index
+_NUMBERED = re.compile(r"((?:[^.]*\.)*?)(0|[1-9][0-9]{0,8})(\..*|)", re.DOTALL)  # around a name's first index
 
 
 def has_model(plan: Plan) -> bool:

@@ -9,6 +9,10 @@ from pipetrain.schedule.layout import Chain, Layout
 from pipetrain.schedule.orders import SCHEDULES
 from pipetrain.schedule.search import MAX_CHUNKS, Search
 
+# Stages times microbatches. Planning takes time and memory in proportion.
+MAX_FORWARDS = 2**18
+MAX_SEARCHED_FORWARDS = 2**16  # `auto` tries no chunk count that would pass this
+
 
 def choose(
     units: Sequence[Cost],
@@ -31,6 +35,11 @@ def choose(
     if schedule == "auto" and not activation_ratio > 0:
         raise RefusedError(f"pipeline.activation_ratio is {activation_ratio}; it must be above 0.")
     options = _chunk_options(schedule, ranks, chunks, cuts)
+    if ranks * options[0] * microbatches > MAX_FORWARDS:
+        raise RefusedError(
+            f"{ranks * options[0]} stages with {microbatches} microbatches are more than can be planned: their "
+            f"product may be at most {MAX_FORWARDS}. Use fewer and larger microbatches, or fewer stages."
+        )
     if cuts is not None:
         _check_cuts(cuts, len(units), schedule, ranks, options[0])
     elif len(units) < ranks * options[0]:
@@ -40,7 +49,8 @@ def choose(
         )
     search = Search(Chain(units), ranks, microbatches, None if cuts is None else tuple(cuts), equal_shares)
     if schedule == "auto":
-        return search.best([option for option in options if ranks * option <= len(units)], activation_ratio)
+        most = min(len(units), MAX_SEARCHED_FORWARDS // microbatches) // ranks
+        return search.best([options[0], *(option for option in options[1:] if option <= most)], activation_ratio)
     return search.named(schedule, options[0]).layout
 
 

@@ -1,0 +1,116 @@
+import dataclasses
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from pipetrain.plan import Bucket, Cost, Memory, Op, Role
+from pipetrain.report.plan_view import memory_warnings, print_plan, print_summary, write_plan
+from pipetrain.report.plan_words import collapse
+from tests.schedule.reference import make_plan
+
+MIB = 2**20
+ODD_NAME = "[bold]<b>a&b</b>:smile:[/x]"
+
+
+def model_plan(schedule="1f1b", ranks=2, microbatches=4, activations=MIB):
+    units = [Cost(0.001, 0.001, 0.001, activations, activations / 2)] * (2 * ranks)
+    tied = Bucket((0, ranks - 1), ("embed.weight",), MIB)
+    plan = make_plan(units, buckets=[tied], schedule=schedule, ranks=ranks, microbatches=microbatches)
+    stages = []
+    for index, stage in enumerate(plan.stages):
+        modules = [f"layers.{2 * index}.mlp", f"layers.{2 * index + 1}.mlp", ODD_NAME]
+        details = {
+            "parameters": {f"{module}.weight": ("replicate", "shard:0") for module in modules},
+            "ops": tuple(Op("mm", role, module) for role in Role for module in modules),
+            "memory": Memory(10 * MIB, 10 * MIB, 20 * MIB),
+            "collectives": ("2 all-reduces",),
+            "regions": ("region 0: 3 ops",),
+        }
+        stages.append(dataclasses.replace(stage, parameter_count=1234, forward_bytes=2048, **details))
+    return dataclasses.replace(plan, stages=tuple(stages), units=tuple(units), notes=(ODD_NAME,))
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_plan_json_has_the_documented_fields(tmp_path):
+    write_plan(model_plan(), tmp_path, html=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
+    written = json.loads((tmp_path / "plan.json").read_text())
+    assert (written["format"], written["schedule"]) == (1, "1f1b")
+    assert (written["bubble"], written["step_seconds"]) == pytest.approx((0.2, 0.03))
+    assert written["memory"][0]["activations"] == 4 * MIB
+    stage = written["stages"][1]
+    assert stage["pp_rank"] == 1
+    assert stage["parameters"]["layers.2.mlp.weight"] == ["replicate", "shard:0"]
+    assert stage["ops"][0].items() >= {"name": "mm", "role": "forward", "module": "layers.2.mlp"}.items()
+    assert {"kind": "backward", "stage": 1, "microbatch": 3} in written["jobs"][1]
+    assert all(job.keys() >= {"kind", "stage", "microbatch"} for job in written["jobs"][0])
+    assert [job["kind"] for job in written["jobs"][0][-3:]] == ["reduce", "sync_scale", "optimize"]
+
+
+def test_the_page_is_self_contained_and_keeps_names_as_text(tmp_path):
+    write_plan(model_plan("zb_v"), tmp_path, html=True)
+    page = Page((tmp_path / "plan.html").read_text())
+    assert not {"src", "href"} & page.attributes
+    assert ODD_NAME in page.texts
+    assert page.tags.count("b") == 4  # the stages' own headings
+    assert page.tags.count("figure") == 2
+    assert {"zb_v (this plan)", "gpipe", "interleaved", "3W3"} <= set(page.texts)
+
+
+def test_the_terminal_shows_every_part(capsys):
+    print_plan(model_plan())
+    text = capsys.readouterr().out
+    for expected in (
+        f"layers.{{2-3}}, {ODD_NAME}",
+        "(dp replicate, tp shard:0) layers.{0-1}.mlp.weight",
+        "3 ops: mm x3",
+        "embed.weight, with stage 1",
+        "2.0 KiB per microbatch to stage 1",
+        "2 all-reduces",
+        "region 0: 3 ops",
+        "0F0 0send0>1",
+        "FFFfffffff",
+        "44.0 MiB",
+        "zb_h1",
+        "step 30 ms, bubble 20.00%",
+    ):
+        assert expected in text
+
+
+def test_a_large_plan_stays_readable(capsys):
+    plan = model_plan(ranks=16, microbatches=128)
+    print_summary(plan)
+    assert len(capsys.readouterr().out.splitlines()) <= 10
+    print_plan(plan)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 400
+    assert max(map(len, lines)) <= 160
+
+
+def test_names_are_joined_by_their_first_index():
+    names = ["h.0.w", "h.1.w", "h.2.w", "h.7.w", "h.3.e.1", "head", "0", "1", "l2.x", "v.01", "h.2x"]
+    assert collapse(names) == ["h.{0-2,7}.w", "h.3.e.1", "head", "{0-1}", "l2.x", "v.01", "h.2x"]
+
+
+def test_a_warning_names_the_rank_and_a_change_that_can_help():
+    assert memory_warnings(model_plan(), 45 * MIB) == []
+    (state,) = memory_warnings(model_plan(), 30 * MIB)
+    assert "rank 0" in state and "ranks 0-1" in state and "44.0 MiB" in state
+    assert "mesh.zero=1" in state and "microbatch_size" not in state
+    (activations,) = memory_warnings(model_plan("gpipe", activations=100 * MIB), 500 * MIB)
+    assert "pipeline.schedule=1f1b" in activations and "pipeline.recompute" in activations
+    assert "mesh.zero" not in activations

@@ -1,0 +1,175 @@
+"""Slow, plain models of a step, written apart from the package so that they can judge it."""
+
+import random
+
+from pipetrain.plan import Bucket, Cost, Kind, Plan, Stage
+from pipetrain.schedule import choose, lower, stage_costs
+
+NAMED = ("1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v")
+COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
+
+
+def random_units(rng, count):
+    """Uneven in every field, with some that cost nothing and some that defer more than they store."""
+    return [
+        Cost(*(rng.expovariate(1) * (rng.random() < 0.9) for _ in range(7))) if rng.random() < 0.85 else Cost(0, 0, 0)
+        for _ in range(count)
+    ]
+
+
+def make_plan(units, *, buckets=(), dp=1, zero=0, **settings):
+    layout = choose(units, **settings)
+    costs = stage_costs(units, layout.cuts)
+    stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
+    jobs = lower(layout, costs, buckets, dp=dp, zero=zero)
+    return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), dp=dp, zero=zero)
+
+
+def random_plan(seed):
+    """Any schedule and mesh, with a bucket per stage and two buckets that several stages share."""
+    rng = random.Random(seed)
+    schedule = (*NAMED, "auto")[seed % 7]
+    ranks = rng.randint(1, 5)
+    chunks = {"interleaved": rng.randint(1, 3), "auto": rng.randint(1, 3), "zb_v": 2}.get(schedule, 1)
+    stages = ranks * chunks
+    buckets = [Bucket((stage,), (f"own{stage}",), 4) for stage in range(stages)]
+    for name in ("tied", "reused"):
+        buckets.append(Bucket(tuple(sorted(rng.sample(range(stages), min(stages, rng.randint(2, 3))))), (name,), 4))
+    rng.shuffle(buckets)
+    return make_plan(
+        random_units(rng, stages + rng.randint(0, 4)),
+        buckets=buckets,
+        dp=rng.randint(1, 2),
+        zero=rng.randint(0, 2),
+        schedule=schedule,
+        ranks=ranks,
+        microbatches=rng.randint(1, 11),
+        chunks=chunks,
+        activation_ratio=3.0,
+    )
+
+
+def seconds_of(kind, cost):
+    return {
+        Kind.FORWARD: cost.forward,
+        Kind.BACKWARD: cost.backward_input + cost.backward_weight,
+        Kind.BACKWARD_INPUT: cost.backward_input,
+        Kind.BACKWARD_WEIGHT: cost.backward_weight,
+    }[kind]
+
+
+def step_seconds(plan, *, serialised=False):
+    """Runs the lowered lists. If `serialised`, a rank's messages start strictly in the order it issues them."""
+    ranks = range(len(plan.jobs))
+    clock = [sum(stage.cost.once for stage in plan.stages if stage.pp_rank == rank) for rank in ranks]
+    todo = [list(jobs) for jobs in plan.jobs]
+    issued = [[] for _ in ranks]  # (message, time), not yet started
+    stream = [0.0 for _ in ranks]
+    started = {}
+    while any(todo):
+        progress = (sum(map(len, todo)), len(started))
+        for rank in ranks:
+            while todo[rank]:
+                job = todo[rank][0]
+                if job.kind is Kind.SEND and not serialised:
+                    started[job.stage, job.peer, job.microbatch] = clock[rank]
+                elif job.kind in (Kind.SEND, Kind.RECV) and serialised:
+                    ends = (job.stage, job.peer) if job.kind is Kind.SEND else (job.peer, job.stage)
+                    issued[rank].append(((*ends, job.microbatch), clock[rank]))
+                elif job.kind in COMPUTE:
+                    source = job.stage + {Kind.FORWARD: -1, Kind.BACKWARD_WEIGHT: 0}.get(job.kind, 1)
+                    if 0 <= source < len(plan.stages) and plan.stages[source].pp_rank != rank:
+                        if (source, job.stage, job.microbatch) not in started:
+                            break
+                        latency = plan.stages[min(source, job.stage)].cost.latency
+                        clock[rank] = max(clock[rank], started[source, job.stage, job.microbatch] + latency)
+                    clock[rank] += seconds_of(job.kind, plan.stages[job.stage].cost)
+                todo[rank].pop(0)
+        for one in ranks:
+            for other in range(one):
+                if issued[one] and issued[other] and issued[one][0][0] == issued[other][0][0]:
+                    (message, first), (_, second) = issued[one].pop(0), issued[other].pop(0)
+                    started[message] = stream[one] = stream[other] = max(first, second, stream[one], stream[other])
+        assert progress != (sum(map(len, todo)), len(started)), "deadlock"
+    return max(clock)
+
+
+def peak_activations(plan):
+    peak = 0.0
+    for jobs in plan.jobs:
+        held = {}
+        for job in jobs:
+            if job.kind is Kind.FORWARD:
+                held[job.stage, job.microbatch] = plan.stages[job.stage].cost.activation_bytes
+            elif job.kind is Kind.BACKWARD_INPUT:
+                held[job.stage, job.microbatch] = plan.stages[job.stage].cost.deferred_bytes
+            elif job.kind is Kind.FREE:
+                del held[job.stage, job.microbatch]
+            peak = max(peak, sum(held.values()))
+        assert not held
+    return peak
+
+
+def most_posted(plan):
+    """The most receives that a rank has posted and not yet read."""
+    most = 0
+    for jobs in plan.jobs:
+        posted = set()
+        for job in jobs:
+            if job.kind is Kind.RECV:
+                posted.add((job.stage, job.microbatch, job.peer < job.stage))
+            elif job.kind in COMPUTE:
+                posted.discard((job.stage, job.microbatch, job.kind is Kind.FORWARD))
+            most = max(most, len(posted))
+    return most
+
+
+def run_blocking(plan):
+    """Runs the lists with no tags and every operation blocking. Returns each stage's microbatches in sum order."""
+    rank_of = [stage.pp_rank for stage in plan.stages]
+    todo = [list(jobs) for jobs in plan.jobs]
+    values = [set() for _ in todo]  # (what, stage, microbatch) on each rank
+    summed = [[] for _ in plan.stages]
+    last = len(plan.stages) - 1
+    while any(todo):
+        left = sum(map(len, todo))
+        for rank, jobs in enumerate(todo):
+            if not jobs:
+                continue
+            job, members, own = jobs[0], [rank], values[rank]
+            here = (job.stage, job.microbatch)
+            if job.kind is Kind.RECV:
+                continue
+            if job.kind is Kind.SEND:
+                other = rank_of[job.peer]
+                receive = todo[other][0] if todo[other] else None
+                if receive is None or receive.kind is not Kind.RECV or rank_of[receive.peer] != rank:
+                    continue
+                assert (receive.peer, receive.stage, receive.microbatch) == (job.stage, job.peer, job.microbatch)
+                value = ("output" if job.peer > job.stage else "gradient", *here)
+                assert value in own and ("saved", *here) in own
+                values[other].add(value)
+                members.append(other)
+            elif job.kind in (Kind.REDUCE, Kind.GATHER, Kind.SYNC_SCALE):
+                stages = range(last + 1) if job.bucket is None else plan.buckets[job.bucket].stages
+                members = {rank_of[stage] for stage in stages}
+                if any(todo[member][:1] != [job] for member in members):
+                    continue
+                expected = plan.microbatches if job.microbatch is None else job.microbatch + 1
+                assert all(len(summed[stage]) == expected for stage in stages)
+            elif job.kind is Kind.FORWARD:
+                assert job.stage == 0 or ("output", job.stage - 1, job.microbatch) in own
+                own |= {("output", *here), ("saved", *here)}
+            elif job.kind is Kind.FREE:
+                own.remove(("saved", *here))
+            if job.kind in (Kind.BACKWARD, Kind.BACKWARD_INPUT):
+                assert job.stage == last or ("gradient", job.stage + 1, job.microbatch) in own
+                assert ("saved", *here) in own
+                own.add(("gradient", *here))
+            if job.kind in (Kind.BACKWARD, Kind.BACKWARD_WEIGHT):
+                assert {("saved", *here), ("gradient", *here)} <= own
+                summed[job.stage].append(job.microbatch)
+            for member in members:
+                todo[member].pop(0)
+        assert sum(map(len, todo)) < left, "deadlock"
+    return summed
