@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs: `--help` needs almost nothing, and none needs torch before ranks start.
 """
 
+import io
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ class _Request:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path with an accent must not end a run on an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

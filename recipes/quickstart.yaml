@@ -2,7 +2,6 @@
 model:
   config:
     model_type: llama
-    vocab_size: 256
     hidden_size: 128
     intermediate_size: 384
     num_hidden_layers: 4

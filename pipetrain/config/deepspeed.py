@@ -154,7 +154,7 @@ class _Reader:
                 self.obstacle("train.microbatch_size", keys[0], f"{problem} Set train.microbatch_size.")
         elif size and count:
             batch = size * count * replicas
-        elif count:
+        elif given[2]:
             self.result.ignored.append(keys[2])
         for key, value in (("train.batch_size", batch), ("train.microbatch_size", size)):
             if value:

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_text(path: Path) -> str:
@@ -45,8 +45,9 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise RefusedError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
-    # Old Windows tools end a file with Ctrl-Z.
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")  # old Windows tools end a file with Ctrl-Z
+    # Text pasted from a web page is indented, and its keys are followed, by no-break spaces.
+    return re.sub(r'(?m)^[ \xa0]*([\w".]+:\xa0+)?', lambda match: match[0].replace("\xa0", " "), text)
 
 
 def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, int]]:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import difflib
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from pipetrain.config.typed import OPTIMIZERS, SettingError, fields, unknown_key
 from pipetrain.errors import suggest
 
 SECTIONS = {name: schema for name, schema in fields(Config).items() if dataclasses.is_dataclass(schema)}
-# An option of these groups is a kind of thing, whose values are defaults. The other groups hold presets, which set keys.
+# An option of these groups is a kind of thing, with its own defaults. The other groups hold presets, which set keys.
 _KINDS = ("amp", "model", "data", "optim", "lr_schedule")
 _CUSTOM_MARK = {"model": "_target_", "optim": "_target_", "data": "train"}
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
@@ -32,14 +31,20 @@ def primary() -> dict[str, Any]:
     return copy.deepcopy(_read_conf("config"))
 
 
+def _defaults() -> dict[str, str]:
+    entries = [entry for entry in _read_conf("config")["defaults"] if isinstance(entry, dict)]
+    return {group: name for entry in entries for group, name in entry.items()}
+
+
 def option(group: str, name: Any) -> dict[str, Any]:
     groups = bundled.groups()
     if group not in groups:
-        raise SettingError(group, f"found {name!r}, but it must be a mapping. It is not one of the config groups.")
+        keys = ", ".join(f"{group}.{key}" for key in fields(SECTIONS[group]))
+        raise SettingError(group, f"found {name!r}, but it is not a config group. It is a mapping of {keys}.")
     if group == "cuda_graph" and name in (True, False, "on", "off"):
         name = "enabled" if name in (True, "on") else "disabled"
     if name not in groups[group]:
-        nearest = suggest(str(name), groups[group])
+        nearest = f" Did you mean 'model.name={name}'?" if group == "model" else suggest(str(name), groups[group])
         raise SettingError(group, f"there is no option {name!r}.{nearest} The options are {', '.join(groups[group])}.")
     return copy.deepcopy(_read_conf(f"{group}/{name}"))
 
@@ -51,16 +56,15 @@ class Layers:
         self.values: dict[str, Any] = {section: {} for section in SECTIONS}
         self.origins: dict[str, str] = {}
         self.chosen: set[str] = set()  # the keys set, and the groups of kinds switched, since it was last cleared
-        for entry in primary()["defaults"]:
-            if isinstance(entry, dict):
-                self.switch(*next(iter(entry.items())))
+        for group, name in _defaults().items():
+            self.switch(group, name)
 
     def merged(self) -> dict[str, Any]:
         """All the settings, over the defaults of the options chosen."""
         settings = copy.deepcopy(self.values)
         for group in _KINDS:
             if not self._is_custom(group):
-                settings[group] = option(group, settings[group].get("kind")) | settings[group]
+                settings[group] = option(group, settings[group].get("kind", _defaults()[group])) | settings[group]
         if self._is_custom("data"):
             settings["data"]["kind"] = "custom"
         return settings
@@ -117,7 +121,7 @@ class Layers:
         for path, value in assignments:
             self.origins[path[0]] = locate(".".join(path))
             if path[0] not in fields(Config):
-                raise unknown_key(path[0], [*SECTIONS, "recipe"])
+                raise unknown_key(path[0], [*SECTIONS, "recipe"] if path[0] != "recipe" else ["defaults"])
             self._choose(path, value)
         for index, (path, value) in enumerate(assignments):
             if path[0] in SECTIONS and len(path) == 1 and not isinstance(value, dict):
@@ -134,11 +138,13 @@ class Layers:
             return
         if not isinstance(value, dict):
             self.switch(group, value)
-        elif value.get(_CUSTOM_MARK.get(group, "")) is not None:
-            if group == "data" and value.get("kind", "custom") != "custom":
-                raise SettingError("data.kind", f"{value['kind']} reads files, but data.train is set too. Keep one.")
+            return
+        mark, names_option = _CUSTOM_MARK.get(group), value.get("kind") in bundled.groups().get(group, ())
+        if mark and value.get(mark) is not None:
+            if names_option:
+                raise SettingError(f"{group}.kind", f"found {value['kind']}, but {group}.{mark} is set too. Keep one.")
             self._switch_to_custom(group)
-        elif "kind" in value and not (self._is_custom(group) and "kind" in self.values[group]):
+        elif "kind" in value and (names_option or "_target_" not in self.values[group]):  # else it is an argument
             if group not in bundled.groups():
                 raise unknown_key(f"{group}.kind", fields(SECTIONS[group]))
             self.switch(group, value["kind"])
@@ -163,8 +169,10 @@ class Layers:
             for name, item in value.items():
                 self._set([path[0], str(name)], item)
             return
-        if path[1:] == ["kind"] and (value == "custom" or not self._is_custom(path[0]) or path[0] == "data"):
+        if path[1:] == ["kind"] and (value == "custom" or "_target_" not in self.values[path[0]]):
             return  # it chose the option
+        if path[1:2] == [_CUSTOM_MARK.get(path[0])] and value is not None and not self._is_custom(path[0]):
+            raise SettingError(".".join(path), f"{path[0]}={self.values[path[0]]['kind']} is chosen too. Keep one.")
         if path[0] == "train" and path[1] in _OTHER_LENGTH and value is not None:
             self.values["train"].pop(_OTHER_LENGTH[path[1]], None)
         self.chosen.add(".".join(path))
@@ -193,8 +201,6 @@ class Layers:
                 documented = key in ("model.lora", "loss.target_key", "optim.lr", "optim.weight_decay")
                 if in_arguments and not documented and name not in ("_target_", "_partial_", "kind"):
                     raise unknown_key(key, node.keys() - {"_target_"}, advice)
-                if prefix == ["model", "config"] and difflib.get_close_matches(name, map(str, node), cutoff=0.9):
-                    raise unknown_key(key, node, advice)
                 if documented:
                     return
             elif path[: depth + 1] == ["model", "lora"]:

@@ -45,7 +45,7 @@ def load(arguments: Sequence[str]) -> Loaded:
     with _locating(layers):
         config = _typed(layers)
         rules.check(config)
-    folders = [*config.import_paths, *(recipe.path.absolute().parent for recipe in reversed(recipes)), os.getcwd()]
+    folders = [*config.import_paths, *(str(recipe.path.parent) for recipe in reversed(recipes)), os.getcwd()]
     config.import_paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
     return Loaded(config, notes)
 

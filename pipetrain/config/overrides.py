@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import Glob, IntervalSweep, Quote, QuotedString, ValueType
+from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
 from pipetrain.config import bundled
@@ -18,7 +18,8 @@ from pipetrain.errors import RefusedError
 
 _FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
 _SWEEP_CALL = re.compile(r"\s*(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
-_PATH_KEYS = {"recipe", "hydra.run.dir", "hydra.sweep.dir"}
+_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+_PATHS = (*_FOLDERS, "recipe", "data.path", "model.name", "train.init_from", "checkpoint.resume", "deepspeed.config")
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,14 @@ class Override:
                 f"{self.key}={text} has several values. Add -m to sweep over them, "
                 f"write a list as {self.key}=[a,b], or quote text as \"{self.key}='a,b'\"."
             )
-        value = parsed.value()
-        # A folder called 007 or 1e3 keeps its name.
-        return text if self.key in _PATH_KEYS and isinstance(value, int | float) else value
+        return parsed.value()
 
     def _quoted(self) -> str:
         text = self.text or ""
-        if self.key in _PATH_KEYS and re.fullmatch(r"[\d._e-]+", text):
+        # A folder called 007 or a,b keeps its name.
+        if self.key in _PATHS and re.fullmatch(r"[\d._e-]+", text):
+            return _quote(text)
+        if self.key in _FOLDERS and "," in text and text[0] not in "'\"":
             return _quote(text)
         if _is_grammatical(text):
             return text

@@ -8,12 +8,13 @@ from typing import Any
 from pipetrain.config import limits
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
+from pipetrain.errors import RefusedError
 
 _AT_LEAST = {
     1: """mesh.pp mesh.dp mesh.tp pipeline.chunks amp.growth_interval amp.growth_factor amp.hysteresis
-        cuda_graph.warmup_steps cuda_graph.max_shapes model.lora.rank data.seq_len lr_schedule.total_steps train.steps
-        train.epochs train.batch_size train.microbatch_size train.eval_every checkpoint.every checkpoint.keep
-        launch.nodes simulate.microbatches log.trace_steps""",
+        cuda_graph.warmup_steps cuda_graph.max_shapes model.lora.rank data.seq_len data.image_size
+        lr_schedule.total_steps train.steps train.epochs train.batch_size train.microbatch_size train.eval_every
+        checkpoint.every checkpoint.keep launch.nodes simulate.microbatches log.trace_steps""",
     0: """model.lora.dropout data.eval_fraction lr_schedule.warmup_steps lr_schedule.min_lr
         lr_schedule.warmup_min_ratio lr_schedule.cos_min_ratio train.seed launch.node_rank launch.max_restarts
         simulate.costs simulate.latency simulate.weight_memory optim.lr optim.weight_decay optim.eps optim.momentum
@@ -31,6 +32,13 @@ _AT_MOST = {
     "launch.timeout": 10**9,
 }
 _BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
+_TASKS = {
+    "text": ("causal_lm", "masked_lm", "seq2seq"),
+    "tokens": ("causal_lm", "masked_lm", "seq2seq"),
+    "instruct": ("causal_lm", "seq2seq"),
+    "labelled": ("text_classification",),
+    "images": ("image_classification",),
+}
 _CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
 
 
@@ -46,6 +54,17 @@ def check_trainable(config: Config) -> None:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
     if data.kind != "custom" and not data.path:
         raise SettingError("data.path", f"data={data.kind} needs files. Set data.path, or data.train._target_.")
+    check_task(config)
+
+
+def check_task(config: Config) -> None:
+    kind, task = config.data.kind, config.model.task
+    if kind in _TASKS and config.model.kind == "hf" and task not in _TASKS[kind]:
+        sources = " or ".join(f"data={name}" for name, tasks in _TASKS.items() if task in tasks)
+        raise RefusedError(
+            f"data={kind} does not fit model.task={task}. Set model.task to {' or '.join(_TASKS[kind])}, "
+            f"or use {sources}."
+        )
 
 
 def _require(holds: Any, key: str, problem: str) -> None:
@@ -140,7 +159,7 @@ def _optimizer(config: Config) -> None:
     problem = f"{amp.init_scale} is below amp.min_scale={amp.min_scale}. Change one of them."
     _require(amp.init_scale >= amp.min_scale, "amp.init_scale", problem)
     offloads = config.deepspeed.offload_optimizer
-    problem = "it needs train.engine=deepspeed and mesh.zero=1 or 2."
+    problem = "it needs train.engine=deepspeed."
     _require(not offloads or config.train.engine == "deepspeed", "deepspeed.offload_optimizer", problem)
 
 
@@ -154,6 +173,8 @@ def _training(config: Config) -> None:
     _require(microbatches <= limits.MICROBATCHES, "train.batch_size", problem)
     if config.data.kind == "custom":
         _require(not config.data.path, "data.path", "data.train is set too. Keep one, or pick files with data=text.")
+    else:
+        _require(not config.data.eval, "data.eval", "it needs data.train. Files are split by data.eval_fraction.")
     for key, value in (("alpha", model.lora.alpha), ("targets", model.lora.targets)):
         _require(value is None or model.lora.rank, f"model.lora.{key}", "LoRA is off. Set model.lora.rank too.")
 

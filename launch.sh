@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# ./launch.sh [ARGS]       runs `pipetrain ARGS`, after creating .venv and installing on first use
+# ./launch.sh test [ARGS]  the same set-up with the test tools, then `pytest ARGS`
+# PYTHON names the interpreter that .venv is made from.
+set -euo pipefail
+
+script=${BASH_SOURCE[0]}
+root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "$script" 2>/dev/null || echo "$script")")" && pwd -P)
+venv=$root/.venv
+python=$venv/bin/python
+
+fail() {
+  echo "launch.sh: $1" >&2
+  exit "${2:-1}"
+}
+
+# What the last finished install was made from. A change to it, or a moved checkout, installs again.
+fingerprint() {
+  { echo "$root"; cat "$root/pyproject.toml" "$root/setup.py" "$root/constraints.txt"; } | cksum
+}
+
+is_installed() {
+  [[ -x $python && ! -e $venv/.installing && $(cat "$venv/.installed-$1" 2>/dev/null) == "$(fingerprint)" ]]
+}
+
+install() {
+  local extra=$1 base=${PYTHON:-python3} repair=
+  mkdir -p "$venv"
+  # The nodes of a cluster share the checkout and start together. One installs while the others wait.
+  exec 9>>"$venv/.install-lock"
+  if command -v flock >/dev/null; then flock 9 || true; fi
+  if is_installed "$extra"; then return; fi
+
+  if [[ -e $venv/.installing ]]; then
+    echo "The last install did not finish, so every package is installed afresh."
+    repair=--ignore-installed
+  fi
+  if ! "$python" -m pip --version >/dev/null 2>&1; then
+    "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+      fail "pipetrain needs Python 3.11 or newer. Name one, as in PYTHON=python3.12 ./launch.sh"
+    # A venv cut short has half a pip, and one whose interpreter is gone has dead links to it.
+    rm -rf "$venv"/bin/python* "$venv"/lib/python*/site-packages/pip{,-[0-9]*}
+    "$base" -m venv "$venv" || fail "could not create $venv. On Debian and Ubuntu, install python3-venv."
+  fi
+  echo "Installing pipetrain into $venv. This takes a few minutes, once."
+  touch "$venv/.installing"
+  (cd "$root" && "$python" -m pip install --disable-pip-version-check $repair -c constraints.txt -e ".[$extra]") ||
+    fail "the install failed; pip's reason is above. Run the same command to try again."
+  fingerprint | tee "$venv/.installed-all" >"$venv/.installed-$extra"
+  rm "$venv/.installing"
+}
+
+set_up() {
+  is_installed "$1" || (install "$1") >&2
+  # DeepSpeed looks for ninja on the PATH.
+  export PATH=$venv/bin:$PATH
+}
+
+if [[ ${1:-} == test ]]; then
+  shift
+  set_up test
+  cd "$root"
+  exec "$python" -m pytest "$@"
+fi
+
+# Under `srun --ntasks-per-node=1`, each node starts its own share of the ranks.
+cluster=()
+nodes=${SLURM_STEP_NUM_NODES:-${SLURM_NNODES:-${SLURM_JOB_NUM_NODES:-1}}}
+case " $* " in " plan "* | " simulate "* | " export "* | *" -m "* | *" --multirun "*) nodes=1 ;; esac
+if [[ $nodes -gt 1 && -z ${RANK:-} ]]; then
+  [[ ${SLURM_LOCALID:-0} == 0 ]] || fail "start one task on each node, with srun --ntasks-per-node=1." 2
+  hosts=${SLURM_STEP_NODELIST:-${SLURM_JOB_NODELIST:-${SLURM_NODELIST:-}}}
+  host=${MASTER_ADDR:-$(sed -E 's/\[([0-9]+)[^]]*\]/\1/g; s/,.*//' <<<"$hosts")} # gpu[03-05,09],fat1 gives gpu03
+  port=${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-0} % 10000))}
+  cluster=("launch.nodes=$nodes" "launch.node_rank=${SLURM_NODEID:-0}" "launch.address=$host:$port")
+  echo "From Slurm: ${cluster[*]}. Every node must run this, as srun does." >&2
+  if [[ ${1:-} == train || ${1:-} == check ]]; then
+    cluster=("$1" "${cluster[@]}")
+    shift
+  fi
+fi
+
+set_up all
+exec "$python" -m pipetrain ${cluster[@]+"${cluster[@]}"} "$@"

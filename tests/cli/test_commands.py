@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from safetensors import safe_open
+
+import pipetrain
+from pipetrain import run_folder
+from pipetrain.cli import main
+from pipetrain.config import bundled
+
+
+def steps_in(folder):
+    return [json.loads(line)["step"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_help_and_version(capsys):
+    assert main(["--help"]) == main(["--version"]) == 0
+    output = capsys.readouterr().out
+    for word in ["plan", "check", "simulate", "export", "Examples", *bundled.recipes(), *bundled.groups()]:
+        assert word in output
+    assert output.endswith(f"pipetrain {pipetrain.__version__}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("paln", "'plan'"),
+        ("--verison", "'--version'"),
+        ("mine.yaml", "recipe=mine.yaml"),
+        ("train.stesp=1", "'train.steps'"),
+        ("model=hf", "model.name"),
+        ("model.name=gpt2", "data.path"),
+        ("data=images", "model.task"),
+        ("export only_one", "two paths"),
+        ("plan -m mesh.pp=1,2", "-m"),
+        ("hydra.run.dri=a", "hydra.run.dri"),
+        ("hydra.run.dir=${nothing}", "nothing"),
+        ("hydra.job.chdir=true", "working directory"),
+        ("-m hydra/launcher=nothing", "hydra/launcher/nothing"),
+        ("-m optim.lr=1,2 train.stesp=1", "'train.steps'"),
+        ("-m optim.lr=interval(0,1)", "optuna"),
+        ("-m train.seed=range(1000000000)", "limit"),
+    ],
+)
+def test_a_slip_is_refused_and_leaves_nothing(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    assert words in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_cfg_prints_a_recipe_and_ignores_deepspeeds_flag(project, capsys):
+    assert main(["--local_rank=0", project.recipe, "--cfg", "job", r"+model.note='\${literal}'", "+model.n=1e3"]) == 0
+    Path("again.yaml").write_text(capsys.readouterr().out)
+    target = pipetrain.load_config(["recipe=again.yaml"]).model.target
+    assert target == {"_target_": "my_task.Model", "width": 8, "note": "${literal}", "n": 1000.0}
+
+
+def test_commands_in_the_same_second_get_their_own_folders(project):
+    assert [main(["simulate"]) for _ in range(3)] == [0, 0, 0]
+    assert len(list(Path("outputs").glob("*/*/plan.json"))) == 3
+
+
+def test_a_live_runs_folder_is_left_alone(project, capsys):
+    with run_folder.claim(Path("run"), pipetrain.load_config()):
+        assert main([project.recipe, "hydra.run.dir=run"]) == 2
+        assert "live run" in capsys.readouterr().err
+        assert main(["simulate", "hydra.run.dir=run"]) == 0
+    assert sorted(path.name for path in Path("run").iterdir()) == [".lock", "simulate"]
+
+
+def test_the_life_of_a_run_folder(project, capsys):
+    run = Path("mes essais/été")
+    same = [project.recipe, f"hydra.run.dir={run}"]
+    summary = pipetrain.train(pipetrain.load_config(same), run)
+    assert summary.steps == 3 and summary.eval_loss == json.loads((run / "summary.json").read_text())["eval_loss"]
+    first = (run / ".hydra" / "config.yaml").read_text()
+
+    assert main([*same, "train.steps=5"]) == 0
+    assert "train.steps 3 -> 5" in capsys.readouterr().err
+    assert steps_in(run) == [1, 2, 3, 4, 5]
+    assert (run / "set_aside" / "hydra" / "config.yaml").read_text() == first
+    second, plan = (run / ".hydra" / "config.yaml").read_text(), (run / "plan.json").read_text()
+    assert yaml.safe_load(second)["train"]["steps"] == 5
+
+    assert main([*same, "model.width=9"]) == 2
+    assert main(["plan", *same, "pipeline.schedule=gpipe"]) == 0
+    assert json.loads((run / "plan" / "plan.json").read_text())["schedule"] == "gpipe"
+    assert ((run / ".hydra" / "config.yaml").read_text(), (run / "plan.json").read_text()) == (second, plan)
+
+    assert main(["export", str(run / "checkpoints" / "step_5"), "weights.safetensors"]) == 0
+    with safe_open("weights.safetensors", "np") as file:
+        assert file.get_tensor("layers.0.weight").shape == (8, 4)
+
+
+def test_one_run_folder_and_one_note_under_torchrun(project):
+    Path("ds.json").write_text('{"steps_per_print": 1}')
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # Each rank would name a different folder, as it does by default when the clock ticks between them.
+    folder = "hydra.run.dir=runs/${oc.env:RANK}"
+    output = project.run(project.recipe, "deepspeed.config=ds.json", folder, before=torchrun)
+    assert [path.name for path in Path("runs").iterdir()] == ["0"]
+    assert steps_in("runs/0") == [1, 2, 3]
+    assert output.count("steps_per_print") == 1
