@@ -22,7 +22,7 @@ from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
 from pipetrain.errors import Interrupted, RefusedError
 from pipetrain.launch import launch
-from pipetrain.launch.devices import owns_run_folder
+from pipetrain.launch.devices import owns_run_folder, resolve_device, resolve_mesh
 from pipetrain.summary import Summary
 
 SUMMARY = "summary.json"
@@ -87,6 +87,7 @@ def _show_plan(command: str, composed: Composed) -> None:
     from pipetrain.report import plan_view
 
     config = composed.config
+    warnings = []
     if command == "simulate":
         from pipetrain.simulate import simulate
 
@@ -97,11 +98,25 @@ def _show_plan(command: str, composed: Composed) -> None:
         from pipetrain.preview import preview
 
         plan = preview(config)
+        if memory := _memory_per_rank(config):
+            warnings = plan_view.memory_warnings(plan, memory)
     if owns_run_folder(config):
         with _side_folder(composed, command) as folder:
             plan_view.write_plan(plan, folder, html=True)
         plan_view.print_plan(plan)
+        for warning in warnings:
+            print(f"On machines like this one: {warning}")
         print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
+
+
+def _memory_per_rank(config: Config) -> float | None:
+    """None when the plan is for GPUs and there is none here to ask."""
+    import psutil
+    import torch
+
+    if resolve_device(config) == "cpu":
+        return psutil.virtual_memory().total / math.ceil(resolve_mesh(config).size / config.launch.nodes)
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
 
 @contextmanager

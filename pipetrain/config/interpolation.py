@@ -23,10 +23,10 @@ def resolve(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
         return settings
     _check_growth(dict(leaves(settings)))
     setup_globals()
-    known = {
-        name: defaults[name] | values if isinstance(values, dict) and "_target_" not in values else values
-        for name, values in settings.items()
-    }
+    known = dict(settings)
+    for name, values in settings.items():
+        if isinstance(defaults[name], dict) and "_target_" not in values:
+            known[name] = defaults[name] | values
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(known), resolve=True)
     except OmegaConfBaseException as error:

@@ -26,7 +26,6 @@ _AT_MOST = {
     "amp.backoff_factor": 1,
     "lr_schedule.warmup_min_ratio": 1,
     "lr_schedule.cos_min_ratio": 1,
-    "simulate.weight_memory": 1,
     "simulate.microbatches": limits.MICROBATCHES,
     "train.seed": 2**63 - 1,
     "launch.timeout": 10**9,
