@@ -1,5 +1,6 @@
 """A plan as one HTML page with no scripts and nothing to fetch."""
 
+import math
 from collections.abc import Iterator
 from html import escape
 
@@ -85,9 +86,12 @@ def _timeline(plan: Plan, prediction: Prediction) -> Iterator[str]:
     yield '<div class="timeline"><div class="ranks">'
     yield "".join(f"<div>rank {rank}</div>" for rank in range(len(plan.jobs)))
     yield f'</div><div class="scroll"><svg height="{height + 22}" role="img" aria-label="Jobs of each rank over time">'
-    for tenth in range(10):
-        yield f'<line x1="{tenth}0%" x2="{tenth}0%" y2="{height + 18}"/>'
-        yield f'<text x="{tenth}0%" dx="3" y="{height + 14}">{words.duration(plan, step * tenth / 10)}</text>'
+    decade = 10 ** math.floor(math.log10(step / 10))
+    tick = next(factor * decade for factor in (1, 2, 5, 10) if step / (factor * decade) <= 12)
+    for index in range(math.ceil(step / tick)):
+        x = f"{100 * index * tick / step:.4f}%"
+        yield f'<line x1="{x}" x2="{x}" y2="{height + 18}"/>'
+        yield f'<text x="{x}" dx="3" y="{height + 14}">{words.duration(plan, index * tick)}</text>'
     for rank, spans in enumerate(prediction.spans):
         yield f'<g class="jobs" transform="translate(0 {rank * _ROW})">'
         yield f'<rect class="U" width="{100 * prediction.once_seconds[rank] / step:.4f}%" height="23"/>'

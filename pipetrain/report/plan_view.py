@@ -1,7 +1,8 @@
 """Showing a plan: in the terminal, in the run folder, and as warnings before launch."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from rich.console import Console
@@ -13,11 +14,11 @@ from pipetrain.report import plan_words as words
 from pipetrain.report.plan_json import render_json
 from pipetrain.report.plan_page import render_page
 from pipetrain.schedule import Prediction, predict
-from pipetrain.schedule.prediction import RankMemory
+from pipetrain.schedule.prediction import RankMemory, Span
 
 LISTED = 6  # names on a line; plan.json and the page have them all
 JOBS_LISTED = 64
-_STYLES = {"F": "blue", "B": "green", "I": "cyan", "W": "yellow", "U": "magenta", ".": "dim"}
+_STYLES = {"F": "blue", "B": "green", "I": "cyan", "W": "yellow", "U": "magenta", "#": "green", ".": "dim"}
 
 
 def print_summary(plan: Plan) -> None:
@@ -53,11 +54,7 @@ def print_plan(plan: Plan) -> None:
             section(f"Stage {index}, on rank {stage.pp_rank}", _labelled(words.stage_facts(plan, index, LISTED)))
         section("Time per microbatch", _table(words.stage_rows(plan)))
     section("Job order (2F3: stage 2's forward of microbatch 3; >, <: the peer stage)", _labelled(_job_order(plan)))
-    section(
-        f"Timeline, 0 to {words.duration(plan, prediction.step_seconds)}",
-        *_timeline(prediction, console.width),
-        "F forward, B backward, I backward_input, W backward_weight, U update, . idle; lower case: odd microbatches",
-    )
+    section(f"Timeline, 0 to {words.duration(plan, prediction.step_seconds)}", *_timeline(prediction, console.width))
     section("Peak memory per rank", _table(words.memory_rows(plan, prediction)))
     section("Schedules compared", _table(words.comparison_rows(plan, prediction)))
     for note in plan.notes:
@@ -149,27 +146,47 @@ def _job_order(plan: Plan) -> list[tuple[str, str]]:
     for rank, jobs in enumerate(plan.jobs):
         shown = [job for job in jobs if whole or job.kind in LETTERS]
         if len(shown) > JOBS_LISTED:
-            lines.append((f"rank {rank}", f"{spell(shown[:20])} ({len(shown) - 28} more) {spell(shown[-8:])}"))
+            lines.append((f"rank {rank}", f"{spell(shown[:12])} ({len(shown) - 16} more) {spell(shown[-4:])}"))
         else:
             lines.append((f"rank {rank}", spell(shown)))
     return lines
 
 
 def _timeline(prediction: Prediction, width: int) -> list[Text]:
-    """A row per rank; each character shows what runs at the middle of its slice of the step."""
+    """A row per rank and a key. Jobs narrower than a character would alias, so then it shows how busy a rank is."""
     columns = max(20, width - 11)
+    edges = [column / columns * prediction.step_seconds for column in range(columns + 1)]
+    if max(map(len, prediction.spans)) <= columns:
+        draw, key = _jobs_row, "F forward, B backward, I backward_input, W backward_weight, U update, . idle; "
+        key += "lower case: odd microbatches"
+    else:
+        draw, key = _load_row, "# busy, 1-9 tenths busy, . idle. plan.html shows each job."
     rows = []
-    for rank, spans in enumerate(prediction.spans):
-        starts = [span.start for span in spans]
-        row = Text(f" rank {rank:<4}")
-        for column in range(columns):
-            time = (column + 0.5) / columns * prediction.step_seconds
-            span = spans[max(0, bisect_right(starts, time) - 1)]
-            if span.start <= time < span.end:
-                letter = LETTERS[span.job.kind]
-                row.append(letter.lower() if (span.job.microbatch or 0) % 2 else letter, _STYLES[letter])
-            else:
-                letter = "U" if time < prediction.once_seconds[rank] else "."
-                row.append(letter, _STYLES[letter])
-        rows.append(row)
-    return rows
+    for rank, (spans, once) in enumerate(zip(prediction.spans, prediction.once_seconds, strict=True)):
+        letters = ((letter, _STYLES.get(letter.upper(), "")) for letter in draw(spans, once, edges))
+        rows.append(Text.assemble(f" rank {rank:<4}", *letters))
+    return [*rows, Text(key)]
+
+
+def _jobs_row(spans: Sequence[Span], once: float, edges: Sequence[float]) -> Iterator[str]:
+    starts = [span.start for span in spans]
+    for left, right in pairwise(edges):
+        time = (left + right) / 2
+        job, start, end, _ = spans[max(0, bisect_right(starts, time) - 1)]
+        if start <= time < end:
+            yield LETTERS[job.kind].lower() if (job.microbatch or 0) % 2 else LETTERS[job.kind]
+        else:
+            yield "U" if time < once else "."
+
+
+def _load_row(spans: Sequence[Span], once: float, edges: Sequence[float]) -> Iterator[str]:
+    starts = [0.0, *(span.start for span in spans)]
+    lengths = [once, *(span.end - span.start for span in spans)]
+    before = list(accumulate(lengths, initial=0.0))
+
+    def busy_until(time: float) -> float:
+        index = max(0, bisect_right(starts, time) - 1)
+        return before[index] + min(lengths[index], time - starts[index])
+
+    for left, right in pairwise(edges):
+        yield ".123456789#"[round(10 * (busy_until(right) - busy_until(left)) / (right - left or 1))]

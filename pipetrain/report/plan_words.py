@@ -139,13 +139,10 @@ def memory_rows(plan: Plan, prediction: Prediction) -> Rows:
     parts = (
         ["weights", "gradients", "optimizer", "activations", "working", "total"] if has_model(plan) else ["activations"]
     )
-    return [
-        ["rank", *parts],
-        *(
-            [str(rank), *(amount(plan, getattr(memory, part)) for part in parts)]
-            for rank, memory in enumerate(prediction.memory)
-        ),
-    ]
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for rank, memory in enumerate(prediction.memory):
+        alike.setdefault(tuple(amount(plan, getattr(memory, part)) for part in parts), []).append(rank)
+    return [["rank", *parts], *([ranges(ranks), *figures] for figures, ranks in alike.items())]
 
 
 def comparison_rows(plan: Plan, prediction: Prediction) -> Rows:

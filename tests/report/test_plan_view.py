@@ -99,6 +99,9 @@ def test_a_large_plan_stays_readable(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) < 400
     assert max(map(len, lines)) <= 160
+    # The last rank idles while the pipeline fills and drains: 15 of 143 parts in all.
+    load = next(line for line in reversed(lines) if line.startswith(" rank 15")).split()[-1]
+    assert sum(".123456789#".index(mark) for mark in load) / 10 / len(load) == pytest.approx(128 / 143, abs=0.005)
 
 
 def test_names_are_joined_by_their_first_index():
