@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any
 
 from pipetrain.config.schema import Config
@@ -25,10 +26,12 @@ def model_settings(config: Config) -> dict[str, Any]:
 
 
 def class_name(text: str) -> str:
-    """One spelling for a label, whether a spreadsheet wrote 1, 1.0 or 1,0."""
-    name = unicodedata.normalize("NFC", " ".join(text.split()))
-    whole = re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?", name)
-    return str(int(whole[1])) if whole else name
+    """One spelling for a label, whether a spreadsheet wrote 1, 1.0, 1,0 or 1E+00."""
+    name = unicodedata.normalize("NFKC", " ".join(text.split())).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[+-]?[0-9]{1,18}(\.[0-9]+|,0{1,2})?([eE][+-][0-9]{1,2})?", name):
+        number = Decimal(name.replace(",", "."))
+        return str(int(number)) if number == int(number) else f"{number:f}"
+    return name
 
 
 def order_classes(names: Collection[str], settings: Mapping[str, Any], source: str) -> tuple[str, ...]:

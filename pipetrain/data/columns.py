@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pipetrain.config.schema import DataConfig
 from pipetrain.errors import RefusedError, suggest
@@ -17,7 +17,7 @@ def _plain(name: str) -> str:
 class Columns:
     forms: tuple[tuple[str, ...], ...]  # the sets of roles that make a whole record
     aliases: Mapping[str, tuple[str, ...]]  # for every role, what else its column is commonly called
-    optional: tuple[str, ...] = field(default=())
+    optional: tuple[str, ...] = ()
 
     def check(self, config: DataConfig) -> None:
         for role in config.columns:
@@ -39,6 +39,9 @@ class Columns:
             if all(role in found for role in (*form, *config.columns)):
                 return found
         return None
+
+    def knows(self, name: str) -> bool:
+        return any(_plain(name) == _plain(one) for role, others in self.aliases.items() for one in (role, *others))
 
     def _forms(self, config: DataConfig) -> list[tuple[str, ...]]:
         chosen = [form for form in self.forms if set(config.columns) <= {*form, *self.optional}]

@@ -1,5 +1,6 @@
 """The user's own datasets and collate function."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -31,6 +32,9 @@ def load(config: Config) -> Data:
             raise RefusedError(f"data.eval ({config.data.eval['_target_']}) is empty. Set data.eval=null for none.")
     if config.data.tokenizer != "auto" and (tokenizer := known_tokenizer(config)):
         data.facts = tokenizer.facts()
+    classes = getattr(train, "classes", None)  # torchvision's convention
+    if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
+        data.facts = dataclasses.replace(data.facts, class_names=tuple(classes) or None)
     return data
 
 

@@ -49,8 +49,11 @@ def _declared(head: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
+    if 0 not in head:
+        return None
     for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > len(high) / 2 and len(_CONTROL.findall(low)) <= len(low) // 50:
+        latin = bytes(byte for byte, upper in zip(low, high) if not upper)
+        if len(latin) > len(high) / 2 and len(_CONTROL.findall(latin)) <= len(latin) // 50:
             return encoding
     return None
 

@@ -88,10 +88,10 @@ def _read(config: DataConfig, files: Sequence[Path], tally: Tally) -> Iterator[t
                 tally.add("records dropped because they have no text", record.where)
             elif label.casefold() in _NO_LABEL:
                 tally.add("records dropped because they have no label", record.where)
-            elif re.fullmatch(r"[+-]?[0-9]*[.,][0-9]+", label):
+            elif re.fullmatch(r"[+-]?([0-9]*[.,][0-9]+|inf|Infinity)|#[A-Z/0]+[!?]", label):
                 raise RefusedError(
-                    f"{record.where}: the label {label} is a fraction, but data=labelled is for classes. Use names or "
-                    "whole numbers, or train a regression with data.train."
+                    f"{record.where}: the label {label} is not a class. Use names or whole numbers; for a regression, "
+                    "give a dataset of your own in data.train."
                 )
             else:
                 yield record.where, text, label

@@ -71,7 +71,8 @@ def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig
         above.append((number, widest_first[0][1]))
     if not above:
         return None
-    number, names = next((row for row in above if sum(map(bool, row[1])) > 1), above[0])
+    named = [row for row in above if any(map(columns.knows, row[1]))]
+    number, names = (named or [row for row in above if sum(map(bool, row[1])) > 1] or above)[0]
     raise columns.not_found(names, config, f"{path}, line {number}")
 
 

@@ -14,6 +14,7 @@ from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
+_OWN_MARK = "made_by_pipetrain"
 
 
 class Tokenizer(ABC):
@@ -101,6 +102,7 @@ def _save_vocabulary(tokenizer: Tokenizer, tokens: list[str], folder: Path, *, b
     ids = {"pad_token": tokenizer.pad_id, "eos_token": tokenizer.eos_id, "mask_token": tokenizer.mask_id}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
+        _OWN_MARK: True,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **{role: tokens[index] for role, index in ids.items() if index is not None},
@@ -179,13 +181,15 @@ def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
         path = path.parent
     if path.is_dir() and not any(any(path.glob(pattern)) for pattern in _VOCABULARY_FILES):
         return None
-    from transformers import AutoConfig, AutoTokenizer
-    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING, get_tokenizer_config
 
     source = str(path) if path.is_dir() else name
     try:
         try:
-            inner = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            # For a few families AutoTokenizer forces their usual class, which would misread bytes and char.
+            opener: Any = PreTrainedTokenizerFast if _OWN_MARK in get_tokenizer_config(source) else AutoTokenizer
+            inner = opener.from_pretrained(source, trust_remote_code=trust_remote_code)
         except (ValueError, KeyError):
             if type(AutoConfig.from_pretrained(source, trust_remote_code=False)) not in TOKENIZER_MAPPING:
                 return None  # not a model of text

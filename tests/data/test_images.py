@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from pipetrain.errors import RefusedError
+
+Image = pytest.importorskip("PIL.Image")
+
+
+@pytest.fixture
+def draw(tmp_path):
+    def draw(name, image=None, **options):
+        path = tmp_path / "images" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
+        (image or Image.fromarray(noise)).save(path, **options)
+        return tmp_path / "images"
+
+    return draw
+
+
+def labels(dataset):
+    return [int(dataset[index]["labels"]) for index in range(len(dataset))]
+
+
+def test_folders_are_classes_and_each_has_a_share_held_out(load, draw, write):
+    for number in range(4):
+        root = draw(f"dogs/{number}.JPG")
+        draw(f"cats/{number}.png")
+    write("images/cats/notes.txt", "")
+    write("images/cats/._0.png", "")
+    data = load("images", root, eval_fraction=0.25, image_size=8)
+    assert data.facts.class_names == ("cats", "dogs")
+    assert (labels(data.train), labels(data.eval)) == ([0, 0, 0, 1, 1, 1], [0, 1])
+    assert any("not images: 1" in note for note in data.notes)
+
+
+def test_train_and_val_folders(load, draw):
+    for name in ("train/a/0.png", "train/b/0.png", "val/b/0.png"):
+        root = draw(name)
+    data = load("images", root, eval_fraction=0.5)
+    assert (labels(data.train), labels(data.eval)) == ([0, 1], [1])
+
+
+def test_every_kind_of_image_becomes_upright_rgb(load, draw):
+    upright = Image.fromarray(np.array([[0, 51], [102, 255]], np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 3  # stored upside down
+    draw("a/grey.png", upright)
+    draw("a/turned.png", upright.rotate(180), exif=exif)
+    draw("a/palette.gif", upright.convert("P"))
+    draw("b/deep.png", Image.fromarray(np.asarray(upright).astype(np.uint16) * 257))
+    pixels = np.array(upright.convert("RGBA"))
+    pixels[1, 1] = 0
+    root = draw("b/transparent.png", Image.fromarray(pixels))
+    data = load("images", root, model={"config": {"image_size": 2}})
+    batch = data.collate([data.train[index] for index in range(5)])
+    torch.testing.assert_close(batch["pixel_values"], torch.tensor([[-1, -0.6], [-0.2, 1]]).expand(5, 3, 2, 2))
+
+
+@pytest.mark.parametrize(("size", "expected"), [(None, 16), (8, 8)])
+@pytest.mark.parametrize("has_processor", [True, False])
+def test_the_saved_processor_gives_the_pixels_of_training(load, draw, write, tmp_path, has_processor, size, expected):
+    from transformers import AutoImageProcessor
+
+    draw("a/0.png")
+    root = draw("b/0.png")
+    folder = write("model/config.json", '{"model_type": "vit", "image_size": 16}').parent
+    if has_processor:
+        settings = '{"image_processor_type": "ConvNextImageProcessor", "size": 16, "image_mean": [0.1, 0.2, 0.3]}'
+        write("model/preprocessor_config.json", settings)
+    data = load("images", root, model={"name": str(folder)}, image_size=size)
+    data.save_tokenizer(tmp_path / "out")
+    with Image.open(root / "a/0.png") as image:
+        theirs = AutoImageProcessor.from_pretrained(tmp_path / "out")(image, return_tensors="pt")["pixel_values"]
+    assert theirs.shape == (1, 3, expected, expected)
+    torch.testing.assert_close(data.collate([data.train[0]])["pixel_values"], theirs)
+
+
+def test_unusable_folders_are_refused(load, draw, write):
+    with pytest.raises(RefusedError, match="a folder for each class"):
+        load("images", draw("loose.png"))
+    with pytest.raises(RefusedError, match="at least two"):
+        load("images", draw("a/0.png"))
+    broken = write("images/b/0.jpg", "<html>Not found</html>")
+    with pytest.raises(RefusedError, match=r"0.jpg cannot be read as an image"):
+        load("images", broken.parents[1])
