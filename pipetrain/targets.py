@@ -10,9 +10,13 @@ from pipetrain.errors import RefusedError
 
 
 def build(key: str, spec: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `spec["_target_"]` with the spec's other keys. `key` is where the spec stands in the config."""
+    """Call `spec["_target_"]` with the spec's other keys. `key` is where the spec stands in the config.
+
+    With `_partial_` and no `args`, the result is the function itself with those keys bound.
+    """
     try:
-        return instantiate(dict(spec), _convert_="all", _partial_=True)(*args, **kwargs)
+        call = instantiate(dict(spec), _convert_="all", _partial_=True)
+        return call if spec.get("_partial_") and not args else call(*args, **kwargs)
     except RefusedError:
         raise
     except Exception as error:

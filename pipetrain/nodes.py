@@ -1,0 +1,130 @@
+"""Facts about one node of a captured graph, shared by the planner and the runtime.
+
+A node calls an ATen op, or `getitem` on an op's results. `meta["val"]` is its result as a fake tensor. Sizes that
+change between microbatches stand in its arguments as symbolic numbers. Graphs are functional, except for *sinks*:
+in-place ops whose first argument is a gradient, a buffer or a running total.
+"""
+
+import math
+import operator
+from collections.abc import Container, Iterator
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Source(StrEnum):
+    """Where an input of the graph comes from. Its key is `source:name`."""
+
+    PARAMETER = "parameter"
+    GRADIENT = "gradient"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    TOTAL = "total"  # a figure summed over the step, such as the loss
+    BATCH = "batch"
+    SCALAR = "scalar"  # `seed`, the gradient of this microbatch's loss, or `share`, its weight in the totals
+
+    def key(self, name: str) -> str:
+        return f"{self}:{name}"
+
+
+def source(node: Node) -> Source | None:
+    return node.meta.get("source")
+
+
+def input_name(node: Node) -> str:
+    return key(node).partition(":")[2]
+
+
+def key(node: Node) -> str:
+    """The name under which the runtime keeps the node's value between jobs."""
+    return node.meta.get("key") or node.name
+
+
+def value(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def op_name(node: Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return getattr(packet, "__name__", str(packet))
+
+
+def schema(node: Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def argument(node: Node, name: str) -> Any:
+    """An ATen op's argument, however it was passed."""
+    for index, declared in enumerate(schema(node).arguments):
+        if declared.name == name:
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
+    raise KeyError(name)
+
+
+def is_sink(node: Node) -> bool:
+    """Whether it runs for its effect: it writes to state, or asserts."""
+    declared = schema(node)
+    return declared is not None and (declared.is_mutable or not declared.returns)
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False)
+
+
+def is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    has_rate = any(declared.name == "dropout_p" for declared in schema(node).arguments)
+    return not has_rate or argument(node, "dropout_p") != 0
+
+
+def storage_owner(node: Node, stop: Container[Node] = ()) -> Node:
+    """The node whose memory this one's result lives in, or the first of `stop` on the way there."""
+    while is_view(node) and node not in stop:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        for item in nested:
+            yield from leaves(item)
+    else:
+        yield nested
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def symbols(nested: Any) -> set[str]:
+    """The names of the unknown numbers in some arguments or shapes."""
+    return {str(name) for leaf in leaves(nested) if isinstance(leaf, SYMBOLIC) for name in leaf.node.expr.free_symbols}
+
+
+def typical(size: Any) -> int:
+    """A size as it was when traced, for estimates. A size that depends on values counts as 1."""
+    return size if isinstance(size, int) else 1 if size.node.hint is None else size.node.hint
+
+
+def elements(tensor: torch.Tensor) -> int:
+    return math.prod(typical(size) for size in tensor.shape)
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """Its size in memory, in which an expanded dimension counts once."""
+    sizes = (typical(size) for size, stride in zip(tensor.shape, tensor.stride()) if typical(stride) != 0)
+    return math.prod(sizes) * tensor.element_size()
+
+
+def result_bytes(node: Node) -> int:
+    return sum(map(stored_bytes, tensors(node)))

@@ -1,0 +1,247 @@
+"""Runs the unedited model and its backward pass on fake tensors, and returns all that happened as one graph.
+
+Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do what they do in plain PyTorch.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from pipetrain import torch_private
+from pipetrain.errors import RefusedError
+from pipetrain.models.objective import Objective
+from pipetrain.nodes import Source, source, value
+from pipetrain.planner import hazards
+from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
+from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
+from pipetrain.planner.recorder import Recorder, Uncapturable
+from pipetrain.torch_private import FunctionalTensor
+
+aten = torch.ops.aten
+
+_VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
+_ON_VALUE = (
+    "branches on a tensor's value, or needs that value in Python. A graph would keep one outcome for every batch. "
+    "Compute both sides and choose with torch.where or a mask, or decide in the collate function"
+)
+
+
+def capture(
+    objective: Objective,
+    batch: FlatBatch,
+    device: torch.device,
+    *,
+    training: bool,
+    symbolic: Collection[tuple[int, int]] = (),
+    hidden: Collection[Path] = (),
+    twice: bool = False,
+) -> tuple[StepGraph, dict[str, Node]]:
+    """The graph, with sinks for gradients and buffers, and the node of each of the objective's figures.
+
+    `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the model.
+    `twice` also makes sure that a second call would compute the same.
+    """
+    trace = _Trace(objective, batch, device, symbolic, hidden)
+    try:
+        with hazards.restoring(objective.module), trace.modes(training):
+            figures = trace.run(training, twice)
+    except RefusedError:
+        raise
+    except Uncapturable as error:
+        raise RefusedError(f"{hazards.failing_line(error)} {error}.") from None
+    except _VALUE_ERRORS as error:
+        raise RefusedError(f"{hazards.failing_line(error)} {_ON_VALUE}.") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".strip()
+        raise RefusedError(
+            f"{hazards.failing_line(error)} failed while being captured: {cause}\n"
+            f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
+        ) from error
+    trace.add_sinks()
+    return trace.recorder.step, figures
+
+
+class _Trace(TorchFunctionMode):
+    def __init__(
+        self,
+        objective: Objective,
+        batch: FlatBatch,
+        device: torch.device,
+        symbolic: Collection[tuple[int, int]],
+        hidden: Collection[Path],
+    ) -> None:
+        super().__init__()
+        self.objective, self.module, self.batch, self.hidden = objective, objective.module, batch, hidden
+        self.parameters = dict(self.module.named_parameters())
+        self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
+        self.recorder = recorder = Recorder(device, self.originals)
+        self.inputs: dict[Any, Node] = {}
+        for name, tensor in self.originals.items():
+            kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
+            self.inputs[name] = recorder.input(kind, name, tensor.shape, tensor.dtype)
+        for index, (path, tensor) in enumerate(batch.tensors.items()):
+            shape: list[Any] = list(tensor.shape)
+            for dimension in (dimension for dimension in range(tensor.dim()) if (index, dimension) in symbolic):
+                shape[dimension] = torch_private.new_size(recorder.shape_env, shape[dimension], f"{index}_{dimension}")
+                recorder.step.sizes[index, dimension] = str(shape[dimension].node.expr)
+            self.inputs[path] = recorder.input(Source.BATCH, str(index), shape, tensor.dtype)
+        self.seed = recorder.input(Source.SCALAR, "seed", (), torch.float32)
+        names = {id(tensor): name for name, tensor in self.originals.items()}
+        self.slots = [
+            (table, slot, names[id(tensor)])
+            for member in self.module.modules()
+            for table in (member._parameters, member._buffers)
+            for slot, tensor in table.items()
+            if tensor is not None
+        ]
+        self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
+        self.stores: dict[str, Node] = {}
+        self.gradients: dict[str, Node] = {}
+
+    @contextmanager
+    def modes(self, training: bool) -> Iterator[None]:
+        recorder, names = self.recorder, {member: name for name, member in self.module.named_modules()}
+
+        def enter(member: nn.Module, _: Any) -> None:
+            recorder.enter_module(names.get(member, recorder.modules[-1]))
+
+        def leave(*_: Any) -> None:
+            recorder.modules.pop()
+
+        if not training:
+            self.module.eval()
+        with ExitStack() as stack:
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+            stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.set_grad_enabled(training))
+            for mode in (torch_private.tracing(), recorder, torch_private.FunctionalTensorMode(), recorder.recording()):
+                stack.enter_context(mode)
+            yield
+
+    def run(self, training: bool, twice: bool) -> dict[str, Node]:
+        randomness = hazards.random_state(self.module)
+        random_before, before = randomness(), hazards.attributes(self.module)
+        figures = self.forward()
+        if randomness() != random_before:
+            raise RefusedError(
+                f"{hazards.changing_line(self.forward, randomness)} draws or seeds random numbers outside torch's "
+                "ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
+            )
+        nodes = {name: self.node(figure) for name, figure in figures.items()}
+        after_forward = self.changed_state()
+        if training:
+            self.stores = after_forward
+            self.backward(figures["loss"])
+            if self.changed_state() != after_forward:
+                raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
+        if twice or hazards.changed(before, hazards.attributes(self.module)):
+            self.compare_second_call(nodes["loss"], before)
+        return nodes
+
+    def forward(self) -> dict[str, torch.Tensor]:
+        self.recorder.backward = False
+        self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
+        for table, slot, name in self.slots:
+            table[slot] = self.stand_ins[id(self.originals[name])]
+
+        def fake(path: Path, leaf: Any) -> Any:
+            if path in self.batch.tensors:
+                return FunctionalTensor.to_functional(value(self.inputs[path]))
+            return unread(path) if path in self.hidden else leaf
+
+        with self:
+            return self.objective(rebuild(dict(self.batch.batch), fake))
+
+    def stand_in(self, name: str, original: torch.Tensor) -> torch.Tensor:
+        tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
+        if name in self.parameters:
+            if original._post_accumulate_grad_hooks:
+                raise Uncapturable(f"has a post-accumulate hook on {name}. Use Tensor.register_hook")
+            vars(tensor).update(vars(original), _is_param=True)
+            tensor.requires_grad_(original.requires_grad)
+            for hook in (original._backward_hooks or {}).values():
+                tensor.register_hook(hook)
+        return tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def swap(item: Any) -> Any:
+            """A model may hold its parameters in a plain list or a closure too."""
+            return type(item)(map(swap, item)) if type(item) in (list, tuple) else self.stand_ins.get(id(item), item)
+
+        args, kwargs = swap(args), {name: swap(item) for name, item in (kwargs or {}).items()}
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            if args[0].requires_grad or not any(args[0] is tensor for tensor in self.stand_ins.values()):
+                raise Uncapturable("assigns to `.data`, which autograd cannot see. Use x + (y - x).detach()")
+            return args[0].copy_(args[1].detach())
+        if function in (torch.Tensor.numpy, torch.Tensor.__array__):
+            raise Uncapturable(_ON_VALUE)
+        return function(*args, **kwargs)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if not loss.requires_grad:
+            raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
+        seed = FunctionalTensor.to_functional(value(self.seed))
+        self.recorder.backward = True
+        loss.backward(seed.to(loss.dtype))
+        for name, parameter in self.parameters.items():
+            if (gradient := self.stand_ins[id(parameter)].grad) is not None:
+                self.gradients[name] = self.node(gradient)
+
+    def node(self, tensor: torch.Tensor) -> Node:
+        return self.recorder.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
+
+    def changed_state(self) -> dict[str, Node]:
+        """The new value of each buffer that was changed in place or assigned."""
+        stores = {}
+        for table, slot, name in self.slots:
+            before, now = self.inputs[name], table.get(slot)
+            if now is not None and self.node(now) is before:
+                continue
+            if name in self.parameters:
+                raise Uncapturable(f"changes the parameter {name} while it runs. Use a buffer or a parametrization")
+            if now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
+                raise Uncapturable(f"changes the shape or type of the buffer {name}. Give it its final form at first")
+            stores[name] = self.node(now)
+        return stores
+
+    def compare_second_call(self, loss: Node, before: dict[str, Any]) -> None:
+        graph = self.recorder.step.graph
+        last, between = next(iter(reversed(graph.nodes))), hazards.attributes(self.module)
+        again = self.node(self.forward()["loss"])
+        after = hazards.attributes(self.module)
+        names = fingerprints(graph.nodes)
+        suspects = [name for name in after if hazards.is_counter(between.get(name), after[name])]
+        has_unknowns = any("binds" in node.meta for node in graph.nodes)  # their names differ in each call
+        if suspects or (names[again] != names[loss] and not has_unknowns):
+            suspects = suspects or hazards.changed(between, after) or hazards.changed(before, between)
+            place = hazards.changing_line(self.forward, lambda: [*map(hazards.attributes(self.module).get, suspects)])
+            raise RefusedError(
+                f"{place} carries state from one call to the next{' in ' if suspects else ''}{', '.join(suspects[:3])}"
+                ". A graph would repeat the first call. Keep it in a buffer (register_buffer), or remove it."
+            )
+        while (node := next(iter(reversed(graph.nodes)))) is not last:
+            graph.erase_node(node)
+
+    def add_sinks(self) -> None:
+        step = self.recorder.step
+        for name, new in self.stores.items():
+            buffer = self.inputs[name]
+            # Later microbatches change the buffer while this one's backward pass still needs it.
+            if readers := [node for node in step.ops() if node in buffer.users]:
+                with step.before(readers[0]):
+                    copy = step.add(aten.clone.default, buffer)
+                buffer.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+            place = Origin(0, "", backward=False) if source(new) else origin(new)
+            step.append(place, aten.copy_.default, buffer, new)
+        for name, gradient in self.gradients.items():
+            total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
+            step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)

@@ -1,0 +1,128 @@
+"""Finds what a graph would freeze silently: Python state and Python randomness. Names the user's line."""
+
+import functools
+import linecache
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from pipetrain.torch_private import disable_current_modes
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), random.__file__, "<")
+_RECIPES = str(Path(__file__).parent.parent / "recipes")
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    is_plumbing = filename.startswith(_LIBRARIES) or filename.endswith("contextlib.py")
+    return not is_plumbing or filename.startswith(_RECIPES)
+
+
+def _place(filename: str, line: int | None) -> str:
+    return f"{filename}:{line} (`{linecache.getline(filename, line or 0).strip()}`)"
+
+
+def current_line() -> str:
+    for frame, line in traceback.walk_stack(None):
+        if _is_users(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def failing_line(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    return _place(frames[-1].filename, frames[-1].lineno) if frames else "The model"
+
+
+def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
+    """Runs `call` line by line, to find the user's line after which `observe` gives something new."""
+    before, last, found = observe(), [], []
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if found or not _is_users(frame.f_code.co_filename):
+            return None
+        if last and observe() != before:
+            found.append(_place(*last))
+        elif event == "line":
+            last[:] = frame.f_code.co_filename, frame.f_lineno
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with suppress(Exception):  # only the place matters; the caller is about to refuse
+            call()
+    finally:
+        sys.settrace(previous)
+    return found[0] if found else "The model"
+
+
+def random_state(module: nn.Module) -> Callable[[], Any]:
+    """An observer of every generator that a graph cannot hold. Fake tensors never advance torch's own."""
+    kinds = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+    own = [item for member in module.modules() for item in vars(member).values() if isinstance(item, kinds)]
+
+    def state(generator: Any) -> Any:
+        if isinstance(generator, numpy.random.Generator):
+            return repr(generator.bit_generator.state)
+        if hasattr(generator, "getstate"):
+            return generator.getstate()
+        return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in generator.get_state()]
+
+    def observe() -> Any:
+        with disable_current_modes():
+            return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
+
+    return observe
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Each module's plain attributes: numbers by value, and other things by identity."""
+
+    def summary(item: Any) -> Any:
+        if isinstance(item, dict):
+            return [summary(part) for part in item.values()]
+        if isinstance(item, list):
+            return [summary(part) for part in item]
+        return repr(item) if isinstance(item, int | float | str) else id(item)
+
+    return {
+        f"{prefix}.{name}".lstrip("."): summary(item)
+        for prefix, member in module.named_modules()
+        for name, item in vars(member).items()
+        if name not in _MODULE_INTERNALS
+    }
+
+
+def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name in after if before.get(name) != after[name]]
+
+
+def is_counter(before: Any, after: Any) -> bool:
+    """Whether an attribute's summary shows a number that moved: a later call may branch on it."""
+    if isinstance(before, list) and isinstance(after, list):
+        return any(map(is_counter, before, after))
+    return isinstance(after, str) and before != after
+
+
+@contextmanager
+def restoring(module: nn.Module) -> Iterator[None]:
+    """Undoes all that tracing does to the modules, so that no fake tensor stays behind."""
+    saved = [(vars(member), dict(vars(member))) for member in module.modules()]
+    containers = [(item, item.copy()) for _, items in saved for item in items.values() if isinstance(item, dict | list)]
+    try:
+        yield
+    finally:
+        for live, copy in saved + containers:
+            live.clear()
+            live.update(copy) if isinstance(live, dict) else live.extend(copy)

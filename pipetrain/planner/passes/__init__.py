@@ -1,0 +1,32 @@
+"""Rewrites of the step graph, one to a file. Each leaves the result unchanged, to within rounding."""
+
+from collections.abc import Callable
+
+from pipetrain.config.schema import Config
+from pipetrain.errors import RefusedError, suggest
+from pipetrain.planner.graph import StepGraph
+from pipetrain.planner.passes.accumulate import fuse_accumulation, place_accumulation
+from pipetrain.planner.passes.convolutions import split_convolutions
+from pipetrain.planner.passes.simplify import simplify
+from pipetrain.planner.passes.strides import pin_strides
+
+# In order, each with the name by which `pipeline.disabled_passes` turns it off. Those without one always run.
+_PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
+    (None, pin_strides),
+    (None, simplify),
+    (None, split_convolutions),
+    (None, place_accumulation),
+    ("fuse_accumulation", fuse_accumulation),
+    (None, simplify),
+)
+OPTIONAL = tuple(name for name, _ in _PASSES if name)
+
+
+def run(step: StepGraph, config: Config) -> None:
+    disabled = config.pipeline.disabled_passes
+    for unknown in set(disabled).difference(OPTIONAL):
+        raise RefusedError(f"pipeline.disabled_passes: there is no pass '{unknown}'.{suggest(unknown, OPTIONAL)}")
+    for name, rewrite in _PASSES:
+        if name not in disabled:
+            rewrite(step)
+            step.remove_dead()

@@ -1,0 +1,205 @@
+"""Runs the planner's phases: capture, figures, passes, locate, cut, partition, then the job plan."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain import schedule
+from pipetrain.config.schema import Config
+from pipetrain.errors import RefusedError, suggest
+from pipetrain.mesh import Mesh
+from pipetrain.models.objective import Objective
+from pipetrain.nodes import Source, input_name, is_random, result_bytes, source
+from pipetrain.plan import Plan
+from pipetrain.planner import passes
+from pipetrain.planner.batch import EntryRead, FlatBatch, Path
+from pipetrain.planner.capture import capture
+from pipetrain.planner.costs import ESTIMATES, CostModel
+from pipetrain.planner.describe import describe_stage
+from pipetrain.planner.figures import add_figures
+from pipetrain.planner.graph import StepGraph, changed_buffers, detach_parameter_gradients
+from pipetrain.planner.holdings import find_holdings, make_buckets, placed_buffers
+from pipetrain.planner.locate import locate
+from pipetrain.planner.partition import partition
+from pipetrain.planner.shapes import Guard, changing_sizes
+from pipetrain.planner.units import Units
+from pipetrain.program import Program, Variant, Work
+
+_KEPT_VARIANTS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    step: StepGraph
+    weight: Program | None
+    late_weight: bool
+    read: Mapping[Path, bytes]  # the entries other than tensors that the model looked at
+
+
+class Planner:
+    """Plans for the run's first microbatch. Other shapes and evaluation get variants that follow the same cuts."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        example: FlatBatch,
+        config: Config,
+        mesh: Mesh,
+        microbatches: int,
+        device: torch.device,
+        costs: CostModel | None = None,
+    ) -> None:
+        self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
+        self._device = device
+        self._estimate = ESTIMATES[device.type]
+        self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
+        self.variants_planned = 0
+        costs = costs or self._estimate
+        self._weight_of(example)
+        traced = self._trace(example, training=True, first=True)
+        step, pipeline = traced.step, config.pipeline
+        self.is_random = any(map(is_random, step.ops()))
+        self._placed_buffers = placed_buffers(step, objective.module)
+        units = Units.of(locate(step, self._estimate, self._placed_buffers), finest=pipeline.split != "auto")
+        trained = {input_name(node): result_bytes(node) for node in self._gradients(step)}
+        unit_costs = units.costs(costs, trained)
+        layout = schedule.choose(
+            unit_costs,
+            schedule=pipeline.schedule,
+            ranks=mesh.pp,
+            microbatches=microbatches,
+            chunks=pipeline.chunks,
+            activation_ratio=pipeline.activation_ratio,
+            cuts=None if pipeline.split == "auto" else units.cuts_at(step, pipeline.split),
+        )
+        self._stage_count = count = len(layout.placement)
+        stage_of = {node: sum(cut <= unit for cut in layout.cuts) for node, unit in units.index.items()}
+        self._landmarks = {landmark: stage_of[node] for node, landmark in units.landmarks().items()}
+        self.holdings = find_holdings(step, objective.module, units.locations, stage_of, count)
+        variant = self._keep(example, True, traced, units, stage_of)
+        stages = tuple(
+            describe_stage(index, stage, layout.placement, self.holdings, config, mesh, costs)
+            for index, stage in enumerate(variant.stages)
+        )
+        stage_costs = [stage.cost for stage in stages]
+        buckets = make_buckets(self.holdings, layout.placement, mesh, config)
+        jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.dp, zero=config.mesh.zero)
+        self.plan = Plan(
+            layout.schedule,
+            microbatches,
+            stages,
+            jobs,
+            buckets,
+            mesh.dp,
+            mesh.tp,
+            config.mesh.zero,
+            notes=tuple(step.notes),
+            units=tuple(unit_costs),
+        )
+        schedule.verify(self.plan)
+        evaluation = schedule.lower_evaluation(layout.placement, stage_costs, microbatches)
+        self.evaluation_plan = dataclasses.replace(self.plan, jobs=evaluation)
+        schedule.verify(self.evaluation_plan, evaluation=True)
+
+    def work(self, batch: Mapping[str, Any], samples: int, index: int, *, training: bool) -> Work:
+        flat = FlatBatch.of(batch, samples)
+        found = self._find(flat, training)
+        if found is None:
+            self._plan_variant(flat, training)
+            found = self._find(flat, training)
+            assert found is not None, "a graph is valid for the batch that it was traced on"
+        variant, sizes = found
+        tensors = {Source.BATCH.key(str(at)): tensor.contiguous() for at, tensor in enumerate(flat.tensors.values())}
+        tokens = flat.tensors[("input_ids",)].numel() if ("input_ids",) in flat.tensors else 0
+        return Work(variant, {**tensors, **sizes}, index, samples, tokens, self._weight_of(flat))
+
+    def _family(self, batch: FlatBatch, training: bool) -> Hashable:
+        changing = changing_sizes(batch, self.example)
+        fixed = tuple(
+            None if (index, dimension) in changing else size
+            for index, shape in enumerate(batch.shapes())
+            for dimension, size in enumerate(shape)
+        )
+        return training, batch.structure(), fixed
+
+    def _find(self, batch: FlatBatch, training: bool) -> tuple[Variant, dict[str, int]] | None:
+        for guard, read, variant in self._variants.get(self._family(batch, training), ()):
+            if (sizes := guard.bind(batch)) is not None and all(batch.content(path) == read[path] for path in read):
+                return variant, sizes
+        return None
+
+    def _trace(self, batch: FlatBatch, *, training: bool, first: bool = False) -> _Traced:
+        hidden = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
+        symbolic = changing_sizes(batch, self.example)
+        while True:
+            try:
+                step, figures = capture(
+                    self._objective,
+                    batch,
+                    self._device,
+                    training=training,
+                    symbolic=symbolic,
+                    hidden=hidden,
+                    twice=first,
+                )
+                break
+            except EntryRead as read:
+                hidden.remove(read.path)
+            except RefusedError:
+                if not hidden:
+                    raise
+                hidden.clear()  # the stand-ins may be what it failed on
+        step.remove_dead(keep=figures.values())
+        detach_parameter_gradients(step)
+        weigh = self._config.train.loss_weight == "auto"
+        weight, late = add_figures(step, figures, batch.samples, weigh=weigh, training=training)
+        passes.run(step, self._config)
+        return _Traced(step, weight, late, {path: batch.content(path) for path in batch.others if path not in hidden})
+
+    def _plan_variant(self, batch: FlatBatch, training: bool) -> None:
+        traced = self._trace(batch, training=training)
+        for name in map(input_name, changed_buffers(traced.step)):
+            if not self.holdings.buffers[name].changes:
+                raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
+        units = Units.of(locate(traced.step, self._estimate, self._placed_buffers), finest=True)
+        holders = {name: held.stages for name, held in (self.holdings.parameters | self.holdings.buffers).items()}
+        stages = units.follow(self._landmarks, holders, self._stage_count)
+        self._keep(batch, training, traced, units, {node: stages[unit] for node, unit in units.index.items()})
+
+    def _keep(
+        self, batch: FlatBatch, training: bool, traced: _Traced, units: Units, stage_of: Mapping[Node, int]
+    ) -> Variant:
+        step = traced.step
+        variant = Variant(
+            tuple(partition(step, units.locations, stage_of, self._stage_count)),
+            step.constants,
+            frozenset(map(input_name, self._gradients(step))),
+            traced.weight,
+            traced.late_weight,
+        )
+        if sum(map(len, self._variants.values())) >= _KEPT_VARIANTS:
+            max(self._variants.values(), key=len).pop(0)
+        self._variants.setdefault(self._family(batch, training), []).append((Guard.of(step), traced.read, variant))
+        self.variants_planned += 1
+        return variant
+
+    @staticmethod
+    def _gradients(step: StepGraph) -> Sequence[Node]:
+        return [node for node in step.inputs.values() if source(node) is Source.GRADIENT]
+
+    def _weight_of(self, batch: FlatBatch) -> float | None:
+        name = self._config.train.loss_weight
+        if name in ("auto", "samples"):
+            return None
+        if name not in batch.batch:
+            raise RefusedError(f"train.loss_weight: the batch has no '{name}'.{suggest(name, batch.batch)}")
+        try:
+            weight = float(torch.as_tensor(batch.batch[name], dtype=torch.float64).sum())
+        except (TypeError, ValueError) as error:
+            raise RefusedError(f"train.loss_weight: the batch's '{name}' is not a number: {error}") from None
+        if not 0 <= weight < float("inf"):
+            raise RefusedError(f"train.loss_weight: a batch's '{name}' is {weight}; it must be finite and at least 0.")
+        return weight

@@ -1,0 +1,56 @@
+"""Which microbatches a captured graph is valid for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType
+
+import sympy
+import torch
+
+from pipetrain.planner.batch import FlatBatch
+from pipetrain.planner.graph import StepGraph
+from pipetrain.torch_private import python_source
+
+
+def changing_sizes(batch: FlatBatch, example: FlatBatch) -> frozenset[tuple[int, int]]:
+    """The (tensor, dimension) sizes to trace as symbols.
+
+    They follow from the run's first microbatch alone, never from what came since, so a resumed run uses the same
+    graphs. Sizes 0 and 1 broadcast differently, and the number of samples takes few values: those stay fixed.
+    """
+    return frozenset(
+        (index, dimension)
+        for index, (path, tensor) in enumerate(batch.tensors.items())
+        for dimension, size in enumerate(tensor.shape)
+        if size > 1
+        and (dimension, size) != (0, batch.samples)
+        and (path not in example.tensors or example.tensors[path].shape[dimension : dimension + 1] != (size,))
+    )
+
+
+@dataclass(frozen=True)
+class Guard:
+    """All that tracing assumed of the symbolic sizes."""
+
+    symbols: Mapping[tuple[int, int], str]
+    condition: CodeType
+
+    @classmethod
+    def of(cls, step: StepGraph) -> "Guard":
+        environment, names = step.mode.shape_env, set(step.sizes.values())
+        assert environment is not None
+        conditions = [guard.expr for guard in environment.guards]
+        conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
+        conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
+        known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
+        return cls(step.sizes, compile(f"all([{', '.join(known)}])", "<size guard>", "eval"))
+
+    def bind(self, batch: FlatBatch) -> dict[str, int] | None:
+        """The symbols' values for this batch, or None if the graph is not valid for it."""
+        shapes = batch.shapes()
+        sizes = {name: shapes[index][dimension] for (index, dimension), name in self.symbols.items()}
+        try:
+            return sizes if eval(self.condition, {"math": math, "torch": torch, **sizes}) else None
+        except ZeroDivisionError:
+            return None

@@ -1,0 +1,53 @@
+"""From a config to a planner, which needs no ranks and no weights."""
+
+import dataclasses
+
+import torch
+
+from pipetrain.config.schema import Config
+from pipetrain.data import Data, load_data, loader
+from pipetrain.launch.devices import resolve_device, resolve_mesh
+from pipetrain.launch.world import World
+from pipetrain.mesh import Mesh
+from pipetrain.models import Model, build_model
+from pipetrain.models.objective import Objective
+from pipetrain.plan import Plan
+from pipetrain.planner.batch import FlatBatch
+from pipetrain.planner.costs import ESTIMATES
+from pipetrain.planner.planner import Planner
+from pipetrain.runtime.optimizer_probe import check_optimizer
+
+
+def plan_job(
+    config: Config, mesh: Mesh, device: torch.device, world: World | None = None, *, dropout: bool = True
+) -> tuple[Data, Model, Planner]:
+    """`device` is the one to trace for. Without a `world`, nothing is timed and no rank is spoken to."""
+
+    def begin(activity: str) -> None:
+        if world:
+            world.activity = activity
+
+    check_optimizer(config, mesh)
+    begin("loading the data")
+    data = load_data(config)
+    begin("building the model")
+    model = build_model(config, data.facts)
+    data.check_fits(model.vocab_size, model.max_length)
+    begin("planning")
+    samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
+    example = FlatBatch.of(loader.example(data, config), samples)
+    objective = Objective(model.module, config, device, dropout=dropout)
+    microbatches = loader.microbatches_per_replica(config, mesh.dp)
+    planner = Planner(objective, example, config, mesh, microbatches, device, ESTIMATES[resolve_device(config)])
+    planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
+    return data, model, planner
+
+
+def preview(config: Config) -> Plan:
+    wanted = resolve_device(config)
+    device = torch.device("cuda", 0) if wanted == "cuda" and torch.cuda.is_available() else torch.device("cpu")
+    plan = plan_job(config, resolve_mesh(config), device)[2].plan
+    if device.type != wanted:
+        note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
+        plan = dataclasses.replace(plan, notes=(*plan.notes, note))
+    return plan

@@ -1,0 +1,79 @@
+"""What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.nodes import key
+from pipetrain.plan import Kind
+
+
+@dataclass(frozen=True)
+class Program:
+    """Ops to run in order. The runtime calls it as `function(values, resident)`, which returns `sends`.
+
+    `values` belongs to one stage and microbatch, and also holds its symbolic sizes. `resident` lasts: parameters,
+    gradients, buffers, constants, totals and prepared values. Both are dictionaries by `nodes.key`.
+    """
+
+    nodes: tuple[Node, ...]
+    resident: frozenset[Node]  # inputs to find in `resident`; all others are in `values`
+    keeps: frozenset[Node] = frozenset()  # inputs and results that a later job needs in `values`
+    sends: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class StagePrograms:
+    programs: Mapping[Kind, Program]
+    receives: Mapping[Kind, tuple[Node, ...]]  # what arrives before the forward job and before the backward job
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The programs for all microbatches of one structure and family of shapes."""
+
+    stages: tuple[StagePrograms, ...]
+    constants: Mapping[str, torch.Tensor]
+    trained: frozenset[str]  # the parameters that it gives a gradient
+    weight: Program | None = None  # computes the loss weight from the batch, on the CPU
+    late_weight: bool = False  # the loss weight is known only after the forward pass, as the total `weight`
+
+    @cached_property
+    def weight_constants(self) -> Mapping[str, torch.Tensor]:
+        return {key(node): self.constants[key(node)].cpu() for node in (self.weight.resident if self.weight else ())}
+
+
+@dataclass(frozen=True)
+class Work:
+    """One microbatch, ready to run."""
+
+    variant: Variant
+    values: Mapping[str, Any]  # its tensors, on the CPU, and its symbolic sizes
+    index: int  # within the whole step
+    samples: int
+    tokens: int
+    weight: float | None = None  # given by the user's config; otherwise the variant's
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Where a parameter or buffer lives."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stages: tuple[int, ...]
+    changes: bool = False  # a parameter that is trained, or a buffer that the model updates
+    shard_dim: int | None = None  # along tp, in equal parts
+
+    def local_shape(self, tp: int) -> tuple[int, ...]:
+        return tuple(size // tp if dim == self.shard_dim else size for dim, size in enumerate(self.shape))
+
+
+@dataclass(frozen=True)
+class Holdings:
+    parameters: dict[str, Holding]
+    buffers: dict[str, Holding]

@@ -1,0 +1,1 @@
+"""Executes a plan: no autograd, and no decisions."""

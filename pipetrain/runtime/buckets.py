@@ -1,0 +1,102 @@
+"""Parameters and gradients as views into flat buffers, which are reduced and gathered whole."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from pipetrain.nodes import Source
+from pipetrain.runtime.transport import Group, Wait
+
+_ALIGNMENT = 64  # elements
+_NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits
+
+
+class FlatBucket:
+    """`split`: each rank of `group` updates one part. `transient`: between jobs it keeps only that part's gradient."""
+
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        dtype: torch.dtype,
+        device: torch.device,
+        group: Group,
+        resident: dict[str, torch.Tensor],
+        *,
+        split: bool,
+        transient: bool,
+    ) -> None:
+        self.shapes, self.group, self.split, self.transient = shapes, group, split, transient
+        self._resident = resident
+        self.spans: dict[str, range] = {}
+        end = 0
+        for name, shape in shapes.items():
+            self.spans[name] = range(end, end + math.prod(shape))
+            end = _round_up(self.spans[name].stop, _ALIGNMENT)
+        size = _round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
+        part = size // len(group.ranks)
+        self._part = range(group.index * part, (group.index + 1) * part)
+        self.owned = self._part if split else range(size)
+        self.weights = torch.zeros(size, dtype=dtype, device=device)
+        self._publish(Source.PARAMETER, self.weights)
+        self._gradients: torch.Tensor | None = None
+        self._reducing: Wait | None = None
+        if transient:
+            self.owned_gradients = torch.zeros(part, dtype=dtype, device=device)
+        else:
+            self.owned_gradients = _cut(self.open(), self.owned)
+
+    def _publish(self, kind: Source, flat: torch.Tensor) -> None:
+        for name, span in self.spans.items():
+            self._resident[kind.key(name)] = _cut(flat, span).view(self.shapes[name])
+
+    def open(self) -> torch.Tensor:
+        """Makes sure that there are whole gradients for a job to add to."""
+        self.finish_reduction()
+        if self._gradients is None:
+            self._gradients = torch.zeros_like(self.weights)
+            self._publish(Source.GRADIENT, self._gradients)
+        return self._gradients
+
+    def start_reduction(self) -> None:
+        self._reducing = (self.group.reduce_scatter if self.split else self.group.all_reduce)(self.open())
+
+    def finish_reduction(self) -> None:
+        if self._reducing is None:
+            return
+        self._reducing()
+        self._reducing = None
+        if self.transient:
+            assert self._gradients is not None
+            self.owned_gradients += _cut(self._gradients, self.owned)
+            self._gradients = None
+            for name in self.spans:
+                del self._resident[Source.GRADIENT.key(name)]
+
+    def squared_norms(self) -> Iterator[torch.Tensor]:
+        """Of this rank's part of the reduced gradients. The parts of all copies make up the bucket once."""
+        own = self.owned_gradients if self.split else _cut(self.owned_gradients, self._part)
+        own = torch.view_as_real(own).flatten() if own.is_complex() else own
+        if own.is_cpu:
+            return (torch.dot(chunk, chunk) for chunk in own.split(_NORM_CHUNK))
+        return iter([torch.linalg.vector_norm(own).square()])
+
+    def pieces(self) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor]]:
+        """What this rank updates of each parameter: its name, first element, weights and gradient."""
+        for name, span in self.spans.items():
+            piece = range(max(span.start, self.owned.start), min(span.stop, self.owned.stop))
+            if piece or (not span and self.group.index == 0):
+                shape = (len(piece),) if self.split else self.shapes[name]
+                gradient = self.owned_gradients[piece.start - self.owned.start :][: len(piece)]
+                yield name, piece.start - span.start, _cut(self.weights, piece).view(shape), gradient.view(shape)
+
+    def clear_gradients(self) -> None:
+        (self.owned_gradients if self._gradients is None else self._gradients).zero_()
+
+
+def _cut(flat: torch.Tensor, span: range) -> torch.Tensor:
+    return flat[span.start : span.stop]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,71 @@
+"""Packs the values that cross a cut into one buffer of bytes, keeping the layout that their readers were traced for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from pipetrain.nodes import typical, value
+from pipetrain.runtime.codegen import shape_function
+
+_ALIGNMENT = 64
+
+
+class _Slot(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    stored: list[int]  # the shape with 1 for each expanded dimension
+    strides: list[int]
+    start: int
+    stop: int
+
+
+class MessageFormat:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._examples = [value(node) for node in nodes]
+        self._shapes = shape_function([example.shape for example in self._examples])
+        self._last: tuple[Any, list[_Slot]] = None, []
+
+    def _slots(self, sizes: dict[str, Any]) -> list[_Slot]:
+        shapes = self._shapes(sizes)
+        if shapes != self._last[0]:
+            slots, end = [], 0
+            for example, shape in zip(self._examples, shapes):
+                traced = [typical(stride) for stride in example.stride()]
+                stored = [size if stride else min(size, 1) for size, stride in zip(shape, traced)]
+                strides, step = [0] * len(shape), 1
+                for dimension in sorted(range(len(shape)), key=lambda at: (traced[at], -at)):
+                    strides[dimension], step = step, step * max(stored[dimension], 1)
+                start = -(-end // _ALIGNMENT) * _ALIGNMENT
+                end = start + math.prod(stored) * example.element_size()
+                slots.append(_Slot(example.dtype, shape, stored, strides, start, end))
+            self._last = shapes, slots
+        return self._last[1]
+
+    def size(self, sizes: dict[str, Any]) -> int:
+        return self._slots(sizes)[-1].stop
+
+    def pack(self, tensors: Sequence[torch.Tensor], sizes: dict[str, Any], device: torch.device) -> torch.Tensor:
+        slots = self._slots(sizes)
+        for tensor, slot in zip(tensors, slots):
+            if (list(tensor.shape), tensor.dtype) != (slot.shape, slot.dtype):
+                raise RuntimeError(f"An op gave {tensor.dtype}{list(tensor.shape)}, not {slot.dtype}{slot.shape}.")
+        only, plain = tensors[0], not (tensors[0].is_conj() or tensors[0].is_neg())
+        if len(slots) == 1 and plain and only.device == device and list(only.stride()) == slots[0].strides:
+            return only.as_strided((math.prod(slots[0].stored),), (1,)).view(torch.uint8)
+        buffer = torch.empty(slots[-1].stop, dtype=torch.uint8, device=device)
+        for tensor, slot in zip(tensors, slots):
+            _view(buffer, slot).copy_(tensor if slot.stored == slot.shape else tensor[tuple(map(slice, slot.stored))])
+        return buffer
+
+    def unpack(self, buffer: torch.Tensor, sizes: dict[str, Any]) -> list[torch.Tensor]:
+        return [
+            _view(buffer, slot).expand(slot.shape).to(example.device.type)
+            for slot, example in zip(self._slots(sizes), self._examples)
+        ]
+
+
+def _view(buffer: torch.Tensor, slot: _Slot) -> torch.Tensor:
+    return buffer[slot.start : slot.stop].view(slot.dtype).as_strided(slot.stored, slot.strides)

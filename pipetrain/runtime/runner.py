@@ -1,0 +1,222 @@
+"""The one loop that executes a rank's jobs, for every schedule and for evaluation."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pipetrain.launch.world import World
+from pipetrain.nodes import Source, is_random, key
+from pipetrain.plan import Job, Kind, Plan
+from pipetrain.program import StagePrograms, Variant, Work
+from pipetrain.runtime.codegen import Function, generate
+from pipetrain.runtime.messages import MessageFormat
+from pipetrain.runtime.store import Store
+from pipetrain.runtime.transport import Group, Wait
+
+_SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
+
+
+class LoadedStage:
+    """A stage's programs as functions, each made when it first runs."""
+
+    def __init__(self, index: int, stage: StagePrograms) -> None:
+        self._index, self._programs = index, stage.programs
+        self._functions: dict[Kind, Function] = {}
+        self.is_random = any(map(is_random, stage.programs[Kind.FORWARD].nodes))
+        self.prepared = {key(node) for node in stage.programs[Kind.PREPARE].keeps}
+        # Each by the stage at the other end.
+        arrivals = {index - 1: stage.receives[Kind.FORWARD], index + 1: stage.receives[Kind.BACKWARD]}
+        departures = {index + 1: stage.programs[Kind.FORWARD].sends, index - 1: stage.programs[Kind.BACKWARD].sends}
+        self.arriving_keys = {peer: [key(node) for node in nodes] for peer, nodes in arrivals.items()}
+        self.arrivals = {peer: MessageFormat(nodes) for peer, nodes in arrivals.items() if nodes}
+        self.departures = {peer: MessageFormat(nodes) for peer, nodes in departures.items() if nodes}
+
+    def function(self, kind: Kind) -> Function:
+        if kind not in self._functions:
+            self._functions[kind] = generate(self._programs[kind], f"stage {self._index} {kind}")
+        return self._functions[kind]
+
+
+@dataclass
+class Microbatch:
+    work: Work
+    inputs: dict[str, Any]  # its tensors on the device, its sizes and its scalars
+    values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
+    # By (from stage, to stage): the tensors themselves, or a function that waits for them.
+    mail: dict[tuple[int, int], Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]] = field(
+        default_factory=dict
+    )
+
+
+class Runner:
+    def __init__(self, plan: Plan, store: Store, world: World, link: Group, seed: int) -> None:
+        self._plan, self._store, self._world, self._link, self._seed = plan, store, world, link, seed
+        at = world.coordinate
+        self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
+        self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
+        self._transient = [
+            [
+                bucket
+                for index, bucket in store.buckets.items()
+                if bucket.transient and stage in plan.buckets[index].stages
+            ]
+            for stage in range(len(plan.stages))
+        ]
+        is_cuda = world.device.type == "cuda"
+        self._generator = torch.cuda.default_generators[world.device.index] if is_cuda else torch.default_generator
+        self._microbatches: list[Microbatch] = []
+        self._prepared: set[str] = set()
+        self._gathers: list[Wait] = []
+        self._step = 0
+
+    def run(
+        self,
+        plan: Plan,
+        step: int,
+        works: Sequence[Work],
+        scalars: Sequence[tuple[float, float]],
+        closing: dict[Kind, Callable[[], None]],
+    ) -> None:
+        """Runs this rank's jobs. `scalars` has each microbatch's seed and share; `closing` ends a training step.
+
+        With fewer works than the plan has microbatches, the jobs of the others do nothing.
+        """
+        self._step, self._microbatches = step, self._load(works, scalars)
+        actions: dict[Kind, Callable[[Job], None]] = {
+            Kind.PREPARE: self._prepare,
+            Kind.FORWARD: self._forward,
+            Kind.BACKWARD: self._backward,
+            Kind.BACKWARD_INPUT: self._backward,
+            Kind.BACKWARD_WEIGHT: self._backward_weight,
+            Kind.SEND: self._send,
+            Kind.RECV: self._receive,
+            Kind.FREE: self._free,
+            Kind.REDUCE: self._reduce,
+            Kind.GATHER: self._gather,
+        }
+        for job in plan.jobs[self._world.coordinate.pp]:
+            if job.microbatch is not None and job.microbatch >= len(works) and job.kind is not Kind.REDUCE:
+                continue
+            self._world.activity = job
+            if job.kind in closing:
+                self._drain()
+                closing[job.kind]()
+            else:
+                with torch.inference_mode():
+                    actions[job.kind](job)
+        self._drain()
+        self._microbatches = []
+
+    def _load(self, works: Sequence[Work], scalars: Sequence[tuple[float, float]]) -> list[Microbatch]:
+        device = self._world.device
+
+        def upload(item: Any) -> Any:
+            is_away = isinstance(item, torch.Tensor) and item.device != device
+            return (item.pin_memory() if item.is_cpu else item).to(device, non_blocking=True) if is_away else item
+
+        seeds = upload(torch.tensor([seed for seed, _ in scalars], dtype=torch.float32))
+        shares = upload(torch.tensor([share for _, share in scalars], dtype=torch.float64))
+        for work in works:
+            if work.variant not in self._loaded:
+                self._store.resident.update(work.variant.constants)
+                self._loaded[work.variant] = {
+                    index: LoadedStage(index, stage)
+                    for index, stage in enumerate(work.variant.stages)
+                    if self._ranks[index] == self._world.rank
+                }
+        return [
+            Microbatch(work, {name: upload(item) for name, item in work.values.items()} | {_SEED: seed, _SHARE: share})
+            for work, seed, share in zip(works, seeds, shares)
+        ]
+
+    def _drain(self) -> None:
+        """Waits for all that was started, and drops the prepared values, which an update makes stale."""
+        self._link.finish_sends()
+        for bucket in self._store.buckets.values():
+            bucket.finish_reduction()
+        while self._gathers:
+            self._gathers.pop(0)()
+        while self._prepared:
+            del self._store.resident[self._prepared.pop()]
+
+    def _find(self, job: Job) -> tuple[Microbatch, LoadedStage, int]:
+        assert job.microbatch is not None and job.stage is not None
+        microbatch = self._microbatches[job.microbatch]
+        return microbatch, self._loaded[microbatch.work.variant][job.stage], job.stage
+
+    def _prepare(self, job: Job) -> None:
+        assert job.stage is not None
+        for microbatch in self._microbatches:
+            stage = self._loaded[microbatch.work.variant][job.stage]
+            if not stage.prepared <= self._prepared:
+                stage.function(Kind.PREPARE)(self._store.resident, self._store.resident)
+                self._prepared |= stage.prepared
+
+    def _forward(self, job: Job) -> None:
+        microbatch, stage, index = self._find(job)
+        microbatch.values[index] = dict(microbatch.inputs)
+        if stage.is_random:
+            place = f"{self._seed} {self._step} {microbatch.work.index} {index}".encode()
+            self._generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
+        self._compute(job, index - 1, index + 1)
+        for bucket in self._transient[index]:
+            bucket.finish_reduction()
+
+    def _backward(self, job: Job) -> None:
+        index = self._find(job)[2]
+        for bucket in self._transient[index] if job.kind is Kind.BACKWARD else ():
+            bucket.open()
+        self._compute(job, index + 1, index - 1)
+
+    def _backward_weight(self, job: Job) -> None:
+        microbatch, stage, index = self._find(job)
+        for bucket in self._transient[index]:
+            bucket.open()
+        stage.function(job.kind)(microbatch.values[index], self._store.resident)
+
+    def _compute(self, job: Job, source: int, destination: int) -> None:
+        microbatch, stage, index = self._find(job)
+        values = microbatch.values[index]
+        if stage.arriving_keys[source]:
+            mail = microbatch.mail.pop((source, index))
+            values.update(zip(stage.arriving_keys[source], mail() if callable(mail) else mail))
+            del mail
+        if results := stage.function(job.kind)(values, self._store.resident):
+            microbatch.mail[index, destination] = results
+
+    def _send(self, job: Job) -> None:
+        microbatch, stage, index = self._find(job)
+        if job.peer in stage.departures:
+            tensors: Any = microbatch.mail.pop((index, job.peer))
+            buffer = stage.departures[job.peer].pack(tensors, microbatch.inputs, self._link.message_device)
+            self._link.send(buffer, self._ranks[job.peer])
+
+    def _receive(self, job: Job) -> None:
+        microbatch, stage, index = self._find(job)
+        if job.peer in stage.arrivals:
+            form = stage.arrivals[job.peer]
+            buffer = torch.empty(form.size(microbatch.inputs), dtype=torch.uint8, device=self._link.message_device)
+            wait = self._link.receive(buffer, self._ranks[job.peer])
+
+            def collect() -> Sequence[torch.Tensor]:
+                wait()
+                return form.unpack(buffer, microbatch.inputs)
+
+            microbatch.mail[job.peer, index] = collect
+
+    def _free(self, job: Job) -> None:
+        microbatch, _, index = self._find(job)
+        del microbatch.values[index]
+
+    def _reduce(self, job: Job) -> None:
+        assert job.bucket is not None
+        self._store.buckets[job.bucket].start_reduction()
+
+    def _gather(self, job: Job) -> None:
+        assert job.bucket is not None
+        bucket = self._store.buckets[job.bucket]
+        self._gathers.append(bucket.group.all_gather(bucket.weights))

@@ -1,0 +1,207 @@
+"""What surrounds the jobs of a step: weighing microbatches, agreeing on overflow and the norm, and the update."""
+
+import math
+import resource
+import signal
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.checkpoint.reader import Checkpoint
+from pipetrain.config.schema import Config
+from pipetrain.errors import RunError
+from pipetrain.launch.world import World
+from pipetrain.mesh import merge
+from pipetrain.nodes import Source
+from pipetrain.plan import Kind, Plan
+from pipetrain.program import Variant, Work
+from pipetrain.runtime.codegen import Function, generate
+from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.scaler import PATIENCE, Scaler
+from pipetrain.runtime.store import Store
+from pipetrain.shard import Shard
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Engine(Protocol):
+    """What runs the optimize role."""
+
+    peak_lr: float
+
+    def step(self, lr: float, divisor: float, trained: Container[str]) -> None: ...
+
+    def state_shards(self) -> dict[str, Shard]: ...
+
+    def load(self, checkpoint: Checkpoint) -> None: ...
+
+
+@dataclass
+class Outcome:
+    """The same on every rank."""
+
+    loss_scale: float = 1.0
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    skipped: bool = False
+    accuracy: float | None = None
+    outputs: dict[str, float] = field(default_factory=dict)
+    tokens: int = 0
+    peak_memory_bytes: int = 0
+    stop_signal: int | None = None
+    divisor: float = 1.0  # turns what is in the gradient buffers into the gradient of the step's loss
+    trained: frozenset[str] = frozenset()
+
+
+class Stepper:
+    def __init__(self, config: Config, plan: Plan, store: Store, runner: Runner, engine: Engine, world: World) -> None:
+        self.scaler = Scaler.start(config.amp)
+        self.before_update: Callable[[Outcome], None] | None = None  # may look at the reduced gradients
+        self._config, self._plan, self._store, self._runner = config, plan, store, runner
+        self._engine, self._world = engine, world
+        self._names = ["loss", "weight", "correct", "counted", *(f"output.{name}" for name in config.log.outputs)]
+        self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
+        store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
+        self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
+        self._weighers: weakref.WeakKeyDictionary[Variant, Function] = weakref.WeakKeyDictionary()
+        self._ranks = merge([world.mesh.sub_mesh(pp) for pp in range(world.mesh.pp)]).ranks
+
+    def train(self, step: int, works: Sequence[Work], lr: float) -> Outcome:
+        weighed = self._weigh(works)
+        outcome = Outcome(loss_scale=self.scaler.scale)
+        expected, outcome.trained = self._across_replicas(weighed)
+
+        def sync_scale() -> None:
+            squares, weight = self._agree(outcome, self._host_figures(works, weighed), with_gradients=True)
+            outcome.skipped = not (weight > 0 and math.isfinite(squares))
+            if weight > 0:
+                outcome.divisor = outcome.loss_scale * weight / expected
+                outcome.grad_norm = math.sqrt(squares) / outcome.divisor
+                self.scaler.update(self._config.amp, overflowed=outcome.skipped)
+            if self.scaler.hopeless_steps >= PATIENCE:
+                raise RunError(self._explain_overflow(step))
+
+        def optimize() -> None:
+            if self.before_update:
+                self.before_update(outcome)
+            if not outcome.skipped:
+                limit = self._config.train.clip_norm
+                clipping = 1.0 if limit is None else max(1.0, (outcome.grad_norm + 1e-6) / limit)
+                self._engine.step(lr, outcome.divisor * clipping, outcome.trained)
+            for bucket in self._store.buckets.values():
+                bucket.clear_gradients()
+
+        # A graph that finds its weight late multiplies its seed by that weight itself.
+        scalars = [
+            (outcome.loss_scale * (1.0 if work.variant.late_weight else weight) / expected, weight)
+            for work, weight in weighed
+        ]
+        closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
+        self._runner.run(self._plan, step, [work for work, _ in weighed], scalars, closing)
+        self._store.share_statistics()
+        return outcome
+
+    def evaluate(self, plan: Plan, batches: Iterable[Sequence[Work]]) -> Outcome:
+        figures = torch.zeros(3, dtype=torch.float64)
+        for number, works in enumerate(batches):
+            weighed = self._weigh(works)
+            figures += self._host_figures(works, weighed)
+            self._runner.run(plan, -number, [work for work, _ in weighed], [(0.0, at) for _, at in weighed], {})
+        outcome = Outcome()
+        self._world.activity = "finishing an evaluation"
+        self._agree(outcome, figures, with_gradients=False)
+        return outcome
+
+    def _weigh(self, works: Sequence[Work]) -> list[tuple[Work, float]]:
+        """The microbatches that count, with their weights. One whose weight comes late has its samples for now."""
+        weighed = []
+        for work in works:
+            weight, variant = work.samples if work.weight is None else work.weight, work.variant
+            if variant.weight is not None:
+                if variant not in self._weighers:
+                    self._weighers[variant] = generate(variant.weight, "loss weight")
+                (weight,) = self._weighers[variant](dict(work.values), dict(variant.weight_constants))
+            if weight:
+                weighed.append((work, float(weight)))
+        return weighed
+
+    def _across_replicas(self, weighed: Sequence[tuple[Work, float]]) -> tuple[float, frozenset[str]]:
+        """The step's total weight, which the loss scale needs from the start, and what will get a gradient."""
+        total = sum(weight for _, weight in weighed)
+        trained = frozenset[str]().union(*{work.variant.trained for work, _ in weighed})
+        if self._world.mesh.dp == 1:
+            return total, trained
+        self._world.activity = "weighing a step"
+        own = total if self._leads_replica() else 0.0
+        agreed = torch.tensor([own, *(name in trained for name in self._trainable)], dtype=torch.float64)
+        dist.all_reduce(agreed, group=self._world.control)
+        total, *flags = agreed.tolist()
+        return total, frozenset(name for name, flag in zip(self._trainable, flags) if flag)
+
+    def _leads_replica(self) -> bool:
+        return (self._world.coordinate.pp, self._world.coordinate.tp) == (0, 0)
+
+    def _host_figures(self, works: Sequence[Work], weighed: Sequence[tuple[Work, float]]) -> torch.Tensor:
+        """The weight known early, all shares, and the tokens."""
+        early = sum(weight for work, weight in weighed if not work.variant.late_weight)
+        figures = [early, sum(weight for _, weight in weighed), sum(work.tokens for work in works)]
+        return torch.tensor(figures, dtype=torch.float64) * self._leads_replica()
+
+    def _agree(self, outcome: Outcome, host_figures: torch.Tensor, *, with_gradients: bool) -> tuple[float, float]:
+        """The step's one wait on the device and one collective over the merged mesh.
+
+        Returns the gradients' sum of squares, which is not finite if any rank overflowed, and the step's weight.
+        """
+        world, mesh = self._world, self._world.mesh
+        squares = self._totals.new_zeros(1)
+        for index, bucket in self._store.buckets.items() if with_gradients else ():
+            is_replicated = self._store.holdings[self._plan.buckets[index].parameters[0]].shard_dim is None
+            squares += torch.stack(list(bucket.squared_norms())).double().sum() / (mesh.tp if is_replicated else 1)
+        memory = torch.zeros(len(self._ranks), dtype=torch.float64)
+        memory[world.rank] = _peak_memory(world.device)
+        stops = torch.tensor([with_gradients and world.stop_signal == number for number in _SIGNALS])
+        parts = [squares, self._totals / mesh.tp, host_figures, memory, stops]
+        agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
+        self._totals.zero_()
+        if len(self._ranks) > 1:
+            dist.all_reduce(agreed, group=world.control)
+        (total_squares,), totals, (early, shares, tokens), peaks, stopped = (
+            part.tolist() for part in agreed.split([len(part) for part in parts])
+        )
+        named = dict(zip(self._names, totals))
+        weight = early + named["weight"]
+        if weight > 0:
+            outcome.loss = named["loss"] / weight
+        outcome.outputs = {name: named[f"output.{name}"] / (shares or math.nan) for name in self._config.log.outputs}
+        outcome.accuracy = named["correct"] / named["counted"] if named["counted"] else None
+        outcome.tokens, outcome.peak_memory_bytes = int(tokens), int(max(peaks))
+        outcome.stop_signal = next((int(number) for number, count in zip(_SIGNALS, stopped) if count), None)
+        return total_squares, weight
+
+    def _explain_overflow(self, step: int) -> str:
+        own = [
+            (self._store.holdings[name].stages[-1], self._trainable.index(name))
+            for bucket in self._store.buckets.values()
+            for name, _, _, gradient in bucket.pieces()
+            if not gradient.abs().square().sum().isfinite()
+        ]
+        everyone: list = [None] * len(self._ranks)
+        dist.all_gather_object(everyone, own, group=self._world.control)
+        found = [item for items in everyone for item in items]
+        # It spreads towards the first stage, so the last one is nearest to the cause.
+        stage, index = max(found, default=(0, None))
+        where = "" if index is None else f" The last stage affected is stage {stage}, at {self._trainable[index]}."
+        advice = "Lower optim.lr, and look for NaN in the data."
+        if self._config.amp.kind == "fp16":
+            advice = f"The loss scale is at amp.min_scale. Try amp=bf16 or amp.keep_fp32. {advice}"
+        return f"The gradients were not finite in {PATIENCE} steps in a row, up to step {step}.{where} {advice}"
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,112 @@
+"""Messages and collectives. Each call starts one and returns a function that waits for it."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.launch.world import World
+
+Wait = Callable[[], object]
+
+_UNFINISHED_SENDS = 4  # per peer; each holds its buffer
+
+
+class Group:
+    """Ranks that exchange tensors. Every rank of the world makes each group, in the same order."""
+
+    def __init__(self, world: World, ranks: Sequence[int], blocking: bool) -> None:
+        self.ranks = tuple(ranks)
+        self.index = self.ranks.index(world.rank) if world.rank in self.ranks else -1
+        self._group = world.new_group(self.ranks) if len(self.ranks) > 1 else None
+        self._blocking = blocking
+        self._is_gloo = world.backend == "gloo"
+        # gloo sends only from the CPU.
+        self.message_device = torch.device("cpu") if self._is_gloo else world.device
+        self._sends: dict[int, deque[Wait]] = defaultdict(deque)
+
+    def _started(self, *works: dist.Work | None, then: Wait | None = None) -> Wait:
+        def wait() -> None:
+            for work in works:
+                assert work is not None
+                work.wait()
+            if then:
+                then()
+
+        if self._blocking:
+            wait()
+            return lambda: None
+        return wait
+
+    def send(self, buffer: torch.Tensor, peer: int) -> None:
+        sends = self._sends[peer]
+        sends.append(self._started(dist.isend(buffer, peer, self._group), then=lambda: buffer))
+        if len(sends) > _UNFINISHED_SENDS:
+            sends.popleft()()
+
+    def finish_sends(self) -> None:
+        for sends in self._sends.values():
+            while sends:
+                sends.popleft()()
+
+    def receive(self, buffer: torch.Tensor, peer: int) -> Wait:
+        return self._started(dist.irecv(buffer, peer, self._group))
+
+    def broadcast(self, tensor: torch.Tensor) -> Wait:
+        return self._started(dist.broadcast(tensor, self.ranks[0], self._group, async_op=True))
+
+    def all_reduce(self, tensor: torch.Tensor) -> Wait:
+        return self._started(dist.all_reduce(tensor, group=self._group, async_op=True))
+
+    def reduce_scatter(self, flat: torch.Tensor) -> Wait:
+        """Leaves the sum of everyone's part `index` in this rank's."""
+        parts = flat.chunk(len(self.ranks))
+        own = parts[self.index]
+        if not self._is_gloo:
+            return self._started(dist.reduce_scatter(own, list(parts), group=self._group, async_op=True))
+        arrivals = [torch.empty_like(own, device="cpu") for _ in self.ranks[1:]]
+        return self._swap(self._others(parts), arrivals, lambda: [own.add_(part.to(own.device)) for part in arrivals])
+
+    def all_gather(self, flat: torch.Tensor) -> Wait:
+        parts = flat.chunk(len(self.ranks))
+        own, others = parts[self.index], self._others(parts)
+        if not self._is_gloo:
+            return self._started(dist.all_gather(list(parts), own, group=self._group, async_op=True))
+        if flat.is_cpu:
+            return self._swap([own] * len(others), others, None)
+        arrivals = [torch.empty_like(own, device="cpu") for _ in others]
+        return self._swap([own] * len(others), arrivals, lambda: list(map(torch.Tensor.copy_, others, arrivals)))
+
+    def _others(self, items: Sequence) -> list:
+        return [item for index, item in enumerate(items) if index != self.index]
+
+    def _swap(self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor], then: Wait | None) -> Wait:
+        """gloo's own reduce-scatter and all-gather are several times slower than these messages."""
+        peers = self._others(self.ranks)
+        receives = [dist.irecv(part, peer, self._group) for part, peer in zip(incoming, peers)]
+        sends = [dist.isend(part.cpu(), peer, self._group) for part, peer in zip(outgoing, peers)]
+        return self._started(*receives, *sends, then=then)
+
+
+class Groups:
+    """Makes each set of ranks into a group once."""
+
+    def __init__(self, world: World, blocking: bool) -> None:
+        self._world, self._blocking = world, blocking
+        self._made: dict[tuple[int, ...], Group] = {}
+
+    def pipeline(self) -> Group:
+        """All ranks, for messages between stages and nothing else."""
+        return Group(self._world, range(self._world.mesh.size), self._blocking)
+
+    def copies(self, pp_ranks: Sequence[int]) -> Group:
+        """The ranks that hold the same part of a tensor as this one, among all replicas of these pipeline ranks."""
+        mesh = self._world.mesh
+        for tp in range(mesh.tp):
+            ranks = tuple(mesh.rank(pp, dp, tp) for pp in sorted(set(pp_ranks)) for dp in range(mesh.dp))
+            if ranks not in self._made:
+                self._made[ranks] = Group(self._world, ranks, self._blocking)
+            if tp == self._world.coordinate.tp:
+                mine = self._made[ranks]
+        return mine

@@ -1,0 +1,99 @@
+"""The training loop, as each rank runs it."""
+
+import math
+import statistics
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from pipetrain import lr_schedule
+from pipetrain.config.schema import Config
+from pipetrain.launch.world import World
+from pipetrain.report import plan_view
+from pipetrain.report.recorder import Recorder
+from pipetrain.run_folder import notice
+from pipetrain.runtime.stepper import Outcome
+from pipetrain.snapshots import Snapshots
+from pipetrain.summary import Summary
+from pipetrain.training import Training
+
+
+def train(config: Config, world: World) -> Summary:
+    training = Training(config, world)
+    snapshots = Snapshots(training)
+    step, position = snapshots.restore()
+    total, batches = training.total_steps, training.batches(position)
+    lines: list[dict[str, Any]] = []
+    evaluation: dict[str, float] = {}
+    stop_signal = None
+    with ExitStack() as stack:
+        recorder = stack.enter_context(Recorder(config, world.run_dir, step + 1, total)) if world.rank == 0 else None
+        if recorder:
+            plan_view.write_plan(training.plan, world.run_dir)
+        if step >= total:
+            evaluation = _evaluate(training)
+        while step < total and stop_signal is None:
+            step, started = step + 1, time.perf_counter()
+            world.activity = "waiting for data"
+            batch = next(batches)
+            lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, total)
+            outcome = training.step(step, batch, lr)
+            position, stop_signal = batch.next, outcome.stop_signal
+            lines = [*lines[-99:], _line(step, lr, outcome, batch.samples, time.perf_counter() - started)]
+            if recorder:
+                recorder.record(lines[-1])
+            if step == total or _is_due(step, config.train.eval_every):
+                evaluation = _evaluate(training)
+                if recorder and evaluation:
+                    recorder.amend(step, evaluation)
+            snapshots.checkpoints.poll()
+            if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
+                snapshots.save(step, position, last=False)
+    snapshots.save(step, position, last=True)
+    if step >= total:
+        snapshots.write_model()
+    summary = _summarise(step, lines, evaluation, stop_signal)
+    if world.rank == 0:
+        if lines and all(line["skipped"] for line in lines):
+            notice(f"Warning: the last {len(lines)} steps were all skipped: no labels, or gradients not finite.")
+        print(f"{'Finished' if step >= total else 'Saved and stopped'} after step {step}. Run folder: {world.run_dir}")
+    return summary
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _evaluate(training: Training) -> dict[str, float]:
+    if training.data.eval is None or not len(training.data.eval):
+        return {}
+    outcome = training.evaluate()
+    figures = {"loss": outcome.loss, "accuracy": outcome.accuracy, **outcome.outputs}
+    return {f"eval_{name}": figure for name, figure in figures.items() if figure is not None}
+
+
+def _line(step: int, lr: float, outcome: Outcome, samples: int, seconds: float) -> dict[str, Any]:
+    line = {
+        "step": step,
+        "loss": outcome.loss,
+        "grad_norm": outcome.grad_norm,
+        "lr": lr,
+        "loss_scale": outcome.loss_scale,
+        "skipped": outcome.skipped,
+        "step_seconds": seconds,
+        "samples_per_second": samples / seconds,
+        "tokens_per_second": outcome.tokens / seconds if outcome.tokens else None,
+        "peak_memory_bytes": outcome.peak_memory_bytes,
+    }
+    return line | {name: figure for name, figure in outcome.outputs.items() if name not in line}
+
+
+def _summarise(steps: int, lines: list[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:
+    def typical(name: str) -> float | None:
+        known = [line[name] for line in lines if line[name] is not None]
+        return statistics.median(known) if known else None
+
+    loss = next((line["loss"] for line in reversed(lines) if math.isfinite(line["loss"])), None)
+    return Summary(
+        steps, loss, evaluation.get("eval_loss"), typical("samples_per_second"), typical("tokens_per_second"), stop
+    )

@@ -1,0 +1,100 @@
+"""One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import leaves
+from pipetrain.data import loader
+from pipetrain.errors import RefusedError
+from pipetrain.launch.world import World
+from pipetrain.preview import plan_job
+from pipetrain.program import Work
+from pipetrain.report import plan_view
+from pipetrain.run_folder import notice
+from pipetrain.runtime.optimizer import NativeOptimizer
+from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.stepper import Engine, Outcome, Stepper
+from pipetrain.runtime.store import Store
+from pipetrain.runtime.transport import Groups
+
+_SHARED_SETTINGS = ("mesh", "pipeline", "amp", "optim", "lr_schedule", "train", "checkpoint")
+_MANY_VARIANTS = 12
+
+
+class Training:
+    """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
+
+    def __init__(self, config: Config, world: World, *, dropout: bool = True) -> None:
+        self.config, self.world = config, world
+        self.data, self.model, self.planner = plan_job(config, world.mesh, world.device, world, dropout=dropout)
+        self.plan = self.planner.plan
+        self.total_steps = loader.total_steps(self.data, config)
+        self._confirm_same_plan()
+        if world.rank == 0:
+            plan_view.print_summary(self.plan)
+            for warning in plan_view.memory_warnings(self.plan, self._memory_per_rank()):
+                notice(f"Warning: {warning}")
+        world.activity = "allocating the weights"
+        groups = Groups(world, config.launch.blocking)
+        self.store = Store(self.plan, self.planner.holdings, world, groups)
+        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed)
+        self.engine: Engine = NativeOptimizer(config, self.store)
+        self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
+
+    def start_afresh(self) -> None:
+        self.world.activity = "making the starting weights"
+        self.store.fill(self.model.materialize)
+
+    def batches(self, start: loader.Position) -> Iterator[loader.StepBatch]:
+        return loader.train_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp, start)
+
+    def step(self, number: int, batch: loader.StepBatch, lr: float) -> Outcome:
+        return self.stepper.train(number, self._works(batch, training=True), lr)
+
+    def evaluate(self) -> Outcome:
+        batches = loader.eval_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp)
+        works = (self._works(batch, training=False) for batch in batches)
+        return self.stepper.evaluate(self.planner.evaluation_plan, works)
+
+    def _works(self, batch: loader.StepBatch, *, training: bool) -> list[Work]:
+        self.world.activity = "planning for a batch"
+        before = self.planner.variants_planned
+        works = [self.planner.work(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
+        if before < _MANY_VARIANTS <= self.planner.variants_planned and self.world.rank == 0:
+            notice(
+                f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "
+                "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
+            )
+        return works
+
+    def _memory_per_rank(self) -> float:
+        if self.world.device.type == "cuda":
+            sharers = -(-self.world.local_size // torch.cuda.device_count())
+            return torch.cuda.get_device_properties(self.world.device).total_memory / sharers
+        return psutil.virtual_memory().total / self.world.local_size
+
+    def _confirm_same_plan(self) -> None:
+        self.world.activity = "comparing plans"
+        settings = {name: dataclasses.asdict(getattr(self.config, name)) for name in _SHARED_SETTINGS}
+        facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
+        facts |= {f"the shape of {name}": held.shape for name, held in self.planner.holdings.parameters.items()}
+        facts["the number of training samples"] = len(self.data.train)
+        facts["the first microbatch"] = loader.fingerprint(dict(self.planner.example.batch))
+        for index, stage in enumerate(self.plan.stages):
+            facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
+        facts["the job order"] = " ".join(map(str, self.plan.jobs[0]))
+        everyone: list[Any] = [None] * self.world.mesh.size
+        dist.all_gather_object(everyone, facts, group=self.world.control)
+        for rank, theirs in enumerate(everyone):
+            for name in everyone[0] | theirs:
+                if (first := everyone[0].get(name)) != theirs.get(name):
+                    raise RefusedError(
+                        f"Ranks 0 and {rank} hold different plans: {name} is {first!s:.200} on one and "
+                        f"{theirs.get(name)!s:.200} on the other. Give every node the same recipe, code and data."
+                    )

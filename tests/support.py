@@ -1,0 +1,195 @@
+"""Trains a job on real ranks, and in a plain PyTorch loop that shares no code with pipetrain, and compares them.
+
+    assert_equals_plain(tmp_path, build_model, samples, "mesh.pp=4", "pipeline.schedule=zb_v")
+
+Builders, samples, collate functions and losses are ordinary Python objects; closures work too.
+"""
+
+import contextlib
+import json
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
+
+from pipetrain.config.load import load_config
+from pipetrain.launch import launch
+
+# SGD without clipping, because Adam and clipping both hide a wrongly scaled gradient.
+DEFAULTS = ("optim=sgd", "optim.lr=0.1", "train.clip_norm=null", "train.steps=2", "train.batch_size=8", "mesh.pp=2")
+
+_GIVEN = {}
+
+
+def given(name):
+    return _GIVEN[name]() if name == "model" else _GIVEN[name]
+
+
+def _with_given(objects, task, config, world):
+    from pipetrain import trainer
+
+    _GIVEN.update(objects)
+    return (task or trainer.train)(config, world)
+
+
+@dataclass
+class Job:
+    model: object  # a function that builds it
+    samples: list
+    collate: object = None
+    eval_samples: list | None = None
+    loss: object = None
+
+    def objects(self):
+        parts = {"model": self.model, "data.train": self.samples, "data.collate": self.collate}
+        parts |= {"data.eval": self.eval_samples, "loss": self.loss}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def config(self, *overrides):
+        keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+        keys |= {"train.steps"} if "train.epochs" in keys else {"optim"} if "optim._target_" in keys else set()
+        defaults = [default for default in (*DEFAULTS, "data.shuffle=false") if default.partition("=")[0] not in keys]
+        targets = [
+            line for name in self.objects() for line in (f"{name}._target_=tests.support.given", f"+{name}.name={name}")
+        ]
+        overrides = sorted([*defaults, *overrides], key=lambda override: "." in override.partition("=")[0])
+        return load_config([*targets, *overrides])
+
+    def launch(self, run_dir, *overrides, task=None):
+        """Rank 0's result of `task(config, world)`, which is training unless given."""
+        Path(run_dir).mkdir(parents=True, exist_ok=True)
+        work = partial(_with_given, self.objects(), task)
+        return launch(work, self.config(*overrides), Path(run_dir), preload=["pipetrain.trainer", "tests.support"])
+
+    def train(self, run_dir, *overrides):
+        self.launch(run_dir, *overrides)
+        return Result.read(run_dir)
+
+    def plan(self, *overrides):
+        from pipetrain.preview import preview
+
+        _GIVEN.update(self.objects())
+        return preview(self.config("data.prefetch=false", *overrides))
+
+
+@dataclass
+class Result:
+    metrics: list
+    weights: dict
+    start: dict | None = None
+
+    @classmethod
+    def read(cls, run_dir):
+        lines = (Path(run_dir) / "metrics.jsonl").read_text().splitlines()
+        return cls([json.loads(line) for line in lines], load_file(Path(run_dir) / "model" / "model.safetensors"))
+
+
+class _Denominators(TorchFunctionMode):
+    """Notes what each mean cross-entropy divides by."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean":
+            counted = args[1][args[1] != kwargs["ignore_index"]]
+            self.found.append(len(counted) if kwargs["weight"] is None else float(kwargs["weight"][counted].sum()))
+        return function(*args, **kwargs)
+
+
+def _plain_losses(job, config, model, samples, replicas=1):
+    """Each microbatch's loss and weight."""
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.amp.kind)
+    size, key = config.train.microbatch_size, config.train.loss_weight
+    for index, first in enumerate(range(0, len(samples), size)):
+        rows = samples[first : first + size]
+        batch = dict((job.collate or default_collate)(rows))
+        weight = float(torch.as_tensor(batch.pop(key)).sum()) if key in batch else len(rows)
+        # Running statistics are those of replica 0.
+        live = {name: buffer.clone() for name, buffer in model.named_buffers()} if index % replicas else {}
+        call = partial(torch.func.functional_call, model, live)
+        with torch.autocast("cpu", half) if half else contextlib.nullcontext(), _Denominators() as denominators:
+            if job.loss:
+                target = batch.pop(config.loss.target_key)
+                loss = job.loss(call(tuple(batch.values())) if len(batch) == 1 else call((), batch), target)
+            else:
+                output = call((), batch)
+                loss = output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
+        yield loss, denominators.found[0] if key == "auto" and len(denominators.found) == 1 else weight
+
+
+def train_plain(job, config):
+    torch.manual_seed(config.train.seed)
+    model = job.model().train()
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    settings = dict(config.optim.target)
+    make = getattr(torch.optim, settings.pop("_target_").rpartition(".")[2])
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    exempt = [parameter for parameter in trained if config.train.decay == "matrices" and parameter.dim() < 2]
+    groups = [{"params": [parameter for parameter in trained if not any(parameter is other for other in exempt)]}]
+    optimizer = make(groups + [{"params": exempt, "weight_decay": 0.0}] * bool(exempt), **settings)
+    size, metrics = config.train.batch_size, []
+    steps = [job.samples[first : first + size] for first in range(0, len(job.samples), size)]
+    for step in range(config.train.steps or len(steps) * config.train.epochs):
+        pairs = [
+            pair for pair in _plain_losses(job, config, model, steps[step % len(steps)], config.mesh.dp) if pair[1]
+        ]
+        if not pairs:
+            metrics.append({"skipped": True})
+            continue
+        total = sum(weight for _, weight in pairs)
+        scale = config.amp.init_scale if config.amp.kind == "fp16" else 1.0
+        optimizer.zero_grad()
+        for loss, weight in pairs:
+            (loss.float() * (scale * weight / total)).backward()
+        for parameter in trained:
+            if parameter.grad is not None:
+                parameter.grad /= scale
+        norm = float(torch.nn.utils.clip_grad_norm_(trained, config.train.clip_norm or math.inf))
+        if math.isfinite(norm):
+            optimizer.step()
+        loss = sum(loss.item() * weight for loss, weight in pairs) / total
+        metrics.append(
+            {"loss": loss, "grad_norm": norm, "skipped": False} if math.isfinite(norm) else {"skipped": True}
+        )
+    if job.eval_samples:
+        with torch.no_grad():
+            pairs = [pair for pair in _plain_losses(job, config, model.eval(), job.eval_samples) if pair[1]]
+        metrics[-1]["eval_loss"] = sum(loss.item() * weight for loss, weight in pairs) / sum(at for _, at in pairs)
+    return Result(metrics, dict(model.state_dict()), start)
+
+
+def assert_same(ours, plain, tolerance):
+    assert len(ours.metrics) == len(plain.metrics)
+    for line, expected in zip(ours.metrics, plain.metrics):
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=tolerance)
+    saved = {plain.weights[name].data_ptr() for name in ours.weights}
+    assert all(tensor.data_ptr() in saved for tensor in plain.weights.values()), "a tensor is missing from model/"
+    updates = {name: plain.weights[name].double() - plain.start[name].double() for name in ours.weights}
+    floats = [update.flatten() for name, update in updates.items() if plain.start[name].is_floating_point()]
+    typical = torch.cat(floats).square().mean().sqrt()
+    for name, update in updates.items():
+        if not update.any() and torch.equal(ours.weights[name], plain.start[name]):
+            continue
+        # An update far below the typical one, or below the weight's last digit, is only rounding noise.
+        noise = typical * update.numel() ** 0.5 * tolerance**2 + 2e-7 * plain.start[name].double().norm()
+        error = (ours.weights[name].double() - plain.weights[name].double()).norm()
+        assert error <= tolerance * update.norm() + noise, f"{name}: off by {error:.3g} of {update.norm():.3g}"
+
+
+def assert_equals_plain(run_dir, model, samples, *overrides, collate=None, eval_samples=None, loss=None):
+    job = Job(model, samples, collate, eval_samples, loss)
+    config = job.config(*overrides)
+    ours, plain = job.train(run_dir, *overrides), train_plain(job, config)
+    assert_same(ours, plain, 1e-3 if config.amp.kind == "fp32" else 5e-2)
+    ours.start = plain.start
+    return ours
