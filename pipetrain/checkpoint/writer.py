@@ -84,7 +84,8 @@ class Save(dcp.StorageWriter):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        file = write_data_file(self._unfinished / self._file, self._blocks)
+        has_data = any(shard.data.numel() for shard in self._shards.values())  # a plain replica has none
+        file = write_data_file(self._unfinished / self._file, self._blocks) if has_data else DataFile(0, 0)
         tensors = [
             (item.index.fqn, tuple(data.size), data.properties.dtype, self._chunks[item.index])
             for item in plan.items
@@ -98,7 +99,9 @@ class Save(dcp.StorageWriter):
         files: dict[str, DataFile] = {}
         tensors: dict[str, StoredTensor] = {}
         for (result,) in results:
-            files[result.index.fqn], written = result.storage_data
+            file, written = result.storage_data
+            if file.size:
+                files[result.index.fqn] = file
             for key, shape, dtype, chunk in written:
                 known = tensors.get(key, StoredTensor(shape, dtype, ()))
                 if (known.shape, known.dtype) != (shape, dtype):
