@@ -73,6 +73,7 @@ class Bucket:
     stages: tuple[int, ...]  # those that hold it; several for tied weights
     parameters: tuple[str, ...]
     bytes: int
+    split: bool = False  # its holders each update a part and then gather, also without ZeRO
 
 
 @dataclass(frozen=True)

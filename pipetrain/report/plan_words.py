@@ -74,7 +74,12 @@ def ranges(indices: Iterable[int], several: str = "%s") -> str:
 
 
 def forward_modules(stage: Stage) -> list[str]:
-    return list(dict.fromkeys(op.module for op in stage.ops if op.role is Role.FORWARD and op.module))
+    """In running order. Any stage may rebuild masks and constants, so a module needs a weight or a backward op."""
+    # By last appearance, because once-a-step work on a module's weights is listed before all else.
+    ran = dict.fromkeys(op.module for op in reversed(stage.ops) if op.role is Role.FORWARD and op.module)
+    own = {op.module for op in stage.ops if op.role in (Role.BACKWARD_INPUT, Role.BACKWARD_WEIGHT)}
+    own |= {name.rpartition(".")[0] for name in stage.parameters}
+    return [module for module in reversed(ran) if module in own] or list(reversed(ran))
 
 
 def outline(stage: Stage) -> list[str]:
@@ -150,8 +155,13 @@ def comparison_rows(plan: Plan, prediction: Prediction) -> Rows:
     chunks = len(plan.stages) // len(plan.jobs)
     this = (f"{plan.schedule} (this plan)", chunks, prediction.step_seconds, prediction.bubble, activations)
     rows = [["schedule", "chunks", "step", "bubble", "activations"]]
-    for name, count, seconds, bubble, held in (this, *compare(plan, equal_shares=not has_model(plan))):
-        row = [name, str(count), duration(plan, seconds), f"{bubble:.2%}", amount(plan, held)]
-        if name != plan.schedule or row[1:] != rows[1][1:]:
-            rows.append(row)
+    # The comparison's costs are the planner's before cutting, so its own row for this plan would differ a little.
+    others = [
+        other
+        for other in compare(plan, equal_shares=not has_model(plan))
+        if (other.schedule, other.chunks) != (plan.schedule, chunks)
+        or other.step_seconds < 0.98 * prediction.step_seconds
+    ]
+    for name, count, seconds, bubble, held in (this, *others):
+        rows.append([name, str(count), duration(plan, seconds), f"{bubble:.2%}", amount(plan, held)])
     return rows

@@ -49,8 +49,8 @@ def lower(
                     lists[rank].append(Job(Kind.REDUCE, bucket=index))
     for jobs in lists:
         jobs += [Job(Kind.SYNC_SCALE), Job(Kind.OPTIMIZE)]
-    if zero >= 1 and dp > 1:
-        for index, bucket in enumerate(buckets):
+    for index, bucket in enumerate(buckets):
+        if bucket.split or (zero >= 1 and dp > 1):
             for rank in holders(bucket, placement):
                 lists[rank].append(Job(Kind.GATHER, bucket=index))
     return tuple(_receive_early(jobs) for jobs in lists)

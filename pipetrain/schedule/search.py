@@ -13,6 +13,7 @@ from pipetrain.schedule.orders import SCHEDULES, number
 from pipetrain.schedule.timing import Replay
 
 MAX_CHUNKS = 4
+NEAR_MISS = 1.15
 FINALISTS = 3  # placements whose policy is refined
 JOB_BUDGET = 800_000  # jobs ordered while refining; bounding work and not time keeps every rank's answer the same
 # Each further job has overheads that the costs leave out, so a searched order must gain this much per chunk.
@@ -59,6 +60,12 @@ class Search:
             for name, schedule in SCHEDULES.items()
             for chunks in chunk_options
             if schedule.any_chunks or chunks == schedule.chunks
+        ]
+        # A schedule that needs a little too much at its best cuts may fit at others.
+        named += [
+            self._tuned("auto", over.layout.placement, over.layout.order, over.layout.cuts, memory)
+            for over in named
+            if memory < over.peak_bytes < NEAR_MISS * memory
         ]
         # Scores that differ only by rounding tie, and the first, which is the simplest, wins.
         scale = named[0].seconds or 1.0

@@ -108,8 +108,9 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
             ]
     needs[Job(Kind.SYNC_SCALE)] = list(needs)
     needs[Job(Kind.OPTIMIZE)] = [Job(Kind.SYNC_SCALE)]
-    if plan.zero >= 1 and plan.dp > 1:
-        needs.update({Job(Kind.GATHER, bucket=index): [Job(Kind.OPTIMIZE)] for index, _ in held})
+    for index, bucket in held:
+        if bucket.split or (plan.zero >= 1 and plan.dp > 1):
+            needs[Job(Kind.GATHER, bucket=index)] = [Job(Kind.OPTIMIZE)]
     return needs
 
 

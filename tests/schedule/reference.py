@@ -34,7 +34,8 @@ def random_plan(seed):
     stages = ranks * chunks
     buckets = [Bucket((stage,), (f"own{stage}",), 4) for stage in range(stages)]
     for name in ("tied", "reused"):
-        buckets.append(Bucket(tuple(sorted(rng.sample(range(stages), min(stages, rng.randint(2, 3))))), (name,), 4))
+        holders = tuple(sorted(rng.sample(range(stages), min(stages, rng.randint(2, 3)))))
+        buckets.append(Bucket(holders, (name,), 4, split=rng.random() < 0.5))
     rng.shuffle(buckets)
     return make_plan(
         random_units(rng, stages + rng.randint(0, 4)),

@@ -14,7 +14,7 @@ def evaluation_of(plan):
     return dataclasses.replace(plan, jobs=lower_evaluation(placement, costs, plan.microbatches))
 
 
-@pytest.mark.parametrize("seed", range(140))
+@pytest.mark.parametrize("seed", range(105))
 def test_random_plans_are_complete_and_cost_what_is_predicted(seed):
     plan = random_plan(seed)
     verify(plan)

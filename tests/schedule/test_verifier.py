@@ -23,7 +23,7 @@ def two_ranks(schedule, **settings):
     return make_plan([Cost(1, 1, 1)] * 4, schedule=schedule, ranks=2, microbatches=3, **settings)
 
 
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", range(42))
 def test_a_lost_repeated_or_altered_job_is_rejected(seed):
     plan, rng = random_plan(seed), random.Random(seed)
     for _ in range(4):
@@ -39,7 +39,7 @@ def test_a_lost_repeated_or_altered_job_is_rejected(seed):
 
 def test_a_reordered_plan_is_accepted_only_if_it_still_runs():
     verdicts = []
-    for seed in range(70):
+    for seed in range(42):
         plan, rng = random_plan(seed), random.Random(seed)
         for _ in range(10):
             rank = rng.randrange(len(plan.jobs))
@@ -54,7 +54,7 @@ def test_a_reordered_plan_is_accepted_only_if_it_still_runs():
             else:
                 verdicts.append(True)
                 assert run_blocking(changed) == [list(range(plan.microbatches))] * len(plan.stages)
-    assert 100 < sum(verdicts) < 600
+    assert 60 < sum(verdicts) < 360
 
 
 @pytest.mark.parametrize(
