@@ -59,7 +59,9 @@ def read_setups(path: Path) -> list[Setup]:
     try:
         setups = [Setup(*(kind(row[name]) for name, kind in columns.items())) for row in rows]
     except (KeyError, TypeError, ValueError) as error:
-        raise SystemExit(f"{path}: every row needs a value for {', '.join(columns)} ({error!r}).") from None
+        raise SystemExit(
+            f"{path}: every row needs a comma-separated value for {', '.join(columns)} ({error!r})."
+        ) from None
     if not setups:
         raise SystemExit(f"{path} has no rows.")
     return setups
