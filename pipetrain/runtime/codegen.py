@@ -18,17 +18,14 @@ aten = torch.ops.aten
 
 Function = Callable[[dict[str, Any], dict[str, Any]], tuple[Any, ...]]
 
-# Hand-written bindings cost a microsecond or two less than the general ones, which counts in small models.
-_BINDINGS: dict[Any, Any] = {
-    **{
-        getattr(aten, name).default: getattr(torch.Tensor, name)
-        for name in ["reshape", "t", "mm", "bmm", "addmm", "addmm_", "permute", "unsqueeze", "expand", "neg", "rsqrt", "tanh", "sigmoid", "addcmul"]
-    },
-    **{getattr(aten, name).Tensor: getattr(torch.Tensor, name) for name in ["add", "add_", "sub", "mul", "mul_", "div"]},
-    aten.mul.Scalar: torch.Tensor.mul,
-    aten.div.Scalar: torch.Tensor.div,
-    aten.transpose.int: torch.Tensor.transpose,
-    aten.cat.default: torch.cat,
+# Tensor's own methods cost a microsecond or two less than the general binding, which counts in small models.
+_METHODS = (
+    "reshape.default t.default transpose.int permute.default unsqueeze.default expand.default "
+    "mm.default bmm.default addmm.default addmm_.default neg.default rsqrt.default tanh.default addcmul.default "
+    "add.Tensor add_.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar"
+)
+_BINDINGS: dict[Any, Any] = {aten.cat.default: torch.cat} | {
+    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _METHODS.split()
 }
 
 

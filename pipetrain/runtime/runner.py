@@ -133,6 +133,7 @@ class Runner:
             for work, seed, share in zip(works, seeds, shares)
         ]
 
+    @torch.inference_mode()
     def _drain(self) -> None:
         """Waits for all that was started, and drops the prepared values, which an update makes stale."""
         self._link.finish_sends()
