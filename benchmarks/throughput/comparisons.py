@@ -72,7 +72,9 @@ def peer_tables(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
             memory.add(cell.name, megabytes(own.memory), megabytes(peer.memory), f"{own.memory / peer.memory:.2f}")
         sides = [results.fastest(cell.name, ours_all), results.fastest(cell.name, all_peers)]
         if any(sides):
-            peak = max(run["peak"] for run in results.latest(cell.precision, MATMUL))
+            peak = max(
+                run["peak"] for run in results.records if (run["cell"], run["contender"]) == (cell.precision, MATMUL)
+            )
             shares = (f"{cell.flops / side.seconds / peak:.0%}" if side else "-" for side in sides)
             share.add(cell.name, f"{peak / 1e9:.0f}", *shares)
     yield from (memory, share)

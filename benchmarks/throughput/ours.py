@@ -1,12 +1,19 @@
 """pipetrain as a contender: ordinary overrides, its own trainer, and the files that a run leaves."""
 
+import contextlib
+import gc
+import itertools
 import json
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
 
 from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, dataset
 from pipetrain.config.schema import Config
@@ -56,17 +63,49 @@ def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]
 def train(config: Config, world: World) -> dict[str, Any]:
     from pipetrain import trainer
 
-    trainer.train(config, world)
+    weigh = config.pipeline.cost_model == "profile"
+    with _weighing_last_step(config) if weigh else contextlib.nullcontext([]) as weights:
+        trainer.train(config, world)
+    tensor_bytes: list[Any] = [None] * world.mesh.size
+    dist.all_gather_object(tensor_bytes, max(weights, default=None), group=world.control)
     if world.rank:
         return {}
     lines = list(read_lines(world.run_dir / METRICS))
     plan = json.loads((world.run_dir / "plan.json").read_text())
     return {
-        "ends": _ends,
+        "ends": _ends[:-1] if weigh else _ends,
+        "tensor_bytes": tensor_bytes,
         "losses": [line["loss"] for line in lines],
         "predicted_seconds": plan["step_seconds"],
         "predicted_bytes": [memory["total"] for memory in plan["memory"]],
     }
+
+
+@contextlib.contextmanager
+def _weighing_last_step(config: Config) -> Iterator[list[int]]:
+    """Yields the bytes in tensors over the last step: those alive before it, plus what the allocator reports."""
+    from pipetrain.training import Training
+
+    weights: list[int] = []
+    plain_step = Training.step
+
+    def step(training: Training, number: int, *arguments: Any) -> Any:
+        if number != config.train.steps:
+            return plain_step(training, number, *arguments)
+        gc.unfreeze()
+        gc.collect()
+        tensors = [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        del tensors, storages
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            outcome = plain_step(training, number, *arguments)
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        weights.extend(itertools.accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=held))
+        return outcome
+
+    with mock.patch.object(Training, "step", step):
+        yield weights
 
 
 def seconds_to_first_step(arguments: Sequence[str], run_dir: Path, log: Path) -> float | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -32,8 +33,9 @@ SCHEDULES = {
     "DualPipeV": (0, 1, 1, 0),
 }
 PIPELINES = [f"torch {schedule}" for schedule in SCHEDULES]
-COMPILABLE = [*PIPELINES, "DDP", "one process"]
-UNCOMPILED = [*COMPILABLE, "DeepSpeed pipeline", "DeepSpeed ZeRO-1"]
+UNCOMPILED = [*PIPELINES, "DDP", "one process", "DeepSpeed pipeline", "DeepSpeed ZeRO-1"]
+# torch refuses compiled stages under the schedules that split backward.
+COMPILABLE = [name for name in UNCOMPILED if not re.search("ZeroBubble|DualPipe|DeepSpeed", name)]
 COMPILED = " compiled"
 
 

@@ -57,15 +57,16 @@ def memory(results: Results, cells: Sequence[Cell], session: Session | None) -> 
 
 
 def prediction(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
-    header = ["Cell", "Predicted s/step", "Measured", "Error", "Predicted tensors", "Measured resident", "Error"]
+    header = ["Cell", "Predicted s/step", "Measured", "Error", "Predicted tensors", "Measured", "Error"]
     table, name = Table("The profiled prediction", header), f"{ours.NAME} pipeline.cost_model=profile"
     for cell in cells:
         if session:
-            session.alternate([(cell, name)], 1)
+            session.alternate([(cell, name)], 1, steps=5)  # the last is weighed, not timed
         if result := results.get(cell.name, name):
             seconds, size = result.runs[-1]["predicted_seconds"], max(result.runs[-1]["predicted_bytes"])
             times = f"{seconds:.3f}", f"{result.seconds:.3f}", f"{seconds / result.seconds - 1:+.0%}"
-            table.add(cell.name, *times, megabytes(size), megabytes(result.memory), f"{size / result.memory - 1:+.0%}")
+            held = max(result.runs[-1]["tensor_bytes"])
+            table.add(cell.name, *times, megabytes(size), megabytes(held), f"{size / held - 1:+.0%}")
     return table
 
 
@@ -91,17 +92,17 @@ def start(results: Results, cells: Sequence[Cell], session: Session | None) -> T
             seconds = ours.seconds_to_first_step(arguments, run_dir, session.log(cell, name))
             shutil.rmtree(run_dir, ignore_errors=True)
             session.record(cell.name, name, {"start_seconds": seconds})
-            say(f"{cell.name}: {name}: first step after {seconds} s")
+            say(f"{cell.name}: {name}: first step after {seconds and round(seconds, 1)} s")
         for run in results.latest(cell.name, name):
             table.add(cell.name, "failed" if run["start_seconds"] is None else f"{run['start_seconds']:.1f}")
     return table
 
 
 def passes(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
-    from pipetrain.planner.passes import PASSES
+    from pipetrain.planner.passes import OPTIONAL
 
     table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Times the peak memory"])
-    names = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in PASSES}
+    names = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}
     for cell in cells:
         if session:
             session.alternate((cell, name) for name in [ours.NAME, *names.values()])

@@ -99,7 +99,7 @@ class Watch:
         if not link.speaks:
             time.sleep(1.0)  # torchrun and deepspeed end all ranks when the first exits: let the cause be shown
             failure = dataclasses.replace(
-                failure, message=f"Rank {self._attempt.seats.launcher} ended with the others."
+                failure, message=f"Rank {self._attempt.seats.launcher} stopped, for the cause above."
             )
         return Outcome(failure)
 

@@ -1,6 +1,7 @@
 """A rank's life: tune the process, join the others, run the task, and tell the agent how it went."""
 
 import faulthandler
+import io
 import os
 import pickle
 import pkgutil
@@ -60,6 +61,8 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
     _take_signals(attempt.board)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or what a killed rank printed is lost
     try:
         outcome = _run(attempt, index)
     except BaseException as error:

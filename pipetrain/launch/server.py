@@ -20,7 +20,6 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from pipetrain.launch.messages import Request
 
@@ -42,14 +41,14 @@ class Server:
         self.key = _key()
         self.imported: list[str] = []
         self._socket, theirs = socket.socketpair()
-        package_root = str(Path(__file__).parents[2])
-        code = f"import sys; sys.path.append({package_root!r}); from {__name__} import serve; serve({theirs.fileno()})"
+        path = [os.path.abspath(entry) for entry in sys.path]
+        code = f"import sys; sys.path[:] = {path!r}; from {__name__} import serve; serve({theirs.fileno()})"
         # The server and its agents inherit the mask: a Ctrl-C or a scheduler's SIGTERM is the launcher's to handle.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with theirs:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", code], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                    [sys.executable, "-c", code], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
