@@ -72,6 +72,11 @@ def is_sink(node: Node) -> bool:
     return declared is not None and (declared.is_mutable or not declared.returns)
 
 
+def is_collective(node: Node) -> bool:
+    """Whether it exchanges data along tp. It returns a new tensor, and all tp ranks must run it in the same order."""
+    return bool(node.meta.get("collective"))
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
