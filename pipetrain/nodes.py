@@ -116,6 +116,13 @@ def symbols(nested: Any) -> set[str]:
     return {str(name) for leaf in leaves(nested) if isinstance(leaf, SYMBOLIC) for name in leaf.node.expr.free_symbols}
 
 
+def depends_on_values(node: Node) -> bool:
+    """Whether it makes or uses a size or number that only the values of a tensor tell."""
+    shapes = [tensor.shape for item in (node, *node.all_input_nodes) for tensor in tensors(item)]
+    numbers = leaves((node.args, node.kwargs, shapes))
+    return "binds" in node.meta or any(isinstance(at, SYMBOLIC) and at.node.hint is None for at in numbers)
+
+
 def typical(size: Any) -> int:
     """A size as it was when traced, for estimates. A size that depends on values counts as 1."""
     return size if isinstance(size, int) else 1 if size.node.hint is None else size.node.hint

@@ -1,6 +1,6 @@
 """What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,24 @@ class Program:
     resident: frozenset[Node]  # inputs to find in `resident`; all others are in `values`
     keeps: frozenset[Node] = frozenset()  # inputs and results that a later job needs in `values`
     sends: tuple[Node, ...] = ()
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        """What it reads and does not compute, in the order of first use."""
+        own = set(self.nodes)
+        read = [*(item for node in self.nodes for item in node.all_input_nodes), *self.sends]
+        return tuple(dict.fromkeys(item for item in read if item not in own))
+
+    def split(self, runs: Sequence[Sequence[Node]]) -> list["Program"]:
+        """A program for each run of its nodes. Called in order they do what this one does, and the last one sends."""
+        parts: list[Program] = []
+        needed = set(self.keeps)
+        for run in reversed(runs):
+            sends = () if parts else self.sends
+            inputs = frozenset(Program(tuple(run), self.resident, sends=sends).inputs)
+            parts.append(Program(tuple(run), inputs & self.resident, inputs.union(run) & needed, sends))
+            needed |= inputs - self.resident
+        return parts[::-1]
 
 
 @dataclass(frozen=True)

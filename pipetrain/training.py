@@ -17,6 +17,7 @@ from pipetrain.preview import plan_job
 from pipetrain.program import Work
 from pipetrain.report import plan_view
 from pipetrain.run_folder import notice
+from pipetrain.runtime.compiler import choose_builder
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.stepper import Engine, Outcome, Stepper
@@ -43,7 +44,8 @@ class Training:
         world.activity = "allocating the weights"
         groups = Groups(world, config.launch.blocking)
         self.store = Store(self.plan, self.planner.holdings, world, groups)
-        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed)
+        build = choose_builder(config, world)
+        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed, build)
         self.engine: Engine = NativeOptimizer(config, self.store)
         self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
 

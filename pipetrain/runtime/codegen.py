@@ -17,6 +17,7 @@ from pipetrain.torch_private import fast_call, python_source
 aten = torch.ops.aten
 
 Function = Callable[[dict[str, Any], dict[str, Any]], tuple[Any, ...]]
+Build = Callable[[Program, str], Function]  # from a program and its title
 
 # Tensor's own methods cost a microsecond or two less than the general binding, which counts in small models.
 _METHODS = (
@@ -39,6 +40,18 @@ def generate(program: Program, title: str) -> Function:
     linecache.cache[filename] = (0, None, [f"{line}\n" for line in lines], filename)
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
+
+
+def chain(functions: Sequence[Function]) -> Function:
+    """Runs the parts of a split program."""
+    *first, last = functions
+
+    def run(values: dict[str, Any], resident: dict[str, Any]) -> tuple[Any, ...]:
+        for function in first:
+            function(values, resident)
+        return last(values, resident)
+
+    return run if first else last
 
 
 def shape_function(shapes: Sequence[Sequence[Any]]) -> Callable[[dict[str, Any]], list[list[int]]]:

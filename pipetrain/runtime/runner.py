@@ -12,7 +12,7 @@ from pipetrain.launch.world import World
 from pipetrain.nodes import Source, is_random, key
 from pipetrain.plan import Job, Kind, Plan
 from pipetrain.program import StagePrograms, Variant, Work
-from pipetrain.runtime.codegen import Function, generate
+from pipetrain.runtime.codegen import Build, Function, generate
 from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.store import Store
 from pipetrain.runtime.transport import Group, Wait
@@ -23,8 +23,8 @@ _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 class LoadedStage:
     """A stage's programs as functions, each made when it first runs."""
 
-    def __init__(self, index: int, stage: StagePrograms) -> None:
-        self._index, self._programs = index, stage.programs
+    def __init__(self, index: int, stage: StagePrograms, build: Build) -> None:
+        self._index, self._programs, self._build = index, stage.programs, build
         self._functions: dict[Kind, Function] = {}
         self.is_random = any(map(is_random, stage.programs[Kind.FORWARD].nodes))
         self.prepared = {key(node) for node in stage.programs[Kind.PREPARE].keeps}
@@ -37,7 +37,8 @@ class LoadedStage:
 
     def function(self, kind: Kind) -> Function:
         if kind not in self._functions:
-            self._functions[kind] = generate(self._programs[kind], f"stage {self._index} {kind}")
+            build = generate if kind is Kind.PREPARE else self._build  # once a step, and bound by memory
+            self._functions[kind] = build(self._programs[kind], f"stage {self._index} {kind}")
         return self._functions[kind]
 
 
@@ -53,7 +54,8 @@ class Microbatch:
 
 
 class Runner:
-    def __init__(self, plan: Plan, store: Store, world: World, link: Group, seed: int) -> None:
+    def __init__(self, plan: Plan, store: Store, world: World, link: Group, seed: int, build: Build) -> None:
+        self._build = build
         self._plan, self._store, self._world, self._link, self._seed = plan, store, world, link, seed
         at = world.coordinate
         self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
@@ -124,7 +126,7 @@ class Runner:
             if work.variant not in self._loaded:
                 self._store.resident.update(work.variant.constants)
                 self._loaded[work.variant] = {
-                    index: LoadedStage(index, stage)
+                    index: LoadedStage(index, stage, self._build)
                     for index, stage in enumerate(work.variant.stages)
                     if self._ranks[index] == self._world.rank
                 }
