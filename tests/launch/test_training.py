@@ -1,0 +1,55 @@
+"""Failures and signals with the real trainer on the ranks."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from pipetrain import trainer
+from pipetrain.errors import RunError
+from tests.support import Job, Result
+from tests.toys import VOCABULARY, TinyLM, tokens
+
+SETTINGS = ("train.steps=4", "checkpoint.every=2")
+
+
+def job():
+    return Job(lambda: TinyLM(layers=2, dropout=0.1), tokens(32))
+
+
+def signalled(number, at_step):
+    """Training in which the last rank gets a signal as it begins a step, unless the run has been restarted."""
+
+    def task(config, world):
+        plain_step = trainer.Training.step
+
+        def step(training, step, *rest):
+            if (step, world.rank, world.restarts) == (at_step, 1, 0):
+                os.kill(os.getpid(), number)
+            return plain_step(training, step, *rest)
+
+        trainer.Training.step = step
+        return trainer.train(config, world)
+
+    return task
+
+
+def test_a_failing_op_names_the_rank_stage_job_and_the_users_line(tmp_path):
+    faulty = job()
+    faulty.samples[11]["labels"][0] = VOCABULARY
+    with pytest.raises(RunError) as caught:
+        faulty.launch(tmp_path, *SETTINGS)
+    assert str(caught.value).startswith("Rank 1 (stage 1, job forward, microbatch 1) raised IndexError")
+    assert f"toys.py:{TinyLM.score.__code__.co_firstlineno + 1}" in str(caught.value)
+
+
+def test_a_stopped_then_killed_run_ends_as_an_unbroken_one(tmp_path):
+    unbroken = job().train(tmp_path / "unbroken", *SETTINGS)
+    summary = job().launch(tmp_path / "broken", *SETTINGS, task=signalled(signal.SIGTERM, at_step=2))
+    assert (summary.steps, summary.stop_signal) == (2, signal.SIGTERM)
+    restartable = (*SETTINGS, "launch.max_restarts=1")
+    assert job().launch(tmp_path / "broken", *restartable, task=signalled(signal.SIGKILL, at_step=4)).steps == 4
+    broken = Result.read(tmp_path / "broken")
+    assert [line["loss"] for line in broken.metrics] == [line["loss"] for line in unbroken.metrics]
+    torch.testing.assert_close(broken.weights, unbroken.weights, rtol=0, atol=0)
