@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +77,20 @@ def _train(composed: Composed) -> Summary:
     with _claimed(composed, composed.run_dir, config) as folder:
         summary: Summary = launch("pipetrain.trainer.train", config, folder)
         if owns_run_folder(config):
-            values = dataclasses.asdict(summary).items()
-            strict = {key: value if value is None or math.isfinite(value) else None for key, value in values}
-            (folder / SUMMARY).write_text(json.dumps(strict, indent=2) + "\n")
+            _write_summary(summary, folder / SUMMARY)
     return summary
+
+
+def _write_summary(summary: Summary, path: Path) -> None:
+    # As in metrics.jsonl, null is a figure that is not finite, and one that was never taken is left out.
+    values = dataclasses.asdict(summary).items()
+    figures = {key: value if math.isfinite(value) else None for key, value in values if value is not None}
+    with suppress(OSError, ValueError):
+        earlier = json.loads(path.read_text())
+        if earlier.get("steps") == summary.steps:  # there was nothing left to train, so the earlier figures stand
+            earlier.pop("stop_signal", None)
+            figures = earlier | figures
+    path.write_text(json.dumps(figures, indent=2) + "\n")
 
 
 def _show_plan(command: str, composed: Composed) -> None:

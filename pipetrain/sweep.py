@@ -134,7 +134,7 @@ class _Job:
     fixed: list[str]
     rows: Path
 
-    def __call__(self, _: DictConfig) -> float | None:
+    def __call__(self, _: DictConfig) -> float:
         hydra = HydraConfig.get()
         folder = Path(hydra.runtime.output_dir)
         swept = [str(Override.parse(item)) for item in _unresolved(hydra.overrides.task)]
@@ -147,8 +147,9 @@ class _Job:
         (self.rows / f"{hydra.job.num}.json").write_text(json.dumps(row))
         if stop:
             raise _Stop(stop)
-        # None is a failed trial to optuna, which then goes on; an exception would end the sweep.
-        return summary.get("loss") if summary.get("eval_loss") is None else summary["eval_loss"]
+        # A job that failed or diverged is the worst trial. An exception would end the sweep.
+        loss = summary.get("eval_loss", summary.get("loss"))
+        return math.inf if loss is None else loss
 
 
 def _run_logged(command: list[str], log: Path) -> tuple[int, str, int | None]:

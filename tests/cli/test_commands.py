@@ -85,7 +85,12 @@ def test_the_life_of_a_run_folder(project, capsys):
     second, plan = (run / ".hydra" / "config.yaml").read_text(), (run / "plan.json").read_text()
     assert yaml.safe_load(second)["train"]["steps"] == 5
 
+    figures = json.loads((run / "summary.json").read_text())
+    assert main([*same, "train.steps=5"]) == 0
+    assert json.loads((run / "summary.json").read_text()) == figures
+
     assert main([*same, "model.width=9"]) == 2
+    assert main(["check", *same]) == 0
     assert main(["plan", *same, "pipeline.schedule=gpipe"]) == 0
     assert json.loads((run / "plan" / "plan.json").read_text())["schedule"] == "gpipe"
     assert ((run / ".hydra" / "config.yaml").read_text(), (run / "plan.json").read_text()) == (second, plan)
