@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 
 class Source(StrEnum):
@@ -80,7 +81,7 @@ def is_collective(node: Node) -> bool:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False)
+    return getattr(node.target, "is_view", False) or op_name(node) in _UNDECLARED_VIEWS
 
 
 def is_random(node: Node) -> bool:

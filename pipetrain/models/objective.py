@@ -31,13 +31,13 @@ _DROPOUT_RATES = {
 class Objective:
     def __init__(self, module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> None:
         self.module = module
-        self._config, self._device, self._dropout = config, device.type, dropout
+        self.config, self._device, self._dropout = config, device.type, dropout
         self._loss = _build_loss(config, device)
         self._fp32_modules, self._fp32_ops = _match_keep_fp32(module, config.amp.keep_fp32)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each of `log.outputs`, as tensors of no dimensions."""
-        inputs, weight_key = dict(batch), self._config.train.loss_weight
+        inputs, weight_key = dict(batch), self.config.train.loss_weight
         if weight_key not in ("auto", "samples") and not _accepts(self.module, weight_key):
             inputs.pop(weight_key, None)
         with self._precision():
@@ -45,7 +45,7 @@ class Objective:
                 output = self.module(**inputs)
                 loss = output if isinstance(output, torch.Tensor) else _field(output, "loss")
             else:
-                target_key = self._config.loss.target_key
+                target_key = self.config.loss.target_key
                 if target_key not in inputs:
                     raise RefusedError(f"loss.target_key: the batch has no '{target_key}'.{suggest(target_key, batch)}")
                 target = inputs.pop(target_key)
@@ -58,7 +58,7 @@ class Objective:
                 f"{', '.join(batch)}. Return a scalar loss, or set loss._target_ for a model that returns predictions."
             )
         figures = {"loss": loss.reshape(())}
-        for name in self._config.log.outputs:
+        for name in self.config.log.outputs:
             if not _is_scalar(figure := _field(output, name)):
                 known = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
                 raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
@@ -70,7 +70,7 @@ class Objective:
         with ExitStack() as stack:
             if not self._dropout:
                 stack.enter_context(_NoDropout())
-            if half := HALF_TYPES.get(self._config.amp.kind):
+            if half := HALF_TYPES.get(self.config.amp.kind):
                 stack.enter_context(torch.autocast(self._device, half, cache_enabled=False))
                 if self._fp32_ops:
                     stack.enter_context(_Fp32Ops(self._fp32_ops, self._device))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipetrain import torch_private
@@ -20,6 +21,7 @@ from pipetrain.nodes import Source, source, value
 from pipetrain.planner import hazards
 from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
+from pipetrain.planner.passes.causal_mask import is_causal_mask
 from pipetrain.planner.recorder import Recorder, Uncapturable
 from pipetrain.torch_private import FunctionalTensor
 
@@ -78,6 +80,7 @@ class _Trace(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.objective, self.module, self.batch, self.hidden = objective, objective.module, batch, hidden
+        self.fold_masks = "causal_mask" not in objective.config.pipeline.disabled_passes
         self.parameters = dict(self.module.named_parameters())
         self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
         self.recorder = recorder = Recorder(device, self.originals)
@@ -184,6 +187,11 @@ class _Trace(TorchFunctionMode):
             return args[0].copy_(args[1].detach())
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise Uncapturable(_ON_VALUE)
+        if function is functional.scaled_dot_product_attention and self.fold_masks:
+            named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
+            lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
+            if mask is not None and is_causal_mask(self.recorder.step, self.node(mask), *lengths):
+                return function(**named | {"attn_mask": None, "is_causal": True})
         return function(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ import functools
 import linecache
 import random
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,17 +16,17 @@ import numpy
 import torch
 from torch import nn
 
-from pipetrain.torch_private import disable_current_modes
+from pipetrain.torch_private import DisableTorchFunction, disable_current_modes
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), random.__file__, "<")
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
 _RECIPES = str(Path(__file__).parent.parent / "recipes")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @functools.cache
 def _is_users(filename: str) -> bool:
-    is_plumbing = filename.startswith(_LIBRARIES) or filename.endswith("contextlib.py")
-    return not is_plumbing or filename.startswith(_RECIPES)
+    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+    return not (is_standard or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
 
 
 def _place(filename: str, line: int | None) -> str:
@@ -80,7 +81,7 @@ def random_state(module: nn.Module) -> Callable[[], Any]:
         return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in generator.get_state()]
 
     def observe() -> Any:
-        with disable_current_modes():
+        with disable_current_modes(), DisableTorchFunction():
             return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
 
     return observe

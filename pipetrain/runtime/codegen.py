@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from pipetrain.nodes import SYMBOLIC, key, op_name, symbols
 from pipetrain.program import Program
+from pipetrain.runtime.reuse import overwrites
 from pipetrain.torch_private import fast_call, python_source
 
 aten = torch.ops.aten
@@ -63,7 +64,7 @@ def shape_function(shapes: Sequence[Sequence[Any]]) -> Callable[[dict[str, Any]]
 
 class _Writer:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._overwrites = program, overwrites(program)
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._globals: dict[int, str] = {}
 
@@ -109,7 +110,11 @@ class _Writer:
         if node.target is operator.getitem:
             return f"{self.literal(node.args[0])}[{node.args[1]}]"
         binding = _BINDINGS.get(node.target) if isinstance(node.args and node.args[0], Node | list) else None
-        arguments = [*map(self.literal, node.args), *(f"{name}={self.literal(at)}" for name, at in node.kwargs.items())]
+        binding, positional = self._overwrites.get(node, (binding, node.args))
+        arguments = [
+            *map(self.literal, positional),
+            *(f"{name}={self.literal(at)}" for name, at in node.kwargs.items()),
+        ]
         return f"{self._global(binding or fast_call(node.target), op_name(node))}({', '.join(arguments)})"
 
     def literal(self, item: Any) -> str:

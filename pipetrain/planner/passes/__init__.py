@@ -6,7 +6,11 @@ from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, suggest
 from pipetrain.planner.graph import StepGraph
 from pipetrain.planner.passes.accumulate import fuse_accumulation, place_accumulation
+from pipetrain.planner.passes.attention import attention_by_matmuls
 from pipetrain.planner.passes.convolutions import split_convolutions
+from pipetrain.planner.passes.cpu_matmuls import onednn_matmuls, widen_matmuls
+from pipetrain.planner.passes.cross_entropy import fuse_cross_entropy
+from pipetrain.planner.passes.pointwise import merge_pointwise
 from pipetrain.planner.passes.simplify import simplify
 from pipetrain.planner.passes.strides import pin_strides
 
@@ -16,10 +20,15 @@ _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
     (None, simplify),
     (None, split_convolutions),
     (None, place_accumulation),
+    ("cross_entropy", fuse_cross_entropy),
+    ("attention", attention_by_matmuls),
+    ("widen_matmuls", widen_matmuls),
+    ("pointwise", merge_pointwise),
+    ("onednn", onednn_matmuls),
     ("fuse_accumulation", fuse_accumulation),
     (None, simplify),
 )
-OPTIONAL = tuple(name for name, _ in _PASSES if name)
+OPTIONAL = ("causal_mask", *(name for name, _ in _PASSES if name))  # the first runs during capture
 
 
 def run(step: StepGraph, config: Config) -> None:

@@ -1,0 +1,78 @@
+"""Runs short attention on the CPU as batched matmuls in fp32. The flash kernel's backward pass is slow there."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.nodes import argument, symbols, value
+from pipetrain.planner.graph import StepGraph
+
+aten = torch.ops.aten
+
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_LONGEST = 256  # the probabilities are kept for backward, and grow with the square of this
+
+
+def attention_by_matmuls(step: StepGraph) -> None:
+    node: Any
+    for node in list(step.find(_FORWARD)):
+        shapes = [value(item).shape for item in node.args[:3]]
+        # A mask of the model's own may hide a whole row, for which the flash kernel gives zeros and softmax NaN.
+        if argument(node, "attn_mask") is not None or argument(node, "dropout_p") or symbols(shapes):
+            continue
+        # The second result, the log of each row's sum, is read by this op's backward alone.
+        readers = [user for result in node.users if result.args[1] == 1 for user in result.users]
+        is_short = max(shapes[0][2], shapes[1][2]) <= _LONGEST and shapes[0][:2] == shapes[1][:2]
+        if is_short and [reader.target for reader in readers] == [_BACKWARD] and min(map(math.prod, shapes)) > 0:
+            _Attention(step, node).replace(node, readers[0])
+
+
+class _Attention:
+    def __init__(self, step: StepGraph, forward: Any) -> None:
+        self.step, self.add = step, step.add
+        scale = argument(forward, "scale")
+        self.scale = value(forward.args[0]).shape[-1] ** -0.5 if scale is None else scale
+
+    def replace(self, forward: Any, backward: Any) -> None:
+        add = self.add
+        with self.step.before(forward):
+            queries, keys, values = map(self._stack, forward.args[:3])
+            sizes = [value(queries).shape[1], value(keys).shape[1]]
+            settings = {"dtype": torch.float32, "device": self.step.device}
+            if argument(forward, "is_causal"):
+                bias = add(aten.triu.default, add(aten.full.default, sizes, -math.inf, **settings), 1)
+            else:
+                bias = add(aten.zeros.default, sizes, **settings)
+            scores = add(aten.baddbmm.default, bias, queries, self._flip(keys), alpha=self.scale)
+            probabilities = add(aten._softmax.default, scores, -1, False)
+            self._give(forward, {0: lambda: add(aten.bmm.default, probabilities, values)})
+        with self.step.before(backward):
+            gradient = self._stack(backward.args[0])
+            of_probabilities = add(aten.bmm.default, gradient, self._flip(values))
+            of_scores = add(aten._softmax_backward_data.default, of_probabilities, probabilities, -1, torch.float32)
+            zero = add(aten.zeros.default, [], **settings)
+            scaled = {"beta": 0, "alpha": self.scale}
+            self._give(
+                backward,
+                {
+                    0: lambda: add(aten.baddbmm.default, zero, of_scores, keys, **scaled),
+                    1: lambda: add(aten.baddbmm.default, zero, self._flip(of_scores), queries, **scaled),
+                    2: lambda: add(aten.bmm.default, self._flip(probabilities), gradient),
+                },
+            )
+
+    def _flip(self, node: Node) -> Node:
+        return self.add(aten.transpose.int, node, 1, 2)
+
+    def _stack(self, node: Node) -> Node:
+        """[batch, heads, length, width] as fp32 [batch x heads, length, width]."""
+        dense = self.add(aten._to_copy.default, node, dtype=torch.float32, memory_format=torch.contiguous_format)
+        return self.add(aten.reshape.default, dense, [-1, *value(node).shape[2:]])
+
+    def _give(self, kernel: Node, makers: dict[int, Any]) -> None:
+        for result in [user for user in kernel.users if user.args[1] in makers]:
+            new = self.add(aten.reshape.default, makers[result.args[1]](), list(value(result).shape))  # type: ignore[index]
+            self.step.replace(result, self.add(aten._to_copy.default, new, dtype=value(result).dtype))

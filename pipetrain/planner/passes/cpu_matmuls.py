@@ -1,0 +1,97 @@
+"""Chooses matmul kernels for the CPU at hand. The choice follows from its features, so every run makes the same."""
+
+import functools
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.nodes import Source, is_sink, source, tensors, value
+from pipetrain.planner.costs import flops
+from pipetrain.planner.graph import StepGraph
+
+aten = torch.ops.aten
+
+_HALF_FEATURES = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"avx512_fp16", "amx_fp16"}}
+_ARITHMETIC = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
+_ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The words of /proc/cpuinfo about the first core: its maker and its instruction sets."""
+    path = Path("/proc/cpuinfo")
+    return frozenset(path.read_text().partition("\n\n")[0].split() if path.exists() else ())
+
+
+def widen_matmuls(step: StepGraph) -> None:
+    """A CPU without half-precision instructions is many times faster in fp32.
+
+    Operands and results are still rounded to half precision, and half-precision kernels also sum in fp32.
+    """
+    slow = {dtype for dtype, features in _HALF_FEATURES.items() if not features & cpu_features()}
+    if step.device.type != "cpu":
+        return
+
+    def widen(item: Any) -> Node:
+        if value(item).dtype not in slow:
+            return item
+        if item.target is aten.t.default:  # so that a matrix and its transpose share one copy
+            return step.add(aten.t.default, widen(item.args[0]))
+        return step.add(aten._to_copy.default, item, dtype=torch.float32)
+
+    def narrow(old: Node, wide: Node) -> None:
+        # bf16 cannot overflow sooner than fp32, so a weight's gradient need not be rounded on its way to the buffer.
+        is_summed = all(is_sink(user) and source(user.all_input_nodes[0]) is Source.GRADIENT for user in old.users)
+        keep = value(old).dtype == torch.float32 or (is_summed and value(old).dtype == torch.bfloat16)
+        step.replace(old, wide if keep else step.add(aten._to_copy.default, wide, dtype=value(old).dtype))
+
+    for node in list(step.find(*_ARITHMETIC)):
+        if any(tensor.dtype in slow for tensor in tensors(node)):
+            with step.before(node):
+                wide = step.add(node.target, *map_arg(node.args, widen), **map_arg(node.kwargs, widen))
+                if isinstance(value(node), torch.Tensor):
+                    narrow(node, wide)
+                else:
+                    for result in list(node.users):
+                        narrow(result, step.add(operator.getitem, wide, result.args[1]))
+
+
+def onednn_matmuls(step: StepGraph) -> None:
+    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
+    if step.device.type != "cpu" or not {"AuthenticAMD", "avx512f"} <= cpu_features():
+        return
+    node: Any
+    for node in list(step.find(aten.mm.default, aten.addmm.default)) if torch.backends.mkldnn.is_available() else ():
+        *bias, rows, columns = node.args
+        has_plain_bias = not bias or tuple(value(bias[0]).shape) == (value(columns).shape[1],)
+        is_large = bool(step.sizes) or flops(node) >= _ONEDNN_SMALLEST  # never by a symbolic size's first value
+        if value(node).dtype == torch.float32 and has_plain_bias and is_large and not node.kwargs:
+            with step.before(node):
+                weight = step.add(aten.t.default, columns)
+                new = step.add(onednn_linear, rows, weight, *bias)
+            new.meta["flops"] = flops(node)
+            step.replace(node, new)
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if type(rows) is not torch.Tensor or not (rows.numel() and weight.numel()):  # being traced, or empty
+        return torch.nn.functional.linear(rows, weight, bias)
+    if not (weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+
+
+onednn_linear.opaque = True  # type: ignore[attr-defined]
