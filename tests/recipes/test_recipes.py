@@ -73,14 +73,16 @@ def test_distilgpt2(train, stand_in, text, tmp_path):
 
 def test_lora_instruct(train, stand_in):
     peft = pytest.importorskip("peft")
-    _, folder = train("lora_instruct", stand_in(transformers.LlamaForCausalLM, intermediate_size=32))
+    _, folder = train("lora_instruct", stand_in(transformers.LlamaForCausalLM, intermediate_size=32), "data.seq_len=32")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     learned = [bool(value.any()) for name, value in model.named_parameters() if "lora_B" in name]
     assert learned == [True] * 8
 
 
 def test_bert_classify(train, stand_in):
-    last, folder = train("bert_classify", stand_in(transformers.BertForMaskedLM, intermediate_size=32))
+    last, folder = train(
+        "bert_classify", stand_in(transformers.BertForMaskedLM, intermediate_size=32), "data.seq_len=16"
+    )
     assert (last["eval_accuracy"] * 8).is_integer()
     assert transformers.AutoConfig.from_pretrained(folder).id2label == {0: "negative", 1: "positive"}
 
