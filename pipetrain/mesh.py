@@ -59,9 +59,13 @@ class Placement:
 
     kind: Literal["replicate", "shard", "partial"] = "replicate"
     dim: int | None = None
+    groups: int = 1  # the dimension is this many runs, each divided among the ranks, as batch x heads is
 
     def __str__(self) -> str:
+        if self.groups > 1:
+            return f"strided_shard:{self.dim}"
         return {"replicate": "replicate", "shard": f"shard:{self.dim}", "partial": "partial:sum"}[self.kind]
 
 
 REPLICATE = Placement()
+PARTIAL = Placement("partial")

@@ -86,3 +86,24 @@ def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Any], mode: Any, 
 
     with tracing(TracingContext(mode)):
         return compile_fx(graph, inputs, config_patches=settings)
+
+
+def dtensor_strategies(op: Any, args: Any, kwargs: Any) -> Iterator[list[int | str | None]]:
+    """DTensor's ways to run an op along one mesh axis: for each result and then each tensor input, the sharded
+    dimension, "sum" or None. Ways with other placements are left out. Older releases have rules for fewer ops.
+    """
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+    from torch.distributed.tensor._dtensor_spec import TensorMeta
+
+    def entry(placement: Any) -> Any:
+        if type(placement).__name__ in ("Shard", "_ShardingPlaceholder"):
+            return placement.dim
+        if type(placement) is Partial and placement.reduce_op == "sum":
+            return "sum"
+        return None if placement is None or type(placement) is Replicate else ...
+
+    rules = getattr(DTensor._op_dispatcher.sharding_propagator, "op_single_dim_strategy_funcs", {})
+    metas = tree_map_only(torch.Tensor, lambda at: TensorMeta(at.shape, at.stride(), at.dtype), (args, dict(kwargs)))
+    for strategy in rules[op](op, *metas) if op in rules else ():
+        if ... not in (row := list(map(entry, strategy))):
+            yield row

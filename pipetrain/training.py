@@ -17,6 +17,7 @@ from pipetrain.preview import plan_job
 from pipetrain.program import Work
 from pipetrain.report import plan_view
 from pipetrain.run_folder import notice
+from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
@@ -42,6 +43,7 @@ class Training:
             for warning in plan_view.memory_warnings(self.plan, self._memory_per_rank()):
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
+        collectives.join(world)
         groups = Groups(world, config.launch.blocking)
         self.store = Store(self.plan, self.planner.holdings, world, groups)
         build = choose_builder(config, world)

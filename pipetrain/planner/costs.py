@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import elements, is_view, op_name, result_bytes, source, tensors, typical, value
+from pipetrain.nodes import elements, is_collective, is_view, op_name, result_bytes, source, tensors, typical, value
 
 
 class CostModel(Protocol):
@@ -33,6 +33,8 @@ class Estimate:
     def op(self, node: Node) -> float:
         if node.target is operator.getitem or source(node):
             return 0.0
+        if is_collective(node):
+            return self.message(result_bytes(node))
         if is_view(node):
             return self.op_overhead / 4
         inputs = [tensor for item in node.all_input_nodes for tensor in tensors(item)]

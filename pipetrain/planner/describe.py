@@ -14,6 +14,7 @@ from pipetrain.plan import Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.planner.costs import CostModel
 from pipetrain.planner.graph import origin
 from pipetrain.planner.holdings import local_bytes
+from pipetrain.planner.tensor_parallel.report import collective_lines
 from pipetrain.program import Holdings, Program, StagePrograms
 
 _ROLES = {
@@ -80,6 +81,7 @@ def describe_stage(
         memory,
         forward_bytes,
         backward_bytes,
+        collective_lines(programs),
     )
 
 

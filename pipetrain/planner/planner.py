@@ -25,6 +25,8 @@ from pipetrain.planner.holdings import find_holdings, make_buckets, placed_buffe
 from pipetrain.planner.locate import locate
 from pipetrain.planner.partition import partition
 from pipetrain.planner.shapes import Guard, changing_sizes
+from pipetrain.planner.tensor_parallel import TensorParallel
+from pipetrain.planner.tensor_parallel.report import label_new_ops
 from pipetrain.planner.units import Units
 from pipetrain.program import Program, Variant, Work
 
@@ -55,6 +57,7 @@ class Planner:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
         self._device = device
         self._estimate = ESTIMATES[device.type]
+        self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.tp)
         self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
         self.variants_planned = 0
         costs = costs or self._estimate
@@ -156,7 +159,8 @@ class Planner:
         detach_parameter_gradients(step)
         weigh = self._config.train.loss_weight == "auto"
         weight, late = add_figures(step, figures, batch.samples, weigh=weigh, training=training)
-        passes.run(step, self._config)
+        passes.run(step, self._config, self._tensor_parallel.divide)
+        label_new_ops(step)
         return _Traced(step, weight, late, {path: batch.content(path) for path in batch.others if path not in hidden})
 
     def _plan_variant(self, batch: FlatBatch, training: bool) -> None:

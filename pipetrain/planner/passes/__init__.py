@@ -16,8 +16,6 @@ from pipetrain.planner.passes.strides import pin_strides
 
 # In order, each with the name by which `pipeline.disabled_passes` turns it off. Those without one always run.
 _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
-    (None, pin_strides),
-    (None, simplify),
     (None, split_convolutions),
     (None, place_accumulation),
     ("cross_entropy", fuse_cross_entropy),
@@ -31,11 +29,12 @@ _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
 OPTIONAL = ("causal_mask", *(name for name, _ in _PASSES if name))  # the first runs during capture
 
 
-def run(step: StepGraph, config: Config) -> None:
+def run(step: StepGraph, config: Config, divide: Callable[[StepGraph], None]) -> None:
+    """`divide` makes the graph local to a tp rank. It needs plain ATen ops, so it comes before the faster kernels."""
     disabled = config.pipeline.disabled_passes
     for unknown in set(disabled).difference(OPTIONAL):
         raise RefusedError(f"pipeline.disabled_passes: there is no pass '{unknown}'.{suggest(unknown, OPTIONAL)}")
-    for name, rewrite in _PASSES:
+    for name, rewrite in ((None, pin_strides), (None, simplify), (None, divide), *_PASSES):
         if name not in disabled:
             rewrite(step)
             step.remove_dead()
