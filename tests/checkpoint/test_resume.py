@@ -109,6 +109,7 @@ def test_an_export_equals_the_final_model(unbroken, tmp_path):
 def test_a_run_folder_of_every_format_resumes(tmp_path, version):
     """Each was written on pp=2, dp=2, zero=1 by the release that introduced the format. Never regenerate one."""
     kept = FIXTURES / f"format_{version}"
+    torch.testing.assert_close(load_file(export(kept, tmp_path / "export")), weights(kept), rtol=0, atol=0)
     folder = run(killed_before_last_save(kept, tmp_path / "run"), "mesh.pp=1")
     assert (folder / "set_aside/metrics_from_step_4.jsonl").exists()
     assert_within_rounding(folder, kept)
