@@ -1,6 +1,6 @@
 """What a step does, as plain values: roles, jobs and stages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -51,6 +51,22 @@ class Job:
         peer = "" if self.peer is None else f"{'>' if self.kind is Kind.SEND else '<'}{self.peer}"
         bucket = "" if self.bucket is None else f"[{self.bucket}]"
         return f"{stage}{LETTERS.get(self.kind, self.kind.value)}{microbatch}{peer}{bucket}"
+
+
+def assign_slots(jobs: Iterable[Job]) -> dict[tuple[int, int], int]:
+    """For each (stage, microbatch) of a rank, a number that no other microbatch in flight on that stage has."""
+    slots: dict[tuple[int, int], int] = {}
+    taken: dict[int, set[int]] = {}
+    for job in jobs:
+        if job.stage is None or job.microbatch is None:
+            continue
+        place, busy = (job.stage, job.microbatch), taken.setdefault(job.stage, set())
+        if place not in slots:
+            slots[place] = min(set(range(len(busy) + 1)) - busy)
+            busy.add(slots[place])
+        elif job.kind is Kind.FREE:
+            busy.remove(slots[place])
+    return slots
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -45,9 +45,18 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Region:
+    """A part of a program: one CUDA graph, or else ops that run between graphs for a `reason`."""
+
+    program: Program
+    reason: str | None
+
+
+@dataclass(frozen=True)
 class StagePrograms:
     programs: Mapping[Kind, Program]
     receives: Mapping[Kind, tuple[Node, ...]]  # what arrives before the forward job and before the backward job
+    regions: Mapping[Kind, tuple[Region, ...]] = field(default_factory=dict)  # only with CUDA graphs
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from pipetrain.report import plan_view
 from pipetrain.run_folder import notice
 from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
+from pipetrain.runtime.graphs import start_graphs
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.stepper import Engine, Outcome, Stepper
@@ -47,7 +48,8 @@ class Training:
         groups = Groups(world, config.launch.blocking)
         self.store = Store(self.plan, self.planner.holdings, world, groups)
         build = choose_builder(config, world)
-        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed, build)
+        graphs = start_graphs(config.cuda_graph, world, self.store, build)
+        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed, build, graphs)
         self.engine: Engine = NativeOptimizer(config, self.store)
         self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
 

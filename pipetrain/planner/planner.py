@@ -14,7 +14,7 @@ from pipetrain.mesh import Mesh
 from pipetrain.models.objective import Objective
 from pipetrain.nodes import Source, input_name, is_random, result_bytes, source
 from pipetrain.plan import Plan
-from pipetrain.planner import passes
+from pipetrain.planner import passes, regions
 from pipetrain.planner.batch import EntryRead, FlatBatch, Path
 from pipetrain.planner.capture import capture
 from pipetrain.planner.costs import ESTIMATES, CostModel
@@ -99,9 +99,11 @@ class Planner:
             mesh.dp,
             mesh.tp,
             config.mesh.zero,
-            notes=tuple(step.notes),
+            notes=(*step.notes, *regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
             units=tuple(unit_costs),
         )
+        if config.cuda_graph.enabled:
+            self.plan = regions.describe_regions(self.plan, variant.stages)
         schedule.verify(self.plan)
         evaluation = schedule.lower_evaluation(layout.placement, stage_costs, microbatches)
         self.evaluation_plan = dataclasses.replace(self.plan, jobs=evaluation)
@@ -177,8 +179,11 @@ class Planner:
         self, batch: FlatBatch, training: bool, traced: _Traced, units: Units, stage_of: Mapping[Node, int]
     ) -> Variant:
         step = traced.step
+        stages = partition(step, units.locations, stage_of, self._stage_count)
+        if self._config.cuda_graph.enabled:
+            stages = [regions.mark_regions(stage, self._config.cuda_graph.blacklist, self._device) for stage in stages]
         variant = Variant(
-            tuple(partition(step, units.locations, stage_of, self._stage_count)),
+            tuple(stages),
             step.constants,
             frozenset(map(input_name, self._gradients(step))),
             traced.weight,

@@ -40,6 +40,7 @@ class FlatBucket:
         self.weights = torch.zeros(size, dtype=dtype, device=device)
         self._publish(Source.PARAMETER, self.weights)
         self._gradients: torch.Tensor | None = None
+        self._lasting: torch.Tensor | None = None
         self._reducing: Wait | None = None
         if transient:
             self.owned_gradients = torch.zeros(part, dtype=dtype, device=device)
@@ -50,11 +51,16 @@ class FlatBucket:
         for name, span in self.spans.items():
             self._resident[kind.key(name)] = _cut(flat, span).view(self.shapes[name])
 
+    def fix_addresses(self) -> None:
+        """Gives transient gradients the same memory for every job, which CUDA graphs need."""
+        if self.transient:
+            self._lasting = torch.empty_like(self.weights)
+
     def open(self) -> torch.Tensor:
         """Makes sure that there are whole gradients for a job to add to."""
         self.finish_reduction()
         if self._gradients is None:
-            self._gradients = torch.zeros_like(self.weights)
+            self._gradients = torch.zeros_like(self.weights) if self._lasting is None else self._lasting.zero_()
             self._publish(Source.GRADIENT, self._gradients)
         return self._gradients
 

@@ -72,7 +72,8 @@ class _Compilation:
         self._shapes, self._title = shape_function(shapes), title
         self._keys = [*self.sizes, *map(key, piece.inputs)]
         results = tuple(node for node in piece.nodes if node in piece.keeps)
-        self._function = generate(dataclasses.replace(piece, keeps=frozenset(), sends=results), title)
+        # Keeping every result stops the generated code from working in place, which Inductor would have to undo.
+        self._function = generate(dataclasses.replace(piece, keeps=frozenset(piece.nodes), sends=results), title)
         self._forms: list[tuple[Callable[[list[int]], bool], Call]] = []
         self._by_layout: dict[Hashable, Call] = {}
 

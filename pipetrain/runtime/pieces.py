@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from pipetrain.nodes import (
     Source,
     depends_on_values,
+    is_collective,
     is_random,
     is_sink,
     is_view,
@@ -111,10 +112,11 @@ def _runs(block: Sequence[Node], leaving: Container[Node], here: set[Node]) -> I
 
 def _is_compilable(node: Node) -> bool:
     """Random ops stay as they are, so that they draw the same numbers, in the same order, as without the compiler."""
-    if getattr(node.target, "opaque", False) or node.meta.get("collective") or is_random(node):
+    if getattr(node.target, "opaque", False) or is_collective(node) or is_random(node):
         return False
     if is_sink(node):
-        return node.target in _FUSED_SINKS and not depends_on_values(node)
+        # Not through a view: Inductor would not know that two of its inputs overlap.
+        return node.target in _FUSED_SINKS and bool(source(node.all_input_nodes[0])) and not depends_on_values(node)
     nearby = [node, *node.all_input_nodes]
     return not (
         depends_on_values(node)
@@ -127,7 +129,7 @@ def _is_compilable(node: Node) -> bool:
 def _only_adds_gradient(node: Node) -> bool:
     inputs = node.all_input_nodes
     is_gradient = bool(inputs) and source(storage_owner(inputs[0])) is Source.GRADIENT
-    return is_sink(node) and is_gradient and not node.meta.get("collective")
+    return is_sink(node) and is_gradient and not is_collective(node)
 
 
 def _passed_views(run: Sequence[Node], leaving: Container[Node], here: set[Node]) -> set[Node]:

@@ -4,6 +4,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from pipetrain.nodes import Source, is_random, key
 from pipetrain.plan import Job, Kind, Plan
 from pipetrain.program import StagePrograms, Variant, Work
 from pipetrain.runtime.codegen import Build, Function, generate
+from pipetrain.runtime.graphs import Graphs
 from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.store import Store
 from pipetrain.runtime.transport import Group, Wait
@@ -54,8 +56,10 @@ class Microbatch:
 
 
 class Runner:
-    def __init__(self, plan: Plan, store: Store, world: World, link: Group, seed: int, build: Build) -> None:
-        self._build = build
+    def __init__(
+        self, plan: Plan, store: Store, world: World, link: Group, seed: int, build: Build, graphs: Graphs | None
+    ) -> None:
+        self._build, self._graphs = build, graphs
         self._plan, self._store, self._world, self._link, self._seed = plan, store, world, link, seed
         at = world.coordinate
         self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
@@ -88,6 +92,8 @@ class Runner:
         With fewer works than the plan has microbatches, the jobs of the others do nothing.
         """
         self._step, self._microbatches = step, self._load(works, scalars)
+        if self._graphs:
+            self._graphs.begin(plan.jobs[self._world.coordinate.pp], works)
         actions: dict[Kind, Callable[[Job], None]] = {
             Kind.PREPARE: self._prepare,
             Kind.FORWARD: self._forward,
@@ -124,7 +130,8 @@ class Runner:
         shares = upload(torch.tensor([share for _, share in scalars], dtype=torch.float64))
         for work in works:
             if work.variant not in self._loaded:
-                self._store.resident.update(work.variant.constants)
+                for name, constant in work.variant.constants.items():
+                    self._store.resident.setdefault(name, constant)  # named by content, and graphs know its address
                 self._loaded[work.variant] = {
                     index: LoadedStage(index, stage, self._build)
                     for index, stage in enumerate(work.variant.stages)
@@ -158,6 +165,8 @@ class Runner:
             if not stage.prepared <= self._prepared:
                 stage.function(Kind.PREPARE)(self._store.resident, self._store.resident)
                 self._prepared |= stage.prepared
+                if self._graphs:
+                    self._graphs.fix_prepared(stage.prepared)
 
     def _forward(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
@@ -179,7 +188,7 @@ class Runner:
         microbatch, stage, index = self._find(job)
         for bucket in self._transient[index]:
             bucket.open()
-        stage.function(job.kind)(microbatch.values[index], self._store.resident)
+        self._call(job, stage, microbatch.values[index])
 
     def _compute(self, job: Job, source: int, destination: int) -> None:
         microbatch, stage, index = self._find(job)
@@ -188,8 +197,13 @@ class Runner:
             mail = microbatch.mail.pop((source, index))
             values.update(zip(stage.arriving_keys[source], mail() if callable(mail) else mail))
             del mail
-        if results := stage.function(job.kind)(values, self._store.resident):
+        if results := self._call(job, stage, values):
             microbatch.mail[index, destination] = results
+
+    def _call(self, job: Job, stage: LoadedStage, values: dict[str, Any]) -> Sequence[torch.Tensor]:
+        if self._graphs:
+            return self._graphs.run(job, values)
+        return stage.function(job.kind)(values, self._store.resident)
 
     def _send(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
@@ -202,7 +216,9 @@ class Runner:
         microbatch, stage, index = self._find(job)
         if job.peer in stage.arrivals:
             form = stage.arrivals[job.peer]
-            buffer = torch.empty(form.size(microbatch.inputs), dtype=torch.uint8, device=self._link.message_device)
+            size = form.size(microbatch.inputs)
+            make = partial(torch.empty, size, dtype=torch.uint8, device=self._link.message_device)
+            buffer = self._graphs.mailbox(job, make) if self._graphs else make()
             wait = self._link.receive(buffer, self._ranks[job.peer])
 
             def collect() -> Sequence[torch.Tensor]:

@@ -1,0 +1,203 @@
+"""Each test runs on the CPU through the stand-in, and again on real CUDA where there is a GPU."""
+
+import contextlib
+import warnings
+from collections import Counter
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from pipetrain import trainer
+from pipetrain.plan import assign_slots
+from pipetrain.runtime import cuda_graph, graphs
+from pipetrain.training import Training
+from tests import graph_stand_in, toys
+from tests.support import Job, Result, assert_same, train_plain
+
+ON = ("cuda_graph.enabled=true", "cuda_graph.warmup_steps=1")
+EIGHT = ("train.batch_size=16", "train.microbatch_size=2")
+
+
+def gpus(count, *settings, name):
+    enough = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
+    return pytest.param(("launch.device=cuda", *settings), marks=[pytest.mark.gpu, enough], id=name)
+
+
+STAND_IN = pytest.param(("launch.device=cpu",), id="stand-in")
+ONE_CARD = gpus(1, "launch.backend=gloo", name="one-card")
+
+
+@pytest.fixture(params=[STAND_IN, ONE_CARD, gpus(2, "launch.backend=nccl", name="nccl")])
+def where(request):
+    return request.param
+
+
+def stages(where):
+    """NCCL needs a card for each rank."""
+    return "mesh.pp=2" if "launch.backend=nccl" in where and torch.cuda.device_count() < 4 else "mesh.pp=4"
+
+
+def watched(config, world, meddle=contextlib.nullcontext):
+    """Trains, and returns each rank's count of captures and replays, and of each thing that it said."""
+    counts = Counter()
+
+    def counting(owner, name):
+        plain = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: counts.update([name]) or plain(*args))
+
+    with (
+        graph_stand_in.installed() if world.device.type == "cpu" else contextlib.nullcontext(),
+        counting(cuda_graph, "_capture"),
+        counting(cuda_graph.CapturedRegion, "replay"),
+        mock.patch.object(graphs, "notice", lambda message: counts.update([message])),
+        meddle(),
+    ):
+        trainer.train(config, world)
+    everyone = [None] * world.mesh.size
+    dist.all_gather_object(everyone, counts, group=world.control)
+    return everyone
+
+
+def train(job, run_dir, *overrides, meddle=contextlib.nullcontext):
+    counts = job.launch(run_dir, *ON, *overrides, task=partial(watched, meddle=meddle))
+    assert all(rank["replay"] > rank["_capture"] > 0 for rank in counts)
+    return Result.read(run_dir), counts
+
+
+def said(counts):
+    return [message for rank in counts for message in rank.elements() if " " in message]
+
+
+def assert_plain(result, job, *overrides):
+    config = job.config(*overrides)
+    assert_same(result, train_plain(job, config), 1e-3 if config.amp.kind == "fp32" else 5e-2)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
+def test_equals_plain_across_scale_changes_with_a_break_in_each_block(tmp_path, where, schedule):
+    job = Job(partial(toys.TinyLM, layers=8), toys.tokens(80))
+    settings = (stages(where), f"pipeline.schedule={schedule}", "train.steps=5", *EIGHT, "cuda_graph.blacklist=[gelu]")
+    settings += ("amp=fp16", "amp.init_scale=256", "amp.growth_interval=2")
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert [line["loss_scale"] for line in result.metrics] == [256, 256, 512, 512, 1024]
+    assert not said(counts)
+    assert_plain(result, job, *settings)
+
+
+def test_two_microbatches_that_share_buffers_are_caught(tmp_path, where):
+    def one_slot():
+        return mock.patch.object(graphs, "assign_slots", lambda jobs: dict.fromkeys(assign_slots(jobs), 0))
+
+    job = Job(toys.TinyLM, toys.tokens(16))
+    result, _ = train(job, tmp_path, *where, meddle=one_slot)
+    with pytest.raises(AssertionError):
+        assert_plain(result, job)
+
+
+def test_short_batches_unweighted_microbatches_tied_weights_and_evaluation(tmp_path, where):
+    counted = [1, 3, 8, 2, 0, 0, 5, 7, 4, 6, 8, 8, 2, 1]
+    job = Job(partial(toys.TinyLM, tied=True), toys.tokens(43, counted=counted), eval_samples=toys.tokens(40, seed=1))
+    settings = ("pipeline.schedule=interleaved", "train.epochs=2", "train.eval_every=2", *EIGHT)
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert not said(counts)
+    assert_plain(result, job, *settings)
+
+
+def test_zero_2_with_prepared_weights(tmp_path, where):
+    job = Job(toys.llama, toys.tokens(32))
+    settings = ("mesh.pp=1", "mesh.dp=2", "mesh.zero=2", "amp=bf16", "train.steps=4")
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert not said(counts)
+    assert_plain(result, job, *settings)
+
+
+class Selective(toys.TinyLM):
+    """It has running statistics, a shape that depends on values, and a loss that overflows for one token."""
+
+    def __init__(self):
+        super().__init__(layers=2)
+        self.statistics = nn.BatchNorm1d(16)
+
+    def forward(self, input_ids, labels):
+        x = self.statistics(self.hidden(input_ids).transpose(1, 2)).transpose(1, 2)
+        extra = x[input_ids > 15].square().sum() / 100
+        return (self.score(x, labels) + extra) * torch.where((input_ids == 0).any(), torch.inf, 1.0)
+
+
+def test_buffers_value_dependent_shapes_and_a_skipped_step(tmp_path, where):
+    job = Job(Selective, toys.tokens(32))
+    job.samples[18]["input_ids"][0] = 0
+    result, counts = train(job, tmp_path, *where, "train.steps=4")
+    assert [line["skipped"] for line in result.metrics] == [False, False, True, False]
+    assert not said(counts)
+    assert_plain(result, job, "train.steps=4")
+
+
+def test_shapes_beyond_the_limit_run_plainly(tmp_path, where):
+    job = Job(toys.TinyLM, toys.tokens(24, length=[5, 5, 9, 9, 7, 7, 12, 12]), partial(toys.pad, mask=False))
+    settings = ("mesh.pp=1", "train.steps=3", "cuda_graph.max_shapes=3")
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert (counts[0]["_capture"], counts[0]["replay"]) == (3 * 2, 3 * 2 * 2)  # shapes, jobs and steps
+    assert ["max_shapes=3" in message for message in said(counts)] == [True]
+    assert_plain(result, job, *settings)
+
+
+def test_moved_inputs_are_copied_in_with_one_warning(tmp_path, where):
+    plain_step = Training.step
+
+    def step(training, number, *arguments):
+        resident = training.store.resident
+        if number == 3:
+            resident["buffer:statistics.running_mean"] = moved = resident["buffer:statistics.running_mean"].clone()
+            training.store.tensors["statistics.running_mean"] = moved.mul_(1)
+        return plain_step(training, number, *arguments)
+
+    job, settings = Job(Selective, toys.tokens(32)), ("mesh.pp=1", "train.steps=4")
+    result, counts = train(job, tmp_path, *where, *settings, meddle=partial(mock.patch.object, Training, "step", step))
+    assert ["running_mean has moved" in message for message in said(counts)] == [True]
+    assert_plain(result, job, *settings)
+
+
+def test_dropout_recomputation_and_resume_give_the_bits_of_a_run_without_graphs(tmp_path, where):
+    job = Job(partial(toys.TinyLM, dropout=0.5), toys.tokens(8))
+    settings = (*where, "pipeline.recompute=full", "pipeline.schedule=zb_h1")
+    without = job.train(tmp_path / "off", *settings, "train.steps=6")
+    train(job, tmp_path / "on", *settings, "train.steps=3")
+    resumed, _ = train(job, tmp_path / "on", *settings, "train.steps=6")
+    assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in without.metrics]
+    assert all(torch.equal(resumed.weights[name], weight) for name, weight in without.weights.items())
+
+
+def test_compiled_regions(tmp_path, where):
+    job, settings = Job(toys.TinyLM, toys.tokens(24)), ("train.steps=3", "compile.enabled=true")
+    result, _ = train(job, tmp_path, *where, *settings)
+    assert_plain(result, job, *settings)
+
+
+@pytest.mark.parametrize("device", [gpus(1, "mesh.pp=1", name="one-rank"), gpus(2, "launch.backend=nccl", name="nccl")])
+def test_a_steady_step_waits_for_the_device_once(tmp_path, device):
+    plain_step = Training.step
+
+    def step(training, number, *arguments):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            outcome = plain_step(training, number, *arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+        assert number < 4 or len(waits) == 1, [(wait.filename, wait.lineno) for wait in waits]
+        return outcome
+
+    meddle = partial(mock.patch.object, Training, "step", step)
+    train(Job(toys.llama, toys.tokens(40)), tmp_path, *device, "train.steps=5", "optim=adamw", meddle=meddle)
+
+
+def test_without_cuda_it_says_once_that_graphs_are_off(tmp_path, capfd):
+    job = Job(toys.TinyLM, toys.tokens(16))
+    result = job.train(tmp_path, *ON, "launch.device=cpu")
+    assert capfd.readouterr().err.count("CUDA graphs are off") == 1
+    assert_plain(result, job)
