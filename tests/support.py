@@ -27,6 +27,8 @@ DEFAULTS = ("optim=sgd", "optim.lr=0.1", "train.clip_norm=null", "train.steps=2"
 
 _GIVEN = {}
 
+torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core make them crawl
+
 
 def given(name):
     return _GIVEN[name]() if name == "model" else _GIVEN[name]

@@ -125,6 +125,7 @@ class _Trace(TorchFunctionMode):
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.set_grad_enabled(training))
             for mode in (torch_private.tracing(), recorder, torch_private.FunctionalTensorMode(), recorder.recording()):
                 stack.enter_context(mode)
@@ -228,8 +229,7 @@ class _Trace(TorchFunctionMode):
         after = hazards.attributes(self.module)
         names = fingerprints(graph.nodes)
         suspects = [name for name in after if hazards.is_counter(between.get(name), after[name])]
-        has_unknowns = any("binds" in node.meta for node in graph.nodes)  # their names differ in each call
-        if suspects or (names[again] != names[loss] and not has_unknowns):
+        if suspects or names[again] != names[loss]:
             suspects = suspects or hazards.changed(between, after) or hazards.changed(before, between)
             place = hazards.changing_line(self.forward, lambda: [*map(hazards.attributes(self.module).get, suspects)])
             raise RefusedError(

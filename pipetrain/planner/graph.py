@@ -1,6 +1,8 @@
 """One microbatch's whole step, forward and backward, as a single graph that passes rewrite."""
 
 import hashlib
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +14,11 @@ from torch.fx.node import map_arg
 
 from pipetrain.nodes import SYMBOLIC, Source, is_random, is_sink, key, source, symbols, value
 from pipetrain.torch_private import FakeTensorMode, enable_python_dispatcher
+
+# Symbolic sizes stay in the arguments on purpose: codegen prints them.
+warnings.filterwarnings("ignore", message="Raw Sym", category=UserWarning)
+
+_UNKNOWN = re.compile(r"\b(u|zuf)\d+\b")
 
 
 class Origin(NamedTuple):
@@ -113,6 +120,7 @@ def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
             names[node] = key(node)
         else:
             text = repr((str(node.target), map_arg((node.args, node.kwargs), names.__getitem__)))
+            text = _UNKNOWN.sub("?", text)  # numbers that depend on values get new names in each call
             names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
     return names
 

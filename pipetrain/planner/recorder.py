@@ -33,6 +33,8 @@ class Uncapturable(Exception):
 class Recorder(FakeTensorMode):
     """Unlike `make_fx`, it leaves symbolic sizes as expressions in the arguments, so no size crosses a cut."""
 
+    supports_higher_order_operators = True  # so that they reach the refusal below
+
     def __init__(self, device: torch.device, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         self.step = StepGraph(Graph(), self, device)
@@ -74,6 +76,8 @@ class Recorder(FakeTensorMode):
         kwargs = kwargs or {}
         if not self._recording or op.namespace == "prim":
             return super().__torch_dispatch__(op, types, args, kwargs)
+        if op.namespace == "higher_order":
+            raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
         self._recording = False
         try:
             node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
@@ -124,6 +128,10 @@ class Recorder(FakeTensorMode):
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.alias.default
+        if op.is_view and not isinstance(args[0], Node):  # autograd conjugates a Python number this way
+            with disable_current_modes():
+                number = torch.tensor(args[0], dtype=result.dtype)
+            args = (self._constant(number), *args[1:])
         node = self.step.graph.call_function(op, args, kwargs)
         if is_sink(node) and op._schema.is_mutable:
             raise Uncapturable(f"changes a tensor in place ({op}) that is not a buffer. Register it as a buffer")

@@ -60,6 +60,9 @@ class NativeOptimizer:
         tensors = [(piece.weights, len(store.holdings[name].shape)) for name, piece in self._pieces.items()]
         extra = {"fused": True} if self._fused else {}
         self._optimizer: Any = build_optimizer(config, parameter_groups(config, tensors), **extra) if tensors else None
+        groups = self._optimizer.param_groups if tensors else []
+        self._first_groups = [dict(group) for group in groups]
+        self._group_of = {tensor: index for index, group in enumerate(groups) for tensor in group["params"]}
 
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
         """Updates with the gradients divided by `divisor`. What is not in `trained` had none, and is left alone."""
@@ -78,10 +81,17 @@ class NativeOptimizer:
                 bucket.owned_gradients.div_(divisor)
         self._optimizer.step()
 
+    def _state(self, piece: Piece) -> dict[str, Any]:
+        """With `@key` for what the optimizer has changed in the parameter's group, as some do with the step count."""
+        index = self._group_of[piece.weights]
+        group, first = self._optimizer.param_groups[index], self._first_groups[index]
+        changed = {f"@{key}": item for key, item in group.items() if key != "lr" and item is not first.get(key)}
+        return self._optimizer.state.get(piece.weights, {}) | changed
+
     def state_shards(self) -> dict[str, Shard]:
         shards = {}
         for name, piece in self._pieces.items():
-            for entry, item in self._optimizer.state.get(piece.weights, {}).items() if piece.saves else ():
+            for entry, item in self._state(piece).items() if piece.saves else ():
                 key = f"optimizer/{name}/{entry}"
                 if isinstance(item, torch.Tensor) and item.shape == piece.weights.shape:
                     shards[key] = self._store.shard(name, item.contiguous(), piece.start)
@@ -110,5 +120,6 @@ class NativeOptimizer:
             else:
                 on_device = self._fused or entry != "step" or self._optimizer.defaults.get("fused")
                 item = checkpoint.read(key).to(piece.weights.device if on_device else "cpu")
-            self._optimizer.state[piece.weights][entry] = item
+            group = self._optimizer.param_groups[self._group_of[piece.weights]]
+            (group if entry.startswith("@") else self._optimizer.state[piece.weights])[entry.lstrip("@")] = item
         checkpoint.load(shards)

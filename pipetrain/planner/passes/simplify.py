@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import Source, argument, is_view, source, value
-from pipetrain.planner.graph import StepGraph, changed_buffers, origin, same_sizes, unrepeatable
+from pipetrain.nodes import argument, value
+from pipetrain.planner.graph import StepGraph, changed_buffers, origin, same_sizes, steady_nodes, unrepeatable
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 def simplify(step: StepGraph) -> None:
     changing = changed_buffers(step)
-    weightless = {node for node in step.inputs.values() if source(node) is not Source.SCALAR} - changing
+    steady = steady_nodes(step)
     seen: dict[Any, Node] = {}
     for node in step.ops():
         _normalise(node)
@@ -36,10 +36,8 @@ def simplify(step: StepGraph) -> None:
         if unrepeatable(node):
             continue
         place = origin(node)
-        if weightless.issuperset(node.all_input_nodes) and (is_view(node) or not place.backward):
-            weightless.add(node)
         # Sharing a result with backward would keep it in memory, and sharing across positions would move ops.
-        scope = place.position if place.backward and node not in weightless else "forward"
+        scope = place.position if place.backward and node not in steady else "forward"
         twin = seen.setdefault((scope, node.target, repr((node.args, node.kwargs))), node)
         if twin is not node:
             step.replace(node, twin)

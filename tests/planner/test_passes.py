@@ -1,0 +1,70 @@
+"""Each pass changes the program, and leaves the result alone."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from pipetrain.errors import RefusedError
+from pipetrain.planner.passes import OPTIONAL, cpu_matmuls
+from tests.support import Job, Result, assert_equals_plain, assert_same, train_plain
+from tests.toys import llama, tokens, vectors
+
+MODEL = partial(llama, tie_word_embeddings=True, pad_token_id=3)
+OLD_CPU, NEW_CPU = frozenset(), frozenset({"AuthenticAMD", "avx512f", "avx512_bf16"})
+
+
+def op_counts(job, *overrides):
+    return Counter((op.name, op.role) for stage in job.plan(*overrides).stages for op in stage.ops)
+
+
+def train_on(features, config, world):
+    from pipetrain import trainer
+
+    cpu_matmuls.cpu_features, cpu_matmuls._ONEDNN_SMALLEST = lambda: features, 0
+    return trainer.train(config, world)
+
+
+@pytest.mark.parametrize("name", OPTIONAL)
+def test_a_pass_changes_the_program(name, monkeypatch):
+    monkeypatch.setattr(cpu_matmuls, "cpu_features", lambda: NEW_CPU if name == "onednn" else OLD_CPU)
+    monkeypatch.setattr(cpu_matmuls, "_ONEDNN_SMALLEST", 0)
+    job = Job(partial(MODEL, num_hidden_layers=1), tokens())
+    amp = "amp=bf16" if name == "widen_matmuls" else "amp=fp32"
+    assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")
+
+
+def test_the_result_is_the_same_without_any(tmp_path):
+    assert_equals_plain(tmp_path, MODEL, tokens(counted=[3, 8]), f"pipeline.disabled_passes=[{','.join(OPTIONAL)}]")
+
+
+@pytest.mark.parametrize("features", [OLD_CPU, NEW_CPU], ids=["old", "new"])
+@pytest.mark.parametrize(("amp", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
+def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp, tolerance):
+    job, overrides = Job(partial(MODEL, attention_bias=True), tokens(counted=[3, 8])), (f"amp={amp}",)
+    job.launch(tmp_path, *overrides, task=partial(train_on, features))
+    assert_same(Result.read(tmp_path), train_plain(job, job.config(*overrides)), tolerance)
+
+
+class Masked(nn.Module):
+    def __init__(self, diagonal):
+        super().__init__()
+        self.diagonal, self.mix, self.out = diagonal, nn.Linear(2, 6), nn.Linear(8, 4)
+
+    def forward(self, x, labels):
+        query, key, value = self.mix(x.view(-1, 1, 4, 2)).chunk(3, -1)
+        mask = torch.ones(4, 4, dtype=torch.bool).tril(self.diagonal)
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, mask)
+        return nn.functional.cross_entropy(self.out(mixed.flatten(1)), labels, reduction="none").square().mean()
+
+
+@pytest.mark.parametrize("diagonal", [-1, 0, 1])
+def test_only_a_causal_mask_is_taken_for_one(tmp_path, diagonal):
+    assert_equals_plain(tmp_path, partial(Masked, diagonal), vectors())
+
+
+def test_an_unknown_pass_is_refused():
+    with pytest.raises(RefusedError, match="Did you mean 'attention'"):
+        Job(MODEL, tokens()).plan("pipeline.disabled_passes=[atention]")

@@ -1,0 +1,145 @@
+"""Dropout, evaluation, memory and optimizers."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from pipetrain.errors import RefusedError
+from tests.support import Job, assert_equals_plain
+from tests.toys import TinyLM, pad, tokens, vectors
+
+
+def test_job_order_and_evaluation_do_not_change_dropout(tmp_path):
+    job = Job(partial(TinyLM, dropout=0.5), tokens(), eval_samples=tokens(3))
+    settings = (
+        ["pipeline.schedule=1f1b"],
+        ["pipeline.schedule=gpipe", "train.eval_every=1"],
+        ["pipeline.schedule=zb_h1"],
+    )
+    runs = [
+        job.train(tmp_path / str(index), "pipeline.split=[blocks.2]", *more).weights
+        for index, more in enumerate(settings)
+    ]
+    assert all(torch.equal(run[name], runs[0][name]) for run in runs for name in runs[0])
+
+
+def test_masks_differ_by_microbatch_step_and_replica(tmp_path):
+    class Masks(nn.Module):
+        """Row `slot` of the weight moves wherever that microbatch's mask keeps an element."""
+
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Parameter(torch.zeros(8, 64))
+
+        def forward(self, slot):
+            return nn.functional.dropout(self.rows[slot].exp(), 0.5).sum()
+
+    job = Job(Masks, [{"slot": torch.tensor(slot)} for slot in range(8)])
+    masks = job.train(tmp_path, "mesh.dp=2", "train.batch_size=4", "train.microbatch_size=1").weights["rows"] != 0
+    assert len(masks.unique(dim=0)) == 8
+    assert 0.35 < masks.float().mean() < 0.65
+
+
+def test_evaluation_counts_each_sample_once(tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+
+    held_out = vectors(13, seed=1)
+    ours = assert_equals_plain(
+        tmp_path, build, vectors(), "mesh.dp=2", eval_samples=held_out, loss=nn.CrossEntropyLoss()
+    )
+    model = build()
+    model.load_state_dict(ours.weights)
+    correct = sum(int(model(sample["x"]).argmax() == sample["labels"]) for sample in held_out)
+    assert ours.metrics[-1]["eval_accuracy"] == pytest.approx(correct / 13)
+
+
+def evaluate_first(config, world):
+    from pipetrain import trainer
+    from pipetrain.training import Training
+
+    start = Training.start_afresh
+    Training.start_afresh = lambda self: (start(self), self.evaluate())
+    return trainer.train(config, world)
+
+
+def test_evaluation_before_the_first_step_changes_nothing(tmp_path):
+    job = Job(partial(TinyLM, dropout=0.5), tokens(), eval_samples=tokens(13))
+    plain, early = job.launch(tmp_path / "a", "mesh.dp=2"), job.launch(tmp_path / "b", "mesh.dp=2", task=evaluate_first)
+    assert (early.loss, early.eval_loss) == (plain.loss, plain.eval_loss)
+
+
+def tensor_peaks(config, world):
+    """The most bytes of tensors that each step allocates on the first rank."""
+    from pipetrain.data.loader import Position
+    from pipetrain.training import Training
+
+    training = Training(config, world)
+    training.start_afresh()
+    peaks = []
+    for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            training.step(step, batch, 0.01)
+        profiler.export_chrome_trace(str(trace := world.run_dir / f"trace{world.rank}.json"))
+        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "[memory]"]
+        changes = torch.tensor([event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])])
+        peaks.append(int(changes.cumsum(0).max()))
+    return peaks
+
+
+def test_memory_does_not_grow_with_the_microbatch_count(tmp_path):
+    job = Job(partial(TinyLM, layers=6, width=32), tokens(64, length=64), collate=partial(pad, mask=False))
+
+    def peaks(schedule, count):
+        overrides = f"pipeline.schedule={schedule}", f"train.batch_size={count}", "train.microbatch_size=1"
+        return job.launch(tmp_path / f"{schedule}{count}", *overrides, "train.steps=3", task=tensor_peaks)
+
+    few, many = peaks("1f1b", 4), peaks("1f1b", 64)
+    assert max(many) < 1.1 * min(few)
+    assert min(peaks("gpipe", 8)) > 3 * max(few)  # so this measure would see growth
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "RMSprop"])
+def test_other_optimizers(tmp_path, name):
+    mesh = ["mesh.dp=2", "mesh.zero=1"] if name == "RMSprop" else []
+    assert_equals_plain(tmp_path, TinyLM, tokens(), f"optim._target_=torch.optim.{name}", "optim.lr=0.01", *mesh)
+
+
+class Counting(torch.optim.SGD):
+    """Keeps its step count in the parameter group."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for parameter in group["params"]:
+                parameter.data -= group["lr"] * parameter.grad / group["count"]
+
+
+def test_state_in_parameter_groups_is_resumed(tmp_path):
+    job, optimizer = Job(TinyLM, tokens()), ("optim._target_=tests.runtime.test_runner.Counting", "optim.lr=0.1")
+    job.train(tmp_path / "broken", *optimizer)
+    resumed, whole = (job.train(tmp_path / name, *optimizer, "train.steps=4").weights for name in ("broken", "whole"))
+    assert all(torch.equal(resumed[name], whole[name]) for name in whole)
+
+
+class Normalised(torch.optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1e-3)
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("target", "mesh", "message"),
+    [
+        ("torch.optim.Adafactor", ["mesh.dp=2", "mesh.zero=1"], "needs whole matrices"),
+        ("torch.optim.Muon", ["mesh.dp=2", "mesh.zero=2"], "needs whole matrices"),
+        ("tests.runtime.test_runner.Normalised", [], "mixes all parameters"),
+        ("torch.optim.LBFGS", [], "cannot take a plain step"),
+    ],
+)
+def test_an_optimizer_that_would_differ_is_refused(target, mesh, message):
+    with pytest.raises(RefusedError, match=message):
+        Job(TinyLM, tokens()).plan(f"optim._target_={target}", *mesh)
