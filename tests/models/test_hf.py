@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from pipetrain.config.load import load_config
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 from pipetrain.models import build_whole
@@ -86,6 +87,14 @@ def test_a_sharded_bf16_folder_loads_as_from_pretrained_and_the_result_opens_wit
     assert not any(report.values())
     torch.testing.assert_close(tensors_of(opened), values, rtol=0, atol=0)
     assert load_file(tmp_path / "out/model.safetensors").keys() == values.keys() & opened.state_dict().keys()
+
+
+def test_the_70b_recipe_builds_without_weights():
+    config = load_config(["recipe=llama_70b"])
+    model = build(config)
+    assert is_deferred(model)
+    assert round(sum(parameter.numel() for parameter in model.module.parameters()) / 1e9, 1) == 70.6
+    assert (config.mesh.pp, config.train.batch_size // config.train.microbatch_size) == (16, 128)
 
 
 def test_legacy_names_and_a_missing_prefix_are_converted_and_a_new_head_is_noted(tmp_path):
