@@ -20,6 +20,7 @@ from pipetrain.run_folder import notice
 from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
 from pipetrain.runtime.graphs import start_graphs
+from pipetrain.runtime.deepspeed_engine import DeepSpeedOptimizer
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.stepper import Engine, Outcome, Stepper
@@ -50,7 +51,12 @@ class Training:
         build = choose_builder(config, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
         self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed, build, graphs)
-        self.engine: Engine = NativeOptimizer(config, self.store)
+        self.engine: Engine
+        if config.train.engine == "deepspeed":
+            world.activity = "starting DeepSpeed"
+            self.engine = DeepSpeedOptimizer(config, self.plan, self.store, world)
+        else:
+            self.engine = NativeOptimizer(config, self.store)
         self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
 
     def start_afresh(self) -> None:
@@ -94,6 +100,7 @@ class Training:
         facts["the first microbatch"] = loader.fingerprint(dict(self.planner.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
+            facts[f"stage {index}'s collectives"] = stage.collectives
         facts["the job order"] = " ".join(map(str, self.plan.jobs[0]))
         everyone: list[Any] = [None] * self.world.mesh.size
         dist.all_gather_object(everyone, facts, group=self.world.control)

@@ -107,6 +107,8 @@ def _reason(node: Node, banned: set[str], device: torch.device) -> str | None:
         return "in cuda_graph.blacklist"
     if is_collective(node):
         return "communication"
+    if node.meta.get("own_randomness"):
+        return "the host seeds it for this tp rank"
     if depends_on_values(node) and tensors(node):
         return "its shape or arguments depend on values"
     if depends_on_values(node) or _waits_for_device(node, name):

@@ -12,7 +12,7 @@ from pipetrain.errors import RunError
 from pipetrain.mesh import PARTIAL, REPLICATE, Placement
 from pipetrain.nodes import is_random, leaves, op_name, source, value
 from pipetrain.planner.graph import StepGraph, origin, same_sizes
-from pipetrain.planner.tensor_parallel.rules import RESHAPES, SIZED, Layout, operands
+from pipetrain.planner.tensor_parallel.rules import RESHAPES, SIZED, Layout, operands, redraws_dropout
 from pipetrain.runtime import collectives
 from pipetrain.torch_private import enable_python_dispatcher
 
@@ -52,9 +52,10 @@ class _Localizer:
             self.label(node, REPLICATE)
             return
         self._retrace(node, layout)
-        is_single = isinstance(value(node), torch.Tensor)
-        self.label(node, layout.results[0] if is_single or value(node) is not None else REPLICATE)
-        if is_random(node) and not origin(node).backward:
+        self.label(node, layout.results[0])
+        draws = is_random(node) and not origin(node).backward
+        node.meta["own_randomness"] = draws or redraws_dropout(node)
+        if draws:
             node.target = collectives.OwnRandomness(node.target, self._tp)
 
     def _retrace(self, node: Any, layout: Layout) -> None:
@@ -104,7 +105,7 @@ class _Localizer:
         return self._whole.get(item, item)
 
     def _split_groups(self, item: Node, shard: Placement) -> tuple[Node, int]:
-        """Gives the groups of a strided shard a dimension of their own. Returns the one that is then divided plainly."""
+        """Gives the groups of a strided shard a dimension of their own. Also returns the one left to divide."""
         assert shard.dim is not None
         if shard.groups == 1:
             return item, shard.dim

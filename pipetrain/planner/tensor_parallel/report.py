@@ -20,7 +20,7 @@ def placement_notes(module: nn.Module, dims: Mapping[str, int], reasons: Mapping
         share = sum(sizes[name] for name in dims) / sum(sizes.values())
         yield f"Tensor parallelism divides {share:.0%} of the weights among {tp} ranks."
     else:
-        yield f"Tensor parallelism divides no weight, so {tp} ranks repeat the same work. Set mesh.placements or mesh.tp=1."
+        yield f"Tensor parallelism divides no weight, so {tp} ranks do the same work. Set mesh.placements."
     groups: dict[str, list[str]] = defaultdict(list)
     for name in sizes:
         if name not in dims:

@@ -1,4 +1,4 @@
-"""The ways in which an op can run on parts of its tensors. An op that has none runs on whole ones, which is always right.
+"""The ways in which an op can run on parts of its tensors. An op with none runs on whole ones, which is always right.
 
 A *row* has an entry for each tensor that the op reads and then for each result: the dimension that is divided, None
 for a whole tensor, or `SUM` for a term of a sum over the ranks.
@@ -40,7 +40,7 @@ def follow(node: Node, index: int, shard: Placement, tp: int) -> Layout | None:
     """How the op runs if entry `index` of its inputs and results is `shard`, or None if it cannot."""
     if is_sink(node) or "binds" in node.meta:
         return None
-    if _redraws_dropout(node) and operands(node)[index : index + 1] != [argument(node, "out")]:
+    if redraws_dropout(node) and operands(node)[index : index + 1] != [argument(node, "out")]:
         return None  # it finds the forward op's mask only if both are divided alike
     count, tensors = len(operands(node)), _tensors(node)
     if node.target in RESHAPES:
@@ -61,7 +61,7 @@ def follow(node: Node, index: int, shard: Placement, tp: int) -> Layout | None:
     return None
 
 
-def _redraws_dropout(node: Node) -> bool:
+def redraws_dropout(node: Node) -> bool:
     return op_name(node).endswith("attention_backward") and node.target in _RULES and argument(node, "dropout_p") != 0
 
 
