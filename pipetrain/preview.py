@@ -15,13 +15,14 @@ from pipetrain.plan import Plan
 from pipetrain.planner.batch import FlatBatch
 from pipetrain.planner.costs import ESTIMATES
 from pipetrain.planner.planner import Planner
+from pipetrain.planner.profile import Profiler
 from pipetrain.runtime.optimizer_probe import check_optimizer
 
 
 def plan_job(
     config: Config, mesh: Mesh, device: torch.device, world: World | None = None, *, dropout: bool = True
 ) -> tuple[Data, Model, Planner]:
-    """`device` is the one to trace for. Without a `world`, nothing is timed and no rank is spoken to."""
+    """`device` is the one to trace for. Without a `world`, no rank is spoken to."""
 
     def begin(activity: str) -> None:
         if world:
@@ -38,7 +39,10 @@ def plan_job(
     example = FlatBatch.of(loader.example(data, config), samples)
     objective = Objective(model.module, config, device, dropout=dropout)
     microbatches = loader.microbatches_per_replica(config, mesh.dp)
-    planner = Planner(objective, example, config, mesh, microbatches, device, ESTIMATES[resolve_device(config)])
+    wanted = resolve_device(config)
+    can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
+    costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]
+    planner = Planner(objective, example, config, mesh, microbatches, device, costs)
     planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
     return data, model, planner
 
@@ -49,5 +53,6 @@ def preview(config: Config) -> Plan:
     plan = plan_job(config, resolve_mesh(config), device)[2].plan
     if device.type != wanted:
         note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
+        note += " Nothing could be timed." if config.pipeline.cost_model == "profile" else ""
         plan = dataclasses.replace(plan, notes=(*plan.notes, note))
     return plan

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import elements, is_collective, is_view, op_name, result_bytes, source, tensors, typical, value
+from pipetrain.nodes import argument, elements, is_collective, is_view, op_name, result_bytes, source, tensors, typical, value
 
 
 class CostModel(Protocol):
@@ -16,7 +16,13 @@ class CostModel(Protocol):
     def message(self, size: float) -> float: ...
 
     def update(self, size: float) -> float:
-        """Seconds to reduce, check and update `size` bytes of parameters."""
+        """Seconds to check, update and clear the gradients of `size` bytes of parameters."""
+
+    def reduction(self, size: float, copies: int) -> float:
+        """Seconds to sum `size` bytes of gradients over their copies, and for all of these to have the result."""
+
+    def job(self, sent: float) -> float:
+        """Seconds that a rank spends around a job's ops, when it sends `sent` bytes and receives as many."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,12 @@ class Estimate:
     def update(self, size: float) -> float:
         return 9 * size / self.bandwidth  # AdamW's reads and writes, the norm, and zeroing
 
+    def reduction(self, size: float, copies: int) -> float:
+        return 2 * size * (1 - 1 / copies) / self.link_bandwidth
+
+    def job(self, sent: float) -> float:
+        return self.op_overhead
+
 
 ESTIMATES = {
     "cpu": Estimate(
@@ -77,6 +89,10 @@ def flops(node: Node) -> float:
     passes = 2 if name.endswith("backward") else 1
     if name.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm"):
         return 2 * elements(operands[-2]) * typical(operands[-1].shape[-1])
+    if name.startswith("recurrent"):  # its backward runs the layer again
+        sequence, *others = (value(item) for item in node.args[0])  # type: ignore[union-attr]
+        weights = sum(elements(tensor) for tensor in others if tensor.dim() == 2)
+        return (6 if passes == 2 else 2) * elements(sequence) / typical(sequence.shape[-1]) * weights
     if "grouped_mm" in name:
         rows, weights = operands[passes - 1 : passes + 1]
         return 2 * passes * elements(rows) * typical(weights.shape[-1])
@@ -84,7 +100,7 @@ def flops(node: Node) -> float:
         weights = operands[1]
         return 2 * elements(operands[0] if node.args[6] else value(node)) * elements(weights) / weights.shape[0]
     if name == "convolution_backward":
-        wanted = sum(node.args[10][:2])  # type: ignore[index]
+        wanted = sum(argument(node, "output_mask")[:2])
         return 2 * wanted * elements(operands[1 if node.args[7] else 0]) * elements(operands[2]) / operands[2].shape[0]
     if "scaled_dot_product" in name:
         query, keys = operands[passes - 1 : passes + 1]

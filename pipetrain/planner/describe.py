@@ -1,21 +1,24 @@
 """Describes a stage for the plan: its ops by role, its cost, its memory and its traffic."""
 
-import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from pipetrain.config.schema import Config
 from pipetrain.mesh import Mesh
-from pipetrain.nodes import is_sink, op_name, result_bytes, source, storage_owner
-from pipetrain.plan import Cost, Kind, Memory, Op, Role, Stage
+from pipetrain.nodes import op_name, result_bytes, tensors
+from pipetrain.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.planner.costs import CostModel
+from pipetrain.planner.footprint import footprints
 from pipetrain.planner.graph import origin
 from pipetrain.planner.holdings import local_bytes
 from pipetrain.planner.tensor_parallel.report import collective_lines
-from pipetrain.program import Holdings, Program, StagePrograms
+from pipetrain.program import Holdings, StagePrograms
+from pipetrain.runtime.transport import UNFINISHED_SENDS
+from pipetrain.schedule.layout import Layout
 
 _ROLES = {
     Kind.FORWARD: Role.FORWARD,
@@ -24,46 +27,65 @@ _ROLES = {
 }
 
 
+class _Update(NamedTuple):
+    """What a stage's trained parameters need beyond their weights."""
+
+    gradients: int = 0
+    updated: int = 0  # the bytes of parameters that this rank updates
+    copies: int = 0  # bytes that DeepSpeed holds again
+    passing: int = 0  # the most bytes that reduction holds for a while
+    per_step: float = 0.0  # seconds of reduction
+    per_microbatch: float = 0.0
+
+
 def describe_stage(
     index: int,
     stage: StagePrograms,
-    placement: Sequence[int],
+    layout: Layout,
+    buckets: Sequence[Bucket],
     holdings: Holdings,
     config: Config,
     mesh: Mesh,
     costs: CostModel,
 ) -> Stage:
-    programs = stage.programs
+    programs, placement = stage.programs, layout.placement
     parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
-    # Stages on one rank share a copy, which counts with the first of them.
-    first_here = [
-        (held, name in parameters)
-        for name, held in (*holdings.parameters.items(), *holdings.buffers.items())
-        if index == min((at for at in held.stages if placement[at] == placement[index]), default=None)
-    ]
-    trained = sum(local_bytes(held, mesh.tp) for held, is_parameter in first_here if is_parameter and held.changes)
-    updated = trained // (mesh.dp if config.mesh.zero else 1)
+    kinds = [job.kind for job in layout.order[placement[index]] if job.stage == index]
+
+    def counts_here(stages: Sequence[int]) -> bool:
+        """Stages on one rank share a copy, which counts with the first of them."""
+        return index == min((at for at in stages if placement[at] == placement[index]), default=None)
+
+    def leaves_rank(size: int, peer: int) -> int:
+        return size if size and placement[peer] != placement[index] else 0
+
+    lasting = [held for held in (*holdings.parameters.values(), *holdings.buffers.values()) if counts_here(held.stages)]
+    update = _update([bucket for bucket in buckets if counts_here(bucket.stages)], placement, config, mesh, costs)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
-    received = {*stage.receives[Kind.FORWARD], *stage.receives[Kind.BACKWARD]}
-    stored = _held(programs[Kind.FORWARD].keeps, received)
-    weight_job = programs[Kind.BACKWARD_WEIGHT]
-    deferred = {item for node in weight_job.nodes for item in node.all_input_nodes}
+    ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
+    (prepared,) = footprints([programs[Kind.PREPARE]])
+    forward, inputs, weights = footprints([programs[kind] for kind in _ROLES])
+    working = [forward.peak - forward.left]
+    if Kind.BACKWARD in kinds:
+        working.append(footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1].peak - forward.left)
+    if Kind.BACKWARD_INPUT in kinds:
+        working += [inputs.peak - max(forward.left, inputs.left), weights.peak - inputs.left]
     cost = Cost(
-        seconds[Kind.FORWARD],
-        seconds[Kind.BACKWARD_INPUT],
-        seconds[Kind.BACKWARD_WEIGHT],
-        activation_bytes=stored,
-        deferred_bytes=_held(deferred - set(weight_job.nodes) - weight_job.resident, received),
+        seconds[Kind.FORWARD] + costs.job(ahead),
+        seconds[Kind.BACKWARD_INPUT] + costs.job(back),
+        seconds[Kind.BACKWARD_WEIGHT] + update.per_microbatch,
+        activation_bytes=forward.left,
+        deferred_bytes=inputs.left,
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
-        once=seconds[Kind.PREPARE] + costs.update(updated),
+        once=seconds[Kind.PREPARE] + costs.update(update.updated) + update.per_step,
     )
-    peak = _peak([programs[Kind.FORWARD], programs[Kind.BACKWARD]], received)
+    sending = (ahead + back) * min(UNFINISHED_SENDS, kinds.count(Kind.FORWARD) - 1)
     memory = Memory(
-        weights=sum(local_bytes(held, mesh.tp) for held, _ in first_here) + _held(programs[Kind.PREPARE].keeps, set()),
-        gradients=updated if config.mesh.zero == 2 else trained,
-        optimizer=updated * _optimizer_copies(config),
-        working=max(peak - stored, 0) + (trained if config.mesh.zero == 2 and mesh.dp > 1 else 0),
+        weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
+        gradients=update.gradients,
+        optimizer=0 if config.deepspeed.offload_optimizer and not _on_cpu(stage) else update.updated * _states(config),
+        working=sending + (max(working) + update.passing if update.per_microbatch else max(*working, update.passing)),
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
     ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
@@ -89,40 +111,31 @@ def _op(node: Node, role: Role) -> Op:
     return Op(op_name(node), role, origin(node).module, node.meta.get("placement", "replicate"))
 
 
-def _optimizer_copies(config: Config) -> int:
+def _update(
+    buckets: Sequence[Bucket], placement: Sequence[int], config: Config, mesh: Mesh, costs: CostModel
+) -> _Update:
+    zero, on_deepspeed = config.mesh.zero if mesh.dp > 1 else 0, config.train.engine == "deepspeed"
+    rows = []
+    for bucket in buckets:
+        size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.dp
+        part = size // copies if zero or bucket.split else size
+        updated = size // mesh.dp if on_deepspeed else part
+        again, seconds = (size + updated) * on_deepspeed, costs.reduction(size, copies)
+        if zero == 2 and len(bucket.stages) == 1:
+            rows.append(_Update(part, updated, again, 2 * size - part, seconds / 2, seconds / 2))
+        else:
+            rows.append(_Update(size, updated, again, size - part, seconds))
+    return _Update(*map(sum, zip(*rows)))
+
+
+def _on_cpu(stage: StagePrograms) -> bool:
+    return all(tensor.is_cpu for node in stage.programs[Kind.FORWARD].nodes for tensor in tensors(node))
+
+
+def _states(config: Config) -> int:
+    """The optimizer's tensors for each parameter."""
     return int(bool(config.optim.target.get("momentum"))) if config.optim.kind == "sgd" else 2
 
 
 def _size(nodes: Iterable[Node]) -> int:
     return sum(map(result_bytes, nodes))
-
-
-def _owner(node: Node, received: set[Node]) -> Node | None:
-    """The node that owns its memory on this stage, unless that memory is counted with the weights."""
-    owner = storage_owner(node, stop=received)
-    return None if source(owner) or is_sink(owner) else owner
-
-
-def _held(nodes: Iterable[Node], received: set[Node]) -> int:
-    return _size({owner for node in nodes if (owner := _owner(node, received))})
-
-
-def _peak(programs: Sequence[Program], received: set[Node]) -> int:
-    """The most bytes that one microbatch holds while it goes through the programs."""
-    first: dict[Node, int] = {}
-    last: dict[Node, int] = {}
-    resident = {storage_owner(node) for program in programs for node in program.resident}
-    moments = [
-        nodes for job in programs for nodes in (*([node, *node.all_input_nodes] for node in job.nodes), job.sends)
-    ]
-    for moment, nodes in enumerate(moments):
-        for node in nodes:
-            owner = _owner(node, received)
-            if owner and owner not in resident and not isinstance(owner.meta["val"], tuple | list):
-                first.setdefault(owner, moment)
-                last[owner] = moment
-    changes = [0] * (len(moments) + 1)
-    for owner, moment in first.items():
-        changes[moment] += result_bytes(owner)
-        changes[last[owner] + 1] -= result_bytes(owner)
-    return max(itertools.accumulate(changes))

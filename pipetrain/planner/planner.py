@@ -1,7 +1,7 @@
 """Runs the planner's phases: capture, figures, passes, locate, cut, partition, then the job plan."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from pipetrain.planner.graph import StepGraph, changed_buffers, detach_parameter
 from pipetrain.planner.holdings import find_holdings, make_buckets, placed_buffers
 from pipetrain.planner.locate import locate
 from pipetrain.planner.partition import partition
+from pipetrain.planner.recompute import recompute, recomputed_units
 from pipetrain.planner.shapes import Guard, changing_sizes
 from pipetrain.planner.tensor_parallel import TensorParallel
 from pipetrain.planner.tensor_parallel.report import label_new_ops
@@ -52,7 +53,7 @@ class Planner:
         mesh: Mesh,
         microbatches: int,
         device: torch.device,
-        costs: CostModel | None = None,
+        make_costs: Callable[[StepGraph], CostModel],
     ) -> None:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
         self._device = device
@@ -60,10 +61,10 @@ class Planner:
         self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.tp)
         self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
         self.variants_planned = 0
-        costs = costs or self._estimate
         self._weight_of(example)
         traced = self._trace(example, training=True, first=True)
         step, pipeline = traced.step, config.pipeline
+        costs = make_costs(step)
         self.is_random = any(map(is_random, step.ops()))
         self._placed_buffers = placed_buffers(step, objective.module)
         units = Units.of(locate(step, self._estimate, self._placed_buffers), finest=pipeline.split != "auto")
@@ -83,12 +84,14 @@ class Planner:
         self._landmarks = {landmark: stage_of[node] for node, landmark in units.landmarks().items()}
         self.holdings = find_holdings(step, objective.module, units.locations, stage_of, count)
         variant = self._keep(example, True, traced, units, stage_of)
+        if pipeline.recompute != "none":
+            unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
+        buckets = make_buckets(self.holdings, layout.placement, mesh, config)
         stages = tuple(
-            describe_stage(index, stage, layout.placement, self.holdings, config, mesh, costs)
+            describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs)
             for index, stage in enumerate(variant.stages)
         )
         stage_costs = [stage.cost for stage in stages]
-        buckets = make_buckets(self.holdings, layout.placement, mesh, config)
         jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.dp, zero=config.mesh.zero)
         self.plan = Plan(
             layout.schedule,
@@ -180,6 +183,7 @@ class Planner:
     ) -> Variant:
         step = traced.step
         stages = partition(step, units.locations, stage_of, self._stage_count)
+        stages = [recompute(stage, self._config.pipeline.recompute) for stage in stages]
         if self._config.cuda_graph.enabled:
             stages = [regions.mark_regions(stage, self._config.cuda_graph.blacklist, self._device) for stage in stages]
         variant = Variant(

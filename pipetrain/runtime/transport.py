@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.launch.world import World
+from pipetrain.runtime import local_memory
 
 Wait = Callable[[], object]
 
-_UNFINISHED_SENDS = 4  # per peer; each holds its buffer
+UNFINISHED_SENDS = 4  # per peer; each holds its buffer
 
 
 class Group:
@@ -25,6 +26,14 @@ class Group:
         # gloo sends only from the CPU.
         self.message_device = torch.device("cpu") if self._is_gloo else world.device
         self._sends: dict[int, deque[Wait]] = defaultdict(deque)
+        self._processes: list[int] | None = None  # of the other ranks, if their memory can be read directly
+
+    def try_direct_reads(self, world: World) -> None:
+        """On one machine, that spares large exchanges the trip through a socket. Their results are the same."""
+        if self._group is not None and self.index >= 0 and self._is_gloo and world.device.type == "cpu":
+            is_local = len({rank // world.local_size for rank in self.ranks}) == 1
+            processes = local_memory.readable_processes(self._group, self.ranks, is_local)
+            self._processes = processes and self._others(processes)
 
     def _started(self, *works: dist.Work | None, then: Wait | None = None) -> Wait:
         def wait() -> None:
@@ -42,7 +51,7 @@ class Group:
     def send(self, buffer: torch.Tensor, peer: int) -> None:
         sends = self._sends[peer]
         sends.append(self._started(dist.isend(buffer, peer, self._group), then=lambda: buffer))
-        if len(sends) > _UNFINISHED_SENDS:
+        if len(sends) > UNFINISHED_SENDS:
             sends.popleft()()
 
     def finish_sends(self) -> None:
@@ -56,15 +65,20 @@ class Group:
     def broadcast(self, tensor: torch.Tensor) -> Wait:
         return self._started(dist.broadcast(tensor, self.ranks[0], self._group, async_op=True))
 
-    def all_reduce(self, tensor: torch.Tensor) -> Wait:
-        return self._started(dist.all_reduce(tensor, group=self._group, async_op=True))
+    def all_reduce(self, flat: torch.Tensor) -> Wait:
+        if not flat.is_cpu:
+            return self._started(dist.all_reduce(flat, group=self._group, async_op=True))
+        summed = self.reduce_scatter(flat)
+        return self._started(then=lambda: (summed(), self.all_gather(flat)()))
 
-    def reduce_scatter(self, flat: torch.Tensor) -> Wait:
-        """Leaves the sum of everyone's part `index` in this rank's."""
+    def reduce_scatter(self, flat: torch.Tensor, *, together: bool = True) -> Wait:
+        """Leaves the sum of everyone's part `index` in this rank's. `together`: all will wait for it at one point."""
         parts = flat.chunk(len(self.ranks))
         own = parts[self.index]
         if not self._is_gloo:
             return self._started(dist.reduce_scatter(own, list(parts), group=self._group, async_op=True))
+        if self._processes and together:
+            return self._read(self._others(parts), [own] * len(self._processes), local_memory.add)
         arrivals = [torch.empty_like(own, device="cpu") for _ in self.ranks[1:]]
         return self._swap(self._others(parts), arrivals, lambda: [own.add_(part.to(own.device)) for part in arrivals])
 
@@ -73,6 +87,8 @@ class Group:
         own, others = parts[self.index], self._others(parts)
         if not self._is_gloo:
             return self._started(dist.all_gather(list(parts), own, group=self._group, async_op=True))
+        if self._processes:
+            return self._read([own] * len(others), others, local_memory.read)
         if flat.is_cpu:
             return self._swap([own] * len(others), others, None)
         arrivals = [torch.empty_like(own, device="cpu") for _ in others]
@@ -80,6 +96,18 @@ class Group:
 
     def _others(self, items: Sequence) -> list:
         return [item for index, item in enumerate(items) if index != self.index]
+
+    def _read(self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor], take: Callable[..., object]) -> Wait:
+        """Sends only where each part is. A last exchange keeps the parts unchanged until all have been read."""
+        ours = [torch.tensor([part.data_ptr()]) for part in outgoing]
+        theirs = [torch.empty_like(address) for address in ours]
+
+        def read() -> None:
+            for process, address, part in zip(self._processes or (), theirs, incoming):
+                take(process, int(address), part)
+            self._swap(ours, theirs, None)()
+
+        return self._swap(ours, theirs, read)
 
     def _swap(self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor], then: Wait | None) -> Wait:
         """gloo's own reduce-scatter and all-gather are several times slower than these messages."""
@@ -107,6 +135,7 @@ class Groups:
             ranks = tuple(mesh.rank(pp, dp, tp) for pp in sorted(set(pp_ranks)) for dp in range(mesh.dp))
             if ranks not in self._made:
                 self._made[ranks] = Group(self._world, ranks, self._blocking)
+                self._made[ranks].try_direct_reads(self._world)
             if tp == self._world.coordinate.tp:
                 mine = self._made[ranks]
         return mine

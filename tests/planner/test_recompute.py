@@ -1,0 +1,103 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from pipetrain.data.loader import Position
+from pipetrain.training import Training
+from tests import toys
+from tests.planner.memory import each, weigh
+from tests.support import Job, assert_equals_plain
+
+MODES = ("none", "selective", "full")
+
+
+def two_steps(config, world):
+    training = Training(config, world)
+    training.start_afresh()
+    batches = training.batches(Position())
+    outcomes = [training.step(step, next(batches), 0.1) for step in (1, 2)]
+    weights = [None] * world.mesh.size
+    torch.distributed.all_gather_object(weights, {name: at.clone() for name, at in training.store.tensors.items()})
+    backward_ops = sum(op.role != "forward" for stage in training.plan.stages for op in stage.ops)
+    return [(outcome.loss, outcome.grad_norm) for outcome in outcomes], weights, backward_ops
+
+
+def assert_changes_nothing(run_dir, job, *settings):
+    configs = [job.config(*setting.split(), f"pipeline.recompute={mode}") for setting in settings for mode in MODES]
+    results = job.launch(run_dir, task=partial(each, two_steps, configs))
+    for first in range(0, len(results), len(MODES)):
+        (figures, weights, ops), *others = results[first : first + len(MODES)]
+        for other_figures, other_weights, _ in others:
+            assert other_figures == figures
+            torch.testing.assert_close(other_weights, weights, rtol=0, atol=0)
+        assert ops < others[0][2] < others[1][2]
+
+
+def test_dropout_and_changing_lengths_give_the_same_bits_under_any_schedule(tmp_path):
+    job = Job(partial(toys.TinyLM, tied=True, dropout=0.5), toys.tokens(length=[5, 3, 9, 7]), partial(toys.pad, mask=0))
+    assert_changes_nothing(tmp_path, job, "pipeline.schedule=1f1b", "pipeline.schedule=zb_v amp=bf16")
+
+
+def test_attention_with_dropout_gives_the_same_bits(tmp_path):
+    job = Job(partial(toys.llama, attention_dropout=0.5), toys.tokens())
+    assert_changes_nothing(tmp_path, job, "pipeline.schedule=zb_h1")
+
+
+class Stateful(nn.Module):
+    """Reads a buffer that it then changes, keeps running statistics, and picks rows by their values."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(3)))
+        self.head = nn.Linear(8, 4)
+        self.register_buffer("gain", torch.ones(8))
+
+    def forward(self, x, labels):
+        x = self.blocks(x)
+        x = (x * (self.gain + 1)).sin()
+        self.gain.mul_(0.8)
+        return functional.cross_entropy(self.head(x), labels) + x[x > 0].exp().sum() / 10
+
+
+def test_buffers_change_once_for_each_microbatch(tmp_path):
+    settings = "pipeline.recompute=full", "train.steps=3", "train.batch_size=16", "train.microbatch_size=4"
+    result = assert_equals_plain(tmp_path, Stateful, toys.vectors(48), *settings)
+    assert [int(result.weights[f"blocks.{block}.1.num_batches_tracked"]) for block in range(3)] == [12] * 3
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down, self.up = base, nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def adapted():
+    model = toys.TinyLM().requires_grad_(False)
+    for block in model.blocks:
+        block.up = Adapted(block.up)
+    return model
+
+
+def test_adapters_train_behind_a_frozen_embedding(tmp_path):
+    result = assert_equals_plain(tmp_path, adapted, toys.tokens(), "pipeline.recompute=full")
+    changed = {name for name, weight in result.weights.items() if not torch.equal(weight, result.start[name])}
+    assert changed == {name for name, parameter in adapted().named_parameters() if parameter.requires_grad}
+
+
+def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
+    job = Job(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=256))
+    configs = [job.config(f"pipeline.recompute={mode}") for mode in MODES]
+    results = job.launch(tmp_path, task=partial(each, weigh, configs))
+    for predicted, measured in (rank for ranks in results for rank in ranks):
+        assert predicted == pytest.approx(measured, rel=0.1)
+    none, selective, full = (ranks[0][1] for ranks in results)
+    assert full < 0.5 * none and full < selective < 0.8 * none
+
+    costs = [job.plan(f"pipeline.recompute={mode}").stages[0].cost for mode in MODES]
+    assert costs[0].backward_input < costs[1].backward_input < costs[2].backward_input
