@@ -11,6 +11,7 @@ from pipetrain.config.schema import Config
 from pipetrain.launch.world import World
 from pipetrain.report import plan_view
 from pipetrain.report.recorder import Recorder
+from pipetrain.report.timings import Timings
 from pipetrain.run_folder import notice
 from pipetrain.runtime.stepper import Outcome
 from pipetrain.snapshots import Snapshots
@@ -23,6 +24,7 @@ def train(config: Config, world: World) -> Summary:
     snapshots = Snapshots(training)
     step, position = snapshots.restore()
     total, batches = training.total_steps, training.batches(position)
+    timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
     lines: list[dict[str, Any]] = []
     evaluation: dict[str, float] = {}
     stop_signal = None
@@ -34,12 +36,14 @@ def train(config: Config, world: World) -> Summary:
             evaluation = _evaluate(training)
         while step < total and stop_signal is None:
             step, started = step + 1, time.perf_counter()
+            timings.begin(step)
             world.activity = "waiting for data"
             batch = next(batches)
             lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, total)
             outcome = training.step(step, batch, lr)
             position, stop_signal = batch.next, outcome.stop_signal
             lines = [*lines[-99:], _line(step, lr, outcome, batch.samples, time.perf_counter() - started)]
+            timings.end()
             if recorder:
                 recorder.record(lines[-1])
             if step == total or _is_due(step, config.train.eval_every):
@@ -52,6 +56,7 @@ def train(config: Config, world: World) -> Summary:
     snapshots.save(step, position, last=True)
     if step >= total:
         snapshots.write_model()
+    timings.report()
     summary = _summarise(step, lines, evaluation, stop_signal)
     if world.rank == 0:
         if lines and all(line["skipped"] for line in lines):

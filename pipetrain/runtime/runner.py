@@ -13,6 +13,7 @@ from pipetrain.launch.world import World
 from pipetrain.nodes import Source, is_random, key
 from pipetrain.plan import Job, Kind, Plan
 from pipetrain.program import StagePrograms, Variant, Work
+from pipetrain.runtime.clock import Clock
 from pipetrain.runtime.codegen import Build, Function, generate
 from pipetrain.runtime.graphs import Graphs
 from pipetrain.runtime.messages import MessageFormat
@@ -60,6 +61,7 @@ class Runner:
         self, plan: Plan, store: Store, world: World, link: Group, seed: int, build: Build, graphs: Graphs | None
     ) -> None:
         self._build, self._graphs = build, graphs
+        self.clock = Clock(world.device)
         self._plan, self._store, self._world, self._link, self._seed = plan, store, world, link, seed
         at = world.coordinate
         self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
@@ -110,9 +112,10 @@ class Runner:
             if job.microbatch is not None and job.microbatch >= len(works) and job.kind is not Kind.REDUCE:
                 continue
             self._world.activity = job
+            self.clock.reach(job)
             if job.kind in closing:
                 self._drain()
-                closing[job.kind]()
+                self.clock.time(job, closing[job.kind])
             else:
                 with torch.inference_mode():
                     actions[job.kind](job)
@@ -163,7 +166,7 @@ class Runner:
         for microbatch in self._microbatches:
             stage = self._loaded[microbatch.work.variant][job.stage]
             if not stage.prepared <= self._prepared:
-                stage.function(Kind.PREPARE)(self._store.resident, self._store.resident)
+                self.clock.time(job, stage.function(Kind.PREPARE), self._store.resident, self._store.resident)
                 self._prepared |= stage.prepared
                 if self._graphs:
                     self._graphs.fix_prepared(stage.prepared)
@@ -202,8 +205,8 @@ class Runner:
 
     def _call(self, job: Job, stage: LoadedStage, values: dict[str, Any]) -> Sequence[torch.Tensor]:
         if self._graphs:
-            return self._graphs.run(job, values)
-        return stage.function(job.kind)(values, self._store.resident)
+            return self.clock.time(job, self._graphs.run, job, values)
+        return self.clock.time(job, stage.function(job.kind), values, self._store.resident)
 
     def _send(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
