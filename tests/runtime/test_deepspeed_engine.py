@@ -1,0 +1,133 @@
+import dataclasses
+import gc
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from pipetrain import check, trainer
+from pipetrain.data.loader import Position
+from pipetrain.errors import RefusedError
+from pipetrain.training import Training
+from tests import toys
+from tests.support import Job, Result, assert_same, train_plain
+
+
+class Awkward(toys.TinyLM):
+    """Tied, with sizes that do not divide, a layer that is never used and one that only short batches use."""
+
+    def __init__(self):
+        super().__init__(width=15, tied=True, vocabulary=33)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+        self.unused, self.sometimes = nn.Linear(15, 15), nn.Linear(15, 15)
+
+    def forward(self, input_ids, labels):
+        x = self.hidden(input_ids) * self.gain
+        return self.score(self.sometimes(x) if input_ids.shape[1] < 6 else x, labels)
+
+
+JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]))
+MESH = "mesh.pp=2 mesh.dp=2 train.steps=4 checkpoint.every=2 train.engine=deepspeed"
+ADAMW = "optim=adamw optim.lr=0.01 optim.weight_decay=0.3 train.decay=matrices train.clip_norm=0.5"
+CASES = {
+    "zero0": "+optim.momentum=0.9",
+    "zero1": f"mesh.zero=1 {ADAMW}",
+    "zero2": "mesh.zero=2 +optim.momentum=0.9 optim.weight_decay=0.1 pipeline.schedule=zb_h1",
+    "offload": f"mesh.zero=2 deepspeed.offload_optimizer=true {ADAMW}",
+}
+
+
+def config_of(settings):
+    return JOB.config(*{setting.partition("=")[0]: setting for setting in f"{MESH} {settings}".split()}.values())
+
+
+def state_bytes(config, world):
+    """The bytes in all optimizers of all ranks after a step, and in the parameters that they hold."""
+    gc.unfreeze()
+    gc.collect()
+    training = Training(config, world)
+    training.start_afresh()
+    training.step(1, next(training.batches(Position())), 0.01)
+    optimizers = [thing for thing in gc.get_objects() if type(thing) is torch.optim.AdamW]
+    ours = [optimizer for optimizer in optimizers if optimizer.defaults["lr"] == config.optim.target["lr"]]
+    own = sum(item.nbytes for optimizer in ours for state in optimizer.state.values() for item in state.values())
+    everyone = [None] * world.mesh.size
+    torch.distributed.all_gather_object(
+        everyone, (own, sum(tensor.nbytes for tensor in training.store.tensors.values()))
+    )
+    return everyone
+
+
+def in_turn(runs, _, world):
+    results = {}
+    for name, (task, config) in runs.items():
+        (world.run_dir / name).mkdir(exist_ok=True)
+        results[name] = task(config, dataclasses.replace(world, run_dir=world.run_dir / name))
+    return results
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """All on one set of ranks, because importing DeepSpeed is slow."""
+    folder = tmp_path_factory.mktemp("deepspeed")
+    resume = f"checkpoint.resume={folder}/%s/checkpoints/step_2"
+    settings = CASES | {
+        "native": f"{CASES['zero1']} train.engine=native",
+        "from_native": f"{CASES['offload']} {resume % 'native'}",
+        "to_native": f"{ADAMW} train.engine=native {resume % 'zero1'}",
+    }
+    tasks = {name: (trainer.train, config_of(setting)) for name, setting in settings.items()}
+    tasks["check"] = check.check, config_of(CASES["zero1"])
+    tasks["state"] = state_bytes, config_of("mesh.zero=1 optim=adamw optim.lr=0.123")
+    return folder, JOB.launch(folder, *MESH.split(), task=partial(in_turn, tasks))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_equals_plain(runs, case):
+    ours, plain = Result.read(runs[0] / case), train_plain(JOB, config_of(CASES[case]))
+    assert_same(ours, plain, 1e-3)
+    assert torch.equal(ours.weights["unused.weight"], plain.start["unused.weight"])
+
+
+@pytest.mark.parametrize("case", ["from_native", "to_native"])
+def test_a_run_continues_on_the_other_engine(runs, case):
+    ours, plain = Result.read(runs[0] / case), train_plain(JOB, config_of(ADAMW))
+    ours.metrics, plain.metrics = ours.metrics[-2:], plain.metrics[-2:]
+    assert_same(ours, plain, 1e-3)
+
+
+def test_check_passes(runs):
+    assert runs[1]["check"] is True
+
+
+def test_deepspeed_shards_the_state(runs):
+    for state, weights in runs[1]["state"]:
+        assert 0.4 < state / (2 * weights) < 0.55  # less the unused layer, plus padding and step counts
+
+
+def half_frozen():
+    model = toys.TinyLM()
+    nn.ModuleList([model.embed, *model.blocks[:2]]).requires_grad_(False)
+    return model
+
+
+def test_a_stage_with_nothing_to_train_and_a_skipped_step(tmp_path):
+    job = Job(half_frozen, toys.tokens(16, counted=[0] * 8 + [4] * 8))
+    settings = "train.engine=deepspeed", "pipeline.split=[blocks.2]", "optim.weight_decay=0.1"
+    ours = job.train(tmp_path, *settings)
+    assert [line["skipped"] for line in ours.metrics] == [True, False]
+    assert_same(ours, train_plain(job, job.config(*settings)), 1e-3)
+
+
+def test_other_types_are_refused(tmp_path):
+    with pytest.raises(RefusedError, match="float64, but DeepSpeed keeps its master weights in float32"):
+        Job(lambda: toys.TinyLM().double(), toys.tokens()).train(tmp_path, "train.engine=deepspeed", "mesh.pp=1")
+
+
+def test_native_zero_holds_its_share_of_the_state(tmp_path):
+    job = Job(partial(toys.TinyLM, width=64), toys.tokens())
+    for state, weights in job.launch(
+        tmp_path, "mesh.pp=1", "mesh.dp=3", "mesh.zero=1", "optim=adamw", task=state_bytes
+    ):
+        assert state == pytest.approx(2 * weights / 3, rel=0.05)
