@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.nn.init import _no_grad_trunc_normal_
@@ -21,6 +22,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 disable_current_modes = _disable_current_modes
 next_autograd_sequence = torch.autograd._get_sequence_nr
 trunc_normal_kernel = _no_grad_trunc_normal_
+without_fakeness = in_kernel_invocation_manager  # within it, fake tensors act as the meta tensors that they wrap
 
 
 def schema_of(op: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions import Distribution
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional
@@ -23,6 +24,7 @@ from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
 from pipetrain.planner.passes.causal_mask import is_causal_mask
 from pipetrain.planner.recorder import Recorder, Uncapturable
+from pipetrain.planner.recurrent import RECURRENT, by_layers
 from pipetrain.torch_private import FunctionalTensor
 
 aten = torch.ops.aten
@@ -30,7 +32,8 @@ aten = torch.ops.aten
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
 _ON_VALUE = (
     "branches on a tensor's value, or needs that value in Python. A graph would keep one outcome for every batch. "
-    "Compute both sides and choose with torch.where or a mask, or decide in the collate function"
+    "Compute both sides and choose with torch.where or a mask, or decide in the collate function. "
+    "For a size, use .item() in place of int()"
 )
 
 
@@ -96,7 +99,7 @@ class _Trace(TorchFunctionMode):
             self.inputs[path] = recorder.input(Source.BATCH, str(index), shape, tensor.dtype)
         self.seed = recorder.input(Source.SCALAR, "seed", (), torch.float32)
         names = {id(tensor): name for name, tensor in self.originals.items()}
-        self.slots = [
+        self.slots: list[tuple[Any, str, str]] = [
             (table, slot, names[id(tensor)])
             for member in self.module.modules()
             for table in (member._parameters, member._buffers)
@@ -124,6 +127,9 @@ class _Trace(TorchFunctionMode):
             stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
+            # As torch.compile does. These checks only raise errors, and they branch on values.
+            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+            Distribution.set_default_validate_args(False)
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.set_grad_enabled(training))
@@ -188,6 +194,8 @@ class _Trace(TorchFunctionMode):
             return args[0].copy_(args[1].detach())
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise Uncapturable(_ON_VALUE)
+        if function in RECURRENT and isinstance(args[3], bool):  # not the form for packed sequences
+            return by_layers(function, *args, **kwargs)
         if function is functional.scaled_dot_product_attention and self.fold_masks:
             named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
             lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")

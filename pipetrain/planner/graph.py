@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,6 +43,7 @@ class StepGraph:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the real values, by key
     module_starts: dict[str, int] = field(default_factory=dict)  # the position at which each is first called
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
+    size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
     notes: list[str] = field(default_factory=list)  # for the user
     _origin: Origin | None = None
 

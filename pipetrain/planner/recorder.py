@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 from torch.fx.node import map_aggregate
 
-from pipetrain.nodes import SYMBOLIC, Source, is_random, is_sink, leaves, symbols
-from pipetrain.planner.graph import Origin, StepGraph, ancestors, evaluate, is_literal, reads
+from pipetrain.nodes import Source, is_random, is_sink, leaves, symbols, typical
+from pipetrain.planner.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.planner.hazards import current_line
+from pipetrain.planner.memo import RememberingMode
+from pipetrain.planner.shapes import decide_by_sizes
 from pipetrain.torch_private import (
     FakeTensor,
-    FakeTensorMode,
     disable_current_modes,
     next_autograd_sequence,
     running_autograd_sequence,
@@ -30,13 +30,13 @@ class Uncapturable(Exception):
     """The model does something that a graph cannot repeat. The message says what, and a way forward."""
 
 
-class Recorder(FakeTensorMode):
+class Recorder(RememberingMode):
     """Unlike `make_fx`, it leaves symbolic sizes as expressions in the arguments, so no size crosses a cut."""
 
     supports_higher_order_operators = True  # so that they reach the refusal below
 
     def __init__(self, device: torch.device, state: Mapping[str, torch.Tensor]) -> None:
-        super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        super().__init__()
         self.step = StepGraph(Graph(), self, device)
         self.modules = [""]
         self.backward = False
@@ -45,6 +45,7 @@ class Recorder(FakeTensorMode):
         self._forward: list[Origin] = []
         self._sequences: list[int] = []
         self._bound: set[str] = set()
+        self._sizes: dict[str, int] = {}  # each symbolic size in the batch that is being traced
         self._state = {tensor.untyped_storage(): name for name, tensor in state.items()}
 
     @contextmanager
@@ -58,7 +59,9 @@ class Recorder(FakeTensorMode):
     def input(self, kind: Source, name: str, shape: Any, dtype: torch.dtype) -> Node:
         node = self.step.input(kind, name, self.step.empty(shape, dtype))
         self._nodes[id(node.meta["val"])] = node
-        self._bound |= symbols(tuple(shape))
+        self._sizes |= {name: typical(size) for size in shape for name in symbols(size)}
+        self._bound.update(self._sizes)
+        self.cache_enabled = not self._sizes  # torch's cache only slows symbolic sizes down
         return node
 
     def enter_module(self, name: str) -> None:
@@ -78,6 +81,8 @@ class Recorder(FakeTensorMode):
             return super().__torch_dispatch__(op, types, args, kwargs)
         if op.namespace == "higher_order":
             raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
+        if op is aten._pack_padded_sequence.default:
+            raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
         self._recording = False
         try:
             node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
@@ -116,14 +121,12 @@ class Recorder(FakeTensorMode):
         from_nodes = ancestors([node])
         if not reads(from_nodes) <= {Source.CONSTANT} or any(map(is_random, from_nodes)):
             return None
-        if node.meta["val"].dtype == torch.bool:
-            # A branch on sizes alone: fix them, so that other sizes are traced again.
-            for member in from_nodes:
-                member.args, member.kwargs = map_aggregate((member.args, member.kwargs), _fixed)
-        if not is_literal(node):
-            return None
+        sizes = symbols([(member.args, member.kwargs) for member in from_nodes])
         with disable_current_modes():
-            return evaluate(self.step, node).item()
+            if not sizes:
+                return evaluate(self.step, node).item()
+            is_branch = node.meta["val"].dtype == torch.bool and sizes <= self._sizes.keys()
+            return decide_by_sizes(self.step, node, self._sizes) if is_branch else None
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
@@ -169,7 +172,3 @@ class Recorder(FakeTensorMode):
         if position == len(self._forward):
             return Origin(None, "", backward=True)
         return self._forward[position]._replace(backward=True)
-
-
-def _fixed(item: Any) -> Any:
-    return guard_scalar(item) if isinstance(item, SYMBOLIC) else item

@@ -1,15 +1,20 @@
 """Which microbatches a captured graph is valid for."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType
 
 import sympy
 import torch
+from torch.fx import Node
 
+from pipetrain.nodes import source
 from pipetrain.planner.batch import FlatBatch
-from pipetrain.planner.graph import StepGraph
+from pipetrain.planner.graph import StepGraph, ancestors
+from pipetrain.program import Program
+from pipetrain.runtime.codegen import generate
 from pipetrain.torch_private import python_source
 
 
@@ -29,12 +34,28 @@ def changing_sizes(batch: FlatBatch, example: FlatBatch) -> frozenset[tuple[int,
     )
 
 
+def decide_by_sizes(step: StepGraph, node: Node, traced: dict[str, int]) -> bool:
+    """The outcome of a branch on a tensor made from sizes and constants. Sizes with the other one get another graph."""
+    needed, constants = ancestors([node]), step.constants
+    ops = tuple(member for member in step.ops() if member in needed)
+    function = generate(Program(ops, frozenset(filter(source, needed)), sends=(node,)), "branch on sizes")
+
+    @functools.lru_cache(4096)
+    def outcome(**sizes: int) -> bool:
+        return bool(function(sizes, constants)[0])
+
+    taken = outcome(**traced)
+    step.size_tests.append(lambda sizes: outcome(**sizes) == taken)
+    return taken
+
+
 @dataclass(frozen=True)
 class Guard:
     """All that tracing assumed of the symbolic sizes."""
 
     symbols: Mapping[tuple[int, int], str]
     condition: CodeType
+    tests: tuple[Callable[[dict[str, int]], bool], ...]
 
     @classmethod
     def of(cls, step: StepGraph) -> "Guard":
@@ -44,13 +65,14 @@ class Guard:
         conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
-        return cls(step.sizes, compile(f"all([{', '.join(known)}])", "<size guard>", "eval"))
+        return cls(step.sizes, compile(f"all([{', '.join(known)}])", "<size guard>", "eval"), (*step.size_tests,))
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
         shapes = batch.shapes()
         sizes = {name: shapes[index][dimension] for (index, dimension), name in self.symbols.items()}
         try:
-            return sizes if eval(self.condition, {"math": math, "torch": torch, **sizes}) else None
+            holds = eval(self.condition, {"math": math, "torch": torch, **sizes})
         except ZeroDivisionError:
             return None
+        return sizes if holds and all(test(sizes) for test in self.tests) else None
