@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import pickle
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class FlatBatch:
         rebuild(dict(batch), collect)
         return flat
 
-    def structure(self) -> Hashable:
+    def structure(self) -> tuple[Any, ...]:
         tensors = tuple((path, tensor.dtype, tensor.dim()) for path, tensor in self.tensors.items())
         return self.samples, tensors, tuple((path, type(other)) for path, other in self.others.items())
 

@@ -7,7 +7,18 @@ from typing import Protocol
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import argument, elements, is_collective, is_view, op_name, result_bytes, source, tensors, typical, value
+from pipetrain.nodes import (
+    argument,
+    elements,
+    is_collective,
+    is_view,
+    op_name,
+    result_bytes,
+    source,
+    tensors,
+    typical,
+    value,
+)
 
 
 class CostModel(Protocol):

@@ -47,7 +47,9 @@ def failing_line(error: BaseException) -> str:
 
 def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
     """Runs `call` line by line, to find the user's line after which `observe` gives something new."""
-    before, last, found = observe(), [], []
+    before = observe()
+    last: list[Any] = []
+    found: list[str] = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
         if found or not _is_users(frame.f_code.co_filename):

@@ -40,7 +40,7 @@ def find_holdings(
             (Source.BUFFER, holdings.buffers, member.named_buffers(prefix, recurse=False)),
         ):
             for name, tensor in own:
-                if (node := step.inputs.get(kind.key(name))) is None:
+                if (given := step.inputs.get(kind.key(name))) is None:
                     continue  # another name for a tied tensor
                 if kind is Source.BUFFER and name not in placed:
                     table[name] = Holding(tuple(tensor.shape), tensor.dtype, tuple(range(count)))
@@ -49,7 +49,7 @@ def find_holdings(
                 stages = tuple(sorted(users[name])) if name in users else stages[-1:]
                 changes = tensor.requires_grad or name in changing
                 table[name] = Holding(
-                    tuple(tensor.shape), value(node).dtype, stages, changes, node.meta.get("shard_dim")
+                    tuple(tensor.shape), value(given).dtype, stages, changes, given.meta.get("shard_dim")
                 )
     return holdings
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from pipetrain.nodes import Source
+from pipetrain.runtime import local_memory
 from pipetrain.runtime.transport import Group, Wait
 
 _ALIGNMENT = 64  # elements
@@ -37,7 +38,7 @@ class FlatBucket:
         part = size // len(group.ranks)
         self._part = range(group.index * part, (group.index + 1) * part)
         self.owned = self._part if split else range(size)
-        self.weights = torch.zeros(size, dtype=dtype, device=device)
+        self.weights = local_memory.zeros(size, dtype, device)
         self._publish(Source.PARAMETER, self.weights)
         self._gradients: torch.Tensor | None = None
         self._lasting: torch.Tensor | None = None
@@ -45,7 +46,9 @@ class FlatBucket:
         if transient:
             self.owned_gradients = torch.zeros(part, dtype=dtype, device=device)
         else:
-            self.owned_gradients = _cut(self.open(), self.owned)
+            self._gradients = local_memory.zeros(size, dtype, device)
+            self._publish(Source.GRADIENT, self._gradients)
+            self.owned_gradients = _cut(self._gradients, self.owned)
 
     def _publish(self, kind: Source, flat: torch.Tensor) -> None:
         for name, span in self.spans.items():
@@ -65,7 +68,10 @@ class FlatBucket:
         return self._gradients
 
     def start_reduction(self) -> None:
-        self._reducing = (self.group.reduce_scatter if self.split else self.group.all_reduce)(self.open())
+        if self.split:
+            self._reducing = self.group.reduce_scatter(self.open(), together=not self.transient)
+        else:
+            self._reducing = self.group.all_reduce(self.open())
 
     def finish_reduction(self) -> None:
         if self._reducing is None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pipetrain.errors import RefusedError
-from tests.support import Job, assert_equals_plain
+from tests.support import Job, Result, assert_equals_plain
 from tests.toys import TinyLM, pad, tokens, vectors
 
 
@@ -143,3 +143,18 @@ class Normalised(torch.optim.SGD):
 def test_an_optimizer_that_would_differ_is_refused(target, mesh, message):
     with pytest.raises(RefusedError, match=message):
         Job(TinyLM, tokens()).plan(f"optim._target_={target}", *mesh)
+
+
+def train_through_sockets(config, world):
+    from pipetrain import trainer
+    from pipetrain.runtime import local_memory
+
+    local_memory.readable_processes = lambda *_: None
+    return trainer.train(config, world)
+
+
+def test_direct_reads_and_sockets_give_the_same_bits(tmp_path):
+    job, overrides = Job(partial(TinyLM, layers=2, width=384), tokens()), ("mesh.pp=1", "mesh.dp=3")
+    job.launch(tmp_path / "sockets", *overrides, task=train_through_sockets)
+    direct, sockets = job.train(tmp_path / "direct", *overrides).weights, Result.read(tmp_path / "sockets").weights
+    assert all(torch.equal(direct[name], sockets[name]) for name in direct)

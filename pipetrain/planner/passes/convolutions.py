@@ -2,6 +2,7 @@
 
 import torch
 
+from pipetrain.nodes import argument
 from pipetrain.planner.graph import StepGraph
 
 aten = torch.ops.aten
@@ -11,7 +12,7 @@ def split_convolutions(step: StepGraph) -> None:
     for node in list(step.find(aten.convolution_backward.default)):
         if {user.args[1] == 0 for user in node.users} != {True, False}:
             continue
-        _, weight, bias = node.args[-1]  # type: ignore[misc]
+        _, weight, bias = argument(node, "output_mask")
         with step.before(node):
             for_input = step.add(node.target, *node.args[:-1], [True, False, False])
             for_weights = step.add(node.target, *node.args[:-1], [False, weight, bias])
