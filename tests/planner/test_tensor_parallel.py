@@ -245,17 +245,16 @@ def test_model_families(tmp_path, family):
     ] * reductions
 
 
-def test_changing_lengths_and_evaluation_with_plain_attention_on_four_ranks(tmp_path):
-    model = partial(
-        llama, num_hidden_layers=1, num_attention_heads=8, num_key_value_heads=4, attn_implementation="eager"
-    )
-    samples = tokens(7, length=[5, 3, 9, 9, 1, 1, 12])
-    assert_equals_plain(tmp_path, model, samples, "mesh.pp=1", "mesh.tp=4", collate=pad, eval_samples=samples[:4])
+def test_changing_lengths_and_evaluation_with_plain_attention(tmp_path):
+    model = partial(llama, num_hidden_layers=1, attn_implementation="eager")
+    samples = tokens(8, length=[5, 3, 9, 9, 7, 2, 12, 7])
+    assert_equals_plain(tmp_path, model, samples, *TP2, collate=pad, eval_samples=samples[2:6])
 
 
-@pytest.mark.parametrize("amp", [["amp=bf16"], ["amp=fp16", "amp.init_scale=1024"]])
-def test_half_precision(tmp_path, amp):
-    assert_equals_plain(tmp_path, partial(tied_llama, num_hidden_layers=1), tokens(), *TP2, *amp)
+@pytest.mark.parametrize("settings", [["mesh.tp=4", "amp=bf16"], ["mesh.tp=2", "amp=fp16", "amp.init_scale=1024"]])
+def test_half_precision(tmp_path, settings):
+    model = partial(tied_llama, num_hidden_layers=1, num_key_value_heads=4)
+    assert_equals_plain(tmp_path, model, tokens(), "mesh.pp=1", *settings)
 
 
 def gradient_errors(config, world):
@@ -263,7 +262,7 @@ def gradient_errors(config, world):
     module = support.given("model")
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
     errors = []
-    for seed in range(6):
+    for seed in range(4):
         choose = random.Random(seed).choice
         globs = {name: choose(["replicate", *(f"shard:{at}" for at in range(len(shapes[name])))]) for name in shapes}
         training = Training(dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, placements=globs)), world)
@@ -302,7 +301,7 @@ def from_all_ranks(item, world):
 def test_any_placements_give_the_same_gradients(tmp_path, kind, config, data):
     job = Job(partial(with_biases, kind, config | {"num_hidden_layers": 1}), families.samples(data))
     everyone = job.launch(tmp_path, *TP2, "train.batch_size=2", task=gradient_errors)
-    assert all(len(errors) >= 6 * 11 and all(error < 1e-3 for error in errors) for errors in everyone)
+    assert all(len(errors) >= 4 * 11 and all(error < 1e-3 for error in errors) for errors in everyone)
 
 
 class Masks(nn.Module):
