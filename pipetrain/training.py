@@ -19,8 +19,8 @@ from pipetrain.report import plan_view
 from pipetrain.run_folder import notice
 from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
-from pipetrain.runtime.graphs import start_graphs
 from pipetrain.runtime.deepspeed_engine import DeepSpeedOptimizer
+from pipetrain.runtime.graphs import start_graphs
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.stepper import Engine, Outcome, Stepper
