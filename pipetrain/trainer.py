@@ -32,8 +32,6 @@ def train(config: Config, world: World) -> Summary:
         recorder = stack.enter_context(Recorder(config, world.run_dir, step + 1, total)) if world.rank == 0 else None
         if recorder:
             plan_view.write_plan(training.plan, world.run_dir)
-        if step >= total:
-            evaluation = _evaluate(training)
         while step < total and stop_signal is None:
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
@@ -46,14 +44,14 @@ def train(config: Config, world: World) -> Summary:
             timings.end()
             if recorder:
                 recorder.record(lines[-1])
-            if step == total or _is_due(step, config.train.eval_every):
-                evaluation = _evaluate(training)
-                if recorder and evaluation:
-                    recorder.amend(step, evaluation)
+            if step < total and _is_due(step, config.train.eval_every):
+                evaluation = _evaluate(training, step, recorder)
             snapshots.checkpoints.poll()
             if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
                 snapshots.save(step, position, last=False)
-    snapshots.save(step, position, last=True)
+        snapshots.save(step, position, last=True)
+        if step >= total:  # after the save, so that a fault in evaluation loses no training
+            evaluation = _evaluate(training, step, recorder)
     if step >= total:
         snapshots.write_model()
     timings.report()
@@ -69,12 +67,15 @@ def _is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _evaluate(training: Training) -> dict[str, float]:
+def _evaluate(training: Training, step: int, recorder: Recorder | None) -> dict[str, float]:
     if training.data.eval is None or not len(training.data.eval):
         return {}
     outcome = training.evaluate()
     figures = {"loss": outcome.loss, "accuracy": outcome.accuracy, **outcome.outputs}
-    return {f"eval_{name}": figure for name, figure in figures.items() if figure is not None}
+    evaluation = {f"eval_{name}": figure for name, figure in figures.items() if figure is not None}
+    if recorder:
+        recorder.amend(step, evaluation)
+    return evaluation
 
 
 def _line(step: int, lr: float, outcome: Outcome, samples: int, seconds: float) -> dict[str, Any]:

@@ -46,11 +46,13 @@ def capture(
     symbolic: Collection[tuple[int, int]] = (),
     hidden: Collection[Path] = (),
     twice: bool = False,
+    changing: Collection[str] = (),
 ) -> tuple[StepGraph, dict[str, Node]]:
     """The graph, with sinks for gradients and buffers, and the node of each of the objective's figures.
 
     `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the model.
-    `twice` also makes sure that a second call would compute the same.
+    `twice` also makes sure that a second call would compute the same. `changing` names the buffers that other
+    microbatches of the step may change.
     """
     trace = _Trace(objective, batch, device, symbolic, hidden)
     try:
@@ -68,7 +70,7 @@ def capture(
             f"{hazards.failing_line(error)} failed while being captured: {cause}\n"
             f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
         ) from error
-    trace.add_sinks()
+    trace.add_sinks(changing)
     return trace.recorder.step, figures
 
 
@@ -120,8 +122,6 @@ class _Trace(TorchFunctionMode):
         def leave(*_: Any) -> None:
             recorder.modules.pop()
 
-        if not training:
-            self.module.eval()
         with ExitStack() as stack:
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
             stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
@@ -138,6 +138,10 @@ class _Trace(TorchFunctionMode):
             yield
 
     def run(self, training: bool, twice: bool) -> dict[str, Node]:
+        self.place_stand_ins()
+        if not training:
+            with self:  # some modules merge or cache weights as they leave training
+                self.module.eval()
         randomness = hazards.random_state(self.module)
         random_before, before = randomness(), hazards.attributes(self.module)
         figures = self.forward()
@@ -147,21 +151,22 @@ class _Trace(TorchFunctionMode):
                 "ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
             )
         nodes = {name: self.node(figure) for name, figure in figures.items()}
-        after_forward = self.changed_state()
         if training:
-            self.stores = after_forward
+            self.stores = self.changed_state()
             self.backward(figures["loss"])
-            if self.changed_state() != after_forward:
+            if self.changed_state() != self.stores:
                 raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
         if twice or hazards.changed(before, hazards.attributes(self.module)):
-            self.compare_second_call(nodes["loss"], before)
+            self.compare_second_call(nodes, before, training)
         return nodes
 
-    def forward(self) -> dict[str, torch.Tensor]:
-        self.recorder.backward = False
+    def place_stand_ins(self) -> None:
         self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
         for table, slot, name in self.slots:
             table[slot] = self.stand_ins[id(self.originals[name])]
+
+    def forward(self) -> dict[str, torch.Tensor]:
+        self.recorder.backward = False
 
         def fake(path: Path, leaf: Any) -> Any:
             if path in self.batch.tensors:
@@ -230,14 +235,25 @@ class _Trace(TorchFunctionMode):
             stores[name] = self.node(now)
         return stores
 
-    def compare_second_call(self, loss: Node, before: dict[str, Any]) -> None:
+    def compare_second_call(self, figures: dict[str, Node], before: dict[str, Any], training: bool) -> None:
+        def state() -> dict[str, Node]:
+            kept = hazards.traced_tensors(self.module) if training else {}  # what evaluation changes is dropped
+            return {name: self.node(tensor) for name, tensor in kept.items()}
+
         graph = self.recorder.step.graph
         last, between = next(iter(reversed(graph.nodes))), hazards.attributes(self.module)
-        again = self.node(self.forward()["loss"])
-        after = hazards.attributes(self.module)
+        first, earlier = state(), set(graph.nodes)
+        if training:
+            self.place_stand_ins()
+        again = {name: self.node(figure) for name, figure in self.forward().items()}
+        second, after = state(), hazards.attributes(self.module)
         names = fingerprints(graph.nodes)
         suspects = [name for name in after if hazards.is_counter(between.get(name), after[name])]
-        if suspects or names[again] != names[loss]:
+        moved = [name for name in first if name in second and names[first[name]] != names[second[name]]]
+        trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
+        changing = {self.inputs[name] for name in (*self.batch.tensors, *self.stores, *trained)}
+        differs = moved or any(names[again[name]] != names[node] for name, node in figures.items())
+        if suspects or differs or hazards.reuses_changing_value(again.values(), earlier, changing):
             suspects = suspects or hazards.changed(between, after) or hazards.changed(before, between)
             place = hazards.changing_line(self.forward, lambda: [*map(hazards.attributes(self.module).get, suspects)])
             raise RefusedError(
@@ -247,17 +263,21 @@ class _Trace(TorchFunctionMode):
         while (node := next(iter(reversed(graph.nodes)))) is not last:
             graph.erase_node(node)
 
-    def add_sinks(self) -> None:
-        step = self.recorder.step
-        for name, new in self.stores.items():
+    def add_sinks(self, changing: Collection[str]) -> None:
+        step, stores = self.recorder.step, dict(self.stores)
+        for name, new in stores.items():
+            if source(new):  # another buffer, which may be stored first
+                stores[name] = step.append(Origin(0, "", backward=False), aten.clone.default, new)
+        for name in dict.fromkeys([*stores, *changing]):
             buffer = self.inputs[name]
             # Later microbatches change the buffer while this one's backward pass still needs it.
             if readers := [node for node in step.ops() if node in buffer.users]:
                 with step.before(readers[0]):
                     copy = step.add(aten.clone.default, buffer)
                 buffer.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
-            place = Origin(0, "", backward=False) if source(new) else origin(new)
-            step.append(place, aten.copy_.default, buffer, new)
+                stores.setdefault(name, copy)  # even if only read here, it is not the same all through the step
+            if name in stores:
+                step.append(origin(stores[name]), aten.copy_.default, buffer, stores[name])
         for name, gradient in self.gradients.items():
             total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
             step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)

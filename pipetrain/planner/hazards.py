@@ -6,7 +6,7 @@ import random
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -15,8 +15,11 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
+from torch.fx import Node
 
-from pipetrain.torch_private import DisableTorchFunction, disable_current_modes
+from pipetrain.nodes import Source, is_random, op_name, source, storage_owner
+from pipetrain.planner.graph import ancestors
+from pipetrain.torch_private import DisableTorchFunction, FunctionalTensor, disable_current_modes
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
 _RECIPES = str(Path(__file__).parent.parent / "recipes")
@@ -105,6 +108,33 @@ def attributes(module: nn.Module) -> dict[str, Any]:
         for name, item in vars(member).items()
         if name not in _MODULE_INTERNALS
     }
+
+
+def traced_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers and plain attributes that hold a tensor of the trace."""
+    return {
+        f"{prefix}.{name}".lstrip("."): item
+        for prefix, member in module.named_modules()
+        for name, item in (vars(member) | member._buffers).items()
+        if isinstance(item, FunctionalTensor)
+    }
+
+
+def reuses_changing_value(results: Iterable[Node], earlier: Container[Node], changing: Container[Node]) -> bool:
+    """Whether a call reads what an `earlier` one worked out from random numbers or from `changing` inputs."""
+    own = [node for node in ancestors(results) if node not in earlier]
+    waiting = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
+    # A view of a parameter or buffer follows it as it changes.
+    waiting = [item for item in waiting if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if node in changing or is_random(node):
+            return True
+        if not (op_name(node).startswith("new_") or op_name(node).endswith("_like")):  # these read no values
+            waiting += set(node.all_input_nodes) - seen
+            seen.update(node.all_input_nodes)
+    return False
 
 
 def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

@@ -45,7 +45,8 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
         found.holds[node] = frozenset().union(*(found.holds[item] for item in inputs if item not in found.positions))
         if node in found.steady:
             continue
-        shared = unknown and unknown & symbols((node.args, node.kwargs, [tensor.shape for tensor in tensors(node)]))
+        shapes = (tensor.shape for item in (node, *inputs) for tensor in tensors(item))
+        shared = unknown and unknown & symbols((node.args, node.kwargs, list(shapes)))
         if not (shared or found.holds[node] or unrepeatable(node) or any(item in found.positions for item in inputs)):
             effort[node] = costs.op(node) + max((effort.get(item, 0.0) for item in inputs), default=0.0)
             if node.target is operator.getitem or effort[node] <= costs.message(result_bytes(node)):

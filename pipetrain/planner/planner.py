@@ -142,6 +142,7 @@ class Planner:
     def _trace(self, batch: FlatBatch, *, training: bool, first: bool = False) -> _Traced:
         hidden = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
         symbolic = changing_sizes(batch, self.example)
+        buffers = self.holdings.buffers if training and not first else {}
         while True:
             try:
                 step, figures = capture(
@@ -152,6 +153,7 @@ class Planner:
                     symbolic=symbolic,
                     hidden=hidden,
                     twice=first,
+                    changing=[name for name, held in buffers.items() if held.changes],
                 )
                 break
             except EntryRead as read:

@@ -1,6 +1,7 @@
 """Runs any torch optimizer on this rank's parts of the flat buffers."""
 
 from collections.abc import Container
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,40 +39,63 @@ def parameter_groups(config: Config, tensors: list[tuple[torch.Tensor, int]]) ->
 
 class NativeOptimizer:
     def __init__(self, config: Config, store: Store) -> None:
-        self._store = store
+        self._config, self._store = config, store
         self._pieces: dict[str, Piece] = {}
+        self._weights: dict[str, torch.Tensor] = {}
         self._gradients: dict[str, torch.Tensor] = {}
         for bucket in store.buckets.values():
             for name, start, weights, gradient in bucket.pieces():
-                self._pieces[name] = Piece(start, weights, store.speaks_for(name, split=bucket.split))
-                self._gradients[name] = gradient
+                parameter = weights.detach().requires_grad_()
+                self._pieces[name] = Piece(start, parameter, store.speaks_for(name, split=bucket.split))
+                self._weights[name], self._gradients[name] = weights, gradient
         self.peak_lr, can_fuse = inspect_optimizer(config)
         # The fused kernel also unscales and clips, in the same pass over memory.
         self._fused = can_fuse and not any(piece.weights.is_complex() for piece in self._pieces.values())
+
+    @cached_property
+    def _built(self) -> tuple[Any, OptimizerState]:
+        """Made at first use, when the weights are set, because a constructor may copy them."""
+        config, store = self._config, self._store
         tensors = [(piece.weights, len(store.holdings[name].shape)) for name, piece in self._pieces.items()]
         extra = {"fused": True} if self._fused else {}
-        self._optimizer: Any = build_optimizer(config, parameter_groups(config, tensors), **extra) if tensors else None
-        self._state = OptimizerState(store, self._optimizer, self._pieces, fused=self._fused)
+        optimizer = build_optimizer(config, parameter_groups(config, tensors), **extra) if tensors else None
+        return optimizer, OptimizerState(store, optimizer, self._pieces, fused=self._fused)
 
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
         """Updates with the gradients divided by `divisor`. What is not in `trained` had none, and is left alone."""
-        if self._optimizer is None:
+        optimizer, is_custom = self._built[0], self._config.optim.kind == "custom"
+        if optimizer is None:
             return
         for name, piece in self._pieces.items():
-            piece.weights.grad = self._gradients[name] if name in trained else None
-        for group in self._optimizer.param_groups:
+            gradient = self._gradients[name].detach() if is_custom else self._gradients[name]
+            piece.weights.grad = gradient if name in trained else None
+        for group in optimizer.param_groups:
             if group.get("lr") is not None:
                 group["lr"] = lr
         if self._fused:
             device = piece.weights.device
-            self._optimizer.grad_scale = None if divisor == 1 else torch.full((), divisor, device=device)
+            optimizer.grad_scale = None if divisor == 1 else torch.full((), divisor, device=device)
         elif divisor != 1:
             for bucket in self._store.buckets.values():
                 bucket.owned_gradients.div_(divisor)
-        self._optimizer.step()
+        optimizer.step()
+        if is_custom:
+            self._reclaim(optimizer)
+
+    def _reclaim(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer may assign to `.data`, or keep a gradient uncopied, as if that memory were never used again."""
+        for name, piece in self._pieces.items():
+            weights, state = self._weights[name], optimizer.state.get(piece.weights, {})
+            has_moved = piece.weights.data_ptr() != weights.data_ptr()
+            reused = {self._gradients[name].data_ptr(), weights.data_ptr() if has_moved else None}
+            for entry, item in state.items():
+                if isinstance(item, torch.Tensor) and item.data_ptr() in reused:
+                    state[entry] = item.clone()
+            if has_moved:
+                piece.weights.data = weights.copy_(piece.weights.detach())
 
     def state_shards(self) -> dict[str, Shard]:
-        return self._state.shards()
+        return self._built[1].shards()
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self._state.load(checkpoint)
+        self._built[1].load(checkpoint)

@@ -47,14 +47,16 @@ def _updates(config: Config, divide: Division) -> torch.Tensor:
     optimizers = []
     for tensors, slopes in zip(divide(*weights), divide(*gradients)):
         parameters = [tensor.detach().requires_grad_() for tensor in tensors]
-        optimizers.append((build_optimizer(config, parameters), parameters, slopes))
+        optimizers.append((build_optimizer(config, parameters), parameters, slopes, tensors))
     drift = torch.randn(start.shape, generator=generator)
     for _ in range(_STEPS):
         gradients.copy_((drift + torch.randn(start.shape, generator=generator)) * sizes)
-        for optimizer, parameters, slopes in optimizers:
+        for optimizer, parameters, slopes, tensors in optimizers:
             for parameter, slope in zip(parameters, slopes):
-                parameter.grad = slope
+                parameter.grad = slope.detach()
             optimizer.step()
+            for tensor, parameter in zip(tensors, parameters):
+                tensor.copy_(parameter.detach())  # it may have assigned to `.data`
     return weights - start
 
 

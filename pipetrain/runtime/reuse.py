@@ -43,7 +43,7 @@ def overwrites(program: Program) -> dict[Node, tuple[Any, tuple[Any, ...]]]:
         commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
         for arguments in (node.args, node.args[::-1]) if commutes else (node.args,):
             first = arguments[0]
-            if not isinstance(first, Node) or _layout(first) != _layout(node):
+            if not isinstance(first, Node) or _layout(first) != _layout(node) or _may_overlap(first):
                 continue
             owner = storage_owner(first)
             is_fresh = owner in own and owner.target in _FRESH and last_use[owner] is node
@@ -51,6 +51,11 @@ def overwrites(program: Program) -> dict[Node, tuple[Any, tuple[Any, ...]]]:
                 found[node] = _OVERWRITING[node.target], arguments
                 break
     return found
+
+
+def _may_overlap(node: Node) -> bool:
+    """A pass may have put an expanded tensor under a view that was traced as dense."""
+    return is_view(node) and (node.target is aten.expand.default or _may_overlap(node.all_input_nodes[0]))
 
 
 def _layout(node: Node) -> tuple[Any, ...]:

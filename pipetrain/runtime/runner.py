@@ -176,7 +176,8 @@ class Runner:
         microbatch.values[index] = dict(microbatch.inputs)
         if stage.is_random:
             place = f"{self._seed} {self._step} {microbatch.work.index} {index}".encode()
-            self._generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
+            for generator in {self._generator, torch.default_generator}:  # a model on a GPU may draw on the CPU too
+                generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
         self._compute(job, index - 1, index + 1)
         for bucket in self._transient[index]:
             bucket.finish_reduction()

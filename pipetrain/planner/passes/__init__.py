@@ -12,7 +12,7 @@ from pipetrain.planner.passes.cpu_matmuls import onednn_matmuls, widen_matmuls
 from pipetrain.planner.passes.cross_entropy import fuse_cross_entropy
 from pipetrain.planner.passes.pointwise import merge_pointwise
 from pipetrain.planner.passes.simplify import simplify
-from pipetrain.planner.passes.strides import pin_strides
+from pipetrain.planner.passes.strides import guard_layouts, pin_strides
 
 # In order, each with the name by which `pipeline.disabled_passes` turns it off. Those without one always run.
 _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
@@ -25,6 +25,7 @@ _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
     ("onednn", onednn_matmuls),
     ("fuse_accumulation", fuse_accumulation),
     (None, simplify),
+    (None, guard_layouts),
 )
 OPTIONAL = ("causal_mask", *(name for name, _ in _PASSES if name))  # the first runs during capture
 

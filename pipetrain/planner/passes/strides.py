@@ -1,16 +1,44 @@
-"""Makes `as_strided` independent of how its input lies in memory, which cuts, flat buffers and passes all change."""
+"""Makes ops independent of how their inputs lie in memory, which cuts, flat buffers and passes all change."""
 
 import torch
 
 from pipetrain.errors import RefusedError
-from pipetrain.nodes import argument, storage_owner, value
+from pipetrain.nodes import argument, op_name, storage_owner, value
 from pipetrain.planner.graph import StepGraph, origin
 
 aten = torch.ops.aten
 
+# Their callers in torch make the inputs contiguous, which leaves no op in a trace where they already were.
+_NEED_CONTIGUOUS = (
+    *("native_group_norm", "_cdist_", "_pdist_", "_weight_norm_interface", "view_as_complex"),
+    *("mkldnn_rnn_layer", "_embedding_bag"),
+)
+
 
 def with_strides(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+dense_rows.is_view = True  # type: ignore[attr-defined]
+
+
+def guard_layouts(step: StepGraph) -> None:
+    """Some kernels assume a layout without checking, and would read the wrong memory. It runs after all rewrites."""
+    for node in step.ops():
+        name, guard, inputs = op_name(node), aten.contiguous.default, node.all_input_nodes
+        if name.startswith("_scaled_dot_product"):
+            guard, inputs = dense_rows, [*dict.fromkeys(argument(node, at) for at in ("query", "key", "value"))]
+        elif node.target is aten.view.dtype:
+            inputs = inputs if value(node).element_size() != value(inputs[0]).element_size() else []
+        elif not name.startswith(_NEED_CONTIGUOUS):
+            continue
+        for item in inputs:
+            with step.before(node):
+                node.replace_input_with(item, step.add(guard, item))
 
 
 def pin_strides(step: StepGraph) -> None:
