@@ -157,7 +157,7 @@ def is_literal(node: Node) -> bool:
 
 def unrepeatable(node: Node) -> bool:
     """Whether running it again, or elsewhere, could differ from running it once."""
-    return is_sink(node) or is_random(node) or "binds" in node.meta
+    return is_sink(node) or is_random(node) or "binds" in node.meta or "loan" in node.meta
 
 
 def changed_buffers(step: StepGraph) -> set[Node]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from pipetrain.planner.shapes import Guard, changing_sizes
 from pipetrain.planner.tensor_parallel import TensorParallel
 from pipetrain.planner.tensor_parallel.report import label_new_ops
 from pipetrain.planner.units import Units
+from pipetrain.planner.variants import place_variant
 from pipetrain.program import Program, Variant, Work
 
 _KEPT_VARIANTS = 64
@@ -175,10 +177,10 @@ class Planner:
         for name in map(input_name, changed_buffers(traced.step)):
             if not self.holdings.buffers[name].changes:
                 raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
-        units = Units.of(locate(traced.step, self._estimate, self._placed_buffers), finest=True)
         holders = {name: held.stages for name, held in (self.holdings.parameters | self.holdings.buffers).items()}
-        stages = units.follow(self._landmarks, holders, self._stage_count)
-        self._keep(batch, training, traced, units, {node: stages[unit] for node, unit in units.index.items()})
+        locating = partial(locate, costs=self._estimate, placed_buffers=self._placed_buffers)
+        units, stage_of = place_variant(traced.step, locating, self._landmarks, holders, self._stage_count)
+        self._keep(batch, training, traced, units, stage_of)
 
     def _keep(
         self, batch: FlatBatch, training: bool, traced: _Traced, units: Units, stage_of: Mapping[Node, int]

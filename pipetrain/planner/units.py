@@ -114,7 +114,13 @@ class Units:
                 seen[kind] += 1
         return names
 
-    def follow(self, earlier: Mapping[Hashable, int], holders: Mapping[str, Sequence[int]], stages: int) -> list[int]:
+    def follow(
+        self,
+        earlier: Mapping[Hashable, int],
+        holders: Mapping[str, Sequence[int]],
+        stages: int,
+        loans: Mapping[Node, int],
+    ) -> list[int]:
         """Each unit's stage, as near to an earlier graph's as can be, given that weights stay where they are."""
         misfit = [[0.0] * stages for _ in self.starts]
         for node, landmark in self.landmarks().items():
@@ -122,18 +128,18 @@ class Units:
                 for stage in range(stages):
                     misfit[self.index[node]][stage] += stage != earlier[landmark]
         for node, unit in self.index.items():
+            if node in loans:
+                continue
             for name in self.locations.holds[node]:
                 for stage in set(range(stages)).difference(holders[name]):
-                    misfit[unit][stage] = math.inf
+                    misfit[unit][stage] += len(self.index) if stage > min(holders[name]) else math.inf
+            # A lent weight travels only ahead, and its gradient only back.
+            for other in (*node.all_input_nodes, *node.users) if loans else ():
+                if other in loans and origin(other).backward <= origin(node).backward:
+                    misfit[unit][: loans[other]] = [math.inf] * loans[other]
         totals = [misfit[0]]
-        for unit, row in enumerate(misfit[1:], start=1):
+        for row in misfit[1:]:
             totals.append([own + best for own, best in zip(row, itertools.accumulate(totals[-1], min))])
-            if min(totals[-1]) == math.inf:
-                names = {name for node, at in self.index.items() if at == unit for name in self.locations.holds[node]}
-                raise RefusedError(
-                    f"The model uses {', '.join(sorted(names))} at another point for this batch than for the first "
-                    "one, on a stage that does not hold it. Choose other cuts with pipeline.split."
-                )
         chosen = [stages - 1]
         for row in reversed(totals):
             chosen.append(min(range(chosen[-1] + 1), key=row.__getitem__))

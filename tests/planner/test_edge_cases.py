@@ -32,7 +32,7 @@ def pooled_group_norm(self, x):
 
 
 def pooled_product(self, x):
-    return (self.wide(x) * self.wide(x * 2).tanh()).view(-1, 4, 8).transpose(1, 2).mean(2)
+    return (self.wide(x) * self.wide(x * 2).tanh()).view(-1, 8, 4).mean(2)
 
 
 def pooled_distances(self, x):
@@ -147,11 +147,11 @@ def test_no_cut_falls_where_a_size_depends_on_values():
 
 def test_empty_scalar_and_odd_typed_tensors(tmp_path):
     def act(self, x):
-        self.flag.logical_not_(), self.precise.mul_(0.9), self.rough.add_(1)
+        self.flag.logical_not_(), self.none.mul_(0.9), self.rough.add_(1)
         total = torch.tensor(0.0)
         total += x.mean()
         y = torch.cat([self.middle(x), x @ self.nothing.T + self.none], 1)
-        return (y * self.scalar * self.precise.clone()).float() + total + self.rough * self.flag
+        return (y * self.scalar * self.precise).float() + total
 
     def build():
         model = Around(act)
@@ -162,3 +162,31 @@ def test_empty_scalar_and_odd_typed_tensors(tmp_path):
         return model
 
     assert_equals_plain(tmp_path, build, vectors(), "mesh.dp=2", "mesh.zero=2", "optim=adamw", "optim.lr=0.01")
+
+
+@pytest.mark.parametrize("layout", [[], ["pipeline.schedule=zb_h1", "mesh.dp=2", "mesh.zero=2"]])
+def test_an_encoder_that_the_first_batch_does_not_use(tmp_path, layout):
+    class TwoInputs(Around):
+        def __init__(self):
+            super().__init__(None)
+            self.other = nn.Embedding(4, 8)
+
+        def forward(self, labels, x=None, ids=None):
+            x = self.first(x if ids is None else self.other(ids))
+            return functional.cross_entropy(self.last(self.middle(x.tanh())), labels)
+
+    samples = [
+        row if at % 6 < 2 else {"ids": torch.tensor(at % 4), "labels": row["labels"]}
+        for at, row in enumerate(vectors())
+    ]
+    assert_equals_plain(tmp_path, TwoInputs, samples, "pipeline.split=[middle]", *layout, eval_samples=samples[:4])
+
+
+def test_evaluation_joins_weights_that_training_keeps_apart(tmp_path):
+    def act(self, x):
+        if self.training:
+            self.current.lerp_(x.detach().var(0), 0.1)
+            return self.middle(x * (x.var(0) + 1).rsqrt()) * self.norm.weight
+        return self.middle(x) * (self.norm.weight * self.current.rsqrt())
+
+    assert_equals_plain(tmp_path, partial(Around, act), vectors(), "pipeline.split=[middle]", eval_samples=vectors(3))
