@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.errors import RefusedError, suggest
-from pipetrain.nodes import depends_on_values, is_collective, is_sink, is_view, op_name, tensors
+from pipetrain.nodes import depends_on_values, is_collective, is_random, is_sink, is_view, op_name, tensors
 from pipetrain.plan import Kind, Plan, assign_slots
 from pipetrain.planner.graph import origin
 from pipetrain.program import Program, Region, StagePrograms
@@ -113,6 +113,8 @@ def _reason(node: Node, banned: set[str], device: torch.device) -> str | None:
         return "its shape or arguments depend on values"
     if depends_on_values(node) or _waits_for_device(node, name):
         return "the host waits for the device"
+    if is_random(node) and getattr(node.target, "namespace", None) != "aten":
+        return "it sets the random generator on the host"
     nearby = [tensor for item in (node, *node.all_input_nodes) for tensor in tensors(item)]
     if not nearby or not (tensors(node) or is_sink(node)) or any(at.device.type != device.type for at in nearby):
         return "it works on the host"

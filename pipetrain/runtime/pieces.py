@@ -79,7 +79,8 @@ def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
             run = [*runs.pop(-2)[1], *runs.pop()[1], *run]
         runs.append((name, run))
     blocks = []
-    for is_small, neighbours in itertools.groupby((run for _, run in runs), lambda run: len(run) < _SMALLEST_BLOCK):
+    for is_small, alike in itertools.groupby((run for _, run in runs), lambda run: len(run) < _SMALLEST_BLOCK):
+        neighbours = list(alike)
         blocks += [list(itertools.chain(*neighbours))] if is_small else neighbours
     return blocks
 
