@@ -3,6 +3,7 @@
 Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do what they do in plain PyTorch.
 """
 
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,7 +26,8 @@ from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
 from pipetrain.planner.passes.causal_mask import is_causal_mask
 from pipetrain.planner.recorder import Recorder, Uncapturable
 from pipetrain.planner.recurrent import RECURRENT, by_layers
-from pipetrain.torch_private import FunctionalTensor
+from pipetrain.planner.untraceable import Functionalization, with_numbers
+from pipetrain.torch_private import FakeTensor, FunctionalTensor
 
 aten = torch.ops.aten
 
@@ -127,13 +129,16 @@ class _Trace(TorchFunctionMode):
             stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
-            # As torch.compile does. These checks only raise errors, and they branch on values.
+            # As torch.compile does, because some checks of a distribution's arguments branch on values.
             stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
             Distribution.set_default_validate_args(False)
+            log = logging.getLogger(FakeTensor.__module__)  # it prints the traceback of each error that we explain
+            stack.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.set_grad_enabled(training))
-            for mode in (torch_private.tracing(), recorder, torch_private.FunctionalTensorMode(), recorder.recording()):
+            for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
                 stack.enter_context(mode)
             yield
 
@@ -206,7 +211,7 @@ class _Trace(TorchFunctionMode):
             lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
             if mask is not None and is_causal_mask(self.recorder.step, self.node(mask), *lengths):
                 return function(**named | {"attn_mask": None, "is_causal": True})
-        return function(*args, **kwargs)
+        return function(*with_numbers(function, args), **kwargs)
 
     def backward(self, loss: torch.Tensor) -> None:
         if not loss.requires_grad:

@@ -16,8 +16,8 @@ from pipetrain.torch_private import FakeTensor, FakeTensorMode, schema_of, witho
 class RememberingMode(FakeTensorMode):
     """Equal results share one fake storage. That is safe, as the graph is functional and shows its own views."""
 
-    def __init__(self) -> None:
-        super().__init__(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    def __init__(self, shape_env: ShapeEnv) -> None:
+        super().__init__(allow_non_fake_inputs=True, shape_env=shape_env, static_shapes=True)
         self._results: dict[Hashable, Any] = {}
         self._is_inside_op = False
 

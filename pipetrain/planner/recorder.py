@@ -12,10 +12,12 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from pipetrain.nodes import Source, is_random, is_sink, leaves, symbols, typical
+from pipetrain.planner.checks import CheckingShapeEnv, required_outcome
 from pipetrain.planner.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.planner.hazards import current_line
 from pipetrain.planner.memo import RememberingMode
 from pipetrain.planner.shapes import decide_by_sizes
+from pipetrain.planner.untraceable import FAKE_RESULTS
 from pipetrain.torch_private import (
     FakeTensor,
     disable_current_modes,
@@ -36,7 +38,7 @@ class Recorder(RememberingMode):
     supports_higher_order_operators = True  # so that they reach the refusal below
 
     def __init__(self, device: torch.device, state: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__(CheckingShapeEnv(self._require))
         self.step = StepGraph(Graph(), self, device)
         self.modules = [""]
         self.backward = False
@@ -88,7 +90,12 @@ class Recorder(RememberingMode):
             node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
             if op is aten._local_scalar_dense.default and (known := self._known(node_args[0])) is not None:
                 return known
-            result = super().__torch_dispatch__(op, types, args, kwargs)
+            if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and (check := required_outcome()):
+                return self._require(node_args[0], *check)
+            if op in FAKE_RESULTS:
+                result = FAKE_RESULTS[op](*args, **kwargs)
+            else:
+                result = super().__torch_dispatch__(op, types, args, kwargs)
             has_results = any(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
             if has_results or result is None or torch.Tag.data_dependent_output in op.tags:
                 self._record(op, node_args, node_kwargs, result)
@@ -127,6 +134,17 @@ class Recorder(RememberingMode):
                 return evaluate(self.step, node).item()
             is_branch = node.meta["val"].dtype == torch.bool and sizes <= self._sizes.keys()
             return decide_by_sizes(self.step, node, self._sizes) if is_branch else None
+
+    def _require(self, condition: Node | torch.SymBool, outcome: bool, message: str) -> bool:
+        """Takes a branch's one outcome that raises no error, and checks it again for every microbatch."""
+        place = self._origin()
+        if isinstance(condition, Node):
+            holds = condition if outcome else self.step.append(place, aten.logical_not.default, condition)
+            self.step.append(place, aten._assert_async.msg, holds, message)
+        else:
+            arguments = condition if outcome else torch.sym_not(condition), message
+            self._label(self.step.graph.call_function(aten._assert_scalar.default, arguments), None, place)
+        return outcome
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
