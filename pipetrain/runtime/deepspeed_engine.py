@@ -5,6 +5,7 @@ The norm, overflow and clipping are settled over the whole mesh beforehand, so D
 
 import logging
 import os
+import warnings
 from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any
@@ -148,6 +149,7 @@ def _import_deepspeed(world: World) -> Any:
             f"train.engine=deepspeed: DeepSpeed was already set up for {found}, but this run is on "
             f"{world.device.type}. Set DS_ACCELERATOR={world.device.type} in the environment."
         )
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # about its call, not the user's
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # slow to build, and used only for inference
     deepspeed.init_distributed(world.backend, verbose=False)
@@ -157,29 +159,35 @@ def _import_deepspeed(world: World) -> Any:
 def _settings(config: Config, elements: int) -> dict[str, Any]:
     bucket = max(1, min(elements, int(config.mesh.bucket_mb * 2**20) // 4))
     zero = {"stage": max(1, config.mesh.zero), "reduce_bucket_size": bucket, "overlap_comm": False}
-    offload = {"offload_optimizer": {"device": "cpu"}} if config.deepspeed.offload_optimizer else {}
+    # Its norm is not used, but offload cannot do without it.
+    offload = {"offload_optimizer": {"device": "cpu"}}
+    extra = offload if config.deepspeed.offload_optimizer else {"compute_grad_norm": False}
     return {
         "train_micro_batch_size_per_gpu": 1,  # it sees only each step's finished gradient
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
-        "zero_optimization": zero | offload,
+        "zero_optimization": zero | extra,
         "zero_allow_untested_optimizer": True,  # the planner has tried it on pieces of matrices
         "zero_force_ds_cpu_optimizer": False,
     }
 
 
 def _parallel_groups(world: World) -> SimpleNamespace:
-    """DeepSpeed's `mpu`. Without it, it would average the gradients of different stages."""
+    """DeepSpeed's `mpu`. Without it, it would average the gradients of different stages.
+
+    Each rank is a whole model to it: it would otherwise meet the other stages once for each parameter group, and
+    they have different numbers of those.
+    """
     mesh, at = world.mesh, world.coordinate
     parts = [(pp, tp) for pp in range(mesh.pp) for tp in range(mesh.tp)]
     copies = {(pp, tp): world.new_group([mesh.rank(pp, dp, tp) for dp in range(mesh.dp)]) for pp, tp in parts}
-    replicas = [world.new_group([mesh.rank(pp, dp, tp) for pp, tp in parts]) for dp in range(mesh.dp)]
+    alone = [world.new_group([rank]) for rank in range(mesh.size)][world.rank]
     return SimpleNamespace(
         get_data_parallel_group=lambda: copies[at.pp, at.tp],
         get_data_parallel_rank=lambda: at.dp,
         get_data_parallel_world_size=lambda: mesh.dp,
-        get_model_parallel_group=lambda: replicas[at.dp],
-        get_model_parallel_rank=lambda: parts.index((at.pp, at.tp)),
-        get_model_parallel_world_size=lambda: len(parts),
-        get_tensor_model_parallel_rank=lambda: 0,  # so that every rank counts all of its own parameters
+        get_model_parallel_group=lambda: alone,
+        get_model_parallel_rank=lambda: 0,
+        get_model_parallel_world_size=lambda: 1,
+        get_tensor_model_parallel_rank=lambda: 0,
     )

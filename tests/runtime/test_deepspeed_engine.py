@@ -18,7 +18,7 @@ class Awkward(toys.TinyLM):
     """Tied, with sizes that do not divide, a layer that is never used and one that only short batches use."""
 
     def __init__(self):
-        super().__init__(width=15, tied=True, vocabulary=33)
+        super().__init__(layers=1, width=15, tied=True, vocabulary=33)
         self.gain = nn.Parameter(torch.tensor(0.5))
         self.unused, self.sometimes = nn.Linear(15, 15), nn.Linear(15, 15)
 
@@ -31,9 +31,9 @@ JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]))
 MESH = "mesh.pp=2 mesh.dp=2 train.steps=4 checkpoint.every=2 train.engine=deepspeed"
 ADAMW = "optim=adamw optim.lr=0.01 optim.weight_decay=0.3 train.decay=matrices train.clip_norm=0.5"
 CASES = {
-    "zero0": "+optim.momentum=0.9",
+    "zero0": "optim.lr=0.02 +optim.momentum=0.9",
     "zero1": f"mesh.zero=1 {ADAMW}",
-    "zero2": "mesh.zero=2 +optim.momentum=0.9 optim.weight_decay=0.1 pipeline.schedule=zb_h1",
+    "zero2": "mesh.zero=2 optim.lr=0.02 +optim.momentum=0.9 optim.weight_decay=0.1 pipeline.schedule=zb_h1",
     "offload": f"mesh.zero=2 deepspeed.offload_optimizer=true {ADAMW}",
 }
 
@@ -102,8 +102,9 @@ def test_check_passes(runs):
 
 
 def test_deepspeed_shards_the_state(runs):
-    for state, weights in runs[1]["state"]:
-        assert 0.4 < state / (2 * weights) < 0.55  # less the unused layer, plus padding and step counts
+    state, weights = map(sum, zip(*runs[1]["state"]))
+    unused = 2 * (15 * 15 + 15) * 4  # on two replicas
+    assert state == pytest.approx(2 * (weights - unused) / 2, rel=0.05)
 
 
 def half_frozen():
@@ -120,9 +121,20 @@ def test_a_stage_with_nothing_to_train_and_a_skipped_step(tmp_path):
     assert_same(ours, train_plain(job, job.config(*settings)), 1e-3)
 
 
-def test_other_types_are_refused(tmp_path):
-    with pytest.raises(RefusedError, match="float64, but DeepSpeed keeps its master weights in float32"):
-        Job(lambda: toys.TinyLM().double(), toys.tokens()).train(tmp_path, "train.engine=deepspeed", "mesh.pp=1")
+class Complex(toys.TinyLM):
+    def __init__(self):
+        super().__init__(layers=1)
+        self.gain = nn.Parameter(torch.ones(16, dtype=torch.complex64))
+
+    def forward(self, input_ids, labels):
+        return self.score(self.hidden(input_ids) * self.gain.abs(), labels)
+
+
+def test_complex_parameters_are_refused(tmp_path):
+    with pytest.raises(
+        RefusedError, match="gain is torch.complex64, but DeepSpeed keeps its master weights in float32"
+    ):
+        Job(Complex, toys.tokens()).train(tmp_path, "train.engine=deepspeed", "mesh.pp=1")
 
 
 def test_native_zero_holds_its_share_of_the_state(tmp_path):
