@@ -120,7 +120,10 @@ def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
         if source(node):
             names[node] = key(node)
         else:
-            text = repr((str(node.target), map_arg((node.args, node.kwargs), names.__getitem__)))
+            args = node.args
+            if node.target is torch.ops.aten.copy.default:  # it reads none of the values that it replaces
+                args = (value(node).dtype, value(node).shape, value(node).stride(), *args[1:])
+            text = repr((str(node.target), map_arg((args, node.kwargs), names.__getitem__)))
             text = _UNKNOWN.sub("?", text)  # numbers that depend on values get new names in each call
             names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
     return names

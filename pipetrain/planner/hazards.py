@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import numpy
+import sympy
 import torch
 from torch import nn
 from torch.fx import Node
@@ -21,7 +22,7 @@ from pipetrain.nodes import Source, is_random, op_name, source, storage_owner
 from pipetrain.planner.graph import ancestors
 from pipetrain.torch_private import DisableTorchFunction, FunctionalTensor, disable_current_modes
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
+_LIBRARIES = (f"{torch.__path__[0]}/", f"{sympy.__path__[0]}/", f"{Path(__file__).parent.parent}/", "<")
 _RECIPES = str(Path(__file__).parent.parent / "recipes")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 

@@ -142,8 +142,8 @@ class Planner:
         return None
 
     def _trace(self, batch: FlatBatch, *, training: bool, first: bool = False) -> _Traced:
-        hidden = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
-        symbolic = changing_sizes(batch, self.example)
+        entries = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
+        hidden, symbolic = set(entries), changing_sizes(batch, self.example)
         buffers = self.holdings.buffers if training and not first else {}
         while True:
             try:
@@ -161,9 +161,12 @@ class Planner:
             except EntryRead as read:
                 hidden.remove(read.path)
             except RefusedError:
-                if not hidden:
+                if hidden:
+                    hidden.clear()  # the stand-ins may be what it failed on
+                elif symbolic:
+                    hidden, symbolic = entries, frozenset()  # or the symbols: this shape gets a graph of its own
+                else:
                     raise
-                hidden.clear()  # the stand-ins may be what it failed on
         step.remove_dead(keep=figures.values())
         detach_parameter_gradients(step)
         weigh = self._config.train.loss_weight == "auto"
@@ -199,7 +202,8 @@ class Planner:
         )
         if sum(map(len, self._variants.values())) >= _KEPT_VARIANTS:
             max(self._variants.values(), key=len).pop(0)
-        self._variants.setdefault(self._family(batch, training), []).append((Guard.of(step), traced.read, variant))
+        guard = Guard.of(step, batch)
+        self._variants.setdefault(self._family(batch, training), []).append((guard, traced.read, variant))
         self.variants_planned += 1
         return variant
 

@@ -56,20 +56,24 @@ class Guard:
     symbols: Mapping[tuple[int, int], str]
     condition: CodeType
     tests: tuple[Callable[[dict[str, int]], bool], ...]
+    exact: tuple[torch.Size, ...] | None  # the shapes, if it has no symbols
 
     @classmethod
-    def of(cls, step: StepGraph) -> "Guard":
+    def of(cls, step: StepGraph, batch: FlatBatch) -> "Guard":
         environment, names = step.mode.shape_env, set(step.sizes.values())
         assert environment is not None
         conditions = [guard.expr for guard in environment.guards]
         conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
-        return cls(step.sizes, compile(f"all([{', '.join(known)}])", "<size guard>", "eval"), (*step.size_tests,))
+        condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
+        return cls(step.sizes, condition, tuple(step.size_tests), None if step.sizes else batch.shapes())
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
         shapes = batch.shapes()
+        if self.exact is not None:
+            return {} if shapes == self.exact else None
         sizes = {name: shapes[index][dimension] for (index, dimension), name in self.symbols.items()}
         try:
             holds = eval(self.condition, {"math": math, "torch": torch, **sizes})
