@@ -56,3 +56,20 @@ def test_a_failed_last_evaluation_loses_no_training(tmp_path):
     assert (tmp_path / "checkpoints" / "step_2").is_dir()
     mended = Job(TinyLM, tokens(), eval_samples=tokens(3))
     assert_same(mended.train(tmp_path), train_plain(mended, mended.config()), 1e-3)
+
+
+def test_empty_values_cross_a_cut_and_a_scalar_weight_resumes(tmp_path):
+    class WithExtras(TinyLM):
+        def __init__(self):
+            super().__init__(layers=1)
+            self.scalar = torch.nn.Parameter(torch.tensor(0.5))
+
+        def forward(self, input_ids, labels, extra):
+            extra = self.embed(extra).tanh()
+            return self.score(self.hidden(input_ids) * self.scalar + extra.sum(1, keepdim=True), labels)
+
+    samples = [row | {"extra": torch.arange([0, 3, 1, 0][at // 2 % 4])} for at, row in enumerate(tokens(15))]
+    job = Job(WithExtras, samples, eval_samples=samples[:3])
+    overrides = "pipeline.split=[blocks.0]", "+optim.momentum=0.9", "mesh.dp=2", "mesh.zero=1"
+    job.train(tmp_path, *overrides, "train.steps=1")
+    assert_same(job.train(tmp_path, *overrides), train_plain(job, job.config(*overrides)), 1e-3)
