@@ -198,6 +198,15 @@ def test_auto_says_why_heads_that_do_not_divide_stay_replicated():
     assert any("3 equal parts" in note and "q_proj" in note for note in plan.notes)
 
 
+def test_a_head_divided_by_the_user_gathers_its_logits_and_computes_only_its_own_gradient():
+    job = Job(partial(TinyLM, layers=1), tokens())
+    plan = job.plan(*TP2, placements({"head.weight": "shard:0"}), "pipeline.disabled_passes=[fuse_accumulation]")
+    assert sharded(plan) == {"head.weight": "shard:0"}
+    assert collectives(plan) == {(Role.FORWARD, "all_gather"): 1, (Role.BACKWARD_INPUT, "all_reduce"): 1}
+    products = [op.placement for op in plan.stages[0].ops if (op.module, op.name) == ("head", "mm")]
+    assert products == ["shard:1", "partial:sum", "shard:0"]
+
+
 @pytest.mark.parametrize(
     ("globs", "message"),
     [

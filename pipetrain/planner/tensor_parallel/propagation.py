@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from pipetrain.mesh import PARTIAL, REPLICATE, Placement
 from pipetrain.nodes import Source, leaves, result_bytes, source, stored_bytes, value
-from pipetrain.planner.graph import StepGraph, same_sizes
+from pipetrain.planner.graph import StepGraph, origin, same_sizes
 from pipetrain.planner.tensor_parallel.rules import PERMUTATIONS, RESHAPES, Layout, follow, operands
 
 aten = torch.ops.aten
@@ -33,6 +33,7 @@ def propagate(step: StepGraph, inputs: Mapping[Node, Placement], tp: int) -> dic
             if isinstance(value(node), torch.Tensor):
                 placed[node] = layout.results[0]
     _sum_before_reducing(step, layouts, {node for node, at in placed.items() if at == PARTIAL})
+    _compute_only_own_parts(step, layouts, tp)
     return layouts
 
 
@@ -57,6 +58,22 @@ def _sum_before_reducing(step: StepGraph, layouts: dict[Node, Layout], partial: 
         if len(found) > 1 or node in needed:
             layouts[node] = Layout((PARTIAL,) * len(operands(node)), (PARTIAL,))
             needed.update(found)
+
+
+def _compute_only_own_parts(step: StepGraph, layouts: dict[Node, Layout], tp: int) -> None:
+    """A gradient that is read only in parts, as that of a divided weight is, need not be computed whole."""
+    for node in reversed(step.ops()):
+        if node in layouts or not origin(node).backward or not isinstance(value(node), torch.Tensor):
+            continue
+        wanted = {
+            layouts[user].inputs[index] if user in layouts else REPLICATE
+            for user in node.users
+            for index, item in enumerate(operands(user))
+            if item is node
+        }
+        is_shard = len(wanted) == 1 and next(iter(wanted)).kind == "shard"
+        if is_shard and (layout := follow(node, len(operands(node)), wanted.pop(), tp)):
+            layouts[node] = layout
 
 
 def _is_linear(node: Node) -> bool:

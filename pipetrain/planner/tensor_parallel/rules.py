@@ -45,7 +45,9 @@ def follow(node: Node, index: int, shard: Placement, tp: int) -> Layout | None:
     count, tensors = len(operands(node)), _tensors(node)
     if node.target in RESHAPES:
         other = _reshaped(tensors[index].shape, shard, tensors[1 - index].shape, tp)
-        return other and (Layout((other,), (shard,)) if index else Layout((shard,), (other,)))
+        if other is None:
+            return None
+        return Layout((other,), (shard,)) if index else Layout((shard,), (other,))
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     rule = _RULES.get(node.target, _along if is_pointwise else None)
     for row in rule(node) if rule else ():
