@@ -32,7 +32,7 @@ class Objective:
     def __init__(self, module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> None:
         self.module = module
         self.config, self._device, self._dropout = config, device.type, dropout
-        self._loss = _build_loss(config, device)
+        self.loss = _build_loss(config, device)
         self._fp32_modules, self._fp32_ops = _match_keep_fp32(module, config.amp.keep_fp32)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -41,7 +41,7 @@ class Objective:
         if weight_key not in ("auto", "samples") and not _accepts(self.module, weight_key):
             inputs.pop(weight_key, None)
         with self._precision():
-            if self._loss is None:
+            if self.loss is None:
                 output = self.module(**inputs)
                 loss = output if isinstance(output, torch.Tensor) else _field(output, "loss")
             else:
@@ -50,11 +50,11 @@ class Objective:
                     raise RefusedError(f"loss.target_key: the batch has no '{target_key}'.{suggest(target_key, batch)}")
                 target = inputs.pop(target_key)
                 output = self.module(*inputs.values()) if len(inputs) == 1 else self.module(**inputs)
-                loss = self._loss(output, target)
+                loss = self.loss(output, target)
         if not _is_scalar(loss):
             found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else "no loss"
             raise RefusedError(
-                f"The {'model' if self._loss is None else 'loss function'} returned {found}, given a batch of "
+                f"The {'model' if self.loss is None else 'loss function'} returned {found}, given a batch of "
                 f"{', '.join(batch)}. Return a scalar loss, or set loss._target_ for a model that returns predictions."
             )
         figures = {"loss": loss.reshape(())}

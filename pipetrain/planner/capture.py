@@ -148,7 +148,7 @@ class _Trace(TorchFunctionMode):
             with self:  # some modules merge or cache weights as they leave training
                 self.module.eval()
         randomness = hazards.random_state(self.module)
-        random_before, before = randomness(), hazards.attributes(self.module)
+        random_before, before = randomness(), self.attributes()
         figures = self.forward()
         if randomness() != random_before:
             raise RefusedError(
@@ -161,9 +161,12 @@ class _Trace(TorchFunctionMode):
             self.backward(figures["loss"])
             if self.changed_state() != self.stores:
                 raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
-        if twice or hazards.changed(before, hazards.attributes(self.module)):
+        if twice or hazards.changed(before, self.attributes()):
             self.compare_second_call(nodes, before, training)
         return nodes
+
+    def attributes(self) -> dict[str, Any]:
+        return hazards.attributes(self.module, self.objective.loss)
 
     def place_stand_ins(self) -> None:
         self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
@@ -246,12 +249,12 @@ class _Trace(TorchFunctionMode):
             return {name: self.node(tensor) for name, tensor in kept.items()}
 
         graph = self.recorder.step.graph
-        last, between = next(iter(reversed(graph.nodes))), hazards.attributes(self.module)
+        last, between = next(iter(reversed(graph.nodes))), self.attributes()
         first, earlier = state(), set(graph.nodes)
         if training:
             self.place_stand_ins()
         again = {name: self.node(figure) for name, figure in self.forward().items()}
-        second, after = state(), hazards.attributes(self.module)
+        second, after = state(), self.attributes()
         names = fingerprints(graph.nodes)
         suspects = [name for name in after if hazards.is_counter(between.get(name), after[name])]
         moved = [name for name in first if name in second and names[first[name]] != names[second[name]]]
@@ -260,7 +263,7 @@ class _Trace(TorchFunctionMode):
         differs = moved or any(names[again[name]] != names[node] for name, node in figures.items())
         if suspects or differs or hazards.reuses_changing_value(again.values(), earlier, changing):
             suspects = suspects or hazards.changed(between, after) or hazards.changed(before, between)
-            place = hazards.changing_line(self.forward, lambda: [*map(hazards.attributes(self.module).get, suspects)])
+            place = hazards.changing_line(self.forward, lambda: [*map(self.attributes().get, suspects)])
             raise RefusedError(
                 f"{place} carries state from one call to the next{' in ' if suspects else ''}{', '.join(suspects[:3])}"
                 ". A graph would repeat the first call. Keep it in a buffer (register_buffer), or remove it."

@@ -93,18 +93,23 @@ def random_state(module: nn.Module) -> Callable[[], Any]:
     return observe
 
 
-def attributes(module: nn.Module) -> dict[str, Any]:
-    """Each module's plain attributes: numbers by value, and other things by identity."""
+def attributes(module: nn.Module, loss: Any) -> dict[str, Any]:
+    """Plain attributes of each module, of the objects in those, and of the loss: numbers by value, else by identity."""
+    objects: dict[int, Any] = {}  # many modules may share one, such as a config
 
-    def summary(item: Any) -> Any:
-        if isinstance(item, dict):
-            return [summary(part) for part in item.values()]
-        if isinstance(item, list):
-            return [summary(part) for part in item]
-        return repr(item) if isinstance(item, int | float | str) else id(item)
+    def summary(item: Any, opens: bool = False) -> Any:
+        if isinstance(item, dict | list):
+            return [summary(part) for part in (item.values() if isinstance(item, dict) else item)]
+        if isinstance(item, int | float | str):
+            return repr(item)
+        if not opens or isinstance(item, torch.Tensor) or not isinstance(getattr(item, "__dict__", None), dict):
+            return id(item)
+        if id(item) not in objects:
+            objects[id(item)] = summary(vars(item))
+        return [id(item), objects[id(item)]]
 
-    return {
-        f"{prefix}.{name}".lstrip("."): summary(item)
+    return {"the loss": summary(loss, opens=True)} | {
+        f"{prefix}.{name}".lstrip("."): summary(item, opens=True)
         for prefix, member in module.named_modules()
         for name, item in vars(member).items()
         if name not in _MODULE_INTERNALS

@@ -1,6 +1,7 @@
 """Unusual but valid models: they equal plain PyTorch, or are refused before training."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,6 +108,29 @@ def buffer_started_by_a_flag(self, x):
 def test_state_that_a_graph_would_lose_is_refused(act):
     with pytest.raises(RefusedError, match="carries state from one call to the next"):
         Job(partial(Around, act), vectors()).plan()
+
+
+def test_a_counter_in_the_loss_or_in_an_object_is_refused():
+    class Delayed(nn.Module):
+        calls = 0
+
+        def forward(self, output, target):
+            self.calls += 1
+            return functional.cross_entropy(output, target, label_smoothing=0.1 * (self.calls > 100))
+
+    def act(self, x):
+        self.progress.calls += 1
+        return x if self.progress.calls < 100 else -x
+
+    def build():
+        model = Around(act)
+        model.progress = SimpleNamespace(calls=0)
+        return model
+
+    with pytest.raises(RefusedError, match="carries state from one call to the next in the loss"):
+        Job(partial(nn.Linear, 8, 4), vectors(), loss=Delayed()).plan("mesh.pp=1")
+    with pytest.raises(RefusedError, match="carries state from one call to the next in progress"):
+        Job(build, vectors()).plan()
 
 
 def test_weights_merged_for_evaluation(tmp_path):
