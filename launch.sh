@@ -60,6 +60,8 @@ if [[ ${1:-} == test ]]; then
   shift
   set_up test
   cd "$root"
+  # The whole suite runs on two workers, as most tests leave a core idle.
+  [[ $# -gt 0 ]] || set -- -n 2 --dist loadfile
   exec "$python" -m pytest "$@"
 fi
 
