@@ -129,8 +129,9 @@ def _refuse_unusable(module: nn.Module) -> None:
 
 
 def _make_masters(module: nn.Module, notes: list[str]) -> None:
-    """Cast floating parameters to fp32, and with them the buffers of the same dtype."""
-    others = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()} - {torch.float32}
+    """Cast half-precision parameters to fp32, and with them the buffers of the same dtype."""
+    others = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    others -= {torch.float32, torch.float64}
     for tensor in named_tensors(module).values():
         if tensor.dtype in others:
             tensor.data = tensor.data.float()

@@ -35,7 +35,7 @@ def add_figures(
         else:
             _add_total(step, name, step.append(place, aten.mul.Tensor, figure, share))
     if not training and len(entropies) == 1:
-        _add_accuracy(step, entropies[0], samples)
+        _add_accuracy(step, entropies[0], samples, share)
     return early, late
 
 
@@ -89,7 +89,7 @@ def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> None:
     _add_total(step, "weight", weight)
 
 
-def _add_accuracy(step: StepGraph, entropy: Node, samples: int) -> None:
+def _add_accuracy(step: StepGraph, entropy: Node, samples: int, share: Node) -> None:
     """A classifier is a model whose cross-entropy has one target for each sample."""
     scores, target = entropy.args[:2]
     if same_sizes(value(target).shape, [samples]):
@@ -98,3 +98,5 @@ def _add_accuracy(step: StepGraph, entropy: Node, samples: int) -> None:
         correct = step.add(aten.logical_and.default, step.add(aten.eq.Tensor, predicted, target), counted)
         _add_total(step, "correct", step.add(aten.sum.default, correct))
         _add_total(step, "counted", step.add(aten.sum.default, counted))
+        total = step.input(Source.TOTAL, "classified", step.empty((), torch.float64))
+        step.append(origin(entropy), aten.add_.Tensor, total, share)

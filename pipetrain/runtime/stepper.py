@@ -63,7 +63,8 @@ class Stepper:
         self.before_update: Callable[[Outcome], None] | None = None  # may look at the reduced gradients
         self._config, self._plan, self._store, self._runner = config, plan, store, runner
         self._engine, self._world = engine, world
-        self._names = ["loss", "weight", "correct", "counted", *(f"output.{name}" for name in config.log.outputs)]
+        self._names = ["loss", "weight", "correct", "counted", "classified"]
+        self._names += [f"output.{name}" for name in config.log.outputs]
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
         self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
@@ -177,7 +178,9 @@ class Stepper:
         if weight > 0:
             outcome.loss = named["loss"] / weight
         outcome.outputs = {name: named[f"output.{name}"] / (shares or math.nan) for name in self._config.log.outputs}
-        outcome.accuracy = named["correct"] / named["counted"] if named["counted"] else None
+        # A language model looks like a classifier on sequences of one token, but only on those.
+        if named["counted"] and math.isclose(named["classified"], shares):
+            outcome.accuracy = named["correct"] / named["counted"]
         outcome.tokens, outcome.peak_memory_bytes = int(tokens), int(max(peaks))
         outcome.stop_signal = next((int(number) for number, count in zip(_SIGNALS, stopped) if count), None)
         return total_squares, weight

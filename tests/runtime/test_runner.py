@@ -158,3 +158,19 @@ def test_direct_reads_and_sockets_give_the_same_bits(tmp_path):
     job.launch(tmp_path / "sockets", *overrides, task=train_through_sockets)
     direct, sockets = job.train(tmp_path / "direct", *overrides).weights, Result.read(tmp_path / "sockets").weights
     assert all(torch.equal(direct[name], sockets[name]) for name in direct)
+
+
+def test_a_model_in_double_precision(tmp_path):
+    samples = [sample | {"x": sample["x"].double()} for sample in vectors()]
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)).double()
+
+    overrides = "optim=adamw", "train.clip_norm=0.1"
+    ours = assert_equals_plain(tmp_path, build, samples, *overrides, loss=nn.CrossEntropyLoss())
+    assert ours.weights["0.weight"].dtype == torch.float64
+
+
+def test_a_language_model_has_no_accuracy(tmp_path):
+    job = Job(TinyLM, tokens(), eval_samples=tokens(4, length=[1, 1, 8, 8]))
+    assert "eval_accuracy" not in job.train(tmp_path).metrics[-1]
