@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.errors import RefusedError, suggest
-from pipetrain.nodes import depends_on_values, is_collective, is_random, is_sink, is_view, op_name, tensors
+from pipetrain.nodes import depends_on_values, is_collective, is_random, is_sink, is_view, leaves, op_name, tensors
 from pipetrain.plan import Kind, Plan, assign_slots
 from pipetrain.planner.graph import origin
 from pipetrain.program import Program, Region, StagePrograms
@@ -31,7 +31,9 @@ _ONLY_VIEWS = "nothing to launch"
 def mark_regions(stage: StagePrograms, blacklist: Collection[str], device: torch.device) -> StagePrograms:
     banned = set(map(_plain, blacklist))
     programs = {kind: program for kind, program in stage.programs.items() if kind is not Kind.PREPARE}
-    regions = {kind: _split(program, banned, device) for kind, program in programs.items()}
+    regions: dict[Kind, tuple[Region, ...]] = {
+        kind: _split(program, banned, device) for kind, program in programs.items()
+    }
     return dataclasses.replace(stage, regions=regions)
 
 
@@ -130,7 +132,7 @@ def _waits_for_device(node: Node, name: str) -> bool:
     if torch.Tag.data_dependent_output in tags or torch.Tag.cudagraph_unsafe in tags:
         return True
     if name in _INDEXING:  # a mask is turned into positions first
-        indices = [item for item in node.args[1] if item is not None]  # type: ignore[union-attr]
+        indices = filter(None, leaves(node.args[1]))
         return any(tensor.dtype in (torch.bool, torch.uint8) for item in indices for tensor in tensors(item))
     return str(node.target) in _WAITING_OVERLOADS or (name.startswith(_WAITING_FAMILIES) and name not in _PLAIN_LINALG)
 

@@ -125,7 +125,7 @@ class _Compilation:
             "pattern_matcher": False,  # the planner has chosen the kernels, and loading the patterns takes seconds
         }
         call = torch_private.inductor_compile(graph, [*unknowns, *fakes], mode, settings)
-        numbers = [*unknowns, *(stride for steps in strides for stride in steps)]
+        numbers: list[Any] = [*unknowns, *(stride for steps in strides for stride in steps)]
         condition = environment.produce_guards_expression(numbers, ignore_static=False) or "True"
         return lambda found: environment.evaluate_guards_expression(condition, found), call
 

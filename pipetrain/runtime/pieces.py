@@ -57,10 +57,10 @@ def cut(program: Program) -> list[Piece]:
 
 def signature(program: Program) -> Hashable:
     """Equal for pieces that differ only in which tensors they are given."""
-    numbers = {node: number for number, node in enumerate((*program.inputs, *program.nodes))}
+    names = {node: f"%{number}" for number, node in enumerate((*program.inputs, *program.nodes))}
     inputs = [(value(node).dtype, value(node).device, str(value(node).shape)) for node in program.inputs]
     ops = [
-        (node.target, repr(map_arg((node.args, node.kwargs), lambda item: {numbers[item]})), node in program.keeps)
+        (node.target, repr(map_arg((node.args, node.kwargs), names.__getitem__)), node in program.keeps)
         for node in program.nodes
     ]
     return *inputs, *ops

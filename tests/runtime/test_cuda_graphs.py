@@ -14,6 +14,7 @@ from torch import nn
 from pipetrain import trainer
 from pipetrain.plan import assign_slots
 from pipetrain.runtime import cuda_graph, graphs
+from pipetrain.runtime.transport import Group
 from pipetrain.training import Training
 from tests import graph_stand_in, toys
 from tests.support import Job, Result, assert_same, train_plain
@@ -98,6 +99,18 @@ def test_two_microbatches_that_share_buffers_are_caught(tmp_path, where):
         assert_plain(result, job)
 
 
+def test_messages_arrive_in_the_memory_that_graphs_read(tmp_path):
+    @contextlib.contextmanager
+    def compare_addresses():
+        with mock.patch.object(Group, "receive", autospec=True, side_effect=Group.receive) as receive:
+            yield
+        read = {storage().data_ptr() for graph in graph_stand_in.Graph.made for storage in graph.outside if storage()}
+        last_step = {call.args[1].data_ptr() for call in receive.call_args_list[-4:]}
+        assert last_step and last_step <= read
+
+    train(Job(toys.TinyLM, toys.tokens(24)), tmp_path, "launch.device=cpu", "train.steps=3", meddle=compare_addresses)
+
+
 def test_short_batches_unweighted_microbatches_tied_weights_and_evaluation(tmp_path, where):
     counted = [1, 3, 8, 2, 0, 0, 5, 7, 4, 6, 8, 8, 2, 1]
     job = Job(partial(toys.TinyLM, tied=True), toys.tokens(43, counted=counted), eval_samples=toys.tokens(40, seed=1))
@@ -116,7 +129,7 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
 
 
 class Selective(toys.TinyLM):
-    """It has running statistics, a shape that depends on values, and a loss that overflows for one token."""
+    """It has running statistics, a shape that depends on values, and a loss that overflows for token 0."""
 
     def __init__(self):
         super().__init__(layers=2)
@@ -153,7 +166,7 @@ def test_moved_inputs_are_copied_in_with_one_warning(tmp_path, where):
         resident = training.store.resident
         if number == 3:
             resident["buffer:statistics.running_mean"] = moved = resident["buffer:statistics.running_mean"].clone()
-            training.store.tensors["statistics.running_mean"] = moved.mul_(1)
+            training.store.tensors["statistics.running_mean"] = moved
         return plain_step(training, number, *arguments)
 
     job, settings = Job(Selective, toys.tokens(32)), ("mesh.pp=1", "train.steps=4")
