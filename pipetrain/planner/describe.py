@@ -17,7 +17,6 @@ from pipetrain.planner.graph import origin
 from pipetrain.planner.holdings import local_bytes
 from pipetrain.planner.tensor_parallel.report import collective_lines
 from pipetrain.program import Holdings, StagePrograms
-from pipetrain.runtime.transport import UNFINISHED_SENDS
 from pipetrain.schedule.layout import Layout
 
 _ROLES = {
@@ -33,7 +32,7 @@ class _Update(NamedTuple):
     gradients: int = 0
     updated: int = 0  # the bytes of parameters that this rank updates
     copies: int = 0  # bytes that DeepSpeed holds again
-    passing: int = 0  # the most bytes that reduction holds for a while
+    passing: int = 0  # bytes that ZeRO-2 holds during a backward job and its reduction
     per_step: float = 0.0  # seconds of reduction
     per_microbatch: float = 0.0
 
@@ -50,7 +49,7 @@ def describe_stage(
 ) -> Stage:
     programs, placement = stage.programs, layout.placement
     parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
-    kinds = [job.kind for job in layout.order[placement[index]] if job.stage == index]
+    kinds = {job.kind for job in layout.order[placement[index]] if job.stage == index}
 
     def counts_here(stages: Sequence[int]) -> bool:
         """Stages on one rank share a copy, which counts with the first of them."""
@@ -80,12 +79,11 @@ def describe_stage(
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
         once=seconds[Kind.PREPARE] + costs.update(update.updated) + update.per_step,
     )
-    sending = (ahead + back) * min(UNFINISHED_SENDS, kinds.count(Kind.FORWARD) - 1)
     memory = Memory(
         weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
         gradients=update.gradients,
         optimizer=0 if config.deepspeed.offload_optimizer and not _on_cpu(stage) else update.updated * _states(config),
-        working=sending + (max(working) + update.passing if update.per_microbatch else max(*working, update.passing)),
+        working=max(working) + update.passing,
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
     ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
@@ -124,7 +122,7 @@ def _update(
         if zero == 2 and len(bucket.stages) == 1:
             rows.append(_Update(part, updated, again, 2 * size - part, seconds / 2, seconds / 2))
         else:
-            rows.append(_Update(size, updated, again, size - part, seconds))
+            rows.append(_Update(size, updated, again, 0, seconds))
     return _Update(*map(sum, zip(*rows)))
 
 

@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.launch.world import World
+from pipetrain.plan import UNFINISHED_SENDS
 from pipetrain.runtime import local_memory
 
 Wait = Callable[[], object]
-
-UNFINISHED_SENDS = 4  # per peer; each holds its buffer
 
 
 class Group:

@@ -1,10 +1,11 @@
 """What a plan should cost: step time, bubble, and memory on each rank."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipetrain.plan import Job, Kind, Plan
+from pipetrain.plan import UNFINISHED_SENDS, Job, Kind, Plan
 from pipetrain.schedule.layout import per_rank
 from pipetrain.schedule.timing import (
     DIRECTION,
@@ -34,7 +35,7 @@ class RankMemory:
     gradients: int
     optimizer: int
     activations: float  # stored for a later job
-    working: float  # the running job's temporary values, and the buffers of posted receives
+    working: float  # the running job's temporary values, and the buffers of messages
 
     @property
     def total(self) -> float:
@@ -80,17 +81,25 @@ def predict(plan: Plan) -> Prediction:
 def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
     after = iter(spans)
     posted: dict[tuple[int, int, int | None], int] = {}
+    sent: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=UNFINISHED_SENDS))
     held = peak = 0.0
     for job in plan.jobs[rank]:
         if job.kind is Kind.RECV and job.peer is not None:
             stage, microbatch = address(job)
             sender = plan.stages[job.peer]
             posted[stage, microbatch, job.peer] = sender.forward_bytes if job.peer < stage else sender.backward_bytes
+        elif job.kind is Kind.SEND and job.peer is not None:
+            stage = address(job)[0]
+            sender = plan.stages[stage]
+            sent[plan.stages[job.peer].pp_rank].append(
+                sender.forward_bytes if stage < job.peer else sender.backward_bytes
+            )
         elif job.kind in DIRECTION:
             stage, microbatch = address(job)
             posted.pop((stage, microbatch, stage - DIRECTION[job.kind]), None)
             before, held = held, next(after).held_bytes
-            peak = max(peak, max(before, held) + plan.stages[stage].memory.working + sum(posted.values()))
+            messages = sum(posted.values()) + sum(map(sum, sent.values()))
+            peak = max(peak, max(before, held) + plan.stages[stage].memory.working + messages)
     fixed = [stage.memory for stage in plan.stages if stage.pp_rank == rank]
     activations = max(span.held_bytes for span in spans)
     return RankMemory(

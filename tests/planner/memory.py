@@ -20,6 +20,7 @@ def tensor_bytes():
 
 def weigh(config, world):
     """Each rank's predicted and measured peak."""
+    config.data.prefetch = False  # batches that wait in its queue are no part of the plan
     before = tensor_bytes()
     training = Training(config, world)
     training.start_afresh()

@@ -25,9 +25,11 @@ def two_steps(config, world):
     return [(outcome.loss, outcome.grad_norm) for outcome in outcomes], weights, backward_ops
 
 
-def assert_changes_nothing(run_dir, job, *settings):
-    configs = [job.config(*setting.split(), f"pipeline.recompute={mode}") for setting in settings for mode in MODES]
-    results = job.launch(run_dir, task=partial(each, two_steps, configs))
+def assert_changes_nothing(run_dir, job, *settings, mesh=()):
+    configs = [
+        job.config(*mesh, *setting.split(), f"pipeline.recompute={mode}") for setting in settings for mode in MODES
+    ]
+    results = job.launch(run_dir, *mesh, task=partial(each, two_steps, configs))
     for first in range(0, len(results), len(MODES)):
         (figures, weights, ops), *others = results[first : first + len(MODES)]
         for other_figures, other_weights, _ in others:
@@ -44,6 +46,11 @@ def test_dropout_and_changing_lengths_give_the_same_bits_under_any_schedule(tmp_
 def test_attention_with_dropout_gives_the_same_bits(tmp_path):
     job = Job(partial(toys.llama, attention_dropout=0.5), toys.tokens())
     assert_changes_nothing(tmp_path, job, "pipeline.schedule=zb_h1")
+
+
+def test_tensor_parallel_ranks_give_the_same_bits(tmp_path):
+    job = Job(partial(toys.TinyLM, layers=2), toys.tokens())
+    assert_changes_nothing(tmp_path, job, "", mesh=("mesh.pp=1", "mesh.tp=2"))
 
 
 class Stateful(nn.Module):
@@ -91,7 +98,7 @@ def test_adapters_train_behind_a_frozen_embedding(tmp_path):
 
 
 def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
-    job = Job(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=256))
+    job = Job(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=1024))
     configs = [job.config(f"pipeline.recompute={mode}") for mode in MODES]
     results = job.launch(tmp_path, task=partial(each, weigh, configs))
     for predicted, measured in (rank for ranks in results for rank in ranks):

@@ -131,9 +131,7 @@ class Complex(toys.TinyLM):
 
 
 def test_complex_parameters_are_refused(tmp_path):
-    with pytest.raises(
-        RefusedError, match="gain is torch.complex64, but DeepSpeed keeps its master weights in float32"
-    ):
+    with pytest.raises(RefusedError, match="complex64, but DeepSpeed keeps its master weights in float32"):
         Job(Complex, toys.tokens()).train(tmp_path, "train.engine=deepspeed", "mesh.pp=1")
 
 
