@@ -110,6 +110,7 @@ class Memory:
     gradients: int = 0
     optimizer: int = 0
     working: int = 0  # the most that one job holds beyond the stored activations
+    working_by_kind: tuple[tuple[Kind, int], ...] = ()  # the same for each kind of job, where that is known
 
 
 @dataclass(frozen=True)

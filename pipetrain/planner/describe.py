@@ -32,7 +32,7 @@ class _Update(NamedTuple):
     gradients: int = 0
     updated: int = 0  # the bytes of parameters that this rank updates
     copies: int = 0  # bytes that DeepSpeed holds again
-    passing: int = 0  # bytes that ZeRO-2 holds during a backward job and its reduction
+    passing: int = 0  # bytes that ZeRO-2 holds from a backward job until its reduction ends
     per_step: float = 0.0  # seconds of reduction
     per_microbatch: float = 0.0
 
@@ -65,11 +65,13 @@ def describe_stage(
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
     (prepared,) = footprints([programs[Kind.PREPARE]])
     forward, inputs, weights = footprints([programs[kind] for kind in _ROLES])
-    working = [forward.peak - forward.left]
-    if Kind.BACKWARD in kinds:
-        working.append(footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1].peak - forward.left)
-    if Kind.BACKWARD_INPUT in kinds:
-        working += [inputs.peak - max(forward.left, inputs.left), weights.peak - inputs.left]
+    working = {
+        Kind.FORWARD: forward.peak - forward.left,
+        Kind.BACKWARD: footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1].peak - forward.left,
+        Kind.BACKWARD_INPUT: inputs.peak - max(forward.left, inputs.left),
+        Kind.BACKWARD_WEIGHT: weights.peak - inputs.left,
+    }
+    working = {kind: size + update.passing for kind, size in working.items() if kind in kinds}
     cost = Cost(
         seconds[Kind.FORWARD] + costs.job(ahead),
         seconds[Kind.BACKWARD_INPUT] + costs.job(back),
@@ -83,7 +85,8 @@ def describe_stage(
         weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
         gradients=update.gradients,
         optimizer=0 if config.deepspeed.offload_optimizer and not _on_cpu(stage) else update.updated * _states(config),
-        working=max(working) + update.passing,
+        working=max(working.values()),
+        working_by_kind=tuple(working.items()),
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
     ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]

@@ -40,6 +40,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
             if block:
                 block.last = moment
 
+    node: Any
     for program in programs:
         start, in_place = moment, overwrites(program)
         for node in program.inputs:

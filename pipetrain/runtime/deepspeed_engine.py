@@ -119,7 +119,8 @@ class DeepSpeedOptimizer:
 
     def _restore_untouched(self, *_: Any) -> None:
         while self._hidden:
-            part, part.grad = self._hidden.popitem()
+            part, gradient = self._hidden.popitem()
+            part.grad = gradient
 
     def state_shards(self) -> dict[str, Shard]:
         return self._state.shards()

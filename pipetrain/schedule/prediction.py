@@ -99,7 +99,9 @@ def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
             posted.pop((stage, microbatch, stage - DIRECTION[job.kind]), None)
             before, held = held, next(after).held_bytes
             messages = sum(posted.values()) + sum(map(sum, sent.values()))
-            peak = max(peak, max(before, held) + plan.stages[stage].memory.working + messages)
+            memory = plan.stages[stage].memory
+            working = dict(memory.working_by_kind).get(job.kind, memory.working)
+            peak = max(peak, max(before, held) + working + messages)
     fixed = [stage.memory for stage in plan.stages if stage.pp_rank == rank]
     activations = max(span.held_bytes for span in spans)
     return RankMemory(

@@ -54,7 +54,8 @@ def time_job(watch: Stopwatch) -> float:
 def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, float]:
     """Every rank exchanges with a neighbour at once. A rank without one learns nothing."""
     mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
-    link, rates = groups.pipeline(), {}
+    link = groups.pipeline()
+    rates: dict[str, float] = {}
     if at.pp ^ 1 < mesh.pp:
         peer = mesh.rank(at.pp ^ 1, at.dp, at.tp)
         (short, short_effort), (long, long_effort) = (
