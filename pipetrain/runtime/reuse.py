@@ -18,7 +18,15 @@ _OVERWRITING = {
     operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0] + "_")
     for op in [
         *("add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "addcmul.default"),
-        *("neg.default", "exp.default", "tanh.default", "rsqrt.default", "relu.default", "scatter_add.default"),
+        *(
+            "neg.default",
+            "exp.default",
+            "exp2.default",
+            "tanh.default",
+            "rsqrt.default",
+            "relu.default",
+            "scatter_add.default",
+        ),
     ]
 }
 # Their results are always new memory.

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pipetrain.launch.world import World
 from pipetrain.plan import UNFINISHED_SENDS
-from pipetrain.runtime import local_memory
+from pipetrain.runtime import local_link, local_memory
 
 Wait = Callable[[], object]
 
@@ -26,13 +26,16 @@ class Group:
         self.message_device = torch.device("cpu") if self._is_gloo else world.device
         self._sends: dict[int, deque[Wait]] = defaultdict(deque)
         self._processes: list[int] | None = None  # of the other ranks, if their memory can be read directly
+        self._links: dict[int, local_link.LocalLink] = {}
 
-    def try_direct_reads(self, world: World) -> None:
-        """On one machine, that spares large exchanges the trip through a socket. Their results are the same."""
+    def try_direct_reads(self, world: World, link_to: Sequence[int] = ()) -> None:
+        """On one machine, that spares tensors the trip through a socket. Their results are the same."""
         if self._group is not None and self.index >= 0 and self._is_gloo and world.device.type == "cpu":
             is_local = len({rank // world.local_size for rank in self.ranks}) == 1
             processes = local_memory.readable_processes(self._group, self.ranks, is_local)
             self._processes = processes and self._others(processes)
+            if processes and link_to:
+                self._links = local_link.connect(world.rank, processes, link_to, self._group)
 
     def _started(self, *works: dist.Work | None, then: Wait | None = None) -> Wait:
         def wait() -> None:
@@ -48,17 +51,24 @@ class Group:
         return wait
 
     def send(self, buffer: torch.Tensor, peer: int) -> None:
+        if self._links:
+            self._links[peer].send(buffer)
+            return
         sends = self._sends[peer]
         sends.append(self._started(dist.isend(buffer, peer, self._group), then=lambda: buffer))
         if len(sends) > UNFINISHED_SENDS:
             sends.popleft()()
 
     def finish_sends(self) -> None:
+        for link in self._links.values():
+            link.finish_sends()
         for sends in self._sends.values():
             while sends:
                 sends.popleft()()
 
     def receive(self, buffer: torch.Tensor, peer: int) -> Wait:
+        if self._links:
+            return self._links[peer].receive(buffer)
         return self._started(dist.irecv(buffer, peer, self._group))
 
     def broadcast(self, tensor: torch.Tensor) -> Wait:
@@ -125,7 +135,11 @@ class Groups:
 
     def pipeline(self) -> Group:
         """All ranks, for messages between stages and nothing else."""
-        return Group(self._world, range(self._world.mesh.size), self._blocking)
+        world, mesh, at = self._world, self._world.mesh, self._world.coordinate
+        group = Group(world, range(mesh.size), self._blocking)
+        if not self._blocking:
+            group.try_direct_reads(world, [mesh.rank(pp, at.dp, at.tp) for pp in range(mesh.pp) if pp != at.pp])
+        return group
 
     def copies(self, pp_ranks: Sequence[int]) -> Group:
         """The ranks that hold the same part of a tensor as this one, among all replicas of these pipeline ranks."""

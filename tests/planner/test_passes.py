@@ -24,6 +24,7 @@ def train_on(features, config, world):
     from pipetrain import trainer
 
     cpu_matmuls.cpu_features, cpu_matmuls._ONEDNN_SMALLEST = lambda: features, 0
+    cpu_matmuls._WIDE_ELEMENTS, cpu_matmuls._BLOCK_COLUMNS = 0, 20
     return trainer.train(config, world)
 
 
@@ -31,6 +32,7 @@ def train_on(features, config, world):
 def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "cpu_features", lambda: NEW_CPU if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(cpu_matmuls, "_ONEDNN_SMALLEST", 0)
+    monkeypatch.setattr(cpu_matmuls, "_WIDE_ELEMENTS", 0)
     job = Job(partial(MODEL, num_hidden_layers=1), tokens())
     amp = "amp=bf16" if name == "widen_matmuls" else "amp=fp32"
     assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")

@@ -8,7 +8,7 @@ from pipetrain.planner.graph import StepGraph
 from pipetrain.planner.passes.accumulate import fuse_accumulation, place_accumulation
 from pipetrain.planner.passes.attention import attention_by_matmuls
 from pipetrain.planner.passes.convolutions import split_convolutions
-from pipetrain.planner.passes.cpu_matmuls import onednn_matmuls, widen_matmuls
+from pipetrain.planner.passes.cpu_matmuls import block_wide_matmuls, onednn_matmuls, widen_matmuls
 from pipetrain.planner.passes.cross_entropy import fuse_cross_entropy
 from pipetrain.planner.passes.pointwise import merge_pointwise
 from pipetrain.planner.passes.simplify import simplify
@@ -23,6 +23,7 @@ _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
     ("widen_matmuls", widen_matmuls),
     ("pointwise", merge_pointwise),
     ("onednn", onednn_matmuls),
+    ("wide_matmuls", block_wide_matmuls),
     ("fuse_accumulation", fuse_accumulation),
     (None, simplify),
     (None, guard_layouts),

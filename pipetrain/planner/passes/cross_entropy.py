@@ -1,5 +1,6 @@
 """Computes a cross-entropy's gradient from the probabilities, without the one-hot tensor as large as the logits."""
 
+import math
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ def fuse_cross_entropy(step: StepGraph) -> None:
                 gradient = add(aten.unsqueeze.default, gradient, 1)
             rows = add(aten.expand.default, gradient, list(value(target).shape))
             rows = add(aten.masked_fill.Scalar, rows, ignored, 0)
-            spread = add(aten.mul.Tensor, add(aten.exp.default, log_probabilities), rows)
+            if step.device.type == "cpu":  # where exp2 is twice as fast as exp
+                probabilities = add(aten.exp2.default, add(aten.mul.Scalar, log_probabilities, 1 / math.log(2)))
+            else:
+                probabilities = add(aten.exp.default, log_probabilities)
+            spread = add(aten.mul.Tensor, probabilities, rows)
             target = add(aten.masked_fill.Scalar, target, ignored, 0)
             step.replace(node, add(aten.scatter_add.default, spread, 1, target, add(aten.neg.default, rows)))
