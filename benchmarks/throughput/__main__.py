@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.throughput import comparisons, ours
 from benchmarks.throughput.results import Results
-from benchmarks.throughput.session import Session, say
+from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.studies import STUDIES
 from benchmarks.throughput.workloads import WORKLOADS, Cell
 from pipetrain.errors import Interrupted
@@ -62,14 +62,14 @@ def cells_named(names: Sequence[str]) -> list[Cell]:
     ]
 
 
-def measure(arguments: argparse.Namespace, session: Session) -> None:
+def measure(arguments: argparse.Namespace, series: Series) -> None:
     for table in arguments.tables or TABLES:
         if table != "peers":
             study = STUDIES[table]
-            study.function(session.results, cells_named(arguments.cells or study.cells), session)
+            study.function(series.results, cells_named(arguments.cells or study.cells), series)
             continue
         for cell in cells_named(arguments.cells or CELLS):
-            comparisons.measure_peers(session, cell, arguments.extra, arguments.finalists, arguments.compiled)
+            comparisons.measure_peers(series, cell, arguments.extra, arguments.finalists, arguments.compiled)
 
 
 def report(arguments: argparse.Namespace, results: Results) -> bool:
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.report:
         with tempfile.TemporaryDirectory(prefix="pipetrain-benchmark-") as scratch:
             deadline = time.monotonic() + 60 * arguments.minutes
-            session = Session(
+            series = Series(
                 results,
                 Path(scratch),
                 arguments.rounds,
@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 arguments.only,
             )
             try:
-                measure(arguments, session)
+                measure(arguments, series)
             except (Interrupted, KeyboardInterrupt):
                 say("Stopped. The finished runs are kept.")
                 status = 130

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.throughput import ours, peers
 from benchmarks.throughput.results import Result, Results
-from benchmarks.throughput.session import MATMUL, Session
+from benchmarks.throughput.series import MATMUL, Series
 from benchmarks.throughput.tables import Table, megabytes, ratio
 from benchmarks.throughput.workloads import Cell
 
@@ -20,23 +20,23 @@ LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
 COMPARED_STEPS = 3  # later, AdamW has amplified the rounding
 
 
-def screening_cell(session: Session, cell: Cell) -> Cell:
+def screening_cell(series: Series, cell: Cell) -> Cell:
     """Where peers are ranked: the cell itself or, if its steps are long, the same with a shorter sequence."""
     screened = [cell.but(sequence=cell.sequence >> shift) for shift in range(4)]
-    known = [shorter for shorter in screened if session.results.get(shorter.name, "torch GPipe")]
-    slowness = session.estimate(cell, TORCH_1F1B) / session.seconds
+    known = [shorter for shorter in screened if series.results.get(shorter.name, "torch GPipe")]
+    slowness = series.estimate(cell, TORCH_1F1B) / series.seconds
     return known[-1] if known else screened[min(3, math.ceil(math.log2(slowness))) if slowness > 2 else 0]
 
 
-def measure_peers(session: Session, cell: Cell, extra: Sequence[str], finalists: int, compiled: int) -> None:
-    """Screen every contender once, then alternate those that could win. A peer's screening is kept between sessions.
+def measure_peers(series: Series, cell: Cell, extra: Sequence[str], finalists: int, compiled: int) -> None:
+    """Screen every contender once, then alternate those that could win. A peer's screening is kept between series.
 
     Compiling takes minutes in all, so only the `compiled` fastest peers are compiled, and one fewer of our settings.
     """
-    results, screening = session.results, screening_cell(session, cell)
+    results, screening = series.results, screening_cell(series, cell)
 
     def screen(names: Sequence[str]) -> list[str]:
-        session.alternate([(screening, name) for name in names if not results.latest(screening.name, name)], 1)
+        series.alternate([(screening, name) for name in names if not results.latest(screening.name, name)], 1)
         return _close(results.ranked(screening.name, names))[: finalists if screening == cell else 1]
 
     best = screen(peers.UNCOMPILED)
@@ -45,12 +45,12 @@ def measure_peers(session: Session, cell: Cell, extra: Sequence[str], finalists:
         ranked = results.ranked(screening.name, peers.COMPILABLE)[:compiled]
         best += screen([result.contender + peers.COMPILED for result in ranked])
     own = [ours.NAME, *ours.SETTINGS, *(f"{ours.NAME} {overrides}" for overrides in extra)]
-    session.alternate([(cell, name) for name in own], 1)
+    series.alternate([(cell, name) for name in own], 1)
     own += [result.contender + ours.COMPILED for result in results.ranked(cell.name, own)[: max(0, compiled - 1)]]
-    session.alternate([(cell, name) for name in own], 1)
-    our_best = _close(results.ranked(cell.name, [name for name in own if session.runs(cell, name)]))[:1]
-    session.alternate([(cell, name) for name in [*best[:1], ours.NAME, *best[1:], *our_best]])
-    session.alternate([(cell, TORCH_1F1B)], 1)  # for its memory
+    series.alternate([(cell, name) for name in own], 1)
+    our_best = _close(results.ranked(cell.name, [name for name in own if series.runs(cell, name)]))[:1]
+    series.alternate([(cell, name) for name in [*best[:1], ours.NAME, *best[1:], *our_best]])
+    series.alternate([(cell, TORCH_1F1B)], 1)  # for its memory
 
 
 def _close(ranked: Sequence[Result]) -> list[str]:

@@ -12,7 +12,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Result:
-    """A contender's runs in one cell, from the latest session that ran it."""
+    """A contender's runs in one cell, from the latest series that ran it."""
 
     contender: str
     runs: list[Record]
@@ -27,8 +27,8 @@ class Result:
         return statistics.median(max(run["peak_bytes"]) for run in self.runs)
 
     @property
-    def session(self) -> str:
-        return self.runs[-1]["session"]
+    def series(self) -> str:
+        return self.runs[-1]["series"]
 
 
 class Results:
@@ -44,7 +44,7 @@ class Results:
 
     def latest(self, cell: str, contender: str) -> list[Record]:
         found = [record for record in self.records if (record["cell"], record["contender"]) == (cell, contender)]
-        return [record for record in found if record["session"] == found[-1]["session"]]
+        return [record for record in found if record["series"] == found[-1]["series"]]
 
     def get(self, cell: str, contender: str) -> Result | None:
         runs = [record for record in self.latest(cell, contender) if "error" not in record]

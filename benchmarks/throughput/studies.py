@@ -1,4 +1,4 @@
-"""The measurements besides the main comparison. Each makes the runs that it needs, if given a session, and a table."""
+"""The measurements besides the main comparison. Each makes the runs that it needs, if given a series, and a table."""
 
 import shutil
 import statistics
@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from benchmarks.throughput import ours
 from benchmarks.throughput.results import Results
-from benchmarks.throughput.session import Session, say
+from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.tables import Table, megabytes, ratio
 from benchmarks.throughput.workloads import Cell
 
 SAVE_EVERY = 10
 
 
-def zero(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def zero(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table = Table("dp=2 with ZeRO-1", ["Cell", "s/step", "Times as fast as DDP", "As DeepSpeed ZeRO-1"])
     names = ["DDP", ours.ZERO, "DeepSpeed ZeRO-1"]
     for cell in cells:
-        if session:
-            session.alternate((cell, name) for name in names)
+        if series:
+            series.alternate((cell, name) for name in names)
         ddp, own, deepspeed = (results.get(cell.name, name) for name in names)
         if own:
             table.add(
@@ -28,13 +28,13 @@ def zero(results: Results, cells: Sequence[Cell], session: Session | None) -> Ta
     return table
 
 
-def saving(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def saving(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     """Within one run, as drift between runs is larger than the effect: the steps after a save against those before."""
     table = Table(f"Saving every {SAVE_EVERY} steps", ["Cell", "Before a save, s/step", "With one", "Slower by"])
     name = f"{ours.NAME} checkpoint.every={SAVE_EVERY}"
     for cell in cells:
-        if session:
-            session.alternate([(cell, name)], 1, steps=2 * SAVE_EVERY)
+        if series:
+            series.alternate([(cell, name)], 1, steps=2 * SAVE_EVERY)
         if result := results.get(cell.name, name):
             seconds = result.runs[-1]["seconds"]
             before, after = statistics.mean(seconds[:-SAVE_EVERY]), statistics.mean(seconds[-SAVE_EVERY:])
@@ -42,26 +42,26 @@ def saving(results: Results, cells: Sequence[Cell], session: Session | None) -> 
     return table
 
 
-def memory(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def memory(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table = Table(
         "Peak memory above the imports, loading and saving included", ["Cell", "pp=1", "pp=4", "Largest share"]
     )
     names = [f"{ours.NAME} mesh.pp={pp}" for pp in (1, 4)]
     for cell in cells:
-        if session:
-            session.alternate([(cell, name) for name in names], 1, steps=3)
+        if series:
+            series.alternate([(cell, name) for name in names], 1, steps=3)
         if (whole := results.get(cell.name, names[0])) and (cut := results.get(cell.name, names[1])):
             ranks = ", ".join(map(megabytes, cut.runs[-1]["peak_bytes"]))
             table.add(cell.name, megabytes(whole.memory), ranks, f"{cut.memory / whole.memory:.0%}")
     return table
 
 
-def prediction(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def prediction(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     header = ["Cell", "Predicted s/step", "Measured", "Error", "Predicted tensors", "Measured", "Error"]
     table, name = Table("The profiled prediction", header), f"{ours.NAME} pipeline.cost_model=profile"
     for cell in cells:
-        if session:
-            session.alternate([(cell, name)], 1, steps=5)  # the last is weighed, not timed
+        if series:
+            series.alternate([(cell, name)], 1, steps=5)  # the last is weighed, not timed
         if result := results.get(cell.name, name):
             seconds, size = result.runs[-1]["predicted_seconds"], max(result.runs[-1]["predicted_bytes"])
             times = f"{seconds:.3f}", f"{result.seconds:.3f}", f"{seconds / result.seconds - 1:+.0%}"
@@ -70,42 +70,42 @@ def prediction(results: Results, cells: Sequence[Cell], session: Session | None)
     return table
 
 
-def scaling(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def scaling(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table = Table("Ten times the microbatches", ["Cell", "Times the step time", "Peak memory", "With ten times"])
     for cell in cells:
         longer = cell.but(microbatches=10 * cell.microbatches)
-        if session:
-            session.alternate([(cell, ours.NAME), (longer, ours.NAME)])
+        if series:
+            series.alternate([(cell, ours.NAME), (longer, ours.NAME)])
         if (usual := results.get(cell.name, ours.NAME)) and (long := results.get(longer.name, ours.NAME)):
             table.add(cell.name, ratio(long, usual), megabytes(usual.memory), megabytes(long.memory))
     return table
 
 
-def start(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table, name = Table("From starting the command to the first step's end", ["Cell", "Seconds"]), "command line"
     for cell in cells:
-        if session and session.admits(cell, name, 0):
+        if series and series.admits(cell, name, 0):
             arguments, run_dir = (
-                ours.overrides(ours.NAME, cell, session.model_folder(cell), 1),
-                session.scratch / "start",
+                ours.overrides(ours.NAME, cell, series.model_folder(cell), 1),
+                series.scratch / "start",
             )
-            seconds = ours.seconds_to_first_step(arguments, run_dir, session.log(cell, name))
+            seconds = ours.seconds_to_first_step(arguments, run_dir, series.log(cell, name))
             shutil.rmtree(run_dir, ignore_errors=True)
-            session.record(cell.name, name, {"start_seconds": seconds})
+            series.record(cell.name, name, {"start_seconds": seconds})
             say(f"{cell.name}: {name}: first step after {seconds and round(seconds, 1)} s")
         for run in results.latest(cell.name, name):
             table.add(cell.name, "failed" if run["start_seconds"] is None else f"{run['start_seconds']:.1f}")
     return table
 
 
-def passes(results: Results, cells: Sequence[Cell], session: Session | None) -> Table:
+def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     from pipetrain.planner.passes import OPTIONAL
 
     table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Times the peak memory"])
     names = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}
     for cell in cells:
-        if session:
-            session.alternate((cell, name) for name in [ours.NAME, *names.values()])
+        if series:
+            series.alternate((cell, name) for name in [ours.NAME, *names.values()])
         for name, contender in names.items():
             if (usual := results.get(cell.name, ours.NAME)) and (without := results.get(cell.name, contender)):
                 table.add(cell.name, name, ratio(without, usual), f"{without.memory / usual.memory:.2f}")
@@ -113,7 +113,7 @@ def passes(results: Results, cells: Sequence[Cell], session: Session | None) -> 
 
 
 class Study(NamedTuple):
-    function: Callable[[Results, Sequence[Cell], Session | None], Table]
+    function: Callable[[Results, Sequence[Cell], Series | None], Table]
     cells: list[str]  # unless others are asked for
 
 

@@ -21,12 +21,12 @@ class Table:
         rows = [self.header, ["-" * width for width in widths], *self.rows]
         lines = ["| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |" for row in rows]
         if any(cell.endswith(APART) for row in self.rows for cell in row):
-            lines += ["", f"{APART} The two were timed in different sessions, not alternately."]
+            lines += ["", f"{APART} The two were timed in different series, not alternately."]
         return "\n".join([f"### {self.title}", "", *lines, ""])
 
 
 def ratio(slow: Result, fast: Result) -> str:
-    return f"{slow.seconds / fast.seconds:.2f}{'' if slow.session == fast.session else APART}"
+    return f"{slow.seconds / fast.seconds:.2f}{'' if slow.series == fast.series else APART}"
 
 
 def megabytes(count: float) -> str:

@@ -24,7 +24,7 @@ from pipetrain.planner import hazards
 from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
 from pipetrain.planner.passes.causal_mask import is_causal_mask
-from pipetrain.planner.recorder import Recorder, Uncapturable
+from pipetrain.planner.recorder import Recorder, Uncapturable, refuse_higher_order
 from pipetrain.planner.recurrent import RECURRENT, by_layers
 from pipetrain.planner.untraceable import Functionalization, with_numbers
 from pipetrain.torch_private import FakeTensor, FunctionalTensor
@@ -207,6 +207,7 @@ class _Trace(TorchFunctionMode):
             return args[0].copy_(args[1].detach())
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise Uncapturable(_ON_VALUE)
+        refuse_higher_order(function)
         if function in RECURRENT and isinstance(args[3], bool):  # not the form for packed sequences
             return by_layers(function, *args, **kwargs)
         if function is functional.scaled_dot_product_attention and self.fold_masks:

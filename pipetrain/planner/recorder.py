@@ -32,6 +32,11 @@ class Uncapturable(Exception):
     """The model does something that a graph cannot repeat. The message says what, and a way forward."""
 
 
+def refuse_higher_order(op: Any) -> None:
+    if getattr(op, "namespace", None) == "higher_order":
+        raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
+
+
 class Recorder(RememberingMode):
     """Unlike `make_fx`, it leaves symbolic sizes as expressions in the arguments, so no size crosses a cut."""
 
@@ -81,8 +86,7 @@ class Recorder(RememberingMode):
         kwargs = kwargs or {}
         if not self._recording or op.namespace == "prim":
             return super().__torch_dispatch__(op, types, args, kwargs)
-        if op.namespace == "higher_order":
-            raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
+        refuse_higher_order(op)
         if op is aten._pack_padded_sequence.default:
             raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
         self._recording = False

@@ -10,8 +10,8 @@ from pipetrain.schedule.layout import Chain, Cuts, per_rank
 from pipetrain.schedule.timing import Replay, busy_seconds
 
 # With few microbatches the step barely depends on the cuts, and its minimum may put most of the model on one
-# rank. Load beyond this multiple of the balanced load therefore counts twice.
-TOLERATED_IMBALANCE = 1.1
+# rank. Load beyond this multiple of the balanced load therefore adds a little to the score.
+TOLERATED_IMBALANCE, IMBALANCE_PENALTY = 1.1, 0.1
 # How far over the best balance a stage may go to reach a cut that less data crosses.
 SLACKS = (0.0, 0.005, 0.02, 0.05, 0.1, 0.25)
 UNFIT = 1e30  # scores cuts that need too much memory: worse than any that fit, and the less they need the better
@@ -54,7 +54,7 @@ class Cutter:
             if memory < math.inf and (peak := replay.peak_bytes(costs)) > memory:
                 return UNFIT * peak / memory
             heaviest = max(per_rank(placement, self._loads(cuts)))
-            return replay.step_seconds(costs) + max(0.0, heaviest - tolerated)
+            return replay.step_seconds(costs) + IMBALANCE_PENALTY * max(0.0, heaviest - tolerated)
 
         trials = min(TRIALS_PER_CUT * (len(placement) - 1), JOB_BUDGET // len(replay.jobs))
         best = min(starts if start is None else [start, *starts], key=score)

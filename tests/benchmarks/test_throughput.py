@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.throughput import comparisons
 from benchmarks.throughput.__main__ import main
 from benchmarks.throughput.results import Results
-from benchmarks.throughput.session import Session
+from benchmarks.throughput.series import Series
 from benchmarks.throughput.workloads import WORKLOADS, step_tokens
 
 
-class Scripted(Session):
+class Scripted(Series):
     """Takes step times from a table instead of running anything."""
 
     times = None
@@ -28,12 +28,12 @@ class Scripted(Session):
 
 
 def scripted(path, times, name="first"):
-    session = Scripted(Results(path), path.parent, name=name)
-    session.times = times
-    session.record("fp32", "matmul", {"peak": 1e11, "eager": 1e11})
-    earlier = len(session.results.records)
-    comparisons.measure_peers(session, WORKLOADS["small"], extra=[], finalists=2, compiled=2)
-    return [(record["cell"], record["contender"]) for record in session.results.records[earlier:]]
+    series = Scripted(Results(path), path.parent, name=name)
+    series.times = times
+    series.record("fp32", "matmul", {"peak": 1e11, "eager": 1e11})
+    earlier = len(series.results.records)
+    comparisons.measure_peers(series, WORKLOADS["small"], extra=[], finalists=2, compiled=2)
+    return [(record["cell"], record["contender"]) for record in series.results.records[earlier:]]
 
 
 def rows(text, title):
@@ -62,7 +62,7 @@ def test_ratios_are_against_the_fastest_of_each_kind(tmp_path, capsys):
     assert rows(text, "Our default 1F1B against the faster of the peers' 1F1B")[0][-1] == "2.50"
 
 
-def test_a_later_session_reruns_only_the_finalists(tmp_path):
+def test_a_later_series_reruns_only_the_finalists(tmp_path):
     scripted(tmp_path / "results", TIMES)
     runs = scripted(tmp_path / "results", TIMES, "second")
     assert ("small/fp32", "DDP compiled") in runs

@@ -107,7 +107,7 @@ def gradient_inside(self, x):
 
 
 def number_from_values(self, x):
-    return torch.compile(self.middle)(x / x.abs().max().item())
+    return torch.compile(self.middle, backend="eager")(x / x.abs().max().item())
 
 
 def complex_numbers(self, x):

@@ -23,9 +23,11 @@ def test_the_rank_with_a_heavy_head_gets_less_in_its_other_chunk():
     assert loads == [21, 21]
 
 
-def test_work_done_once_a_step_moves_the_cut():
-    units = [Cost(0, 0, 0, once=96), *[BLOCK] * 8]
-    assert choose(units, schedule="1f1b", ranks=2, microbatches=8).cuts < (5,)
+def test_work_done_once_a_step_moves_a_cut_that_the_step_does_not_depend_on():
+    def cuts(once):
+        return choose([Cost(0, 0, 0, once=once), *[BLOCK] * 8], schedule="1f1b", ranks=2, microbatches=1).cuts
+
+    assert cuts(12) < cuts(0)
 
 
 def test_a_cut_moves_to_where_little_crosses():

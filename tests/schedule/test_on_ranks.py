@@ -30,6 +30,7 @@ def test_memory_grows_with_the_microbatch_count_under_gpipe_but_not_under_1f1b(t
 
     def peaks(schedule, microbatches, steps):
         settings = (f"pipeline.schedule={schedule}", f"train.batch_size={microbatches}", f"train.steps={steps}")
+        settings += ("data.prefetch=false",)  # the batches loaded ahead do grow with the step
         result = job.train(tmp_path / f"{schedule}{microbatches}", *settings, "train.microbatch_size=1")
         return [line["peak_memory_bytes"] for line in result.metrics]
 

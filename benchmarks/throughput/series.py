@@ -1,4 +1,4 @@
-"""Running one contender in one cell, within the session's time."""
+"""Running one contender in one cell, within the series' time."""
 
 import functools
 import itertools
@@ -38,7 +38,7 @@ PRELOAD = [
 
 
 @dataclass
-class Session:
+class Series:
     results: Results
     scratch: Path
     rounds: int = 2
@@ -49,7 +49,7 @@ class Session:
     name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d %H:%M:%S"))
 
     def runs(self, cell: Cell, contender: str) -> list[Record]:
-        return [record for record in self.results.latest(cell.name, contender) if record["session"] == self.name]
+        return [record for record in self.results.latest(cell.name, contender) if record["series"] == self.name]
 
     def alternate(
         self, entries: Iterable[tuple[Cell, str]], rounds: int | None = None, steps: int | None = None
@@ -66,8 +66,8 @@ class Session:
 
     def run(self, cell: Cell, contender: str, steps: int | None = None) -> None:
         estimate = self.estimate(cell, contender)
-        # The first step is never timed; the second is not either if steps are cheap, as memory is still growing.
-        warm_up = 2 if estimate < self.seconds / 3 else 1
+        # The first step is never timed; nor is the second, in which memory is still growing, unless steps are long.
+        warm_up = 2 if estimate < 2 * self.seconds else 1
         timed = max(1 if estimate > self.seconds else 2, min(MOST_STEPS, int(self.seconds / estimate)))
         steps = steps or warm_up + timed
         if not self.admits(cell, contender, steps * estimate):
@@ -102,7 +102,7 @@ class Session:
         return time.monotonic() + seconds <= self.deadline
 
     def record(self, cell: str, contender: str, values: Record) -> None:
-        self.results.add({"session": self.name, "cell": cell, "contender": contender, **values})
+        self.results.add({"series": self.name, "cell": cell, "contender": contender, **values})
 
     def estimate(self, cell: Cell, contender: str) -> float:
         """Seconds a step: as measured, else as a like contender's, else from the cell's arithmetic."""
@@ -115,7 +115,7 @@ class Session:
 
     def matmul(self, precision: str) -> Record:
         found = self.results.latest(precision, MATMUL)
-        if not found or found[-1]["session"] != self.name:
+        if not found or found[-1]["series"] != self.name:
             rates = launch(functools.partial(_matmul_rates, precision), self._config(RANKS), self.scratch)
             self.record(precision, MATMUL, rates)
         return self.results.latest(precision, MATMUL)[-1]
