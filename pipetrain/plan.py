@@ -27,8 +27,6 @@ class Kind(StrEnum):
     GATHER = "gather"  # ZeRO: collects a bucket's updated shards
 
 
-UNFINISHED_SENDS = 4  # that a rank may have for each peer; each holds its buffer
-
 LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.BACKWARD_INPUT: "I", Kind.BACKWARD_WEIGHT: "W"}
 
 

@@ -58,9 +58,9 @@ def _close(ranked: Sequence[Result]) -> list[str]:
 
 
 def peer_tables(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
-    # Leaving out a pass, or saving more often, is a study and not a setting to choose.
+    # Profiling, or saving more often, is a study and not a setting to choose.
     names = {record["contender"] for record in results.records}
-    ours_all = [name for name in names if name.startswith(ours.NAME) and not re.search("disabled|checkpoint", name)]
+    ours_all = [name for name in names if name.startswith(ours.NAME) and not re.search("cost_model|checkpoint", name)]
     all_peers = peers.UNCOMPILED + COMPILED_PEERS
     yield _speed("Our best settings against the fastest peer", results, cells, ours_all, all_peers)
     yield _speed("Our defaults against the fastest uncompiled peer", results, cells, [ours.NAME], peers.UNCOMPILED)
@@ -99,7 +99,7 @@ def every_run(results: Results) -> tuple[Table, bool]:
     table = Table("Every contender", ["Cell", "Contender", "s/step", "Runs", "Peak memory", "Loss difference"])
     agree = True
     for cell in sorted({record["cell"] for record in results.records if "losses" in record or "error" in record}):
-        names = [name for name in results.contenders(cell) if "start_seconds" not in results.latest(cell, name)[-1]]
+        names = [name for name in results.contenders(cell) if {"losses", "error"} & set(results.latest(cell, name)[-1])]
         ranked = results.ranked(cell, names)
         reference = results.fastest(cell, peers.UNCOMPILED) or next(iter(ranked), None)
         for result in ranked:

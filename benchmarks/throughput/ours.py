@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -79,6 +80,28 @@ def train(config: Config, world: World) -> dict[str, Any]:
         "predicted_seconds": plan["step_seconds"],
         "predicted_bytes": [memory["total"] for memory in plan["memory"]],
     }
+
+
+def in_turn(other: Config, config: Config, world: World) -> dict[str, Any]:
+    """The median ratio of `other`'s step time to `config`'s, and the ratio of their predicted memory."""
+    from pipetrain.data.loader import Position
+    from pipetrain.schedule import predict
+    from pipetrain.training import Training
+
+    sides = [Training(config, world), Training(other, world)]
+    if sides[0].plan.stages == sides[1].plan.stages:
+        return {"alike": True}
+    for side in sides:
+        side.start_afresh()
+    ratios = []
+    for step, batch in zip(range(1, sides[0].total_steps + 1), sides[0].batches(Position())):
+        moments = [time.perf_counter()]
+        for side in sides:
+            side.step(step, batch, LR)
+            moments.append(time.perf_counter())
+        ratios.append((moments[2] - moments[1]) / (moments[1] - moments[0]))
+    usual, changed = (max(predict(side.plan).peak_bytes) for side in sides)
+    return {"alike": False, "time": statistics.median(ratios[2:]), "memory": changed / usual}
 
 
 @contextlib.contextmanager

@@ -99,16 +99,17 @@ def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Tab
 
 
 def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
+    """Step against step on the same ranks, as drift between runs is larger than most of these effects."""
     from pipetrain.planner.passes import OPTIONAL
 
-    table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Times the peak memory"])
-    names = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}
+    table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Predicted peak memory"])
     for cell in cells:
-        if series:
-            series.alternate((cell, name) for name in [ours.NAME, *names.values()])
-        for name, contender in names.items():
-            if (usual := results.get(cell.name, ours.NAME)) and (without := results.get(cell.name, contender)):
-                table.add(cell.name, name, ratio(without, usual), f"{without.memory / usual.memory:.2f}")
+        for name in OPTIONAL:
+            if series and series.admits(cell, label := f"without {name}", 0):
+                series.pair(cell, label, f"{ours.NAME} pipeline.disabled_passes=[{name}]")
+            for run in results.latest(cell.name, f"without {name}"):
+                ratios = ("no change",) * 2 if run["alike"] else (f"{run[key]:.2f}" for key in ("time", "memory"))
+                table.add(cell.name, name, *ratios)
     return table
 
 

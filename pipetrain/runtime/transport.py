@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.launch.world import World
-from pipetrain.plan import UNFINISHED_SENDS
 from pipetrain.runtime import local_link, local_memory
 
 Wait = Callable[[], object]
+
+UNFINISHED_SENDS = 4  # for each peer; each holds its buffer
 
 
 class Group:

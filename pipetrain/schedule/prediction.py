@@ -1,11 +1,10 @@
 """What a plan should cost: step time, bubble, and memory on each rank."""
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipetrain.plan import UNFINISHED_SENDS, Job, Kind, Plan
+from pipetrain.plan import Job, Kind, Plan
 from pipetrain.schedule.layout import per_rank
 from pipetrain.schedule.timing import (
     DIRECTION,
@@ -81,7 +80,7 @@ def predict(plan: Plan) -> Prediction:
 def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
     after = iter(spans)
     posted: dict[tuple[int, int, int | None], int] = {}
-    sent: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=UNFINISHED_SENDS))
+    sent: dict[int, int] = {}  # the latest message to each rank; earlier ones have usually been taken
     held = peak = 0.0
     for job in plan.jobs[rank]:
         if job.kind is Kind.RECV and job.peer is not None:
@@ -91,14 +90,12 @@ def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
         elif job.kind is Kind.SEND and job.peer is not None:
             stage = address(job)[0]
             sender = plan.stages[stage]
-            sent[plan.stages[job.peer].pp_rank].append(
-                sender.forward_bytes if stage < job.peer else sender.backward_bytes
-            )
+            sent[plan.stages[job.peer].pp_rank] = sender.forward_bytes if stage < job.peer else sender.backward_bytes
         elif job.kind in DIRECTION:
             stage, microbatch = address(job)
             posted.pop((stage, microbatch, stage - DIRECTION[job.kind]), None)
             before, held = held, next(after).held_bytes
-            messages = sum(posted.values()) + sum(map(sum, sent.values()))
+            messages = sum(posted.values()) + sum(sent.values())
             memory = plan.stages[stage].memory
             working = dict(memory.working_by_kind).get(job.kind, memory.working)
             peak = max(peak, max(before, held) + working + messages)
