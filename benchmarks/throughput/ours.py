@@ -83,7 +83,7 @@ def train(config: Config, world: World) -> dict[str, Any]:
 
 
 def in_turn(other: Config, config: Config, world: World) -> dict[str, Any]:
-    """The median ratio of `other`'s step time to `config`'s, and the ratio of their predicted memory."""
+    """The typical ratio of `other`'s step time to `config`'s, and the ratio of their predicted memory."""
     from pipetrain.data.loader import Position
     from pipetrain.schedule import predict
     from pipetrain.training import Training
@@ -95,13 +95,15 @@ def in_turn(other: Config, config: Config, world: World) -> dict[str, Any]:
         side.start_afresh()
     ratios = []
     for step, batch in zip(range(1, sides[0].total_steps + 1), sides[0].batches(Position())):
-        moments = [time.perf_counter()]
-        for side in sides:
-            side.step(step, batch, LR)
-            moments.append(time.perf_counter())
-        ratios.append((moments[2] - moments[1]) / (moments[1] - moments[0]))
+        seconds = [0.0, 0.0]
+        for index in (step % 2, 1 - step % 2):  # whichever goes first shares the cores with the loader
+            start = time.perf_counter()
+            sides[index].step(step, batch, LR)
+            seconds[index] = time.perf_counter() - start
+        ratios.append(seconds[1] / seconds[0])
+    by_order = statistics.median(ratios[2::2]), statistics.median(ratios[3::2])
     usual, changed = (max(predict(side.plan).peak_bytes) for side in sides)
-    return {"alike": False, "time": statistics.median(ratios[2:]), "memory": changed / usual}
+    return {"alike": False, "time": statistics.geometric_mean(by_order), "memory": changed / usual}
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ class Series:
 
     def pair(self, cell: Cell, label: str, contender: str) -> None:
         """One of our settings against our defaults, taking steps in turn."""
-        steps = 2 + max(3, min(MOST_STEPS, int(self.seconds / self.estimate(cell, ours.NAME))))
+        steps = 2 + max(4, min(MOST_STEPS, int(self.seconds / self.estimate(cell, ours.NAME))))
         folder = self.model_folder(cell)
         usual, other = (load_config(ours.overrides(name, cell, folder, steps)) for name in (ours.NAME, contender))
         self.record(cell.name, label, self._measure(functools.partial(ours.in_turn, other), usual, cell, label))
