@@ -55,7 +55,7 @@ def _is_settled(item: Any) -> bool:
     return _is_plain(item) and all(isinstance(size, int) or size.node.hint is not None for size in item.shape)
 
 
-def _describe(item: Any) -> Hashable:
+def _describe(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return tuple(map(_describe, item))
     if isinstance(item, FakeTensor):

@@ -21,7 +21,6 @@ _OVERWRITING = {
         *(
             "neg.default",
             "exp.default",
-            "exp2.default",
             "tanh.default",
             "rsqrt.default",
             "relu.default",

@@ -34,7 +34,7 @@ def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "_ONEDNN_SMALLEST", 0)
     monkeypatch.setattr(cpu_matmuls, "_WIDE_ELEMENTS", 0)
     job = Job(partial(MODEL, num_hidden_layers=1), tokens())
-    amp = "amp=bf16" if name == "widen_matmuls" else "amp=fp32"
+    amp = "amp=bf16" if name in ("widen_matmuls", "attention") else "amp=fp32"
     assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")
 
 

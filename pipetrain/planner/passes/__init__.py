@@ -9,7 +9,6 @@ from pipetrain.planner.passes.accumulate import fuse_accumulation, place_accumul
 from pipetrain.planner.passes.attention import attention_by_matmuls
 from pipetrain.planner.passes.convolutions import split_convolutions
 from pipetrain.planner.passes.cpu_matmuls import block_wide_matmuls, onednn_matmuls, widen_matmuls
-from pipetrain.planner.passes.cross_entropy import fuse_cross_entropy
 from pipetrain.planner.passes.pointwise import merge_pointwise
 from pipetrain.planner.passes.simplify import simplify
 from pipetrain.planner.passes.strides import guard_layouts, pin_strides
@@ -18,7 +17,6 @@ from pipetrain.planner.passes.strides import guard_layouts, pin_strides
 _PASSES: tuple[tuple[str | None, Callable[[StepGraph], None]], ...] = (
     (None, split_convolutions),
     (None, place_accumulation),
-    ("cross_entropy", fuse_cross_entropy),
     ("attention", attention_by_matmuls),
     ("widen_matmuls", widen_matmuls),
     ("pointwise", merge_pointwise),

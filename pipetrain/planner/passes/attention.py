@@ -1,4 +1,4 @@
-"""Runs short attention on the CPU as batched matmuls in fp32. The flash kernel's backward pass is slow there."""
+"""Runs short half-precision attention on the CPU as batched matmuls in fp32: the flash kernel's backward is slow."""
 
 import math
 from typing import Any
@@ -19,6 +19,8 @@ _LONGEST = 256  # the probabilities are kept for backward, and grow with the squ
 def attention_by_matmuls(step: StepGraph) -> None:
     node: Any
     for node in list(step.find(_FORWARD)):
+        if value(node.args[0]).dtype not in (torch.bfloat16, torch.float16):
+            continue
         shapes = [value(item).shape for item in node.args[:3]]
         # A mask of the model's own may hide a whole row, for which the flash kernel gives zeros and softmax NaN.
         if argument(node, "attn_mask") is not None or argument(node, "dropout_p") or symbols(shapes):

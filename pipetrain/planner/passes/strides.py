@@ -1,5 +1,7 @@
 """Makes ops independent of how their inputs lie in memory, which cuts, flat buffers and passes all change."""
 
+from typing import Any
+
 import torch
 
 from pipetrain.errors import RefusedError
@@ -28,6 +30,7 @@ dense_rows.is_view = True  # type: ignore[attr-defined]
 
 def guard_layouts(step: StepGraph) -> None:
     """Some kernels assume a layout without checking, and would read the wrong memory. It runs after all rewrites."""
+    guard: Any
     for node in step.ops():
         name, guard, inputs = op_name(node), aten.contiguous.default, node.all_input_nodes
         if name.startswith("_scaled_dot_product"):
