@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from torch.utils.data import IterableDataset
 
 from pipetrain import targets
@@ -59,12 +57,7 @@ def _build_seeded(key: str, spec: Target, seed: int) -> Any:
     """A dataset that draws random numbers while it is built must come out the same on every rank."""
     with globals_kept():
         seed_globals(seed, key)
-        if not spec.get("_partial_"):
-            return targets.build(key, spec)
-        try:
-            return instantiate(dict(spec), _convert_="all")
-        except InstantiationException as error:
-            raise RefusedError(f"{key}._target_={spec['_target_']} failed: {error.__cause__ or error}") from error
+        return targets.build(key, spec)
 
 
 def _build_dataset(key: str, spec: Target, seed: int) -> Dataset:
