@@ -67,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (RefusedError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from pipetrain.launch.tracebacks import message_of
+
+        print(f"Error: {message_of(error)}", file=sys.stderr)
         return 2 if isinstance(error, RefusedError) else 1
     except (Interrupted, KeyboardInterrupt) as error:
         number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
@@ -113,7 +115,7 @@ def _run_configured(request: _Request) -> int:
         return 0
     os.environ.update(composed.environment)
     for note in loaded.notes:
-        commands.tell(loaded.config, note)
+        commands.tell_once(loaded.config, note)
     return commands.run(request.command, composed)
 
 

@@ -18,11 +18,12 @@ from pipetrain import run_folder
 from pipetrain.config import rules
 from pipetrain.config.composed import Composed, HydraSetup
 from pipetrain.config.overrides import Override
+from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
 from pipetrain.errors import Interrupted, RefusedError
 from pipetrain.launch import launch
-from pipetrain.launch.devices import owns_run_folder, resolve_device, resolve_mesh
+from pipetrain.launch.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
 from pipetrain.summary import Summary
 
 SUMMARY = "summary.json"
@@ -42,9 +43,9 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
 def run(command: str, composed: Composed) -> int:
     """Returns the exit status."""
     if command == "check":
-        rules.check_trainable(composed.config)
+        _check_before_launch(composed.config)
         with _side_folder(composed, command) as folder:
-            return 0 if launch("pipetrain.check.check", composed.config, folder) else 1
+            return 0 if _launch("pipetrain.check.check", composed.config, folder) else 1
     if command != "train":
         _show_plan(command, composed)
     elif stop_signal := _train(composed).stop_signal:
@@ -52,10 +53,10 @@ def run(command: str, composed: Composed) -> int:
     return 0
 
 
-def tell(config: Config, message: str) -> None:
+def tell_once(config: Config, message: str) -> None:
     """Prints once, however many launchers run this."""
     if owns_run_folder(config):
-        print(message, file=sys.stderr, flush=True)
+        run_folder.notice(message)
 
 
 def new_folder(path: Path, reuse: bool) -> Path:
@@ -71,11 +72,23 @@ def new_folder(path: Path, reuse: bool) -> Path:
     return folder
 
 
+def _check_before_launch(config: Config) -> None:
+    rules.check_trainable(config)
+    # A file may be missing on one node alone. If that node left now, the others would wait for it until the timeout.
+    if not spans_nodes(config):
+        check_paths(config)
+
+
+def _launch(task: str, config: Config, folder: Path) -> Any:
+    precheck = None if spans_nodes(config) else "pipetrain.preview.check_model_config"
+    return launch(task, config, folder, precheck=precheck)
+
+
 def _train(composed: Composed) -> Summary:
     config = composed.config
-    rules.check_trainable(config)
+    _check_before_launch(config)
     with _claimed(composed, composed.run_dir, config) as folder:
-        summary: Summary = launch("pipetrain.trainer.train", config, folder)
+        summary: Summary = _launch("pipetrain.trainer.train", config, folder)
         if owns_run_folder(config):
             _write_summary(summary, folder / SUMMARY)
     return summary
@@ -104,6 +117,7 @@ def _show_plan(command: str, composed: Composed) -> None:
         plan = simulate(config)
     else:
         rules.check_trainable(config)
+        check_paths(config)
         sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
         from pipetrain.preview import preview
 
@@ -134,7 +148,7 @@ def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
     """The run folder for a command that does not train: a subfolder, if a training run owns the folder itself."""
     folder = composed.run_dir
     if composed.names_folder and (run_folder.is_live(folder) or run_folder.results(folder)):
-        tell(composed.config, f"{folder} belongs to a training run, so {command} writes to {folder / command}.")
+        tell_once(composed.config, f"{folder} belongs to a training run, so {command} writes to {folder / command}.")
         folder /= command
     resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
     with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
@@ -157,7 +171,7 @@ def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]
             return
         earlier = record.rename(run_folder.place_aside(folder, "hydra")) if record.exists() else None
         if earlier:
-            tell(
+            tell_once(
                 config, f"The settings differ from this folder's last run, whose config is now in {earlier}: {changes}"
             )
         record.mkdir()
@@ -169,7 +183,7 @@ def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]
             if earlier:
                 shutil.rmtree(record)
                 earlier.rename(record)
-                tell(config, f"The last run's config is back in {record}.")
+                tell_once(config, f"The last run's config is back in {record}.")
             raise
 
 

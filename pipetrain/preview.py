@@ -1,11 +1,13 @@
 """From a config to a planner, which needs no ranks and no weights."""
 
 import dataclasses
+from pathlib import Path
 
 import torch
 
 from pipetrain.config.schema import Config
 from pipetrain.data import Data, load_data, loader
+from pipetrain.data.facts import DataFacts
 from pipetrain.launch.devices import resolve_device, resolve_mesh
 from pipetrain.launch.world import World
 from pipetrain.mesh import Mesh
@@ -17,6 +19,15 @@ from pipetrain.planner.costs import ESTIMATES
 from pipetrain.planner.planner import Planner
 from pipetrain.planner.profile import Profiler
 from pipetrain.runtime.optimizer_probe import check_optimizer
+
+
+def check_model_config(config: Config) -> None:
+    """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
+    model = config.model
+    if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
+        from pipetrain.models.hf_config import load_config
+
+        load_config(model, DataFacts())
 
 
 def plan_job(

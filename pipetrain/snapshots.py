@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from pipetrain.checkpoint import Checkpoints
+from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.data.loader import Position
 from pipetrain.errors import RefusedError
 from pipetrain.models.names import state_keys
@@ -36,7 +37,7 @@ class Snapshots:
                 f"{checkpoint.path} holds the state of {state['optimizer']}, but optim is {optimizer}. To start again "
                 "from its weights, export them and name them in train.init_from, with another run folder."
             )
-        checkpoint.load({f"model/{name}": store.shard(name, tensor) for name, tensor in store.tensors.items()})
+        checkpoint.load({MODEL_PREFIX + name: store.shard(name, tensor) for name, tensor in store.tensors.items()})
         training.engine.load(checkpoint)
         if state["amp"] == training.config.amp.kind:
             training.stepper.scaler = Scaler(**state["scaler"])
@@ -45,7 +46,7 @@ class Snapshots:
     def save(self, step: int, position: Position, *, last: bool) -> None:
         training = self._training
         keys = state_keys(training.model.module)
-        shards = {f"model/{name}": shard for name, shard in training.store.weight_shards().items()}
+        shards = {MODEL_PREFIX + name: shard for name, shard in training.store.weight_shards().items()}
         state = {
             "position": dataclasses.asdict(position),
             "amp": training.config.amp.kind,
@@ -63,6 +64,6 @@ class Snapshots:
 
             def read(name: str) -> torch.Tensor:
                 training.world.activity = "writing the model"
-                return checkpoint.read(f"model/{name}")
+                return checkpoint.read(MODEL_PREFIX + name)
 
             save_model(training.model, training.world.run_dir / MODEL, read, training.data.save_tokenizer)

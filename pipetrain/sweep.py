@@ -4,7 +4,6 @@ That way a job's crash, environment and output are its alone, under any launcher
 """
 
 import csv
-import ctypes
 import itertools
 import json
 import math
@@ -33,14 +32,15 @@ from pipetrain.config import limits, rules
 from pipetrain.config.composed import PRIMARY, HydraSetup, refusing_hydra_errors
 from pipetrain.config.load import load_config
 from pipetrain.config.overrides import Override
+from pipetrain.config.paths import check_paths
 from pipetrain.errors import Interrupted, RefusedError, RunError
+from pipetrain.launch.processes import die_with_parent
+from pipetrain.launch.server import STOP_SIGNALS
 
 RESULTS = "results.csv"
 LOG = "pipetrain.log"
 _FIGURES = ("steps", "loss", "eval_loss", "samples_per_second", "tokens_per_second")
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_TRIED_BEFOREHAND = 200
-_PR_SET_PDEATHSIG = 1
+_TRIED_BEFOREHAND = 200  # jobs whose settings are loaded, in search of one that is not refused
 
 
 class _Stop(BaseException):
@@ -84,12 +84,14 @@ def _prepare(setup: HydraSetup) -> DictConfig:
     master.hydra.overrides.task = [str(item) for item in swept]
     master.hydra.mode = RunMode.MULTIRUN
     axes = list({item.key: item for item in [*params, *swept]}.values())
-    _refuse_if_hopeless(setup.fixed, axes, is_grid=master.hydra.runtime.choices["hydra/sweeper"] == "basic")
+    _refuse_if_hopeless(setup.fixed, axes, master.hydra.runtime.choices)
     return master
 
 
-def _refuse_if_hopeless(fixed: list[str], axes: list[Override], is_grid: bool) -> None:
+def _refuse_if_hopeless(fixed: list[str], axes: list[Override], plugins: DictConfig) -> None:
     """A slip that every job would be refused for is reported once, before any is submitted."""
+    is_grid = plugins["hydra/sweeper"] == "basic"
+    runs_here = plugins["hydra/launcher"] in ("basic", "joblib", "submitit_local")
     choices = [axis.choices(limits.SWEEP_JOBS + 1) for axis in axes]
     count = math.prod(map(len, choices))
     if is_grid and count > limits.SWEEP_JOBS:
@@ -102,7 +104,10 @@ def _refuse_if_hopeless(fixed: list[str], axes: list[Override], is_grid: bool) -
     first = None
     for job in itertools.islice(itertools.product(*choices), _TRIED_BEFOREHAND):
         try:
-            rules.check_trainable(load_config([*fixed, *job]))
+            config = load_config([*fixed, *job])
+            rules.check_trainable(config)
+            if runs_here:
+                check_paths(config)
             return
         except RefusedError as error:
             first = first or error
@@ -156,7 +161,6 @@ def _run_logged(command: list[str], log: Path) -> tuple[int, str, int | None]:
     """The exit status, the line that gives the cause of a failure, and the signal that asked this process to stop."""
     cause = last = ""
     stops: list[int] = []
-    prctl = getattr(ctypes.CDLL(None), "prctl", None)
     # In a session of its own, the job hears each Ctrl-C once: from us. The kernel tells it if we are killed.
     process = subprocess.Popen(
         command,
@@ -165,7 +169,7 @@ def _run_logged(command: list[str], log: Path) -> tuple[int, str, int | None]:
         stderr=subprocess.STDOUT,
         env=os.environ | {"PYTHONUNBUFFERED": "1"},
         start_new_session=True,
-        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
+        preexec_fn=lambda: die_with_parent(signal.SIGTERM),
         text=True,
         errors="replace",
     )
@@ -174,7 +178,7 @@ def _run_logged(command: list[str], log: Path) -> tuple[int, str, int | None]:
         stops.append(number)
         process.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in _STOP_SIGNALS}
+    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     try:
         with process, log.open("a", encoding="utf-8", buffering=1) as file:
             for line in process.stdout or ():

@@ -3,6 +3,8 @@
 import math
 import statistics
 import time
+from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,6 +20,8 @@ from pipetrain.snapshots import Snapshots
 from pipetrain.summary import Summary
 from pipetrain.training import Training
 
+_RECENT_STEPS = 100  # that the summary's figures are taken from
+
 
 def train(config: Config, world: World) -> Summary:
     training = Training(config, world)
@@ -25,7 +29,7 @@ def train(config: Config, world: World) -> Summary:
     step, position = snapshots.restore()
     total, batches = training.total_steps, training.batches(position)
     timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
-    lines: list[dict[str, Any]] = []
+    recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
     evaluation: dict[str, float] = {}
     stop_signal = None
     with ExitStack() as stack:
@@ -40,10 +44,10 @@ def train(config: Config, world: World) -> Summary:
             lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, total)
             outcome = training.step(step, batch, lr)
             position, stop_signal = batch.next, outcome.stop_signal
-            lines = [*lines[-99:], _line(step, lr, outcome, batch.samples, time.perf_counter() - started)]
+            recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))
             timings.end()
             if recorder:
-                recorder.record(lines[-1])
+                recorder.record(recent[-1])
             if step < total and _is_due(step, config.train.eval_every):
                 evaluation = _evaluate(training, step, recorder)
             snapshots.checkpoints.poll()
@@ -55,10 +59,10 @@ def train(config: Config, world: World) -> Summary:
     if step >= total:
         snapshots.write_model()
     timings.report()
-    summary = _summarise(step, lines, evaluation, stop_signal)
+    summary = _summarise(step, recent, evaluation, stop_signal)
     if world.rank == 0:
-        if lines and all(line["skipped"] for line in lines):
-            notice(f"Warning: the last {len(lines)} steps were all skipped: no labels, or gradients not finite.")
+        if recent and all(line["skipped"] for line in recent):
+            notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
         print(f"{'Finished' if step >= total else 'Saved and stopped'} after step {step}. Run folder: {world.run_dir}")
     return summary
 
@@ -78,7 +82,7 @@ def _evaluate(training: Training, step: int, recorder: Recorder | None) -> dict[
     return evaluation
 
 
-def _line(step: int, lr: float, outcome: Outcome, samples: int, seconds: float) -> dict[str, Any]:
+def _metrics(step: int, lr: float, outcome: Outcome, samples: int, seconds: float) -> dict[str, Any]:
     line = {
         "step": step,
         "loss": outcome.loss,
@@ -94,12 +98,12 @@ def _line(step: int, lr: float, outcome: Outcome, samples: int, seconds: float) 
     return line | {name: figure for name, figure in outcome.outputs.items() if name not in line}
 
 
-def _summarise(steps: int, lines: list[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:
-    def typical(name: str) -> float | None:
+def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:
+    def median(name: str) -> float | None:
         known = [line[name] for line in lines if line[name] is not None]
         return statistics.median(known) if known else None
 
     loss = next((line["loss"] for line in reversed(lines) if math.isfinite(line["loss"])), None)
     return Summary(
-        steps, loss, evaluation.get("eval_loss"), typical("samples_per_second"), typical("tokens_per_second"), stop
+        steps, loss, evaluation.get("eval_loss"), median("samples_per_second"), median("tokens_per_second"), stop
     )

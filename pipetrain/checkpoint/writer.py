@@ -57,10 +57,10 @@ class Save(dcp.StorageWriter):
             if self._rank == 0:
                 shutil.rmtree(self._unfinished, ignore_errors=True)
             rank, (error, _) = min(failure.failures.items())
-            advice = " Make room or mend the disk, then run the same command again." * isinstance(error, OSError)
+            advice = " Make room or mend the disk, then run the same command again."
             raise RunError(
                 f"Could not save the checkpoint {self._path}: rank {rank}: {error}. "
-                f"Earlier checkpoints are unharmed.{advice}"
+                f"Earlier checkpoints are unharmed.{advice if isinstance(error, OSError) else ''}"
             ) from None
 
     def items(self) -> list[WriteItem]:
@@ -106,7 +106,7 @@ class Save(dcp.StorageWriter):
                 known = tensors.get(key, StoredTensor(shape, dtype, ()))
                 if (known.shape, known.dtype) != (shape, dtype):
                     raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
-                tensors[key] = known._replace(chunks=known.chunks + (chunk,) * (0 not in shape))
+                tensors[key] = known._replace(chunks=known.chunks if 0 in shape else (*known.chunks, chunk))
         index = Index(self._step, self._state, self._settings, files, tensors)
         index.check()
         (self._unfinished / INDEX).write_text(index.to_json())

@@ -18,10 +18,8 @@ _UNSUPPORTED = (
     *("amp", "compression_training", "curriculum_learning", "data_efficiency"),
     *("progressive_layer_drop", "quantize_training", "sparse_attention"),
 )
-_MAIN_KEYS = (
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
-    *("optimizer", "scheduler", "fp16", "bf16", "zero_optimization"),
-)
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_MAIN_KEYS = (*_BATCH_KEYS, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16", "zero_optimization")
 
 
 @dataclass
@@ -40,6 +38,7 @@ def translate(path: Path, replicas: int) -> Translation:
     reader.scheduler()
     reader.precision()
     reader.zero()
+    reader.tensor_parallel()
     clipping = reader.take("gradient_clipping", float)
     if clipping is not None:  # both default to 1.0
         reader.put("train.clip_norm", clipping or None)
@@ -131,7 +130,7 @@ class _Reader:
         self.result.obstacles[key] = str(self.refusal(source, problem))
 
     def batch_sizes(self, replicas: int) -> None:
-        keys = _MAIN_KEYS[:3]
+        keys = _BATCH_KEYS
         any_auto = any(map(self.is_auto, keys))
         batch, size, count = given = [self.take(key, int) for key in keys]
         for key, value in zip(keys, given):
@@ -170,7 +169,8 @@ class _Reader:
         kind = known.get(name.lower())
         if kind is None:
             problem = f"{name!r} has no equal in torch.optim, which has {', '.join(known.values())}."
-            self.obstacle("optim", "optimizer.type", f"{problem} Choose with optim=adamw or optim._target_.")
+            advice = "Choose with optim=adamw or optim._target_."
+            self.obstacle("optim", "optimizer.type", f"{problem if name else 'it is missing.'} {advice}")
             del self.values["optimizer"]
             return
         if kind in ("Adam", "AdamW"):
@@ -222,7 +222,7 @@ class _Reader:
 
     def precision(self) -> None:
         fp16 = self.take("fp16.enabled", bool, False)
-        bf16 = any([self.take(f"{key}.enabled", bool) for key in ("bf16", "bfloat16")])  # noqa: C419
+        bf16 = True in (self.take("bf16.enabled", bool), self.take("bfloat16.enabled", bool))
         if fp16 and bf16:
             self.obstacle("amp", "fp16.enabled", "bf16 is enabled too. Choose with amp=bf16 or amp=fp16.")
         elif fp16 or bf16:
@@ -259,7 +259,7 @@ class _Reader:
             self.obstacle("mesh.zero", "zero_optimization.stage", problem)
         elif stage is not None:
             self.put("mesh.zero", stage)
-        if stage != 0 and stage is not None:
+        if stage:
             device = self.take("zero_optimization.offload_optimizer.device", str)
             if self.take("zero_optimization.cpu_offload", bool) or device == "cpu":
                 self.put("deepspeed.offload_optimizer", True)
@@ -267,9 +267,10 @@ class _Reader:
             elif device not in (None, "none"):
                 problem = f"found {device!r}, but only cpu is supported. Set deepspeed.offload_optimizer."
                 self.obstacle("deepspeed.offload_optimizer", "zero_optimization.offload_optimizer.device", problem)
-        self.carry("mesh.tp", "tensor_parallel.autotp_size", int)
-        if self.result.settings.get("mesh", {}).get("tp") == 0:  # DeepSpeed's "off"
-            del self.result.settings["mesh"]["tp"]
+
+    def tensor_parallel(self) -> None:
+        if size := self.take("tensor_parallel.autotp_size", int):  # 0 is DeepSpeed's "off"
+            self.put("mesh.tp", size)
 
     def leftovers(self) -> None:
         for key, value in self.values.items():

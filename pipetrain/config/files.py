@@ -10,10 +10,10 @@ import yaml
 from pipetrain.config import limits
 from pipetrain.errors import RefusedError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
+BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it is tried first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
@@ -37,11 +37,11 @@ def read_text(path: Path) -> str:
         raise RefusedError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > limits.FILE_BYTES:
         raise RefusedError(f"{path} is over the limit of {limits.FILE_BYTES // 1024} KiB for a config file.")
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
     if encoding is None and b"\0" in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        text = raw.decode(encoding or "utf-8-sig")
+        text = raw.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise RefusedError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None

@@ -31,14 +31,14 @@ _AT_MOST = {
     "launch.timeout": 10**9,
 }
 _BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
-_TASKS = {
+_TASKS_OF_DATA = {
     "text": ("causal_lm", "masked_lm", "seq2seq"),
     "tokens": ("causal_lm", "masked_lm", "seq2seq"),
     "instruct": ("causal_lm", "seq2seq"),
     "labelled": ("text_classification",),
     "images": ("image_classification",),
 }
-_CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
+_FIXED_CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
 
 
 def check(config: Config) -> None:
@@ -58,10 +58,10 @@ def check_trainable(config: Config) -> None:
 
 def check_task(config: Config) -> None:
     kind, task = config.data.kind, config.model.task
-    if kind in _TASKS and config.model.kind == "hf" and task not in _TASKS[kind]:
-        sources = " or ".join(f"data={name}" for name, tasks in _TASKS.items() if task in tasks)
+    if kind in _TASKS_OF_DATA and config.model.kind == "hf" and task not in _TASKS_OF_DATA[kind]:
+        sources = " or ".join(f"data={name}" for name, tasks in _TASKS_OF_DATA.items() if task in tasks)
         raise RefusedError(
-            f"data={kind} does not fit model.task={task}. Set model.task to {' or '.join(_TASKS[kind])}, "
+            f"data={kind} does not fit model.task={task}. Set model.task to {' or '.join(_TASKS_OF_DATA[kind])}, "
             f"or use {sources}."
         )
 
@@ -124,7 +124,7 @@ def _mesh(config: Config) -> None:
 def _pipeline(config: Config) -> None:
     pipeline, ranks = config.pipeline, config.mesh.pp
     schedule, chunks = pipeline.schedule, pipeline.chunks
-    needed = _CHUNKS.get(schedule)
+    needed = _FIXED_CHUNKS.get(schedule)
     problem = f"found {chunks}, but {schedule} runs {needed} stage(s) per rank. Use pipeline.schedule=interleaved."
     _require(chunks is None or needed in (None, chunks), "pipeline.chunks", problem)
     chunks = chunks or needed or (2 if schedule == "interleaved" else None)

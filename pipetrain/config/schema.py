@@ -196,4 +196,4 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     simulate: SimulateConfig = field(default_factory=SimulateConfig)
-    import_paths: list[str] = field(default_factory=list)  # set by loading: the recipe's folder and the working one
+    import_paths: list[str] = field(default_factory=list)  # loading adds the recipe's folder and the working one

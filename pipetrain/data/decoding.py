@@ -10,19 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from pipetrain.config.files import BYTE_ORDER_MARKS
 from pipetrain.data.files import unreadable
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
 
 MAX_RECORD = 2**24  # characters
 _BLOCK = 2**20
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
@@ -46,7 +40,7 @@ def is_text(path: Path) -> bool:
 
 def _declared(head: bytes) -> str | None:
     """The encoding that a byte-order mark gives, or that UTF-16's zero bytes give away."""
-    for mark, encoding in _MARKS.items():
+    for mark, encoding in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
     if 0 not in head:
@@ -67,7 +61,7 @@ def find_encoding(path: Path, setting: str, tally: Tally) -> str:
         )
     with _open_bytes(path) as stream:
         head = stream.read(8192)
-    declared = _declared(head) if setting == "auto" or head.startswith(tuple(_MARKS)) else None
+    declared = _declared(head) if setting == "auto" or head.startswith(tuple(BYTE_ORDER_MARKS)) else None
     encoding = declared or ("utf-8" if setting == "auto" else setting)
     try:
         "".encode(encoding)

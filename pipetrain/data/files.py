@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from pipetrain.config.paths import missing
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.tally import Tally
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.errors import RefusedError
 
 _SYSTEM_NAMES = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini"}
 
@@ -40,7 +41,7 @@ def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, tally: Tall
             return [named]
         matches = [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))
         if not matches:
-            raise RefusedError(missing(named))
+            raise missing("data.path", named)
         files = []
         for path in dict.fromkeys(path for match in matches for path in walk(match)):
             if path.is_file() and wanted(path):
@@ -66,13 +67,6 @@ def walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 def visible(folder: Path) -> list[Path]:
     names = sorted(os.listdir(folder))
     return [folder / name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
-
-
-def missing(path: Path) -> str:
-    if any(character in str(path) for character in "*?["):
-        return f"data.path: no file matches {path} (from {Path.cwd()})."
-    siblings = [entry.name for entry in visible(path.parent)][:1000] if path.parent.is_dir() else []
-    return f"data.path: {path.absolute()} does not exist.{suggest(path.name, siblings)}"
 
 
 def unreadable(path: Path | str, error: Exception) -> RefusedError:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipetrain.config.paths import missing
 from pipetrain.config.schema import Config
 from pipetrain.data.cache import cached
 from pipetrain.data.classes import describe_classes, model_settings, order_classes
 from pipetrain.data.collate import stack
 from pipetrain.data.dataset import Batch, Data, held_out
 from pipetrain.data.facts import DataFacts
-from pipetrain.data.files import describe, missing, patterns, unreadable, visible, walk
+from pipetrain.data.files import describe, patterns, unreadable, visible, walk
 from pipetrain.data.progress import progress
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -107,7 +108,7 @@ def _find(config: Config, tally: Tally) -> tuple[_ByClass, _ByClass]:
     evaluation: _ByClass = defaultdict(list)
     for root in (Path(pattern).expanduser() for pattern in patterns(config.data)):
         if not root.is_dir():
-            raise RefusedError(_layout(root) if root.exists() else missing(root))
+            raise _no_classes(root) if root.exists() else missing("data.path", root)
         try:
             folders = {entry.name.lower(): entry for entry in visible(root) if entry.is_dir()}
             if "train" not in folders or not any(entry.is_dir() for entry in visible(folders["train"])):
@@ -141,11 +142,13 @@ def _add_classes(root: Path, images: _ByClass, tally: Tally) -> None:
         if entry.is_dir() and entry.name not in images:
             tally.add("folders without images skipped", entry)
     if not found:
-        raise RefusedError(_layout(root))
+        raise _no_classes(root)
 
 
-def _layout(root: Path) -> str:
-    return f"data.path: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
+def _no_classes(root: Path) -> RefusedError:
+    return RefusedError(
+        f"data.path: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
+    )
 
 
 def _check(files: list[Path]) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from pipetrain.data.cache import Writer, cached
 from pipetrain.data.collate import Pad
 from pipetrain.data.columns import Columns
 from pipetrain.data.dataset import IGNORED, Data, Extent, split
-from pipetrain.data.files import describe, find_files
+from pipetrain.data.files import describe
 from pipetrain.data.preparing import Rows, RowWriter, find_alphabet, fit, in_groups, reading_settings
 from pipetrain.data.progress import progress
-from pipetrain.data.records import is_records, read_records
+from pipetrain.data.records import find_record_files, read_records
 from pipetrain.data.tally import Tally
 from pipetrain.data.tokenizer import Tokenizer, choose_tokenizer
 
@@ -35,8 +35,7 @@ _COLUMNS = Columns(
 
 def load(config: Config) -> Data:
     tally, notes = Tally(), list[str]()
-    _COLUMNS.check(config.data)
-    files = find_files(config.data, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    files = find_record_files(config.data, _COLUMNS, tally)
     texts = (turn["content"] + "\n" for _, messages in _read(config, files, Tally()) for turn in messages)
     tokenizer = choose_tokenizer(config, lambda: find_alphabet(config.data, files, texts), notes)
     settings = [reading_settings(config.data), config.model.task, config.data.seq_len, tokenizer.fingerprint]
@@ -74,7 +73,7 @@ def _read(config: Config, files: Sequence[Path], tally: Tally) -> Iterator[tuple
 
 def _tokenise(config: Config, files: Sequence[Path], tokenizer: Tokenizer, writer: Writer) -> dict[str, Any]:
     tally, rows, seq_len = Tally(), RowWriter(writer), config.data.seq_len
-    templated = _uses_template(config, tokenizer)
+    templated, pairs = _uses_template(config, tokenizer), config.model.task == "seq2seq"
 
     def segments(where: str, messages: conversations.Messages) -> list[str]:
         if templated:
@@ -82,7 +81,6 @@ def _tokenise(config: Config, files: Sequence[Path], tokenizer: Tokenizer, write
         parts = conversations.plain_segments(messages)
         return ["\n".join(part.removesuffix("\n") for part in parts[:-1]), parts[-1]] if pairs else parts
 
-    pairs = config.model.task == "seq2seq"
     records = ((where, segments(where, messages)) for where, messages in _read(config, files, tally))
     with progress("Tokenising", files) as advance:
         for group in in_groups((record for record in records if record[1]), lambda record: sum(map(len, record[1]))):

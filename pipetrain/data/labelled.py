@@ -17,10 +17,10 @@ from pipetrain.data.collate import Pad
 from pipetrain.data.columns import Columns
 from pipetrain.data.dataset import Batch, Data, Extent, split
 from pipetrain.data.facts import DataFacts
-from pipetrain.data.files import describe, find_files
+from pipetrain.data.files import describe
 from pipetrain.data.preparing import Rows, RowWriter, find_alphabet, fit, in_groups, reading_settings
 from pipetrain.data.progress import progress
-from pipetrain.data.records import is_records, read_records
+from pipetrain.data.records import find_record_files, read_records
 from pipetrain.data.tally import Tally
 from pipetrain.data.tokenizer import Tokenizer, choose_tokenizer
 from pipetrain.errors import RefusedError
@@ -51,8 +51,7 @@ class _Labelled:
 
 def load(config: Config) -> Data:
     tally, notes = Tally(), list[str]()
-    _COLUMNS.check(config.data)
-    files = find_files(config.data, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    files = find_record_files(config.data, _COLUMNS, tally)
     texts = (text for _, text, _ in _read(config.data, files, Tally()))
     tokenizer = choose_tokenizer(config, lambda: find_alphabet(config.data, files, texts), notes)
     settings = [reading_settings(config.data), config.data.seq_len, tokenizer.fingerprint]

@@ -2,14 +2,12 @@
 
 import functools
 import hashlib
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +17,8 @@ from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data, Extent
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
 from pipetrain.data.worker import Worker
-from pipetrain.errors import RefusedError, RunError
+from pipetrain.errors import RefusedError
+from pipetrain.launch.tracebacks import LoadingError, format_traceback
 
 _STEPS_AHEAD = 2
 _workers: weakref.WeakKeyDictionary[Data, Worker] = weakref.WeakKeyDictionary()
@@ -175,20 +174,14 @@ def _load(data: Data, request: _Request) -> StepBatch:
             raise
         except Exception as error:
             doing = f"Loading sample {argument}" if role == "sample" else "Collating a microbatch"
-            raise RunError(f"{doing} of data.{request.split} failed: {_describe(error)}") from None
+            cause = f"{type(error).__name__}: {error}\n\n{format_traceback(error)}"
+            raise LoadingError(f"{doing} of data.{request.split} failed: {cause}") from None
 
     microbatches = []
     for index, span in request.spans.items():
         samples = [call(dataset.__getitem__, order[position], "sample", position) for position in span]
         microbatches.append(Microbatch(index, as_batch(call(data.collate, samples, "collate", span.start)), len(span)))
     return StepBatch(microbatches, request.samples, request.next)
-
-
-def _describe(error: Exception) -> str:
-    """The error, then its traceback through the user's code."""
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if Path(frame.filename) != Path(__file__)]
-    return f"{type(error).__name__}: {error}\n{''.join(report.format()).rstrip()}"
 
 
 def _checked(data: Data, step: StepBatch) -> StepBatch:

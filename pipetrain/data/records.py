@@ -11,7 +11,7 @@ from typing import Any
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.columns import Columns
 from pipetrain.data.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
-from pipetrain.data.files import suffix, unreadable
+from pipetrain.data.files import find_files, suffix, unreadable
 from pipetrain.data.tables import read_table
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -47,6 +47,11 @@ def as_text(value: Any, what: str) -> str:
 
 def is_records(path: Path) -> bool:
     return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
+
+
+def find_record_files(config: DataConfig, columns: Columns, tally: Tally) -> list[Path]:
+    columns.check(config)
+    return find_files(config, is_records, "JSON, CSV, TSV or Parquet files", tally)
 
 
 def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally) -> Iterator[Record]:

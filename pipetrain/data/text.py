@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipetrain.config.paths import PYTHON_DOCS
 from pipetrain.config.schema import Config, DataConfig
 from pipetrain.data import records
 from pipetrain.data.cache import Writer, cached
+from pipetrain.data.columns import Columns
 from pipetrain.data.dataset import Data
 from pipetrain.data.decoding import find_encoding, is_text, open_text
 from pipetrain.data.files import describe, find_files
@@ -20,11 +22,10 @@ from pipetrain.data.tokenizer import Tokenizer, choose_tokenizer
 from pipetrain.data.windows import packed_data
 from pipetrain.errors import RefusedError
 
-PYTHON_DOCS = "python:docs"
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
 # Where to cut a long text, best first. Few tokenizers merge across these places.
 _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", r".*\n")]
-_COLUMNS = records.Columns(forms=(("text",),), aliases={"text": ("content", "document", "body")})
+_COLUMNS = Columns(forms=(("text",),), aliases={"text": ("content", "document", "body")})
 
 
 def load(config: Config) -> Data:

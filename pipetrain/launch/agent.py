@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import pkgutil
 import signal
 import sys
 import time
@@ -35,16 +36,16 @@ def run(request: Request, launcher: Connection) -> None:
         launcher.send(STARTED)
         try:
             outcome = _attempts(request, launcher)
-        except (RefusedError, RunError) as error:
-            outcome = Outcome(Failure("refused" if isinstance(error, RefusedError) else "error", str(error), 0))
-        except Interrupted as error:
-            outcome = Outcome(Failure("interrupted", "", 0, error.signal))
+        except (RefusedError, RunError, Interrupted) as error:
+            outcome = Outcome(Failure.of(error, time.time()))
         launcher.send(outcome)
 
 
 def _attempts(request: Request, launcher: Connection) -> Outcome:
     mesh = resolve_mesh(request.config)
     seats = resolve_seats(request.config, mesh)
+    if request.precheck:
+        pkgutil.resolve_name(request.precheck)(request.config)
     with _store_muted():
         meeting = _meet(request, mesh, seats, launcher)
     allowed = request.config.launch.max_restarts
@@ -188,5 +189,5 @@ def _store_muted() -> Iterator[None]:
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # a closed terminal must not stop the watching
         print(text, file=sys.stderr, flush=True)

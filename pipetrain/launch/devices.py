@@ -39,10 +39,8 @@ def outside_seats() -> Seats | None:
         return None
     try:
         rank, size, port = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["MASTER_PORT"])
-        local_rank, local_size = (
-            int(env.get("LOCAL_RANK", 0)),
-            int(env.get("LOCAL_WORLD_SIZE", env.get("LOCAL_SIZE", 1))),
-        )
+        local_rank = int(env.get("LOCAL_RANK", 0))
+        local_size = int(env.get("LOCAL_WORLD_SIZE", env.get("LOCAL_SIZE", 1)))
     except ValueError as error:
         raise RefusedError(
             f"RANK, WORLD_SIZE, MASTER_PORT and the LOCAL_ variables must be integers: {error}"
@@ -56,6 +54,11 @@ def owns_run_folder(config: Config) -> bool:
     """Whether this is the launcher of rank 0, whose run folder all ranks use."""
     outside = outside_seats()
     return (outside.launcher if outside else config.launch.node_rank) == 0
+
+
+def spans_nodes(config: Config) -> bool:
+    outside = outside_seats()
+    return outside.local_size < outside.launchers if outside else config.launch.nodes > 1
 
 
 def resolve_device(config: Config) -> Literal["cpu", "cuda"]:
@@ -106,17 +109,15 @@ def resolve_seats(config: Config, mesh: Mesh) -> Seats:
 
 def _own_seats(config: Config, mesh: Mesh, needs: str) -> Seats:
     nodes, node, address = config.launch.nodes, config.launch.node_rank, config.launch.address
-    if not 0 <= node < nodes:
-        raise RefusedError(f"launch.node_rank={node} must be from 0 to {nodes - 1}, as launch.nodes={nodes}.")
     if mesh.size % nodes:
         raise RefusedError(f"{needs}, which launch.nodes={nodes} cannot share evenly. Change one of them.")
     size = mesh.size // nodes
     ranks = range(node * size, (node + 1) * size)
     if nodes == 1:
         return Seats(0, 1, ranks, 0, size, None)
-    host, _, port = (address or "").rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise RefusedError(f"launch.nodes={nodes} needs launch.address, node 0's host:port; found {address!r}.")
+    if address is None:
+        raise RefusedError(f"launch.nodes={nodes} needs launch.address, node 0's host:port.")
+    host, _, port = address.rpartition(":")
     return Seats(node, nodes, ranks, 0, size, (host.strip("[]"), int(port)))
 
 

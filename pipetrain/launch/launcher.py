@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -22,28 +22,29 @@ from pipetrain.launch.messages import ABORT, STARTED, Outcome, Request
 if TYPE_CHECKING:
     from pipetrain.launch.world import World
 
-T = TypeVar("T")
-
 TRANSFORMERS_BASE = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
 DUPLICATE_SECONDS = 0.02  # wrappers such as `timeout` deliver one Ctrl-C twice
 ABORT_SECONDS = 3.0
 
 
-@overload
-def launch(task: str, config: Config, run_dir: Path, *, preload: Sequence[str] = ()) -> Any: ...
-@overload
 def launch(
-    task: Callable[[Config, "World"], T], config: Config, run_dir: Path, *, preload: Sequence[str] = ()
-) -> T: ...
-def launch(task: Any, config: Config, run_dir: Path, *, preload: Sequence[str] = ()) -> Any:
+    task: str | Callable[[Config, "World"], Any],
+    config: Config,
+    run_dir: Path,
+    *,
+    preload: Sequence[str] = (),
+    precheck: str | None = None,
+) -> Any:
     """Call `task(config, world)` on every rank and return rank 0's result.
 
-    `task` is a callable or its dotted name. Its module and those in `preload` are imported once, before the ranks
-    are forked. Raises RefusedError, RunError or Interrupted with the first cause, once all ranks have ended.
+    `task` is a callable or its dotted name. Its module and those in `preload` are imported once, and the function that
+    `precheck` names is called with the config, before the ranks are forked.
+    Raises RefusedError, RunError or Interrupted with the first cause, once all ranks have ended.
     """
     module = task.rpartition(".")[0] if isinstance(task, str) else getattr(task, "func", task).__module__
     request = Request(
         task=task if isinstance(task, str) else cloudpickle.dumps(task),
+        precheck=precheck,
         config=config,
         run_dir=Path(run_dir).absolute(),
         preload=[module, *preload, *(TRANSFORMERS_BASE if config.model.kind == "hf" else [])],

@@ -48,7 +48,7 @@ def meet(request: Request, mesh: Mesh, seats: Seats) -> Meeting:
     host, port = seats.address or (LOOPBACK, 0)
     one_machine = seats.local_size == mesh.size
     if seats.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        connection = _connect(host, port)  # torchrun's store, which outlives the jobs of a sweep
+        connection = _connect(host, port)  # torchrun's store, which outlives a script's successive launches
         prefix += f"/{connection.add(f'{prefix}/launches{seats.launcher}', 1)}"
     elif seats.launcher == 0:
         connection = _host(host, port, loopback_only=one_machine or _is_loopback(host))
@@ -106,7 +106,7 @@ def _dial(host: str, port: int, prefix: str, deadline: float) -> dist.TCPStore:
             connection = _connect(host, port)
             if not connection.check([f"{prefix}/met"]):
                 return connection
-            problem = "a run that has all its nodes is there"  # in a sweep, the previous job, about to close
+            problem = "a run that has all its nodes is there"  # perhaps a script's previous launch, about to close
         except (OSError, dist.DistError) as error:
             problem = str(error)
         if time.monotonic() > deadline:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pipetrain.config.schema import Config
 from pipetrain.errors import Interrupted, RefusedError, RunError
+from pipetrain.launch.tracebacks import message_of
 
 STARTED = "started"  # the agent's first message; an Outcome is its last
 ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means: end the ranks now
@@ -15,6 +16,7 @@ ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means:
 @dataclass(frozen=True)
 class Request:
     task: str | bytes  # a dotted name, or a pickled callable
+    precheck: str | None  # a dotted name
     config: Config
     run_dir: Path
     preload: list[str]
@@ -31,6 +33,12 @@ class Failure:
     message: str
     time: float
     signal: int = 0
+
+    @classmethod
+    def of(cls, error: RefusedError | RunError | Interrupted, time: float) -> "Failure":
+        if isinstance(error, Interrupted):
+            return cls("interrupted", "", time, error.signal)
+        return cls("refused" if isinstance(error, RefusedError) else "error", message_of(error), time)
 
     @property
     def restartable(self) -> bool:

@@ -9,11 +9,9 @@ import re
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import IO
 
 import cloudpickle
@@ -27,6 +25,7 @@ from pipetrain.launch.devices import Seats, resolve_backend, resolve_device
 from pipetrain.launch.meeting import Meeting
 from pipetrain.launch.messages import Failure, Outcome, Request
 from pipetrain.launch.server import STOP_SIGNALS
+from pipetrain.launch.tracebacks import LoadingError, format_traceback
 from pipetrain.launch.world import BACKEND_TIMEOUT, World, new_group
 from pipetrain.mesh import Mesh
 
@@ -62,7 +61,8 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
     _take_signals(attempt.board)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # or what a killed rank printed is lost
+        # What a killed rank printed must not be lost, and an accent must not end a run on an ASCII terminal.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         outcome = _run(attempt, index)
     except BaseException as error:
@@ -134,16 +134,16 @@ def _peer_gone(error: BaseException) -> bool:
 
 def _explain(error: BaseException, attempt: Attempt, index: int) -> Failure:
     now = time.time()
-    if isinstance(error, Interrupted):
-        return Failure("interrupted", "", now, error.signal)
     if _peer_gone(error):
         return Failure("echo", attempt.blame(index, f"lost contact with another rank: {error}"), now)
-    if isinstance(error, RefusedError | RunError):
-        return Failure("refused" if isinstance(error, RefusedError) else "error", str(error), now)
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if Path(frame.filename) != Path(__file__)]
+    if isinstance(error, LoadingError):  # samples are loaded ahead, so the rank's present job says nothing
+        rank = attempt.seats.ranks[index]
+        stage = attempt.mesh.coordinate(rank).pp
+        return Failure("crashed", f"Rank {rank} (stage {stage}, waiting for data): {error}", now)
+    if isinstance(error, RefusedError | RunError | Interrupted):
+        return Failure.of(error, now)
     first_line = str(error).strip().partition("\n")[0]
     headline = f"raised {type(error).__name__}" + (f": {first_line}" if first_line else "")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in first_line:
         headline = f"ran out of memory. {MEMORY_ADVICE}"
-    return Failure("crashed", attempt.blame(index, f"{headline}\n\n{''.join(report.format()).rstrip()}"), now)
+    return Failure("crashed", attempt.blame(index, f"{headline}\n\n{format_traceback(error)}"), now)

@@ -53,11 +53,6 @@ class World:
         self._board.heed()
         return self._board.signal or None
 
-    @stop_signal.setter
-    def stop_signal(self, number: int | None) -> None:
-        self._board.heed()
-        self._board.signal = number or 0
-
     def new_group(self, ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
         """Every rank calls this, in the same order, whether or not it is in `ranks`."""
         return new_group(ranks, backend)

@@ -33,6 +33,12 @@ def test_help_and_version(capsys):
         ("model=hf", "model.name"),
         ("model.name=gpt2", "data.path"),
         ("data=images", "model.task"),
+        ("data.path=nothing.txt", "nothing.txt does not exist"),
+        ("check data.path=*.txt", "data.path: no file matches"),
+        ("plan train.init_from=nothing", "train.init_from: "),
+        ("model.name=./nothing data.path=python:docs", "model.name: "),
+        ("data.tokenizer=runs/a/model", "data.tokenizer: "),
+        ("-m optim.lr=1,2 data.path=nothing.txt", "does not exist"),
         ("export only_one", "two paths"),
         ("plan -m mesh.pp=1,2", "-m"),
         ("hydra.run.dri=a", "hydra.run.dri"),
@@ -49,6 +55,31 @@ def test_a_slip_is_refused_and_leaves_nothing(tmp_path, monkeypatch, capsys, arg
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_wrong_path_gets_the_nearest_name(project, capsys):
+    assert main(["data.path=ma tache/recipe.yaml"]) == 2
+    assert "Did you mean 'ma tâche'?" in capsys.readouterr().err
+
+
+def test_a_slip_in_the_models_config_is_refused_before_the_data_is_read(project, capsys):
+    Path("empty.txt").touch()
+    assert main(["data.path=empty.txt", "model.config.hiden_size=8"]) == 2
+    assert (
+        "model.config.hiden_size is not a setting of LlamaConfig. Did you mean 'hidden_size'?"
+        in capsys.readouterr().err
+    )
+
+
+def test_a_failing_dataset_is_shown_with_its_rank_and_the_users_frames(project, capsys):
+    assert main([project.recipe, "data.train.broken=true", "mesh.pp=1"]) == 1
+    headline, _, _, frame, *_ = capsys.readouterr().err.splitlines()
+    assert headline.startswith("Error: Rank 0 (stage 0, waiting for data): Loading sample ")
+    assert headline.endswith("OSError: the disk is on fire") and "my_task.py" in frame
+
+    assert main([project.recipe, "data.train.size=many"]) == 2
+    message = capsys.readouterr().err
+    assert "my_task.py" in message and message.count("File ") == 1
 
 
 def test_cfg_prints_a_recipe_and_ignores_deepspeeds_flag(project, capsys):

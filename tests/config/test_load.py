@@ -233,6 +233,7 @@ def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
         ("lr_schedule.warmup_type=log", "constant has only"),
         ("launch.node_rank=1", "launch.nodes"),
         ("launch.address=host", "host:port"),
+        ("launch.address=127.0.0.1:99999", "host:port"),
         ("launch.device=cpu launch.backend=nccl", "gloo"),
         ("deepspeed.offload_optimizer=true", "train.engine=deepspeed"),
         ("train.batch_size=1000000000", f"limit of {limits.MICROBATCHES}"),

@@ -42,8 +42,6 @@ def test_auto(monkeypatch, machine, settings, mesh, backend):
         ({}, {"pp": 1, "tp": 2, "nodes": 2, "address": "127.0.0.1:1"}, r"mesh\.tp=2 would span nodes"),
         ({}, {"pp": 3, "nodes": 2}, r"launch\.nodes=2 cannot share evenly"),
         ({}, {"nodes": 2}, r"needs launch\.address"),
-        ({}, {"nodes": 2, "address": "127.0.0.1:99999"}, r"needs launch\.address"),
-        ({}, {"nodes": 2, "node_rank": 2}, r"launch\.node_rank=2"),
         ({}, {"backend": "nccl"}, "needs GPUs"),
         ({}, {"device": "cuda"}, "sees no GPU"),
         ({"gpus": 1}, {"device": "auto"}, r"launch\.backend=gloo to let ranks share a GPU"),

@@ -41,7 +41,8 @@ def test_a_failing_op_names_the_rank_stage_job_and_the_users_line(tmp_path):
     with pytest.raises(RunError) as caught:
         faulty.launch(tmp_path, *SETTINGS)
     assert str(caught.value).startswith("Rank 1 (stage 1, job forward, microbatch 1) raised IndexError")
-    assert f"toys.py:{TinyLM.score.__code__.co_firstlineno + 1}" in str(caught.value)
+    first_frame = str(caught.value).splitlines()[3]
+    assert f'toys.py", line {TinyLM.score.__code__.co_firstlineno + 1},' in first_frame
 
 
 def test_a_stopped_then_killed_run_ends_as_an_unbroken_one(tmp_path):

@@ -1,0 +1,48 @@
+"""Refusing a path that leads nowhere, before anything is imported or started."""
+
+import glob
+import os
+from pathlib import Path
+
+from pipetrain.config.schema import Config
+from pipetrain.errors import RefusedError, suggest
+
+PYTHON_DOCS = "python:docs"
+_MOST_NEIGHBOURS = 1000  # that are compared for the nearest name
+
+
+def check_paths(config: Config) -> None:
+    """Only that they exist: whatever opens them checks their contents."""
+    data, model = config.data, config.model
+    if data.path and (data.kind, data.path) != ("text", PYTHON_DOCS):
+        for pattern in [data.path] if isinstance(data.path, str) else data.path:
+            if _is_absent(pattern) and not any(glob.iglob(os.path.expanduser(pattern), recursive=True)):
+                raise missing("data.path", pattern)
+    if config.train.init_from and _is_absent(config.train.init_from):
+        raise missing("train.init_from", config.train.init_from)
+    for key, name in (("model.name", model.name), ("data.tokenizer", data.tokenizer)):
+        # A hub name has at most one slash, and that not at an end.
+        if (
+            name
+            and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1)
+            and _is_absent(name)
+        ):
+            raise missing(key, name)
+
+
+def missing(key: str, name: str | Path) -> RefusedError:
+    path = Path(os.path.expanduser(name))
+    if key == "data.path" and any(character in str(path) for character in "*?["):
+        return RefusedError(f"{key}: no file matches {path} (from {Path.cwd()}).")
+    # The slip is in the first part of the path that does not exist.
+    wrong = next((part for part in (path, *path.parents) if os.path.exists(part.parent)), path)
+    neighbours = sorted(glob.glob("*", root_dir=wrong.parent))[:_MOST_NEIGHBOURS]
+    return RefusedError(f"{key}: {path.absolute()} does not exist.{suggest(wrong.name, neighbours)}")
+
+
+def _is_absent(name: str) -> bool:
+    try:
+        os.stat(os.path.expanduser(name))
+    except OSError as error:
+        return not isinstance(error, PermissionError)  # which its reader reports as such
+    return False
