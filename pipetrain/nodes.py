@@ -2,7 +2,7 @@
 
 A node calls an ATen op, or `getitem` on an op's results. `meta["val"]` is its result as a fake tensor. Sizes that
 change between microbatches stand in its arguments as symbolic numbers. Graphs are functional, except for *sinks*:
-in-place ops whose first argument is a gradient, a buffer or a running total.
+in-place ops whose first argument is a gradient or a view of one, a buffer or a running total.
 """
 
 import math
@@ -71,6 +71,12 @@ def is_sink(node: Node) -> bool:
     """Whether it runs for its effect: it writes to state, or asserts."""
     declared = schema(node)
     return declared is not None and (declared.is_mutable or not declared.returns)
+
+
+def is_gradient_sink(node: Node) -> bool:
+    """Whether it adds to a parameter's gradient, or to a view of one."""
+    inputs = node.all_input_nodes
+    return is_sink(node) and bool(inputs) and source(storage_owner(inputs[0])) is Source.GRADIENT
 
 
 def is_collective(node: Node) -> bool:

@@ -80,6 +80,7 @@ class Cost:
     deferred_bytes: float = 0.0  # held from backward_input until backward_weight
     latency: float = 0.0  # of one message, either way, across the cut that follows
     once: float = 0.0  # seconds per step, not per microbatch: the update and weight casts
+    sends_early: bool = False  # a `backward` job sends its input gradients before it starts on the weights'
 
 
 @dataclass(frozen=True)

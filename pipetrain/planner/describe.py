@@ -46,6 +46,7 @@ def describe_stage(
     config: Config,
     mesh: Mesh,
     costs: CostModel,
+    sends_early: bool,
 ) -> Stage:
     programs, placement = stage.programs, layout.placement
     parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
@@ -65,9 +66,11 @@ def describe_stage(
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
     (prepared,) = footprints([programs[Kind.PREPARE]])
     forward, inputs, weights = footprints([programs[kind] for kind in _ROLES])
+    early = bool(back) and sends_early
+    backward = (inputs, weights) if early else footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1:]
     working = {
         Kind.FORWARD: forward.peak - forward.left,
-        Kind.BACKWARD: footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1].peak - forward.left,
+        Kind.BACKWARD: max(part.peak for part in backward) - forward.left,
         Kind.BACKWARD_INPUT: inputs.peak - max(forward.left, inputs.left),
         Kind.BACKWARD_WEIGHT: weights.peak - inputs.left,
     }
@@ -80,6 +83,7 @@ def describe_stage(
         deferred_bytes=inputs.left,
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
         once=seconds[Kind.PREPARE] + costs.update(update.updated) + update.per_step,
+        sends_early=early,
     )
     memory = Memory(
         weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from pipetrain.nodes import is_sink, is_view, leaves, result_bytes, stored_bytes, value
+from pipetrain.nodes import is_sink, is_view, leaves, result_bytes, source, stored_bytes, value
 from pipetrain.program import Program
 from pipetrain.runtime.reuse import overwrites
 
@@ -43,9 +43,10 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
     node: Any
     for program in programs:
         start, in_place = moment, overwrites(program)
-        for node in program.inputs:
-            if node not in memory and node not in program.resident:
-                memory[node] = allocate(result_bytes(node))
+        given = [node for node in program.inputs if node not in memory and node not in program.resident]
+        received = [node for node in given if not source(node)]  # in one buffer, which lasts as long as any of them
+        memory |= dict.fromkeys(received, allocate(sum(map(result_bytes, received))))
+        memory |= {node: allocate(result_bytes(node)) for node in given if source(node)}
         for node in program.nodes:
             use(node.all_input_nodes)
             if is_view(node) or node in in_place:

@@ -24,7 +24,7 @@ _UNKNOWN = re.compile(r"\b(u|zuf)\d+\b")
 class Origin(NamedTuple):
     """The place in the forward pass that an op belongs to. Stages are ranges of positions."""
 
-    position: int | None  # None for a backward op that simply follows its inputs
+    position: float | None  # None for a backward op that simply follows its inputs
     module: str
     backward: bool
     line: str = ""  # the user's file and line
@@ -67,9 +67,9 @@ class StepGraph:
             return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     @contextmanager
-    def before(self, node: Node, like: Node | None = None) -> Iterator[None]:
-        """Makes `add` insert in front of `node`, with the origin of `like` or else of `node`."""
-        previous, self._origin = self._origin, origin(like or node)
+    def before(self, node: Node, like: Node | None = None, place: Origin | None = None) -> Iterator[None]:
+        """Makes `add` insert in front of `node`. The origin is `place`, or that of `like`, or else that of `node`."""
+        previous, self._origin = self._origin, place or origin(like or node)
         with self.graph.inserting_before(node):
             yield
         self._origin = previous

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from pipetrain.nodes import Source, input_name, is_sink, result_bytes, source, symbols, tensors
+from pipetrain.nodes import Source, input_name, is_sink, is_view, result_bytes, source, storage_owner, symbols, tensors
 from pipetrain.plan import Role
 from pipetrain.planner.costs import CostModel
 from pipetrain.planner.graph import StepGraph, origin, steady_nodes, unrepeatable
@@ -21,17 +21,17 @@ from pipetrain.planner.graph import StepGraph, origin, steady_nodes, unrepeatabl
 @dataclass
 class Locations:
     steady: set[Node]
-    positions: dict[Node, int] = field(default_factory=dict)  # of the pinned ops, in the graph's order
+    positions: dict[Node, float] = field(default_factory=dict)  # of the pinned ops, in the graph's order
     roles: dict[Node, Role] = field(default_factory=dict)
     holds: dict[Node, frozenset[str]] = field(default_factory=dict)  # the parameters and buffers it needs at hand
-    unbroken: list[tuple[int, int]] = field(default_factory=list)  # spans of positions that no cut may divide
+    unbroken: list[tuple[float, float]] = field(default_factory=list)  # spans of positions that no cut may divide
 
 
 def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -> Locations:
     """`placed_buffers` live with the stages that use them; every stage has a copy of the others."""
     found = Locations(steady_nodes(step))
     unknown = {name for node in step.ops() for name in node.meta.get("binds", ())}
-    spans: dict[str, list[int]] = {}
+    spans: dict[str, list[float]] = {}
     effort: dict[Node, float] = {}  # to recompute a floating op from the batch
     last = max((origin(node).position or 0 for node in step.ops()), default=0)
     for node in step.graph.nodes:
@@ -43,7 +43,8 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
             continue
         inputs = node.all_input_nodes
         found.holds[node] = frozenset().union(*(found.holds[item] for item in inputs if item not in found.positions))
-        if node in found.steady:
+        # A view of a gradient goes wherever its sink does: across a cut it would be a copy, and lose what is added.
+        if node in found.steady or (is_view(node) and source(storage_owner(node)) is Source.GRADIENT):
             continue
         shapes = (tensor.shape for item in (node, *inputs) for tensor in tensors(item))
         shared = unknown and unknown & symbols((node.args, node.kwargs, list(shapes)))
@@ -60,7 +61,7 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
     return found
 
 
-def _position(node: Node, positions: dict[Node, int], last: int) -> int:
+def _position(node: Node, positions: dict[Node, float], last: float) -> float:
     pinned = [item for item in node.all_input_nodes if item in positions]
     place = origin(node)
     if node.target is operator.getitem:

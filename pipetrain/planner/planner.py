@@ -71,7 +71,7 @@ class Planner:
         self._placed_buffers = placed_buffers(step, objective.module)
         units = Units.of(locate(step, self._estimate, self._placed_buffers), finest=pipeline.split != "auto")
         trained = {input_name(node): result_bytes(node) for node in self._gradients(step)}
-        unit_costs = units.costs(costs, trained)
+        unit_costs = units.costs(costs, trained, sends_early="early_send" not in pipeline.disabled_passes)
         layout = schedule.choose(
             unit_costs,
             schedule=pipeline.schedule,
@@ -90,7 +90,7 @@ class Planner:
             unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
         buckets = make_buckets(self.holdings, layout.placement, mesh, config)
         stages = tuple(
-            describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs)
+            describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, unit_costs[0].sends_early)
             for index, stage in enumerate(variant.stages)
         )
         stage_costs = [stage.cost for stage in stages]
@@ -171,7 +171,7 @@ class Planner:
         detach_parameter_gradients(step)
         weigh = self._config.train.loss_weight == "auto"
         weight, late = add_figures(step, figures, batch.samples, weigh=weigh, training=training)
-        passes.run(step, self._config, self._tensor_parallel.divide)
+        passes.run(step, self._config, self._mesh.pp, self._tensor_parallel.divide)
         label_new_ops(step)
         return _Traced(step, weight, late, {path: batch.content(path) for path in batch.others if path not in hidden})
 

@@ -126,7 +126,10 @@ def _just_in_time(nodes: Iterable[Node], waiting: dict[Node, int]) -> tuple[Node
 def recomputed_units(
     units: Sequence[Cost], unit_of: Mapping[Node, int], stages: Iterable[StagePrograms], costs: CostModel
 ) -> list[Cost]:
-    """The units' costs under the rewrite, so that other schedules are compared on equal terms."""
+    """The units' costs under the rewrite, so that other schedules are compared on equal terms.
+
+    Sending early ends here, as the weights' gradients would wait with every block's recomputed values.
+    """
     seconds, stored = [0.0] * len(units), [0] * len(units)
     for stage in stages:
         forward = stage.programs[Kind.FORWARD]
@@ -135,6 +138,6 @@ def recomputed_units(
         for node in unit_of.keys() & {storage_owner(kept) for kept in forward.keeps}:
             stored[unit_of[node]] += result_bytes(node)
     return [
-        dataclasses.replace(unit, backward_input=unit.backward_input + extra, activation_bytes=size)
+        dataclasses.replace(unit, backward_input=unit.backward_input + extra, activation_bytes=size, sends_early=False)
         for unit, extra, size in zip(units, seconds, stored)
     ]

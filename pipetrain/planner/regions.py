@@ -57,6 +57,8 @@ def describe_regions(plan: Plan, stages: Sequence[StagePrograms]) -> Plan:
     for index, (stage, programs) in enumerate(zip(plan.stages, stages)):
         jobs = [job for job in plan.jobs[stage.pp_rank] if job.stage == index]
         kinds = dict.fromkeys(job.kind for job in jobs if job.kind in programs.regions)
+        if Kind.BACKWARD in kinds and stage.cost.sends_early:
+            kinds = dict.fromkeys([Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT])
         lines = [f"{kind}: {line}" for kind in kinds for line in _lines(programs.regions[kind])]
         slots = len(set(assign_slots(jobs).values()))
         lines.append(f"buffers and graphs for {slots} microbatch{'es' * (slots != 1)} in flight")

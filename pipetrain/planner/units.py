@@ -20,18 +20,18 @@ from pipetrain.planner.locate import Locations
 @dataclass(frozen=True)
 class Units:
     locations: Locations
-    starts: list[int]  # the first position of each
+    starts: list[float]  # the first position of each
     index: dict[Node, int]
 
     @classmethod
     def of(cls, locations: Locations, *, finest: bool) -> "Units":
         """Unless `finest`, views join the unit that follows, so that no stage is made of views alone."""
-        working: dict[int, bool] = {}
+        working: dict[float, bool] = {}
         for node, position in locations.positions.items():
             if locations.roles[node] is Role.FORWARD:
                 working[position] = working.get(position, False) or not (is_view(node) or is_sink(node))
         order = sorted(working)
-        starts = [0] + [
+        starts = [0.0] + [
             position
             for previous, position in itertools.pairwise(order)
             if (finest or working[previous]) and not any(low < position <= high for low, high in locations.unbroken)
@@ -39,7 +39,7 @@ class Units:
         index = {node: bisect.bisect_right(starts, position) - 1 for node, position in locations.positions.items()}
         return cls(locations, starts, index)
 
-    def costs(self, model: CostModel, trained_bytes: Mapping[str, float]) -> list[Cost]:
+    def costs(self, model: CostModel, trained_bytes: Mapping[str, float], *, sends_early: bool) -> list[Cost]:
         count, roles = len(self.starts), self.locations.roles
         seconds = {role: [0.0] * count for role in Role}
         crossing = {ahead: [0] * (count + 1) for ahead in (True, False)}  # as differences
@@ -68,11 +68,14 @@ class Units:
         sizes = map(max, itertools.accumulate(crossing[True]), itertools.accumulate(crossing[False]))
         return [
             Cost(
-                *(seconds[role][unit] for role in (Role.FORWARD, Role.BACKWARD_INPUT, Role.BACKWARD_WEIGHT)),
-                activation_bytes=sum(map(result_bytes, stored[unit])),  # type: ignore[misc]
+                forward=seconds[Role.FORWARD][unit],
+                backward_input=seconds[Role.BACKWARD_INPUT][unit],
+                backward_weight=seconds[Role.BACKWARD_WEIGHT][unit],
+                activation_bytes=sum(map(result_bytes, stored[unit])),
                 deferred_bytes=sum(map(result_bytes, deferred[unit])),
                 latency=model.message(size),
                 once=once[unit],
+                sends_early=sends_early,
             )
             for unit, size in zip(range(count), sizes)
         ]

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.errors import RefusedError
-from pipetrain.nodes import Source, input_name
+from pipetrain.nodes import Source, input_name, is_gradient_sink, storage_owner
 from pipetrain.planner.graph import Origin, StepGraph, changed_buffers
 from pipetrain.planner.locate import Locations
 from pipetrain.planner.units import Units
@@ -48,7 +48,8 @@ def _lend(step: StepGraph, name: str) -> list[Node]:
         loan = step.add(torch.ops.aten.alias.default, held)
     held.replace_all_uses_with(loan, lambda user: user is not loan)
     gradient = step.inputs.get(Source.GRADIENT.key(name))
-    nodes = [loan, *(gradient.users if gradient else ())]
+    sinks = filter(is_gradient_sink, step.ops())
+    nodes = [loan, *(sink for sink in sinks if storage_owner(sink.all_input_nodes[0]) is gradient)]
     for node in nodes:
         node.meta.update(origin=Origin(-1, name.rpartition(".")[0], backward=node is not loan), loan=True)
     return nodes

@@ -30,13 +30,16 @@ class LocalLink:
         self._receipts.register(self._receipts_in, select.POLLIN)
 
     def send(self, buffer: torch.Tensor) -> None:
-        if self._unread and self._receipts.poll(0):
-            self._take_receipts()
+        self._drop_copied()
         self._unread.append(buffer)
         _write(self._addresses_out, buffer.data_ptr().to_bytes(_ADDRESS_BYTES))
 
     def finish_sends(self) -> None:
         while self._unread:
+            self._take_receipts()
+
+    def _drop_copied(self) -> None:
+        if self._unread and self._receipts.poll(0):
             self._take_receipts()
 
     def _take_receipts(self) -> None:
@@ -53,6 +56,7 @@ class LocalLink:
                 local_memory.read(self._process, address, self._expected.popleft())
                 self._filled += 1
                 _write(self._receipts_out, b".")
+            self._drop_copied()
 
         return wait
 

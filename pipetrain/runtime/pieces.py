@@ -11,15 +11,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pipetrain.nodes import (
-    Source,
     depends_on_values,
     is_collective,
+    is_gradient_sink,
     is_random,
     is_sink,
     is_view,
     op_name,
     source,
-    storage_owner,
     tensors,
     value,
 )
@@ -98,7 +97,7 @@ def _runs(block: Sequence[Node], leaving: Container[Node], here: set[Node]) -> I
         else:
             takes[node] = _is_compilable(node) and (isinstance(value(node), torch.Tensor) or node not in leaving)
     # Nothing waits for these, so they need not divide the block.
-    late = [node for node in block if not takes[node] and not node.users and _only_adds_gradient(node)]
+    late = [node for node in block if not (takes[node] or node.users or is_collective(node)) and is_gradient_sink(node)]
     for compiled, group in itertools.groupby((node for node in block if node not in late), takes.__getitem__):
         run = list(group)
         work = [node for node in run if not is_view(node) and node.target is not operator.getitem]
@@ -125,12 +124,6 @@ def _is_compilable(node: Node) -> bool:
         or any(tensor.is_complex() or tensor.layout != torch.strided for item in nearby for tensor in tensors(item))
         or any(op_name(item).startswith("as_strided") for item in (node, *node.users))  # they rely on exact layouts
     )
-
-
-def _only_adds_gradient(node: Node) -> bool:
-    inputs = node.all_input_nodes
-    is_gradient = bool(inputs) and source(storage_owner(inputs[0])) is Source.GRADIENT
-    return is_sink(node) and is_gradient and not is_collective(node)
 
 
 def _passed_views(run: Sequence[Node], leaving: Container[Node], here: set[Node]) -> set[Node]:

@@ -29,7 +29,10 @@ _OVERWRITING = {
     ]
 }
 # Their results are always new memory.
-_FRESH = {*_OVERWRITING, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.cat.default}
+_FRESH = {
+    *_OVERWRITING,
+    *(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten._to_copy)),
+}
 
 
 def overwrites(program: Program) -> dict[Node, tuple[Any, tuple[Any, ...]]]:

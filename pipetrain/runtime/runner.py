@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,6 +78,7 @@ class Runner:
         is_cuda = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if is_cuda else torch.default_generator
         self._microbatches: list[Microbatch] = []
+        self._jobs: deque[Job] = deque()  # those of this step that have not begun
         self._prepared: set[str] = set()
         self._gathers: list[Wait] = []
         self._step = 0
@@ -96,31 +98,26 @@ class Runner:
         self._step, self._microbatches = step, self._load(works, scalars)
         if self._graphs:
             self._graphs.begin(plan.jobs[self._world.coordinate.pp], works)
-        actions: dict[Kind, Callable[[Job], None]] = {
-            Kind.PREPARE: self._prepare,
-            Kind.FORWARD: self._forward,
-            Kind.BACKWARD: self._backward,
-            Kind.BACKWARD_INPUT: self._backward,
-            Kind.BACKWARD_WEIGHT: self._backward_weight,
-            Kind.SEND: self._send,
-            Kind.RECV: self._receive,
-            Kind.FREE: self._free,
-            Kind.REDUCE: self._reduce,
-            Kind.GATHER: self._gather,
-        }
-        for job in plan.jobs[self._world.coordinate.pp]:
-            if job.microbatch is not None and job.microbatch >= len(works) and job.kind is not Kind.REDUCE:
-                continue
-            self._world.activity = job
-            self.clock.reach(job)
+        self._jobs = deque(
+            job
+            for job in plan.jobs[self._world.coordinate.pp]
+            if job.microbatch is None or job.microbatch < len(works) or job.kind is Kind.REDUCE
+        )
+        while self._jobs:
+            job = self._reach(self._jobs.popleft())
             if job.kind in closing:
                 self._drain()
                 self.clock.time(job, closing[job.kind])
             else:
                 with torch.inference_mode():
-                    actions[job.kind](job)
+                    _ACTIONS[job.kind](self, job)
         self._drain()
         self._microbatches = []
+
+    def _reach(self, job: Job) -> Job:
+        self._world.activity = job
+        self.clock.reach(job)
+        return job
 
     def _load(self, works: Sequence[Work], scalars: Sequence[tuple[float, float]]) -> list[Microbatch]:
         device = self._world.device
@@ -178,7 +175,8 @@ class Runner:
             place = f"{self._seed} {self._step} {microbatch.work.index} {index}".encode()
             for generator in {self._generator, torch.default_generator}:  # a model on a GPU may draw on the CPU too
                 generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
-        self._compute(job, index - 1, index + 1)
+        self._collect(job, index - 1)
+        self.clock.time(job, self._compute, job)
         for bucket in self._transient[index]:
             bucket.finish_reduction()
 
@@ -186,28 +184,35 @@ class Runner:
         index = self._find(job)[2]
         for bucket in self._transient[index] if job.kind is Kind.BACKWARD else ():
             bucket.open()
-        self._compute(job, index + 1, index - 1)
+        self._collect(job, index + 1)
+        is_divided = job.kind is Kind.BACKWARD and self._plan.stages[index].cost.sends_early
+        self.clock.time(job, self._compute_around_send if is_divided else self._compute, job)
 
     def _backward_weight(self, job: Job) -> None:
-        microbatch, stage, index = self._find(job)
-        for bucket in self._transient[index]:
+        for bucket in self._transient[self._find(job)[2]]:
             bucket.open()
-        self._call(job, stage, microbatch.values[index])
+        self.clock.time(job, self._compute, job)
 
-    def _compute(self, job: Job, source: int, destination: int) -> None:
+    def _collect(self, job: Job, source: int) -> None:
         microbatch, stage, index = self._find(job)
-        values = microbatch.values[index]
         if stage.arriving_keys[source]:
             mail = microbatch.mail.pop((source, index))
-            values.update(zip(stage.arriving_keys[source], mail() if callable(mail) else mail))
-            del mail
-        if results := self._call(job, stage, values):
-            microbatch.mail[index, destination] = results
+            microbatch.values[index].update(zip(stage.arriving_keys[source], mail() if callable(mail) else mail))
 
-    def _call(self, job: Job, stage: LoadedStage, values: dict[str, Any]) -> Sequence[torch.Tensor]:
-        if self._graphs:
-            return self.clock.time(job, self._graphs.run, job, values)
-        return self.clock.time(job, stage.function(job.kind), values, self._store.resident)
+    def _compute(self, job: Job) -> None:
+        microbatch, stage, index = self._find(job)
+        values, resident = microbatch.values[index], self._store.resident
+        if results := self._graphs.run(job, values) if self._graphs else stage.function(job.kind)(values, resident):
+            microbatch.mail[index, index + 1 if job.kind is Kind.FORWARD else index - 1] = results
+
+    def _compute_around_send(self, job: Job) -> None:
+        """Starts the messages that follow a backward job, in their order, before its weights' gradients."""
+        self._compute(Job(Kind.BACKWARD_INPUT, job.stage, job.microbatch))
+        while self._jobs[0].kind in (Kind.SEND, Kind.RECV):
+            message = self._reach(self._jobs.popleft())
+            _ACTIONS[message.kind](self, message)
+        self._reach(job)
+        self._compute(Job(Kind.BACKWARD_WEIGHT, job.stage, job.microbatch))
 
     def _send(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
@@ -243,3 +248,17 @@ class Runner:
         assert job.bucket is not None
         bucket = self._store.buckets[job.bucket]
         self._gathers.append(bucket.group.all_gather(bucket.weights))
+
+
+_ACTIONS: dict[Kind, Callable[[Runner, Job], None]] = {
+    Kind.PREPARE: Runner._prepare,
+    Kind.FORWARD: Runner._forward,
+    Kind.BACKWARD: Runner._backward,
+    Kind.BACKWARD_INPUT: Runner._backward,
+    Kind.BACKWARD_WEIGHT: Runner._backward_weight,
+    Kind.SEND: Runner._send,
+    Kind.RECV: Runner._receive,
+    Kind.FREE: Runner._free,
+    Kind.REDUCE: Runner._reduce,
+    Kind.GATHER: Runner._gather,
+}

@@ -67,6 +67,7 @@ class Chain:
                     deferred_bytes=high[4] - low[4],
                     latency=self.units[stop - 1].latency,
                     once=high[5] - low[5],
+                    sends_early=self.units[start].sends_early,
                 )
             )
         return costs

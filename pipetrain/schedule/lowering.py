@@ -1,8 +1,8 @@
 """Adds messages, frees, reductions and the update to an order of compute jobs.
 
-All jobs of all ranks are put in one sequence, by simulated end time, and each message or reduction enters the
-lists of all its ranks at one point of that sequence. Every list is then a part of the same total order, so the
-plan finishes even if each operation blocks, and NCCL, which serialises them, meets them in the order in which
+All jobs of all ranks are put in one sequence, by when their results are ready, and each message or reduction
+enters the lists of all its ranks at one point of that sequence. Every list is then a part of the same total order, so
+the plan finishes even if each operation blocks, and NCCL, which serialises them, meets them in the order in which
 they become ready. A receive lands before the job that its rank is running when the message leaves.
 """
 
@@ -22,9 +22,9 @@ def lower(
     """Every rank's jobs for one training step. `costs` has one entry per stage."""
     placement = layout.placement
     replay = Replay(layout.order, placement)
-    ends = replay.ends(costs)
+    ready = replay.results(costs)
     # The sort is stable and the replay lists a job after those it waits for, so ties keep dependencies in order.
-    sequence = [replay.jobs[index][1] for index in sorted(range(len(ends)), key=ends.__getitem__)]
+    sequence = [replay.jobs[index][1] for index in sorted(range(len(ready)), key=ready.__getitem__)]
 
     held: list[list[int]] = [[] for _ in placement]
     for index, bucket in enumerate(buckets):
@@ -100,7 +100,9 @@ def _append(lists: list[list[Job]], job: Job, placement: Sequence[int], *, is_la
     lists[rank].append(job)
     if 0 <= peer < len(placement) and placement[peer] != rank:
         lists[rank].append(Job(Kind.SEND, stage, microbatch, peer))
-        lists[placement[peer]].append(Job(Kind.RECV, peer, microbatch, stage))
+        theirs = lists[placement[peer]]
+        # Ahead of a free, so that a backward job that sends early posts it with its send.
+        theirs.insert(len(theirs) - (theirs[-1].kind is Kind.FREE), Job(Kind.RECV, peer, microbatch, stage))
     if is_last:
         lists[rank].append(Job(Kind.FREE, stage, microbatch))
 

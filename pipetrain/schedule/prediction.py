@@ -16,6 +16,7 @@ from pipetrain.schedule.timing import (
     compute_jobs,
     durations,
     growths,
+    tail,
 )
 
 
@@ -59,7 +60,8 @@ def predict(plan: Plan) -> Prediction:
     placement = [stage.pp_rank for stage in plan.stages]
     costs = [stage.cost for stage in plan.stages]
     replay = Replay(compute_jobs(plan.jobs), placement)
-    ends = replay.ends(costs)
+    results = zip(replay.jobs, replay.results(costs), strict=True)
+    ends = [ready + tail(costs[address(job)[0]], job.kind) for (_, job), ready in results]
     seconds = [value for cost in costs for value in durations(cost)]
     changes = [value for cost in costs for value in growths(cost)]
     spans: list[list[Span]] = [[] for _ in plan.jobs]

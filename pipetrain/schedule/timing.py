@@ -4,6 +4,7 @@ A step is timed from one agreement on overflow and norm to the next. A rank firs
 (the update and weight casts), then starts each job as soon as its input has arrived.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
 
 from pipetrain.plan import Cost, Job, Kind
@@ -24,6 +25,11 @@ def address(job: Job) -> tuple[int, int]:
 def durations(cost: Cost) -> tuple[float, float, float, float]:
     """Seconds for each kind in COMPUTE."""
     return cost.forward, cost.backward_input + cost.backward_weight, cost.backward_input, cost.backward_weight
+
+
+def tail(cost: Cost, kind: Kind) -> float:
+    """Seconds for which a job goes on after its result is ready."""
+    return cost.backward_weight if kind is Kind.BACKWARD and cost.sends_early else 0.0
 
 
 def growths(cost: Cost) -> tuple[float, float, float, float]:
@@ -86,20 +92,25 @@ class Replay:
             stuck = ", ".join(f"rank {rank} at {order[rank][positions[rank]]}" for rank in sorted(waiting.values()))
             raise ValueError(f"The order cannot finish: {stuck}.")
 
-    def ends(self, costs: Sequence[Cost]) -> list[float]:
-        """When each of `jobs` ends."""
-        seconds = [value for cost in costs for value in durations(cost)]
-        latencies = [*(cost.latency for cost in costs), 0.0]
-        free = per_rank(self.placement, [cost.once for cost in costs])
-        ends = [0.0]
-        for rank, source, index, link in self._steps:
-            arrival = ends[source] + latencies[link]
-            end = free[rank] = (arrival if arrival > free[rank] else free[rank]) + seconds[index]
-            ends.append(end)
-        return ends[1:]
+    def results(self, costs: Sequence[Cost]) -> list[float]:
+        """When the result of each of `jobs` is ready."""
+        return self._run(costs)[0]
 
     def step_seconds(self, costs: Sequence[Cost]) -> float:
-        return max(self.ends(costs))
+        return max(self._run(costs)[1])
+
+    def _run(self, costs: Sequence[Cost]) -> tuple[list[float], list[float]]:
+        tails = [tail(cost, kind) for cost in costs for kind in COMPUTE]
+        heads = list(map(operator.sub, (value for cost in costs for value in durations(cost)), tails))
+        latencies = [*(cost.latency for cost in costs), 0.0]
+        free = per_rank(self.placement, [cost.once for cost in costs])
+        results = [0.0]
+        for rank, source, index, link in self._steps:
+            arrival = results[source] + latencies[link]
+            ready = (arrival if arrival > free[rank] else free[rank]) + heads[index]
+            free[rank] = ready + tails[index]
+            results.append(ready)
+        return results[1:], free
 
     def peak_bytes(self, costs: Sequence[Cost]) -> float:
         """The most activation memory that any rank holds."""

@@ -99,7 +99,8 @@ def test_adapters_train_behind_a_frozen_embedding(tmp_path):
 
 def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
     job = Job(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=1024))
-    configs = [job.config(f"pipeline.recompute={mode}") for mode in MODES]
+    # How many messages are in flight depends on timing, so the cut is where they are small.
+    configs = [job.config(f"pipeline.recompute={mode}", "pipeline.split=[blocks.6]") for mode in MODES]
     results = job.launch(tmp_path, task=partial(each, weigh, configs))
     for predicted, measured in (rank for ranks in results for rank in ranks):
         assert predicted == pytest.approx(measured, rel=0.1)

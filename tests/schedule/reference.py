@@ -1,5 +1,6 @@
 """Slow, plain models of a step, written apart from the package so that they can judge it."""
 
+import dataclasses
 import random
 
 from pipetrain.plan import Bucket, Cost, Kind, Plan, Stage
@@ -11,15 +12,20 @@ COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGH
 
 def random_units(rng, count):
     """Uneven in every field, with some that cost nothing and some that defer more than they store."""
-    return [
+    units = [
         Cost(*(rng.expovariate(1) * (rng.random() < 0.9) for _ in range(7))) if rng.random() < 0.85 else Cost(0, 0, 0)
         for _ in range(count)
     ]
+    sends_early = rng.random() < 0.5
+    return [dataclasses.replace(unit, sends_early=sends_early) for unit in units]
 
 
 def make_plan(units, *, buckets=(), dp=1, zero=0, **settings):
     layout = choose(units, **settings)
-    costs = stage_costs(units, layout.cuts)
+    costs = [
+        cost if stage and layout.placement[stage - 1] != rank else dataclasses.replace(cost, sends_early=False)
+        for stage, (rank, cost) in enumerate(zip(layout.placement, stage_costs(units, layout.cuts)))
+    ]
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
     jobs = lower(layout, costs, buckets, dp=dp, zero=zero)
     return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), dp=dp, zero=zero)
@@ -66,12 +72,15 @@ def step_seconds(plan, *, serialised=False):
     todo = [list(jobs) for jobs in plan.jobs]
     issued = [[] for _ in ranks]  # (message, time), not yet started
     stream = [0.0 for _ in ranks]
+    unfinished = [0.0 for _ in ranks]  # seconds of a backward job that follow its messages
     started = {}
     while any(todo):
         progress = (sum(map(len, todo)), len(started))
         for rank in ranks:
             while todo[rank]:
                 job = todo[rank][0]
+                if job.kind not in (Kind.SEND, Kind.RECV):
+                    clock[rank], unfinished[rank] = clock[rank] + unfinished[rank], 0.0
                 if job.kind is Kind.SEND and not serialised:
                     started[job.stage, job.peer, job.microbatch] = clock[rank]
                 elif job.kind in (Kind.SEND, Kind.RECV) and serialised:
@@ -84,7 +93,9 @@ def step_seconds(plan, *, serialised=False):
                             break
                         latency = plan.stages[min(source, job.stage)].cost.latency
                         clock[rank] = max(clock[rank], started[source, job.stage, job.microbatch] + latency)
-                    clock[rank] += seconds_of(job.kind, plan.stages[job.stage].cost)
+                    cost = plan.stages[job.stage].cost
+                    unfinished[rank] = cost.backward_weight * (job.kind is Kind.BACKWARD and cost.sends_early)
+                    clock[rank] += seconds_of(job.kind, cost) - unfinished[rank]
                 todo[rank].pop(0)
         for one in ranks:
             for other in range(one):

@@ -3,8 +3,12 @@
 from functools import partial
 
 import pytest
+import torch
 
+from pipetrain.data.loader import Position
 from pipetrain.schedule import predict
+from pipetrain.training import Training
+from tests.planner.memory import each
 from tests.support import Job, assert_equals_plain
 from tests.toys import TinyLM, tokens
 
@@ -47,3 +51,28 @@ def test_a_vocabulary_head_gets_a_stage_almost_to_itself(tmp_path):
     halved = Job(model, tokens(length=64)).plan("pipeline.split=[blocks.4]")
     assert predict(plan).step_seconds < 0.95 * predict(halved).step_seconds
     assert_equals_plain(tmp_path, model, tokens(length=64))
+
+
+def gradient_at_sends(config, world):
+    """At each of rank 1's sends in a step, whether the head has a gradient yet."""
+    training, seen = Training(config, world), []
+    training.start_afresh()
+    batch, gradient = next(training.batches(Position())), training.store.resident.get("gradient:head.weight")
+    send = training.runner._link.send
+    if world.rank == 1:
+        training.runner._link.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
+    training.step(1, batch, 0.1)
+    everyone = [None] * world.mesh.size
+    torch.distributed.all_gather_object(everyone, seen)
+    return everyone[1]
+
+
+def test_a_backward_job_sends_before_it_computes_weight_gradients(tmp_path):
+    job, split = Job(TinyLM, tokens()), "pipeline.split=[blocks.2]"
+    settings = [[split], [split, "pipeline.disabled_passes=[early_send]"], [split, "pipeline.recompute=full"]]
+    configs = [job.config(*overrides) for overrides in settings]
+    early, late, recomputed = job.launch(tmp_path, task=partial(each, gradient_at_sends, configs))
+    assert early == [False, True, True, True] and late == recomputed == [True] * 4
+    first, last = (stage.cost for stage in job.plan(split).stages)
+    assert last.sends_early and not first.sends_early
+    assert predict(job.plan(*settings[0])).step_seconds < predict(job.plan(*settings[1])).step_seconds

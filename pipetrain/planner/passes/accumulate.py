@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import Source, argument, source, value
+from pipetrain.nodes import argument, is_gradient_sink, source, value
 from pipetrain.planner.graph import StepGraph, origin, same_sizes
 
 aten = torch.ops.aten
 
 
 def gradient_sinks(step: StepGraph) -> list[Any]:
-    return [node for node in step.find(aten.add_.Tensor) if source(node.all_input_nodes[0]) is Source.GRADIENT]
+    return list(filter(is_gradient_sink, step.find(aten.add_.Tensor)))
 
 
 def place_accumulation(step: StepGraph) -> None:

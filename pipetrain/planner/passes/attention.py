@@ -50,21 +50,16 @@ class _Attention:
                 bias = add(aten.zeros.default, sizes, **settings)
             scores = add(aten.baddbmm.default, bias, queries, self._flip(keys), alpha=self.scale)
             probabilities = add(aten._softmax.default, scores, -1, False)
-            self._give(forward, {0: lambda: add(aten.bmm.default, probabilities, values)})
+            self._give(forward, [add(aten.bmm.default, probabilities, values)])
         with self.step.before(backward):
             gradient = self._stack(backward.args[0])
             of_probabilities = add(aten.bmm.default, gradient, self._flip(values))
             of_scores = add(aten._softmax_backward_data.default, of_probabilities, probabilities, -1, torch.float32)
             zero = add(aten.zeros.default, [], **settings)
             scaled = {"beta": 0, "alpha": self.scale}
-            self._give(
-                backward,
-                {
-                    0: lambda: add(aten.baddbmm.default, zero, of_scores, keys, **scaled),
-                    1: lambda: add(aten.baddbmm.default, zero, self._flip(of_scores), queries, **scaled),
-                    2: lambda: add(aten.bmm.default, self._flip(probabilities), gradient),
-                },
-            )
+            of_queries = add(aten.baddbmm.default, zero, of_scores, keys, **scaled)
+            of_keys = add(aten.baddbmm.default, zero, self._flip(of_scores), queries, **scaled)
+            self._give(backward, [of_queries, of_keys, add(aten.bmm.default, self._flip(probabilities), gradient)])
 
     def _flip(self, node: Node) -> Node:
         return self.add(aten.transpose.int, node, 1, 2)
@@ -74,7 +69,8 @@ class _Attention:
         dense = self.add(aten._to_copy.default, node, dtype=torch.float32, memory_format=torch.contiguous_format)
         return self.add(aten.reshape.default, dense, [-1, *value(node).shape[2:]])
 
-    def _give(self, kernel: Node, makers: dict[int, Any]) -> None:
-        for result in [user for user in kernel.users if user.args[1] in makers]:
-            new = self.add(aten.reshape.default, makers[result.args[1]](), list(value(result).shape))  # type: ignore[index]
+    def _give(self, kernel: Any, stacks: list[Node]) -> None:
+        """In place of the kernel's first results."""
+        for result in [user for user in kernel.users if user.args[1] < len(stacks)]:
+            new = self.add(aten.reshape.default, stacks[result.args[1]], list(value(result).shape))
             self.step.replace(result, self.add(aten._to_copy.default, new, dtype=value(result).dtype))

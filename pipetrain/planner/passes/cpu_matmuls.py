@@ -1,4 +1,4 @@
-"""Chooses matmul kernels for the CPU at hand. The choice follows from its features, so every run makes the same."""
+"""Chooses how the CPU at hand multiplies matrices: by its features and by shapes, never by timing."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipetrain.nodes import Source, is_sink, source, symbols, tensors, value
+from pipetrain.nodes import is_gradient_sink, symbols, tensors, value
 from pipetrain.planner.costs import flops
 from pipetrain.planner.graph import StepGraph
 
@@ -55,7 +55,7 @@ def widen_matmuls(step: StepGraph) -> None:
 
     def narrow(old: Node, wide: Node) -> None:
         # bf16 cannot overflow sooner than fp32, so a weight's gradient need not be rounded on its way to the buffer.
-        is_summed = all(is_sink(user) and source(user.all_input_nodes[0]) is Source.GRADIENT for user in old.users)
+        is_summed = all(map(is_gradient_sink, old.users))
         keep = value(old).dtype == torch.float32 or (is_summed and value(old).dtype == torch.bfloat16)
         step.replace(old, wide if keep else step.add(aten._to_copy.default, wide, dtype=value(old).dtype))
 
