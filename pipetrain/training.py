@@ -21,11 +21,12 @@ from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
 from pipetrain.runtime.deepspeed_engine import DeepSpeedOptimizer
 from pipetrain.runtime.graphs import start_graphs
+from pipetrain.runtime.groups import Groups
+from pipetrain.runtime.links import Links
 from pipetrain.runtime.optimizer import NativeOptimizer
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.stepper import Engine, Outcome, Stepper
 from pipetrain.runtime.store import Store
-from pipetrain.runtime.transport import Groups
 
 _SHARED_SETTINGS = ("mesh", "pipeline", "amp", "optim", "lr_schedule", "train", "checkpoint")
 _MANY_VARIANTS = 12
@@ -46,11 +47,11 @@ class Training:
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
         collectives.join(world)
-        groups = Groups(world, config.launch.blocking)
+        links, groups = Links(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = Store(self.plan, self.planner.holdings, world, groups)
         build = choose_builder(config, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
-        self.runner = Runner(self.plan, self.store, world, groups.pipeline(), config.train.seed, build, graphs)
+        self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
         self.engine: Engine
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"

@@ -7,6 +7,7 @@ from typing import Any
 from pipetrain import targets
 from pipetrain.config.schema import LogConfig
 from pipetrain.errors import RefusedError
+from pipetrain.launch.tracebacks import format_traceback
 from pipetrain.report.metrics_file import is_number
 from pipetrain.run_folder import notice
 
@@ -51,7 +52,9 @@ class Loggers:
                 if hasattr(logger, "start"):
                     logger.start(run_dir, first_step)
             except Exception as error:
-                raise RefusedError(f"{key}: start(run_dir, first_step) failed: {_describe(error)}") from error
+                raise RefusedError(
+                    f"{key}: start(run_dir, first_step) failed: {type(error).__name__}: {error}"
+                ) from error
             self._started[key] = logger
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -60,7 +63,7 @@ class Loggers:
             try:
                 logger.log(step, numbers)
             except Exception as error:
-                notice(f"{key} failed at step {step} and is switched off; training goes on. {_describe(error)}")
+                notice(f"{key} failed at step {step} and is switched off; training goes on.\n{format_traceback(error)}")
                 self._close(key)
 
     def close(self) -> None:
@@ -73,8 +76,4 @@ class Loggers:
             if hasattr(logger, "close"):
                 logger.close()
         except Exception as error:
-            notice(f"{key} failed to close. {_describe(error)}")
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+            notice(f"{key} failed to close.\n{format_traceback(error)}")

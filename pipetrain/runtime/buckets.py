@@ -7,7 +7,7 @@ import torch
 
 from pipetrain.nodes import Source
 from pipetrain.runtime import local_memory
-from pipetrain.runtime.transport import Group, Wait
+from pipetrain.runtime.groups import Group, Wait
 
 _ALIGNMENT = 64  # elements
 _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pipetrain.launch.world import World
+
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _HUGE_PAGE = 2 << 20
 _CHUNK_BYTES = 1 << 18  # stays in a core's own cache between being read and being added
@@ -29,11 +31,13 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype)
 
 
-def readable_processes(group: Any, ranks: Sequence[int], local: bool) -> list[int] | None:
-    """Each rank's process id, if the system lets all of them read one another. Collective.
+def readable_processes(world: World, group: Any, ranks: Sequence[int]) -> list[int] | None:
+    """Each rank's process id, if they are CPU ranks that the system lets read one another. Collective.
 
-    `local` says that they share a machine. Each reads a random mark, as ids differ between containers.
+    Each reads a random mark, as ids differ between containers.
     """
+    if world.device.type != "cpu" or len({rank // world.local_size for rank in ranks}) > 1:
+        return None
     mark = torch.tensor([secrets.randbits(63)])
     cards: list[Any] = [None] * len(ranks)
     dist.all_gather_object(cards, (os.getpid(), mark.data_ptr(), int(mark)), group=group)
@@ -44,7 +48,7 @@ def readable_processes(group: Any, ranks: Sequence[int], local: bool) -> list[in
         except (dist.DistNetworkError, AttributeError):
             return False
 
-    allowed = torch.tensor(int(local and all(shows_mark(*card) for card in cards)))
+    allowed = torch.tensor(int(all(shows_mark(*card) for card in cards)))
     dist.all_reduce(allowed, dist.ReduceOp.MIN, group=group)
     return [process for process, _, _ in cards] if allowed else None
 

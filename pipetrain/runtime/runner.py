@@ -17,9 +17,10 @@ from pipetrain.program import StagePrograms, Variant, Work
 from pipetrain.runtime.clock import Clock
 from pipetrain.runtime.codegen import Build, Function, generate
 from pipetrain.runtime.graphs import Graphs
+from pipetrain.runtime.groups import Wait
+from pipetrain.runtime.links import Links
 from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.store import Store
-from pipetrain.runtime.transport import Group, Wait
 
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 
@@ -59,11 +60,11 @@ class Microbatch:
 
 class Runner:
     def __init__(
-        self, plan: Plan, store: Store, world: World, link: Group, seed: int, build: Build, graphs: Graphs | None
+        self, plan: Plan, store: Store, world: World, links: Links, seed: int, build: Build, graphs: Graphs | None
     ) -> None:
         self._build, self._graphs = build, graphs
         self.clock = Clock(world.device)
-        self._plan, self._store, self._world, self._link, self._seed = plan, store, world, link, seed
+        self._plan, self._store, self._world, self._links, self._seed = plan, store, world, links, seed
         at = world.coordinate
         self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
         self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
@@ -145,7 +146,7 @@ class Runner:
     @torch.inference_mode()
     def _drain(self) -> None:
         """Waits for all that was started, and drops the prepared values, which an update makes stale."""
-        self._link.finish_sends()
+        self._links.finish_sends()
         for bucket in self._store.buckets.values():
             bucket.finish_reduction()
         while self._gathers:
@@ -218,17 +219,17 @@ class Runner:
         microbatch, stage, index = self._find(job)
         if job.peer in stage.departures:
             tensors: Any = microbatch.mail.pop((index, job.peer))
-            buffer = stage.departures[job.peer].pack(tensors, microbatch.inputs, self._link.message_device)
-            self._link.send(buffer, self._ranks[job.peer])
+            buffer = stage.departures[job.peer].pack(tensors, microbatch.inputs, self._links.device)
+            self._links.send(buffer, self._ranks[job.peer])
 
     def _receive(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
         if job.peer in stage.arrivals:
             form = stage.arrivals[job.peer]
             size = form.size(microbatch.inputs)
-            make = partial(torch.empty, size, dtype=torch.uint8, device=self._link.message_device)
+            make = partial(torch.empty, size, dtype=torch.uint8, device=self._links.device)
             buffer = self._graphs.mailbox(job, make) if self._graphs else make()
-            wait = self._link.receive(buffer, self._ranks[job.peer])
+            wait = self._links.receive(buffer, self._ranks[job.peer])
 
             def collect() -> Sequence[torch.Tensor]:
                 wait()

@@ -10,7 +10,7 @@ from pipetrain.nodes import Source
 from pipetrain.plan import Plan
 from pipetrain.program import Holding, Holdings
 from pipetrain.runtime.buckets import FlatBucket
-from pipetrain.runtime.transport import Groups
+from pipetrain.runtime.groups import Groups
 from pipetrain.shard import Shard
 
 

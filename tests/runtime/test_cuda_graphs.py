@@ -14,7 +14,7 @@ from torch import nn
 from pipetrain import trainer
 from pipetrain.plan import assign_slots
 from pipetrain.runtime import cuda_graph, graphs
-from pipetrain.runtime.transport import Group
+from pipetrain.runtime.links import Links
 from pipetrain.training import Training
 from tests import graph_stand_in, toys
 from tests.support import Job, Result, assert_same, train_plain
@@ -102,7 +102,7 @@ def test_two_microbatches_that_share_buffers_are_caught(tmp_path, where):
 def test_messages_arrive_in_the_memory_that_graphs_read(tmp_path):
     @contextlib.contextmanager
     def compare_addresses():
-        with mock.patch.object(Group, "receive", autospec=True, side_effect=Group.receive) as receive:
+        with mock.patch.object(Links, "receive", autospec=True, side_effect=Links.receive) as receive:
             yield
         read = {storage().data_ptr() for graph in graph_stand_in.Graph.made for storage in graph.outside if storage()}
         last_step = {call.args[1].data_ptr() for call in receive.call_args_list[-4:]}

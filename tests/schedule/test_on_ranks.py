@@ -58,9 +58,9 @@ def gradient_at_sends(config, world):
     training, seen = Training(config, world), []
     training.start_afresh()
     batch, gradient = next(training.batches(Position())), training.store.resident.get("gradient:head.weight")
-    send = training.runner._link.send
+    send = training.runner._links.send
     if world.rank == 1:
-        training.runner._link.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
+        training.runner._links.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
     training.step(1, batch, 0.1)
     everyone = [None] * world.mesh.size
     torch.distributed.all_gather_object(everyone, seen)

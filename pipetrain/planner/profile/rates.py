@@ -11,8 +11,9 @@ from pipetrain.launch.world import World
 from pipetrain.planner.profile.stopwatch import Stopwatch
 from pipetrain.program import Program
 from pipetrain.runtime.codegen import generate
+from pipetrain.runtime.groups import Group, Groups
+from pipetrain.runtime.links import Links
 from pipetrain.runtime.optimizer import build_optimizer, inspect_optimizer
-from pipetrain.runtime.transport import Group, Groups
 
 _LARGEST_BYTES = 32 << 20
 _SMALL_BYTES, _LARGE_BYTES = 1 << 10, 4 << 20
@@ -54,7 +55,7 @@ def time_job(watch: Stopwatch) -> float:
 def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, float]:
     """Every rank exchanges with a neighbour at once. A rank without one learns nothing."""
     mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
-    link = groups.pipeline()
+    link = Links(world, blocking=False)
     rates: dict[str, float] = {}
     if at.pp ^ 1 < mesh.pp:
         peer = mesh.rank(at.pp ^ 1, at.dp, at.tp)
@@ -74,9 +75,9 @@ def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, floa
     return rates
 
 
-def _time_message(link: Group, peer: int, world: World, watch: Stopwatch, size: int) -> tuple[float, float]:
+def _time_message(link: Links, peer: int, world: World, watch: Stopwatch, size: int) -> tuple[float, float]:
     """Seconds for one way, and this process's CPU seconds to send one and receive one."""
-    buffer = torch.zeros(size, dtype=torch.uint8, device=link.message_device)
+    buffer = torch.zeros(size, dtype=torch.uint8, device=link.device)
 
     def there_and_back() -> None:
         for sends in (world.rank < peer, world.rank > peer):

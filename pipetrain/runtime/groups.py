@@ -1,76 +1,43 @@
-"""Messages and collectives. Each call starts one and returns a function that waits for it."""
+"""Collectives over the ranks that hold copies of a tensor. Each call starts one and returns what waits for it."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from pipetrain.launch.world import World
-from pipetrain.runtime import local_link, local_memory
+from pipetrain.runtime import local_memory
 
 Wait = Callable[[], object]
 
-UNFINISHED_SENDS = 4  # for each peer; each holds its buffer
+
+def started(blocking: bool, *works: dist.Work | None, then: Wait | None = None) -> Wait:
+    def wait() -> None:
+        for work in works:
+            assert work is not None
+            work.wait()
+        if then:
+            then()
+
+    if blocking:
+        wait()
+        return lambda: None
+    return wait
 
 
 class Group:
-    """Ranks that exchange tensors. Every rank of the world makes each group, in the same order."""
+    """Every rank of the world makes each group, in the same order."""
 
     def __init__(self, world: World, ranks: Sequence[int], blocking: bool) -> None:
         self.ranks = tuple(ranks)
         self.index = self.ranks.index(world.rank) if world.rank in self.ranks else -1
         self._group = world.new_group(self.ranks) if len(self.ranks) > 1 else None
-        self._blocking = blocking
+        self._started = partial(started, blocking)
         self._is_gloo = world.backend == "gloo"
-        # gloo sends only from the CPU.
-        self.message_device = torch.device("cpu") if self._is_gloo else world.device
-        self._sends: dict[int, deque[Wait]] = defaultdict(deque)
-        self._processes: list[int] | None = None  # of the other ranks, if their memory can be read directly
-        self._links: dict[int, local_link.LocalLink] = {}
-
-    def try_direct_reads(self, world: World, link_to: Sequence[int] = ()) -> None:
-        """On one machine, that spares tensors the trip through a socket. Their results are the same."""
-        if self._group is not None and self.index >= 0 and self._is_gloo and world.device.type == "cpu":
-            is_local = len({rank // world.local_size for rank in self.ranks}) == 1
-            processes = local_memory.readable_processes(self._group, self.ranks, is_local)
-            self._processes = processes and self._others(processes)
-            if processes and link_to:
-                self._links = local_link.connect(world.rank, processes, link_to, self._group)
-
-    def _started(self, *works: dist.Work | None, then: Wait | None = None) -> Wait:
-        def wait() -> None:
-            for work in works:
-                assert work is not None
-                work.wait()
-            if then:
-                then()
-
-        if self._blocking:
-            wait()
-            return lambda: None
-        return wait
-
-    def send(self, buffer: torch.Tensor, peer: int) -> None:
-        if self._links:
-            self._links[peer].send(buffer)
-            return
-        sends = self._sends[peer]
-        sends.append(self._started(dist.isend(buffer, peer, self._group), then=lambda: buffer))
-        if len(sends) > UNFINISHED_SENDS:
-            sends.popleft()()
-
-    def finish_sends(self) -> None:
-        for link in self._links.values():
-            link.finish_sends()
-        for sends in self._sends.values():
-            while sends:
-                sends.popleft()()
-
-    def receive(self, buffer: torch.Tensor, peer: int) -> Wait:
-        if self._links:
-            return self._links[peer].receive(buffer)
-        return self._started(dist.irecv(buffer, peer, self._group))
+        is_member = self._group is not None and self.index >= 0
+        processes = local_memory.readable_processes(world, self._group, self.ranks) if is_member else None
+        self._processes = processes and self._others(processes)  # if their memory can be read directly
 
     def broadcast(self, tensor: torch.Tensor) -> Wait:
         return self._started(dist.broadcast(tensor, self.ranks[0], self._group, async_op=True))
@@ -134,14 +101,6 @@ class Groups:
         self._world, self._blocking = world, blocking
         self._made: dict[tuple[int, ...], Group] = {}
 
-    def pipeline(self) -> Group:
-        """All ranks, for messages between stages and nothing else."""
-        world, mesh, at = self._world, self._world.mesh, self._world.coordinate
-        group = Group(world, range(mesh.size), self._blocking)
-        if not self._blocking:
-            group.try_direct_reads(world, [mesh.rank(pp, at.dp, at.tp) for pp in range(mesh.pp) if pp != at.pp])
-        return group
-
     def copies(self, pp_ranks: Sequence[int]) -> Group:
         """The ranks that hold the same part of a tensor as this one, among all replicas of these pipeline ranks."""
         mesh = self._world.mesh
@@ -149,7 +108,6 @@ class Groups:
             ranks = tuple(mesh.rank(pp, dp, tp) for pp in sorted(set(pp_ranks)) for dp in range(mesh.dp))
             if ranks not in self._made:
                 self._made[ranks] = Group(self._world, ranks, self._blocking)
-                self._made[ranks].try_direct_reads(self._world)
             if tp == self._world.coordinate.tp:
                 mine = self._made[ranks]
         return mine
