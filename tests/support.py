@@ -6,9 +6,10 @@ Builders, samples, collate functions and losses are ordinary Python objects; clo
 """
 
 import contextlib
+import copy
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -164,6 +165,8 @@ def train_plain(job, config):
             {"loss": loss, "grad_norm": norm, "skipped": False} if math.isfinite(norm) else {"skipped": True}
         )
     if job.eval_samples:
+        if isinstance(job.loss, torch.nn.Module):
+            job = replace(job, loss=copy.deepcopy(job.loss).eval())
         with torch.no_grad():
             pairs = [pair for pair in _plain_losses(job, config, model.eval(), job.eval_samples) if pair[1]]
         metrics[-1]["eval_loss"] = sum(loss.item() * weight for loss, weight in pairs) / sum(at for _, at in pairs)

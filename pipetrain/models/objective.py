@@ -65,6 +65,11 @@ class Objective:
             figures[f"output.{name}"] = figure.detach().reshape(())
         return figures
 
+    def eval(self) -> None:
+        self.module.eval()
+        if isinstance(self.loss, nn.Module):
+            self.loss.eval()
+
     @contextmanager
     def _precision(self) -> Iterator[None]:
         with ExitStack() as stack:

@@ -4,8 +4,9 @@ Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipetrain import torch_private
+from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError
 from pipetrain.models.objective import Objective
 from pipetrain.nodes import Source, source, value
@@ -24,10 +26,11 @@ from pipetrain.planner import hazards
 from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
 from pipetrain.planner.passes.causal_mask import is_causal_mask
+from pipetrain.planner.python_state import PythonState
 from pipetrain.planner.recorder import Recorder, Uncapturable, refuse_higher_order
 from pipetrain.planner.recurrent import RECURRENT, by_layers
 from pipetrain.planner.untraceable import Functionalization, with_numbers
-from pipetrain.torch_private import FakeTensor, FunctionalTensor
+from pipetrain.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor
 
 aten = torch.ops.aten
 
@@ -58,7 +61,7 @@ def capture(
     """
     trace = _Trace(objective, batch, device, symbolic, hidden)
     try:
-        with hazards.restoring(objective.module), trace.modes(training):
+        with trace.modes():
             figures = trace.run(training, twice)
     except RefusedError:
         raise
@@ -72,8 +75,16 @@ def capture(
             f"{hazards.failing_line(error)} failed while being captured: {cause}\n"
             f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
         ) from error
+    finally:
+        trace.start.restore()  # no fake tensor may stay behind
     trace.add_sinks(changing)
     return trace.recorder.step, figures
+
+
+def _other_mode_follows(config: Config, training: bool) -> bool:
+    if not training:
+        return bool(config.train.eval_every)
+    return config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0
 
 
 class _Trace(TorchFunctionMode):
@@ -113,9 +124,10 @@ class _Trace(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
         self.stores: dict[str, Node] = {}
         self.gradients: dict[str, Node] = {}
+        self.start = self.state()
 
     @contextmanager
-    def modes(self, training: bool) -> Iterator[None]:
+    def modes(self) -> Iterator[None]:
         recorder, names = self.recorder, {member: name for name, member in self.module.named_modules()}
 
         def enter(member: nn.Module, _: Any) -> None:
@@ -137,36 +149,59 @@ class _Trace(TorchFunctionMode):
             log.disabled = True
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
-            stack.enter_context(torch.set_grad_enabled(training))
+            stack.enter_context(torch.enable_grad())
             for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
                 stack.enter_context(mode)
             yield
 
     def run(self, training: bool, twice: bool) -> dict[str, Node]:
+        self.begin(training)
+        randomness = hazards.random_state(self.start.values())
+        random_before, before = randomness(), self.start if training else self.state()
+        figures = self.forward()
+        nodes = {name: self.node(figure) for name, figure in figures.items()}
+        if training:
+            self.stores = self.changed_buffers()
+            self.gradients = self.backward(figures["loss"])
+            if self.changed_buffers() != self.stores:
+                raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
+        if randomness() != random_before:
+            raise RefusedError(
+                f"{self.first_line(training, randomness)} draws or seeds random numbers outside torch's "
+                "ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
+            )
+        between = self.state()
+        has_changed = bool(between.changed_since(before))
+        graph = self.recorder.step.graph
+        last = next(iter(reversed(graph.nodes)))
+        if twice or has_changed:
+            self.compare_second_call(nodes, before, between, training)
+        if has_changed and _other_mode_follows(self.objective.config, training):
+            self.compare_other_mode(before, between, training)
+        while (node := next(iter(reversed(graph.nodes)))) is not last:
+            graph.erase_node(node)
+        return nodes
+
+    def state(self) -> PythonState:
+        return PythonState(self.module, self.objective.loss)
+
+    def begin(self, training: bool) -> None:
+        torch.set_grad_enabled(training)
         self.place_stand_ins()
         if not training:
             with self:  # some modules merge or cache weights as they leave training
-                self.module.eval()
-        randomness = hazards.random_state(self.module)
-        random_before, before = randomness(), self.attributes()
-        figures = self.forward()
-        if randomness() != random_before:
-            raise RefusedError(
-                f"{hazards.changing_line(self.forward, randomness)} draws or seeds random numbers outside torch's "
-                "ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
-            )
-        nodes = {name: self.node(figure) for name, figure in figures.items()}
-        if training:
-            self.stores = self.changed_state()
-            self.backward(figures["loss"])
-            if self.changed_state() != self.stores:
-                raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
-        if twice or hazards.changed(before, self.attributes()):
-            self.compare_second_call(nodes, before, training)
-        return nodes
+                self.objective.eval()
 
-    def attributes(self) -> dict[str, Any]:
-        return hazards.attributes(self.module, self.objective.loss)
+    def call(self, training: bool) -> None:
+        loss = self.forward()["loss"]
+        if training:
+            self.backward(loss)
+
+    def first_line(self, training: bool, observe: Callable[[], Any]) -> str:
+        """Makes the first call again, to find the user's line that changes what `observe` gives."""
+        self.start.restore()
+        self.begin(training)
+        return hazards.changing_line(lambda: self.call(training), observe)
 
     def place_stand_ins(self) -> None:
         self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
@@ -217,20 +252,19 @@ class _Trace(TorchFunctionMode):
                 return function(**named | {"attn_mask": None, "is_causal": True})
         return function(*with_numbers(function, args), **kwargs)
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor) -> dict[str, Node]:
         if not loss.requires_grad:
             raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
         seed = FunctionalTensor.to_functional(value(self.seed))
         self.recorder.backward = True
         loss.backward(seed.to(loss.dtype))
-        for name, parameter in self.parameters.items():
-            if (gradient := self.stand_ins[id(parameter)].grad) is not None:
-                self.gradients[name] = self.node(gradient)
+        gradients = {name: self.stand_ins[id(parameter)].grad for name, parameter in self.parameters.items()}
+        return {name: self.node(gradient) for name, gradient in gradients.items() if gradient is not None}
 
     def node(self, tensor: torch.Tensor) -> Node:
         return self.recorder.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
-    def changed_state(self) -> dict[str, Node]:
+    def changed_buffers(self) -> dict[str, Node]:
         """The new value of each buffer that was changed in place or assigned."""
         stores = {}
         for table, slot, name in self.slots:
@@ -238,39 +272,86 @@ class _Trace(TorchFunctionMode):
             if now is not None and self.node(now) is before:
                 continue
             if name in self.parameters:
-                raise Uncapturable(f"changes the parameter {name} while it runs. Use a buffer or a parametrization")
-            if now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
-                raise Uncapturable(f"changes the shape or type of the buffer {name}. Give it its final form at first")
-            stores[name] = self.node(now)
+                problem = f"changes the parameter {name} while it runs. Use a buffer or a parametrization"
+            elif now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
+                problem = f"changes the shape or type of the buffer {name}. Give it its final form at first"
+            else:
+                stores[name] = self.node(now)
+                continue
+            raise RefusedError(f"{self.first_line(True, partial(self.held, table, slot))} {problem}.")
         return stores
 
-    def compare_second_call(self, figures: dict[str, Node], before: dict[str, Any], training: bool) -> None:
-        def state() -> dict[str, Node]:
-            kept = hazards.traced_tensors(self.module) if training else {}  # what evaluation changes is dropped
-            return {name: self.node(tensor) for name, tensor in kept.items()}
+    def held(self, table: dict[str, Any], slot: str) -> Any:
+        with DisableTorchFunction():
+            return self.node(table[slot]) if isinstance(table.get(slot), FunctionalTensor) else None
 
-        graph = self.recorder.step.graph
-        last, between = next(iter(reversed(graph.nodes))), self.attributes()
-        first, earlier = state(), set(graph.nodes)
+    def compare_second_call(
+        self, figures: dict[str, Node], before: PythonState, between: PythonState, training: bool
+    ) -> None:
+        def kept() -> dict[str, Node]:
+            tensors = hazards.traced_tensors(self.module) if training else {}  # what evaluation changes is dropped
+            return {name: self.node(tensor) for name, tensor in tensors.items()}
+
+        first, earlier = kept(), set(self.recorder.step.graph.nodes)
         if training:
             self.place_stand_ins()
-        again = {name: self.node(figure) for name, figure in self.forward().items()}
-        second, after = state(), self.attributes()
-        names = fingerprints(graph.nodes)
-        suspects = [name for name in after if hazards.is_counter(between.get(name), after[name])]
-        moved = [name for name in first if name in second and names[first[name]] != names[second[name]]]
+        results = self.forward()
+        again, second = {name: self.node(figure) for name, figure in results.items()}, kept()
+        pairs = [(figures[name], again[name]) for name in figures]
+        pairs += [(first[name], second[name]) for name in first.keys() & second.keys()]
+        differs = self.differ(pairs) or self.reuses_changing_value(again.values(), earlier, training)
+        if training and not differs and between.changed_since(before):  # the backward pass may read it too
+            gradients = self.backward(results["loss"])
+            differs = gradients.keys() != self.gradients.keys()
+            differs = differs or self.differ((node, gradients[name]) for name, node in self.gradients.items())
+        after = self.state()
+        if not (counters := after.counters_since(between)) and not differs:
+            return
+        if suspects := counters or after.changed_since(between):
+            place = hazards.changing_line(lambda: self.call(training), after.observer(suspects))
+        else:
+            suspects = between.changed_since(before)
+            place = self.first_line(training, between.observer(suspects))
+        raise RefusedError(
+            f"{place} carries state from one call to the next{' in ' if suspects else ''}{', '.join(suspects[:3])}"
+            ". A graph would repeat the first call. Keep it in a buffer (register_buffer), or remove it."
+        )
+
+    def compare_other_mode(self, before: PythonState, between: PythonState, training: bool) -> None:
+        """Training and evaluation are each captured from the model as it was built, so neither may read the other."""
+        earlier = set(self.recorder.step.graph.nodes)
+
+        def other_mode() -> list[Node]:
+            try:
+                if not training:
+                    with self:
+                        self.module.train()
+                self.begin(not training)
+                return [self.node(figure) for figure in self.forward().values()]
+            except Exception:  # if it fails either way, that mode's own capture says why
+                return []
+
+        used = other_mode()
+        self.start.restore()
+        self.begin(training)
+        fresh = other_mode()
+        if len(used) != len(fresh) or self.differ(zip(used, fresh)) or self.reuses_changing_value(used, earlier, True):
+            suspects = between.changed_since(before)
+            writer, reader = ("training", "evaluation") if training else ("evaluation", "training")
+            raise RefusedError(
+                f"{self.first_line(training, between.observer(suspects))} sets {', '.join(suspects[:3])} in {writer}, "
+                f"and {reader} reads it. A graph would not see the change. Compute it where it is read, or keep what "
+                "training sets in a buffer (register_buffer)."
+            )
+
+    def differ(self, pairs: Iterable[tuple[Node, Node]]) -> bool:
+        names = fingerprints(self.recorder.step.graph.nodes)
+        return any(names[first] != names[second] for first, second in pairs)
+
+    def reuses_changing_value(self, results: Iterable[Node], earlier: set[Node], training: bool) -> bool:
         trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
         changing = {self.inputs[name] for name in (*self.batch.tensors, *self.stores, *trained)}
-        differs = moved or any(names[again[name]] != names[node] for name, node in figures.items())
-        if suspects or differs or hazards.reuses_changing_value(again.values(), earlier, changing):
-            suspects = suspects or hazards.changed(between, after) or hazards.changed(before, between)
-            place = hazards.changing_line(self.forward, lambda: [*map(self.attributes().get, suspects)])
-            raise RefusedError(
-                f"{place} carries state from one call to the next{' in ' if suspects else ''}{', '.join(suspects[:3])}"
-                ". A graph would repeat the first call. Keep it in a buffer (register_buffer), or remove it."
-            )
-        while (node := next(iter(reversed(graph.nodes)))) is not last:
-            graph.erase_node(node)
+        return hazards.reuses_changing_value(results, earlier, changing)
 
     def add_sinks(self, changing: Collection[str]) -> None:
         step, stores = self.recorder.step, dict(self.stores)

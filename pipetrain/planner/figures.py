@@ -1,12 +1,13 @@
 """Adds the loss weight, and the sinks that sum the loss and other figures over a step."""
 
+import math
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from pipetrain.nodes import Source, argument, source, value
+from pipetrain.nodes import Source, argument, source, symbols, value
 from pipetrain.planner.graph import StepGraph, ancestors, origin, reads, same_sizes, unrepeatable
 from pipetrain.program import Program
 
@@ -19,24 +20,26 @@ _CROSS_ENTROPIES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.defau
 def add_figures(
     step: StepGraph, figures: dict[str, Node], samples: int, *, weigh: bool, training: bool
 ) -> tuple[Program | None, bool]:
-    """Returns the program that weighs a batch, if it needs one, and whether the weight only comes later."""
+    """Returns the program that weighs a batch, if it needs one, and whether the true weight only comes later."""
     behind_loss = ancestors([figures["loss"]])
     entropies = [node for node in step.find(*_CROSS_ENTROPIES) if node in behind_loss]
     means = [node for node in entropies if argument(node, "reduction") == _MEAN]
-    early, late = None, False
-    if weigh and len(means) == 1:
-        early = _weight_program(step, means[0])
-        late = early is None
+    program, late = None, None
+    if weigh and len(means) == 1 and not (program := _weight_program(step, means[0])):
+        program, late = _count_program(step, means[0]), _add_late_weight(step, figures["loss"], means[0])
     share = step.input(Source.SCALAR, "share", step.empty((), torch.float64))
     for name, figure in figures.items():
         place = origin(_last_forward(step) if source(figure) else figure)
-        if name == "loss" and late:
-            _add_late_weight(step, figure, means[0])
+        if late is None:
+            amount = step.append(place, aten.mul.Tensor, figure, share)
         else:
-            _add_total(step, name, step.append(place, aten.mul.Tensor, figure, share))
+            place = max(place, origin(late), key=lambda at: at.position or 0)
+            product = step.append(place, aten.mul.Tensor, figure, late)
+            amount = step.add(aten.masked_fill.Scalar, product, step.add(aten.eq.Scalar, late, 0), 0)
+        _add_total(step, name, amount)
     if not training and len(entropies) == 1:
         _add_accuracy(step, entropies[0], samples, share)
-    return early, late
+    return program, late is not None
 
 
 def _last_forward(step: StepGraph) -> Node:
@@ -74,7 +77,18 @@ def _weight_program(step: StepGraph, entropy: Node) -> Program | None:
     )
 
 
-def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> None:
+def _count_program(step: StepGraph, entropy: Node) -> Program | None:
+    """The number of labels before any are dropped. It stands in for a late weight, so that the loss scale is near."""
+    labels = argument(entropy, "target")
+    while not symbols(value(labels).shape) <= set(step.sizes.values()):  # picked by values, as in labels[mask]
+        labels = labels.all_input_nodes[0] if labels.all_input_nodes else None
+        if labels is None or getattr(value(labels), "dtype", None) != torch.int64:
+            return None
+    count = Graph().call_function(math.prod, (tuple(value(labels).shape),))
+    return Program((count,), frozenset(), sends=(count,))
+
+
+def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> Node:
     """Scales the backward pass by the weight as it comes; the update divides by the sum."""
     with step.before(entropy.next, like=entropy):
         weight = step.add(operator.getitem, entropy, 1)
@@ -84,9 +98,8 @@ def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> None:
             weighted = step.add(aten.mul.Tensor, seed, weight)
         weighted.meta["origin"] = origin(loss)._replace(backward=True)
         seed.replace_all_uses_with(weighted, lambda user: user is not weighted)
-    product = step.append(origin(loss), aten.mul.Tensor, loss, weight)
-    _add_total(step, "loss", step.add(aten.masked_fill.Scalar, product, step.add(aten.eq.Scalar, weight, 0), 0))
     _add_total(step, "weight", weight)
+    return weight
 
 
 def _add_accuracy(step: StepGraph, entropy: Node, samples: int, share: Node) -> None:

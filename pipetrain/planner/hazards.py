@@ -6,8 +6,8 @@ import random
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,11 +24,10 @@ from pipetrain.torch_private import DisableTorchFunction, FunctionalTensor, disa
 
 _LIBRARIES = (f"{torch.__path__[0]}/", f"{sympy.__path__[0]}/", f"{Path(__file__).parent.parent}/", "<")
 _RECIPES = str(Path(__file__).parent.parent / "recipes")
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @functools.cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
     return not (is_standard or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
 
@@ -39,13 +38,13 @@ def _place(filename: str, line: int | None) -> str:
 
 def current_line() -> str:
     for frame, line in traceback.walk_stack(None):
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
 
 
 def failing_line(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return _place(frames[-1].filename, frames[-1].lineno) if frames else "The model"
 
 
@@ -56,7 +55,7 @@ def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
     found: list[str] = []
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
-        if found or not _is_users(frame.f_code.co_filename):
+        if found or not is_users(frame.f_code.co_filename):
             return None
         if last and observe() != before:
             found.append(_place(*last))
@@ -74,10 +73,10 @@ def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
     return found[0] if found else "The model"
 
 
-def random_state(module: nn.Module) -> Callable[[], Any]:
+def random_state(reachable: Iterable[Any]) -> Callable[[], Any]:
     """An observer of every generator that a graph cannot hold. Fake tensors never advance torch's own."""
     kinds = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-    own = [item for member in module.modules() for item in vars(member).values() if isinstance(item, kinds)]
+    own = [item for item in reachable if issubclass(type(item), kinds) and type(item) is not random.SystemRandom]
 
     def state(generator: Any) -> Any:
         if isinstance(generator, numpy.random.Generator):
@@ -91,29 +90,6 @@ def random_state(module: nn.Module) -> Callable[[], Any]:
             return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
 
     return observe
-
-
-def attributes(module: nn.Module, loss: Any) -> dict[str, Any]:
-    """Plain attributes of each module, of the objects in those, and of the loss: numbers by value, else by identity."""
-    objects: dict[int, Any] = {}  # many modules may share one, such as a config
-
-    def summary(item: Any, opens: bool = False) -> Any:
-        if isinstance(item, dict | list):
-            return [summary(part) for part in (item.values() if isinstance(item, dict) else item)]
-        if isinstance(item, int | float | str):
-            return repr(item)
-        if not opens or isinstance(item, torch.Tensor) or not isinstance(getattr(item, "__dict__", None), dict):
-            return id(item)
-        if id(item) not in objects:
-            objects[id(item)] = summary(vars(item))
-        return [id(item), objects[id(item)]]
-
-    return {"the loss": summary(loss, opens=True)} | {
-        f"{prefix}.{name}".lstrip("."): summary(item, opens=True)
-        for prefix, member in module.named_modules()
-        for name, item in vars(member).items()
-        if name not in _MODULE_INTERNALS
-    }
 
 
 def traced_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -141,27 +117,3 @@ def reuses_changing_value(results: Iterable[Node], earlier: Container[Node], cha
             waiting += set(node.all_input_nodes) - seen
             seen.update(node.all_input_nodes)
     return False
-
-
-def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name in after if before.get(name) != after[name]]
-
-
-def is_counter(before: Any, after: Any) -> bool:
-    """Whether an attribute's summary shows a number that moved: a later call may branch on it."""
-    if isinstance(before, list) and isinstance(after, list):
-        return any(map(is_counter, before, after))
-    return isinstance(after, str) and before != after
-
-
-@contextmanager
-def restoring(module: nn.Module) -> Iterator[None]:
-    """Undoes all that tracing does to the modules, so that no fake tensor stays behind."""
-    saved = [(vars(member), dict(vars(member))) for member in module.modules()]
-    containers = [(item, item.copy()) for _, items in saved for item in items.values() if isinstance(item, dict | list)]
-    try:
-        yield
-    finally:
-        for live, copy in saved + containers:
-            live.clear()
-            live.update(copy) if isinstance(live, dict) else live.extend(copy)

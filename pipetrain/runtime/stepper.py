@@ -118,7 +118,7 @@ class Stepper:
         return outcome
 
     def _weigh(self, works: Sequence[Work]) -> list[tuple[Work, float]]:
-        """The microbatches that count, with their weights. One whose weight comes late has its samples for now."""
+        """The microbatches that count, with their weights. One whose weight comes late has an estimate for now."""
         weighed = []
         for work in works:
             weight, variant = work.samples if work.weight is None else work.weight, work.variant
@@ -177,7 +177,7 @@ class Stepper:
         weight = early + named["weight"]
         if weight > 0:
             outcome.loss = named["loss"] / weight
-        outcome.outputs = {name: named[f"output.{name}"] / (shares or math.nan) for name in self._config.log.outputs}
+        outcome.outputs = {name: named[f"output.{name}"] / (weight or math.nan) for name in self._config.log.outputs}
         # A language model looks like a classifier on sequences of one token, but only on those.
         if named["counted"] and math.isclose(named["classified"], shares):
             outcome.accuracy = named["correct"] / named["counted"]

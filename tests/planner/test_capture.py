@@ -1,5 +1,6 @@
 """What a model may do, and what is refused with the user's own line."""
 
+import gc
 import inspect
 import random
 import warnings
@@ -222,15 +223,6 @@ def test_refused_with_the_line(act, advice):
         Job(partial(Around, act), vectors()).plan()
 
 
-def test_a_parameter_changed_in_forward_is_refused():
-    def clamp(self, x):
-        self.middle.weight.data.clamp_(-0.1, 0.1)
-        return self.middle(x)
-
-    with pytest.raises(RefusedError, match=r"changes the parameter middle\.weight"):
-        Job(partial(Around, clamp), vectors()).plan()
-
-
 def test_a_sparse_embedding(tmp_path):
     def build():
         model = TinyLM()
@@ -302,6 +294,24 @@ def test_labels_that_depend_on_activations(tmp_path, dp):
     assert_equals_plain(tmp_path, Choosy, tokens(counted=[8, 8, 0, 0, 3, 8, 8, 8]), f"mesh.dp={dp}")
 
 
+@pytest.mark.parametrize("picked", [False, True])
+def test_the_loss_scale_holds_for_labels_that_depend_on_activations(tmp_path, picked):
+    class Choosy(TinyLM):
+        def forward(self, input_ids, labels):
+            x = self.hidden(input_ids)
+            kept = x[..., 0] > -1
+            if picked:
+                loss = functional.cross_entropy(self.head(x)[kept], labels[kept])
+            else:
+                loss = self.score(x, labels.masked_fill(~kept, -100))
+            return {"loss": loss, "same": loss * 1}
+
+    model, samples = partial(Choosy, layers=1), tokens(length=[64, 64, 48, 48])
+    ours = assert_equals_plain(tmp_path, model, samples, "amp=fp16", "log.outputs=[same]")
+    assert not ours.metrics[0]["skipped"]
+    assert ours.metrics[0]["same"] == pytest.approx(ours.metrics[0]["loss"])
+
+
 def test_a_weight_from_the_batch(tmp_path):
     samples = [sample | {"importance": torch.tensor(float(index % 3))} for index, sample in enumerate(tokens())]
     assert_equals_plain(tmp_path, TinyLM, samples, "train.loss_weight=importance")
@@ -333,20 +343,32 @@ def test_any_value_crosses_a_cut(tmp_path):
     assert_equals_plain(tmp_path, Odd, tokens(), "mesh.pp=4", "launch.blocking=true", collate=collate)
 
 
-def count_variants(config, world):
+def live_bytes():
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, nn.Parameter) and not item.is_meta]
+    return sum({at.data_ptr(): at.nbytes() for at in map(torch.Tensor.untyped_storage, tensors)}.values())
+
+
+def count_variants_and_bytes(config, world):
     from pipetrain.data.loader import Position
     from pipetrain.training import Training
 
-    training = Training(config, world)
+    gc.unfreeze()
+    training, held = Training(config, world), []
     training.start_afresh()
     for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
         training.step(step, batch, 0.01)
-    return training.planner.variants_planned
+        if step in (50, 200):  # the same length, after all have been seen
+            held.append(live_bytes())
+    return training.planner.variants_planned, *held
 
 
-def test_many_lengths_are_planned_a_handful_of_times(tmp_path):
+def test_many_lengths_take_a_handful_of_plans_and_no_growing_memory(tmp_path):
     job = Job(partial(TinyLM, layers=1), tokens(200, length=list(range(1, 51))))
-    assert job.launch(tmp_path, "train.steps=200", "train.batch_size=1", task=count_variants) <= 3
+    overrides = "train.steps=200", "train.batch_size=1", "data.prefetch=false"
+    variants, early, late = job.launch(tmp_path, *overrides, task=count_variants_and_bytes)
+    assert variants <= 3
+    assert 0 < late <= early
 
 
 def test_a_branch_on_a_size_is_followed(tmp_path):
