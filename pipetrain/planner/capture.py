@@ -176,7 +176,8 @@ class _Trace(TorchFunctionMode):
         last = next(iter(reversed(graph.nodes)))
         if twice or has_changed:
             self.compare_second_call(nodes, before, between, training)
-        if has_changed and _other_mode_follows(self.objective.config, training):
+        # A model that rescales or merges its weights for evaluation keeps a flag only to undo that, as `restore` does.
+        if has_changed and _other_mode_follows(self.objective.config, training) and not self.has_changed_weights():
             self.compare_other_mode(before, between, training)
         while (node := next(iter(reversed(graph.nodes)))) is not last:
             graph.erase_node(node)
@@ -280,6 +281,10 @@ class _Trace(TorchFunctionMode):
                 continue
             raise RefusedError(f"{self.first_line(True, partial(self.held, table, slot))} {problem}.")
         return stores
+
+    def has_changed_weights(self) -> bool:
+        weights = ((table, slot, name) for table, slot, name in self.slots if name in self.parameters)
+        return any(self.held(table, slot) is not self.inputs[name] for table, slot, name in weights)
 
     def held(self, table: dict[str, Any], slot: str) -> Any:
         with DisableTorchFunction():

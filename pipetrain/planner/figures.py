@@ -92,7 +92,8 @@ def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> Node:
     """Scales the backward pass by the weight as it comes; the update divides by the sum."""
     with step.before(entropy.next, like=entropy):
         weight = step.add(operator.getitem, entropy, 1)
-    if seed := step.inputs.get(Source.SCALAR.key("seed")):
+    seed = step.inputs[Source.SCALAR.key("seed")]
+    if seed.users:  # evaluation has no backward pass
         first = next(node for node in step.ops() if origin(node).backward)
         with step.before(first):
             weighted = step.add(aten.mul.Tensor, seed, weight)

@@ -1,4 +1,4 @@
-"""Finds what a graph would freeze silently: Python state and Python randomness. Names the user's line."""
+"""Finds what a graph would freeze silently: kept tensors and Python randomness. Names the user's line."""
 
 import functools
 import linecache

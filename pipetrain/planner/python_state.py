@@ -209,7 +209,7 @@ def _read(holder: Any, keys: Collection[Any] | None) -> dict[Any, Any]:
         return dict(enumerate(holder))
     if issubclass(kind, type):
         return {key: item for key, item in vars(holder).items() if not key.startswith("__") or callable(item)}
-    contents = {}
+    contents: dict[Any, Any] = {}
     fields = ("__dict__", "cell_contents") if kind is types.CellType else ("__dict__", *_slot_names(kind))
     for field in fields:
         try:

@@ -291,7 +291,8 @@ def test_labels_that_depend_on_activations(tmp_path, dp):
             x = self.hidden(input_ids)
             return self.score(x, labels.masked_fill(x[..., 0] < 0, -100))
 
-    assert_equals_plain(tmp_path, Choosy, tokens(counted=[8, 8, 0, 0, 3, 8, 8, 8]), f"mesh.dp={dp}")
+    samples = tokens(counted=[8, 8, 0, 0, 3, 8, 8, 8])
+    assert_equals_plain(tmp_path, Choosy, samples, f"mesh.dp={dp}", eval_samples=samples[:6])
 
 
 @pytest.mark.parametrize("picked", [False, True])
@@ -307,7 +308,7 @@ def test_the_loss_scale_holds_for_labels_that_depend_on_activations(tmp_path, pi
             return {"loss": loss, "same": loss * 1}
 
     model, samples = partial(Choosy, layers=1), tokens(length=[64, 64, 48, 48])
-    ours = assert_equals_plain(tmp_path, model, samples, "amp=fp16", "log.outputs=[same]")
+    ours = assert_equals_plain(tmp_path, model, samples, "amp=fp16", "log.outputs=[same]", "mesh.pp=1")
     assert not ours.metrics[0]["skipped"]
     assert ours.metrics[0]["same"] == pytest.approx(ours.metrics[0]["loss"])
 

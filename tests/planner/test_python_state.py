@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from pipetrain.errors import RefusedError
-from tests.support import Job, assert_equals_plain
+from tests.support import Job, assert_equals_plain, assert_same, train_plain
 from tests.toys import vectors
 
 
@@ -200,6 +200,19 @@ def test_what_evaluation_leaves_for_training_is_refused(tmp_path):
 
     with pytest.raises(RefusedError, match="sets kept in evaluation, and training reads it"):
         Job(partial(Around, act), vectors(), eval_samples=vectors(2)).train(tmp_path, "train.eval_every=1", "mesh.pp=1")
+
+
+def test_weights_rescaled_for_evaluation_and_back(tmp_path):
+    def act(self, x):
+        if bool(self.kept) == self.training:
+            self.last.weight.data.mul_(2 if self.training else 0.5)
+            self.kept = not self.training
+        return x * 2 if self.kept else x
+
+    model, overrides = partial(Around, act), ("train.eval_every=1", "mesh.pp=1")
+    ours = Job(model, vectors(), eval_samples=vectors(2)).train(tmp_path, *overrides)
+    job = Job(partial(Around, lambda self, x: x), vectors(), eval_samples=vectors(2))
+    assert_same(ours, train_plain(job, job.config(*overrides)), 1e-3)
 
 
 def clamped(self, x):
