@@ -50,7 +50,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
         for node in program.nodes:
             use(node.all_input_nodes)
             if is_view(node) or node in in_place:
-                memory[node] = memory.get(in_place[node][1][0] if node in in_place else node.all_input_nodes[0])
+                memory[node] = memory.get(in_place[node].args[0] if node in in_place else node.all_input_nodes[0])
             elif node.target is operator.getitem:
                 results: Any = memory.get(node.all_input_nodes[0])
                 memory[node] = results[node.args[1]] if isinstance(results, list) else results

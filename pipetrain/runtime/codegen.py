@@ -12,23 +12,12 @@ from torch.fx import Node
 
 from pipetrain.nodes import SYMBOLIC, key, op_name, symbols
 from pipetrain.program import Program
+from pipetrain.runtime.bindings import quickest_call
 from pipetrain.runtime.reuse import overwrites
-from pipetrain.torch_private import fast_call, python_source
-
-aten = torch.ops.aten
+from pipetrain.torch_private import python_source
 
 Function = Callable[[dict[str, Any], dict[str, Any]], tuple[Any, ...]]
 Build = Callable[[Program, str], Function]  # from a program and its title
-
-# Tensor's own methods cost a microsecond or two less than the general binding, which counts in small models.
-_METHODS = (
-    "reshape.default t.default transpose.int permute.default unsqueeze.default expand.default "
-    "mm.default bmm.default addmm.default addmm_.default neg.default rsqrt.default tanh.default addcmul.default "
-    "add.Tensor add_.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar"
-)
-_BINDINGS: dict[Any, Any] = {aten.cat.default: torch.cat} | {
-    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _METHODS.split()
-}
 
 
 def generate(program: Program, title: str) -> Function:
@@ -109,13 +98,9 @@ class _Writer:
     def _call(self, node: Node) -> str:
         if node.target is operator.getitem:
             return f"{self.literal(node.args[0])}[{node.args[1]}]"
-        binding = _BINDINGS.get(node.target) if isinstance(node.args and node.args[0], Node | list) else None
-        binding, positional = self._overwrites.get(node, (binding, node.args))
-        arguments = [
-            *map(self.literal, positional),
-            *(f"{name}={self.literal(at)}" for name, at in node.kwargs.items()),
-        ]
-        return f"{self._global(binding or fast_call(node.target), op_name(node))}({', '.join(arguments)})"
+        function, args, kwargs = self._overwrites.get(node) or quickest_call(node)
+        arguments = [*map(self.literal, args), *(f"{name}={self.literal(at)}" for name, at in kwargs.items())]
+        return f"{self._global(function, op_name(node))}({', '.join(arguments)})"
 
     def literal(self, item: Any) -> str:
         if isinstance(item, Node):

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from pipetrain.nodes import SYMBOLIC, is_view, storage_owner, value
 from pipetrain.program import Program
+from pipetrain.runtime.bindings import Call
 
 aten = torch.ops.aten
 
@@ -18,14 +19,7 @@ _OVERWRITING = {
     operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0] + "_")
     for op in [
         *("add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "addcmul.default"),
-        *(
-            "neg.default",
-            "exp.default",
-            "tanh.default",
-            "rsqrt.default",
-            "relu.default",
-            "scatter_add.default",
-        ),
+        *("neg.default", "exp.default", "tanh.default", "rsqrt.default", "relu.default", "scatter_add.default"),
     ]
 }
 # Their results are always new memory.
@@ -35,8 +29,8 @@ _FRESH = {
 }
 
 
-def overwrites(program: Program) -> dict[Node, tuple[Any, tuple[Any, ...]]]:
-    """For each such op, its in-place form and the arguments for that."""
+def overwrites(program: Program) -> dict[Node, Call]:
+    """For each such op, its in-place form."""
     last_use: dict[Node, Node | None] = {}
     for node in program.nodes:
         last_use.update({storage_owner(item): node for item in node.all_input_nodes})
@@ -58,7 +52,7 @@ def overwrites(program: Program) -> dict[Node, tuple[Any, tuple[Any, ...]]]:
             owner = storage_owner(first)
             is_fresh = owner in own and owner.target in _FRESH and last_use[owner] is node
             if is_fresh and not any(isinstance(item, Node) and storage_owner(item) is owner for item in arguments[1:]):
-                found[node] = _OVERWRITING[node.target], arguments
+                found[node] = Call(_OVERWRITING[node.target], arguments, node.kwargs)
                 break
     return found
 
