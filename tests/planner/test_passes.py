@@ -13,7 +13,7 @@ from tests.support import Job, Result, assert_equals_plain, assert_same, train_p
 from tests.toys import llama, tokens, vectors
 
 MODEL = partial(llama, tie_word_embeddings=True, pad_token_id=3)
-OLD_CPU, NEW_CPU = frozenset(), frozenset({"AuthenticAMD", "avx512f", "avx512_bf16"})
+OLD_CPU, NEW_CPU = frozenset(), frozenset({"AuthenticAMD", "avx512_vp2intersect", "avx512_bf16"})
 
 
 def op_counts(job, *overrides):

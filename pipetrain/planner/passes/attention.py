@@ -1,4 +1,4 @@
-"""Runs short half-precision attention on the CPU as batched matmuls in fp32: the flash kernel's backward is slow."""
+"""Runs short attention on the CPU as batched matmuls in fp32: the flash kernel's backward is slow."""
 
 import math
 from typing import Any
@@ -16,10 +16,12 @@ _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _LONGEST = 256  # the probabilities are kept for backward, and grow with the square of this
 
 
-def attention_by_matmuls(step: StepGraph) -> None:
+def attention_by_matmuls(step: StepGraph, compiled: bool) -> None:
+    """In fp32 it pays only where the compiler fuses the copies that it needs into their neighbours."""
+    dtypes = [torch.bfloat16, torch.float16] + [torch.float32] * compiled
     node: Any
     for node in list(step.find(_FORWARD)):
-        if value(node.args[0]).dtype not in (torch.bfloat16, torch.float16):
+        if value(node.args[0]).dtype not in dtypes:
             continue
         shapes = [value(item).shape for item in node.args[:3]]
         # A mask of the model's own may hide a whole row, for which the flash kernel gives zeros and softmax NaN.

@@ -27,6 +27,8 @@ _ARITHMETIC = (
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
 _WIDE_ELEMENTS, _BLOCK_COLUMNS = 1 << 23, 1024
+# This extension marks Zen 5 and later. Zen 4 runs AVX-512 in two halves, no faster than AVX2.
+_WIDE_AMD = {"AuthenticAMD", "avx512_vp2intersect"}
 _ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
 
 
@@ -97,8 +99,8 @@ mm_in_blocks.opaque = True  # type: ignore[attr-defined]
 
 
 def onednn_matmuls(step: StepGraph) -> None:
-    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
-    if step.device.type != "cpu" or not {"AuthenticAMD", "avx512f"} <= cpu_features():
+    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores. At equal width they are faster."""
+    if step.device.type != "cpu" or not cpu_features() >= _WIDE_AMD:
         return
     node: Any
     for node in list(step.find(aten.mm.default, aten.addmm.default)) if torch.backends.mkldnn.is_available() else ():
