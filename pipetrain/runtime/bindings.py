@@ -11,14 +11,14 @@ from pipetrain.torch_private import fast_call
 
 aten = torch.ops.aten
 
-_SAME_ARGUMENTS = (
+_SAME_CALL = (
     "reshape.default t.default transpose.int permute.default unsqueeze.default expand.default clone.default "
     "mm.default bmm.default addmm.default addmm_.default baddbmm.default sum.dim_IntList mean.dim amax.default "
     "neg.default rsqrt.default tanh.default addcmul.default pow.Tensor_Scalar "
     "add.Tensor add_.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar"
 )
 _METHODS = {
-    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _SAME_ARGUMENTS.split()
+    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _SAME_CALL.split()
 }
 _CASTS = {torch.float32: torch.Tensor.float, torch.bfloat16: torch.Tensor.bfloat16, torch.float16: torch.Tensor.half}
 
