@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,47 @@ def in_turn(other: Config, config: Config, world: World) -> dict[str, Any]:
     by_order = statistics.median(ratios[2::2]), statistics.median(ratios[3::2])
     usual, changed = (max(predict(side.plan).peak_bytes) for side in sides)
     return {"alike": False, "time": statistics.geometric_mean(by_order), "memory": changed / usual}
+
+
+def shares_of_step(config: Config, world: World) -> dict[str, Any]:
+    """Where the time goes, as the mean over ranks and steps. Uncompiled only, as it times each kernel's call."""
+    from pipetrain.data.loader import Position
+    from pipetrain.nodes import op_name
+    from pipetrain.plan import Kind
+    from pipetrain.planner.costs import flops
+    from pipetrain.runtime import bindings
+    from pipetrain.training import Training
+
+    seconds: Counter[str] = Counter()
+
+    def timed_call(node: Any) -> bindings.Call:
+        call, part = bindings.quickest_call(node), "attention" if "scaled_dot" in op_name(node) else "matmuls"
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start, result = time.perf_counter(), call.function(*args, **kwargs)
+            seconds[part] += time.perf_counter() - start
+            return result
+
+        return call._replace(function=timed) if flops(node) else call
+
+    training = Training(config, world)
+    training.start_afresh()
+    clock = training.runner.clock
+    with mock.patch("pipetrain.runtime.codegen.quickest_call", timed_call):
+        for step, batch in zip(range(1, training.total_steps + 1), training.batches(Position())):
+            clock.begin(step, detailed=False)
+            training.step(step, batch, LR)
+            clock.end()
+            (measured,) = clock.collect(wait=True)
+            seconds["step"] += measured.seconds
+            for job, start, end in measured.computing:
+                seconds[job.kind if job.stage is None else "jobs"] += end - start
+            if step <= 2:
+                seconds.clear()
+    totals = torch.tensor([seconds[name] for name in ("matmuls", "attention", "jobs", Kind.OPTIMIZE, "step")])
+    dist.all_reduce(totals)
+    matmuls, attention, jobs, update, _ = (totals / totals[-1]).tolist()
+    return {"shares": [matmuls, attention, jobs - matmuls - attention, update, 1 - jobs - update]}
 
 
 @contextlib.contextmanager

@@ -96,11 +96,15 @@ class Series:
 
     def pair(self, cell: Cell, label: str, contender: str) -> None:
         """One of our settings against our defaults, taking steps in turn."""
-        steps = 2 + max(4, min(MOST_STEPS, int(self.seconds / self.estimate(cell, ours.NAME))))
-        folder = self.model_folder(cell)
-        usual, other = (load_config(ours.overrides(name, cell, folder, steps)) for name in (ours.NAME, contender))
-        self.record(cell.name, label, self._measure(functools.partial(ours.in_turn, other), usual, cell, label))
+        self.study(cell, label, ours.NAME, functools.partial(ours.in_turn, self._study_config(cell, contender)))
+
+    def study(self, cell: Cell, label: str, contender: str, task: Callable[[Config, World], Record]) -> None:
+        self.record(cell.name, label, self._measure(task, self._study_config(cell, contender), cell, label))
         say(f"{cell.name}: {label}")
+
+    def _study_config(self, cell: Cell, contender: str) -> Config:
+        steps = 2 + max(4, int(self.seconds / self.estimate(cell, ours.NAME)))
+        return load_config(ours.overrides(contender, cell, self.model_folder(cell), steps))
 
     def admits(self, cell: Cell, contender: str, seconds: float) -> bool:
         if not re.search(self.only, contender):

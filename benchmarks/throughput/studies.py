@@ -113,6 +113,18 @@ def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Ta
     return table
 
 
+def profile(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
+    header = ["Cell", "Settings", "Matmuls", "Attention kernel", "Other ops", "Update", "Waiting and messages"]
+    table = Table("Where a step goes, uncompiled", header)
+    for cell in cells:
+        for settings, contender in (("defaults", ours.NAME), ("ZeRO-1", ours.ZERO)):
+            if series and series.admits(cell, label := f"profile of {settings}", 0):
+                series.study(cell, label, contender, ours.shares_of_step)
+            for run in results.latest(cell.name, f"profile of {settings}"):
+                table.add(cell.name, settings, *(f"{share:.0%}" for share in run["shares"]))
+    return table
+
+
 class Study(NamedTuple):
     function: Callable[[Results, Sequence[Cell], Series | None], Table]
     cells: list[str]  # unless others are asked for
@@ -124,6 +136,7 @@ STUDIES = {
     "scaling": Study(scaling, ["small/fp32"]),
     "saving": Study(saving, ["medium/fp32"]),
     "prediction": Study(prediction, ["small/fp32", "medium/fp32", "head/fp32"]),
-    "passes": Study(passes, ["small/fp32", "head/fp32"]),
+    "passes": Study(passes, ["small/fp32", "medium/fp32", "head/fp32", "wide-head/fp32"]),
+    "profile": Study(profile, ["small/fp32", "medium/fp32", "head/fp32"]),
     "memory": Study(memory, ["large/fp32"]),
 }

@@ -59,6 +59,7 @@ MODELS = {
     "small": _shape("llama", 8, 128, 4, 2048, intermediate_size=384),
     "medium": _shape("llama", 8, 384, 6, 8192, intermediate_size=1024),
     "head": _shape("gpt2", 6, 768, 12, 50257, **_NO_DROPOUT),
+    "wide-head": _shape("llama", 2, 256, 4, 32000, intermediate_size=768),  # a head that outweighs a rank
     "large": _shape("llama", 24, 1024, 16, 8192, intermediate_size=4096),  # 419M parameters, for memory only
     "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # these two try out the benchmark itself
     "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
@@ -69,6 +70,7 @@ WORKLOADS = {
         Cell("small", 64, 16, 2),
         Cell("medium", 128, 8, 2),
         Cell("head", 128, 4, 1),
+        Cell("wide-head", 128, 8, 1),
         Cell("large", 16, 4, 1),
         Cell("tiny", 16, 4, 2),
         Cell("tiny-head", 16, 4, 1),
