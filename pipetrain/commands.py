@@ -24,6 +24,7 @@ from pipetrain.config.typed import leaves
 from pipetrain.errors import Interrupted, RefusedError
 from pipetrain.launch import launch
 from pipetrain.launch.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
+from pipetrain.plan import Plan
 from pipetrain.summary import Summary
 
 SUMMARY = "summary.json"
@@ -110,7 +111,7 @@ def _show_plan(command: str, composed: Composed) -> None:
     from pipetrain.report import plan_view
 
     config = composed.config
-    warnings = []
+    warning = None
     if command == "simulate":
         from pipetrain.simulate import simulate
 
@@ -122,25 +123,26 @@ def _show_plan(command: str, composed: Composed) -> None:
         from pipetrain.preview import preview
 
         plan = preview(config)
-        if memory := _memory_per_rank(config):
-            warnings = plan_view.memory_warnings(plan, memory)
+        warning = _memory_warning(plan, config)
     if owns_run_folder(config):
         with _side_folder(composed, command) as folder:
             plan_view.write_plan(plan, folder, html=True)
         plan_view.print_plan(plan)
-        for warning in warnings:
+        if warning:
             print(f"On machines like this one: {warning}")
         print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
 
 
-def _memory_per_rank(config: Config) -> float | None:
-    """None when the plan is for GPUs and there is none here to ask."""
-    import psutil
+def _memory_warning(plan: Plan, config: Config) -> str | None:
+    """A GPU plan is taken to have a card for each rank. Without one here to ask, there is no warning."""
     import torch
 
+    from pipetrain.report.memory import memory_per_rank, memory_warning
+
     if resolve_device(config) == "cpu":
-        return psutil.virtual_memory().total / math.ceil(resolve_mesh(config).size / config.launch.nodes)
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+        ranks = math.ceil(resolve_mesh(config).size / config.launch.nodes)
+        return memory_warning(plan, memory_per_rank(torch.device("cpu"), ranks))
+    return memory_warning(plan, memory_per_rank(torch.device("cuda", 0), 1)) if torch.cuda.is_available() else None
 
 
 @contextmanager

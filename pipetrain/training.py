@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-import torch
 import torch.distributed as dist
 
 from pipetrain.config.schema import Config
@@ -16,6 +14,7 @@ from pipetrain.launch.world import World
 from pipetrain.preview import plan_job
 from pipetrain.program import Work
 from pipetrain.report import plan_view
+from pipetrain.report.memory import memory_per_rank, memory_warning
 from pipetrain.run_folder import notice
 from pipetrain.runtime import collectives
 from pipetrain.runtime.compiler import choose_builder
@@ -43,7 +42,7 @@ class Training:
         self._confirm_same_plan()
         if world.rank == 0:
             plan_view.print_summary(self.plan)
-            for warning in plan_view.memory_warnings(self.plan, self._memory_per_rank()):
+            if warning := memory_warning(self.plan, memory_per_rank(world.device, world.local_size)):
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
         collectives.join(world)
@@ -85,12 +84,6 @@ class Training:
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
             )
         return works
-
-    def _memory_per_rank(self) -> float:
-        if self.world.device.type == "cuda":
-            sharers = -(-self.world.local_size // torch.cuda.device_count())
-            return torch.cuda.get_device_properties(self.world.device).total_memory / sharers
-        return psutil.virtual_memory().total / self.world.local_size
 
     def _confirm_same_plan(self) -> None:
         self.world.activity = "comparing plans"

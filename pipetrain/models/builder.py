@@ -21,9 +21,10 @@ from pipetrain.models import lora
 from pipetrain.models.hf_modules import is_transformers, switch_cache_off
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
-from pipetrain.models.names import named_tensors, some
+from pipetrain.models.names import named_tensors
 from pipetrain.models.overlap import overlapping
 from pipetrain.models.weights import Load, open_weights
+from pipetrain.report.wording import some
 
 
 @dataclass

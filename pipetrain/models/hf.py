@@ -17,8 +17,8 @@ from pipetrain.config.schema import ModelConfig
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 from pipetrain.models.hf_config import CLASSIFIERS, load_config
-from pipetrain.models.names import some
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Load, Stored, open_files, shard_names
+from pipetrain.report.wording import some
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",

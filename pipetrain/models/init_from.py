@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from pipetrain.errors import RefusedError, suggest
-from pipetrain.models.names import named_tensors, some, state_keys
+from pipetrain.models.names import named_tensors, state_keys
 from pipetrain.models.weights import Load, Stored
+from pipetrain.report.wording import some
 
 
 def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path: str) -> None:

@@ -1,7 +1,5 @@
 """The names that a module gives its tensors."""
 
-from collections.abc import Iterable
-
 from torch import Tensor, nn
 
 
@@ -19,9 +17,3 @@ def state_keys(module: nn.Module) -> dict[str, list[str]]:
             keys.setdefault(names[id(value)], []).append(key)
     # A state_dict hook may leave a parameter out, or put something computed in its place. It is still not lost.
     return keys | {name: [name] for name, _ in module.named_parameters() if name not in keys}
-
-
-def some(names: Iterable[str], limit: int = 4) -> str:
-    """A few of the names, for a message."""
-    listed = list(names)
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

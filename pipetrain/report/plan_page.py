@@ -6,6 +6,7 @@ from html import escape
 
 from pipetrain.plan import LETTERS, Plan, Role
 from pipetrain.report import plan_words as words
+from pipetrain.report.wording import counted, some
 from pipetrain.schedule import Prediction
 
 ZOOMS = (1, 4, 16, 64)
@@ -130,13 +131,13 @@ def _memory(plan: Plan, prediction: Prediction) -> Iterator[str]:
 
 def _stage(plan: Plan, index: int) -> Iterator[str]:
     stage = plan.stages[index]
-    modules = escape(words.some(words.outline(stage), 4))
+    modules = escape(some(words.outline(stage)))
     yield "<details open>" if len(plan.stages) <= 4 else "<details>"
     yield f"<summary><b>Stage {index}</b>, on rank {stage.pp_rank}: {modules}</summary>"
     yield _table([[], *map(list, words.stage_facts(plan, index, None))], "text")
     for role in Role:
         rows = [[op.name, op.module, op.placement] for op in stage.ops if op.role is role]
         if rows:
-            yield f"<details><summary>{role.value}: {words.counted(len(rows), 'op')} in order</summary>"
+            yield f"<details><summary>{role.value}: {counted(len(rows), 'op')} in order</summary>"
             yield _table([["op", "module", "placement"], *rows], "text") + "</details>"
     yield "</details>"

@@ -1,4 +1,4 @@
-"""Showing a plan: in the terminal, in the run folder, and as warnings before launch."""
+"""Showing a plan: in the terminal and in the run folder."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,12 @@ from rich.text import Text
 
 from pipetrain.plan import LETTERS, Job, Plan
 from pipetrain.report import plan_words as words
+from pipetrain.report.files import write_whole
 from pipetrain.report.plan_json import render_json
 from pipetrain.report.plan_page import render_page
+from pipetrain.report.wording import some
 from pipetrain.schedule import Prediction, predict
-from pipetrain.schedule.prediction import RankMemory, Span
+from pipetrain.schedule.prediction import Span
 
 LISTED = 6  # names on a line; plan.json and the page have them all
 JOBS_LISTED = 64
@@ -26,8 +28,7 @@ def print_summary(plan: Plan) -> None:
     console = _console()
     console.print(f"Plan: {words.headline(plan)}", style="bold", soft_wrap=True)
     lines = [
-        f"  stage {index} on rank {stage.pp_rank}: {stage.parameter_count:,} parameters; "
-        + words.some(words.outline(stage), 4)
+        f"  stage {index} on rank {stage.pp_rank}: {stage.parameter_count:,} parameters; {some(words.outline(stage))}"
         for index, stage in enumerate(plan.stages)
     ]
     if len(lines) > 8:
@@ -65,48 +66,10 @@ def print_plan(plan: Plan) -> None:
 def write_plan(plan: Plan, run_dir: Path, html: bool = False) -> None:
     """Writes plan.json, and plan.html if asked."""
     prediction = predict(plan)
-    files = {"plan.json": render_json(plan, prediction)}
+    run_dir.mkdir(parents=True, exist_ok=True)
+    write_whole(run_dir / "plan.json", render_json(plan, prediction))
     if html:
-        files["plan.html"] = render_page(plan, prediction)
-    Path(run_dir).mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        partial = Path(run_dir, f".{name}.partial")
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(Path(run_dir, name))
-
-
-def memory_warnings(plan: Plan, bytes_per_rank: float) -> list[str]:
-    """Empty if every rank should fit; else which do not, and what to change for the worst."""
-    memories = predict(plan).memory
-    over = [rank for rank, memory in enumerate(memories) if memory.total > bytes_per_rank]
-    if not over:
-        return []
-    worst = max(over, key=lambda rank: memories[rank].total)
-    memory = memories[worst]
-    others = f" In all, ranks {words.ranges(over)} do not fit." if len(over) > 1 else ""
-    return [
-        f"Pipeline rank {worst} is predicted to need {words.size(memory.total)} but has {words.size(bytes_per_rank)}: "
-        f"weights {words.size(memory.weights)}, gradients {words.size(memory.gradients)}, "
-        f"optimizer state {words.size(memory.optimizer)}, "
-        f"activations {words.size(memory.activations + memory.working)}."
-        f"{others} To fit: {'; or '.join(_remedies(plan, memory, bytes_per_rank))}."
-    ]
-
-
-def _remedies(plan: Plan, memory: RankMemory, available: float) -> list[str]:
-    """Those that act on enough memory to cover the shortfall, the largest part first."""
-    activations = ["lower train.microbatch_size", "set pipeline.recompute to selective or full"]
-    if plan.schedule == "auto":
-        activations.append("lower pipeline.activation_ratio")
-    elif plan.schedule in ("gpipe", "eager_1f1b", "interleaved"):
-        activations.insert(0, "use pipeline.schedule=1f1b")
-    state = ["train adapters only, with model.lora.rank"]
-    if plan.zero < 2:
-        state.insert(0, f"set mesh.zero={plan.zero + 1}" + (" with mesh.dp above 1" if plan.dp == 1 else ""))
-    parts = [(memory.activations + memory.working, activations), (memory.gradients + memory.optimizer, state)]
-    parts.sort(key=lambda part: -part[0])
-    enough = [remedy for held, remedies in parts if held > memory.total - available for remedy in remedies]
-    return [*enough, "spread the model over more devices with mesh.pp or mesh.tp"]
+        write_whole(run_dir / "plan.html", render_page(plan, prediction))
 
 
 def _console() -> Console:

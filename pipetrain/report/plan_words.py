@@ -2,15 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 from pipetrain.plan import Plan, Role, Stage
+from pipetrain.report.wording import NUMBERED, collapse, counted, ranges, size, some
 from pipetrain.schedule import Prediction
 from pipetrain.schedule.comparison import compare
 
 Rows = list[list[str]]  # a table, its heading first
-_NUMBERED = re.compile(r"((?:[^.]*\.)*?)(0|[1-9][0-9]{0,8})(\..*|)", re.DOTALL)  # around a name's first index
 
 
 def has_model(plan: Plan) -> bool:
@@ -26,19 +24,8 @@ def duration(plan: Plan, seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.999 else "1.00 s"
 
 
-def size(count: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count >= 1024**power:
-            return f"{count / 1024**power:.1f} {unit}"
-    return f"{max(0.0, count):.0f} B"
-
-
 def amount(plan: Plan, count: float) -> str:
     return size(count) if has_model(plan) else f"{count:.3g} microbatch{'' if round(count, 3) == 1 else 'es'}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def headline(plan: Plan) -> str:
@@ -55,24 +42,6 @@ def forecast(plan: Plan, prediction: Prediction) -> str:
     )
 
 
-def collapse(names: Iterable[str]) -> list[str]:
-    """Joins names that differ only in their first index: `layers.{0-2,5}.weight`."""
-    groups: dict[tuple[str, str | None], list[int]] = {}
-    for name in names:
-        if match := _NUMBERED.fullmatch(name):
-            groups.setdefault((match[1], match[3]), []).append(int(match[2]))
-        else:
-            groups[name, None] = []
-    return [f"{head}{ranges(indices, '{%s}')}{tail or ''}" for (head, tail), indices in groups.items()]
-
-
-def ranges(indices: Iterable[int], several: str = "%s") -> str:
-    ordered = sorted(set(indices))
-    runs = [[index for _, index in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return several % text if len(ordered) > 1 else text
-
-
 def forward_modules(stage: Stage) -> list[str]:
     """In running order. Any stage may rebuild masks and constants, so a module needs a weight or a backward op."""
     # By last appearance, because once-a-step work on a module's weights is listed before all else.
@@ -85,16 +54,10 @@ def forward_modules(stage: Stage) -> list[str]:
 def outline(stage: Stage) -> list[str]:
     """A stage's modules, no deeper than the numbered blocks, and without the parents of those listed."""
     names = dict.fromkeys(
-        match[1] + match[2] if (match := _NUMBERED.fullmatch(name)) else name for name in forward_modules(stage)
+        match[1] + match[2] if (match := NUMBERED.fullmatch(name)) else name for name in forward_modules(stage)
     )
     parents = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
     return collapse(name for name in names if name not in parents)
-
-
-def some(items: Sequence[str], limit: int | None) -> str:
-    if limit is None or len(items) <= limit:
-        return ", ".join(items)
-    return f"{', '.join(items[:limit])} and {len(items) - limit} more"
 
 
 def stage_facts(plan: Plan, index: int, limit: int | None) -> list[tuple[str, str]]:

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from pipetrain.launch.world import World
 from pipetrain.plan import Kind, Plan
-from pipetrain.report.plan_words import counted, duration
+from pipetrain.report.files import write_whole
+from pipetrain.report.plan_words import duration
+from pipetrain.report.wording import counted
 from pipetrain.run_folder import notice, place_aside
 from pipetrain.runtime.clock import Clock, TimedStep
 from pipetrain.schedule import predict
@@ -74,9 +76,7 @@ class Timings:
             aside = path.rename(place_aside(self._world.run_dir, TRACE))
             notice(f"Moved an earlier run's trace to {aside}.")
         self._events = [*(self._events or ()), *events]
-        partial = path.with_name(f".{TRACE}.partial")
-        partial.write_text(json.dumps({"displayTimeUnit": "ms", "traceEvents": self._events}))
-        partial.replace(path)
+        write_whole(path, json.dumps({"displayTimeUnit": "ms", "traceEvents": self._events}))
 
 
 def compare(plan: Plan, ranks: Sequence[Seconds]) -> Iterator[str]:

@@ -5,8 +5,9 @@ from html.parser import HTMLParser
 import pytest
 
 from pipetrain.plan import Bucket, Cost, Memory, Op, Role
-from pipetrain.report.plan_view import memory_warnings, print_plan, print_summary, write_plan
-from pipetrain.report.plan_words import collapse
+from pipetrain.report.memory import memory_warning
+from pipetrain.report.plan_view import print_plan, print_summary, write_plan
+from pipetrain.report.wording import collapse
 from tests.schedule.reference import make_plan
 
 MIB = 2**20
@@ -110,10 +111,10 @@ def test_names_are_joined_by_their_first_index():
 
 
 def test_a_warning_names_the_rank_and_a_change_that_can_help():
-    assert memory_warnings(model_plan(), 45 * MIB) == []
-    (state,) = memory_warnings(model_plan(), 30 * MIB)
+    assert memory_warning(model_plan(), 45 * MIB) is None
+    state = memory_warning(model_plan(), 30 * MIB)
     assert "rank 0" in state and "ranks 0-1" in state and "44.0 MiB" in state
     assert "mesh.zero=1" in state and "microbatch_size" not in state
-    (activations,) = memory_warnings(model_plan("gpipe", activations=100 * MIB), 500 * MIB)
+    activations = memory_warning(model_plan("gpipe", activations=100 * MIB), 500 * MIB)
     assert "pipeline.schedule=1f1b" in activations and "pipeline.recompute" in activations
     assert "mesh.zero" not in activations

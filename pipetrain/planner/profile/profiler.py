@@ -25,6 +25,7 @@ from pipetrain.planner.graph import StepGraph
 from pipetrain.planner.profile import rates
 from pipetrain.planner.profile.ops import signature, time_ops
 from pipetrain.planner.profile.stopwatch import Stopwatch
+from pipetrain.report.files import write_whole
 from pipetrain.run_folder import notice, place_aside
 
 FORMAT = 1
@@ -109,9 +110,7 @@ class Profiler:
             found = {part: _average([theirs[part] for theirs in everyone]) for part in ("ops", "rates")}
         path = world.run_dir / PROFILE
         if world.rank == 0 and not path.exists():
-            partial = path.with_name(f".{PROFILE}.partial")
-            partial.write_text(json.dumps({"format": FORMAT, "subject": subject, **found}, indent=1))
-            partial.replace(path)
+            write_whole(path, json.dumps({"format": FORMAT, "subject": subject, **found}, indent=1))
         return found
 
     def _stored(self, run_dir: Path, subject: dict[str, Any]) -> dict[str, Times] | None:

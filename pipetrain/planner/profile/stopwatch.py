@@ -21,9 +21,8 @@ class Stopwatch:
             self._world.activity = "profiling"
         function()
         times: list[float] = []
-        while len(times) < (repeats or _FEWEST) or (
-            not repeats and len(times) < _MOST and sum(times) < _ENOUGH_SECONDS
-        ):
+        fewest, most = (repeats, repeats) if repeats else (_FEWEST, _MOST)
+        while len(times) < fewest or (len(times) < most and sum(times) < _ENOUGH_SECONDS):
             start = self.clock.mark()
             function()
             end = self.clock.mark()

@@ -9,7 +9,7 @@ from pipetrain.nodes import is_collective, is_sink, result_bytes
 from pipetrain.plan import Kind
 from pipetrain.planner.graph import StepGraph
 from pipetrain.program import Program
-from pipetrain.report.plan_words import collapse, counted, size, some
+from pipetrain.report.wording import collapse, counted, size, some
 
 _NAMES_SHOWN = 8
 
