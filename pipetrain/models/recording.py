@@ -7,7 +7,6 @@ is *pending*: its memory is reserved but never touched. Whatever asks for a pend
 
 import ctypes
 import gc
-import hashlib
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,18 +20,18 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from pipetrain.errors import RefusedError
-from pipetrain.models.tape import Block, Step, View, contents, evaluate, state_at
+from pipetrain.models.draws import Draws
+from pipetrain.models.op_facts import fills_storage, generator_of, is_plain, meta_result, tensors_in, written_tensors
+from pipetrain.models.tape import Block, Step, View, contents, evaluate
 from pipetrain.torch_private import (
     DisableTorchFunction,
     TorchDispatchMode,
-    schema_of,
     tree_leaves,
     tree_map_only,
     trunc_normal_kernel,
 )
 
 SMALL_BYTES = 1 << 16  # results up to this size are computed at once unless they are random
-MARK_SEED = 0x5EED << 40
 
 aten = torch.ops.aten
 UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -53,13 +52,13 @@ class CannotDefer(BaseException):
 class Recorder:
     def __init__(self) -> None:
         self.pending: WeakKeyDictionary[UntypedStorage, Block] = WeakKeyDictionary()
-        self.samples: dict[Block, bytes] = {}  # of pending memory, which changes only by a write that went unseen
-        self.own: WeakSet[UntypedStorage] = WeakSet()  # real memory that is cheap, or is in `outside_bytes` already
+        self.fingerprints: dict[Block, bytes] = {}  # pending memory changes only by a write that went unseen
+        self.accounted: WeakSet[UntypedStorage] = WeakSet()  # real memory that is cheap, or is in `outside_bytes`
         self.outside_bytes = 0  # of values that the builder loaded or computed for real, which every rank then holds
         self.written_unseen = False
         self.paused = False
         self.indices = count()
-        self.marks: dict[bytes, Step] = {}
+        self.draws = Draws()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -82,19 +81,20 @@ class Recorder:
             return None
         if tensor.is_conj() or tensor.is_neg():
             raise CannotDefer("it conjugates a tensor lazily")
-        self.written_unseen |= _sample(tensor.untyped_storage()) != self.samples[block]
+        self.written_unseen |= _fingerprint(tensor.untyped_storage()) != self.fingerprints[block]
         return View.of(tensor, block)
 
     def count_outside(self, tensor: Tensor) -> None:
+        """Add the tensor to `outside_bytes`, once, unless it is pending or cheap."""
         storage = tensor.untyped_storage()
-        if storage not in self.pending and storage not in self.own:
-            self.own.add(storage)
+        if storage not in self.pending and storage not in self.accounted:
+            self.accounted.add(storage)
             self.outside_bytes += tensor.nbytes
 
     def make_real(self, storage: UntypedStorage) -> None:
         if block := self.pending.pop(storage, None):
-            self.written_unseen |= _sample(storage) != self.samples[block]
-            self.own.discard(storage)
+            self.written_unseen |= _fingerprint(storage) != self.fingerprints[block]
+            self.accounted.discard(storage)
             storage.copy_(contents(block))
 
     def finish(self) -> None:
@@ -114,47 +114,47 @@ class Recorder:
             self.paused = before
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         device = kwargs.get("device") or (inputs[0].device if inputs else torch.device("cpu"))
         if device.type == "meta":
             return op(*args, **kwargs)
         if op.overloadpacket.__name__.endswith("_like") and args[0].is_meta:  # only its layout is used
             args = (self._reserve(args[0], None), *args[1:])
-            inputs = _tensors((args, kwargs))
-        if device.type != "cpu" or kwargs.get("layout") not in (None, torch.strided) or not all(map(_plain, inputs)):
+            inputs = tensors_in((args, kwargs))
+        if device.type != "cpu" or kwargs.get("layout") not in (None, torch.strided) or not all(map(is_plain, inputs)):
             raise CannotDefer(f"it runs {op} on something other than dense CPU tensors")
         if op.is_view or (torch.Tag.inplace_view in op.tags and op.overloadpacket not in RESIZES):
             return self._run_view(op, args, kwargs)
 
-        written = _written(op, args, kwargs)
+        written = written_tensors(op, args, kwargs)
         random = torch.Tag.nondeterministic_seeded in op.tags
         if op.overloadpacket in UNINITIALISED:
-            result = _infer(op, args, kwargs)
+            result = meta_result(op, args, kwargs)
             if result is not None and result.nbytes > SMALL_BYTES:
                 return self._reserve(result, None)
-            return self._keep(op(*args, **kwargs).zero_())
+            return self._mark_cheap(op(*args, **kwargs).zero_())
         overwrites = op.overloadpacket in OVERWRITES
         for tensor in inputs[1:] if overwrites else inputs:
             self.count_outside(tensor)
         if overwrites and len(inputs) == 1:
             result = args[0]
-        elif op.namespace != "aten" or op.overloadpacket in RESIZES or (result := _infer(op, args, kwargs)) is None:
+        elif (
+            op.namespace != "aten" or op.overloadpacket in RESIZES or (result := meta_result(op, args, kwargs)) is None
+        ):
             return self._run_now(op, args, kwargs, written, random)
-        made = [tensor for tensor in _tensors(result) if tensor.is_meta]
+        made = [tensor for tensor in tensors_in(result) if tensor.is_meta]
         large = any(tensor.nbytes > SMALL_BYTES for tensor in made)
         if not (random or large or any(map(self.view, inputs))):
-            return self._keep(op(*args, **kwargs))
+            return self._mark_cheap(op(*args, **kwargs))
         step = self._record(op, args, kwargs, written, overwrites=overwrites, random=random)
         result = tree_map_only(Tensor, lambda tensor: self._reserve(tensor, step) if tensor.is_meta else tensor, result)
-        fresh = [
-            leaf if isinstance(leaf, Tensor) and not _among(leaf, inputs) else None for leaf in tree_leaves(result)
-        ]
-        step.outputs = [None if tensor is None else self.view(tensor) for tensor in fresh]
+        given = set(map(id, inputs))
+        step.outputs = [None if id(tensor) in given else self.view(tensor) for tensor in tree_leaves(result)]
         return result
 
     def _run_view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if op.is_view and self.view(args[0]) and not all(map(self.view, _tensors(result))):
+        if op.is_view and self.view(args[0]) and not all(map(self.view, tensors_in(result))):
             raise CannotDefer(f"it copies a tensor through {op}")
         return result
 
@@ -165,8 +165,7 @@ class Recorder:
         for tensor in written:
             self.make_real(tensor.untyped_storage())
         if random:
-            generator = _generator(args, kwargs)
-            generator.set_state(state_at(self._source(generator)))
+            self.draws.catch_up(generator_of(args, kwargs))
         args, kwargs = tree_map_only(Tensor, lambda x: evaluate(view) if (view := self.view(x)) else x, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -180,9 +179,9 @@ class Recorder:
         overwrites: bool,
         random: bool,
     ) -> Step:
-        replaced = overwrites and _fills_storage(written[0])
+        replaced = overwrites and fills_storage(written[0])
         blocks = [self._make_pending(tensor, keep_value=not replaced) for tensor in written]
-        read = _tensors((args, kwargs))[1 if replaced else 0 :]
+        read = tensors_in((args, kwargs))[1 if replaced else 0 :]
         needs = [view.block.writer for view in map(self.view, read) if view and view.block.writer]
         # Real inputs are copied, as the builder may change them later. Replay draws from the default generator.
         saved = tree_map_only(Tensor, lambda x: self.view(x) or x.detach().clone(), (args, kwargs))
@@ -191,7 +190,7 @@ class Recorder:
         for block in blocks:
             block.writer = step
         if random:
-            self._chain(step, _generator(args, kwargs))
+            self.draws.add(step, generator_of(args, kwargs))
         return step
 
     def _step(
@@ -220,31 +219,16 @@ class Recorder:
 
     def _track(self, storage: UntypedStorage, writer: Step | None) -> Block:
         block = self.pending[storage] = Block(storage.nbytes(), writer)
-        self.samples[block] = _sample(storage)
+        self.fingerprints[block] = _fingerprint(storage)
         return block
 
-    def _keep(self, result: Any) -> Any:
-        self.own.update(tensor.untyped_storage() for tensor in _tensors(result) if _plain(tensor))
+    def _mark_cheap(self, result: Any) -> Any:
+        self.accounted.update(tensor.untyped_storage() for tensor in tensors_in(result) if is_plain(tensor))
         return result
-
-    def _source(self, generator: torch.Generator) -> Step | Tensor:
-        state = generator.get_state()
-        return self.marks.get(_digest(state), state)
-
-    def _chain(self, step: Step, generator: torch.Generator) -> None:
-        """Leave the generator in a state that stands for "after `step`".
-
-        The builder may then reseed it, or save and restore its state, and the next draw still knows where it starts.
-        """
-        step.draws_from = self._source(generator)
-        mark = torch.Generator().manual_seed(MARK_SEED + step.index).get_state()
-        mark[:8] = generator.get_state()[:8]  # what `initial_seed` reports
-        generator.set_state(mark)
-        self.marks[_digest(generator.get_state())] = step
 
     def _trunc_normal(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Recorded as one step: it samples by rejection, so following its ops would mean computing every weight."""
-        if self.paused or not _plain(tensor):
+        if self.paused or not is_plain(tensor):
             return trunc_normal_kernel(tensor, *args, **kwargs)
         with self.pause():
             self._record(trunc_normal_kernel, (tensor, *args), kwargs, [tensor], overwrites=True, random=True)
@@ -272,46 +256,13 @@ class _RawAccess(TorchFunctionMode):
         if not self.recorder.paused:
             with self.recorder.pause():
                 if getattr(func, "__name__", "") in RAW_ACCESS:
-                    exposed = _tensors(args)
+                    exposed = tensors_in(args)
                 else:  # single values in a list, as in `torch.tensor([a, b])`, are read directly too
                     lists = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, list | tuple)]
-                    exposed = [tensor for tensor in _tensors(lists) if tensor.numel() == 1]
-                for tensor in filter(_plain, exposed):
+                    exposed = [tensor for tensor in tensors_in(lists) if tensor.numel() == 1]
+                for tensor in filter(is_plain, exposed):
                     self.recorder.make_real(tensor.untyped_storage())
         return func(*args, **(kwargs or {}))
-
-
-def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The op's result with meta tensors for the new ones; None if that takes the inputs' values."""
-    twins: list[tuple[Tensor, Tensor]] = []
-
-    def twin(tensor: Tensor) -> Tensor:
-        twins.append((torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"), tensor))
-        return twins[-1][0]
-
-    meta_args, meta_kwargs = tree_map_only(Tensor, twin, (args, kwargs))
-    if any(argument.name == "device" for argument in schema_of(op).arguments):
-        meta_kwargs["device"] = torch.device("meta")
-    try:
-        result = op(*meta_args, **meta_kwargs)
-    except Exception:  # if the op is at fault, running it for real gives the user the usual error
-        return None
-    if not all(
-        isinstance(leaf, Tensor) and leaf.is_meta and leaf.layout == torch.strided for leaf in tree_leaves(result)
-    ):
-        return None
-    if any(meta.shape != tensor.shape for meta, tensor in twins):  # an `out=` tensor was resized
-        return None
-    originals = {id(meta): tensor for meta, tensor in twins}
-    return tree_map_only(Tensor, lambda meta: originals.get(id(meta), meta), result)
-
-
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    arguments = schema_of(op).arguments
-    values = dict(zip((argument.name for argument in arguments), args)) | kwargs
-    # Batch norm updates its running statistics without declaring it.
-    names = [a.name for a in arguments if (a.alias_info and a.alias_info.is_write) or a.name.startswith("running_")]
-    return _tensors([values.get(name) for name in names])
 
 
 def _untouched_memory(nbytes: int) -> UntypedStorage:
@@ -328,33 +279,8 @@ def _untouched_memory(nbytes: int) -> UntypedStorage:
     return torch.frombuffer(addresses, dtype=torch.uint8).untyped_storage()
 
 
-def _sample(storage: UntypedStorage) -> bytes:
+def _fingerprint(storage: UntypedStorage) -> bytes:
+    """A few bytes from the start, the middle and the end."""
     size = min(storage.nbytes(), 64)
     room = storage.nbytes() - size
     return b"".join(ctypes.string_at(storage.data_ptr() + start, size) for start in (0, room // 2, room))
-
-
-def _fills_storage(tensor: Tensor) -> bool:
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.detach().permute(order).is_contiguous()
-
-
-def _generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator:
-    return next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), torch.default_generator)
-
-
-def _digest(state: Tensor) -> bytes:
-    return hashlib.sha256(state.numpy().tobytes()).digest()
-
-
-def _plain(tensor: Tensor) -> bool:
-    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return ordinary and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_quantized
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _among(tensor: Tensor, others: list[Tensor]) -> bool:
-    return any(tensor is other for other in others)
