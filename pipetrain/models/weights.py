@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from pipetrain.config.paths import missing
 from pipetrain.errors import RefusedError
 
 WEIGHTS_FILE = "model.safetensors"
@@ -56,7 +57,7 @@ class Stored:
 def open_weights(key: str, path: Path) -> dict[str, Stored]:
     """The tensors of a safetensors file, an index of shards, or a folder with either. `key` is the setting."""
     if not path.exists():
-        raise RefusedError(f"{key}: {path} does not exist.")
+        raise missing(key, path)
     if path.is_dir():
         preferred = [file for file in (path / WEIGHTS_FILE, path / (WEIGHTS_FILE + INDEX_SUFFIX)) if file.is_file()]
         files = preferred[:1] or sorted(path.glob("*.safetensors"))

@@ -81,6 +81,7 @@ def test_files_that_are_not_whole_safetensors_are_refused(state, tmp_path):
     refused(tmp_path / "nothing", "does not exist")
     torch.save(state, tmp_path / "weights.bin")
     refused(tmp_path / "weights.bin", "not a whole safetensors file")
+    refused(tmp_path / "weight.bin", "Did you mean 'weights.bin'")
     refused(tmp_path, "holds no .safetensors file")
     file = tmp_path / "cut.safetensors"
     save_file(state, file)
