@@ -52,7 +52,7 @@ def check(config: Config, world: World) -> bool:
         if updates == _STEPS:
             break
     dist.barrier(world.control)
-    return comparison.report(updates) if comparison else True
+    return comparison.report() if comparison else True
 
 
 def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor]:
@@ -72,8 +72,12 @@ def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor
     return {name: whole.to(world.device) for name, whole in wholes.items()}
 
 
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)))
+    return float(torch.linalg.vector_norm(_widened(tensor)))
 
 
 def _relative(error: float, size: float) -> float:
@@ -111,21 +115,12 @@ class _Comparison:
             self._note("gradient norm", _relative(abs(ours.grad_norm - norm), norm), place)
             self._compare_gradients(gradients, expected, before, ours.loss_scale, place)
             plain.update(gradients, lr)
-            for name, tensor in plain.tensors().items():
-                wanted, got, start = (
-                    at.double() if not at.is_complex() else at for at in (tensor, weights[name], before[name])
-                )
-                last_digit = 2 * torch.finfo(torch.float32).eps * _norm(start) if tensor.is_floating_point() else 0.0
-                if not torch.equal(wanted, got):
-                    self._note(
-                        "update", _relative(_norm(got - wanted) - last_digit, _norm(wanted - start)), f"{name}, {place}"
-                    )
-            self._note("update", 0.0, place)
+            self._compare_updates(weights, before, place)
         plain.load(weights)
 
     def _compare_gradients(self, ours: Tensors, expected: Tensors, before: Tensors, scale: float, place: str) -> None:
         rounded_otherwise: Tensors | None = None
-        for name in ours.keys() | expected.keys():
+        for name in sorted(ours.keys() | expected.keys()):
             if name not in ours or name not in expected:
                 self._note("gradient", math.inf, f"{name}, which gets one on only one side, {place}")
                 continue
@@ -137,18 +132,26 @@ class _Comparison:
                     continue
             self._note("gradient", _relative(error, size), f"{name}, {place}")
 
-    def report(self, updates: int) -> bool:
+    def _compare_updates(self, ours: Tensors, before: Tensors, place: str) -> None:
+        self._note("update", 0.0, place)
+        for name, tensor in self._plain.tensors().items():
+            expected, got, start = map(_widened, (tensor, ours[name], before[name]))
+            if not torch.equal(expected, got):
+                # Storing the new weight rounds it, which can be much beside a small update.
+                rounding = 2 * torch.finfo(torch.float32).eps * _norm(start) if tensor.is_floating_point() else 0.0
+                error = _norm(got - expected) - rounding
+                self._note("update", _relative(error, _norm(expected - start)), f"{name}, {place}")
+
+    def report(self) -> bool:
         print(f"Largest relative differences from plain PyTorch (limit {self._tolerance:g}):")
         for measure, (difference, place) in self._worst.items():
-            print(f"  {measure:<14} {difference:9.2e}  {place}")
+            print(f"  {measure:<14} {difference:9.2e}" + (f"  {place}" if difference else ""))
         if self._noisy:
             print(
                 f"  {len(self._noisy)} gradients, such as {min(self._noisy)}, are left out as rounding noise: "
                 "plain PyTorch differs from itself about as much when it rounds otherwise."
             )
-        is_equal = (
-            updates > 0 and "loss" in self._worst and all(at <= self._tolerance for at, _ in self._worst.values())
-        )
+        is_equal = "loss" in self._worst and all(at <= self._tolerance for at, _ in self._worst.values())
         if "loss" not in self._worst:
             print("No step made an update, so nothing was compared.")
         elif not is_equal and self._training.planner.is_random:
