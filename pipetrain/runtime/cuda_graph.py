@@ -47,7 +47,7 @@ class CapturedRegion:
         found = self._find(values, resident)
         # The batch, the scalars and the results of ops outside graphs are new each time, and are always copied in.
         self._passing = [
-            node not in program.resident and (not slot.owns(tensor) or _wanders(node))
+            not (node in program.resident or _is_gradient(node)) and (not slot.owns(tensor) or _wanders(node))
             for node, tensor in zip(inputs, found)
         ]
         self._buffers = [slot.adopt(_like(at)) if new else at.detach() for at, new in zip(found, self._passing)]
@@ -81,6 +81,11 @@ class CapturedRegion:
             del values[name]
         values.update(self._kept)
         return self._sends
+
+
+def _is_gradient(node: Node) -> bool:
+    """Or a view of one. Copying a view out again would undo what the graph added to the whole."""
+    return source(storage_owner(node)) is Source.GRADIENT
 
 
 def _wanders(node: Node) -> bool:

@@ -128,6 +128,15 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
     assert_plain(result, job, *settings)
 
 
+def test_a_graph_adds_to_a_gradient_and_to_a_view_of_it_made_outside(tmp_path, where):
+    """The blocks of a fused head add to views of the tied weight's gradient, and the embedding to all of it."""
+    job = Job(partial(toys.TinyLM, layers=1, tied=True, vocabulary=32_768), toys.tokens(24))
+    settings = ("mesh.pp=1", "train.steps=3", "cuda_graph.blacklist=[slice]")
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert not said(counts)
+    assert_plain(result, job, *settings)
+
+
 class Selective(toys.TinyLM):
     """It has running statistics, a shape that depends on values, and a loss that overflows for token 0."""
 
