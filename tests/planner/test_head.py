@@ -10,7 +10,7 @@ from torch.nn import functional
 from pipetrain.errors import RunError
 from pipetrain.schedule import predict
 from tests import toys
-from tests.support import Job, assert_equals_plain
+from tests.support import Job, assert_equals_plain, train_plain
 
 WORDS = 12_301  # three blocks, of unequal size
 
@@ -82,6 +82,23 @@ def test_a_block_may_be_masked_out_and_logits_may_be_large(tmp_path):
     batch = {name: torch.stack([row[name] for row in rows[:8]]) for name in rows[0]}
     assert ours.metrics[0]["loss"] == pytest.approx(Model(bias=bias)(**batch).item(), rel=1e-4)
     assert 0 < ours.metrics[0]["loss"] < 0.02 and not ours.metrics[0]["skipped"]
+
+
+def test_a_masked_block_does_not_overflow_in_fp16(tmp_path):
+    class Low(Model):
+        """Every logit is near -30."""
+
+        def __init__(self):
+            super().__init__(bias=lambda values: values.masked_fill(torch.arange(WORDS) < 4200, -torch.inf))
+            nn.init.normal_(self.head.weight, -0.06, 0.01)
+
+        def hidden(self, input_ids):
+            return super().hidden(input_ids) + 30
+
+    job = Job(Low, [row | {"labels": row["labels"].clamp(min=4200)} for row in samples()])
+    settings = ("amp=fp16", "amp.init_scale=8", "train.steps=1")
+    (ours,), (plain,) = job.train(tmp_path, *settings).metrics, train_plain(job, job.config(*settings)).metrics
+    assert {name: ours[name] for name in plain} == pytest.approx(plain, rel=1e-2) and not plain["skipped"]
 
 
 def test_a_label_beyond_the_vocabulary_raises(tmp_path):

@@ -156,8 +156,9 @@ class _Rewriter:
         if self.bias is None:
             logits = add(aten.mm.default, self.rows, add(aten.t.default, weight))
         else:
-            # A block of nothing but -inf would have no softmax.
-            bias = add(aten.clamp_min.default, self._part(self.bias, words), torch.finfo(value(self.bias).dtype).min)
+            # A block of nothing but -inf would have no softmax. The half leaves room for the product, in fp16 too.
+            lowest = torch.finfo(value(self.bias).dtype).min / 2
+            bias = add(aten.clamp_min.default, self._part(self.bias, words), lowest)
             logits = add(aten.addmm.default, bias, self.rows, add(aten.t.default, weight))
         logits = self._cast(logits, torch.float32)
         softmax = add(aten._softmax.default, logits, 1, False)
