@@ -17,9 +17,7 @@ _SAME_CALL = (
     "neg.default rsqrt.default tanh.default addcmul.default pow.Tensor_Scalar "
     "add.Tensor add_.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar"
 )
-_METHODS = {
-    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _SAME_CALL.split()
-}
+_METHODS = {operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _SAME_CALL.split()}
 _CASTS = {torch.float32: torch.Tensor.float, torch.bfloat16: torch.Tensor.bfloat16, torch.float16: torch.Tensor.half}
 
 
