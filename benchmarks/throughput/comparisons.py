@@ -29,14 +29,14 @@ def screening_cell(series: Series, cell: Cell) -> Cell:
 
 
 def measure_peers(series: Series, cell: Cell, extra: Sequence[str], finalists: int, compiled: int) -> None:
-    """Screen every contender once, then alternate those that could win. A peer's screening is kept between series.
+    """Screen every contender once; those that could win get more rounds. A peer's screening is kept between series.
 
     Compiling takes minutes in all, so only the `compiled` fastest peers are compiled, and one fewer of our settings.
     """
     results, screening = series.results, screening_cell(series, cell)
 
     def screen(names: Sequence[str]) -> list[str]:
-        series.alternate([(screening, name) for name in names if not results.latest(screening.name, name)], 1)
+        series.pair(screening, [name for name in names if not results.latest(screening.name, name)], 1)
         return _close(results.ranked(screening.name, names))[: finalists if screening == cell else 1]
 
     best = screen(peers.UNCOMPILED)
@@ -45,12 +45,12 @@ def measure_peers(series: Series, cell: Cell, extra: Sequence[str], finalists: i
         ranked = results.ranked(screening.name, peers.COMPILABLE)[:compiled]
         best += screen([result.contender + peers.COMPILED for result in ranked])
     own = [ours.NAME, *ours.SETTINGS, *(f"{ours.NAME} {overrides}" for overrides in extra)]
-    series.alternate([(cell, name) for name in own], 1)
+    series.pair(cell, own, 1)
     own += [result.contender + ours.COMPILED for result in results.ranked(cell.name, own)[: max(0, compiled - 1)]]
-    series.alternate([(cell, name) for name in own], 1)
+    series.pair(cell, own, 1)
     our_best = _close(results.ranked(cell.name, [name for name in own if series.runs(cell, name)]))[:1]
-    series.alternate([(cell, name) for name in [*best[:1], ours.NAME, *best[1:], *our_best]])
-    series.alternate([(cell, TORCH_1F1B)], 1)  # for its memory
+    series.pair(cell, [*best, *our_best])
+    series.alternate([(cell, TORCH_1F1B + peers.ALONE)], 1)
 
 
 def _close(ranked: Sequence[Result]) -> list[str]:
@@ -58,9 +58,11 @@ def _close(ranked: Sequence[Result]) -> list[str]:
 
 
 def peer_tables(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
-    # Profiling, or saving more often, is a study and not a setting to choose.
+    # Profiling, saving more often or leaving a pass out is a study and not a setting to choose.
     names = {record["contender"] for record in results.records}
-    ours_all = [name for name in names if name.startswith(ours.NAME) and not re.search("cost_model|checkpoint", name)]
+    ours_all = [
+        name for name in names if name.startswith(ours.NAME) and not re.search("cost_model|checkpoint|disabled", name)
+    ]
     all_peers = peers.UNCOMPILED + COMPILED_PEERS
     yield _speed("Our best settings against the fastest peer", results, cells, ours_all, all_peers)
     yield _speed("Our defaults against the fastest uncompiled peer", results, cells, [ours.NAME], peers.UNCOMPILED)
@@ -68,7 +70,7 @@ def peer_tables(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
     memory = Table("Peak memory of the heaviest rank, both on 1F1B", ["Cell", "pipetrain", "torch", "Ratio"])
     share = Table("Share of the cores' matmul peak", ["Cell", "Peak, GFLOP/s", "Our best", "Fastest peer"])
     for cell in cells:
-        if (own := results.get(cell.name, ours.NAME)) and (peer := results.get(cell.name, TORCH_1F1B)):
+        if (own := results.get(cell.name, ours.NAME)) and (peer := results.get(cell.name, TORCH_1F1B + peers.ALONE)):
             memory.add(cell.name, megabytes(own.memory), megabytes(peer.memory), f"{own.memory / peer.memory:.2f}")
         sides = [results.fastest(cell.name, ours_all), results.fastest(cell.name, all_peers)]
         if any(sides):
@@ -96,7 +98,7 @@ def _speed(title: str, results: Results, cells: Sequence[Cell], own: Sequence[st
 
 def every_run(results: Results) -> tuple[Table, bool]:
     """All contenders, and whether their losses agree."""
-    table = Table("Every contender", ["Cell", "Contender", "s/step", "Runs", "Peak memory", "Loss difference"])
+    table = Table("Every contender", ["Cell", "Contender", "s/step", "Runs", "Loss difference"])
     agree = True
     for cell in sorted({record["cell"] for record in results.records if "losses" in record or "error" in record}):
         names = [name for name in results.contenders(cell) if {"losses", "error"} & set(results.latest(cell, name)[-1])]
@@ -109,12 +111,10 @@ def every_run(results: Results) -> tuple[Table, bool]:
             close = difference <= LOSS_TOLERANCE[cell.split("/")[1].split()[0]]
             agree &= close
             verdict = "reference" if result == reference else f"{difference:.0e}{'' if close else ' DISAGREES'}"
-            table.add(
-                cell, result.contender, f"{result.seconds:.3f}", len(result.runs), megabytes(result.memory), verdict
-            )
+            table.add(cell, result.contender, f"{result.seconds:.3f}", len(result.runs), verdict)
         for name in names:
             if error := results.latest(cell, name)[-1].get("error"):
-                table.add(cell, name, "-", "-", "-", f"failed: {error}")
+                table.add(cell, name, "-", "-", f"failed: {error}")
     return table, agree
 
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -17,13 +16,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from benchmarks.throughput.results import DEFAULTS
 from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, dataset
 from pipetrain.config.schema import Config
 from pipetrain.launch.world import World
 from pipetrain.report.metrics_file import read_lines
 from pipetrain.run_folder import METRICS
 
-NAME = "pipetrain"  # followed by its overrides, if any
+NAME = DEFAULTS  # followed by its overrides, if any
 ZERO = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=1"
 
 # "Our best settings" is the fastest of these and the defaults. The best of them is also tried compiled.
@@ -81,30 +81,6 @@ def train(config: Config, world: World) -> dict[str, Any]:
         "predicted_seconds": plan["step_seconds"],
         "predicted_bytes": [memory["total"] for memory in plan["memory"]],
     }
-
-
-def in_turn(other: Config, config: Config, world: World) -> dict[str, Any]:
-    """The typical ratio of `other`'s step time to `config`'s, and the ratio of their predicted memory."""
-    from pipetrain.data.loader import Position
-    from pipetrain.schedule import predict
-    from pipetrain.training import Training
-
-    sides = [Training(config, world), Training(other, world)]
-    if sides[0].plan.stages == sides[1].plan.stages:
-        return {"alike": True}
-    for side in sides:
-        side.start_afresh()
-    ratios = []
-    for step, batch in zip(range(1, sides[0].total_steps + 1), sides[0].batches(Position())):
-        seconds = [0.0, 0.0]
-        for index in (step % 2, 1 - step % 2):  # whichever goes first shares the cores with the loader
-            start = time.perf_counter()
-            sides[index].step(step, batch, LR)
-            seconds[index] = time.perf_counter() - start
-        ratios.append(seconds[1] / seconds[0])
-    by_order = statistics.median(ratios[2::2]), statistics.median(ratios[3::2])
-    usual, changed = (max(predict(side.plan).peak_bytes) for side in sides)
-    return {"alike": False, "time": statistics.geometric_mean(by_order), "memory": changed / usual}
 
 
 def shares_of_step(config: Config, world: World) -> dict[str, Any]:

@@ -37,15 +37,16 @@ UNCOMPILED = [*PIPELINES, "DDP", "one process", "DeepSpeed pipeline", "DeepSpeed
 # torch refuses compiled stages under the schedules that split backward.
 COMPILABLE = [name for name in UNCOMPILED if not re.search("ZeroBubble|DualPipe|DeepSpeed", name)]
 COMPILED = " compiled"
+ALONE = " alone"  # a run with no pipetrain beside it, for its memory
 
 
 @dataclass(frozen=True)
 class Peer:
-    name: str  # one of UNCOMPILED, or of COMPILABLE followed by COMPILED
+    name: str  # one of UNCOMPILED, perhaps followed by ALONE, or of COMPILABLE followed by COMPILED
 
     @property
     def base(self) -> str:
-        return self.name.removesuffix(COMPILED)
+        return self.name.removesuffix(COMPILED).removesuffix(ALONE)
 
     @property
     def ranks(self) -> int:
@@ -56,7 +57,7 @@ class Peer:
 
 
 def train(peer: Peer, cell: Cell, folder: Path, steps: int, config: Config, world: World) -> dict[str, Any]:
-    step = _build(peer, cell, folder, world.rank)
+    step = build(peer, cell, folder, world.rank)
     _forget_set_up()
     ends, losses = [], torch.zeros(steps, dtype=torch.float64)
     batches = [step_tokens(cell, index) for index in range(steps)]
@@ -68,7 +69,7 @@ def train(peer: Peer, cell: Cell, folder: Path, steps: int, config: Config, worl
     return {"ends": ends, "losses": losses.tolist()}
 
 
-def _build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
+def build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()

@@ -9,6 +9,8 @@ from typing import Any
 
 Record = dict[str, Any]
 
+DEFAULTS = "pipetrain"  # the contender that the others are paired with
+
 
 @dataclass(frozen=True)
 class Result:
@@ -16,9 +18,12 @@ class Result:
 
     contender: str
     runs: list[Record]
+    unit: float = 1.0  # the seconds of a step at our defaults, which a paired run's ratios are of
 
     @property
     def seconds(self) -> float:
+        if "ratios" in self.runs[0]:
+            return self.unit * statistics.median(ratio for run in self.runs for ratio in run["ratios"])
         return statistics.median(statistics.median(run["seconds"]) for run in self.runs)
 
     @property
@@ -47,8 +52,9 @@ class Results:
         return [record for record in found if record["series"] == found[-1]["series"]]
 
     def get(self, cell: str, contender: str) -> Result | None:
-        runs = [record for record in self.latest(cell, contender) if "error" not in record]
-        return Result(contender, runs) if runs else None
+        runs = [record for record in self.latest(cell, contender) if {"seconds", "ratios"} & set(record)]
+        defaults = self.get(cell, DEFAULTS) if runs and "ratios" in runs[0] else None
+        return Result(contender, runs, defaults.seconds if defaults else 1.0) if runs else None
 
     def contenders(self, cell: str) -> list[str]:
         return list(dict.fromkeys(record["contender"] for record in self.records if record["cell"] == cell))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.throughput import ours, peers
+from benchmarks.throughput import ours, pairs, peers
 from benchmarks.throughput.results import Record, Results
 from benchmarks.throughput.workloads import RANKS, Cell, save_model
 from pipetrain.config.load import load_config
@@ -54,60 +54,90 @@ class Series:
     def alternate(
         self, entries: Iterable[tuple[Cell, str]], rounds: int | None = None, steps: int | None = None
     ) -> None:
-        """Run them in turn until each has had its rounds. One that fails, or whose step alone is long, gets one."""
+        """Run each alone, in turn, until each has had its rounds. One that fails gets no more."""
         entries = list(dict.fromkeys(entries))
         for done in range(rounds or self.rounds):
             for cell, contender in entries:
-                runs = self.runs(cell, contender)
-                if len(runs) <= done and all(
-                    "error" not in run and min(run["seconds"]) < 4 * self.seconds for run in runs
-                ):
+                if self._is_due(cell, contender, done):
                     self.run(cell, contender, steps)
 
+    def pair(self, cell: Cell, contenders: Iterable[str], rounds: int | None = None) -> None:
+        """Run each beside our defaults until it has had its rounds. One whose step alone is long gets only one."""
+        self.alternate([(cell, ours.NAME)], 1)
+        contenders = [name for name in dict.fromkeys(contenders) if name != ours.NAME]
+        for done in range(rounds or self.rounds):
+            for contender in contenders:
+                if self._is_due(cell, contender, done) and not (done and self.estimate(cell, contender) > self.seconds):
+                    self.run_paired(cell, contender)
+
+    def _is_due(self, cell: Cell, contender: str, rounds_done: int) -> bool:
+        runs = self.runs(cell, contender)
+        return len(runs) <= rounds_done and not any("error" in run or "alike" in run for run in runs)
+
     def run(self, cell: Cell, contender: str, steps: int | None = None) -> None:
-        estimate = self.estimate(cell, contender)
-        # The first step is never timed; nor is the second, in which memory is still growing, unless steps are long.
-        warm_up = 2 if estimate < 2 * self.seconds else 1
-        timed = max(1 if estimate > self.seconds else 2, min(MOST_STEPS, int(self.seconds / estimate)))
+        warm_up, timed = self._steps(cell, contender)
         steps = steps or warm_up + timed
-        if not self.admits(cell, contender, steps * estimate):
-            return
-        folder, start = self.model_folder(cell), time.monotonic()
-        try:
+
+        def measure() -> Record:
             if contender.startswith(ours.NAME):
-                config = load_config(
-                    [*ours.overrides(contender, cell, folder, steps), f"launch.timeout={self.patience}"]
-                )
-                record = self._measure(ours.train, config, cell, contender)
+                record = self._measure(ours.train, self._our_config(cell, contender, steps), cell, contender)
             else:
                 peer = peers.Peer(contender)
-                task = functools.partial(peers.train, peer, cell, folder, steps)
+                task = functools.partial(peers.train, peer, cell, self.model_folder(cell), steps)
                 record = self._measure(task, self._config(peer.ranks), cell, contender)
             seconds = [end - previous for previous, end in itertools.pairwise(record.pop("ends"))]
-            record |= {"seconds": seconds[warm_up - 1 :], "first_timed_step": warm_up + 1}
-            outcome = f"{statistics.median(record['seconds']):.3f} s a step"
+            return record | {"seconds": seconds[warm_up - 1 :], "first_timed_step": warm_up + 1}
+
+        self._attempt(cell, contender, steps, measure)
+
+    def run_paired(self, cell: Cell, contender: str) -> None:
+        warm_up, timed = self._steps(cell, contender)
+        steps = warm_up + timed + 1  # of ours, which has the first and the last
+
+        def measure() -> Record:
+            if contender.startswith(ours.NAME):
+                task = functools.partial(pairs.against_settings, self._our_config(cell, contender, steps))
+            else:
+                task = functools.partial(pairs.against_peer, peers.Peer(contender), cell, self.model_folder(cell))
+            record = self._measure(task, self._our_config(cell, ours.NAME, steps), cell, contender)
+            del record["peak_bytes"]  # of both together
+            return record if "alike" in record else record | {"ratios": record["ratios"][warm_up:]}
+
+        self._attempt(cell, contender, steps, measure)
+
+    def study(self, cell: Cell, label: str, contender: str, task: Callable[[Config, World], Record]) -> None:
+        steps = sum(self._steps(cell, ours.NAME))
+        config = self._our_config(cell, contender, max(4, steps))
+        self._attempt(cell, label, steps, lambda: self._measure(task, config, cell, label))
+
+    def _steps(self, cell: Cell, contender: str) -> tuple[int, int]:
+        """To warm up, and to time. Memory still grows in the second step, so it is timed only where steps are long."""
+        estimate = self.estimate(cell, contender)
+        timed = max(1 if estimate > self.seconds else 2, min(MOST_STEPS, int(self.seconds / estimate)))
+        return 2 if estimate < self.seconds else 1, timed
+
+    def _attempt(self, cell: Cell, contender: str, steps: int, measure: Callable[[], Record]) -> None:
+        if not self.admits(cell, contender, steps * self.estimate(cell, contender)):
+            return
+        start = time.monotonic()
+        try:
+            record, outcome = measure(), "done"
         except (RefusedError, RunError) as error:
             with self.log(cell, contender).open("a") as log:
                 log.write(f"{error}\n")
             record = {"error": str(error).partition("\n")[0][:200]}
             outcome = f"failed: {record['error']}"
         self.record(cell.name, contender, record)
+        if result := self.results.get(cell.name, contender):
+            outcome = f"{result.seconds:.3f} s a step"
         say(f"{cell.name}: {contender}: {outcome} (the run took {time.monotonic() - start:.0f} s)")
 
-    def pair(self, cell: Cell, label: str, contender: str) -> None:
-        """One of our settings against our defaults, taking steps in turn."""
-        self.study(cell, label, ours.NAME, functools.partial(ours.in_turn, self._study_config(cell, contender)))
-
-    def study(self, cell: Cell, label: str, contender: str, task: Callable[[Config, World], Record]) -> None:
-        self.record(cell.name, label, self._measure(task, self._study_config(cell, contender), cell, label))
-        say(f"{cell.name}: {label}")
-
-    def _study_config(self, cell: Cell, contender: str) -> Config:
-        steps = 2 + max(4, int(self.seconds / self.estimate(cell, ours.NAME)))
-        return load_config(ours.overrides(contender, cell, self.model_folder(cell), steps))
+    def _our_config(self, cell: Cell, contender: str, steps: int) -> Config:
+        overrides = ours.overrides(contender, cell, self.model_folder(cell), steps)
+        return load_config([*overrides, f"launch.timeout={self.patience}"])
 
     def admits(self, cell: Cell, contender: str, seconds: float) -> bool:
-        if not re.search(self.only, contender):
+        if contender != ours.NAME and not re.search(self.only, contender):
             return False
         if time.monotonic() + seconds > self.deadline:
             say(f"{cell.name}: {contender}: left out, as --minutes would be passed")
@@ -120,8 +150,7 @@ class Series:
         """Seconds a step: as measured, else as a like contender's, else from the cell's arithmetic."""
         rates, is_ours = self.matmul(cell.precision), contender.startswith(ours.NAME)
         alike = [name for name in self.results.contenders(cell.name) if name.startswith(ours.NAME) == is_ours]
-        timed = [name for name in alike if "seconds" in self.results.latest(cell.name, name)[-1]]
-        if known := self.results.get(cell.name, contender) or self.results.fastest(cell.name, timed):
+        if known := self.results.get(cell.name, contender) or self.results.fastest(cell.name, alike):
             return known.seconds
         return 1.5 * cell.flops / rates["peak" if is_ours else "eager"]
 

@@ -19,7 +19,7 @@ def zero(results: Results, cells: Sequence[Cell], series: Series | None) -> Tabl
     names = ["DDP", ours.ZERO, "DeepSpeed ZeRO-1"]
     for cell in cells:
         if series:
-            series.alternate((cell, name) for name in names)
+            series.pair(cell, names)
         ddp, own, deepspeed = (results.get(cell.name, name) for name in names)
         if own:
             table.add(
@@ -99,17 +99,17 @@ def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Tab
 
 
 def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
-    """Step against step on the same ranks, as drift between runs is larger than most of these effects."""
     from pipetrain.planner.passes import OPTIONAL
 
     table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Predicted peak memory"])
+    contenders = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}
     for cell in cells:
-        for name in OPTIONAL:
-            if series and series.admits(cell, label := f"without {name}", 0):
-                series.pair(cell, label, f"{ours.NAME} pipeline.disabled_passes=[{name}]")
-            for run in results.latest(cell.name, f"without {name}"):
-                ratios = ("no change",) * 2 if run["alike"] else (f"{run[key]:.2f}" for key in ("time", "memory"))
-                table.add(cell.name, name, *ratios)
+        if series:
+            series.pair(cell, contenders.values())
+        for name, contender in contenders.items():
+            if result := results.get(cell.name, contender):
+                memory = result.runs[0]["predicted_memory"]
+                table.add(cell.name, name, f"{result.seconds / result.unit:.2f}", f"{memory:.2f}")
     return table
 
 
@@ -118,8 +118,8 @@ def profile(results: Results, cells: Sequence[Cell], series: Series | None) -> T
     table = Table("Where a step goes, uncompiled", header)
     for cell in cells:
         for settings, contender in (("defaults", ours.NAME), ("ZeRO-1", ours.ZERO)):
-            if series and series.admits(cell, label := f"profile of {settings}", 0):
-                series.study(cell, label, contender, ours.shares_of_step)
+            if series:
+                series.study(cell, f"profile of {settings}", contender, ours.shares_of_step)
             for run in results.latest(cell.name, f"profile of {settings}"):
                 table.add(cell.name, settings, *(f"{share:.0%}" for share in run["shares"]))
     return table

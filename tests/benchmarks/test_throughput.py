@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.throughput import comparisons
+from benchmarks.throughput import comparisons, ours
 from benchmarks.throughput.__main__ import main
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series
@@ -25,6 +25,10 @@ class Scripted(Series):
     def run(self, cell, contender, steps=None):
         values = {"seconds": [self.estimate(cell, contender)], "losses": [5.0, 4.0], "peak_bytes": [1 << 20]}
         self.record(cell.name, contender, values)
+
+    def run_paired(self, cell, contender):
+        ratio = self.estimate(cell, contender) / self.estimate(cell, "pipetrain")
+        self.record(cell.name, contender, {"ratios": [ratio], "losses": [5.0, 4.0]})
 
 
 def scripted(path, times, name="first"):
@@ -54,7 +58,7 @@ TIMES = {
 
 def test_ratios_are_against_the_fastest_of_each_kind(tmp_path, capsys):
     runs = scripted(tmp_path / "results", TIMES)
-    assert [runs.count(("small/fp32", name)) for name in ["DDP", "pipetrain", "torch GPipe"]] == [2, 2, 1]
+    assert [runs.count(("small/fp32", name)) for name in ["DDP", "pipetrain", "torch GPipe"]] == [2, 1, 1]
     assert main(["--report", f"--results={tmp_path / 'results'}"]) == 0
     text = capsys.readouterr().out
     assert rows(text, "Our best settings against the fastest peer")[0][3:] == ["DDP compiled", "0.900", "3.00"]
@@ -80,7 +84,7 @@ def test_slow_peers_are_screened_on_a_shorter_sequence_but_compared_on_the_real_
 def test_a_different_loss_fails_the_benchmark(tmp_path, capsys, loss):
     scripted(tmp_path / "results", TIMES)
     results = Results(tmp_path / "results")
-    results.add(results.records[-1] | {"contender": "pipetrain", "losses": [5.0, loss]})
+    results.add(results.latest("small/fp32", "DDP")[-1] | {"contender": "torch GPipe", "losses": [5.0, loss]})
     assert main(["--report", f"--results={results.path}"]) == 1
     assert "DISAGREE" in capsys.readouterr().out
 
@@ -97,7 +101,12 @@ def test_the_flop_count_matches_torchs(workload):
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 def test_real_contenders_match_a_plain_loop(tmp_path):
     path, cell = tmp_path / "results", WORKLOADS["tiny-head"]
-    options = ["--only=^(pipetrain|DDP|torch 1F1B)$", "--rounds=1", "--compiled=0", "--seconds=0.05"]
+    options = [
+        "--only=^(pipetrain|one process|torch 1F1B|pipetrain mesh.*)$",
+        "--rounds=1",
+        "--compiled=0",
+        "--seconds=0.05",
+    ]
     assert main(["peers", "--cells=tiny-head/fp32", *options, f"--results={path}"]) == 0
 
     torch.manual_seed(0)
@@ -112,5 +121,5 @@ def test_real_contenders_match_a_plain_loop(tmp_path):
         expected.append(loss.item())
     runs = [run for run in map(json.loads, path.read_text().splitlines()) if run["cell"] == cell.name]
     assert {run["contender"]: run["losses"][:2] for run in runs} == dict.fromkeys(
-        ["torch 1F1B", "DDP", "pipetrain"], pytest.approx(expected, rel=1e-5)
+        ["torch 1F1B", "one process", "pipetrain", ours.ZERO], pytest.approx(expected, rel=1e-5)
     )
