@@ -177,7 +177,7 @@ def test_a_llama_block_costs_two_all_reduces_each_way(amp):
     found = Counter((name.split(".")[-2], at) for name, at in sharded(plan).items())
     assert found == dict.fromkeys([*columns.items(), ("o_proj", "shard:1"), ("down_proj", "shard:1")], 3)
     assert {"replicate", "shard:1", "partial:sum"} <= {op.placement for op in plan.stages[0].ops}
-    assert "all-reduces along tp" in plan.stages[0].collectives[0]
+    assert "all-reduces along tp" in plan.stages[-1].collectives[0]
     assert any("Left replicated" in note and "lm_head.weight" in note for note in plan.notes)
 
 
