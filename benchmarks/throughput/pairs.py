@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -44,6 +45,13 @@ def against_settings(other: Config, config: Config, world: World) -> dict[str, A
         return {"alike": True}
     memory = max(predict(changed.plan).peak_bytes) / max(predict(usual.plan).peak_bytes)
     return _in_turn(_started(usual), _started(changed), config, world) | {"predicted_memory": memory}
+
+
+def against_shorter(shorter: Config, times: int, config: Config, world: World) -> dict[str, Any]:
+    """How many of `shorter`'s steps take as long as one step with `times` the microbatches."""
+    short, long = _started(_training(shorter, world)), _started(_training(config, world))
+    ratios = _in_turn(lambda: sum(short() for _ in range(times)), long, config, world)["ratios"]
+    return {"times": times * statistics.median(ratios[1:])}
 
 
 def _training(config: Config, world: World) -> Any:

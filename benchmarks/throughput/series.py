@@ -80,7 +80,7 @@ class Series:
 
         def measure() -> Record:
             if contender.startswith(ours.NAME):
-                record = self._measure(ours.train, self._our_config(cell, contender, steps), cell, contender)
+                record = self._measure(ours.train, self.our_config(cell, contender, steps), cell, contender)
             else:
                 peer = peers.Peer(contender)
                 task = functools.partial(peers.train, peer, cell, self.model_folder(cell), steps)
@@ -96,18 +96,19 @@ class Series:
 
         def measure() -> Record:
             if contender.startswith(ours.NAME):
-                task = functools.partial(pairs.against_settings, self._our_config(cell, contender, steps))
+                task = functools.partial(pairs.against_settings, self.our_config(cell, contender, steps))
             else:
                 task = functools.partial(pairs.against_peer, peers.Peer(contender), cell, self.model_folder(cell))
-            record = self._measure(task, self._our_config(cell, ours.NAME, steps), cell, contender)
+            record = self._measure(task, self.our_config(cell, ours.NAME, steps), cell, contender)
             del record["peak_bytes"]  # of both together
             return record if "alike" in record else record | {"ratios": record["ratios"][warm_up:]}
 
         self._attempt(cell, contender, steps, measure)
 
-    def study(self, cell: Cell, label: str, contender: str, task: Callable[[Config, World], Record]) -> None:
-        steps = sum(self._steps(cell, ours.NAME))
-        config = self._our_config(cell, contender, max(4, steps))
+    def study(
+        self, cell: Cell, label: str, contender: str, task: Callable[[Config, World], Record], steps: int
+    ) -> None:
+        config = self.our_config(cell, contender, steps)
         self._attempt(cell, label, steps, lambda: self._measure(task, config, cell, label))
 
     def _steps(self, cell: Cell, contender: str) -> tuple[int, int]:
@@ -132,7 +133,7 @@ class Series:
             outcome = f"{result.seconds:.3f} s a step"
         say(f"{cell.name}: {contender}: {outcome} (the run took {time.monotonic() - start:.0f} s)")
 
-    def _our_config(self, cell: Cell, contender: str, steps: int) -> Config:
+    def our_config(self, cell: Cell, contender: str, steps: int) -> Config:
         overrides = ours.overrides(contender, cell, self.model_folder(cell), steps)
         return load_config([*overrides, f"launch.timeout={self.patience}"])
 

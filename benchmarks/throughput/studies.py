@@ -3,9 +3,10 @@
 import shutil
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from benchmarks.throughput import ours
+from benchmarks.throughput import ours, pairs
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.tables import Table, megabytes, ratio
@@ -72,12 +73,16 @@ def prediction(results: Results, cells: Sequence[Cell], series: Series | None) -
 
 def scaling(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table = Table("Ten times the microbatches", ["Cell", "Times the step time", "Peak memory", "With ten times"])
+    label, steps = "against a tenth", 9
     for cell in cells:
         longer = cell.but(microbatches=10 * cell.microbatches)
         if series:
-            series.alternate([(cell, ours.NAME), (longer, ours.NAME)])
+            series.alternate([(cell, ours.NAME), (longer, ours.NAME)], 1)  # for their memory
+            shorter = series.our_config(cell, ours.NAME, 10 * steps)
+            series.study(longer, label, ours.NAME, partial(pairs.against_shorter, shorter, 10), steps)
         if (usual := results.get(cell.name, ours.NAME)) and (long := results.get(longer.name, ours.NAME)):
-            table.add(cell.name, ratio(long, usual), megabytes(usual.memory), megabytes(long.memory))
+            times = [f"{run['times']:.1f}" for run in results.latest(longer.name, label) if "times" in run]
+            table.add(cell.name, " ".join(times), megabytes(usual.memory), megabytes(long.memory))
     return table
 
 
@@ -119,7 +124,7 @@ def profile(results: Results, cells: Sequence[Cell], series: Series | None) -> T
     for cell in cells:
         for settings, contender in (("defaults", ours.NAME), ("ZeRO-1", ours.ZERO)):
             if series:
-                series.study(cell, f"profile of {settings}", contender, ours.shares_of_step)
+                series.study(cell, f"profile of {settings}", contender, ours.shares_of_step, 8)
             for run in results.latest(cell.name, f"profile of {settings}"):
                 table.add(cell.name, settings, *(f"{share:.0%}" for share in run["shares"]))
     return table

@@ -91,10 +91,10 @@ class StepGraph:
 
     def remove_dead(self, keep: Iterable[Node] = ()) -> None:
         needed: set[str] = set()
-        kept = set(keep)
+        kept, has_bindings = set(keep), any("binds" in node.meta for node in self.graph.nodes)
         for node in reversed(self.ops()):
             if node.users or node in kept or is_sink(node) or needed.intersection(node.meta.get("binds", ())):
-                needed |= symbols((node.args, node.kwargs))
+                needed |= symbols((node.args, node.kwargs)) if has_bindings else set()
             else:
                 self.graph.erase_node(node)
 
