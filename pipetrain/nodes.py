@@ -73,10 +73,14 @@ def is_sink(node: Node) -> bool:
     return declared is not None and (declared.is_mutable or not declared.returns)
 
 
+def is_gradient(node: Node) -> bool:
+    """Whether it is the buffer of a parameter's gradient, or a view of one."""
+    return source(storage_owner(node)) is Source.GRADIENT
+
+
 def is_gradient_sink(node: Node) -> bool:
-    """Whether it adds to a parameter's gradient, or to a view of one."""
     inputs = node.all_input_nodes
-    return is_sink(node) and bool(inputs) and source(storage_owner(inputs[0])) is Source.GRADIENT
+    return is_sink(node) and bool(inputs) and is_gradient(inputs[0])
 
 
 def is_collective(node: Node) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from pipetrain.nodes import Source, input_name, is_sink, is_view, result_bytes, source, storage_owner, symbols, tensors
+from pipetrain.nodes import Source, input_name, is_gradient, is_sink, result_bytes, source, symbols, tensors
 from pipetrain.plan import Role
 from pipetrain.planner.costs import CostModel
 from pipetrain.planner.graph import StepGraph, origin, steady_nodes, unrepeatable
@@ -44,7 +44,7 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
         inputs = node.all_input_nodes
         found.holds[node] = frozenset().union(*(found.holds[item] for item in inputs if item not in found.positions))
         # A view of a gradient goes wherever its sink does: across a cut it would be a copy, and lose what is added.
-        if node in found.steady or (is_view(node) and source(storage_owner(node)) is Source.GRADIENT):
+        if node in found.steady or is_gradient(node):
             continue
         shapes = (tensor.shape for item in (node, *inputs) for tensor in tensors(item))
         shared = unknown and unknown & symbols((node.args, node.kwargs, list(shapes)))

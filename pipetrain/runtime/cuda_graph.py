@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.errors import RunError
-from pipetrain.nodes import Source, depends_on_values, is_view, key, leaves, source, storage_owner, value
+from pipetrain.nodes import Source, depends_on_values, is_gradient, is_view, key, leaves, source, storage_owner, value
 from pipetrain.program import Program
 from pipetrain.runtime.codegen import Function
 
@@ -46,8 +46,9 @@ class CapturedRegion:
         self._written = [source(storage_owner(node)) in _WRITTEN for node in inputs]
         found = self._find(values, resident)
         # The batch, the scalars and the results of ops outside graphs are new each time, and are always copied in.
+        # Not a view of a gradient: copying it out again would undo what the graph added to the whole.
         self._passing = [
-            not (node in program.resident or _is_gradient(node)) and (not slot.owns(tensor) or _wanders(node))
+            not (node in program.resident or is_gradient(node)) and (not slot.owns(tensor) or _wanders(node))
             for node, tensor in zip(inputs, found)
         ]
         self._buffers = [slot.adopt(_like(at)) if new else at.detach() for at, new in zip(found, self._passing)]
@@ -81,11 +82,6 @@ class CapturedRegion:
             del values[name]
         values.update(self._kept)
         return self._sends
-
-
-def _is_gradient(node: Node) -> bool:
-    """Or a view of one. Copying a view out again would undo what the graph added to the whole."""
-    return source(storage_owner(node)) is Source.GRADIENT
 
 
 def _wanders(node: Node) -> bool:
