@@ -22,6 +22,7 @@ from torch.utils.data import default_collate
 
 from pipetrain.config.load import load_config
 from pipetrain.launch import launch
+from tests import gpus
 
 # SGD without clipping, because Adam and clipping both hide a wrongly scaled gradient.
 DEFAULTS = ("optim=sgd", "optim.lr=0.1", "train.clip_norm=null", "train.steps=2", "train.batch_size=8", "mesh.pp=2")
@@ -69,7 +70,10 @@ class Job:
         """Rank 0's result of `task(config, world)`, which is training unless given."""
         Path(run_dir).mkdir(parents=True, exist_ok=True)
         work = partial(_with_given, self.objects(), task)
-        return launch(work, self.config(*overrides), Path(run_dir), preload=["pipetrain.trainer", "tests.support"])
+        has_device = any(override.startswith("launch.device=") for override in overrides)
+        config = self.config(*overrides, *(() if has_device else gpus.DEFAULTS))
+        with gpus.shown_to(config) as preload:
+            return launch(work, config, Path(run_dir), preload=["pipetrain.trainer", "tests.support", *preload])
 
     def train(self, run_dir, *overrides):
         self.launch(run_dir, *overrides)

@@ -17,29 +17,20 @@ from pipetrain.runtime import cuda_graph, graphs
 from pipetrain.runtime.links import Links
 from pipetrain.training import Training
 from tests import graph_stand_in, toys
+from tests.gpus import on_gpu
 from tests.support import Job, Result, assert_same, train_plain
 
 ON = ("cuda_graph.enabled=true", "cuda_graph.warmup_steps=1")
 EIGHT = ("train.batch_size=16", "train.microbatch_size=2")
 
 
-def gpus(count, *settings, name):
-    enough = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
-    return pytest.param(("launch.device=cuda", *settings), marks=[pytest.mark.gpu, enough], id=name)
-
-
 STAND_IN = pytest.param(("launch.device=cpu",), id="stand-in")
-ONE_CARD = gpus(1, "launch.backend=gloo", name="one-card")
+GLOO, NCCL = (on_gpu(f"launch.backend={backend}", name=backend) for backend in ("gloo", "nccl"))
 
 
-@pytest.fixture(params=[STAND_IN, ONE_CARD, gpus(2, "launch.backend=nccl", name="nccl")])
+@pytest.fixture(params=[STAND_IN, GLOO, NCCL])
 def where(request):
     return request.param
-
-
-def stages(where):
-    """NCCL needs a card for each rank."""
-    return "mesh.pp=2" if "launch.backend=nccl" in where and torch.cuda.device_count() < 4 else "mesh.pp=4"
 
 
 def watched(config, world, meddle=contextlib.nullcontext):
@@ -81,7 +72,7 @@ def assert_plain(result, job, *overrides):
 @pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
 def test_equals_plain_across_scale_changes_with_a_break_in_each_block(tmp_path, where, schedule):
     job = Job(partial(toys.TinyLM, layers=8), toys.tokens(80))
-    settings = (stages(where), f"pipeline.schedule={schedule}", "train.steps=5", *EIGHT, "cuda_graph.blacklist=[gelu]")
+    settings = ("mesh.pp=4", f"pipeline.schedule={schedule}", "train.steps=5", *EIGHT, "cuda_graph.blacklist=[gelu]")
     settings += ("amp=fp16", "amp.init_scale=256", "amp.growth_interval=2")
     result, counts = train(job, tmp_path, *where, *settings)
     assert [line["loss_scale"] for line in result.metrics] == [256, 256, 512, 512, 1024]
@@ -200,7 +191,7 @@ def test_compiled_regions(tmp_path, where):
     assert_plain(result, job, *settings)
 
 
-@pytest.mark.parametrize("device", [gpus(1, "mesh.pp=1", name="one-rank"), gpus(2, "launch.backend=nccl", name="nccl")])
+@pytest.mark.parametrize("device", [on_gpu("mesh.pp=1", name="one-rank"), NCCL])
 def test_a_steady_step_waits_for_the_device_once(tmp_path, device):
     plain_step = Training.step
 
