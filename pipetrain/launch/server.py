@@ -70,9 +70,12 @@ class Server:
 
 @contextlib.contextmanager
 def borrow() -> Iterator[Server]:
-    """An idle server that suits the present environment, or a new one."""
+    """An idle server that suits the present environment, or a new one.
+
+    The last one used comes first: it has imported what the last launch needed, and its ranks start at the same size.
+    """
     with _lock:
-        found = next((idle for idle in _idle if idle.key == _key() and idle.process.poll() is None), None)
+        found = next((idle for idle in reversed(_idle) if idle.key == _key() and idle.process.poll() is None), None)
         if found:
             _idle.remove(found)
     server = found or Server()

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.errors import RefusedError
-from pipetrain.launch import launch
-from tests.launch.program import MODULE, ROOT, make_config
+from pipetrain.launch import launch, server
+from tests.launch.program import MODULE, ROOT, make_config, total, wait_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="tuned for Linux only")
 
@@ -62,11 +62,34 @@ def test_a_later_launch_reuses_the_server_with_the_present_surroundings(tmp_path
         monkeypatch.setenv("LAUNCH_TEST", variable) if variable else monkeypatch.delenv("LAUNCH_TEST")
         config = make_config(pp=1)
         config.import_paths = [str(folder)]
-        server, seen = launch(task, config, tmp_path)
-        servers.add(server)
+        forked_by, seen = launch(task, config, tmp_path)
+        servers.add(forked_by)
         assert seen == (name, variable, folder)
         assert capfd.readouterr() == (f"printed {name}\n", "")
     assert len(servers) == 1
+
+
+@pytest.fixture
+def own_servers(monkeypatch):
+    """Keeps a test from using or evicting the server that the others share."""
+    monkeypatch.setattr(server, "_idle", idle := [])
+    yield
+    for each in idle:
+        each.stop()
+
+
+def test_the_last_server_used_is_used_again_while_the_environment_suits_it(own_servers, monkeypatch):
+    def borrowed():
+        with server.borrow() as found:
+            return found
+
+    with server.borrow() as last, server.borrow() as other:
+        assert last is not other
+    assert [borrowed(), borrowed()] == [last, last]
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "another-compiler")
+        assert borrowed() not in (last, other)
+    assert borrowed() is last
 
 
 def test_library_modules_that_ranks_import_are_preloaded_next_time(tmp_path):
@@ -88,9 +111,14 @@ def test_one_machine_listens_on_loopback_only(tmp_path):
 
 
 def test_launches_side_by_side_do_not_clash(tmp_path):
-    with ThreadPoolExecutor(2) as pool:
-        results = pool.map(lambda pp: launch(f"{MODULE}.describe", make_config(pp=pp), tmp_path), [2, 3])
-    assert [result["sum"] for result in results] == [1, 3]
+    def task(config, world):
+        (tmp_path / str(world.mesh.pp)).touch()
+        wait_for(lambda: (tmp_path / "2").exists() and (tmp_path / "3").exists())
+        return total(world, world.rank)
+
+    # With the shared server held, both get new ones, and the shared one is again the last used.
+    with server.borrow(), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda pp: launch(task, make_config(pp=pp), tmp_path), [2, 3])) == [1, 3]
 
 
 def test_launching_works_in_a_joblib_worker_and_imports_no_torch(tmp_path):
