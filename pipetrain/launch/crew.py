@@ -14,6 +14,7 @@ from pipetrain.launch import processes, rank
 from pipetrain.launch.messages import Failure, Outcome
 
 EXIT_SECONDS = 5.0
+STACK_SECONDS = 2.0  # only a rank that cannot answer takes this long
 STACK_LINES = 12
 
 
@@ -87,12 +88,22 @@ class Crew:
         for process in running.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid or 0, rank.STACK_SIGNAL)
-        time.sleep(0.3)
+        deadline = time.monotonic() + STACK_SECONDS
+        while not all(map(self._has_answered, running)) and time.monotonic() < deadline:
+            time.sleep(0.02)
         ranks = self._attempt.seats.ranks
         return "".join(f"\n\nRank {ranks[i]}: {self._stack(i) or 'no answer; it may be stopped.'}" for i in running)
 
+    def _written(self, index: int) -> list[str]:
+        return os.pread(self._stacks[index].fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+
+    def _has_answered(self, index: int) -> bool:
+        """A stack is written a few bytes at a time, so this looks for a line past those that are shown."""
+        lines = self._written(index)
+        return len(lines) > STACK_LINES or any(rank.__file__ in line for line in lines)
+
     def _stack(self, index: int) -> str:
-        lines = os.pread(self._stacks[index].fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+        lines = self._written(index)
         ours = next((at for at, line in enumerate(lines) if rank.__file__ in line), len(lines))
         return "\n".join(lines[: min(ours, STACK_LINES)])
 
