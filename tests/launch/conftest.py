@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.launch.program import Program
@@ -14,3 +16,12 @@ def start(tmp_path):
     yield start
     for program in programs:
         program.stop()
+
+
+@pytest.fixture
+def port():
+    """Bound but not listening: the system gives it to nobody else, yet a server that names it may listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

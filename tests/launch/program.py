@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -57,6 +56,7 @@ def steps(config, world):
 
 def endless_step(config, world):
     assert world.stop_signal is None
+    total(world, 0)  # no rank announces itself before all have looked
     endless_set_up(config, world)
 
 
@@ -132,11 +132,6 @@ def wait_for(condition, seconds=PATIENCE):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 if __name__ == "__main__":

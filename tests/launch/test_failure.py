@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +16,8 @@ from pipetrain.launch import launch
 from pipetrain.plan import Job, Kind
 from tests.launch import program
 from tests.launch.program import make_config, running, total, wait_for
+
+SHORT_TIMEOUT = 3  # the ranks must start within it, however busy the cores are
 
 
 def failure_of(task, run_dir, **settings):
@@ -84,14 +87,16 @@ def test_what_a_killed_rank_had_started_ends_too(tmp_path):
 
 def test_ending_a_ranks_own_worker_does_not_stop_the_run(tmp_path):
     def task(config, world):
-        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()  # Python drops a signal that comes during the fork
+        worker = context.Process(target=lambda: (ready.set(), wait_for(lambda: False)))
         worker.start()
-        time.sleep(0.2)
+        ready.wait()
         worker.terminate()
         worker.join()
-        return world.stop_signal
+        return worker.exitcode, world.stop_signal
 
-    assert launch(task, make_config(pp=1), tmp_path) is None
+    assert launch(task, make_config(pp=1), tmp_path) == (128 + signal.SIGTERM, None)
 
 
 def test_a_stall_lists_every_ranks_job_and_line(tmp_path):
@@ -99,7 +104,7 @@ def test_a_stall_lists_every_ranks_job_and_line(tmp_path):
         ctypes.PyDLL(None).pause()  # holds the interpreter lock
         time.sleep(100)
 
-    message = failure_of(in_stage_one(stuck_here), tmp_path, timeout=1)
+    message = failure_of(in_stage_one(stuck_here), tmp_path, timeout=SHORT_TIMEOUT)
     assert message.startswith("The run stalled")
     assert "rank 0: stage 0, job recv, microbatch 3\n  rank 1: stage 1, job forward, microbatch 3" in message
     assert "in stuck_here" in message
@@ -108,13 +113,12 @@ def test_a_stall_lists_every_ranks_job_and_line(tmp_path):
 def test_busy_set_up_outlasts_the_timeout_with_a_notice(tmp_path, capfd):
     def task(config, world):
         world.activity = "tokenising"
-        end = time.monotonic() + 2
-        while time.monotonic() < end:
-            (tmp_path / "tokens").write_bytes(bytes(1 << 20))
+        while b"tokenising" not in os.pread(2, 1 << 16, 0):  # capfd makes stderr a file
+            Path(os.devnull).write_bytes(bytes(1 << 20))  # a disk could block
             time.sleep(0.05)
         return "done"
 
-    assert launch(task, make_config(pp=1, timeout=1), tmp_path) == "done"
+    assert launch(task, make_config(pp=1, timeout=SHORT_TIMEOUT), tmp_path) == "done"
     assert "still busy:\n  rank 0: tokenising" in capfd.readouterr().err
 
 

@@ -6,17 +6,17 @@ import pytest
 
 from pipetrain.errors import RefusedError, RunError
 from pipetrain.launch import launch
-from tests.launch.program import MODULE, free_port, make_config
+from tests.launch.program import MODULE, make_config
 
 CAUSE = "Rank 3 (stage 3, job backward, microbatch 1) raised ValueError: bad sample"
 
 
-def nodes(**settings):
-    return {"nodes": 2, "address": f"127.0.0.1:{free_port()}"} | settings
+def nodes(port, **settings):
+    return {"nodes": 2, "address": f"127.0.0.1:{port}"} | settings
 
 
-def test_two_nodes_share_a_folder_a_result_a_cause_and_a_restart(start, tmp_path):
-    settings = nodes(pp=4, max_restarts=1)
+def test_two_nodes_share_a_folder_a_result_a_cause_and_a_restart(start, tmp_path, port):
+    settings = nodes(port, pp=4, max_restarts=1)
     tasks = ["describe", "last_rank_raises", "last_rank_dies_once"]
     runs = [start(*tasks, run_dir=tmp_path / f"node{node}", node_rank=node, **settings) for node in range(2)]
     for run in runs:
@@ -27,8 +27,8 @@ def test_two_nodes_share_a_folder_a_result_a_cause_and_a_restart(start, tmp_path
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-def test_a_lost_node_is_named(start, lost):
-    settings = nodes()
+def test_a_lost_node_is_named(start, port, lost):
+    settings = nodes(port)
     runs = [start("steps", node_rank=node, **settings) for node in range(2)]
     for node, run in enumerate(runs):
         run.rank_process(node)
@@ -38,8 +38,8 @@ def test_a_lost_node_is_named(start, lost):
     assert survivor.err.startswith(f"Lost node {lost}")
 
 
-def test_nodes_with_different_meshes_are_refused(start, tmp_path):
-    settings = nodes()
+def test_nodes_with_different_meshes_are_refused(start, tmp_path, port):
+    settings = nodes(port)
     other = start("describe", pp=1, dp=2, node_rank=1, **settings)
     with pytest.raises(RefusedError, match=r"node 0 has pp=2 dp=1 .* node 1 has pp=1 dp=2"):
         launch(f"{MODULE}.describe", make_config(**settings), tmp_path)
@@ -47,25 +47,24 @@ def test_nodes_with_different_meshes_are_refused(start, tmp_path):
 
 
 @pytest.mark.parametrize(("node", "words"), [(0, "Missing: node 1"), (1, "Could not join node 0")])
-def test_an_absent_node_is_reported(tmp_path, node, words):
+def test_an_absent_node_is_reported(tmp_path, port, node, words):
     with pytest.raises(RunError, match=words):
-        launch(f"{MODULE}.describe", make_config(**nodes(node_rank=node, timeout=0.3)), tmp_path)
+        launch(f"{MODULE}.describe", make_config(**nodes(port, node_rank=node, timeout=0.3)), tmp_path)
 
 
-def test_under_torchrun(start, tmp_path):
+def test_under_torchrun(start, tmp_path, port):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    run = start("describe", "last_rank_raises", under=[*torchrun, f"--master-port={free_port()}", "-m"], pp="auto")
+    run = start("describe", "last_rank_raises", under=[*torchrun, f"--master-port={port}", "-m"], pp="auto")
     assert run.finish() == 1
     assert run.results == [{"sum": 1, "pp": 2, "run_dir": str(tmp_path)}] * 2
     assert run.err.count("Rank 1 (stage 1, job backward, microbatch 1) raised ValueError") == 1
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
-def test_under_the_deepspeed_launcher(start, tmp_path):
-
+def test_under_the_deepspeed_launcher(start, tmp_path, port):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     deepspeed = ["-m", "deepspeed.launcher.runner", f"--hostfile={tmp_path / 'hosts'}", "--no_ssh", "--node_rank=0"]
-    address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    address = ["--master_addr=127.0.0.1", f"--master_port={port}"]
     run = start("describe", under=[*deepspeed, *address, "--module"], pp="auto")
     assert run.finish() == 0, run.err
     assert run.results == [{"sum": 1, "pp": 2, "run_dir": str(tmp_path)}] * 2

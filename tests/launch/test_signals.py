@@ -4,6 +4,7 @@ import time
 
 import psutil
 
+from pipetrain.launch.launcher import DUPLICATE_SECONDS
 from tests.launch.program import running, wait_for
 
 
@@ -26,8 +27,9 @@ def test_each_way_of_asking_lets_the_step_finish(start, tmp_path):
 def test_a_second_ctrl_c_exits_at_once(start):
     run = start("endless_step")
     run.rank_process(1)
-    os.killpg(run.process.pid, signal.SIGINT)
-    time.sleep(0.5)
+    run.process.send_signal(signal.SIGINT)  # to the launcher alone, so the notice shows that it has taken the signal
+    assert any(line.startswith("Stopping") for line in run.process.stderr)
+    time.sleep(2 * DUPLICATE_SECONDS)
     assert run.process.poll() is None
     os.killpg(run.process.pid, signal.SIGINT)
     assert run.finish(10) == 130
