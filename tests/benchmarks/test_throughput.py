@@ -99,7 +99,8 @@ def test_the_flop_count_matches_torchs(workload):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
-def test_real_contenders_match_a_plain_loop(tmp_path):
+def test_real_contenders_match_a_plain_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(comparisons, "screening_cell", lambda series, cell: cell)  # else a busy core shortens it
     path, cell = tmp_path / "results", WORKLOADS["tiny-head"]
     options = [
         "--only=^(pipetrain|one process|torch 1F1B|pipetrain mesh.*)$",

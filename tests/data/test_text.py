@@ -108,9 +108,9 @@ def test_the_cache_is_reused_until_the_file_changes(load, write, capsys):
     load("text", path, seq_len=2)
     assert not capsys.readouterr().err
     stat = path.stat()
-    time.sleep(0.02)  # the file system's clock ticks
-    path.write_text("ABCDEFGH")
-    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # until the file system's clock ticks
+        path.write_text("ABCDEFGH")
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert bytes(tokens(load("text", path, seq_len=4).train)) == b"ABCDEFGH"
     assert bytes(tokens(old.train)) == b"abcdefgh"
 
@@ -150,6 +150,7 @@ def test_ranks_that_arrive_together_build_once(write):
 
 
 def test_memory_does_not_grow_with_the_corpus(load, write):
+    load("text", write("first.txt", TEXT))  # what a first load imports would count as the smaller corpus's
     peaks = []
     for megabytes in (3, 15):
         path = write(f"{megabytes}.txt", "one long line " * (megabytes * 2**20 // 14))
