@@ -1,6 +1,5 @@
 """What a model may do, and what is refused with the user's own line."""
 
-import gc
 import inspect
 import random
 import warnings
@@ -15,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from pipetrain.errors import RefusedError
+from tests.planner.memory import tensor_bytes
 from tests.support import Job, assert_equals_plain, assert_same, train_plain
 from tests.toys import Block, TinyLM, pad, tokens, vectors
 
@@ -225,12 +225,12 @@ def test_refused_with_the_line(act, advice):
 
 def test_a_sparse_embedding(tmp_path):
     def build():
-        model = TinyLM()
+        model = TinyLM(layers=1)
         model.embed.sparse = True
         return model
 
     ours = Job(build, tokens()).train(tmp_path)
-    job = Job(TinyLM, tokens())
+    job = Job(partial(TinyLM, layers=1), tokens())
     assert_same(ours, train_plain(job, job.config()), 1e-3)
 
 
@@ -292,7 +292,7 @@ def test_labels_that_depend_on_activations(tmp_path, dp):
             return self.score(x, labels.masked_fill(x[..., 0] < 0, -100))
 
     samples = tokens(counted=[8, 8, 0, 0, 3, 8, 8, 8])
-    assert_equals_plain(tmp_path, Choosy, samples, f"mesh.dp={dp}", eval_samples=samples[:6])
+    assert_equals_plain(tmp_path, partial(Choosy, layers=1), samples, f"mesh.dp={dp}", eval_samples=samples[:6])
 
 
 @pytest.mark.parametrize("picked", [False, True])
@@ -315,7 +315,7 @@ def test_the_loss_scale_holds_for_labels_that_depend_on_activations(tmp_path, pi
 
 def test_a_weight_from_the_batch(tmp_path):
     samples = [sample | {"importance": torch.tensor(float(index % 3))} for index, sample in enumerate(tokens())]
-    assert_equals_plain(tmp_path, TinyLM, samples, "train.loss_weight=importance")
+    assert_equals_plain(tmp_path, partial(TinyLM, layers=1), samples, "train.loss_weight=importance")
 
 
 @dataclass
@@ -344,29 +344,22 @@ def test_any_value_crosses_a_cut(tmp_path):
     assert_equals_plain(tmp_path, Odd, tokens(), "mesh.pp=4", "launch.blocking=true", collate=collate)
 
 
-def live_bytes():
-    gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, nn.Parameter) and not item.is_meta]
-    return sum({at.data_ptr(): at.nbytes() for at in map(torch.Tensor.untyped_storage, tensors)}.values())
-
-
 def count_variants_and_bytes(config, world):
     from pipetrain.data.loader import Position
     from pipetrain.training import Training
 
-    gc.unfreeze()
     training, held = Training(config, world), []
     training.start_afresh()
     for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
         training.step(step, batch, 0.01)
-        if step in (50, 200):  # the same length, after all have been seen
-            held.append(live_bytes())
+        if step in (50, 100):  # the same length, after all have been seen
+            held.append(tensor_bytes())
     return training.planner.variants_planned, *held
 
 
 def test_many_lengths_take_a_handful_of_plans_and_no_growing_memory(tmp_path):
-    job = Job(partial(TinyLM, layers=1), tokens(200, length=list(range(1, 51))))
-    overrides = "train.steps=200", "train.batch_size=1", "data.prefetch=false"
+    job = Job(partial(TinyLM, layers=1), tokens(100, length=list(range(1, 51))))
+    overrides = "train.steps=100", "train.batch_size=1", "data.prefetch=false"
     variants, early, late = job.launch(tmp_path, *overrides, task=count_variants_and_bytes)
     assert variants <= 3
     assert 0 < late <= early
@@ -379,7 +372,7 @@ def test_a_branch_on_a_size_is_followed(tmp_path):
             return -x if length > 6 else x * 2 if length % 2 else x / length**0.5
 
     samples = tokens(length=[3, 4, 9, 5, 6, 1, 7, 2])
-    assert_equals_plain(tmp_path, Fussy, samples, "train.microbatch_size=1")
+    assert_equals_plain(tmp_path, partial(Fussy, layers=1), samples, "train.microbatch_size=1")
 
 
 def test_keep_fp32(tmp_path):

@@ -81,10 +81,9 @@ def test_an_unfit_profile_is_not_read(tmp_path, change, reason):
 
 def test_predicted_tensor_memory_is_within_a_tenth(tmp_path):
     job = Job(partial(toys.TinyLM, width=64, tied=True, vocabulary=2048), toys.tokens(length=64))
-    # How many messages are in flight depends on timing, so the cuts keep the logits, a tenth each, from being one.
     plain = ["pipeline.split=[blocks.3]"]
     split_backward = ["pipeline.schedule=zb_v", "amp=bf16", "pipeline.split=[blocks.1,blocks.2,head]"]
     configs = [job.config("optim=adamw", *more) for more in (plain, split_backward)]
     for ranks in job.launch(tmp_path, task=partial(each, weigh, configs)):
-        for predicted, measured in ranks:
+        for predicted, measured, _ in ranks:
             assert predicted == pytest.approx(measured, rel=0.1)

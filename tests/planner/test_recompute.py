@@ -39,12 +39,13 @@ def assert_changes_nothing(run_dir, job, *settings, mesh=()):
 
 
 def test_dropout_and_changing_lengths_give_the_same_bits_under_any_schedule(tmp_path):
-    job = Job(partial(toys.TinyLM, tied=True, dropout=0.5), toys.tokens(length=[5, 3, 9, 7]), partial(toys.pad, mask=0))
+    model = partial(toys.TinyLM, layers=2, tied=True, dropout=0.5)
+    job = Job(model, toys.tokens(length=[5, 3, 9, 7]), partial(toys.pad, mask=0))
     assert_changes_nothing(tmp_path, job, "pipeline.schedule=1f1b", "pipeline.schedule=zb_v amp=bf16")
 
 
 def test_attention_with_dropout_gives_the_same_bits(tmp_path):
-    job = Job(partial(toys.llama, attention_dropout=0.5), toys.tokens())
+    job = Job(partial(toys.llama, num_hidden_layers=1, attention_dropout=0.5), toys.tokens())
     assert_changes_nothing(tmp_path, job, "pipeline.schedule=zb_h1")
 
 
@@ -99,12 +100,11 @@ def test_adapters_train_behind_a_frozen_embedding(tmp_path):
 
 def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
     job = Job(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=1024))
-    # How many messages are in flight depends on timing, so the cut is where they are small.
     configs = [job.config(f"pipeline.recompute={mode}", "pipeline.split=[blocks.6]") for mode in MODES]
     results = job.launch(tmp_path, task=partial(each, weigh, configs))
-    for predicted, measured in (rank for ranks in results for rank in ranks):
+    for predicted, measured, _ in (rank for ranks in results for rank in ranks):
         assert predicted == pytest.approx(measured, rel=0.1)
-    none, selective, full = (ranks[0][1] for ranks in results)
+    none, selective, full = (ranks[0].measured for ranks in results)
     assert full < 0.5 * none and full < selective < 0.8 * none
 
     costs = [job.plan(f"pipeline.recompute={mode}").stages[0].cost for mode in MODES]

@@ -44,7 +44,6 @@ def config_of(settings):
 
 def state_bytes(config, world):
     """The bytes in all optimizers of all ranks after a step, and in the parameters that they hold."""
-    gc.unfreeze()
     gc.collect()
     training = Training(config, world)
     training.start_afresh()

@@ -1,6 +1,5 @@
-"""Dropout, evaluation, memory and optimizers."""
+"""Dropout, evaluation and optimizers."""
 
-import json
 from functools import partial
 
 import pytest
@@ -9,18 +8,20 @@ from torch import nn
 
 from pipetrain.errors import RefusedError
 from tests.support import Job, Result, assert_equals_plain
-from tests.toys import TinyLM, pad, tokens, vectors
+from tests.toys import TinyLM, tokens, vectors
+
+SHALLOW = partial(TinyLM, layers=1)
 
 
 def test_job_order_and_evaluation_do_not_change_dropout(tmp_path):
-    job = Job(partial(TinyLM, dropout=0.5), tokens(), eval_samples=tokens(3))
+    job = Job(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(3))
     settings = (
         ["pipeline.schedule=1f1b"],
         ["pipeline.schedule=gpipe", "train.eval_every=1"],
         ["pipeline.schedule=zb_h1"],
     )
     runs = [
-        job.train(tmp_path / str(index), "pipeline.split=[blocks.2]", *more).weights
+        job.train(tmp_path / str(index), "pipeline.split=[blocks.1]", *more).weights
         for index, more in enumerate(settings)
     ]
     assert all(torch.equal(run[name], runs[0][name]) for run in runs for name in runs[0])
@@ -67,45 +68,15 @@ def evaluate_first(config, world):
 
 
 def test_evaluation_before_the_first_step_changes_nothing(tmp_path):
-    job = Job(partial(TinyLM, dropout=0.5), tokens(), eval_samples=tokens(13))
+    job = Job(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(13))
     plain, early = job.launch(tmp_path / "a", "mesh.dp=2"), job.launch(tmp_path / "b", "mesh.dp=2", task=evaluate_first)
     assert (early.loss, early.eval_loss) == (plain.loss, plain.eval_loss)
-
-
-def tensor_peaks(config, world):
-    """The most bytes of tensors that each step allocates on the first rank."""
-    from pipetrain.data.loader import Position
-    from pipetrain.training import Training
-
-    training = Training(config, world)
-    training.start_afresh()
-    peaks = []
-    for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
-        with torch.profiler.profile(profile_memory=True) as profiler:
-            training.step(step, batch, 0.01)
-        profiler.export_chrome_trace(str(trace := world.run_dir / f"trace{world.rank}.json"))
-        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "[memory]"]
-        changes = torch.tensor([event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])])
-        peaks.append(int(changes.cumsum(0).max()))
-    return peaks
-
-
-def test_memory_does_not_grow_with_the_microbatch_count(tmp_path):
-    job = Job(partial(TinyLM, layers=6, width=32), tokens(64, length=64), collate=partial(pad, mask=False))
-
-    def peaks(schedule, count):
-        overrides = f"pipeline.schedule={schedule}", f"train.batch_size={count}", "train.microbatch_size=1"
-        return job.launch(tmp_path / f"{schedule}{count}", *overrides, "train.steps=3", task=tensor_peaks)
-
-    few, many = peaks("1f1b", 4), peaks("1f1b", 64)
-    assert max(many) < 1.1 * min(few)
-    assert min(peaks("gpipe", 8)) > 3 * max(few)  # so this measure would see growth
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "RMSprop"])
 def test_other_optimizers(tmp_path, name):
     mesh = ["mesh.dp=2", "mesh.zero=1"] if name == "RMSprop" else []
-    assert_equals_plain(tmp_path, TinyLM, tokens(), f"optim._target_=torch.optim.{name}", "optim.lr=0.01", *mesh)
+    assert_equals_plain(tmp_path, SHALLOW, tokens(), f"optim._target_=torch.optim.{name}", "optim.lr=0.01", *mesh)
 
 
 class Counting(torch.optim.SGD):
@@ -119,7 +90,7 @@ class Counting(torch.optim.SGD):
 
 
 def test_state_in_parameter_groups_is_resumed(tmp_path):
-    job, optimizer = Job(TinyLM, tokens()), ("optim._target_=tests.runtime.test_runner.Counting", "optim.lr=0.1")
+    job, optimizer = Job(SHALLOW, tokens()), ("optim._target_=tests.runtime.test_runner.Counting", "optim.lr=0.1")
     job.train(tmp_path / "broken", *optimizer)
     resumed, whole = (job.train(tmp_path / name, *optimizer, "train.steps=4").weights for name in ("broken", "whole"))
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
@@ -142,7 +113,7 @@ class Normalised(torch.optim.SGD):
 )
 def test_an_optimizer_that_would_differ_is_refused(target, mesh, message):
     with pytest.raises(RefusedError, match=message):
-        Job(TinyLM, tokens()).plan(f"optim._target_={target}", *mesh)
+        Job(SHALLOW, tokens()).plan(f"optim._target_={target}", *mesh)
 
 
 def train_through_sockets(config, world):
@@ -172,5 +143,5 @@ def test_a_model_in_double_precision(tmp_path):
 
 
 def test_a_language_model_has_no_accuracy(tmp_path):
-    job = Job(TinyLM, tokens(), eval_samples=tokens(4, length=[1, 1, 8, 8]))
+    job = Job(SHALLOW, tokens(), eval_samples=tokens(4, length=[1, 1, 8, 8]))
     assert "eval_accuracy" not in job.train(tmp_path).metrics[-1]

@@ -1,5 +1,6 @@
 """Plans for real models, run on real ranks."""
 
+import mmap
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from pipetrain.data.loader import Position
 from pipetrain.schedule import predict
 from pipetrain.training import Training
-from tests.planner.memory import each
+from tests.planner.memory import each, weigh
 from tests.support import Job, assert_equals_plain
 from tests.toys import TinyLM, tokens
 
@@ -30,18 +31,30 @@ def test_two_shared_weights_are_summed_in_one_order(tmp_path, schedule, ranks):
 
 
 def test_memory_grows_with_the_microbatch_count_under_gpipe_but_not_under_1f1b(tmp_path):
-    job = Job(partial(TinyLM, layers=2, width=32), tokens(64, length=2048))
+    job = Job(partial(TinyLM, layers=2, width=32), tokens(32, length=128))
+    common = "pipeline.split=[blocks.1]", "train.microbatch_size=1"
+    cases = [("1f1b", 4), ("1f1b", 32), ("gpipe", 32)]
+    configs = [job.config(*common, f"pipeline.schedule={name}", f"train.batch_size={count}") for name, count in cases]
+    message, sample = 128 * 32 * 4, 2 * 128 * 8
+    for few, many, growing in zip(*job.launch(tmp_path, task=partial(each, weigh, configs))):
+        assert growing.measured - few.measured > 28 * 4 * message
+        assert many.measured - few.measured - 28 * sample < message
+        assert 0 < many.messages <= 4  # sockets keep four, and a direct link fewer
 
-    def peaks(schedule, microbatches, steps):
-        settings = (f"pipeline.schedule={schedule}", f"train.batch_size={microbatches}", f"train.steps={steps}")
-        settings += ("data.prefetch=false",)  # the batches loaded ahead do grow with the step
-        result = job.train(tmp_path / f"{schedule}{microbatches}", *settings, "train.microbatch_size=1")
-        return [line["peak_memory_bytes"] for line in result.metrics]
 
-    few, many, growing = peaks("1f1b", 4, 3), peaks("1f1b", 64, 3), peaks("gpipe", 64, 1)
-    sixty_microbatches = growing[0] - few[0]
-    assert sixty_microbatches > 80 * 2**20
-    assert max(many) - min(few) < 0.1 * sixty_microbatches
+class Spike:
+    """A logger, so it runs between steps."""
+
+    def log(self, step, values):
+        if step == 1:
+            with mmap.mmap(-1, 2**27, flags=mmap.MAP_PRIVATE) as fresh:  # the heap might have resident pages to spare
+                fresh[:: mmap.PAGESIZE] = bytes(2**27 // mmap.PAGESIZE)
+
+
+def test_the_metrics_show_a_passing_peak_in_resident_memory(tmp_path):
+    job = Job(partial(TinyLM, layers=1), tokens())
+    before, after = job.train(tmp_path, "mesh.pp=1", f"log.loggers=[{{_target_:{__name__}.Spike}}]").metrics
+    assert 2**26 < after["peak_memory_bytes"] - before["peak_memory_bytes"] < 2**28
 
 
 def test_a_vocabulary_head_gets_a_stage_almost_to_itself(tmp_path):
