@@ -3,29 +3,33 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
+import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipetrain.checkpoint import Checkpoint
+from benchmarks import faults
+from pipetrain.checkpoint import Checkpoint, writer
 from pipetrain.checkpoint.export import export
 from pipetrain.checkpoint.index import FORMAT
 from pipetrain.commands import train
 from pipetrain.config.load import load_config
-from pipetrain.errors import RefusedError
+from pipetrain.errors import RefusedError, RunError
+from tests.launch.program import wait_for
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RECIPE = f"recipe='{FIXTURES / 'recipe.yaml'}'"
+STATEFUL = ("model.dropout=0.3", "model.batch_norm=true", "amp=fp16", "amp.init_scale=64", "amp.growth_interval=2")
 SHARDED = ("mesh.dp=2", "mesh.zero=1", "pipeline.split=[second]")
 EXACT = ("step", "lr", "loss_scale", "skipped")
 ROUNDED = ("loss", "grad_norm", "eval_loss")
 
 
 def run(folder, *overrides):
-    train(load_config([f"recipe='{FIXTURES / 'recipe.yaml'}'", *overrides]), folder)
+    train(load_config([RECIPE, *overrides]), folder)
     return folder
 
 
@@ -62,11 +66,14 @@ def unbroken(tmp_path_factory):
     return run(tmp_path_factory.mktemp("unbroken"), *SHARDED)
 
 
-def test_three_steps_and_three_more_are_six_bit_for_bit(tmp_path):
-    settings = ["model.dropout=0.3", "model.batch_norm=true", "amp=fp16", "amp.init_scale=64", "amp.growth_interval=2"]
-    unbroken = run(tmp_path / "unbroken", *settings)
-    assert [line["loss_scale"] for line in history(unbroken)] == [64, 64, 128, 128, 256, 256]
-    assert_identical(run(killed_before_last_save(unbroken, tmp_path / "resumed"), *settings), unbroken)
+@pytest.fixture(scope="module")
+def stateful(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("stateful"), *STATEFUL)
+
+
+def test_three_steps_and_three_more_are_six_bit_for_bit(stateful, tmp_path):
+    assert [line["loss_scale"] for line in history(stateful)] == [64, 64, 128, 128, 256, 256]
+    assert_identical(run(killed_before_last_save(stateful, tmp_path / "resumed"), *STATEFUL), stateful)
 
 
 @pytest.mark.parametrize(
@@ -115,9 +122,37 @@ def test_a_run_folder_of_every_format_resumes(tmp_path, version):
     assert_within_rounding(folder, kept)
 
 
-def test_random_kills_change_nothing(tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks/faults.py"
-    command = [sys.executable, script, "--kills=2", "--seed=0", f"--folder={tmp_path / 'runs'}", "launch.device=cpu"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert all(part in result.stdout for part in ("a rank", "the launcher", "during a save", "bit-identical"))
+class Hang:
+    """A logger that keeps the run in step 5."""
+
+    def log(self, step, values):
+        if step == 5:
+            Path("hanging").touch()
+            time.sleep(faults.PATIENCE_SECONDS)
+
+
+class DieSaving:
+    """A logger whose rank is killed when it has written its next data file."""
+
+    def log(self, step, values):
+        write = writer.write_data_file
+        writer.write_data_file = lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_a_killed_launcher_and_a_rank_killed_during_a_save_change_nothing(stateful, tmp_path, monkeypatch):
+    def logger(kind):
+        return f"log.loggers=[{{_target_:{__name__}.{kind.__name__}}}]"
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    broken = faults.Run(tmp_path / "run", [RECIPE, *STATEFUL, logger(Hang)])
+    with broken.attempt():
+        broken.wait_until(lambda: Path("hanging").exists() and Path("run/checkpoints/step_3").exists(), "step 5")
+        assert len(broken.generations()) > 3  # the launcher, its server, the agent and the ranks
+        broken.launcher.kill()
+        wait_for(lambda: not broken.survivors(), faults.EXIT_SECONDS)
+    with pytest.raises(RunError, match="killed by SIGKILL"):
+        run(broken.folder, *STATEFUL, logger(DieSaving))
+    assert broken.saving()
+    assert_identical(run(broken.folder, *STATEFUL), stateful)
+    assert not broken.saving() and not list(broken.folder.glob("set_aside/*damaged*"))
