@@ -1,15 +1,13 @@
 """Each bundled recipe, briefly, on two ranks. Tiny local models stand in for those on the hub."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from pipetrain.cli import main
 from pipetrain.config.load import load_config
 from pipetrain.data.tokenizer import Bytes
 
@@ -17,14 +15,14 @@ TINY = {"vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 2, "num_atten
 
 
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPETRAIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
     def train(recipe, *overrides):
         run = tmp_path / "run"
-        command = [sys.executable, "-m", "pipetrain", f"recipe={recipe}", f"hydra.run.dir={run}"]
-        command += ["mesh.pp=2", "launch.device=cpu", "train.steps=3", "lr_schedule.warmup_steps=1", *overrides]
-        environment = {**os.environ, "PIPETRAIN_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
-        assert result.returncode == 0, result.stdout + result.stderr
+        settings = "mesh.pp=2", "launch.device=cpu", "train.steps=3", "lr_schedule.warmup_steps=1"
+        assert main([f"recipe={recipe}", f"hydra.run.dir={run}", *settings, *overrides]) == 0
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         assert [line["step"] for line in lines] == [1, 2, 3]
         assert all(line["loss"] > 0 and line["grad_norm"] > 0 for line in lines)
@@ -37,6 +35,7 @@ def train(tmp_path):
 @pytest.fixture
 def stand_in(tmp_path):
     def save(model_class, **settings):
+        torch.manual_seed(0)
         model_class(model_class.config_class(**TINY, **settings)).save_pretrained(tmp_path / "base")
         Bytes().save(tmp_path / "base")
         return f"model.name={tmp_path / 'base'}"

@@ -50,10 +50,16 @@ def test_changing_lengths_and_dropout_give_the_uncompiled_result(tmp_path):
     assert_same(Result.read(tmp_path / "on"), uncompiled, 1e-3)
 
 
-def test_without_a_compiler_it_says_so_once(tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    job = Job(toys.TinyLM, toys.tokens(16))
-    assert_same(job.train(tmp_path, ON, "launch.device=cpu"), train_plain(job, job.config()), 1e-3)
+def test_without_a_compiler_it_says_so_once(tmp_path, capfd):
+    def task(config, world):
+        from torch._inductor import config as inductor
+
+        inductor.cpp.cxx = (str(tmp_path / "missing"),)  # as CXX would, which needs a new fork server
+        return trainer.train(config, world)
+
+    job = Job(partial(toys.TinyLM, layers=1), toys.tokens(16))
+    job.launch(tmp_path, ON, "launch.device=cpu", task=task)
+    assert_same(Result.read(tmp_path), train_plain(job, job.config()), 1e-3)
     assert capfd.readouterr().err.count("found no C++ compiler") == 1
 
 
