@@ -9,7 +9,8 @@ from tests.toys import TinyLM, llama, tokens
 
 @pytest.mark.parametrize("more", [["mesh.dp=2", "mesh.zero=2"], ["amp=bf16"], ["amp=fp16", "amp.init_scale=1e6"]])
 def test_it_passes_with_dropout_in_the_model(tmp_path, more):
-    job = Job(partial(llama, attention_dropout=0.5, attention_bias=True), tokens(counted=[1, 5, 0]))
+    model = partial(llama, num_hidden_layers=1, attention_dropout=0.5, attention_bias=True)
+    job = Job(model, tokens(counted=[1, 5, 0]))
     assert job.launch(tmp_path, "optim=adamw", "train.clip_norm=0.5", *more, task=check)
 
 

@@ -28,7 +28,7 @@ def samples(lengths=(24,), ignored=-100):
 
 class Model(toys.TinyLM):
     def __init__(self, tied=False, bias=None, frozen=(), extra=None, **settings):
-        super().__init__(layers=2, tied=tied, vocabulary=WORDS)
+        super().__init__(layers=1, tied=tied, vocabulary=WORDS)
         self.extra, self.settings = extra, settings
         if bias:
             self.head.bias = nn.Parameter(bias(torch.randn(WORDS)))

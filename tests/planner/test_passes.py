@@ -12,7 +12,7 @@ from pipetrain.planner.passes import OPTIONAL, cpu_matmuls
 from tests.support import Job, Result, assert_equals_plain, assert_same, train_plain
 from tests.toys import llama, tokens, vectors
 
-MODEL = partial(llama, tie_word_embeddings=True, pad_token_id=3)
+MODEL = partial(llama, num_hidden_layers=1, tie_word_embeddings=True, pad_token_id=3)
 OLD_CPU, NEW_CPU = frozenset(), frozenset({"AuthenticAMD", "avx512_vp2intersect", "avx512_bf16"})
 
 
@@ -33,7 +33,7 @@ def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "cpu_features", lambda: NEW_CPU if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(cpu_matmuls, "_ONEDNN_SMALLEST", 0)
     monkeypatch.setattr(cpu_matmuls, "_WIDE_ELEMENTS", 0)
-    job = Job(partial(MODEL, num_hidden_layers=1), tokens())
+    job = Job(MODEL, tokens())
     amp = "amp=bf16" if name in ("widen_matmuls", "attention") else "amp=fp32"
     assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")
 

@@ -1,11 +1,15 @@
 """Optimizers written in unusual ways, and runs that end badly."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from pipetrain.errors import RefusedError
 from tests.support import Job, assert_same, train_plain
 from tests.toys import TinyLM, tokens
+
+SHALLOW = partial(TinyLM, layers=1)
 
 
 class Rebinding(torch.optim.Optimizer):
@@ -37,13 +41,13 @@ class Normalising(Rebinding):
 
 def test_an_optimizer_that_rebinds_its_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.optim, "Rebinding", Rebinding, raising=False)  # where the plain loop looks
-    job, overrides = Job(TinyLM, tokens()), (f"optim._target_={__name__}.Rebinding", "train.steps=3")
+    job, overrides = Job(SHALLOW, tokens()), (f"optim._target_={__name__}.Rebinding", "train.steps=3")
     assert_same(job.train(tmp_path, *overrides), train_plain(job, job.config(*overrides)), 1e-3)
 
 
 def test_one_that_also_needs_whole_matrices_is_refused_under_zero():
     with pytest.raises(RefusedError, match="needs whole matrices"):
-        Job(TinyLM, tokens()).plan(f"optim._target_={__name__}.Normalising", "mesh.dp=2", "mesh.zero=1")
+        Job(SHALLOW, tokens()).plan(f"optim._target_={__name__}.Normalising", "mesh.dp=2", "mesh.zero=1")
 
 
 def test_a_failed_last_evaluation_loses_no_training(tmp_path):
@@ -52,9 +56,9 @@ def test_a_failed_last_evaluation_loses_no_training(tmp_path):
             return super().hidden(input_ids if self.training or input_ids.any() else input_ids + 1)
 
     with pytest.raises(RefusedError, match="branches on a tensor's value"):
-        Job(Branching, tokens(), eval_samples=tokens(3)).train(tmp_path)
+        Job(partial(Branching, layers=1), tokens(), eval_samples=tokens(3)).train(tmp_path)
     assert (tmp_path / "checkpoints" / "step_2").is_dir()
-    mended = Job(TinyLM, tokens(), eval_samples=tokens(3))
+    mended = Job(SHALLOW, tokens(), eval_samples=tokens(3))
     assert_same(mended.train(tmp_path), train_plain(mended, mended.config()), 1e-3)
 
 

@@ -10,13 +10,16 @@ from tests.support import Job, assert_equals_plain
 from tests.toys import TinyLM, llama, pad, tokens
 
 SCHEDULES = ["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"]
+# Every rank traces the whole model, so a test's time goes with its layers times its ranks.
+SHALLOW = partial(TinyLM, layers=2)
+TIED_LLAMA = partial(llama, num_hidden_layers=1, tie_word_embeddings=True)
 
 
 class Reusing(TinyLM):
     """Tied embeddings, a block that runs first and last, and a skip over all the others."""
 
     def __init__(self):
-        super().__init__(tied=True)
+        super().__init__(layers=3, tied=True)
 
     def forward(self, input_ids, labels):
         first = self.blocks[0](self.embed(input_ids))
@@ -29,19 +32,19 @@ class Reusing(TinyLM):
 @pytest.mark.parametrize("pp", [1, 2, 4])
 @pytest.mark.parametrize("microbatches", [1, 2, 8])
 def test_gradients_are_scaled_once(tmp_path, pp, microbatches):
-    assert_equals_plain(tmp_path, TinyLM, tokens(), f"mesh.pp={pp}", f"train.microbatch_size={8 // microbatches}")
+    assert_equals_plain(tmp_path, SHALLOW, tokens(), f"mesh.pp={pp}", f"train.microbatch_size={8 // microbatches}")
 
 
 @pytest.mark.parametrize("dp", [1, 2])
 def test_microbatches_count_by_their_labels(tmp_path, dp):
     samples = tokens(8, length=16, counted=[1, 3, 15, 0])
-    assert_equals_plain(tmp_path, TinyLM, samples, f"mesh.dp={dp}", "train.batch_size=4", "train.microbatch_size=1")
+    assert_equals_plain(tmp_path, SHALLOW, samples, f"mesh.dp={dp}", "train.batch_size=4", "train.microbatch_size=1")
 
 
 def test_a_step_without_labels_is_skipped_and_keeps_its_scale(tmp_path):
     samples = tokens(6, counted=[4, 4, 0, 0, 4, 4])
     overrides = "train.batch_size=2", "train.steps=3", "amp=fp16", "amp.init_scale=64"
-    ours = assert_equals_plain(tmp_path, TinyLM, samples, *overrides)
+    ours = assert_equals_plain(tmp_path, SHALLOW, samples, *overrides)
     assert [(line["skipped"], line["loss_scale"]) for line in ours.metrics] == [(False, 64), (True, 64), (False, 64)]
 
 
@@ -58,7 +61,7 @@ def test_clipping_uses_the_norm_of_all_stages(tmp_path):
 @pytest.mark.parametrize("layout", [["mesh.pp=2"], ["mesh.pp=1"], ["mesh.pp=2", "pipeline.schedule=zb_v"]])
 def test_tied_weights_stay_one(tmp_path, layout):
     overrides = "optim=adamw", "optim.lr=0.01", "train.clip_norm=0.5", "train.steps=3"
-    ours = assert_equals_plain(tmp_path, partial(TinyLM, tied=True), tokens(), *layout, *overrides)
+    ours = assert_equals_plain(tmp_path, partial(SHALLOW, tied=True), tokens(), *layout, *overrides)
     assert len({"embed.weight", "head.weight"} & set(ours.weights)) == 1
 
 
@@ -74,7 +77,7 @@ def test_every_schedule_takes_any_microbatch_count(tmp_path, schedule):
 def test_alike_messages_between_two_ranks_are_not_mixed_up(tmp_path, chunks):
     split = ",".join(f"blocks.{index}" for index in range(1, 2 * chunks))
     overrides = "pipeline.schedule=interleaved", f"pipeline.chunks={chunks}", f"pipeline.split=[{split}]"
-    assert_equals_plain(tmp_path, partial(TinyLM, layers=6), tokens(), *overrides)
+    assert_equals_plain(tmp_path, partial(TinyLM, layers=2 * chunks), tokens(), *overrides)
 
 
 @pytest.mark.parametrize("schedule", ["zb_h1", "zb_v"])
@@ -86,19 +89,19 @@ def test_split_backward_with_a_reused_layer_and_replicas(tmp_path, schedule):
 def test_zero_levels_on_a_tied_llama(tmp_path, zero):
     overrides = "mesh.dp=2", f"mesh.zero={zero}", "train.clip_norm=0.5", "mesh.bucket_mb=0.01", "+optim.momentum=0.9"
     samples = tokens(counted=[1, 7, 3, 0, 5])
-    ours = assert_equals_plain(tmp_path, partial(llama, tie_word_embeddings=True), samples, *overrides)
+    ours = assert_equals_plain(tmp_path, TIED_LLAMA, samples, *overrides)
     assert ours.metrics[0]["grad_norm"] > 0.5
 
 
 @pytest.mark.parametrize("zero", [0, 2])
 def test_a_last_batch_too_short_for_every_replica(tmp_path, zero):
     overrides = "mesh.pp=1", "mesh.dp=3", f"mesh.zero={zero}", "train.batch_size=6", "train.clip_norm=0.5"
-    assert_equals_plain(tmp_path, partial(llama, tie_word_embeddings=True), tokens(7, counted=[2, 7, 4]), *overrides)
+    assert_equals_plain(tmp_path, TIED_LLAMA, tokens(7, counted=[2, 7, 4]), *overrides)
 
 
 @pytest.mark.parametrize("amp", [["amp=bf16"], ["amp=fp16", "amp.init_scale=1024"]])
 def test_half_precision(tmp_path, amp):
-    assert_equals_plain(tmp_path, partial(llama, tie_word_embeddings=True), tokens(), *amp)
+    assert_equals_plain(tmp_path, TIED_LLAMA, tokens(), *amp)
 
 
 def test_middle_stages_see_the_mask_as_lengths_change(tmp_path):
@@ -111,7 +114,7 @@ def test_middle_stages_see_the_mask_as_lengths_change(tmp_path):
 def test_what_gets_no_gradient_is_not_decayed(tmp_path, trained):
     class Partly(TinyLM):
         def __init__(self):
-            super().__init__()
+            super().__init__(layers=2)
             self.requires_grad_(False)
             getattr(self, trained).requires_grad_(True)
             self.unused, self.cut_off = nn.Linear(4, 4), nn.Linear(16, 16)
@@ -127,7 +130,7 @@ def test_what_gets_no_gradient_is_not_decayed(tmp_path, trained):
 
 def test_norms_and_biases_can_be_left_out_of_decay(tmp_path):
     overrides = "+optim.weight_decay=0.5", "train.decay=matrices", "mesh.dp=2", "mesh.zero=1"
-    assert_equals_plain(tmp_path, TinyLM, tokens(), *overrides)
+    assert_equals_plain(tmp_path, SHALLOW, tokens(), *overrides)
 
 
 def test_starting_weights_do_not_depend_on_the_layout(tmp_path):
