@@ -29,6 +29,10 @@ IDLE_SERVERS = 2
 # Libraries read these when imported, so a server is reused only while they stay the same.
 READ_AT_IMPORT = re.compile("HF_|TRANSFORMERS_|(PY)?TORCH|CUDA_|G?OMP_|MKL_|ONEDNN_|LD_|HOME$|CXX$")
 SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
+UNLESS_SET = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # CUDA, once initialised, does not survive a fork
+    "GOMP_SPINCOUNT": "10000",  # at OpenMP's 300,000, threads on busy cores crawl
+}
 
 _idle: list["Server"] = []
 _lock = threading.Lock()
@@ -100,7 +104,8 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _key() -> object:
-    return {name: value for name, value in os.environ.items() if READ_AT_IMPORT.match(name) and name != SET_BY_TORCH}
+    environment = UNLESS_SET | dict(os.environ)
+    return {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name) and name != SET_BY_TORCH}
 
 
 # ---- in the server process
@@ -129,9 +134,7 @@ def serve(descriptor: int) -> None:
 
 def _adopt(request: Request) -> None:
     os.environ.clear()
-    os.environ.update(request.environment)
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # CUDA, once initialised, does not survive a fork
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # at OpenMP's 300,000, threads on busy cores crawl
+    os.environ.update(UNLESS_SET | request.environment)
     os.chdir(request.directory)
     sys.path[:] = request.path
     tempfile.tempdir = None

@@ -83,12 +83,14 @@ def test_the_last_server_used_is_used_again_while_the_environment_suits_it(own_s
         with server.borrow() as found:
             return found
 
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     with server.borrow() as last, server.borrow() as other:
         assert last is not other
     assert [borrowed(), borrowed()] == [last, last]
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "another-compiler")
         assert borrowed() not in (last, other)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as planning does, and every server
     assert borrowed() is last
 
 
