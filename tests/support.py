@@ -73,7 +73,7 @@ class Job:
         has_device = any(override.startswith("launch.device=") for override in overrides)
         config = self.config(*overrides, *(() if has_device else gpus.DEFAULTS))
         with gpus.shown_to(config) as preload:
-            return launch(work, config, Path(run_dir), preload=["pipetrain.trainer", "tests.support", *preload])
+            return launch(work, config, Path(run_dir), preload=["pipetrain.trainer", "tests.warm_up", *preload])
 
     def train(self, run_dir, *overrides):
         self.launch(run_dir, *overrides)
