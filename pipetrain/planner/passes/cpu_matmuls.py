@@ -27,8 +27,8 @@ _ARITHMETIC = (
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
 _WIDE_ELEMENTS, _BLOCK_COLUMNS = 1 << 23, 1024
-# This extension marks Zen 5 and later. Zen 4 runs AVX-512 in two halves, no faster than AVX2.
-_WIDE_AMD = {"AuthenticAMD", "avx512_vp2intersect"}
+_AMD_AVX512 = {"AuthenticAMD", "avx512f"}
+_FULL_WIDTH = "avx512_vp2intersect"  # marks Zen 5 and later; Zen 4 runs AVX-512 in two halves, and gains less
 _ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
 
 
@@ -39,12 +39,16 @@ def cpu_features() -> frozenset[str]:
     return frozenset(path.read_text().partition("\n\n")[0].split() if path.exists() else ())
 
 
+def slow_dtypes() -> set[torch.dtype]:
+    return {dtype for dtype, features in _HALF_FEATURES.items() if not features & cpu_features()}
+
+
 def widen_matmuls(step: StepGraph) -> None:
     """A CPU without half-precision instructions is many times faster in fp32.
 
     Operands and results are still rounded to half precision, and half-precision kernels also sum in fp32.
     """
-    slow = {dtype for dtype, features in _HALF_FEATURES.items() if not features & cpu_features()}
+    slow = slow_dtypes()
     if step.device.type != "cpu":
         return
 
@@ -100,14 +104,18 @@ mm_in_blocks.opaque = True  # type: ignore[attr-defined]
 
 def onednn_matmuls(step: StepGraph) -> None:
     """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores. At equal width they are faster."""
-    if step.device.type != "cpu" or not cpu_features() >= _WIDE_AMD:
+    if step.device.type != "cpu" or not cpu_features() >= _AMD_AVX512:
         return
+    is_full_width = _FULL_WIDTH in cpu_features()
+    smallest = _ONEDNN_SMALLEST * (1 if is_full_width else 4)
     node: Any
     for node in list(step.find(aten.mm.default, aten.addmm.default)) if torch.backends.mkldnn.is_available() else ():
         *bias, rows, columns = node.args
         has_plain_bias = not bias or tuple(value(bias[0]).shape) == (value(columns).shape[1],)
-        is_large = bool(step.sizes) or flops(node) >= _ONEDNN_SMALLEST  # never by a symbolic size's first value
-        if value(node).dtype == torch.float32 and has_plain_bias and is_large and not node.kwargs:
+        is_large = bool(step.sizes) or flops(node) >= smallest  # never by a symbolic size's first value
+        # For a weight's gradient it must copy the transposed rows, and cannot add to the buffer.
+        pays = is_large and (is_full_width or rows.target is not aten.t.default)
+        if value(node).dtype == torch.float32 and has_plain_bias and pays and not node.kwargs:
             with step.before(node):
                 weight = step.add(aten.t.default, columns)
                 new = step.add(onednn_linear, rows, weight, *bias)
