@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from pipetrain.errors import RefusedError
-from pipetrain.planner.passes import OPTIONAL, cpu_matmuls
+from pipetrain.planner.passes import OPTIONAL, attention, cpu_matmuls
 from tests.support import Job, Result, assert_equals_plain, assert_same, train_plain
 from tests.toys import llama, tokens, vectors
 
 MODEL = partial(llama, num_hidden_layers=1, tie_word_embeddings=True, pad_token_id=3)
-OLD_CPU, NEW_CPU = frozenset(), frozenset({"AuthenticAMD", "avx512_vp2intersect", "avx512_bf16"})
+OLD_CPU, ZEN_4 = frozenset(), frozenset({"AuthenticAMD", "avx512f", "avx512_bf16"})
+ZEN_5 = ZEN_4 | {"avx512_vp2intersect"}
 
 
 def op_counts(job, *overrides):
@@ -25,12 +26,13 @@ def train_on(features, config, world):
 
     cpu_matmuls.cpu_features, cpu_matmuls._ONEDNN_SMALLEST = lambda: features, 0
     cpu_matmuls._WIDE_ELEMENTS, cpu_matmuls._BLOCK_COLUMNS = 0, 20
+    attention._SMALLEST_HALF = 0
     return trainer.train(config, world)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONAL if "head" not in name and name != "early_send"])
 def test_a_pass_changes_the_program(name, monkeypatch):
-    monkeypatch.setattr(cpu_matmuls, "cpu_features", lambda: NEW_CPU if name == "onednn" else OLD_CPU)
+    monkeypatch.setattr(cpu_matmuls, "cpu_features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(cpu_matmuls, "_ONEDNN_SMALLEST", 0)
     monkeypatch.setattr(cpu_matmuls, "_WIDE_ELEMENTS", 0)
     job = Job(MODEL, tokens())
@@ -42,7 +44,7 @@ def test_the_result_is_the_same_without_any(tmp_path):
     assert_equals_plain(tmp_path, MODEL, tokens(counted=[3, 8]), f"pipeline.disabled_passes=[{','.join(OPTIONAL)}]")
 
 
-@pytest.mark.parametrize("features", [OLD_CPU, NEW_CPU], ids=["old", "new"])
+@pytest.mark.parametrize("features", [OLD_CPU, ZEN_4, ZEN_5], ids=["old", "zen4", "zen5"])
 @pytest.mark.parametrize(("amp", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
 def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp, tolerance):
     job, overrides = Job(partial(MODEL, attention_bias=True), tokens(counted=[3, 8])), (f"amp={amp}",)

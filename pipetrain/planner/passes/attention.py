@@ -1,4 +1,4 @@
-"""Runs short attention on the CPU as batched matmuls in fp32: the flash kernel's backward is slow."""
+"""Runs short attention on the CPU as batched matmuls: the flash kernel's backward is slow."""
 
 import math
 from typing import Any
@@ -8,12 +8,14 @@ from torch.fx import Node
 
 from pipetrain.nodes import argument, symbols, value
 from pipetrain.planner.graph import StepGraph
+from pipetrain.planner.passes.cpu_matmuls import slow_dtypes
 
 aten = torch.ops.aten
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _LONGEST = 256  # the probabilities are kept for backward, and grow with the square of this
+_SMALLEST_HALF = 1 << 22  # multiplications; a half-precision matmul has a high fixed cost
 
 
 def attention_by_matmuls(step: StepGraph, compiled: bool) -> None:
@@ -35,13 +37,17 @@ def attention_by_matmuls(step: StepGraph, compiled: bool) -> None:
 
 
 class _Attention:
+    """As in the flash kernel, the scores and their gradient are fp32, and the rest may be in half precision."""
+
     def __init__(self, step: StepGraph, forward: Any) -> None:
         self.step, self.add = step, step.add
-        scale = argument(forward, "scale")
-        self.scale = value(forward.args[0]).shape[-1] ** -0.5 if scale is None else scale
+        scale, queries = argument(forward, "scale"), value(forward.args[0])
+        self.scale = queries.shape[-1] ** -0.5 if scale is None else scale
+        is_large = queries.numel() * value(forward.args[1]).shape[2] >= _SMALLEST_HALF
+        self.fast = queries.dtype if is_large and queries.dtype not in slow_dtypes() else torch.float32
 
     def replace(self, forward: Any, backward: Any) -> None:
-        add = self.add
+        add, flip, wide, narrow = self.add, self._flip, self._wide, self._narrow
         with self.step.before(forward):
             queries, keys, values = map(self._stack, forward.args[:3])
             sizes = [value(queries).shape[1], value(keys).shape[1]]
@@ -50,25 +56,32 @@ class _Attention:
                 bias = add(aten.triu.default, add(aten.full.default, sizes, -math.inf, **settings), 1)
             else:
                 bias = add(aten.zeros.default, sizes, **settings)
-            scores = add(aten.baddbmm.default, bias, queries, self._flip(keys), alpha=self.scale)
+            scores = add(aten.baddbmm.default, bias, wide(queries), flip(wide(keys)), alpha=self.scale)
             probabilities = add(aten._softmax.default, scores, -1, False)
-            self._give(forward, [add(aten.bmm.default, probabilities, values)])
+            self._give(forward, [add(aten.bmm.default, narrow(probabilities), values)])
         with self.step.before(backward):
             gradient = self._stack(backward.args[0])
-            of_probabilities = add(aten.bmm.default, gradient, self._flip(values))
+            of_probabilities = add(aten.bmm.default, wide(gradient), flip(wide(values)))
             of_scores = add(aten._softmax_backward_data.default, of_probabilities, probabilities, -1, torch.float32)
-            zero = add(aten.zeros.default, [], **settings)
+            of_scores = narrow(of_scores)
+            zero = add(aten.zeros.default, [], **settings | {"dtype": self.fast})
             scaled = {"beta": 0, "alpha": self.scale}
             of_queries = add(aten.baddbmm.default, zero, of_scores, keys, **scaled)
-            of_keys = add(aten.baddbmm.default, zero, self._flip(of_scores), queries, **scaled)
-            self._give(backward, [of_queries, of_keys, add(aten.bmm.default, self._flip(probabilities), gradient)])
+            of_keys = add(aten.baddbmm.default, zero, flip(of_scores), queries, **scaled)
+            self._give(backward, [of_queries, of_keys, add(aten.bmm.default, flip(narrow(probabilities)), gradient)])
 
     def _flip(self, node: Node) -> Node:
         return self.add(aten.transpose.int, node, 1, 2)
 
+    def _wide(self, node: Node) -> Node:
+        return self.add(aten._to_copy.default, node, dtype=torch.float32)
+
+    def _narrow(self, node: Node) -> Node:
+        return self.add(aten._to_copy.default, node, dtype=self.fast)
+
     def _stack(self, node: Node) -> Node:
-        """[batch, heads, length, width] as fp32 [batch x heads, length, width]."""
-        dense = self.add(aten._to_copy.default, node, dtype=torch.float32, memory_format=torch.contiguous_format)
+        """[batch, heads, length, width] as [batch x heads, length, width]."""
+        dense = self.add(aten._to_copy.default, node, dtype=self.fast, memory_format=torch.contiguous_format)
         return self.add(aten.reshape.default, dense, [-1, *value(node).shape[2:]])
 
     def _give(self, kernel: Any, stacks: list[Node]) -> None:
