@@ -352,14 +352,14 @@ def count_variants_and_bytes(config, world):
     training.start_afresh()
     for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
         training.step(step, batch, 0.01)
-        if step in (50, 100):  # the same length, after all have been seen
+        if step in (50, 200):  # the same length, after all have been seen
             held.append(tensor_bytes())
     return training.planner.variants_planned, *held
 
 
 def test_many_lengths_take_a_handful_of_plans_and_no_growing_memory(tmp_path):
-    job = Job(partial(TinyLM, layers=1), tokens(100, length=list(range(1, 51))))
-    overrides = "train.steps=100", "train.batch_size=1", "data.prefetch=false"
+    job = Job(partial(TinyLM, layers=1), tokens(200, length=list(range(1, 51))))
+    overrides = "train.steps=200", "train.batch_size=1", "data.prefetch=false"
     variants, early, late = job.launch(tmp_path, *overrides, task=count_variants_and_bytes)
     assert variants <= 3
     assert 0 < late <= early
