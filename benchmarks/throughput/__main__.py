@@ -37,7 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--only", default="", metavar="REGEX", help="run only matching contenders, such as ^pipetrain")
     add("--try", dest="extra", action="append", default=[], metavar="OVERRIDES", help="more settings of ours to try")
     add("--rounds", type=int, default=2, help="paired runs of each finalist (2)")
-    add("--seconds", type=float, default=3.0, help="of timed steps in a run, but at least one step (3)")
+    add("--seconds", type=float, default=3.0, help="of timed steps in a run, but two steps at least (3)")
     add("--finalists", type=int, default=2, help="peers kept after screening, if close to the fastest (2)")
     add("--compiled", type=int, default=2, help="compile this many of the fastest peers, and one fewer of ours (2)")
     add("--minutes", type=float, default=float("inf"), help="start no run that would end later than this")

@@ -26,6 +26,7 @@ from pipetrain.launch import launch
 from pipetrain.launch.world import World
 
 MATMUL = "matmul"  # the contender under which a precision's matmul rates are recorded
+LONG_STEP_SECONDS = 30
 MOST_STEPS = 20
 
 # Imported before the ranks are forked, so that no contender pays for them in time or memory.
@@ -67,7 +68,7 @@ class Series:
         contenders = [name for name in dict.fromkeys(contenders) if name != ours.NAME]
         for done in range(rounds or self.rounds):
             for contender in contenders:
-                if self._is_due(cell, contender, done) and not (done and self.estimate(cell, contender) > self.seconds):
+                if self._is_due(cell, contender, done) and not (done and self._is_long(cell, contender)):
                     self.run_paired(cell, contender)
 
     def _is_due(self, cell: Cell, contender: str, rounds_done: int) -> bool:
@@ -112,10 +113,13 @@ class Series:
         self._attempt(cell, label, steps, lambda: self._measure(task, config, cell, label))
 
     def _steps(self, cell: Cell, contender: str) -> tuple[int, int]:
-        """To warm up, and to time. Memory still grows in the second step, so it is timed only where steps are long."""
-        estimate = self.estimate(cell, contender)
-        timed = max(1 if estimate > self.seconds else 2, min(MOST_STEPS, int(self.seconds / estimate)))
-        return 2 if estimate < self.seconds else 1, timed
+        """To warm up, and to time. Memory still grows in the second step, at a cost that only a long step hides."""
+        if self._is_long(cell, contender):
+            return 1, 1
+        return 2, max(2, min(MOST_STEPS, int(self.seconds / self.estimate(cell, contender))))
+
+    def _is_long(self, cell: Cell, contender: str) -> bool:
+        return self.estimate(cell, contender) > LONG_STEP_SECONDS
 
     def _attempt(self, cell: Cell, contender: str, steps: int, measure: Callable[[], Record]) -> None:
         if not self.admits(cell, contender, steps * self.estimate(cell, contender)):
