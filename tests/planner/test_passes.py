@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from pipetrain.errors import RefusedError
+from pipetrain.nodes import op_name
+from pipetrain.plan import Kind
 from pipetrain.planner.passes import OPTIONAL, attention, cpu_matmuls
+from pipetrain.training import Training
 from tests.support import Job, Result, assert_equals_plain, assert_same, train_plain
-from tests.toys import llama, tokens, vectors
+from tests.toys import TinyLM, llama, pad, tokens, vectors
 
 MODEL = partial(llama, num_hidden_layers=1, tie_word_embeddings=True, pad_token_id=3)
 OLD_CPU, ZEN_4 = frozenset(), frozenset({"AuthenticAMD", "avx512f", "avx512_bf16"})
@@ -50,6 +53,19 @@ def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp,
     job, overrides = Job(partial(MODEL, attention_bias=True), tokens(counted=[3, 8])), (f"amp={amp}",)
     job.launch(tmp_path, *overrides, task=partial(train_on, features))
     assert_same(Result.read(tmp_path), train_plain(job, job.config(*overrides)), tolerance)
+
+
+def kernels_for_a_new_length(length, config, world):
+    cpu_matmuls.cpu_features = lambda: ZEN_4
+    work = Training(config, world).planner.work(pad(tokens(2, length=length), mask=False), 2, 0, training=True)
+    return {op_name(node) for node in work.variant.stages[0].programs[Kind.FORWARD].nodes}
+
+
+@pytest.mark.parametrize(("width", "length", "is_chosen"), [(16, 5000, False), (256, 3, True)])
+def test_a_changing_length_leaves_the_choice_of_onednn_to_the_weights(tmp_path, width, length, is_chosen):
+    job = Job(partial(TinyLM, layers=1, width=width), tokens())
+    kernels = job.launch(tmp_path, "mesh.pp=1", "launch.device=cpu", task=partial(kernels_for_a_new_length, length))
+    assert ("onednn_linear" in kernels) == is_chosen
 
 
 class Masked(nn.Module):

@@ -1,6 +1,7 @@
 """Chooses how the CPU at hand multiplies matrices: by its features and by shapes, never by timing."""
 
 import functools
+import math
 import operator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ _WIDE_ELEMENTS, _BLOCK_COLUMNS = 1 << 23, 1024
 _AMD_AVX512 = {"AuthenticAMD", "avx512f"}
 _FULL_WIDTH = "avx512_vp2intersect"  # marks Zen 5 and later; Zen 4 runs AVX-512 in two halves, and gains less
 _ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
+_USUAL_ROWS = 256  # stands for a size that changes, as its first value would differ in a resumed run
 
 
 @functools.cache
@@ -103,7 +105,7 @@ mm_in_blocks.opaque = True  # type: ignore[attr-defined]
 
 
 def onednn_matmuls(step: StepGraph) -> None:
-    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores. At equal width they are faster."""
+    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
     if step.device.type != "cpu" or not cpu_features() >= _AMD_AVX512:
         return
     is_full_width = _FULL_WIDTH in cpu_features()
@@ -112,7 +114,8 @@ def onednn_matmuls(step: StepGraph) -> None:
     for node in list(step.find(aten.mm.default, aten.addmm.default)) if torch.backends.mkldnn.is_available() else ():
         *bias, rows, columns = node.args
         has_plain_bias = not bias or tuple(value(bias[0]).shape) == (value(columns).shape[1],)
-        is_large = bool(step.sizes) or flops(node) >= smallest  # never by a symbolic size's first value
+        sizes = [_USUAL_ROWS if symbols(size) else size for size in (*value(rows).shape, value(columns).shape[1])]
+        is_large = 2 * math.prod(sizes) >= smallest
         # For a weight's gradient it must copy the transposed rows, and cannot add to the buffer.
         pays = is_large and (is_full_width or rows.target is not aten.t.default)
         if value(node).dtype == torch.float32 and has_plain_bias and pays and not node.kwargs:
