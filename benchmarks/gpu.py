@@ -33,7 +33,7 @@ def plain(cell: Cell, folder: Path, config: Config, world: World) -> dict[str, A
     """An ordinary loop, which like pipetrain waits for the device once a step."""
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     parameters = list(model.to(world.device).train().parameters())
     optimizer = torch.optim.AdamW(parameters, lr=LR, weight_decay=WEIGHT_DECAY, fused=True)
     model = torch.compile(model) if config.compile.enabled else model

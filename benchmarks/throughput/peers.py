@@ -72,7 +72,7 @@ def train(peer: Peer, cell: Cell, folder: Path, steps: int, config: Config, worl
 def build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).train()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # off the memory-mapped file, into aligned memory
     if peer.base in PIPELINES:

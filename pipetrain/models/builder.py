@@ -1,6 +1,7 @@
 """From the config to a module: seed, construct, load starting weights, add adapters, make fp32 masters."""
 
 import copy
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,7 +55,7 @@ class Builder:
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
-        with _seeded(self.config.train.seed):
+        with _seeded(self.config.train.seed), _without_hub_kernels():
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
             _make_masters(module, notes)
@@ -95,6 +96,19 @@ class Builder:
     def _load_start(self, module: nn.Module, load: Load) -> None:
         if self.start is not None:
             load_into(module, self.start, load, str(self.config.train.init_from))
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Unless told otherwise, `from_pretrained` makes a model that downloads and runs other code once it is on a GPU."""
+    if "USE_HUB_KERNELS" in os.environ:
+        yield
+        return
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
 
 
 @contextmanager

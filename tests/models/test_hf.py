@@ -177,6 +177,16 @@ def test_a_models_own_code_is_used_only_when_asked_for(tmp_path, monkeypatch):
     assert (tmp_path / "out/own.py").read_text() == REMOTE_CODE
 
 
+def test_kernels_from_the_hub_are_used_only_when_asked_for(tmp_path, monkeypatch):
+    stock("causal_lm", LLAMA, seed=50).save_pretrained(tmp_path)
+    own_builder = custom(builders.loads_pretrained, path=str(tmp_path))
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    assert [build(config).module.use_kernels for config in (hf(tmp_path), own_builder)] == [False, False]
+    assert "USE_HUB_KERNELS" not in os.environ
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    assert build(hf(tmp_path)).module.use_kernels
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
