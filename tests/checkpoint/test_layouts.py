@@ -16,6 +16,9 @@ from pipetrain.config.schema import Config, MeshConfig
 from pipetrain.errors import RunError
 from pipetrain.launch import launch
 from pipetrain.shard import Shard
+from tests.gpus import on_gpu
+from tests.support import Job
+from tests.toys import TinyLM, tokens
 
 
 def tensors():
@@ -141,14 +144,18 @@ def test_a_tensor_with_a_hole_is_never_published(world):
     assert not list(world.run_dir.glob("checkpoints/*"))
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("wait", [False, True])
-def test_gpu_tensors_round_trip(world, wait):
-    shards = {key: Shard.whole(value.cuda()) for key, value in tensors().items()}
-    checkpoints = Checkpoints(Config(), world, SHAPES)
-    checkpoints.save(1, shards, {}, wait=wait)
-    for shard in shards.values():
-        shard.data.zero_()
-    checkpoints.newest().load(shards)
-    assert all(torch.equal(shards[key].data.cpu(), value.view(-1)) for key, value in tensors().items())
+def round_trips(config, world):
+    shards = {key: Shard.whole(value.to(world.device)) for key, value in tensors().items()}
+    checkpoints, is_equal = Checkpoints(config, world, SHAPES), []
+    for step, wait in enumerate([False, True], 1):
+        checkpoints.save(step, shards, {}, wait=wait)
+        for shard in shards.values():
+            shard.data.zero_()
+        checkpoints.newest().load(shards)
+        is_equal += [torch.equal(shards[key].data.cpu(), value.view(-1)) for key, value in tensors().items()]
+    return is_equal
+
+
+@pytest.mark.parametrize("device", [pytest.param(("launch.device=cpu",), id="cpu"), on_gpu(name="gpu")])
+def test_tensors_may_change_as_soon_as_a_save_has_begun(tmp_path, device):
+    assert set(Job(TinyLM, tokens()).launch(tmp_path, "mesh.pp=1", *device, task=round_trips)) == {True}
