@@ -73,11 +73,12 @@ def test_a_later_series_reruns_only_the_finalists(tmp_path):
     assert ("small/fp32", "torch GPipe") not in runs
 
 
-def test_slow_peers_are_screened_on_a_shorter_sequence_but_compared_on_the_real_one(tmp_path):
-    runs = scripted(tmp_path / "results", {"rest": 22.0, "DDP": 15.0, "pipetrain": 1.0})
+@pytest.mark.parametrize(("seconds", "rounds"), [(15.0, 2), (45.0, 1)])
+def test_slow_peers_are_screened_on_a_shorter_sequence_but_compared_on_the_real_one(tmp_path, seconds, rounds):
+    runs = scripted(tmp_path / "results", {"rest": 1.5 * seconds, "DDP": seconds, "pipetrain": 1.0})
     assert ("small/fp32 seq=8", "torch GPipe") in runs
     assert ("small/fp32", "torch GPipe") not in runs
-    assert runs.count(("small/fp32", "DDP")) == 1
+    assert runs.count(("small/fp32", "DDP")) == rounds
 
 
 @pytest.mark.parametrize("loss", [4.01, None, float("nan")])
