@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -156,3 +158,11 @@ def test_a_killed_launcher_and_a_rank_killed_during_a_save_change_nothing(statef
     assert broken.saving()
     assert_identical(run(broken.folder, *STATEFUL), stateful)
     assert not broken.saving() and not list(broken.folder.glob("set_aside/*damaged*"))
+
+
+def test_random_kills_change_nothing(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks/faults.py"
+    command = [sys.executable, script, "--kills=2", "--seed=0", f"--folder={tmp_path / 'runs'}", "launch.device=cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(part in result.stdout for part in ("a rank", "the launcher", "during a save", "bit-identical"))
