@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data import Data, load_data, loader
+from pipetrain.data import VERSION, Data, load_data, loader
 from pipetrain.data.facts import DataFacts
 from pipetrain.launch.devices import resolve_device, resolve_mesh
 from pipetrain.launch.world import World
@@ -31,7 +31,13 @@ def check_model_config(config: Config) -> None:
 
 
 def plan_job(
-    config: Config, mesh: Mesh, device: torch.device, world: World | None = None, *, dropout: bool = True
+    config: Config,
+    mesh: Mesh,
+    device: torch.device,
+    world: World | None = None,
+    *,
+    dropout: bool = True,
+    data_version: int = VERSION,
 ) -> tuple[Data, Model, Planner]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to."""
 
@@ -41,7 +47,7 @@ def plan_job(
 
     check_optimizer(config, mesh)
     begin("loading the data")
-    data = load_data(config)
+    data = load_data(config, version=data_version)
     begin("building the model")
     model = build_model(config, data.facts)
     data.check_fits(model.vocab_size, model.max_length)

@@ -2,14 +2,10 @@
 
 import dataclasses
 
-import torch
-
-from pipetrain.checkpoint import Checkpoints
+from pipetrain.checkpoint import Checkpoints, export
 from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.data.loader import Position
 from pipetrain.errors import RefusedError
-from pipetrain.models.names import state_keys
-from pipetrain.models.save import save_model
 from pipetrain.run_folder import MODEL
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.training import Training
@@ -45,15 +41,13 @@ class Snapshots:
 
     def save(self, step: int, position: Position, *, last: bool) -> None:
         training = self._training
-        keys = state_keys(training.model.module)
         shards = {MODEL_PREFIX + name: shard for name, shard in training.store.weight_shards().items()}
         state = {
             "position": dataclasses.asdict(position),
             "amp": training.config.amp.kind,
             "scaler": dataclasses.asdict(training.stepper.scaler),
             "optimizer": training.config.optim.target["_target_"],
-            "unsaved_buffers": [name for name in training.store.holdings if name not in keys],
-            "tied": {alias: name for name, aliases in keys.items() for alias in aliases[1:]},
+            **export.describe(training.model, training.data),
         }
         self.checkpoints.save(step, shards | training.engine.state_shards(), state, wait=last)
 
@@ -62,8 +56,7 @@ class Snapshots:
         training, checkpoint = self._training, self.checkpoints.newest()
         if training.world.rank == 0 and checkpoint is not None:
 
-            def read(name: str) -> torch.Tensor:
+            def progress() -> None:
                 training.world.activity = "writing the model"
-                return checkpoint.read(MODEL_PREFIX + name)
 
-            save_model(training.model, training.world.run_dir / MODEL, read, training.data.save_tokenizer)
+            export.write_model(training.model, training.data, checkpoint, training.world.run_dir / MODEL, progress)

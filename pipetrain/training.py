@@ -72,7 +72,8 @@ class Training:
     def evaluate(self) -> Outcome:
         batches = loader.eval_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp)
         works = (self._works(batch, training=False) for batch in batches)
-        return self.stepper.evaluate(self.planner.evaluation_plan, works)
+        with self.engine.evaluating():
+            return self.stepper.evaluate(self.planner.evaluation_plan, works)
 
     def _works(self, batch: loader.StepBatch, *, training: bool) -> list[Work]:
         self.world.activity = "planning for a batch"

@@ -2,18 +2,42 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from pipetrain.checkpoint.index import DamagedError
-from pipetrain.checkpoint.reader import MODEL_PREFIX, Checkpoint, candidates
+from pipetrain.checkpoint.reader import Checkpoint, candidates
+from pipetrain.data import Data
 from pipetrain.errors import RefusedError, RunError
+from pipetrain.models.model import Model
+from pipetrain.models.names import named_tensors, state_keys
+from pipetrain.models.save import save_model
 from pipetrain.models.weights import WEIGHTS_FILE, open_weights, write_safetensors
 from pipetrain.run_folder import MODEL, notice
 
 Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def describe(model: Model, data: Data) -> dict[str, Any]:
+    """What an export needs besides the tensors. A checkpoint keeps it in its `state`."""
+    keys = state_keys(model.module)
+    return {
+        "unsaved_buffers": [name for name in named_tensors(model.module) if name not in keys],
+        "tied": {alias: name for name, aliases in keys.items() for alias in aliases[1:]},
+    }
+
+
+def write_model(model: Model, data: Data, checkpoint: Checkpoint, folder: Path, progress: Callable[[], None]) -> None:
+    """A run's model/ folder, from its last checkpoint."""
+
+    def read(name: str) -> torch.Tensor:
+        progress()
+        return checkpoint.read_result(name)
+
+    save_model(model, folder, read, data.save_tokenizer)
 
 
 def export(checkpoint: Path, out: Path) -> Path:
@@ -28,7 +52,7 @@ def export(checkpoint: Path, out: Path) -> Path:
     layout = {name: (each.shape, each.dtype) for name, each in source.model_tensors().items() if name not in unsaved}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_safetensors(file, layout, lambda name: source.read(MODEL_PREFIX + name), source.state.get("tied"))
+        write_safetensors(file, layout, source.read_result, source.state.get("tied"))
         if file != out:
             _copy_description(source.path.resolve().parent.parent / MODEL, layout, out)
     except OSError as error:

@@ -15,6 +15,7 @@ from pipetrain.checkpoint.data_file import Staging
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint, candidates, open_numbered
 from pipetrain.checkpoint.writer import UNFINISHED, Save, remove
+from pipetrain.config.record import changed_settings, settings_of
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, RunError
 from pipetrain.launch.world import World
@@ -29,7 +30,7 @@ class Checkpoints:
 
     def __init__(self, config: Config, world: World, model_shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._config = config.checkpoint
-        self._settings = resume.settings_of(config)
+        self._settings = settings_of(config)
         self._world = world
         self._model_shapes = model_shapes
         self._run_dir = Path(world.run_dir)
@@ -151,7 +152,7 @@ class Checkpoints:
             resume.clear_way(self._run_dir, checkpoint)
         notice(f"Resuming after step {checkpoint.step}, from {checkpoint.path}.")
         # Changes since this folder's last run have been told already, from .hydra/.
-        if named and (changes := resume.changed_settings(checkpoint, self._settings)):
+        if named and (changes := changed_settings(checkpoint.index.settings, self._settings)):
             notice(f"Settings that differ from the checkpoint's: {'; '.join(changes)}.")
         if self._run_dir / MODEL in run_folder.results(self._run_dir):
             notice(f"{self._run_dir / MODEL} will be replaced when this run ends.")

@@ -16,6 +16,7 @@ from pipetrain.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 from pipetrain.shard import Shard
 
 MODEL_PREFIX = "model/"
+EVALUATION_PREFIX = "evaluation/"  # a weight in the optimizer's eval mode, if it has one
 
 
 class Checkpoint:
@@ -44,6 +45,10 @@ class Checkpoint:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.load({key: Shard.whole(tensor)})
         return tensor
+
+    def read_result(self, name: str) -> torch.Tensor:
+        """A parameter or buffer as the trained model uses it."""
+        return self.read((EVALUATION_PREFIX if EVALUATION_PREFIX + name in self.tensors else MODEL_PREFIX) + name)
 
     def load(self, shards: Mapping[str, Shard]) -> None:
         """Fill the shards in place, whatever the layout that saved them. Not collective."""

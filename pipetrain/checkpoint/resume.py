@@ -1,45 +1,16 @@
 """What a resume must check and tell: a different model, changed settings, and work that is in the way."""
 
-import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pipetrain import run_folder
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.config.schema import Config
+from pipetrain.config.record import changed_settings
 from pipetrain.errors import RefusedError
 from pipetrain.run_folder import CHECKPOINTS, METRICS, MODEL, notice
 
-# Those that decide what is learnt. `log` stays out of checkpoints because a logger's arguments may hold secrets.
-RECORDED_GROUPS = ("model", "loss", "data", "optim", "lr_schedule", "train", "amp")
 SHOWN_DIFFERENCES = 8
-
-
-def settings_of(config: Config) -> dict[str, Any]:
-    """The recorded settings, under the dotted keys that the user writes."""
-    settings: dict[str, Any] = {}
-
-    def add(key: str, value: Any) -> None:
-        if isinstance(value, dict):
-            for name, inner in value.items():
-                add(key if name == "target" and key in RECORDED_GROUPS else f"{key}.{name}", inner)
-        elif value is not None:
-            settings[key] = value
-
-    for group in RECORDED_GROUPS:
-        add(group, dataclasses.asdict(getattr(config, group)))
-    return json.loads(json.dumps(settings, default=str))
-
-
-def changed_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[str]:
-    before = checkpoint.index.settings
-    return [
-        f"{key} was {_show(before.get(key))}, is {_show(settings.get(key))}"
-        for key in sorted({*before, *settings})
-        if before.get(key) != settings.get(key)
-    ]
 
 
 def check_model(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
@@ -55,7 +26,8 @@ def check_model(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], s
     lines = differences[:SHOWN_DIFFERENCES]
     if len(differences) > len(lines):
         lines.append(f"and {len(differences) - len(lines)} more tensors")
-    lines += [change for change in changed_settings(checkpoint, settings) if change.startswith(("model.", "data."))]
+    changes = changed_settings(checkpoint.index.settings, settings)
+    lines += [change for change in changes if change.startswith(("model.", "data."))]
     raise RefusedError(
         f"The checkpoint {checkpoint.path} is of a different model:\n  " + "\n  ".join(lines) + "\n"
         "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
@@ -96,8 +68,3 @@ def _same(path: Path, checkpoint: Checkpoint) -> bool:
     except RefusedError:
         return False
     return True
-
-
-def _show(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 80 else text[:77] + "..."

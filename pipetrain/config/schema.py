@@ -86,7 +86,7 @@ class DataConfig:
 
     kind: Literal["text", "instruct", "labelled", "images", "tokens", "custom"] = "text"
     path: str | list[str] | None = None
-    seq_len: int = 128
+    seq_len: int | None = None  # null: records stay whole, and running text is cut into 128 tokens
     eval_fraction: float = 0.05
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: str = "auto"

@@ -9,6 +9,7 @@ from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 
 Batch = dict[str, Any]
+VERSION = 2  # of the rules that turn files into samples
 IGNORED = -100  # the label that cross-entropy leaves out
 
 

@@ -8,3 +8,4 @@ class DataFacts:
     vocab_size: int | None = None
     pad_token_id: int | None = None
     class_names: tuple[str, ...] | None = None
+    end_token_ids: tuple[int, ...] = ()  # what the model is trained to write when it is done

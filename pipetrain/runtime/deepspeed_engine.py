@@ -7,6 +7,7 @@ import logging
 import os
 import warnings
 from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -121,6 +122,9 @@ class DeepSpeedOptimizer:
         while self._hidden:
             part, gradient = self._hidden.popitem()
             part.grad = gradient
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def state_shards(self) -> dict[str, Shard]:
         return self._state.shards()

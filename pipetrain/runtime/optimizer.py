@@ -1,6 +1,7 @@
 """Runs any torch optimizer on this rank's parts of the flat buffers."""
 
 from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -93,6 +94,9 @@ class NativeOptimizer:
                     state[entry] = item.clone()
             if has_moved:
                 piece.weights.data = weights.copy_(piece.weights.detach())
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def state_shards(self) -> dict[str, Shard]:
         return self._built[1].shards()

@@ -5,6 +5,7 @@ import resource
 import signal
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -34,6 +35,10 @@ class Engine(Protocol):
     peak_lr: float
 
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None: ...
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Within it the weights are those to evaluate with. Collective."""
+        ...
 
     def state_shards(self) -> dict[str, Shard]: ...
 
