@@ -27,8 +27,19 @@ def switch_cache_off(module: nn.Module) -> None:
             configs += filter(None, (getattr(config, name, None) for name in config.sub_configs))
 
 
+def pretrained_names(module: nn.Module) -> tuple[str, ...]:
+    """The hub names or folders that the transformers models inside `module` came from."""
+    # A loaded model's parts may carry the names that they had before its author joined them.
+    if is_transformers(module) and module.name_or_path:
+        return (str(module.name_or_path),)
+    return tuple(dict.fromkeys(name for child in module.children() for name in pretrained_names(child)))
+
+
 def text_limits(module: Any) -> tuple[int | None, int | None]:
-    """The vocabulary size and the longest sequence, where the model declares them."""
+    """The vocabulary size and the longest sequence, where the model declares them.
+
+    A user's wrapper declares none: it may embed ids of its own, or cut a long text into windows.
+    """
     model = module.get_base_model() if is_peft(module) else module
     if not is_transformers(model):
         return None, None

@@ -13,7 +13,7 @@ from pipetrain.config.schema import Config
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 from pipetrain.models.builder import Builder, Built
-from pipetrain.models.hf_modules import text_limits
+from pipetrain.models.hf_modules import pretrained_names, text_limits
 from pipetrain.models.names import named_tensors
 from pipetrain.models.recording import CannotDefer, Recorder
 from pipetrain.models.tape import View, evaluate
@@ -34,6 +34,11 @@ class Model:
     max_length: int | None
     hf_config: Any  # a transformers model's config as it is to be saved, else None
     sources: dict[str, View | Tensor]
+
+    @property
+    def pretrained(self) -> tuple[str, ...]:
+        """The hub names or folders of the transformers models inside, whoever built them. A bare config has none."""
+        return pretrained_names(self.module)
 
     def materialize(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The starting values of these parameters and buffers, in the order given, each in memory of its own."""
