@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from pipetrain.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
 _OWN_MARK = "made_by_pipetrain"
+_MAX_BYTES_VOCABULARY = 1024  # models of bytes round 256 up and add special tokens; vocabularies of subwords are larger
 
 
 class Tokenizer(ABC):
@@ -148,30 +150,67 @@ class Pretrained(Tokenizer):
         self._inner.save_pretrained(folder)
 
 
-def known_tokenizer(config: Config) -> Tokenizer | None:
-    """The tokenizer that the config names or the model brings, if that is settled without reading any text."""
+def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokenizer | None:
+    """The tokenizer that the config names or the model brings, if that is settled without reading any text.
+
+    `pretrained` says where the transformers models inside a `model._target_` were loaded from.
+    """
     setting, model = config.data.tokenizer, config.model
     if setting == "char":
         return None
     if setting == "bytes":
         return Bytes()
-    if setting == "auto":
-        return _open("model.name", model.name, model.trust_remote_code) if model.kind == "hf" and model.name else None
-    tokenizer = _open("data.tokenizer", setting, model.trust_remote_code)
-    if tokenizer is None:
-        raise RefusedError(f"data.tokenizer={setting} has no tokenizer files. Use bytes, char, a hub name or a folder.")
-    return tokenizer
+    if setting != "auto":
+        tokenizer = _open("data.tokenizer", setting, model.trust_remote_code)
+        if tokenizer is None:
+            raise RefusedError(
+                f"data.tokenizer={setting} has no tokenizer files. Use bytes, char, a hub name or a folder."
+            )
+        return tokenizer
+    key = "model.name" if model.kind == "hf" else "model"
+    opened = (_open(key, name, model.trust_remote_code) for name in _model_names(config, pretrained))
+    found = list({tokenizer.fingerprint: tokenizer for tokenizer in opened if tokenizer}.values())
+    if len(found) > 1:
+        raise RefusedError(
+            f"The model is built from {' and '.join(tokenizer.name for tokenizer in found)}, whose tokenizers differ. "
+            f"Say which one reads the text, as in data.tokenizer={found[0].name}."
+        )
+    return found[0] if found else None
 
 
-def choose_tokenizer(config: Config, alphabet: Callable[[], str], notes: list[str]) -> Tokenizer:
+def choose_tokenizer(
+    config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...] = ()
+) -> Tokenizer:
     """`alphabet` reads the data for its characters, and is called only for `char`."""
     if config.data.tokenizer == "char":
         plain = config.data.kind == "text" and config.model.task == "causal_lm"
         return Characters(alphabet(), specials=not plain)
-    tokenizer = known_tokenizer(config)
-    if tokenizer is None and config.model.kind == "hf" and config.model.name:
-        notes.append(f"{config.model.name} has no tokenizer, so the text is read as bytes; data.tokenizer names one")
-    return tokenizer or Bytes()
+    if tokenizer := known_tokenizer(config, pretrained):
+        return tokenizer
+    for name in _model_names(config, pretrained):
+        if (pretrained or config.model.pretrained) and (size := _stored_vocab_size(name)) > _MAX_BYTES_VOCABULARY:
+            raise RefusedError(
+                f"{name} was trained with a vocabulary of {size:,} tokens, but has no tokenizer files. Name the "
+                "tokenizer that it was trained with in data.tokenizer, or set data.tokenizer=bytes."
+            )
+        notes.append(f"{name} has no tokenizer, so the text is read as bytes; data.tokenizer names one")
+    return Bytes()
+
+
+def _model_names(config: Config, pretrained: tuple[str, ...]) -> list[str]:
+    model = config.model
+    return [model.name] if model.kind == "hf" and model.name else list(dict.fromkeys(pretrained))
+
+
+def _stored_vocab_size(name: str) -> int:
+    """0 if config.json states none, or cannot be read: building the model says why."""
+    from transformers import PreTrainedConfig
+
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(os.path.expanduser(name))
+    except (OSError, ValueError):
+        return 0
+    return (stored.get("text_config") or stored).get("vocab_size") or 0
 
 
 def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
