@@ -124,6 +124,8 @@ class _Trace(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
         self.stores: dict[str, Node] = {}
         self.gradients: dict[str, Node] = {}
+        roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
+        self.in_training = {member: member.training for root in roots for member in root.modules()}
         self.start = self.state()
 
     @contextmanager
@@ -192,6 +194,13 @@ class _Trace(TorchFunctionMode):
         if not training:
             with self:  # some modules merge or cache weights as they leave training
                 self.objective.eval()
+
+    def leave_evaluation(self) -> None:
+        """Gives each module its own mode back, parents first. A frozen one may stay in eval mode."""
+        with self:
+            for member, mode in self.in_training.items():
+                if member.training != mode:
+                    member.train(mode)
 
     def call(self, training: bool) -> None:
         loss = self.forward()["loss"]
@@ -329,8 +338,7 @@ class _Trace(TorchFunctionMode):
         def other_mode() -> list[Node]:
             try:
                 if not training:
-                    with self:
-                        self.module.train()
+                    self.leave_evaluation()
                 self.begin(not training)
                 return [self.node(figure) for figure in self.forward().values()]
             except Exception:  # if it fails either way, that mode's own capture says why

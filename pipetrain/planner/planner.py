@@ -56,6 +56,7 @@ class Planner:
         microbatches: int,
         device: torch.device,
         make_costs: Callable[[StepGraph], CostModel],
+        largest: FlatBatch | None = None,
     ) -> None:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
         self._device = device
