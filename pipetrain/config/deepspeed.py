@@ -1,25 +1,41 @@
 """Taking settings from a DeepSpeed JSON config, with DeepSpeed's own defaults where it is silent."""
 
-import difflib
-import json
-import re
+import inspect
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.files import read_text
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.config.deepspeed_file import AUTO, DeepSpeedFile
+from pipetrain.config.layers import option
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import OPTIMIZERS
 
-_AUTO = "auto"  # left to the caller, as in Hugging Face's configs: here the recipe, or pipetrain's default
 _SCHEDULES = {"WarmupLR": "deepspeed_warmup", "WarmupDecayLR": "deepspeed_decay", "WarmupCosineLR": "deepspeed_cosine"}
+# Each key of a schedule, with its type and its names in DeepSpeed's schedulers and in torch's, which it also takes.
+_SCHEDULE_KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "warmup_steps": (int, ("warmup_num_steps",)),
+    "warmup_type": (str, ("warmup_type",)),
+    "total_steps": (int, ("total_num_steps", "total_steps", "T_max")),
+    "min_lr": (float, ("warmup_min_lr", "cycle_min_lr", "eta_min")),
+    "warmup_min_ratio": (float, ("warmup_min_ratio",)),
+    "cos_min_ratio": (float, ("cos_min_ratio",)),
+}
+_PEAK_RATES = ("warmup_max_lr", "cycle_max_lr", "max_lr")
 _TORCH_OPTIMIZERS = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+# The default rates of DeepSpeed's own optimizers. None of them decays the weights unless told to.
+_OWN_RATES = dict.fromkeys(("adam", "adamw", "lamb", "onebitadam", "onebitlamb", "zerooneadam"), 1e-3) | {"lion": 1e-4}
 # These change what is learned, so ignoring them would train something else.
-_UNSUPPORTED = (
+_UNSUPPORTED_SECTIONS = (
     *("amp", "compression_training", "curriculum_learning", "data_efficiency"),
-    *("progressive_layer_drop", "quantize_training", "sparse_attention"),
+    *("progressive_layer_drop", "quantization", "quantize_training"),
+)
+_UNSUPPORTED_FLAGS = (
+    *("dataloader_drop_last", "zero_optimization.zero_quantized_gradients"),
+    *("zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights"),
 )
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_MAIN_KEYS = (*_BATCH_KEYS, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16", "zero_optimization")
 
 
 @dataclass
@@ -27,98 +43,62 @@ class Translation:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # What cannot be honoured, under the pipetrain key that replaces it if the user sets that.
-    obstacles: dict[str, str] = field(default_factory=dict)
 
 
-def translate(path: Path, replicas: int) -> Translation:
-    reader = _Reader(path)
-    reader.batch_sizes(replicas)
+def translate(path: Path, draft: Config, chosen: Collection[str]) -> Translation:
+    """`draft` is the config without the file, and `chosen` its keys and groups that the user set, which will win."""
+    reader = _Reader(path, draft, chosen)
+    reader.unsupported()
+    reader.batch_sizes()
     reader.optimizer()
     reader.scheduler()
     reader.precision()
     reader.zero()
-    reader.tensor_parallel()
+    reader.parallelism()
+    reader.recomputation()
     clipping = reader.take("gradient_clipping", float)
     if clipping is not None:  # both default to 1.0
         reader.put("train.clip_norm", clipping or None)
-    reader.leftovers()
+    reader.carry("log.tensorboard", "tensorboard.enabled", bool)
+    reader.carry("compile.enabled", "compile.deepcompile", bool)
+    reader.result.ignored += reader.leftovers()
     return reader.result
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in values:
-                raise RefusedError(f"{path}: {key} is given twice. Keep one.")
-            values[key] = value
-        return values
-
-    # DeepSpeed reads Hjson, so its users' files may have comments and trailing commas.
-    text, string = read_text(path), r'("(?:[^"\\\n]|\\.)*")'
-    for extra in (r"(?://|#)[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
-        text = re.sub(f"{string}|{extra}", lambda m: m[1] or "\n" * m[0].count("\n"), text, flags=re.DOTALL)
-    try:
-        values = json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        raise RefusedError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise RefusedError(f"{path} is nested too deeply, or holds too long a number.") from None
-    if not isinstance(values, dict):
-        raise RefusedError(f"{path} holds a {type(values).__name__}, but a DeepSpeed config is a JSON object.")
-    return values
 
 
 def _is_enabled(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return value["enabled"] is True if "enabled" in value else any(map(_is_enabled, value.values()))
+    if "enabled" in value:
+        return str(value["enabled"]).lower() not in ("false", "0", "none", AUTO)
+    return any(map(_is_enabled, value.values()))
 
 
-class _Reader:
-    """Takes keys out of the file as it uses them; what remains has no effect."""
+def _arguments(config: Config) -> Collection[str]:
+    """The names that the constructor of the config's optimizer takes."""
+    if config.optim.kind != "custom":
+        return OPTIMIZERS[config.optim.kind][1]
+    from hydra.utils import get_object
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.values = _read_json(path)
+    before = sys.path[:]
+    sys.path[:0] = config.import_paths
+    try:
+        parameters = inspect.signature(get_object(config.optim.target["_target_"])).parameters
+    except Exception:  # building it will say what is wrong
+        return ("lr", "weight_decay")
+    finally:
+        sys.path[:] = before
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [*list(parameters)[1:], *(("lr", "weight_decay") if takes_any else ())]
+
+
+class _Reader(DeepSpeedFile):
+    def __init__(self, path: Path, draft: Config, chosen: Collection[str]) -> None:
+        super().__init__(path)
+        self.draft, self.chosen = draft, chosen
         self.result = Translation()
 
-    def refusal(self, key: str, problem: str) -> RefusedError:
-        return RefusedError(f"{self.path}: {key}: {problem}")
-
-    def section(self, key: str) -> dict[str, Any]:
-        node = self.values
-        for name in filter(None, key.split(".")):
-            node = node.get(name) or {}
-            if not isinstance(node, dict):
-                raise self.refusal(key, f"found {node!r}, but it must be a JSON object.")
-        return node
-
-    def is_auto(self, key: str) -> bool:
-        parent, _, name = key.rpartition(".")
-        return self.section(parent).get(name) == _AUTO
-
-    def take(self, key: str, wanted: type, default: Any = None) -> Any:
-        """`default` when the key is absent, and None when it is "auto"."""
-        parent, _, name = key.rpartition(".")
-        value = self.section(parent).pop(name, None)
-        if value is None or value == _AUTO:
-            return default if value is None else None
-        if wanted is bool and str(value).lower() in ("true", "false"):
-            return str(value).lower() == "true"
-        try:
-            if wanted in (int, float) and not isinstance(value, bool) and float(value) == wanted(float(value)):
-                return wanted(float(value))
-        except (TypeError, ValueError, OverflowError):
-            pass
-        if wanted is str and isinstance(value, str):
-            return value
-        name = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[wanted]
-        raise self.refusal(key, f'found {value!r}, but it must be {name} or "auto".')
-
     def put(self, key: str, value: Any) -> None:
-        section, name = key.split(".")
+        section, name = key.split(".", 1)
         self.result.settings.setdefault(section, {})[name] = value
 
     def carry(self, key: str, source: str, wanted: type, default: Any = None) -> None:
@@ -127,15 +107,40 @@ class _Reader:
             self.put(key, value)
 
     def obstacle(self, key: str, source: str, problem: str) -> None:
-        self.result.obstacles[key] = str(self.refusal(source, problem))
+        """Refuses `source`, unless the user has set the pipetrain `key` that replaces it."""
+        if key not in self.chosen:
+            raise self.refusal(source, problem)
 
-    def batch_sizes(self, replicas: int) -> None:
-        keys = _BATCH_KEYS
+    def unsupported(self) -> None:
+        found = [key for key in _UNSUPPORTED_SECTIONS if _is_enabled(self.values.get(key))]
+        found += ["sparse_attention"] if self.values.get("sparse_attention") else []
+        if isinstance(self.values.get("zero_optimization"), bool):  # the oldest form
+            self.values["zero_optimization"] = {"stage": int(self.values["zero_optimization"])}
+        found += [key for key in _UNSUPPORTED_FLAGS if self.take(key, bool)]
+        if self.take("zero_optimization.zenflow", object) is not None:
+            found.append("zero_optimization.zenflow")
+        if self.take("gradient_allreduce_op", str) not in (None, "mean"):
+            found.append("gradient_allreduce_op")
+        if found:
+            raise self.refusal(found[0], "pipetrain cannot do this, and training without it would differ. Remove it.")
+        if _is_enabled(self.values.get("elasticity")):
+            problem = "it picks the batch size, which pipetrain keeps on any mesh. Set train.batch_size."
+            self.obstacle("train.batch_size", "elasticity", problem)
+
+    def batch_sizes(self) -> None:
+        keys, replicas, train = _BATCH_KEYS, max(1, self.draft.mesh.dp), self.draft.train
         any_auto = any(map(self.is_auto, keys))
         batch, size, count = given = [self.take(key, int) for key in keys]
         for key, value in zip(keys, given):
             if value is not None and value < 1:
                 raise self.refusal(key, f"found {value}, but it must be at least 1.")
+        if count and not (batch or size):  # the user's sizes, or else ours, are what it multiplies or divides
+            if "train.batch_size" not in self.chosen:
+                size = max(1, train.microbatch_size)
+            elif "train.microbatch_size" not in self.chosen:
+                batch = train.batch_size
+            elif train.batch_size != train.microbatch_size * count * replicas:
+                self.result.ignored.append(keys[2])
         if count is None and not any_auto and not (batch and size):
             count = 1
         if batch and size and count:
@@ -150,11 +155,10 @@ class _Reader:
             size, rest = divmod(batch, count * replicas)
             if rest:
                 problem = f"{batch} does not divide into {count} microbatch(es) on each of {replicas} replica(s)."
-                self.obstacle("train.microbatch_size", keys[0], f"{problem} Set train.microbatch_size.")
+                source = keys[0] if given[0] else keys[2]
+                self.obstacle("train.microbatch_size", source, f"{problem} Set train.microbatch_size.")
         elif size and count:
             batch = size * count * replicas
-        elif given[2]:
-            self.result.ignored.append(keys[2])
         for key, value in (("train.batch_size", batch), ("train.microbatch_size", size)):
             if value:
                 self.put(key, value)
@@ -163,36 +167,36 @@ class _Reader:
         if not self.section("optimizer"):
             return
         name = self.take("optimizer.type", str, "")
-        if name is None:
-            name = "AdamW"
+        name = "AdamW" if name is None else name
         known = {known.lower(): known for known in ("Adam", "AdamW", *_TORCH_OPTIMIZERS)}
         kind = known.get(name.lower())
         if kind is None:
             problem = f"{name!r} has no equal in torch.optim, which has {', '.join(known.values())}."
             advice = "Choose with optim=adamw or optim._target_."
             self.obstacle("optim", "optimizer.type", f"{problem if name else 'it is missing.'} {advice}")
-            del self.values["optimizer"]
-            return
+        if self.take("optimizer.params.max_grad_norm", float):
+            problem = "DeepSpeed has replaced it by gradient_clipping. Write that, or set train.clip_norm."
+            self.obstacle("train.clip_norm", "optimizer.params.max_grad_norm", problem)
+        defaults = {"lr": _OWN_RATES[name.lower()], "weight_decay": 0.0} if name.lower() in _OWN_RATES else {}
         if kind in ("Adam", "AdamW"):
             # DeepSpeed's "Adam" decouples the decay unless told otherwise.
             coupled = self.take("optimizer.params.adam_w_mode", bool) is False and kind == "Adam"
             kind = "Adam" if coupled else "AdamW"
-            torch_decay = self.take("optimizer.params.torch_adam", bool) and not coupled
-            self.carry("optim.lr", "optimizer.params.lr", float, 1e-3)
-            self.carry("optim.weight_decay", "optimizer.params.weight_decay", float, 0.01 if torch_decay else 0.0)
-            if self.take("optimizer.params.bias_correction", bool) is False:
-                self.obstacle("optim", "optimizer.params.bias_correction", "torch's Adam always corrects. Remove it.")
-            for key in ("set_grad_none", "fp32_optimizer_states"):
-                if self.section("optimizer.params").pop(key, None) is not None:
-                    self.result.ignored.append(f"optimizer.params.{key}")
-        if kind in ("AdamW", "SGD"):
-            self.put("optim.kind", kind.lower())
+            if self.take("optimizer.params.torch_adam", bool) and not coupled:
+                defaults["weight_decay"] = 0.01
+        if "optim" in self.chosen:  # what the user's optimizer shares with the file's is kept
+            optim, arguments = self.draft.optim, _arguments(self.draft)
+            choice = ("_target_", optim.target["_target_"]) if optim.kind == "custom" else ("kind", optim.kind)
         else:
-            self.put("optim._target_", f"torch.optim.{kind}")
-        for key, value in self.section("optimizer.params").items():
-            if value != _AUTO:
-                self.result.settings["optim"][key] = value
-        self.section("optimizer.params").clear()
+            choice = ("kind", kind.lower()) if kind in ("AdamW", "SGD") else ("_target_", f"torch.optim.{kind}")
+            if self.take("optimizer.params.bias_correction", bool) is False:
+                raise self.refusal("optimizer.params.bias_correction", "torch's Adam always corrects. Remove it.")
+            inert = {"set_grad_none", "fp32_optimizer_states"}
+            arguments = [*defaults, *(key for key in self.section("optimizer.params") if key not in inert)]
+        self.put(f"optim.{choice[0]}", choice[1])
+        for key in dict.fromkeys(arguments):
+            wanted = float if key in ("lr", "weight_decay") else object
+            self.carry(f"optim.{key}", f"optimizer.params.{key}", wanted, defaults.get(key))
 
     def scheduler(self) -> None:
         if not self.section("scheduler"):
@@ -201,24 +205,24 @@ class _Reader:
         if name not in _SCHEDULES:
             problem = f"{name!r} is not one of {', '.join(_SCHEDULES)}. Choose a schedule, such as lr_schedule=cosine."
             self.obstacle("lr_schedule", "scheduler.type", problem)
-            del self.values["scheduler"]
-            return
-        self.put("lr_schedule.kind", _SCHEDULES[name])
-        warmup = self.take("scheduler.params.warmup_num_steps", int, 1000)
-        self.put("lr_schedule.warmup_steps", warmup or 0)
-        self.carry("lr_schedule.warmup_type", "scheduler.params.warmup_type", str)
-        if name != "WarmupLR":
-            self.carry("lr_schedule.total_steps", "scheduler.params.total_num_steps", int)
-        if name == "WarmupCosineLR":
-            for key in ("warmup_min_ratio", "cos_min_ratio"):
-                self.carry(f"lr_schedule.{key}", f"scheduler.params.{key}", float)
-        else:
-            # The scheduler's peak replaces the optimizer's rate, and WarmupDecayLR has one even if none is written.
-            self.carry("optim.lr", "scheduler.params.warmup_max_lr", float, None if name == "WarmupLR" else 1e-3)
-            self.carry("lr_schedule.min_lr", "scheduler.params.warmup_min_lr", float)
         if self.take("scheduler.params.last_batch_iteration", int) not in (None, -1):
             problem = "a schedule starts at step 1. Remove it; checkpoint.resume continues a run."
             self.obstacle("lr_schedule", "scheduler.params.last_batch_iteration", problem)
+        kind = self.draft.lr_schedule.kind if "lr_schedule" in self.chosen else _SCHEDULES[name]
+        self.put("lr_schedule.kind", kind)
+        if name in _SCHEDULES:
+            self.put("lr_schedule.warmup_steps", 0 if self.is_auto("scheduler.params.warmup_num_steps") else 1000)
+        for key in _SCHEDULE_KEYS.keys() & option("lr_schedule", kind).keys():
+            wanted, sources = _SCHEDULE_KEYS[key]
+            for source in sources[:1] if name in _SCHEDULES else sources:
+                self.carry(f"lr_schedule.{key}", f"scheduler.params.{source}", wanted)
+        # The scheduler's peak replaces the optimizer's rate, and WarmupDecayLR has one even if none is written.
+        if name != "WarmupCosineLR":
+            for source in _PEAK_RATES[:1] if name in _SCHEDULES else _PEAK_RATES:
+                self.carry("optim.lr", f"scheduler.params.{source}", float, 1e-3 if name == "WarmupDecayLR" else None)
+        for key, value in self.section("scheduler.params").items():
+            if value not in (None, AUTO) and key != "total_num_steps":  # which only tells WarmupLR the run's length
+                self.obstacle("lr_schedule", f"scheduler.params.{key}", f"{name} has no such key. Remove or rename it.")
 
     def precision(self) -> None:
         fp16 = self.take("fp16.enabled", bool, False)
@@ -249,44 +253,47 @@ class _Reader:
         self.carry("amp.growth_interval", "fp16.loss_scale_window", int, 1000)
         self.carry("amp.hysteresis", "fp16.hysteresis", int, 2)
         self.carry("amp.min_scale", "fp16.min_loss_scale", float)
+        amp = self.result.settings.get("amp", {})
+        kind = self.draft.amp.kind if "amp" in self.chosen else amp.get("kind")
+        if self.take("fp16.consecutive_hysteresis", bool) and kind == "fp16" and amp.get("hysteresis", 1) > 1:
+            problem = "pipetrain counts overflows until the scale grows. Remove it, or set amp.hysteresis."
+            self.obstacle("amp.hysteresis", "fp16.consecutive_hysteresis", problem)
 
     def zero(self) -> None:
-        if isinstance(self.values.get("zero_optimization"), bool):  # the oldest form
-            self.values["zero_optimization"] = {"stage": int(self.values["zero_optimization"])}
+        is_on = self.is_auto("zero_optimization.stage")
         stage = self.take("zero_optimization.stage", int)
         if stage == 3:
             problem = "stage 3 is not supported: a pipeline already splits the parameters. Set mesh.zero=2."
             self.obstacle("mesh.zero", "zero_optimization.stage", problem)
         elif stage is not None:
             self.put("mesh.zero", stage)
-        if stage:
-            device = self.take("zero_optimization.offload_optimizer.device", str)
-            if self.take("zero_optimization.cpu_offload", bool) or device == "cpu":
-                self.put("deepspeed.offload_optimizer", True)
+        if not (stage or is_on):
+            return
+        if elements := self.take("zero_optimization.reduce_bucket_size", int):
+            self.put("mesh.bucket_mb", elements * 4 / 2**20)  # gradients add up in fp32
+        if "train.engine" in self.chosen and self.draft.train.engine == "native":
+            return
+        device = self.take("zero_optimization.offload_optimizer.device", str)
+        if self.take("zero_optimization.cpu_offload", bool) or device == "cpu":
+            self.put("deepspeed.offload_optimizer", True)
+            self.put("train.engine", "deepspeed")
+        elif device not in (None, "none"):
+            problem = f"found {device!r}, but only cpu is supported. Set deepspeed.offload_optimizer."
+            self.obstacle("deepspeed.offload_optimizer", "zero_optimization.offload_optimizer.device", problem)
+            if self.draft.deepspeed.offload_optimizer:
                 self.put("train.engine", "deepspeed")
-            elif device not in (None, "none"):
-                problem = f"found {device!r}, but only cpu is supported. Set deepspeed.offload_optimizer."
-                self.obstacle("deepspeed.offload_optimizer", "zero_optimization.offload_optimizer.device", problem)
 
-    def tensor_parallel(self) -> None:
-        if size := self.take("tensor_parallel.autotp_size", int):  # 0 is DeepSpeed's "off"
+    def parallelism(self) -> None:
+        self.carry("mesh.pp", "pipeline.stages", int)
+        sizes = [self.take(f"tensor_parallel.{key}", int) for key in ("autotp_size", "tp.tp_size")]
+        if size := sizes[0] or sizes[1]:  # 0 is DeepSpeed's "off"
             self.put("mesh.tp", size)
 
-    def leftovers(self) -> None:
-        for key, value in self.values.items():
-            if key in _UNSUPPORTED and (_is_enabled(value) or (key == "sparse_attention" and value)):
-                raise self.refusal(key, "pipetrain cannot do this, and training without it would differ. Remove it.")
-            if key not in _MAIN_KEYS and _is_misspelt(key):
-                raise self.refusal(key, f"DeepSpeed has no such key.{suggest(key, _MAIN_KEYS)}")
-            self._list_ignored(key, value, depth=0)
-
-    def _list_ignored(self, key: str, value: Any, depth: int) -> None:
-        if isinstance(value, dict) and depth < 2:
-            for name, item in value.items():
-                self._list_ignored(f"{key}.{name}", item, depth + 1)
-        elif value is not None:
-            self.result.ignored.append(key)
-
-
-def _is_misspelt(key: str) -> bool:
-    return bool(difflib.get_close_matches(key, _MAIN_KEYS, cutoff=0.9))
+    def recomputation(self) -> None:
+        """`activation_checkpointing` only tunes a model's own checkpointing, so setting any of it shows the wish."""
+        flags = ("partition_activations", "cpu_checkpointing", "contiguous_memory_optimization")
+        signs = [self.take(f"activation_checkpointing.{flag}", bool) for flag in flags]
+        signs.append(self.take("activation_checkpointing.number_checkpoints", int))
+        signs.append(self.take("pipeline.activation_checkpoint_interval", int))
+        if any(signs):
+            self.put("pipeline.recompute", "full")

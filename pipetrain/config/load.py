@@ -37,16 +37,16 @@ def load(arguments: Sequence[str]) -> Loaded:
     recipes = chosen_recipes(parsed)
     # Nobody asked for the quickstart's settings, so they yield to a DeepSpeed config's.
     quickstart = [] if recipes or any(map(_names_model, overrides)) else read_recipes("quickstart")
+    folders = [*(str(recipe.path.parent) for recipe in reversed(recipes)), os.getcwd()]
 
-    layers = _stack(quickstart, None, recipes, overrides)
+    layers = _stack(quickstart, recipes, overrides)
     notes: list[str] = []
     if layers.values["deepspeed"].get("config") is not None:
-        layers = _with_deepspeed(quickstart, recipes, overrides, layers, notes)
+        layers = _stack([*quickstart, _translated(layers, folders, notes)], recipes, overrides)
     with _locating(layers):
         config = _typed(layers)
         rules.check(config)
-    folders = [*config.import_paths, *(str(recipe.path.parent) for recipe in reversed(recipes)), os.getcwd()]
-    config.import_paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
+    config.import_paths = list(dict.fromkeys(os.path.abspath(folder) for folder in [*config.import_paths, *folders]))
     return Loaded(config, notes)
 
 
@@ -70,16 +70,15 @@ def _names_model(override: Override) -> bool:
     return override.key in _MODEL_KEYS
 
 
-def _stack(
-    quickstart: list[Recipe], translated: Recipe | None, recipes: list[Recipe], overrides: list[Override]
-) -> Layers:
+def _stack(defaults: list[Recipe], recipes: list[Recipe], overrides: list[Override]) -> Layers:
+    """Only what `recipes` and `overrides` set counts as chosen by the user."""
     layers = Layers()
     with _locating(layers):
-        for recipe in [*quickstart, *([translated] if translated else []), *recipes]:
-            layers.add_file(recipe.options, partial(_place, recipe))
-            layers.add_file(recipe.settings, partial(_place, recipe))
-            if recipe is translated:
-                layers.chosen.clear()
+        for files in (defaults, recipes):
+            layers.chosen.clear()
+            for recipe in files:
+                layers.add_file(recipe.options, partial(_place, recipe))
+                layers.add_file(recipe.settings, partial(_place, recipe))
         layers.add_overrides(overrides)
     return layers
 
@@ -88,27 +87,21 @@ def _place(recipe: Recipe, key: str) -> str:
     return f"{recipe.path}, line {recipe.lines[key]}" if key in recipe.lines else str(recipe.path)
 
 
-def _with_deepspeed(
-    quickstart: list[Recipe], recipes: list[Recipe], overrides: list[Override], draft: Layers, notes: list[str]
-) -> Layers:
-    """`draft` is the stack without the DeepSpeed config, which tells where that is and how many replicas there are."""
+def _translated(draft: Layers, folders: list[str], notes: list[str]) -> Recipe:
+    """`draft` is the stack without the DeepSpeed config, which tells where that is and what will win over it."""
     with _locating(draft):
         settings = _resolved(draft)
-        partial_config = to_config({key: settings[key] for key in ("mesh", "deepspeed")} | {"optim": {"kind": "sgd"}})
-    path = Path(os.path.expanduser(str(partial_config.deepspeed.config)))
-    translation = deepspeed.translate(path, max(1, partial_config.mesh.dp))
-    layers = _stack(quickstart, Recipe(path, translation.settings, {}), recipes, overrides)
-    for key, problem in translation.obstacles.items():
-        if key not in layers.chosen:
-            raise RefusedError(problem)
-    offload = "deepspeed.offload_optimizer"
-    if layers.values["train"].get("engine") == "native" and layers.origin(offload) == str(path):
-        layers.values["deepspeed"].pop("offload_optimizer", None)
-        translation.ignored.append("zero_optimization.offload_optimizer")
+        whole = {group: settings[group] for group in ("mesh", "deepspeed", "train", "amp")}
+        # The other keys of these two may belong to the option that the file chooses.
+        picks = {group: settings[group].keys() & {"kind", "_target_"} for group in ("optim", "lr_schedule")}
+        config = to_config(whole | {group: {key: settings[group][key] for key in picks[group]} for group in picks})
+    config.import_paths = folders
+    path = Path(os.path.expanduser(str(config.deepspeed.config)))
+    translation = deepspeed.translate(path, config, draft.chosen)
     notes += translation.notes
     if translation.ignored:
         notes.append(f"These keys of {path} have no effect: {', '.join(translation.ignored)}.")
-    return layers
+    return Recipe(path, translation.settings, {})
 
 
 def _resolved(layers: Layers) -> dict[str, Any]:

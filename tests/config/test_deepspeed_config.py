@@ -31,11 +31,81 @@ def translate(tmp_path):
         ({BATCH: "auto", SIZE: 3, COUNT: 4}, (24, 3)),
         ({BATCH: "auto", SIZE: 4, COUNT: "auto"}, (16, 4)),
         ({BATCH: "auto", SIZE: "auto", COUNT: "auto"}, (16, 2)),
+        ({BATCH: "auto", SIZE: "auto", COUNT: 8}, (32, 2)),
     ],
 )
 def test_batch_sizes_with_two_replicas(translate, values, expected):
     train = translate(values, "mesh.dp=2").config.train
     assert (train.batch_size, train.microbatch_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["train.microbatch_size=3"], (24, 3)),
+        (["train.batch_size=40"], (40, 5)),
+        (["train.batch_size=40", "train.microbatch_size=2"], (40, 2)),
+    ],
+)
+def test_accumulation_steps_complete_the_users_sizes(translate, overrides, expected):
+    loaded = translate({BATCH: "auto", SIZE: "auto", COUNT: 4}, "mesh.dp=2", *overrides)
+    assert (loaded.config.train.batch_size, loaded.config.train.microbatch_size) == expected
+    assert any(COUNT in note for note in loaded.notes) == (len(overrides) == 2)
+
+
+def test_keys_with_an_equivalent(translate):
+    values = {
+        "pipeline": {"stages": 4, "activation_checkpoint_interval": 1},
+        "tensorboard": {"enabled": True},
+        "compile": {"deepcompile": True},
+        "tensor_parallel": {"tp": {"tp_size": 2}},
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 2**21},
+    }
+    loaded = translate(values)
+    config = loaded.config
+    assert (config.mesh.pp, config.mesh.tp, config.mesh.bucket_mb, config.pipeline.recompute) == (4, 2, 8, "full")
+    assert config.log.tensorboard and config.compile.enabled and not loaded.notes
+    for wanted, expected in ((True, "full"), (False, "none")):
+        section = {"activation_checkpointing": {"partition_activations": wanted, "number_checkpoints": None}}
+        assert translate(section).config.pipeline.recompute == expected
+
+
+def test_none_of_deepspeeds_own_keys_is_taken_for_a_misspelling(translate):
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    sections = {"fp16": DeepSpeedFP16Config, "bf16": DeepSpeedBF16Config, "zero_optimization": DeepSpeedZeroConfig}
+    values = {name: dict.fromkeys(schema.model_fields) for name, schema in sections.items()}
+    values["fp16"] |= {"enabled": True, "loss_scale": 8}
+    values["zero_optimization"]["stage"] = 2
+    assert translate(values).config.amp.init_scale == 8
+
+
+@pytest.mark.parametrize(
+    ("remedy", "kept", "lost"),
+    [
+        ("optim=adamw", {"betas": [0.8, 0.9], "eps": 1e-6}, []),
+        ("optim._target_=torch.optim.RAdam", {"betas": [0.8, 0.9], "eps": 1e-6}, []),
+        ("optim=sgd", {}, ["betas", "eps"]),
+        ("optim._target_=torch.optim.Adagrad", {"eps": 1e-6}, ["betas"]),
+    ],
+)
+def test_a_replaced_optimizer_keeps_what_it_shares(translate, remedy, kept, lost):
+    params = {"lr": 0.007, "weight_decay": 0.1, "betas": [0.8, 0.9], "eps": 1e-6, "max_coeff": 0.3}
+    loaded = translate({"optimizer": {"type": "Lamb", "params": params}}, remedy)
+    del loaded.config.optim.target["_target_"]
+    assert loaded.config.optim.target == {"lr": 0.007, "weight_decay": 0.1} | kept
+    assert loaded.notes[0].endswith(f": {', '.join(f'optimizer.params.{key}' for key in [*lost, 'max_coeff'])}.")
+
+
+def test_a_replaced_scheduler_keeps_its_peak(translate):
+    params = {"cycle_min_lr": 0.001, "cycle_max_lr": 0.02, "decay_lr_rate": 0.1}
+    values = {"optimizer": {"type": "Adam"}, "scheduler": {"type": "OneCycle", "params": params}}
+    config = translate(values, "lr_schedule=cosine").config
+    assert (config.optim.target["lr"], config.lr_schedule.min_lr) == (0.02, 0.001)
+    params = {"warmup_max_lr": 0.02, "warmup_num_steps": 7, "total_num_steps": 90}
+    config = translate({"scheduler": {"type": "WarmupDecayLR", "params": params}}, "lr_schedule=linear").config
+    assert (config.optim.target["lr"], config.lr_schedule.warmup_steps, config.lr_schedule.total_steps) == (0.02, 7, 90)
 
 
 def test_a_whole_config(translate):
@@ -102,6 +172,17 @@ def test_the_recipe_and_the_command_line_win_but_an_unasked_quickstart_does_not(
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "bf16 is enabled too", "amp=bf16"),
         ({BATCH: 10, COUNT: 4}, "does not divide", "train.microbatch_size=2"),
         ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}, "nvme", None),
+        ({"elasticity": {"enabled": True, "max_train_batch_size": 64}}, "elasticity", "train.batch_size=64"),
+        ({"fp16": {"enabled": True, "consecutive_hysteresis": True}}, "consecutive_hysteresis", "amp=bf16"),
+        ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 2}}}, "gradient_clipping", "train.clip_norm=2"),
+        ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "bias_correction", "optim=adamw"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}}}, "params.warmup_steps", None),
+        ({"dataloader_drop_last": True}, "dataloader_drop_last", None),
+        ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op", None),
+        ({"zero_optimization": {"stage": 2, "zenflow": {}}}, "zenflow", None),
+        ({"zero_optimization": {"zero_quantized_gradients": True}}, "zero_quantized_gradients", None),
+        ({"data_efficiency": {"enabled": "true"}}, "data_efficiency", None),
+        ({"bf16": {"enable": True}}, "bf16.enable: .*'enabled'", None),
         ({BATCH: 10, SIZE: 2, COUNT: 2}, "not a multiple", None),
         ({BATCH: "many"}, "whole number", None),
         ({"fp16": True}, "JSON object", None),
@@ -122,7 +203,7 @@ def test_what_cannot_be_honoured_is_refused_unless_replaced(translate, values, w
 def test_offload_yields_to_the_native_engine(translate):
     loaded = translate({"zero_optimization": {"stage": 1, "cpu_offload": True}}, "train.engine=native")
     assert not loaded.config.deepspeed.offload_optimizer
-    assert "offload_optimizer" in loaded.notes[0]
+    assert "cpu_offload" in loaded.notes[0]
 
 
 def test_comments_trailing_commas_and_utf16(translate):

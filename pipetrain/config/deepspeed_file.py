@@ -1,0 +1,93 @@
+"""Reading a DeepSpeed JSON config, and knowing which of its keys were never used."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipetrain.config.files import read_text
+from pipetrain.errors import RefusedError
+
+AUTO = "auto"  # left to the caller, as in Hugging Face's configs: here the recipe, or pipetrain's default
+
+
+class DeepSpeedFile:
+    """Keys are taken out of it as they are used."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.values = _read_json(path)
+        self._asked: set[str] = set()
+
+    def refusal(self, key: str, problem: str) -> RefusedError:
+        return RefusedError(f"{self.path}: {key}: {problem}")
+
+    def section(self, key: str) -> dict[str, Any]:
+        node = self.values
+        self._asked.add(key)
+        for name in filter(None, key.split(".")):
+            node = node.get(name) or {}
+            if not isinstance(node, dict):
+                raise self.refusal(key, f"found {node!r}, but it must be a JSON object.")
+        return node
+
+    def is_auto(self, key: str) -> bool:
+        parent, _, name = key.rpartition(".")
+        return self.section(parent).get(name) == AUTO
+
+    def take(self, key: str, wanted: type, default: Any = None) -> Any:
+        """`default` when the key is absent, and None when it is "auto"."""
+        parent, _, name = key.rpartition(".")
+        self._asked.add(key)
+        value = self.section(parent).pop(name, None)
+        if value is None or value == AUTO:
+            return default if value is None else None
+        if wanted is bool and str(value).lower() in ("true", "false"):
+            return str(value).lower() == "true"
+        try:
+            if wanted in (int, float) and not isinstance(value, bool) and float(value) == wanted(float(value)):
+                return wanted(float(value))
+        except (TypeError, ValueError, OverflowError):
+            pass
+        if wanted in (str, object) and isinstance(value, wanted):
+            return value
+        name = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[wanted]
+        raise self.refusal(key, f'found {value!r}, but it must be {name} or "auto".')
+
+    def leftovers(self, parent: str = "") -> Iterator[str]:
+        """The keys that were not taken. One that is nearly a key in use is refused, as its setting would be lost."""
+        used = {key.rpartition(".")[2] for key in self._asked if key.rpartition(".")[0] == parent}
+        for name, value in self.section(parent).items():
+            key = f"{parent}.{name}" if parent else name
+            if name not in used and (near := difflib.get_close_matches(name.strip().lower(), used, cutoff=0.9)):
+                raise self.refusal(key, f"DeepSpeed has no such key. Did you mean {near[0]!r}?")
+            if isinstance(value, dict) and name and "." not in name and key.count(".") < 2:
+                yield from self.leftovers(key)
+            elif value is not None:
+                yield key
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values:
+                raise RefusedError(f"{path}: {key} is given twice. Keep one.")
+            values[key] = value
+        return values
+
+    # DeepSpeed reads Hjson, so its users' files may have comments and trailing commas.
+    text, string = read_text(path), r'("(?:[^"\\\n]|\\.)*")'
+    for extra in (r"(?://|#)[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
+        text = re.sub(f"{string}|{extra}", lambda m: m[1] or "\n" * m[0].count("\n"), text, flags=re.DOTALL)
+    try:
+        values = json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise RefusedError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise RefusedError(f"{path} is nested too deeply, or holds too long a number.") from None
+    if not isinstance(values, dict):
+        raise RefusedError(f"{path} holds a {type(values).__name__}, but a DeepSpeed config is a JSON object.")
+    return values
