@@ -3,19 +3,29 @@
 import math
 
 from pipetrain.config.schema import LrScheduleConfig
+from pipetrain.errors import RefusedError
 
 
 def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int) -> float:
-    """The rate of `step`, counted from 1, in a run of `total_steps`."""
+    """The rate of `step`, counted from 1, in a run of `total_steps`. Refuses a run that would end at a rate of 0."""
     total = schedule.total_steps or total_steps
     if schedule.kind.startswith("deepspeed_"):
         return _deepspeed_rate(schedule, peak, step, total)
+    if peak and not _own_rate(schedule, peak, total_steps, total):
+        raise RefusedError(
+            f"lr_schedule.total_steps={total} brings the rate to 0 before the run's {total_steps} steps are over, so "
+            "the rest would learn nothing. Raise it, set it to null, or set lr_schedule.min_lr above 0."
+        )
+    return _own_rate(schedule, peak, step, total)
+
+
+def _own_rate(schedule: LrScheduleConfig, peak: float, step: int, total: int) -> float:
     warmup = schedule.warmup_steps
     if step <= warmup:
         return peak * step / warmup
     if schedule.kind == "constant":
         return peak
-    progress = min(1.0, (step - warmup) / max(1, total - warmup))
+    progress = min(1.0, (step - 1 - warmup) / max(1, total - warmup))
     return _between(schedule.min_lr, peak, _half_cosine(progress) if schedule.kind == "cosine" else 1 - progress)
 
 
