@@ -110,6 +110,7 @@ class Memory:
     optimizer: int = 0
     working: int = 0  # the most that one job holds beyond the stored activations
     working_by_kind: tuple[tuple[Kind, int], ...] = ()  # the same for each kind of job, where that is known
+    updating: int = 0  # held during the update only, when no activations are
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class CostModel(Protocol):
     def update(self, size: float) -> float:
         """Seconds to check, update and clear the gradients of `size` bytes of parameters."""
 
+    def offloaded_update(self, size: float) -> float:
+        """The same when the host's CPU updates them, with the transfers there and back."""
+
     def reduction(self, size: float, copies: int) -> float:
         """Seconds to sum `size` bytes of gradients over their copies, and for all of these to have the result."""
 
@@ -46,6 +49,7 @@ class Estimate:
     op_overhead: float
     latency: float
     link_bandwidth: float
+    causal_share: float = 1.0  # of attention's arithmetic, what is left when the kernel skips the hidden blocks
 
     def op(self, node: Node) -> float:
         if node.target is operator.getitem or source(node):
@@ -57,6 +61,7 @@ class Estimate:
         inputs = [tensor for item in node.all_input_nodes for tensor in tensors(item)]
         is_half = any(tensor.element_size() == 2 for tensor in inputs)
         arithmetic = flops(node) / (self.half_flops if is_half else self.flops)
+        arithmetic *= self.causal_share if _is_causal_attention(node) else 1
         return self.op_overhead + max(arithmetic, _traffic(node) / self.bandwidth)
 
     def message(self, size: float) -> float:
@@ -64,6 +69,10 @@ class Estimate:
 
     def update(self, size: float) -> float:
         return 9 * size / self.bandwidth  # AdamW's reads and writes, the norm, and zeroing
+
+    def offloaded_update(self, size: float) -> float:
+        # On the host, DeepSpeed also copies the new weights to the buffer that it sends.
+        return 2 * size / _PCIE_BANDWIDTH + 10 * size / _HOST_BANDWIDTH
 
     def reduction(self, size: float, copies: int) -> float:
         return 2 * size * (1 - 1 / copies) / self.link_bandwidth
@@ -76,8 +85,17 @@ ESTIMATES = {
     "cpu": Estimate(
         flops=8e10, half_flops=1.2e11, bandwidth=1.5e10, op_overhead=4e-6, latency=1e-4, link_bandwidth=3e9
     ),
-    "cuda": Estimate(flops=3e13, half_flops=3e14, bandwidth=2e12, op_overhead=6e-6, latency=3e-5, link_bandwidth=5e10),
+    "cuda": Estimate(
+        flops=3e13,
+        half_flops=3e14,
+        bandwidth=2e12,
+        op_overhead=6e-6,
+        latency=3e-5,
+        link_bandwidth=5e10,
+        causal_share=0.5,
+    ),
 }
+_PCIE_BANDWIDTH, _HOST_BANDWIDTH = 2.5e10, 5e10  # one GPU's share of a server's
 
 # These touch only the rows that their indices name, not the whole table.
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
@@ -86,9 +104,13 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 def _traffic(node: Node) -> float:
     if op_name(node) in _LOOKUPS:
         return 2 * result_bytes(node)
-    if op_name(node).startswith("index_add_"):
+    if op_name(node).startswith("index_add_") or node.target is torch.ops.aten.index_put_.default:
         return 3 * result_bytes(node.all_input_nodes[-1])
     return result_bytes(node) + sum(map(result_bytes, node.all_input_nodes))
+
+
+def _is_causal_attention(node: Node) -> bool:
+    return op_name(node).startswith("_scaled_dot_product") and argument(node, "is_causal")
 
 
 def flops(node: Node) -> float:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from pipetrain.config.schema import Config
+from pipetrain.launch.devices import resolve_device
 from pipetrain.mesh import Mesh
-from pipetrain.nodes import op_name, result_bytes, tensors
+from pipetrain.nodes import op_name, result_bytes
 from pipetrain.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.planner.costs import CostModel
 from pipetrain.planner.footprint import footprints
@@ -29,12 +30,13 @@ _ROLES = {
 class _Update(NamedTuple):
     """What a stage's trained parameters need beyond their weights."""
 
-    gradients: int = 0
-    updated: int = 0  # the bytes of parameters that this rank updates
-    copies: int = 0  # bytes that DeepSpeed holds again
-    passing: int = 0  # bytes that ZeRO-2 holds from a backward job until its reduction ends
-    per_step: float = 0.0  # seconds of reduction
-    per_microbatch: float = 0.0
+    gradients: int
+    optimizer: int
+    passing: int  # bytes that ZeRO-2 holds from a backward job until its reduction ends
+    per_step: float  # seconds of reduction and update
+    per_microbatch: float
+    copies: int = 0  # bytes of weights that DeepSpeed holds again
+    updating: int = 0  # bytes that it holds during the update only
 
 
 def describe_stage(
@@ -60,7 +62,8 @@ def describe_stage(
         return size if size and placement[peer] != placement[index] else 0
 
     lasting = [held for held in (*holdings.parameters.values(), *holdings.buffers.values()) if counts_here(held.stages)]
-    update = _update([bucket for bucket in buckets if counts_here(bucket.stages)], placement, config, mesh, costs)
+    own = [bucket for bucket in buckets if counts_here(bucket.stages)]
+    update = _update(own, holdings, placement, config, mesh, costs)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
@@ -82,15 +85,16 @@ def describe_stage(
         activation_bytes=forward.left,
         deferred_bytes=inputs.left,
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
-        once=seconds[Kind.PREPARE] + costs.update(update.updated) + update.per_step,
+        once=seconds[Kind.PREPARE] + update.per_step,
         sends_early=early,
     )
     memory = Memory(
         weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
         gradients=update.gradients,
-        optimizer=0 if config.deepspeed.offload_optimizer and not _on_cpu(stage) else update.updated * _states(config),
+        optimizer=update.optimizer,
         working=max(working.values()),
         working_by_kind=tuple(working.items()),
+        updating=update.updating,
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
     ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
@@ -117,24 +121,46 @@ def _op(node: Node, role: Role) -> Op:
 
 
 def _update(
-    buckets: Sequence[Bucket], placement: Sequence[int], config: Config, mesh: Mesh, costs: CostModel
+    buckets: Sequence[Bucket],
+    holdings: Holdings,
+    placement: Sequence[int],
+    config: Config,
+    mesh: Mesh,
+    costs: CostModel,
 ) -> _Update:
     zero, on_deepspeed = config.mesh.zero if mesh.dp > 1 else 0, config.train.engine == "deepspeed"
-    rows = []
+    gradients = updated = passing = 0
+    per_step = per_microbatch = 0.0
     for bucket in buckets:
         size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.dp
-        part = size // copies if zero or bucket.split else size
-        updated = size // mesh.dp if on_deepspeed else part
-        again, seconds = (size + updated) * on_deepspeed, costs.reduction(size, copies)
+        part, seconds = size // copies if zero or bucket.split else size, costs.reduction(size, copies)
+        updated += size // mesh.dp if on_deepspeed else part
         if zero == 2 and len(bucket.stages) == 1:
-            rows.append(_Update(part, updated, again, 2 * size - part, seconds / 2, seconds / 2))
+            gradients, passing = gradients + part, passing + 2 * size - part
+            per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
         else:
-            rows.append(_Update(size, updated, again, 0, seconds))
-    return _Update(*map(sum, zip(*rows)))
+            gradients, per_step = gradients + size, per_step + seconds
+    is_offloaded = config.deepspeed.offload_optimizer and resolve_device(config) != "cpu"
+    per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
+    update = _Update(gradients, 0 if is_offloaded else updated * _states(config), passing, per_step, per_microbatch)
+    if not (on_deepspeed and buckets):
+        return update
+    sizes = [local_bytes(holdings.parameters[name], mesh.tp) for bucket in buckets for name in bucket.parameters]
+    copies, updating = _deepspeed_bytes(sizes, config, mesh.dp, is_offloaded)
+    if zero:  # the engine spreads our part of a bucket over a whole one, and ZeRO-1 keeps them all
+        updating += (max if zero == 2 else sum)([bucket.bytes for bucket in buckets])
+    again = 1.5 * costs.reduction(sum(sizes), mesh.dp)  # it averages the gradients itself, and gathers the weights
+    return update._replace(copies=copies, updating=updating, per_step=per_step + again)
 
 
-def _on_cpu(stage: StagePrograms) -> bool:
-    return all(tensor.is_cpu for node in stage.programs[Kind.FORWARD].nodes for tensor in tensors(node))
+def _deepspeed_bytes(sizes: Sequence[int], config: Config, dp: int, is_offloaded: bool) -> tuple[int, int]:
+    """What DeepSpeed holds on the device for parameters of `sizes` bytes: always, and during the update only."""
+    total, largest, bucket = sum(sizes), max(sizes), min(sum(sizes), int(config.mesh.bucket_mb * 2**20))
+    padded = sum(size for size in sizes if size % (8 * dp))  # it works on our memory, unless it must pad to align
+    if not config.deepspeed.offload_optimizer:
+        return padded + total // dp, bucket + total  # master weights; a copy of the gradients
+    on_host = 3 * total // dp + largest  # master weights, their gradients, and buffers for the transfers
+    return padded + largest + (0 if is_offloaded else on_host), bucket + (largest if largest > bucket else 0)
 
 
 def _states(config: Config) -> int:

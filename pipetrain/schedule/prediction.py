@@ -102,6 +102,7 @@ def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
             working = dict(memory.working_by_kind).get(job.kind, memory.working)
             peak = max(peak, max(before, held) + working + messages)
     fixed = [stage.memory for stage in plan.stages if stage.pp_rank == rank]
+    peak = max(peak, sum(memory.updating for memory in fixed))
     activations = max(span.held_bytes for span in spans)
     return RankMemory(
         weights=sum(memory.weights for memory in fixed),

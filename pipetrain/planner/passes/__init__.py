@@ -5,6 +5,7 @@ from functools import partial
 
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, suggest
+from pipetrain.launch.devices import resolve_device
 from pipetrain.planner.graph import StepGraph
 from pipetrain.planner.passes.accumulate import fuse_accumulation, place_accumulation
 from pipetrain.planner.passes.attention import attention_by_matmuls
@@ -22,6 +23,7 @@ OPTIONAL = (
     *("causal_mask", "fuse_head", "spread_head", "attention", "widen_matmuls", "pointwise", "onednn", "wide_matmuls"),
     *("fuse_accumulation", "early_send"),
 )
+_FOR_CPUS = ("attention", "widen_matmuls", "onednn", "wide_matmuls")
 
 
 def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
@@ -29,6 +31,8 @@ def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
     disabled = config.pipeline.disabled_passes
     for unknown in set(disabled).difference(OPTIONAL):
         raise RefusedError(f"pipeline.disabled_passes: there is no pass '{unknown}'.{suggest(unknown, OPTIONAL)}")
+    device = resolve_device(config)  # not the graph's: without a GPU, a GPU plan is traced for the CPU
+    skipped = {*disabled, *(() if device == "cpu" else _FOR_CPUS)}
     passes: list[tuple[str | None, Rewrite]] = [  # `causal_mask` has run during capture
         (None, pin_strides),
         (None, simplify),
@@ -41,11 +45,11 @@ def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
         ("pointwise", merge_pointwise),
         ("onednn", onednn_matmuls),
         ("wide_matmuls", block_wide_matmuls),
-        ("fuse_accumulation", fuse_accumulation),
+        ("fuse_accumulation", partial(fuse_accumulation, device=device)),
         (None, simplify),
         (None, guard_layouts),
     ]
     for name, rewrite in passes:
-        if name not in disabled:
+        if name not in skipped:
             rewrite(step)
             step.remove_dead()

@@ -41,7 +41,7 @@ def _adds_exactly(part: torch.Tensor, whole: torch.Tensor) -> bool:
     return same_sizes(part.shape, whole.shape) and torch.promote_types(part.dtype, whole.dtype) == whole.dtype
 
 
-def fuse_accumulation(step: StepGraph) -> None:
+def fuse_accumulation(step: StepGraph, device: str) -> None:
     for sink in gradient_sinks(step):
         total, part = sink.args
         transposed = part.target is aten.t.default and len(part.users) == 1
@@ -53,20 +53,20 @@ def fuse_accumulation(step: StepGraph) -> None:
                 operands = [step.add(aten.t.default, item) for item in maker.args[::-1]] if transposed else maker.args
                 fused = step.add(aten.addmm_.default, total, *operands)
             elif maker.target is aten.embedding_dense_backward.default and not (transposed or maker.args[4]):
-                fused = _scatter(step, total, *maker.args[:4])
+                fused = _scatter(step, device, total, *maker.args[:4])
             else:
                 continue
         fused.meta["origin"] = origin(maker)
         step.graph.erase_node(sink)
 
 
-def _scatter(step: StepGraph, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> Node:
+def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> Node:
     """Touches only the rows that were looked up."""
     indices = step.add(aten.reshape.default, indices, [-1])
     rows = step.add(aten.reshape.default, gradient, [-1, value(total).shape[1]])
     if padding >= 0:
         is_padding = step.add(aten.unsqueeze.default, step.add(aten.eq.Scalar, indices, padding), 1)
         rows = step.add(aten.masked_fill.Scalar, rows, is_padding, 0)
-    if step.device.type == "cuda":  # where index_add_ sums in no fixed order
+    if device == "cuda":  # where index_add_ sums in no fixed order
         return step.add(aten.index_put_.default, total, [indices], rows, True)
     return step.add(aten.index_add_.default, total, 0, indices, rows)

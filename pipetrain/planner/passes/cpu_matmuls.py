@@ -51,8 +51,6 @@ def widen_matmuls(step: StepGraph) -> None:
     Operands and results are still rounded to half precision, and half-precision kernels also sum in fp32.
     """
     slow = slow_dtypes()
-    if step.device.type != "cpu":
-        return
 
     def widen(item: Any) -> Node:
         if value(item).dtype not in slow:
@@ -81,7 +79,7 @@ def widen_matmuls(step: StepGraph) -> None:
 def block_wide_matmuls(step: StepGraph) -> None:
     """The default fp32 kernel slows down by a third on a weight far larger than the cache, such as a vocabulary's."""
     node: Any
-    for node in list(step.find(aten.mm.default)) if step.device.type == "cpu" else ():
+    for node in list(step.find(aten.mm.default)):
         columns = value(node.args[1])
         is_wide = (
             not symbols(columns.shape) and columns.numel() >= _WIDE_ELEMENTS and columns.shape[1] > columns.shape[0]
@@ -106,7 +104,7 @@ mm_in_blocks.opaque = True  # type: ignore[attr-defined]
 
 def onednn_matmuls(step: StepGraph) -> None:
     """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
-    if step.device.type != "cpu" or not cpu_features() >= _AMD_AVX512:
+    if not cpu_features() >= _AMD_AVX512:
         return
     is_full_width = _FULL_WIDTH in cpu_features()
     smallest = _ONEDNN_SMALLEST * (1 if is_full_width else 4)

@@ -56,6 +56,9 @@ class Profile:
     def update(self, size: float) -> float:
         return size * self.rates["update_per_byte"]
 
+    def offloaded_update(self, size: float) -> float:
+        return self.estimate.offloaded_update(size)
+
     def reduction(self, size: float, copies: int) -> float:
         if "reduction_per_byte" not in self.rates:
             return self.estimate.reduction(size, copies)
