@@ -4,28 +4,30 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.columns import Columns
+from pipetrain.data.columns import Columns, by_role
 from pipetrain.data.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
 from pipetrain.data.files import find_files, suffix, unreadable
 from pipetrain.data.tables import read_table
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
+from pipetrain.report.wording import some
 
 _JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_Rows = Iterator[tuple[str, dict[str, Any]]]  # where each stands, and its values
+_Rows = Iterator[tuple[str, dict[str, Any], dict[str, Any]]]  # the fields of a `Record`
 
 
 @dataclass(frozen=True)
 class Record:
     where: str
     values: dict[str, Any]  # by role
+    unused: dict[str, Any] = field(default_factory=dict)  # the columns that have no role, by name
 
     def text(self, role: str) -> str:
         return as_text(self.values.get(role), f"{self.where}: the {role}")
@@ -66,10 +68,13 @@ def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally)
             rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
         else:
             rows = read_table(path, encoding, columns, config, tally)
-    count = 0
-    for where, values in rows:
+    count, seen = 0, set[str]()
+    for where, values, unused in rows:
         count += 1
-        yield Record(where, values)
+        if names := [name for name in unused if name and name not in seen]:
+            seen.update(names)
+            tally.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
+        yield Record(where, values, unused)
     if not count:
         tally.add("files without records skipped", path)
 
@@ -86,7 +91,7 @@ def _by_role(objects: Iterator[tuple[str, Any]], columns: Columns, config: DataC
         assert names is not None
         if roles is None:
             raise columns.not_found(names, config, where)
-        yield where, {role: value[names[index]] for role, index in roles.items()}
+        yield where, *by_role(names, list(value.values()), roles)
 
 
 def _read_json(path: Path, encoding: str, head: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
@@ -164,8 +169,26 @@ def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
             roles = columns.match(names, config, str(path))
             if roles is None:
                 raise columns.not_found(names, config, str(path))
-            batches = table.iter_batches(1024, columns=[names[index] for index in roles.values()])
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", {role: row[names[index]] for role, index in roles.items()}
+            # A column of images or sound that has no role is left unread.
+            texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
+            wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
+            rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
     except (OSError, pyarrow.ArrowException) as error:
         raise unreadable(path, error) from None
+
+
+def declared_classes(path: Path, columns: Columns, config: DataConfig, role: str) -> tuple[str, ...]:
+    """The names that Hugging Face's `datasets` stores in a Parquet file for a column of class numbers."""
+    if suffix(path) not in _PARQUET:
+        return ()
+    from pyarrow import parquet
+
+    schema = parquet.read_schema(path)
+    roles = columns.match(schema.names, config, str(path)) or {}
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[roles[role]]]
+        return tuple(map(str, feature["names"]))
+    except (KeyError, TypeError, ValueError):
+        return ()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.columns import Columns
+from pipetrain.data.columns import Columns, by_role
 from pipetrain.data.decoding import MAX_RECORD, read_lines
 from pipetrain.data.files import suffix
 from pipetrain.data.tally import Tally
@@ -26,30 +26,35 @@ class _Header:
     roles: dict[str, int]
     padded: bool  # a space follows each delimiter
 
+    @property
+    def width(self) -> int:
+        return max(index for index, name in enumerate(self.names) if name) + 1
+
 
 def read_table(
     path: Path, encoding: str, columns: Columns, config: DataConfig, tally: Tally
-) -> Iterator[tuple[str, dict[str, Any]]]:
+) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     header = _find_header(path, encoding, columns, config, tally)
     if header is None:
         return
     quoted = header.delimiter != "\t" or _uses_quotes(path, encoding, header)
-    width = max(index for index, name in enumerate(header.names) if name) + 1
+    width = header.width
+    fewest = width if columns.strict else max(header.roles.values()) + 1
     for line, cells in _rows(path, encoding, header, quoted):
         where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
         if not any(stripped):
             tally.add("blank rows skipped", where)
         elif stripped == header.names:
             tally.add("repeats of the header skipped", where)
-        elif any(stripped[width:]) or len(cells) <= max(header.roles.values()):
+        elif any(stripped[width:]) or len(cells) < fewest:
             raise RefusedError(
                 f"{where}: the row has {len(cells)} fields, but the header on line {header.line} has {width}. Put "
                 f"quotes around a value that holds {header.delimiter!r} or a line break, and remove rows that are "
                 f"not data: {header.delimiter.join(cells)[:80]!r}"
             )
         else:
-            yield where, {role: cells[index] for role, index in header.roles.items()}
+            yield where, *by_role(header.names, cells, header.roles)
 
 
 def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig, tally: Tally) -> _Header | None:
@@ -104,7 +109,22 @@ class _BadQuotes(RefusedError):
 def _uses_quotes(path: Path, encoding: str, header: _Header) -> bool:
     """Spreadsheets quote values in TSV, but most programs do not, and there a stray quote would swallow rows."""
     try:
-        rows = _rows(path, encoding, header, quoted=True)
-        return not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells)
+        cells = (cell for _, row in _rows(path, encoding, header, quoted=True) for cell in row)
+        if not any("\t" in cell and "\n" in cell for cell in cells):
+            return True
     except _BadQuotes:
         return False
+    # That value is swallowed rows only if every line is a whole row, and no value has its quotes doubled.
+    for _, row in _rows(path, encoding, header, quoted=False):
+        if any(map(str.strip, row)):
+            is_whole = len(row) >= header.width and not any(row[header.width :])
+            if not is_whole or any(map(_has_doubled_quotes, row)):
+                return True
+            if not all(row[index].strip() for index in header.roles.values()):
+                return True
+    return False
+
+
+def _has_doubled_quotes(cell: str) -> bool:
+    inner = cell[1:-1]
+    return len(cell) > 2 and cell[0] == cell[-1] == '"' and '""' in inner and '"' not in inner.replace('""', "")

@@ -73,7 +73,7 @@ def test_folders_globs_records_and_archives(load, write, tmp_path):
 def test_unusable_text_is_refused(load, write, cache, content, message):
     with pytest.raises(RefusedError, match=message):
         load("text", write("a.txt", content))
-    assert not list(cache.glob("*.partial"))
+    assert not list(cache.rglob("*.partial"))
 
 
 def test_a_missing_file_is_refused_with_the_nearest_name(load, write):
@@ -124,7 +124,7 @@ def test_the_cache_notices_a_changed_tokenizer(load, write, word_tokenizer):
 def test_a_damaged_cache_is_rebuilt(load, write, cache):
     path = write("a.txt", "abcdefgh")
     load("text", path, seq_len=4)
-    next(cache.glob("*/tokens")).write_bytes(b"abc")
+    next(cache.rglob("tokens")).write_bytes(b"abc")
     assert bytes(tokens(load("text", path, seq_len=4).train)) == b"abcdefgh"
 
 
