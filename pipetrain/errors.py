@@ -22,5 +22,6 @@ class Interrupted(Exception):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, naming the nearest valid name; empty when there are none."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    spellings = {each.casefold(): each for each in known}  # or BF16 would be as near to fp16 as to bf16
+    nearest = difflib.get_close_matches(name.casefold(), spellings, n=1, cutoff=0.0)
+    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""
