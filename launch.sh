@@ -66,17 +66,42 @@ if [[ ${1:-} == test ]]; then
   exec "$python" -m pytest "$@"
 fi
 
+# Whether srun started this very command. A batch script has no step, and of `srun --pty bash` only one task is left.
+is_slurm_task() {
+  [[ -n ${SLURM_PTY_PORT:-} && (-t 0 || -t 2) ]] && return 1
+  [[ -n ${SLURM_STEP_ID:-}${SLURM_STEP_NUM_NODES:-}${SLURM_STEP_NUM_TASKS:-} ]] ||
+    ((${SLURM_NODEID:-0} + ${SLURM_LOCALID:-0} > 0))
+}
+
 # Under `srun --ntasks-per-node=1`, each node starts its own share of the ranks.
 cluster=()
 nodes=${SLURM_STEP_NUM_NODES:-${SLURM_NNODES:-${SLURM_JOB_NUM_NODES:-1}}}
-case " $* " in " plan "* | " simulate "* | " export "* | *" -m "* | *" --multirun "*) nodes=1 ;; esac
-if [[ $nodes -gt 1 && -z ${RANK:-} ]]; then
-  [[ ${SLURM_LOCALID:-0} == 0 ]] || fail "start one task on each node, with srun --ntasks-per-node=1." 2
+alone=${RANK:+torchrun}
+by_hand=
+case ${1:-} in plan | simulate | export | help) alone=1 ;; esac
+for argument in "$@"; do
+  case $argument in
+    -h | --help | --version | -c | --cfg | --cfg=* | -m | --multirun | launch.nodes=1) alone=1 ;;
+    launch.node_rank=*) by_hand=1 ;;
+  esac
+done
+if [[ -n $alone ]]; then
+  nodes=1
+elif is_slurm_task; then
+  if ((${SLURM_STEP_NUM_TASKS:-${SLURM_NTASKS:-1}} > nodes || ${SLURM_LOCALID:-0} > 0)); then
+    fail "srun started several tasks on a node, and each would start all of the node's ranks. Use \
+srun --ntasks-per-node=1, with --cpus-per-task for the cores. If each task is a run of its own, add launch.nodes=1." 2
+  fi
+elif [[ $nodes -gt 1 && -z $by_hand ]]; then
+  fail "this Slurm job has $nodes nodes, but only this one runs the command. Start it with \
+srun --ntasks-per-node=1, or add launch.nodes=1 to train on this node alone." 2
+fi
+if [[ $nodes -gt 1 ]]; then
   hosts=${SLURM_STEP_NODELIST:-${SLURM_JOB_NODELIST:-${SLURM_NODELIST:-}}}
   host=${MASTER_ADDR:-$(sed -E 's/\[([0-9]+)[^]]*\]/\1/g; s/,.*//' <<<"$hosts")} # gpu[03-05,09],fat1 gives gpu03
   port=${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-0} % 10000))}
   cluster=("launch.nodes=$nodes" "launch.node_rank=${SLURM_NODEID:-0}" "launch.address=$host:$port")
-  echo "From Slurm: ${cluster[*]}. Every node must run this, as srun does." >&2
+  echo "From Slurm: ${cluster[*]}" >&2
   if [[ ${1:-} == train || ${1:-} == check ]]; then
     cluster=("$1" "${cluster[@]}")
     shift

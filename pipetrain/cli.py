@@ -102,17 +102,23 @@ def _run_configured(request: _Request) -> int:
     from pipetrain import commands
     from pipetrain.config.composed import Composed, HydraSetup
     from pipetrain.config.load import load
+    from pipetrain.launch.devices import refuse_spare_tasks
 
     setup = HydraSetup(request.arguments)
+    one_run = request.command in ("train", "check") and "launch.nodes=1" not in request.arguments
     if request.command == "train" and (request.sweep or setup.asks_for_sweep) and not request.show:
         from pipetrain.sweep import sweep
 
+        if one_run:
+            refuse_spare_tasks(nodes=1)
         return sweep(setup)
     loaded = load(request.arguments)
     composed = Composed.of(loaded.config, setup)
     if request.show:
         print(composed.text(request.show), end="")
         return 0
+    if one_run:
+        refuse_spare_tasks(loaded.config.launch.nodes)
     os.environ.update(composed.environment)
     for note in loaded.notes:
         commands.tell_once(loaded.config, note)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 
 from pipetrain.errors import Interrupted, RefusedError, RunError
-from pipetrain.launch import processes
+from pipetrain.launch import processes, tuning
 from pipetrain.launch.board import Board
 from pipetrain.launch.crew import Crew
 from pipetrain.launch.devices import Seats, resolve_mesh, resolve_seats
@@ -48,6 +48,8 @@ def _attempts(request: Request, launcher: Connection) -> Outcome:
         pkgutil.resolve_name(request.precheck)(request.config)
     with _store_muted():
         meeting = _meet(request, mesh, seats, launcher)
+    if meeting.first_sharer == 0 and (warning := tuning.crowding_warning(meeting.sharers)):
+        _say(warning)
     allowed = request.config.launch.max_restarts
     for restarts in itertools.count():
         board = Board(len(seats.ranks))

@@ -10,6 +10,7 @@ from pipetrain.errors import RefusedError
 from pipetrain.mesh import Mesh
 
 MAX_RANKS_PER_MACHINE = 128
+SLURM_TASKS = "SLURM_STEP_NUM_TASKS"  # a batch script, which is no step, lacks it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,17 @@ def outside_seats() -> Seats | None:
     if not 0 <= rank < size:
         raise RefusedError(f"The environment has RANK={rank} and WORLD_SIZE={size}. RANK must be below WORLD_SIZE.")
     return Seats(rank, size, range(rank, rank + 1), local_rank, local_size, (env["MASTER_ADDR"], port), outside=True)
+
+
+def refuse_spare_tasks(nodes: int) -> None:
+    """Each task of `srun pipetrain` starts ranks of its own, so a task beyond one for each node is a second run."""
+    tasks = os.environ.get(SLURM_TASKS, "")
+    in_a_shell = "SLURM_PTY_PORT" in os.environ and (os.isatty(0) or os.isatty(2))  # of `srun --pty bash`
+    if tasks.isdecimal() and int(tasks) > nodes and not in_a_shell and not outside_seats():
+        raise RefusedError(
+            f"srun started {tasks} tasks, and each would start a run. Use `srun --ntasks-per-node=1 ./launch.sh`, "
+            "which joins the nodes in one run. If each task is a run of its own, add launch.nodes=1."
+        )
 
 
 def owns_run_folder(config: Config) -> bool:

@@ -26,6 +26,15 @@ def allowed_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0) if LINUX else range(os.cpu_count() or 1), key=lambda cpu: (_core(cpu), cpu))
 
 
+def crowding_warning(ranks: int) -> str | None:
+    """For `ranks` that share this process's CPUs."""
+    cores = math.ceil(min(len(allowed_cpus()), _cpu_quota()))
+    if ranks <= cores:
+        return None
+    advice = "Ask for more with --cpus-per-task" if "SLURM_JOB_ID" in os.environ else "Use more cores or a smaller mesh"
+    return f"Warning: {ranks} ranks share {cores} CPU core{'s' * (cores > 1)} on this node, which is slow. {advice}."
+
+
 def share_cores(index: int, sharers: int, *, pin: bool) -> int:
     """Take share `index` of the CPUs that `sharers` ranks have between them. Returns the threads to use.
 

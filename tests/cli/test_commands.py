@@ -30,6 +30,7 @@ def test_help_and_version(capsys):
         ("--verison", "'--version'"),
         ("mine.yaml", "recipe=mine.yaml"),
         ("train.stesp=1", "'train.steps'"),
+        ("amp=BF16", "mean 'bf16'"),
         ("model=hf", "model.name"),
         ("model.name=gpt2", "data.path"),
         ("data=images", "model.task"),
@@ -55,6 +56,14 @@ def test_a_slip_is_refused_and_leaves_nothing(tmp_path, monkeypatch, capsys, arg
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_sruns_spare_tasks_are_refused(project, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    assert main([project.recipe]) == main(["-m", project.recipe, "train.seed=0,1"]) == 2
+    assert capsys.readouterr().err.count("--ntasks-per-node=1") == 2
+    assert main(["simulate"]) == 0
+    assert main(["launch.nodes=1", "data.path=nothing.txt"]) == 2 and "exist" in capsys.readouterr().err
 
 
 def test_a_wrong_path_gets_the_nearest_name(project, capsys):

@@ -26,12 +26,12 @@ def launch(tmp_path):
     python.write_text(PYTHON)
     python.chmod(0o755)
 
-    def launch(*arguments, **env):
+    def launch(*arguments, stdin=subprocess.DEVNULL, **env):
         """The exit status, the folder and arguments that Python was finally run with, and this call's installs."""
         installs.write_text("")
         env |= {"PATH": os.environ["PATH"], "PYTHON": str(python), "INSTALLS": str(installs)}
         command = [checkout / "launch.sh", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(command, cwd=tmp_path, env=env, stdin=stdin, capture_output=True, text=True, timeout=60)
         return done.returncode, done.stdout.splitlines(), installs.read_text()
 
     launch.checkout = checkout
@@ -69,3 +69,28 @@ def test_slurm(launch):
     assert launch("export", "a", "b", **slurm)[1][2:] == ["export", "a", "b"]
     assert launch(**slurm | {"SLURM_NNODES": "1"})[1][2:] == []
     assert launch(**slurm, SLURM_LOCALID="1")[0] == 2
+
+
+BATCH_SCRIPT = {"SLURM_NNODES": "2", "SLURM_NTASKS": "2", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "gpu[1-2]"}
+
+
+def step(nodes, tasks):
+    return BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": str(nodes), "SLURM_STEP_NUM_TASKS": str(tasks)}
+
+
+@pytest.mark.parametrize("slurm", [BATCH_SCRIPT, step(1, 8), step(2, 16)])
+def test_a_wrong_start_under_slurm_is_refused_before_the_install(launch, slurm):
+    assert launch("a=1", **slurm) == launch("check", "note=a -m b", **slurm) == (2, [], "")
+    for arguments in (["--help"], ["plan"], ["a=1", "--cfg"], ["launch.nodes=1"]):
+        assert launch(*arguments, **slurm)[1][2:] == arguments
+    assert launch("a=1", **slurm, RANK="0")[1][2:] == ["a=1"]
+
+
+def test_right_starts_under_slurm(launch):
+    assert launch(**step(2, 2))[1][2:4] == ["launch.nodes=2", "launch.node_rank=0"]
+    assert launch("launch.node_rank=1", **BATCH_SCRIPT)[1][-1] == "launch.node_rank=1"
+    one_node = BATCH_SCRIPT | {"SLURM_NNODES": "1", "SLURM_NTASKS": "8"}
+    assert launch("a=1", **one_node)[1][2:] == launch("a=1", **step(1, 1))[1][2:] == ["a=1"]
+    ours, terminal = os.openpty()
+    with open(ours), open(terminal) as stdin:
+        assert launch("a=1", stdin=stdin, **step(1, 8), SLURM_PTY_PORT="1")[1][2:] == ["a=1"]

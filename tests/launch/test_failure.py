@@ -45,7 +45,7 @@ def test_a_raising_rank_is_named_with_its_job_and_traceback(tmp_path, capfd):
     assert message.startswith("Rank 2 (stage 2, job backward, microbatch 1) raised ValueError: bad sample\n")
     assert 'in last_rank_raises\n    raise ValueError("bad sample")' in message
     assert "pipetrain/launch" not in message
-    assert capfd.readouterr().err == ""
+    assert [line for line in capfd.readouterr().err.splitlines() if "3 ranks share" not in line] == []
 
 
 @pytest.mark.parametrize(

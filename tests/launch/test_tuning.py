@@ -25,3 +25,10 @@ def test_the_second_ranks_share(monkeypatch, cores, sharers, asked, quota, threa
     monkeypatch.setenv("OMP_NUM_THREADS", asked or "")
     assert tuning.share_cores(1, sharers, pin=True) == threads
     assert pins == ([pinned] if pinned else [])
+
+
+def test_a_warning_when_ranks_outnumber_cores(monkeypatch):
+    monkeypatch.setattr(tuning, "allowed_cpus", lambda: [0])
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert tuning.crowding_warning(1) is None
+    assert "8 ranks share 1 CPU core " in tuning.crowding_warning(8) and "--cpus-per-task" in tuning.crowding_warning(8)
