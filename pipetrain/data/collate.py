@@ -111,22 +111,32 @@ def as_batch(collated: Any) -> Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
-    """Collates `input_ids` and `labels` of varying length, padded on the right."""
+    """Collates token sequences of varying length, with `labels` for each token or for each sample.
+
+    `left` holds only where a sample has one label. Tokens that are predicted are always padded on the right, where
+    padding shifts no position and predicts nothing, so that each sample has the loss that it would have alone.
+    """
 
     pad_id: int
-    seq_len: int
+    seq_len: int | None
+    left: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, samples: Sequence[Batch]) -> Batch:
-        inputs, labels = [sample["input_ids"] for sample in samples], [sample["labels"] for sample in samples]
-        return {
-            "input_ids": self._pad(inputs, self.pad_id),
-            "attention_mask": self._pad([torch.ones_like(row) for row in inputs], 0),
-            "labels": self._pad(labels, IGNORED) if labels[0].ndim else torch.stack(labels),
-        }
+        left = self.left and not samples[0]["labels"].ndim
+        batch = {}
+        for key in samples[0]:
+            rows = [sample[key] for sample in samples]
+            filler = {"input_ids": self.pad_id, "labels": IGNORED}.get(key, 0)
+            batch[key] = self._pad(rows, filler, left) if rows[0].ndim else torch.stack(rows)
+            if key == "input_ids":
+                batch["attention_mask"] = self._pad([torch.ones_like(row) for row in rows], 0, left)
+        return batch
 
-    def _pad(self, rows: list[torch.Tensor], value: int) -> torch.Tensor:
+    def _pad(self, rows: list[torch.Tensor], value: int, left: bool) -> torch.Tensor:
         longest = max(len(row) for row in rows)
-        padded = torch.full((len(rows), min(longest + -longest % _PAD_MULTIPLE, self.seq_len)), value)
+        width = longest + -longest % _PAD_MULTIPLE
+        padded = torch.full((len(rows), width if self.seq_len is None else min(width, self.seq_len)), value)
         for target, row in zip(padded, rows):
-            target[: len(row)] = row
+            start = len(target) - len(row) if left else 0
+            target[start : start + len(row)] = row
         return padded

@@ -1,87 +1,227 @@
-"""Chat records: reading their turns, and finding the answers in the rendered text."""
+"""Reading a record as a chat: its turns, the answers that count, and what else its template takes."""
 
 import json
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipetrain.data.records import Record, as_text
 from pipetrain.data.tally import Tally
-from pipetrain.data.tokenizer import Tokenizer
 from pipetrain.errors import RefusedError
 
-Messages = list[dict[str, str]]
+Turn = dict[str, Any]  # as `apply_chat_template` takes it
+REASONING = ("reasoning_content", "thinking", "reasoning")
+MEDIA: dict[str, tuple[str, ...]] = {"images": ("image", "image_url"), "videos": ("video",), "audios": ("audio",)}
 _SPEAKERS = {
-    **dict.fromkeys(("system", "developer"), "system"),
+    "system": "system",
+    "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
-    "tool": "tool",
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+# The keys that say whether to train on an answer, each with the value that means yes.
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable", "label"), True),
+    "masked": False,
+}
+_TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
 
 
-def read_messages(record: Record) -> Messages:
-    """Any record as a conversation."""
-    system = [{"role": "system", "content": text}] if (text := record.text("system")).strip() else []
+@dataclass(frozen=True)
+class Chat:
+    where: str
+    turns: list[Turn]
+    answers: list[int]  # the turns that count in the loss
+    settings: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own arguments
+
+    def characters(self) -> int:
+        return sum(len(turn.get("content", "")) + len(reasoning(turn)) for turn in self.turns)
+
+
+def read_chat(record: Record, tally: Tally) -> Chat | None:
+    """None for a record with nothing to train on; the tally says why."""
+    where = record.where
+    _refuse_media(record.values, where)
+    if not _is_wanted(record, tally):
+        tally.add("records dropped because they are marked not to be trained on", where)
+        return None
+    turns, answers, marked = [], [], False
+    for number, given in enumerate(_given_turns(record, tally)):
+        turn, wanted = _read_turn(given, f"{where}: turn {number + 1}")
+        turns.append(turn)
+        if turn["role"] != "assistant":
+            if wanted:
+                tally.add("prompts left out of the loss although they are marked to be trained on", where)
+        elif wanted is False:
+            tally.add("answers left out of the loss because they are marked so", where)
+            marked = True
+        elif turn.get("content", "").strip() or turn.get("tool_calls") or reasoning(turn):
+            answers.append(number)
+        elif "messages" in record.values:
+            tally.add("empty answers left out of the loss", where)
+    if not answers:
+        reason = "are marked not to be trained on" if marked else "have no response"
+        tally.add(f"records dropped because they {reason}", where)
+        return None
+    if not any(turn["content"].strip() for turn in turns if turn["role"] != "assistant"):
+        tally.add("records dropped because they have no prompt", where)
+        return None
+    return Chat(where, turns, answers, _settings(record))
+
+
+def reasoning(turn: Turn) -> str:
+    return next((turn[key] for key in REASONING if turn.get(key, "").strip()), "")
+
+
+def _given_turns(record: Record, tally: Tally) -> list[Any]:
     if "messages" in record.values:
-        return system + _turns(record.values["messages"], record.where)
-    prompt = "\n\n".join(text for role in ("prompt", "context") if (text := record.text(role)).strip())
-    return [*system, {"role": "user", "content": prompt}, {"role": "assistant", "content": record.text("response")}]
+        turns = _structure(record.values["messages"], list, f"{record.where}: the messages", _TURNS)
+        if not _is_missing(record.values.get("context")):
+            tally.add("records whose context is not used, because they have messages", record.where)
+    else:
+        prompt = "\n\n".join(text for role in ("prompt", "context") if (text := record.text(role)).strip())
+        turns = _exchange(prompt, record.text("response"))
+    opening = [
+        turn for turn in turns[:1] if isinstance(turn, dict) and "system" in (turn.get("role"), turn.get("from"))
+    ]
+    rest, system = turns[len(opening) :], record.text("system")
+    if system.strip() and not any(system in turn.values() for turn in opening):
+        opening.insert(0, {"role": "system", "content": system})
+    return [*opening, *_history(record), *rest]
 
 
-def _turns(value: Any, where: str) -> Messages:
-    expected = "a list of turns like {'role': 'user', 'content': '...'}"
-    try:
-        turns = json.loads(value) if isinstance(value, str) and value.strip() else value or []  # a cell of a table
-    except (ValueError, RecursionError):
-        turns = None
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise RefusedError(f"{where}: the messages must be {expected}, not {str(value)[:60]!r}.")
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        turn = {key.strip().lower(): item for key, item in turn.items()}
-        speaker = _SPEAKERS.get(str(turn.get("role", turn.get("from"))).strip().lower())
-        if speaker is None or not {"content", "value"} & turn.keys() or turn.get("tool_calls"):
+def _history(record: Record) -> list[Any]:
+    what, expected = f"{record.where}: the history", "a list of [prompt, response] pairs or of turns"
+    turns = []
+    for item in _structure(record.values.get("history"), list, what, expected):
+        if isinstance(item, dict):
+            turns.append(item)
+        elif isinstance(item, list) and len(item) == 2:
+            turns += _exchange(*item)
+        else:
+            raise RefusedError(f"{what} must be {expected}, but holds {str(item)[:60]!r}.")
+    return turns
+
+
+def _exchange(prompt: Any, response: Any) -> list[Any]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+
+
+def _read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
+    """The turn, and whether it is marked to be trained on. Keys that mean nothing here go on to the template."""
+    turn = {key.strip().lower(): item for key, item in given.items()} if isinstance(given, dict) else {}
+    has_content = bool({"content", "value", "tool_calls", "function_call"} & turn.keys())
+    turn = {key: item for key, item in turn.items() if item is not None}  # Parquet gives every turn every key
+    role = _SPEAKERS.get(str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
+    if role is None or not has_content:
+        raise RefusedError(
+            f"{where} is {str(given)[:80]}. The messages must be {_TURNS}, with the roles system, user, assistant "
+            "or tool."
+        )
+    _refuse_media(turn, where)
+    flags = [_flag(turn.pop(key), key, where) for key in _FLAGS if key in turn]
+    wanted = {flag for flag in flags if flag is not None}
+    if len(wanted) > 1:
+        raise RefusedError(f"{where} is marked both to be trained on and not to be. Keep one of the marks.")
+    if calls := _tool_calls(turn, where):
+        turn["tool_calls"] = calls
+    content = turn.pop("content" if "content" in turn else "value", None)
+    if content is not None or not calls or role != "assistant":
+        turn["content"] = _content(content, where)
+    turn |= {key: as_text(turn[key], f"{where}: the {key}") for key in REASONING if key in turn}
+    if len({turn[key].strip() for key in REASONING if key in turn} - {""}) > 1:
+        raise RefusedError(f"{where} has different texts under two of {', '.join(REASONING)}. Keep one.")
+    return {"role": role, **turn}, wanted.pop() if wanted else None
+
+
+def _content(content: Any, where: str) -> str:
+    if not isinstance(content, list):
+        return as_text(content, where)
+    for part in content:
+        is_text = isinstance(part, dict) and "text" in part and str(part.get("type") or "text").endswith("text")
+        if not is_text:
             raise RefusedError(
-                f"{where}: turn {number} is {str(turn)[:80]}. The messages must be {expected}, with the roles "
-                "system, user, assistant or tool, and tool calls written out in the content."
+                f"{where} has a part that is not text: {str(part)[:60]}. data=instruct trains on text alone. "
+                "Remove the part, or give a dataset of your own in data.train."
             )
-        content = turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(as_text(part["text"], f"{where}: turn {number}") for part in content)
-        messages.append({"role": speaker, "content": as_text(content, f"{where}: turn {number}")})
-    return messages
+        _refuse_media(part, where)
+    return "".join(as_text(part["text"], where) for part in content)
 
 
-def answer_numbers(messages: Messages) -> list[int]:
-    return [number for number, turn in enumerate(messages) if turn["role"] == "assistant" and turn["content"].strip()]
+def _tool_calls(turn: Turn, where: str) -> list[dict[str, Any]]:
+    """Takes the calls out of the turn. `function_call` is the older form, with one call."""
+    what, expected = f"{where}: the tool calls", "a list like [{'function': {'name': '...', 'arguments': {...}}}]"
+    calls = _structure(turn.pop("tool_calls", None), list, what, expected)
+    if single := _structure(turn.pop("function_call", None), dict, what, expected):
+        calls = [*calls, {"type": "function", "function": single}]
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RefusedError(f"{what} must be {expected}, but one is {str(call)[:60]}.")
+    return calls
 
 
-def plain_segments(messages: Messages) -> list[str]:
-    """For a tokenizer with no chat template: the text before each answer, then that answer, in turn."""
-    segments = [""]
-    answers = answer_numbers(messages)
-    for number, turn in enumerate(messages[: answers[-1] + 1]):
-        if number in answers:
-            segments += [turn["content"], ""]
-        else:
-            segments[-1] += turn["content"] + "\n"
-    return segments[:-1]
+def _settings(record: Record) -> dict[str, Any]:
+    what = f"{record.where}: the"
+    given = record.values.get("chat_template_kwargs")
+    settings = _structure(given, dict, f"{what} chat_template_kwargs", "an object")
+    settings = {key: value for key, value in settings.items() if value is not None}
+    for role in ("tools", "documents"):
+        if items := _structure(record.values.get(role), list, f"{what} {role}", "a list of objects"):
+            settings[role] = [_structure(item, dict, f"{what} {role}", "a list of objects") for item in items]
+    return settings
 
 
-def template_segments(messages: Messages, tokenizer: Tokenizer, where: str, tally: Tally) -> list[str]:
-    """The same, as the tokenizer's chat template writes them. An answer includes its end-of-turn marks."""
+def _is_wanted(record: Record, tally: Tally) -> bool:
+    """A `label` is a verdict on the response only when it is true or false: a number or a name may be a class."""
+    flags = [_flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
+    label = "" if _is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()
+    if label in ("0", "0.0"):
+        raise RefusedError(
+            f"{record.where}: the label 0 may mark a bad response, or be a class. Write true and false to say which "
+            "responses to train on, or rename the column to train on all."
+        )
+    if label not in ("", "true", "false", "1", "1.0"):
+        tally.add("records whose label is not used, because it is neither true nor false", record.where)
+    return label != "false" and False not in flags
 
-    def render(count: int, open_answer: bool) -> str:
-        try:
-            return tokenizer.render_chat(messages[:count], open_answer)
-        except Exception as error:
-            raise RefusedError(f"{where}: the chat template of {tokenizer.name} rejects this record: {error}") from None
 
-    answers = answer_numbers(messages)
-    whole, segments, done = render(answers[-1] + 1, False), [], 0
-    for number in answers:
-        before, after = render(number, True) if number else None, render(number + 1, False)
-        if before is not None and len(before) >= done and after.startswith(before) and whole.startswith(after):
-            segments += [whole[done : len(before)], after[len(before) :]]
-            done = len(after)
-        else:
-            tally.add("answers left out of the loss because the chat template does not mark where they begin", where)
-    return segments
+def _flag(value: Any, key: str, where: str) -> bool | None:
+    """Whether a mark asks for training. A table gives it as text."""
+    if _is_missing(value):
+        return None
+    meanings = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
+    if (meaning := meanings.get(str(value).strip().lower())) is None:
+        raise RefusedError(
+            f"{where} has the {key} {str(value)[:40]}, but an answer either counts in the loss or does not. Write 1 "
+            f"or 0, true or false, or remove the {key}."
+        )
+    return meaning == _FLAGS[key]
+
+
+def _refuse_media(values: dict[str, Any], where: str) -> None:
+    for kind, aliases in MEDIA.items():
+        if any(not _is_missing(values.get(key)) for key in (kind, *aliases)):
+            raise RefusedError(
+                f"{where} has {kind}, and data=instruct trains on text alone. Remove them, or give a dataset of your "
+                "own in data.train."
+            )
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "null")
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def _structure(value: Any, kind: type, what: str, expected: str) -> Any:
+    """A list or an object, which a table holds as JSON text."""
+    if _is_missing(value):
+        return kind()
+    try:
+        parsed = json.loads(value, strict=False) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, kind):
+        raise RefusedError(f"{what} must be {expected}, not {str(value)[:60]!r}.")
+    return parsed

@@ -1,22 +1,29 @@
 """Tokenizers: bytes, characters, or one from transformers."""
 
+import functools
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import Config, ModelConfig
 from pipetrain.data.facts import DataFacts
+from pipetrain.data.vocabulary import OWN_MARK, keep_class, save_vocabulary
 from pipetrain.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
-_OWN_MARK = "made_by_pipetrain"
 _MAX_BYTES_VOCABULARY = 1024  # models of bytes round 256 up and add special tokens; vocabularies of subwords are larger
+
+
+class Passage(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]  # the characters that count in the loss
 
 
 class Tokenizer(ABC):
@@ -30,6 +37,8 @@ class Tokenizer(ABC):
     prefix: Sequence[int] = ()  # what the model expects before and after one text, such as [CLS] and [SEP]
     suffix: Sequence[int] = ()
     special_ids: Sequence[int] = ()
+    end_text = ""  # the end token as a text spells it, if one can
+    pads_left = False
     has_chat_template = False
 
     @abstractmethod
@@ -39,9 +48,42 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
-    def render_chat(self, messages: list[dict[str, str]], open_answer: bool) -> str:
+    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+        """The same for what a decoder writes, which may be in another language."""
+        return self.encode(texts)
+
+    @property
+    def target_prefix(self) -> Sequence[int]:
+        return self.prefix
+
+    @property
+    def target_suffix(self) -> Sequence[int]:
+        return self.suffix
+
+    def encode_passages(self, passages: list[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each whole text, and which of them lie in a span, be it only in part.
+
+        Without offsets, a place in the text is found by encoding the text up to it.
+        """
+        encoded = []
+        for (text, spans), ids in zip(passages, self.encode([passage.text for passage in passages])):
+            counted = np.zeros(len(ids), bool)
+            for start, end in spans:
+                before, through = self.encode([text[:start], text[:end]])
+                counted[_shared(before, ids) : min(_shared(through, ids) + 1, len(through))] = True
+            encoded.append((ids, counted))
+        return encoded
+
+    def chat_template(self, *, with_tools: bool) -> str:
+        raise TypeError(f"{self.name} has no chat template")
+
+    def render_chat(self, messages: list[dict[str, Any]], open_answer: bool, /, **settings: Any) -> str:
         """A conversation as text; with `open_answer`, up to where the next answer begins."""
         raise TypeError(f"{self.name} has no chat template")
+
+    def control_tokens(self, text: str) -> list[str]:
+        """The tokens in `text` that were added to the vocabulary whole, such as the marks of a chat."""
+        return []
 
     def ending(self) -> list[int]:
         return [] if self.eos_id is None else [self.eos_id]
@@ -51,7 +93,13 @@ class Tokenizer(ABC):
         return (self.eos_id or 0) if self.pad_id is None else self.pad_id
 
     def facts(self) -> DataFacts:
-        return DataFacts(self.vocab_size, self.pad_id)
+        return DataFacts(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
+
+
+def _shared(first: np.ndarray, second: np.ndarray) -> int:
+    """How many ids at the start are the same."""
+    size = min(len(first), len(second))
+    return int(np.append(first[:size] != second[:size], True).argmax())
 
 
 class Bytes(Tokenizer):
@@ -66,7 +114,10 @@ class Bytes(Tokenizer):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def save(self, folder: Path) -> None:
-        _save_vocabulary(self, [f"<0x{byte:02X}>" for byte in range(256)], folder, byte_fallback=True)
+        # Decoding gives up a whole run of <0x..> tokens if one is not UTF-8, so ASCII is kept out of the runs.
+        plain = set(range(128)) - set(self.special_ids)
+        tokens = [chr(byte) if byte in plain else f"<0x{byte:02X}>" for byte in range(256)]
+        save_vocabulary(folder, tokens, self.special_ids, byte_fallback=True)
 
 
 class Characters(Tokenizer):
@@ -89,27 +140,7 @@ class Characters(Tokenizer):
         return [self._ids[np.frombuffer(text.encode("utf-32-le"), "<u4")] for text in texts]
 
     def save(self, folder: Path) -> None:
-        _save_vocabulary(self, self._tokens, folder, byte_fallback=False)
-
-
-def _save_vocabulary(tokenizer: Tokenizer, tokens: list[str], folder: Path, *, byte_fallback: bool) -> None:
-    import tokenizers
-    from tokenizers import decoders
-
-    # The unknown token is in no vocabulary, so an unseen character is an error, where BPE would drop it.
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    saved = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=byte_fallback))
-    saved.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    saved.save(str(folder / "tokenizer.json"))
-    ids = {"pad_token": tokenizer.pad_id, "eos_token": tokenizer.eos_id, "mask_token": tokenizer.mask_id}
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        _OWN_MARK: True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        **{role: tokens[index] for role, index in ids.items() if index is not None},
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        save_vocabulary(folder, self._tokens, self.special_ids, byte_fallback=False)
 
 
 class Pretrained(Tokenizer):
@@ -120,34 +151,108 @@ class Pretrained(Tokenizer):
         self.eos_id = inner.sep_token_id if inner.eos_token_id is None else inner.eos_token_id
         self.separator = self.ending()
         self.special_ids = inner.all_special_ids
+        self.pads_left = inner.padding_side == "left"
         self.has_chat_template = bool(inner.chat_template)
-        # A text that this tokenizer surely knows, even if it has only a few characters.
-        known = inner.decode(
-            [index for index in range(min(self.vocab_size, 200)) if index not in self.special_ids][-20:]
-        )
-        probe = inner(known, return_special_tokens_mask=True, verbose=False)
-        ids, added = probe["input_ids"], probe["special_tokens_mask"]
-        if 0 in added:
-            self.prefix, self.suffix = ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
-        rules = inner.backend_tokenizer.to_str() if inner.is_fast else sorted(inner.get_vocab().items())
-        described = [type(inner).__name__, rules, inner.chat_template, inner.special_tokens_map]
+        self.prefix, self.suffix = self._special_tokens("text")
+        if self.eos_id is not None and self.encode([spelt := inner.decode([self.eos_id])])[0].tolist() == [self.eos_id]:
+            self.end_text = spelt
+        settings = ("chat_template", "special_tokens_map", "split_special_tokens", "src_lang", "tgt_lang")
+        described = [type(inner).__name__, self._rules(), self.prefix, self.suffix]
+        described += [getattr(inner, setting, None) for setting in settings]
         self.fingerprint = hashlib.blake2b(repr(described).encode()).hexdigest()
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def _rules(self) -> Any:
+        """What turns text into ids. A tokenizer written in Python has them in its files and its arguments."""
+        inner = self._inner
+        if inner.is_fast:
+            return inner.backend_tokenizer.to_str()
+        rules = [sorted(inner.get_vocab().items())]
+        for key, value in sorted(inner.init_kwargs.items()):
+            if key in inner.vocab_files_names and value and os.path.isfile(value):
+                rules.append(hashlib.blake2b(Path(value).read_bytes()).hexdigest())
+            elif isinstance(value, bool | int | str) and not re.search("file|path|local|hash|revision", key):
+                rules.append((key, value))
+        return rules
+
+    def _special_tokens(self, side: str) -> tuple[list[int], list[int]]:
+        """Those before and after a `text` or a `text_target`."""
+        # A text that this tokenizer surely knows, even if it has only a few characters.
+        ordinary = [index for index in range(min(self.vocab_size, 200)) if index not in self.special_ids]
+        probe = self._inner(
+            **{side: self._inner.decode(ordinary[-20:])}, return_special_tokens_mask=True, verbose=False
+        )
+        ids, added = probe["input_ids"], probe["special_tokens_mask"]
+        return (ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]) if 0 in added else ([], [])
+
+    @functools.cached_property
+    def _around_targets(self) -> tuple[list[int], list[int]]:
         try:
-            encoded = self._inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            return self._special_tokens("text_target")
+        except (KeyError, ValueError, TypeError) as error:
+            raise RefusedError(
+                f"The tokenizer of {self.name} cannot encode a target, which may be for want of a target language: "
+                f"{error!r}. Save it with its src_lang and tgt_lang set, and name that folder in data.tokenizer."
+            ) from None
+
+    @property
+    def target_prefix(self) -> Sequence[int]:
+        return self._around_targets[0]
+
+    @property
+    def target_suffix(self) -> Sequence[int]:
+        return self._around_targets[1]
+
+    def _call(self, **arguments: Any) -> Any:
+        try:
+            return self._inner(**arguments, add_special_tokens=False, return_attention_mask=False, verbose=False)
         except Exception as error:
             raise RefusedError(
                 f"The tokenizer of {self.name} cannot encode the data, which may have characters that it has never "
                 f"seen: {error}. Remove them, or choose another data.tokenizer."
             ) from None
-        return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
 
-    def render_chat(self, messages: list[dict[str, str]], open_answer: bool) -> str:
-        return self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_answer)
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(ids, np.int32) for ids in self._call(text=texts)["input_ids"]]
+
+    def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(ids, np.int32) for ids in self._call(text_target=texts)["input_ids"]]
+
+    def encode_passages(self, passages: list[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not self._inner.is_fast:
+            return super().encode_passages(passages)
+        found = self._call(text=[passage.text for passage in passages], return_offsets_mapping=True)
+        encoded = []
+        for (text, spans), ids, offsets in zip(passages, found["input_ids"], found["offset_mapping"]):
+            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+            counted = np.zeros(len(ids), bool)
+            for start, end in spans:
+                inside = np.flatnonzero((ends > start) & (starts < end))
+                # A header's last token may swallow the space after it.
+                if len(inside) > 1 and starts[inside[0]] < start and text[start : ends[inside[0]]].isspace():
+                    inside = inside[1:]
+                counted[inside] = True
+            encoded.append((np.array(ids, np.int32), counted))
+        return encoded
+
+    def chat_template(self, *, with_tools: bool) -> str:
+        return self._inner.get_chat_template(tools=[] if with_tools else None)
+
+    def render_chat(self, messages: list[dict[str, Any]], open_answer: bool, /, **settings: Any) -> str:
+        text = self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_answer, **settings)
+        # Such a tokenizer encodes a control token in a turn as ordinary text, and gives no offsets when it does.
+        if self._inner.sanitize_control_tokens:
+            ids = self._inner.apply_chat_template(messages, add_generation_prompt=open_answer, **settings)["input_ids"]
+            if ids != self.encode([text])[0].tolist():
+                raise ValueError("a turn holds one of the template's control tokens")
+        return text
+
+    def control_tokens(self, text: str) -> list[str]:
+        added = [token for token in self._inner.get_added_vocab() if token.strip() and token in text]
+        return re.findall("|".join(map(re.escape, sorted(added, key=len, reverse=True))), text) if added else []
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
+        keep_class(folder)
 
 
 def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokenizer | None:
@@ -182,13 +287,38 @@ def choose_tokenizer(
     config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...] = ()
 ) -> Tokenizer:
     """`alphabet` reads the data for its characters, and is called only for `char`."""
+    tokenizer = _choose(config, alphabet, notes, pretrained)
+    if config.model.task == "text_classification" and (reads_last := _reads_last_position(config.model)) is not None:
+        tokenizer.pads_left = reads_last
+    return tokenizer
+
+
+def _reads_last_position(model: ModelConfig) -> bool | None:
+    """Whether a classifier needs its padding on the left; None for one that is not transformers' own.
+
+    The others read the first token or the last that is not padding. Many have absolute positions, which padding on
+    the left would shift, although their tokenizers ask for it for the sake of generating.
+    """
+    if model.kind != "hf":
+        return None
+    from transformers import CONFIG_MAPPING
+
+    settings = (_stored_config(model.name) if model.name else {}) | dict(model.config)
+    if (family := str(settings.get("model_type"))) not in CONFIG_MAPPING:
+        return None
+    return settings.get("summary_type", getattr(CONFIG_MAPPING[family], "summary_type", None)) == "last"
+
+
+def _choose(config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...]) -> Tokenizer:
     if config.data.tokenizer == "char":
         plain = config.data.kind == "text" and config.model.task == "causal_lm"
         return Characters(alphabet(), specials=not plain)
     if tokenizer := known_tokenizer(config, pretrained):
         return tokenizer
     for name in _model_names(config, pretrained):
-        if (pretrained or config.model.pretrained) and (size := _stored_vocab_size(name)) > _MAX_BYTES_VOCABULARY:
+        stored = _stored_config(name)
+        size = (stored.get("text_config") or stored).get("vocab_size") or 0
+        if (pretrained or config.model.pretrained) and size > _MAX_BYTES_VOCABULARY:
             raise RefusedError(
                 f"{name} was trained with a vocabulary of {size:,} tokens, but has no tokenizer files. Name the "
                 "tokenizer that it was trained with in data.tokenizer, or set data.tokenizer=bytes."
@@ -202,15 +332,14 @@ def _model_names(config: Config, pretrained: tuple[str, ...]) -> list[str]:
     return [model.name] if model.kind == "hf" and model.name else list(dict.fromkeys(pretrained))
 
 
-def _stored_vocab_size(name: str) -> int:
-    """0 if config.json states none, or cannot be read: building the model says why."""
+def _stored_config(name: str) -> dict[str, Any]:
+    """Empty if config.json cannot be read: building the model says why."""
     from transformers import PreTrainedConfig
 
     try:
-        stored, _ = PreTrainedConfig.get_config_dict(os.path.expanduser(name))
+        return PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0]
     except (OSError, ValueError):
-        return 0
-    return (stored.get("text_config") or stored).get("vocab_size") or 0
+        return {}
 
 
 def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
@@ -227,7 +356,7 @@ def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
     try:
         try:
             # For a few families AutoTokenizer forces their usual class, which would misread bytes and char.
-            opener: Any = PreTrainedTokenizerFast if _OWN_MARK in get_tokenizer_config(source) else AutoTokenizer
+            opener: Any = PreTrainedTokenizerFast if OWN_MARK in get_tokenizer_config(source) else AutoTokenizer
             inner = opener.from_pretrained(source, trust_remote_code=trust_remote_code)
         except (ValueError, KeyError):
             if type(AutoConfig.from_pretrained(source, trust_remote_code=False)) not in TOKENIZER_MAPPING:
