@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pipetrain import __version__
 from pipetrain.config import bundled
-from pipetrain.errors import Interrupted, RefusedError, RunError, suggest
+from pipetrain.errors import Interrupted, RefusedError, RunError, disk_problem, suggest
 
 _COMMANDS = ("train", "plan", "check", "simulate", "export")
 _OPTIONS = ("--help", "--version", "--multirun", "--cfg")
@@ -78,6 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `pipetrain plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if not (problem := disk_problem(error)):
+            raise
+        print(f"Error: {problem}", file=sys.stderr)
+        return 1
 
 
 def _run(argv: list[str]) -> int:
@@ -100,6 +105,7 @@ def _run(argv: list[str]) -> int:
 
 def _run_configured(request: _Request) -> int:
     from pipetrain import commands
+    from pipetrain.concealing import concealing
     from pipetrain.config.composed import Composed, HydraSetup
     from pipetrain.config.load import load
     from pipetrain.launch.devices import refuse_spare_tasks
@@ -120,9 +126,10 @@ def _run_configured(request: _Request) -> int:
     if one_run:
         refuse_spare_tasks(loaded.config.launch.nodes)
     os.environ.update(composed.environment)
-    for note in loaded.notes:
-        commands.tell_once(loaded.config, note)
-    return commands.run(request.command, composed)
+    with concealing(composed.hidden):
+        for note in loaded.notes:
+            commands.tell_once(loaded.config, note)
+        return commands.run(request.command, composed)
 
 
 def _parse(argv: list[str]) -> _Request:

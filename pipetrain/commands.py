@@ -2,33 +2,28 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import os
-import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from pipetrain import run_folder
-from pipetrain.config import rules
+from pipetrain import run_folder, run_record
+from pipetrain.concealing import concealing
+from pipetrain.config import references, rules
 from pipetrain.config.composed import Composed, HydraSetup
 from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import leaves
-from pipetrain.errors import Interrupted, RefusedError
+from pipetrain.errors import Interrupted, RefusedError, RunError
 from pipetrain.launch import launch
 from pipetrain.launch.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
 from pipetrain.plan import Plan
 from pipetrain.summary import Summary
 
-SUMMARY = "summary.json"
-HYDRA = ".hydra"
+_TRAIN = "pipetrain.trainer.train"
 
 
 def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summary:
@@ -36,9 +31,10 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
 
     Raises `RefusedError` or `RunError`. After Ctrl-C or SIGTERM the summary's `stop_signal` is set.
     """
-    rules.check(config)
-    folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
-    return _train(Composed.of(config, HydraSetup(folder)))
+    with concealing(references.hidden(config.from_environment)):
+        rules.check(config)
+        folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
+        return _train(Composed.of(config, HydraSetup(folder)))
 
 
 def run(command: str, composed: Composed) -> int:
@@ -89,22 +85,22 @@ def _train(composed: Composed) -> Summary:
     config = composed.config
     _check_before_launch(config)
     with _claimed(composed, composed.run_dir, config) as folder:
-        summary: Summary = _launch("pipetrain.trainer.train", config, folder)
-        if owns_run_folder(config):
-            _write_summary(summary, folder / SUMMARY)
+        if not owns_run_folder(config):
+            return _launch(_TRAIN, config, folder)
+        metrics = _metrics_size(folder)
+        try:
+            summary: Summary = _launch(_TRAIN, config, folder)
+        except (RunError, Interrupted):
+            if _metrics_size(folder) != metrics:
+                run_record.set_summary_aside(folder)
+            raise
+        run_record.write_summary(summary, folder)
     return summary
 
 
-def _write_summary(summary: Summary, path: Path) -> None:
-    # As in metrics.jsonl, null is a figure that is not finite, and one that was never taken is left out.
-    values = dataclasses.asdict(summary).items()
-    figures = {key: value if math.isfinite(value) else None for key, value in values if value is not None}
-    with suppress(OSError, ValueError):
-        earlier = json.loads(path.read_text())
-        if earlier.get("steps") == summary.steps:  # there was nothing left to train, so the earlier figures stand
-            earlier.pop("stop_signal", None)
-            figures = earlier | figures
-    path.write_text(json.dumps(figures, indent=2) + "\n")
+def _metrics_size(folder: Path) -> int:
+    path = folder / run_folder.METRICS
+    return path.stat().st_size if path.exists() else 0
 
 
 def _show_plan(command: str, composed: Composed) -> None:
@@ -147,10 +143,18 @@ def _memory_warning(plan: Plan, config: Config) -> str | None:
 
 @contextmanager
 def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
-    """The run folder for a command that does not train: a subfolder, if a training run owns the folder itself."""
+    """The run folder for a command that does not train: a subfolder, if it could write over a run's or the user's."""
+    from pipetrain.report.plan_view import users_files
+
     folder = composed.run_dir
-    if composed.names_folder and (run_folder.is_live(folder) or run_folder.results(folder)):
-        tell_once(composed.config, f"{folder} belongs to a training run, so {command} writes to {folder / command}.")
+    while composed.names_folder:
+        if run_folder.is_live(folder) or run_folder.results(folder):
+            reason = "belongs to a training run"
+        elif users_files(folder) or ((folder / run_record.HYDRA).exists() and not run_record.recorded_settings(folder)):
+            reason = "holds files that pipetrain did not write"
+        else:
+            break
+        tell_once(composed.config, f"{folder} {reason}, so {command} writes to {folder / command}.")
         folder /= command
     resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
     with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
@@ -164,37 +168,5 @@ def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]
         yield folder
         return
     folder = new_folder(folder, reuse=composed.names_folder)
-    with run_folder.claim(folder, config):
-        record = folder / HYDRA
-        files = composed.files()
-        changes = _changes(record, files["config.yaml"])
-        if record.exists() and not changes:
-            yield folder
-            return
-        earlier = record.rename(run_folder.place_aside(folder, "hydra")) if record.exists() else None
-        if earlier:
-            tell_once(
-                config, f"The settings differ from this folder's last run, whose config is now in {earlier}: {changes}"
-            )
-        record.mkdir()
-        for name, text in files.items():
-            (record / name).write_text(text, encoding="utf-8")
-        try:
-            yield folder
-        except RefusedError:
-            if earlier:
-                shutil.rmtree(record)
-                earlier.rename(record)
-                tell_once(config, f"The last run's config is back in {record}.")
-            raise
-
-
-def _changes(record: Path, text: str) -> str:
-    """How the settings differ from the recorded ones; empty if they do not."""
-    try:
-        old: dict[tuple[str, ...], Any] = dict(leaves(yaml.safe_load((record / "config.yaml").read_bytes())))
-    except (OSError, yaml.YAMLError):
-        return "its config.yaml cannot be read"
-    new = dict(leaves(yaml.safe_load(text)))
-    keys = [key for key in old | new if repr(old.get(key)) != repr(new.get(key))]
-    return ", ".join(f"{'.'.join(key)} {old.get(key)} -> {new.get(key)}" for key in keys)
+    with run_folder.claim(folder, config), run_record.recording(folder, composed.files()):
+        yield folder

@@ -1,6 +1,7 @@
 """The failures that users see as a message rather than a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -18,6 +19,13 @@ class Interrupted(Exception):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def disk_problem(error: BaseException) -> str | None:
+    """A plain message for a disk that takes no more, which is no fault of the code that met it."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+        return f"Could not write {error.filename or 'a file'}: {error.strerror}."
+    return None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import version
@@ -18,7 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipetrain.config import bundled
+from pipetrain.concealing import concealing, hidden_values, variables_in
+from pipetrain.config import bundled, record, references
 from pipetrain.config.layers import primary
 from pipetrain.config.load import as_recipe, chosen_recipes, load_config
 from pipetrain.config.overrides import Override
@@ -26,6 +27,7 @@ from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError
 
 PRIMARY = "pipetrain"
+CONFIG, HYDRA_CONFIG, DIGESTS = "config.yaml", "hydra.yaml", "digests.yaml"
 _EXTRAS = ("optuna", "joblib", "submitit")
 
 
@@ -55,6 +57,11 @@ class HydraSetup(ConfigLoaderImpl):
         written: Any = OmegaConf.to_container(self._node)
         return any(item.key == f"hydra.{mode}.dir" for item in self.own) or written[mode] != primary()["hydra"][mode]
 
+    def sets(self, key: str) -> bool:
+        """Whether the command line or the recipe sets this key under `hydra`."""
+        written = record.dotted(cast(dict[str, Any], OmegaConf.to_container(self._node)))
+        return key in written or any(item.key == f"hydra.{key}" for item in self.own)
+
     def get_group_options(self, group_name: str, *args: Any, **kwargs: Any) -> list[str]:
         """What `glob(...)` chooses from."""
         ours = bundled.groups() | {"recipe": list(bundled.recipes())}
@@ -62,8 +69,16 @@ class HydraSetup(ConfigLoaderImpl):
 
     def compose(self, settings: dict[str, Any], task: Sequence[str], run_mode: RunMode = RunMode.RUN) -> DictConfig:
         with refusing_hydra_errors():
-            composed = super().load_configuration(PRIMARY, [str(override) for override in self.own], run_mode)
+            try:
+                composed = super().load_configuration(PRIMARY, [str(override) for override in self.own], run_mode)
+            except KeyError as error:
+                if isinstance(error, OmegaConfBaseException):
+                    raise
+                raise RefusedError(f"hydra.job.env_copy: the environment has no variable {error}.") from None
         hydra = composed.hydra
+        with open_dict(hydra):
+            for name in hydra.job.env_copy:  # Hydra has copied the value itself
+                hydra.job.env_set[name] = f"${{oc.env:{name}}}"
         if hydra.job.chdir:
             raise RefusedError("hydra.job.chdir: a run stays in the working directory, where its relative paths begin.")
         hydra.overrides.task = list(task)
@@ -73,7 +88,7 @@ class HydraSetup(ConfigLoaderImpl):
             with contextlib.suppress(HydraException):  # a key with a glob in it
                 parsed.append(OverridesParser.create().parse_override(override))
         hydra.job.override_dirname = get_overrides_dirname(parsed, style.exclude_keys, style.item_sep, style.kv_sep)
-        with open_dict(composed):  # so that folder names can refer to them
+        with refusing_hydra_errors(), open_dict(composed):  # so that folder names can refer to them
             composed.update(settings)
         return composed
 
@@ -90,7 +105,7 @@ class HydraSetup(ConfigLoaderImpl):
         settings = {}
         if run_mode == RunMode.RUN:
             with contextlib.suppress(RefusedError):
-                settings = _escaped(as_recipe(load_config([*self.fixed, *task])))
+                settings = _as_written(load_config([*self.fixed, *task]))
         return self.compose(settings, task, run_mode)
 
 
@@ -104,28 +119,33 @@ class Composed:
     run_dir: Path
     names_folder: bool  # rather than taking the one named after the time
     environment: dict[str, str]
+    hidden: dict[str, str]  # for `concealing`
 
     @classmethod
     def of(cls, config: Config, setup: HydraSetup) -> "Composed":
         overrides = [str(override) for override in setup.task]
-        with refusing_hydra_errors():
-            hydra = setup.compose(_escaped(as_recipe(config)), overrides).hydra
+        hydra = setup.compose(_as_written(config), overrides).hydra
+        written: Any = OmegaConf.to_container(hydra, enum_to_str=True)
+        hidden = hidden_values(variables_in(written)) | references.hidden(config.from_environment)
+        with concealing(hidden), refusing_hydra_errors():
             if not hydra.run.dir:
                 raise RefusedError("hydra.run.dir is empty. Name a folder, or leave it out.")
             run_dir, environment = Path(str(hydra.run.dir)).expanduser(), dict(hydra.job.env_set.items())
-        written: Any = OmegaConf.to_container(hydra, enum_to_str=True)
-        return cls(config, written, overrides, run_dir, setup.names_folder("run"), environment)
+        return cls(config, written, overrides, run_dir, setup.names_folder("run"), environment, hidden)
 
     def text(self, part: str) -> str:
-        job = _escaped(as_recipe(self.config)) if part != "hydra" else {}
+        job = _as_written(self.config) if part != "hydra" else {}
         return _dump(job | ({"hydra": self.hydra} if part != "job" else {}))
 
     def files(self) -> dict[str, str]:
-        return {
-            "config.yaml": self.text("job"),
-            "hydra.yaml": self.text("hydra"),
-            "overrides.yaml": _dump(self.overrides),
-        }
+        return settings_files(self.config) | {HYDRA_CONFIG: self.text("hydra"), "overrides.yaml": _dump(self.overrides)}
+
+
+def settings_files(config: Config) -> dict[str, str]:
+    """The files of `.hydra/` that say what the settings are."""
+    settings = record.digested(as_recipe(config), config.from_environment)
+    digests = {key: value for key, value in settings.items() if record.has_reference(value)}
+    return {CONFIG: _dump(_as_written(config))} | ({DIGESTS: yaml.safe_dump(digests)} if digests else {})
 
 
 @contextlib.contextmanager
@@ -141,14 +161,9 @@ def refusing_hydra_errors() -> Iterator[None]:
         raise RefusedError(f"Hydra's settings: {message}") from None
 
 
+def _as_written(config: Config) -> dict[str, Any]:
+    return references.as_written(as_recipe(config), config.from_environment)
+
+
 def _dump(value: Any) -> str:
     return OmegaConf.to_yaml(value) if value else yaml.safe_dump(value)
-
-
-def _escaped(value: Any) -> Any:
-    """Text that was resolved once must not be resolved again."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value

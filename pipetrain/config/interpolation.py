@@ -10,7 +10,12 @@ from omegaconf.errors import OmegaConfBaseException
 from pipetrain.config import limits
 from pipetrain.config.typed import SettingError, leaves
 
-_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]]+)\s*\}")
+KEY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]]+)\s*\}")
+
+
+def referred_key(key: tuple[str, ...], dots: str, name: str) -> tuple[str, ...]:
+    """Where a match of `KEY_REFERENCE` in the text at `key` points."""
+    return (*(key[: -len(dots)] if dots else ()), *re.findall(r"\w+", name))
 
 
 def resolve(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -19,6 +24,11 @@ def resolve(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
     for key, text in texts.items():
         if text == "???":
             raise SettingError(".".join(key), "the recipe leaves it to you (???). Set it on the command line.")
+        if re.search(r"(?<!\\)\$\{\s*hydra[:.]", text):
+            raise SettingError(
+                ".".join(key),
+                "only Hydra's own keys can refer to ${hydra:...}. Relative paths begin in the working directory.",
+            )
     if not any("${" in text for text in texts.values()):
         return settings
     _check_growth(dict(leaves(settings)))
@@ -51,9 +61,8 @@ def _check_growth(values: dict[tuple[str, ...], Any]) -> None:
         if key not in sizes:
             text = str(values[key])
             total = len(text)
-            for dots, name in _REFERENCE.findall(text):
-                target = (*(key[: -len(dots)] if dots else ()), *re.findall(r"\w+", name))
-                total += sum(size(leaf, depth + 1) for leaf in under.get(target, ()))
+            for dots, name in KEY_REFERENCE.findall(text):
+                total += sum(size(leaf, depth + 1) for leaf in under.get(referred_key(key, dots, name), ()))
             sizes[key] = total
         return sizes[key]
 

@@ -38,7 +38,11 @@ class Override:
 
     @classmethod
     def literal(cls, key: str, text: str) -> "Override":
-        return cls("", key, _quote(text.replace("${", "\\${")))
+        return cls.quoted(key, text.replace("${", "\\${"))
+
+    @classmethod
+    def quoted(cls, key: str, text: str) -> "Override":
+        return cls("", key, _quote(text))
 
     @property
     def for_hydra(self) -> bool:

@@ -179,6 +179,14 @@ class SimulateConfig:
 
 
 @dataclass
+class FromEnvironment:
+    """What loading took from environment variables, so that a record can refer to it and a message can hide it."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    references: dict[tuple[str, ...], tuple[str, Any]] = field(default_factory=dict)  # key -> as written, and the value
+
+
+@dataclass
 class Config:
     mesh: MeshConfig = field(default_factory=MeshConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
@@ -197,3 +205,4 @@ class Config:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     simulate: SimulateConfig = field(default_factory=SimulateConfig)
     import_paths: list[str] = field(default_factory=list)  # loading adds the recipe's folder and the working one
+    from_environment: FromEnvironment = field(default_factory=FromEnvironment, compare=False, repr=False)  # no key

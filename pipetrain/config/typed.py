@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from pipetrain.concealing import conceal
 from pipetrain.config.schema import Config, LoraConfig
 from pipetrain.errors import RefusedError, suggest
 
@@ -16,6 +17,7 @@ OPTIMIZERS = {
     "sgd": ("torch.optim.SGD", (*_COMMON, "momentum", "dampening", "nesterov")),
 }
 _OPTIMIZER_TYPES = dict.fromkeys(("lr", "weight_decay", "eps", "momentum", "dampening"), float) | {"betas": list[float]}
+_NO_KEYS = ("target", "from_environment")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
 
@@ -33,7 +35,7 @@ class _Mismatch(Exception):
 
 def fields(schema: Any) -> dict[str, Any]:
     """The keys that a user may write in a section, with their types."""
-    return {field.name: field.type for field in dataclasses.fields(schema) if field.name != "target"}
+    return {field.name: field.type for field in dataclasses.fields(schema) if field.name not in _NO_KEYS}
 
 
 def all_keys(schema: Any = Config, prefix: str = "") -> list[str]:
@@ -91,6 +93,7 @@ def to_config(settings: dict[str, Any]) -> Config:
 def to_settings(config: Config) -> dict[str, Any]:
     """The inverse of `to_config`: a recipe that gives this config."""
     settings = dataclasses.asdict(config)
+    del settings["from_environment"]
     model, loss, optim = (settings[section].pop("target") for section in ("model", "loss", "optim"))
     if model:
         settings["model"] = {"lora": settings["model"]["lora"], **model}
@@ -115,7 +118,7 @@ def _checked(key: str, value: Any, annotation: Any) -> Any:
     except _Mismatch:
         choices = [choice for choice in _choices(annotation) if isinstance(choice, str)]
         nearest = suggest(value, choices) if isinstance(value, str) and len(choices) > 1 else ""
-        found = "null" if value is None else repr(value)[:100]
+        found = "null" if value is None else conceal(repr(value))[:100]
         raise SettingError(key, f"found {found}, but it must be {_describe(annotation)}.{nearest}") from None
 
 

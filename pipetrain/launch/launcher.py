@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from pipetrain.concealing import now_hidden
 from pipetrain.config.schema import Config
 from pipetrain.errors import Interrupted, RunError
 from pipetrain.launch import server
@@ -51,6 +52,7 @@ def launch(
         environment=dict(os.environ),
         directory=os.getcwd(),
         path=[os.path.abspath(entry) for entry in sys.path],
+        hidden=now_hidden(),
     )
     sys.stdout.flush()
     sys.stderr.flush()

@@ -23,6 +23,7 @@ class Request:
     environment: dict[str, str]
     directory: str
     path: list[str]
+    hidden: dict[str, str]  # for `concealing`
 
 
 @dataclass(frozen=True)

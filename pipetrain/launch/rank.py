@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from pipetrain.errors import Interrupted, RefusedError, RunError
+from pipetrain.errors import Interrupted, RefusedError, RunError, disk_problem
 from pipetrain.launch import processes, tuning
 from pipetrain.launch.board import Board
 from pipetrain.launch.devices import Seats, resolve_backend, resolve_device
@@ -142,6 +142,8 @@ def _explain(error: BaseException, attempt: Attempt, index: int) -> Failure:
         return Failure("crashed", f"Rank {rank} (stage {stage}, waiting for data): {error}", now)
     if isinstance(error, RefusedError | RunError | Interrupted):
         return Failure.of(error, now)
+    if problem := disk_problem(error):
+        return Failure("error", attempt.blame(index, f"stopped. {problem}"), now)
     first_line = str(error).strip().partition("\n")[0]
     headline = f"raised {type(error).__name__}" + (f": {first_line}" if first_line else "")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in first_line:

@@ -21,6 +21,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
+from pipetrain.concealing import concealing
 from pipetrain.launch.messages import Request
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -170,7 +171,8 @@ def _ending_with(launcher: int) -> Iterator[None]:
 
 def _become_agent(request: Request, channel: Connection) -> None:
     try:
-        importlib.import_module("pipetrain.launch.agent").run(request, channel)
+        with concealing(request.hidden):  # the ranks are forked inside
+            importlib.import_module("pipetrain.launch.agent").run(request, channel)
     except BaseException:
         traceback.print_exc()
     finally:

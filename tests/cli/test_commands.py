@@ -1,4 +1,7 @@
+import errno
 import json
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -6,9 +9,10 @@ import yaml
 from safetensors import safe_open
 
 import pipetrain
-from pipetrain import run_folder
+from pipetrain import commands, run_folder
 from pipetrain.cli import main
 from pipetrain.config import bundled
+from pipetrain.summary import Summary
 
 
 def steps_in(folder):
@@ -44,6 +48,8 @@ def test_help_and_version(capsys):
         ("plan -m mesh.pp=1,2", "-m"),
         ("hydra.run.dri=a", "hydra.run.dri"),
         ("hydra.run.dir=${nothing}", "nothing"),
+        ("train.init_from=${hydra:runtime.cwd}", "only Hydra's own keys"),
+        ("hydra.job.env_copy=[NO_SUCH_VARIABLE]", "no variable 'NO_SUCH_VARIABLE'"),
         ("hydra.job.chdir=true", "working directory"),
         ("-m hydra/launcher=nothing", "hydra/launcher/nothing"),
         ("-m optim.lr=1,2 train.stesp=1", "'train.steps'"),
@@ -109,6 +115,43 @@ def test_a_live_runs_folder_is_left_alone(project, capsys):
         assert "live run" in capsys.readouterr().err
         assert main(["simulate", "hydra.run.dir=run"]) == 0
     assert sorted(path.name for path in Path("run").iterdir()) == [".lock", "simulate"]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*") if path.name != ".lock"}
+
+
+def test_the_users_own_files_stay_as_they_were(project):
+    Path("mine/.hydra").mkdir(parents=True)
+    for name in ("plan.json", "plan.html", "summary.json", ".hydra/config.yaml"):
+        Path("mine", name).write_text('{"steps": "of my own", "more": 1}')
+    before = contents("mine")
+    same = [project.recipe, "hydra.run.dir=mine", "mesh.pp=1"]
+    assert main([*same, "data.train.size=many"]) == 2
+    assert contents("mine") == before
+    assert main(["plan", *same]) == main(["plan", *same]) == 0
+    assert {path: text for path, text in contents("mine").items() if path.parts[1] != "plan"} == before
+    assert sorted(path.name for path in Path("mine/plan").iterdir()) == [".hydra", ".lock", "plan.html", "plan.json"]
+    assert main(same) == 0
+    kept = [text for text in contents("mine/set_aside").values() if text]
+    assert kept == [before[Path("mine/plan.json")]] * 3
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "overrides.yaml", "summary.json"])
+def test_a_full_disk_is_a_plain_message_and_the_record_stays_whole(project, monkeypatch, capsys, name):
+    def write_some(path, text, **options):
+        write_text(path, text[:5] if name in path.name else text, **options)
+        if name in path.name:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(commands, "launch", lambda _, config, *__, **___: Summary(config.train.steps, 1, 1, 1, 1))
+    assert main([project.recipe, "hydra.run.dir=run"]) == 0
+    before, write_text = contents("run"), Path.write_text
+    monkeypatch.setattr(Path, "write_text", write_some)
+    assert main([project.recipe, "hydra.run.dir=run", "train.steps=9"]) == 1
+    assert re.search(r"Error: Could not write run/\S+: No space left on device.\n$", capsys.readouterr().err)
+    assert Path("run/summary.json").read_bytes() == before[Path("run/summary.json")]
+    assert not list(Path("run").rglob("*partial*")) and (name == "summary.json" or contents("run") == before)
 
 
 def test_the_life_of_a_run_folder(project, capsys):

@@ -1,10 +1,20 @@
 import csv
 import json
+import logging.config
+import re
 import signal
 import time
 from pathlib import Path
 
+import pytest
 import yaml
+
+import pipetrain
+from pipetrain import sweep_job, sweep_results
+from pipetrain.cli import main
+from pipetrain.config.composed import HydraSetup
+from pipetrain.launch import submitit_jobs
+from pipetrain.launch.submitit_jobs import GPUS
 
 SWEEP = "hydra.sweep.dir=mon balayage é"
 FOLDER = Path("mon balayage é")
@@ -82,3 +92,131 @@ def test_a_signal_saves_the_running_job_and_ends_the_sweep(project):
     assert process.returncode == 128 + signal.SIGTERM, output
     assert [row["status"] for row in results()] == ["interrupted"]
     assert list((FOLDER / "0" / "checkpoints").glob("step_*")) and not (FOLDER / "1").exists()
+
+
+def test_jobs_that_would_share_a_folder_are_refused(project, capsys):
+    clash = ["-m", project.recipe, "optim.lr=0.1,0.2", "train.seed=0,1", "hydra.sweep.subdir=lr_${optim.lr}", SWEEP]
+    for launcher in ("basic", "joblib", "submitit_local"):
+        assert main([*clash, f"hydra/launcher={launcher}"]) == 2
+        assert "'optim.lr=0.1 train.seed=0' and 'optim.lr=0.1 train.seed=1'" in capsys.readouterr().err
+    assert not FOLDER.exists()
+
+
+@pytest.fixture
+def quick_sweep(project, monkeypatch):
+    """Runs a sweep whose jobs are in this process, and returns each job's folder name and loss."""
+
+    def run_here(command, *_):
+        return main(command[3:]), "it failed", []
+
+    def quick_sweep(*arguments, status=0):
+        assert main(["-m", project.recipe, "mesh.pp=1", SWEEP, *arguments]) == status
+        return [(Path(row["folder"]).name, row["loss"]) for row in results()]
+
+    monkeypatch.setattr(sweep_job, "_run_logged", run_here)
+    monkeypatch.setattr(logging.config, "dictConfig", lambda _: None)
+    return quick_sweep
+
+
+def test_a_folder_keeps_the_settings_that_it_began_with(project, quick_sweep):
+    def alone(*overrides):
+        return str(pipetrain.train(pipetrain.load_config([project.recipe, "mesh.pp=1", *overrides])).loss)
+
+    first, second = quick_sweep("train.seed=0,1")
+    metrics = (FOLDER / "0" / "metrics.jsonl").read_text()
+    assert quick_sweep("train.seed=2,1,0") == [("0_2", alone("train.seed=2")), second, first]
+    assert quick_sweep("train.seed=choice(0)", "optim.lr=0.05") == [("0_3", alone("optim.lr=0.05"))]
+    assert (FOLDER / "0" / "metrics.jsonl").read_text() == metrics
+    assert quick_sweep("train.seed=choice(0)", "train.steps=5") == [("0", alone("train.steps=5"))]
+    assert quick_sweep("train.seed=choice(0)") == [("0_4", first[1])]
+
+
+def test_trials_with_one_folder_name_get_a_folder_each(quick_sweep):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optim.lr=interval(0.01,0.1)"]
+    trials = [*quick_sweep(*search, "hydra.sweep.subdir=a"), *quick_sweep(*search, "hydra.sweep.subdir=a")]
+    assert [name for name, _ in trials] == ["a", "a_2", "a_3", "a_4"]
+    assert [last_line(name)["loss"] for name, _ in trials] == [float(loss) for _, loss in trials]
+
+
+def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
+    finished = quick_sweep("train.seed=choice(0)")
+    task = Path("ma tâche/my_task.py")
+    working = task.read_text()
+    task.write_text(working.replace("if self.broken", "if True"))
+    assert quick_sweep("train.seed=choice(0)", status=1) == [("0", "")]
+    assert not (FOLDER / "0" / "summary.json").exists()
+    task.write_text(working)
+    assert quick_sweep("train.seed=choice(0)") == finished
+
+
+def test_results_hold_no_formulas(tmp_path):
+    row = {"job": 0, "overrides": ["+model.note==1+1", "optim.lr=-1e-3"], "status": "failed", "error": "@SUM(A1)"}
+    sweep_results.report([row | dict.fromkeys(sweep_results.FIGURES, -0.5) | {"folder": "é"}], tmp_path)
+    (read,) = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
+    assert (read["overrides"][:3], read["model.note"], read["error"]) == ("'+m", "'=1+1", "'@SUM(A1)")
+    assert (read["optim.lr"], read["loss"]) == ("-1e-3", "-0.5")
+
+
+def adjusted(*overrides):
+    setup = HydraSetup(overrides)
+    hydra = setup.compose({}, []).hydra
+    submitit_jobs.adjust(hydra, setup.sets, [pipetrain.load_config(["mesh.pp=3"])])
+    return hydra
+
+
+def test_submitits_defaults_yield_to_the_users():
+    slurm = adjusted("hydra/launcher=submitit_slurm").launcher
+    assert (slurm.max_num_timeout, slurm.cpus_per_task, slurm.setup) == (20, 6, ["export SRUN_CPUS_PER_TASK=6"])
+    own = ["hydra/launcher=submitit_slurm", "hydra.launcher.max_num_timeout=0", "hydra.launcher.gpus_per_node=4"]
+    assert (adjusted(*own).launcher.max_num_timeout, adjusted(*own).launcher.cpus_per_task) == (0, 8)
+    assert adjusted(*own, "hydra.launcher.cpus_per_gpu=3").launcher.cpus_per_task is None
+    with pytest.raises(pipetrain.RefusedError, match="each task would run the whole job"):
+        adjusted(*own, "hydra.launcher.tasks_per_node=4")
+
+
+@pytest.mark.parametrize(
+    ("own", "override", "seen"),
+    [
+        (None, "hydra.launcher.gpus_per_node=null", {GPUS: None}),
+        ("4,5,6", "hydra.launcher.gpus_per_node=2", {GPUS: "4,5"}),
+        ("4", "hydra.launcher.gpus_per_node=0", {GPUS: ""}),
+        ("4", f"hydra.job.env_copy=[{GPUS}]", {GPUS: "4"}),
+        ("4", f"+hydra.job.env_set.{GPUS}='1'", {}),
+    ],
+)
+def test_which_gpus_a_local_job_sees(monkeypatch, own, override, seen):
+    monkeypatch.delenv(GPUS, raising=False) if own is None else monkeypatch.setenv(GPUS, own)
+    assert submitit_jobs.visible_gpus(adjusted("hydra/launcher=submitit_local", override)) == seen
+
+
+WARNED = """
+import os, signal, psutil
+
+class WarnedRows(Rows):
+    '''Sends submitit's warning to its process during the first attempt, which then goes on until it is stopped.'''
+
+    def __getitem__(self, index):
+        metrics = Path("mon balayage é/0/metrics.jsonl")
+        if metrics.exists() and metrics.stat().st_size and not Path("warned").exists():
+            Path("warned").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+            task = next(each for each in psutil.Process().parents() if "submitit.core._submit" in each.cmdline())
+            task.send_signal(signal.SIGUSR2)
+            os.kill(os.getpid(), signal.SIGUSR2)
+        if not Path("mon balayage é/0/summary.json").exists():
+            time.sleep(0.1 * Path("warned").exists())
+        return super().__getitem__(index)
+"""
+
+
+def test_submitits_time_limit_saves_and_requeues(project, monkeypatch):
+    task = Path("ma tâche/my_task.py")
+    task.write_text("import time\nfrom pathlib import Path\n" + task.read_text() + WARNED)
+    monkeypatch.setenv(GPUS, "6,7")
+    settings = [project.recipe, "mesh.pp=1", "train.steps=100", "data.prefetch=false"]
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
+    project.run("-m", *settings, "data.train._target_=my_task.WarnedRows", SWEEP, *launcher)
+    (row,) = results()
+    assert (row["status"], row["steps"], Path("warned").read_text()) == ("done", "100", "6,7")
+    saved = re.search(r"Saved and stopped after step (\d+)", log := (FOLDER / "0" / "pipetrain.log").read_text())
+    assert f"Resuming after step {saved[1]}" in log
+    assert float(row["loss"]) == pipetrain.train(pipetrain.load_config(settings)).loss

@@ -160,8 +160,8 @@ def test_removing_a_key(load):
 
 def test_interpolation(load, monkeypatch):
     monkeypatch.setenv("STEPS", "7")
-    config = load("model.width=${data.seq_len}", "train.steps=${oc.env:STEPS}")
-    assert (config.model.target["width"], config.train.steps) == (128, 7)
+    config = load("model.width=${checkpoint.every}", "train.steps=${oc.env:STEPS}")
+    assert (config.model.target["width"], config.train.steps) == (500, 7)
 
 
 def test_a_recipe_builds_on_another_and_finds_its_files(tmp_path):
