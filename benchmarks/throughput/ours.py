@@ -37,7 +37,14 @@ class Stopwatch:
     """A logger. The time from one step's line to the next covers all that the loop does, loading and saving too."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        _ends.append(time.perf_counter())
+        _ends.append(time_when_idle())
+
+
+def time_when_idle() -> float:
+    """A GPU may still be at work on the update when the host has ended its step."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]:

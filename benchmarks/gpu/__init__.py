@@ -1,0 +1,1 @@
+"""Timings and tests for a short turn on a GPU."""

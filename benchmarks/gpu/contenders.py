@@ -1,0 +1,117 @@
+"""What the worker process runs: making a model, a contender's steps, and the tests."""
+
+import functools
+import itertools
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu.rows import PLAIN, UNTIMED_STEPS, Row
+from benchmarks.throughput import ours
+from benchmarks.throughput.workloads import CLIP_NORM, LR, WEIGHT_DECAY, WORKLOADS, Cell, save_model, step_tokens
+from pipetrain.config.load import load_config
+from pipetrain.config.schema import Config
+from pipetrain.launch import launch
+from pipetrain.launch.world import World
+from pipetrain.snapshots import Snapshots
+
+Task = Callable[[Config, World], dict[str, Any]]
+
+
+def describe_machine(device: str, scratch: Path) -> dict[str, Any]:
+    return _on_ranks(_machine, [f"launch.device={device}", "mesh.pp=1"], scratch)
+
+
+def measure(row: Row, steps: int, device: str, scratch: Path) -> dict[str, Any]:
+    """Every run has fresh ranks, so none inherits another's CUDA memory or errors."""
+    workload, _, precision = row.cell.partition("/")
+    if workload not in WORKLOADS:
+        raise ValueError(f"there is no workload '{workload}', only {', '.join(WORKLOADS)}")
+    cell, folder = WORKLOADS[workload].but(precision=precision), scratch / workload
+    if not folder.exists():
+        _on_ranks(functools.partial(_make_model, workload, folder), [f"launch.device={device}", "mesh.pp=1"], scratch)
+    # At the full rate a wide model's losses jump about, and rounding alone would part the contenders.
+    rate = LR * min(1, 256 / cell.model["hidden_size"])
+    contender = f"{ours.NAME} mesh.pp=1 launch.device={device} optim.lr={rate} {row.overrides}"
+    task = functools.partial(_plain, cell, folder, rate) if row.trainer == PLAIN else ours.train
+    overrides = ours.overrides(contender, cell, folder, UNTIMED_STEPS + steps)
+    record = _on_ranks(functools.partial(_without_saving, task), overrides, scratch)
+    seconds = [end - start for start, end in itertools.pairwise(record["ends"][UNTIMED_STEPS - 1 :])]
+    kept = ("losses", "reserved_bytes", "seconds_to_first_step", "predicted_seconds", "predicted_bytes")
+    return {"seconds": seconds, "tokens": cell.samples * cell.sequence} | {name: record.get(name) for name in kept}
+
+
+def run_tests(log: Path) -> int:
+    """Only files with such tests are collected, as the others may need packages that this machine lacks."""
+    files = sorted(str(path) for path in Path("tests").rglob("test_*.py") if "on_gpu(" in path.read_text())
+    command = [sys.executable, "-u", "-m", "pytest", "-m", "gpu", "-v", "--continue-on-collection-errors", *files]
+    with log.open("w") as output:
+        return subprocess.run(command, stdout=output, stderr=output).returncode
+
+
+def _on_ranks(task: Task, overrides: list[str], scratch: Path) -> dict[str, Any]:
+    run_dir = Path(tempfile.mkdtemp(dir=scratch))
+    try:
+        return launch(task, load_config(overrides), run_dir, preload=["pipetrain.trainer"])
+    finally:
+        shutil.rmtree(run_dir, ignore_errors=True)
+
+
+def _machine(config: Config, world: World) -> dict[str, Any]:
+    import transformers
+
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "the CPU"
+    versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    return {"device": name, "cards": torch.cuda.device_count() if world.device.type == "cuda" else 0, **versions}
+
+
+def _make_model(workload: str, folder: Path, config: Config, world: World) -> dict[str, Any]:
+    partial = world.run_dir / "model"  # so that no later run finds half a model
+    with world.device:  # a rank's cores would take many seconds to draw the weights
+        save_model(workload, partial)
+    partial.rename(folder)
+    return {}
+
+
+def _without_saving(task: Task, config: Config, world: World) -> dict[str, Any]:
+    """Adds rank 0's reserved memory, which counts the graphs' pools."""
+    start = time.perf_counter()
+    with mock.patch.object(Snapshots, "save"), mock.patch.object(Snapshots, "write_model"):
+        record = task(config, world)
+    if world.rank == 0:
+        record["reserved_bytes"] = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None
+        record["seconds_to_first_step"] = record["ends"][0] - start
+    return record
+
+
+def _plain(cell: Cell, folder: Path, rate: float, config: Config, world: World) -> dict[str, Any]:
+    """An ordinary loop, which like pipetrain waits for the device once a step."""
+    from transformers import AutoModelForCausalLM
+
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    parameters = list(model.to(world.device).train().parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=rate, weight_decay=WEIGHT_DECAY, fused=True)
+    model = torch.compile(model) if config.compile.enabled else model
+    ends, losses = [], []
+    for tokens in [step_tokens(cell, step) for step in range(config.train.steps or 0)]:
+        world.activity = f"step {len(ends) + 1}"
+        total = torch.zeros((), device=world.device)
+        for microbatch in tokens.to(world.device).split(cell.microbatch_size):
+            with torch.autocast(world.device.type, torch.bfloat16, enabled=cell.precision == "bf16"):
+                loss = model(microbatch, labels=microbatch).loss / cell.microbatches
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(ours.time_when_idle())
+        losses.append(total.item())
+    return {"ends": ends, "losses": losses}
