@@ -1,10 +1,13 @@
 """Every private torch name that pipetrain uses, so that a new torch release is checked in one place."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
@@ -29,9 +32,13 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def autograd_sequence(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_autograd_sequence() -> int | None:
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else autograd_sequence(node)
 
 
 @contextmanager
@@ -43,6 +50,30 @@ def tracing() -> Iterator[None]:
             yield
     finally:
         torch.compiler._is_compiling_flag = previous
+
+
+@contextmanager
+def checkpoint_replaced(
+    reentrant: Callable[..., Any], around: Callable[[Callable[[], Any]], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Makes `checkpoint(function, *args)` call `reentrant(function, *args)`, or else run the function `around(call)`.
+
+    Models hold `checkpoint` itself under names of their own, so this replaces the two globals that it uses.
+    """
+    space, generator = vars(torch.utils.checkpoint), "_checkpoint_without_reentrant_generator"
+    originals = {name: space[name] for name in ("CheckpointFunction", generator)}
+    settings = originals[generator].__code__.co_argcount
+
+    def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with around(partial(args[0], *args[settings:], **kwargs)):
+            yield
+
+    space["CheckpointFunction"] = SimpleNamespace(apply=lambda function, _, *args: reentrant(function, *args))
+    space[generator] = steps
+    try:
+        yield
+    finally:
+        space.update(originals)
 
 
 def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:

@@ -24,6 +24,8 @@ from pipetrain.models.objective import Objective
 from pipetrain.nodes import Source, source, value
 from pipetrain.planner import hazards
 from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
+from pipetrain.planner.blocks import label_blocks
+from pipetrain.planner.checkpointing import Checkpoints
 from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
 from pipetrain.planner.passes.causal_mask import is_causal_mask
 from pipetrain.planner.python_state import PythonState
@@ -78,6 +80,7 @@ def capture(
     finally:
         trace.start.restore()  # no fake tensor may stay behind
     trace.add_sinks(changing)
+    label_blocks(trace.recorder.step, objective.module)
     return trace.recorder.step, figures
 
 
@@ -124,6 +127,7 @@ class _Trace(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
         self.stores: dict[str, Node] = {}
         self.gradients: dict[str, Node] = {}
+        self.checkpoints = Checkpoints(recorder, self.buffers)
         roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
         self.in_training = {member: member.training for root in roots for member in root.modules()}
         self.start = self.state()
@@ -152,6 +156,7 @@ class _Trace(TorchFunctionMode):
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(self.checkpoints.marked())
             for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
                 stack.enter_context(mode)
             yield
@@ -227,7 +232,9 @@ class _Trace(TorchFunctionMode):
             return unread(path) if path in self.hidden else leaf
 
         with self:
-            return self.objective(rebuild(dict(self.batch.batch), fake))
+            figures = self.objective(rebuild(dict(self.batch.batch), fake))
+        self.checkpoints.end_forward()
+        return figures
 
     def stand_in(self, name: str, original: torch.Tensor) -> torch.Tensor:
         tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
@@ -243,7 +250,9 @@ class _Trace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def swap(item: Any) -> Any:
             """A model may hold its parameters in a plain list or a closure too."""
-            return type(item)(map(swap, item)) if type(item) in (list, tuple) else self.stand_ins.get(id(item), item)
+            if type(item) in (list, tuple):
+                return type(item)(map(swap, item))
+            return self.checkpoints.outside(self.stand_ins.get(id(item), item))
 
         args, kwargs = swap(args), {name: swap(item) for name, item in (kwargs or {}).items()}
         if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -290,6 +299,9 @@ class _Trace(TorchFunctionMode):
                 continue
             raise RefusedError(f"{self.first_line(True, partial(self.held, table, slot))} {problem}.")
         return stores
+
+    def buffers(self) -> dict[str, Node | None]:
+        return {name: self.held(table, slot) for table, slot, name in self.slots if name not in self.parameters}
 
     def has_changed_weights(self) -> bool:
         weights = ((table, slot, name) for table, slot, name in self.slots if name in self.parameters)

@@ -28,6 +28,8 @@ class Origin(NamedTuple):
     module: str
     backward: bool
     line: str = ""  # the user's file and line
+    block: str = ""  # the repeated module that it is part of, such as `model.layers.3`
+    checkpoint: int = 0  # which of the model's own `torch.utils.checkpoint` calls it is inside, from 1
 
 
 def origin(node: Any) -> Origin:

@@ -25,7 +25,7 @@ from pipetrain.planner.graph import StepGraph, changed_buffers, detach_parameter
 from pipetrain.planner.holdings import find_holdings, make_buckets, placed_buffers
 from pipetrain.planner.locate import locate
 from pipetrain.planner.partition import partition
-from pipetrain.planner.recompute import recompute, recomputed_units
+from pipetrain.planner.recompute import recompute, recomputed_units, recomputes
 from pipetrain.planner.shapes import Guard, changing_sizes
 from pipetrain.planner.tensor_parallel import TensorParallel
 from pipetrain.planner.tensor_parallel.report import label_new_ops
@@ -87,7 +87,7 @@ class Planner:
         self._landmarks = {landmark: stage_of[node] for node, landmark in units.landmarks().items()}
         self.holdings = find_holdings(step, objective.module, units.locations, stage_of, count)
         variant = self._keep(example, True, traced, units, stage_of)
-        if pipeline.recompute != "none":
+        if recomputes(step.ops(), pipeline.recompute):
             unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
         buckets = make_buckets(self.holdings, layout.placement, mesh, config)
         stages = tuple(

@@ -6,7 +6,6 @@ It comes after the cuts are chosen, so it changes neither them nor the dropout m
 import dataclasses
 import itertools
 import operator
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch.fx import Node
@@ -17,13 +16,17 @@ from pipetrain.planner.costs import CostModel, flops
 from pipetrain.planner.graph import origin, unrepeatable
 from pipetrain.program import Program, StagePrograms
 
-_BLOCK = re.compile(r".*?\d(?=\.|$)")  # the outermost numbered module, such as `model.layers.3`
 _LEAST_SAVING = 4  # a block's edge is kept once this many times its size can be dropped before it
 
 
+def recomputes(nodes: Iterable[Node], mode: str) -> bool:
+    return mode != "none" or any(origin(node).checkpoint for node in nodes)
+
+
 def recompute(stage: StagePrograms, mode: str) -> StagePrograms:
+    """What the model itself checkpoints runs again under any `mode`."""
     forward = stage.programs[Kind.FORWARD]
-    if mode == "none" or not forward.keeps:
+    if not (forward.keeps and recomputes(forward.nodes, mode)):
         return stage
     again = _cheapest_cut(forward, _run_once(forward, mode))
     programs = dict(stage.programs)
@@ -48,15 +51,18 @@ def _run_once(forward: Program, mode: str) -> set[Node]:
     """The ops that must not run again, or are not worth it."""
     own, inputs = set(forward.nodes), set(forward.inputs)
     written = {item for item in inputs if any(is_sink(user) and item in user.args[:1] for user in item.users)}
-    once = _block_edges(forward)
+    once = set() if mode == "none" else _block_edges(forward)
     for node in forward.nodes:
+        checkpoint = origin(node).checkpoint
+        if mode != "full" and checkpoint:
+            once.update(item for item in node.all_input_nodes if item in own and origin(item).checkpoint != checkpoint)
         if (
             unrepeatable(node)
             or is_collective(node)
             or depends_on_values(node)
             or any(storage_owner(item) in written for item in node.all_input_nodes)
             or (node.target is operator.getitem and node.args[0] in once)
-            or (mode == "selective" and flops(node) > 0)
+            or (not checkpoint and (mode == "none" or (mode == "selective" and flops(node) > 0)))
         ):
             once.add(node)
     # A kept view keeps its memory. Two copies of that under one name would mislead the ops that work in place.
@@ -82,9 +88,8 @@ def _block_edges(forward: Program) -> set[Node]:
     return edges
 
 
-def _block(node: Node) -> str:
-    found = _BLOCK.match(origin(node).module)
-    return found[0] if found else ""
+def _block(node: Node) -> tuple[str, int]:
+    return origin(node).block, origin(node).checkpoint
 
 
 def _cheapest_cut(forward: Program, once: set[Node]) -> dict[Node, int]:

@@ -47,6 +47,7 @@ class Recorder(RememberingMode):
         self.step = StepGraph(Graph(), self, device)
         self.modules = [""]
         self.backward = False
+        self.checkpoint = 0
         self._recording = False
         self._nodes: dict[int, Node] = {}
         self._forward: list[Origin] = []
@@ -162,8 +163,8 @@ class Recorder(RememberingMode):
             raise Uncapturable(f"changes a tensor in place ({op}) that is not a buffer. Register it as a buffer")
         if self.backward and is_random(node) and "backward" not in str(op):
             raise Uncapturable(
-                "draws random numbers during backward, as its own activation checkpointing does with dropout. "
-                "Turn that off and set pipeline.recompute"
+                "draws random numbers during backward. Draw them in the forward pass. To recompute dropout, "
+                "use torch.utils.checkpoint or pipeline.recompute"
             )
         self._label(node, result, self._origin())
 
@@ -185,7 +186,8 @@ class Recorder(RememberingMode):
 
     def _origin(self) -> Origin:
         if not self.backward:
-            self._forward.append(Origin(len(self._forward), self.modules[-1], backward=False, line=current_line()))
+            place = Origin(len(self._forward), self.modules[-1], False, current_line(), checkpoint=self.checkpoint)
+            self._forward.append(place)
             self._sequences.append(next_autograd_sequence())
             return self._forward[-1]
         # Autograd numbers its nodes as the forward pass creates them, just before their ops run.

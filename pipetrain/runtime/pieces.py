@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import re
 from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ from pipetrain.program import Program
 
 aten = torch.ops.aten
 
-_BLOCK = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")  # a module's name up to its first index, such as `model.layers.3`
 _SMALLEST_BLOCK = 8  # ops; smaller neighbours are fused together
 # Inductor writes these in place. For other sinks, such as `addmm_`, it would copy the whole gradient out and back.
 _FUSED_SINKS = (aten.add_.Tensor, aten.copy_.default)
@@ -66,7 +64,7 @@ def signature(program: Program) -> Hashable:
 
 
 def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Runs of ops by the indexed module that they come from. A `getitem` stays right behind its op."""
+    """Runs of ops by the repeated module that they come from. A `getitem` stays right behind its op."""
     results: dict[Node, list[Node]] = {}
     for node in nodes:
         parent = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -85,8 +83,7 @@ def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _block_name(node: Node) -> str | None:
-    found = _BLOCK.match(node.meta["origin"].module)
-    return found[0] if found else None
+    return node.meta["origin"].block or None
 
 
 def _runs(block: Sequence[Node], leaving: Container[Node], here: set[Node]) -> Iterator[tuple[bool, list[Node]]]:

@@ -4,8 +4,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import default_collate
 
+from pipetrain.config.load import load_config
 from pipetrain.data.loader import Position
+from pipetrain.models.objective import Objective
+from pipetrain.planner.batch import FlatBatch
+from pipetrain.planner.capture import capture
+from pipetrain.planner.graph import origin
 from pipetrain.training import Training
 from tests import toys
 from tests.planner.memory import each, weigh
@@ -109,3 +115,53 @@ def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
 
     costs = [job.plan(f"pipeline.recompute={mode}").stages[0].cost for mode in MODES]
     assert costs[0].backward_input < costs[1].backward_input < costs[2].backward_input
+
+
+class Parts(nn.Module):
+    """Its parts one after another, or side by side."""
+
+    def __init__(self, parallel=False, **parts):
+        super().__init__()
+        self.parallel = parallel
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, x):
+        for part in self.children():
+            members = list(part.children()) if isinstance(part, nn.ModuleList | nn.ModuleDict) else [part]
+            x = sum(member(x) for member in members) if self.parallel else nn.Sequential(*members)(x)
+        return x
+
+
+class Layer(Parts):
+    def __init__(self, **parts):
+        super().__init__(up=nn.Linear(8, 64), act=nn.Tanh(), down=nn.Linear(64, 8), **parts)
+
+
+def layers(count, kind=nn.ModuleList):
+    made = [Layer() for _ in range(count)]
+    return kind(*made) if kind is nn.Sequential else kind(made)
+
+
+def with_experts():
+    return Layer(mixture=Parts(parallel=True, experts=layers(4)))
+
+
+TREES = {
+    "gpt2.h.0 gpt2.h.1": lambda: Parts(gpt2=Parts(h=layers(2))),
+    "block1 block2": lambda: Parts(block1=Layer(), block2=Layer()),
+    "t5.encoder.at.0 t5.encoder.at.1 t5.decoder.at.0 t5.decoder.at.1": lambda: Parts(
+        t5=Parts(encoder=Parts(at=layers(2)), decoder=Parts(at=layers(2)))
+    ),
+    "0.0 0.1 1.0 1.1 2.0 2.1": lambda: nn.Sequential(*(layers(2, nn.Sequential) for _ in range(3))),
+    "named.low named.high": lambda: Parts(named=nn.ModuleDict({"low": Layer(), "high": Layer()})),
+    "at.0 at.1": lambda: Parts(at=nn.ModuleList([with_experts(), with_experts()])),
+}
+
+
+@pytest.mark.parametrize("expected", TREES)
+def test_blocks_follow_the_module_tree(expected):
+    config, device = load_config(["loss._target_=torch.nn.CrossEntropyLoss"]), torch.device("cpu")
+    batch = FlatBatch.of(default_collate(toys.vectors(2)), 2)
+    step, _ = capture(Objective(TREES[expected](), config, device), batch, device, training=True)
+    assert {origin(node).block for node in step.ops()} - {""} == set(expected.split())
