@@ -1,7 +1,9 @@
 """The run folder: who may write to it, what is in it, and moving things out of the way without losing them."""
 
 import fcntl
+import hashlib
 import itertools
+import json
 import os
 import re
 import socket
@@ -10,6 +12,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import yaml
 
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError
@@ -17,10 +22,24 @@ from pipetrain.errors import RefusedError
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 MODEL = "model"
+PLAN = "plan.json"
+SUMMARY = "summary.json"
+CURVES = "curves.svg"
+CONFIG = ".hydra/config.yaml"
 SET_ASIDE = "set_aside"
 LOCK = ".lock"
 
 LOCK_PATIENCE_SECONDS = 0.5  # `is_live` holds the lock for an instant, which must not turn a run away
+
+# The keys by which a file of ours is told from a user's of the same name. In metrics.jsonl they are on each line.
+_KEYS = {METRICS: {"step", "loss_scale"}, PLAN: {"format", "stages", "jobs"}, SUMMARY: {"steps"}}
+
+
+class LastRun(NamedTuple):
+    """What .hydra/ said when the live run claimed the folder. By the time that its ranks start, it may be replaced."""
+
+    config: str | None = None  # its digest
+    had_same_path: bool = False  # it gave the same checkpoint.resume, and went on to save a checkpoint
 
 
 @contextmanager
@@ -40,6 +59,11 @@ def claim(run_dir: Path, config: Config) -> Iterator[None]:
     try:
         _lock(descriptor, run_dir)
         _check_resume(run_dir, config.checkpoint.resume)
+        _check_is_ours(run_dir)
+        last = LastRun(config_digest(run_dir), _had_same_path(run_dir, config.checkpoint.resume))
+        with suppress(OSError):  # the first line is for whoever is turned away, and the second for `last_run`
+            os.ftruncate(descriptor, 0)
+            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n{json.dumps(last)}\n".encode(), 0)
         yield
     finally:
         with suppress(OSError):  # closing alone would leave it held by any forked child
@@ -59,6 +83,24 @@ def is_live(run_dir: Path) -> bool:
     return False
 
 
+def last_run(run_dir: Path) -> LastRun:
+    try:
+        return LastRun(*json.loads((run_dir / LOCK).read_bytes().splitlines()[1]))
+    except (OSError, IndexError, ValueError):
+        return LastRun()
+
+
+def config_digest(run_dir: Path) -> str | None:
+    try:
+        return digest((run_dir / CONFIG).read_bytes())
+    except OSError:
+        return None
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+
+
 def results(run_dir: Path) -> list[Path]:
     """What earlier training has left in the folder. It is a used folder when there is any."""
     metrics, model = run_dir / METRICS, run_dir / MODEL
@@ -68,6 +110,11 @@ def results(run_dir: Path) -> list[Path]:
     if model.is_dir() and any(model.iterdir()):
         found.append(model)
     return found
+
+
+def foreign_files(run_dir: Path) -> list[Path]:
+    """The user's own files that have the name of one that a run writes."""
+    return [path for name in _KEYS if _holds_anything(path := run_dir / name) and not _is_ours(path)]
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
@@ -89,6 +136,14 @@ def place_aside(run_dir: Path, name: str) -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
+def leads_to(path: Path, descriptor: int) -> bool:
+    """Whether `path` still names what was opened."""
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except OSError:
+        return False
+
+
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -107,10 +162,10 @@ def _lock(descriptor: int, run_dir: Path) -> None:
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
+            return
         except BlockingIOError:
             if time.monotonic() > deadline:
-                holder = os.pread(descriptor, 200, 0).decode(errors="replace").strip() or "process unknown"
+                holder = os.pread(descriptor, 200, 0).decode(errors="replace").partition("\n")[0] or "process unknown"
                 raise RefusedError(
                     f"The run folder {run_dir} is in use by another live run ({holder}). "
                     "Wait for it to end, or choose another folder with hydra.run.dir."
@@ -119,9 +174,6 @@ def _lock(descriptor: int, run_dir: Path) -> None:
         except OSError as error:
             notice(f"{run_dir} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
             return
-    with suppress(OSError):  # only a courtesy to whoever is turned away
-        os.ftruncate(descriptor, 0)
-        os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
 
 
 def _check_resume(run_dir: Path, resume: str) -> None:
@@ -133,7 +185,53 @@ def _check_resume(run_dir: Path, resume: str) -> None:
             f"checkpoint.resume=never, but the run folder {run_dir} is already used: it holds {names}. "
             "Choose another folder with hydra.run.dir, or continue this run with checkpoint.resume=auto."
         )
-    if resume not in ("auto", "never") and not Path(resume).expanduser().is_dir():
+    may_have_begun = checkpoint_paths(run_dir / CHECKPOINTS)  # from that path, which it then needs no more
+    if resume not in ("auto", "never") and not may_have_begun and not Path(resume).expanduser().is_dir():
         raise RefusedError(
             f"checkpoint.resume={resume} is not a folder. Give auto, never, or a path such as RUN/checkpoints/step_500."
         )
+
+
+def _check_is_ours(run_dir: Path) -> None:
+    """In a folder where pipetrain has never run, whatever has one of our names is the user's."""
+    steps = checkpoint_paths(run_dir / CHECKPOINTS)
+    if _is_ours(run_dir / PLAN) or _is_ours(run_dir / METRICS) or any(any(path.glob("rank_*.bin")) for path in steps):
+        return
+    paths = [*(run_dir / name for name in (*_KEYS, "plan.html", CURVES, MODEL)), *steps]
+    if taken := [str(path.relative_to(run_dir)) for path in paths if _holds_anything(path)]:
+        raise RefusedError(
+            f"{run_dir} is not a pipetrain run folder, but holds {', '.join(taken)}, which a run would replace or take "
+            "for its own. Choose another folder with hydra.run.dir, or move that away."
+        )
+
+
+def _holds_anything(path: Path) -> bool:
+    try:
+        return any(path.iterdir()) if path.is_dir() else path.stat().st_size > 0
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            texts = list(itertools.islice(file, 10)) if path.name == METRICS else [file.read()]
+    except OSError:
+        return False
+    if path.name == METRICS and re.fullmatch(rb'{"step": [0-9]+, "eval_loss": .*\n', b"".join(texts)):
+        return (path.parent / CHECKPOINTS).is_dir()  # a run from a checkpoint's path, with no step left to take
+    for text in texts:
+        with suppress(ValueError, RecursionError):
+            if isinstance(found := json.loads(text), dict) and found.keys() >= _KEYS[path.name]:
+                return True
+    return False
+
+
+def _had_same_path(run_dir: Path, resume: str) -> bool:
+    if resume in ("auto", "never"):
+        return False
+    try:
+        has_saved = checkpoint_paths(run_dir / CHECKPOINTS)[0].stat().st_mtime >= (run_dir / CONFIG).stat().st_mtime
+        return has_saved and yaml.safe_load((run_dir / CONFIG).read_bytes())["checkpoint"]["resume"] == resume
+    except (OSError, LookupError, TypeError, yaml.YAMLError):
+        return False

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from pipetrain.checkpoint import Checkpoints, export
+from pipetrain.checkpoint import Checkpoint, Checkpoints, export
 from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.data.loader import Position
-from pipetrain.errors import RefusedError
-from pipetrain.run_folder import MODEL
+from pipetrain.resuming import Start
+from pipetrain.run_folder import MODEL, notice
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.training import Training
 
@@ -14,49 +14,55 @@ from pipetrain.training import Training
 class Snapshots:
     """There is no random state to save: dropout and data order follow from the seed, the step and the position."""
 
-    def __init__(self, training: Training) -> None:
-        self._training = training
-        shapes = {name: held.shape for name, held in training.store.holdings.items()}
-        self.checkpoints = Checkpoints(training.config, training.world, shapes)
+    def __init__(self, training: Training, checkpoints: Checkpoints, start: Start) -> None:
+        self._training, self._checkpoints, self._start = training, checkpoints, start
 
-    def restore(self) -> tuple[int, Position]:
-        """Sets the weights, from a checkpoint if there is one. Returns the steps done and the place in the data."""
-        training, store = self._training, self._training.store
-        checkpoint = self.checkpoints.find()
+    def restore(self) -> None:
+        """Sets the weights, from a checkpoint if there is one. Only then does anything in the run folder change."""
+        training, checkpoint = self._training, self._start.checkpoint
         if checkpoint is None:
             training.start_afresh()
-            return 0, Position()
+        else:
+            self._load(checkpoint)
+        self._checkpoints.adopt()
+        for message in self._start.notices if training.world.rank == 0 else ():
+            notice(message)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        training, store = self._training, self._training.store
         training.world.activity = "loading a checkpoint"
-        state, optimizer = checkpoint.state, training.config.optim.target["_target_"]
-        if state["optimizer"] != optimizer:
-            raise RefusedError(
-                f"{checkpoint.path} holds the state of {state['optimizer']}, but optim is {optimizer}. To start again "
-                "from its weights, export them and name them in train.init_from, with another run folder."
-            )
         checkpoint.load({MODEL_PREFIX + name: store.shard(name, tensor) for name, tensor in store.tensors.items()})
         training.engine.load(checkpoint)
-        if state["amp"] == training.config.amp.kind:
-            training.stepper.scaler = Scaler(**state["scaler"])
-        return checkpoint.step, Position(**state["position"])
+        if checkpoint.state["amp"] == training.config.amp.kind:
+            training.stepper.scaler = Scaler(**checkpoint.state["scaler"])
 
     def save(self, step: int, position: Position, *, last: bool) -> None:
         training = self._training
         shards = {MODEL_PREFIX + name: shard for name, shard in training.store.weight_shards().items()}
         state = {
             "position": dataclasses.asdict(position),
+            "schedule_start": self._start.schedule_start,
+            "data_version": training.data_version,
+            "identity": self._start.identity,
             "amp": training.config.amp.kind,
             "scaler": dataclasses.asdict(training.stepper.scaler),
             "optimizer": training.config.optim.target["_target_"],
             **export.describe(training.model, training.data),
         }
-        self.checkpoints.save(step, shards | training.engine.state_shards(), state, wait=last)
+        self._checkpoints.save(step, shards | training.engine.state_shards(), state, wait=last)
 
     def write_model(self) -> None:
         """Rank 0 reads the last checkpoint a tensor at a time, so no process holds the whole model."""
-        training, checkpoint = self._training, self.checkpoints.newest()
-        if training.world.rank == 0 and checkpoint is not None:
+        training, world = self._training, self._training.world
+        if world.rank != 0:
+            return
 
-            def progress() -> None:
-                training.world.activity = "writing the model"
+        def progress() -> None:
+            world.activity = "writing the model"
 
-            export.write_model(training.model, training.data, checkpoint, training.world.run_dir / MODEL, progress)
+        self._checkpoints.confirm_place()
+        try:
+            if checkpoint := self._checkpoints.newest():
+                export.write_model(training.model, training.data, checkpoint, world.run_dir / MODEL, progress)
+        finally:
+            self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from pipetrain import lr_schedule
+from pipetrain import lr_schedule, resuming
+from pipetrain.checkpoint import Checkpoints
+from pipetrain.config.record import settings_of
 from pipetrain.config.schema import Config
 from pipetrain.launch.world import World
 from pipetrain.report import plan_view
@@ -24,10 +26,12 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 
 
 def train(config: Config, world: World) -> Summary:
-    training = Training(config, world)
-    snapshots = Snapshots(training)
-    step, position = snapshots.restore()
-    total, batches = training.total_steps, training.batches(position)
+    checkpoints = Checkpoints(config, world, settings_of(config))
+    training, start = resuming.prepare(config, world, checkpoints)
+    snapshots = Snapshots(training, checkpoints, start)
+    snapshots.restore()
+    step, position, total = start.step, start.position, start.total_steps
+    batches = training.batches(position)
     timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
     recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
     evaluation: dict[str, float] = {}
@@ -41,7 +45,9 @@ def train(config: Config, world: World) -> Summary:
             timings.begin(step)
             world.activity = "waiting for data"
             batch = next(batches)
-            lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, total)
+            lr = lr_schedule.rate(
+                config.lr_schedule, training.engine.peak_lr, step - start.schedule_start, total - start.schedule_start
+            )
             outcome = training.step(step, batch, lr)
             position, stop_signal = batch.next, outcome.stop_signal
             recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))
@@ -50,7 +56,7 @@ def train(config: Config, world: World) -> Summary:
                 recorder.record(recent[-1])
             if step < total and _is_due(step, config.train.eval_every):
                 evaluation = _evaluate(training, step, recorder)
-            snapshots.checkpoints.poll()
+            checkpoints.poll()
             if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
                 snapshots.save(step, position, last=False)
         snapshots.save(step, position, last=True)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
-from pipetrain.data import loader
+from pipetrain.data import VERSION, loader
 from pipetrain.errors import RefusedError
 from pipetrain.launch.world import World
 from pipetrain.preview import plan_job
@@ -34,9 +34,11 @@ _MANY_VARIANTS = 12
 class Training:
     """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
 
-    def __init__(self, config: Config, world: World, *, dropout: bool = True) -> None:
-        self.config, self.world = config, world
-        self.data, self.model, self.planner = plan_job(config, world.mesh, world.device, world, dropout=dropout)
+    def __init__(self, config: Config, world: World, *, dropout: bool = True, data_version: int = VERSION) -> None:
+        self.config, self.world, self.data_version = config, world, data_version
+        self.data, self.model, self.planner = plan_job(
+            config, world.mesh, world.device, world, dropout=dropout, data_version=data_version
+        )
         self.plan = self.planner.plan
         self.total_steps = loader.total_steps(self.data, config)
         self._confirm_same_plan()

@@ -45,10 +45,21 @@ def test_never_refuses_a_used_folder(tmp_path, result):
 
 
 def test_never_accepts_a_folder_where_nothing_was_trained(tmp_path):
-    (tmp_path / "plan.json").write_text("{}")
+    (tmp_path / "plan.json").write_text('{"format": 1, "stages": [], "jobs": []}')
     (tmp_path / "metrics.jsonl").touch()
     with claim(tmp_path, NEVER):
         assert is_live(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "plan.json", "summary.json", "model/layers.py", "checkpoints/step_5/weights.pt"]
+)
+def test_a_folder_that_was_never_ours_is_refused_if_it_has_one_of_our_names(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text('{"step": 1, "loss": 0.5}\n')
+    for _ in range(2):
+        with pytest.raises(RefusedError, match=f"not a pipetrain run.*{name.split('/')[0]}"), claim(tmp_path, Config()):
+            pass
 
 
 def test_bad_paths_are_refused_before_any_rank_starts(tmp_path):

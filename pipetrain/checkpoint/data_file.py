@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from pipetrain.checkpoint.index import BLOCK_BYTES, DataFile
+from pipetrain.checkpoint.index import BLOCK_BYTES, DataFile, Progress
 
 PAGE = mmap.PAGESIZE  # direct writes need their address, position and length to be multiples of it
+UNSYNCED_BYTES = 64 << 20  # the most in the page cache: one sync of a whole file would show no progress
 
 
 class Staging:
@@ -23,7 +24,7 @@ class Staging:
     def snapshot(self, tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Copy all the tensors now. The result yields their bytes, and training may change them meanwhile."""
         size = max(1, sum(tensor.nbytes for tensor in tensors))
-        return iter(list(self._blocks(tensors, size)))
+        return iter([block for whole in self._blocks(tensors, size) for block in whole.split(BLOCK_BYTES)])
 
     def stream(self, tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Yield the tensors' bytes through one small block, for a caller that leaves them alone until the end."""
@@ -53,13 +54,13 @@ class Staging:
             yield arrived(filled)
 
 
-def write_data_file(path: Path, blocks: Iterable[torch.Tensor]) -> DataFile:
+def write_data_file(path: Path, blocks: Iterable[torch.Tensor], progress: Progress) -> DataFile:
     """Write and sync blocks from `Staging`.
 
     Whole pages bypass the page cache where the file system allows: filling the cache costs far more CPU than the copy
     and the checksum together, and evicts the training data.
     """
-    size = checksum = 0
+    size = checksum = unsynced = 0
     with open(path, "xb", buffering=0) as file:
         direct = _open_direct(path)
         try:
@@ -78,7 +79,12 @@ def write_data_file(path: Path, blocks: Iterable[torch.Tensor]) -> DataFile:
                             direct, count = None, 0
                     else:
                         count = os.pwrite(file.fileno(), rest, size)
+                        unsynced += count
                     rest, size = rest[count:], size + count
+                if unsynced >= UNSYNCED_BYTES:
+                    os.fsync(file.fileno())
+                    unsynced = 0
+                progress()
         finally:
             if direct is not None:
                 os.close(direct)

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ import torch
 
 from pipetrain.errors import RefusedError
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "index.json"
 BLOCK_BYTES = 8 << 20  # of one read or write
 MAX_INDEX_BYTES = 1 << 30
+
+Progress = Callable[[], None]  # called for each block, so that slow work is not taken for a stall
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -49,6 +52,15 @@ class StoredTensor(NamedTuple):
     chunks: tuple[Chunk, ...]
 
 
+class Run(NamedTuple):
+    """The run that wrote a checkpoint. The defaults stand for format 1, which does not say."""
+
+    id: str | None = None  # the same for all of one folder's checkpoints, however often it was resumed
+    keep: int | None = None  # its checkpoint.keep
+    origin: tuple[str, ...] = ()  # digests by which to know the checkpoint.resume path that it began from
+    config: str | None = None  # a digest of its .hydra/config.yaml
+
+
 @dataclass(frozen=True)
 class Index:
     step: int
@@ -56,11 +68,13 @@ class Index:
     settings: dict[str, Any]  # dotted config key -> value, to tell the user what has changed at a resume
     files: dict[str, DataFile]
     tensors: dict[str, StoredTensor]
+    run: Run
 
     def to_json(self) -> str:
         body = {
             "format": FORMAT,
             "step": self.step,
+            "run": self.run._asdict(),
             "state": self.state,
             "settings": self.settings,
             "files": {name: file._asdict() for name, file in self.files.items()},
@@ -106,28 +120,37 @@ def read_index(checkpoint: Path) -> Index:
             f"The checkpoint {checkpoint} has format {version}, newer than the format {FORMAT} that this version of "
             "pipetrain reads. Upgrade pipetrain."
         )
-    if version != FORMAT or body.pop("crc32", None) != _checksum(body):
+    if version not in range(1, FORMAT + 1) or body.pop("crc32", None) != _checksum(body):
         raise DamagedError(checkpoint, f"{INDEX} was altered (its checksum does not match)")
     try:
         files = {name: DataFile(**file) for name, file in body["files"].items()}
         tensors = {key: _stored_tensor(**tensor) for key, tensor in body["tensors"].items()}
-        index = Index(int(body["step"]), dict(body["state"]), dict(body["settings"]), files, tensors)
+        run = Run(**{name: item for name, item in body.get("run", {}).items() if name in Run._fields})
+        index = Index(int(body["step"]), dict(body["state"]), dict(body["settings"]), files, tensors, run)
         index.check()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(checkpoint, f"{INDEX} is not valid ({type(error).__name__}: {error})") from error
     return index
 
 
-def verify_file(path: Path, expected: DataFile) -> None:
+def verify_size(path: Path, expected: DataFile) -> None:
     try:
         size = path.stat().st_size
-        if size != expected.size:
-            fault = "truncated" if size < expected.size else "altered"
-            raise DamagedError(path.parent, f"{path.name} was {fault} ({size} bytes, not {expected.size})")
-        checksum, block = 0, memoryview(bytearray(min(size, BLOCK_BYTES)))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if size != expected.size:
+        fault = "truncated" if size < expected.size else "altered"
+        raise DamagedError(path.parent, f"{path.name} was {fault} ({size} bytes, not {expected.size})")
+
+
+def verify_file(path: Path, expected: DataFile, progress: Progress) -> None:
+    verify_size(path, expected)
+    try:
+        checksum, block = 0, memoryview(bytearray(min(expected.size, BLOCK_BYTES)))
         with open(path, "rb", buffering=0) as file:
             while count := file.readinto(block):
                 checksum = zlib.crc32(block[:count], checksum)
+                progress()
     except OSError as error:
         raise _unreadable(path, error) from error
     if checksum != expected.crc32:

@@ -1,98 +1,97 @@
-"""A run's checkpoints: choosing the one to resume from, and saving new ones in the background."""
+"""A run's checkpoints: finding the one to resume from, and saving new ones in the background."""
 
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from pipetrain import run_folder
-from pipetrain.checkpoint import resume
+from pipetrain.checkpoint import resume, retention
 from pipetrain.checkpoint.data_file import Staging
-from pipetrain.checkpoint.index import DamagedError
-from pipetrain.checkpoint.reader import Checkpoint, candidates, open_numbered
-from pipetrain.checkpoint.writer import UNFINISHED, Save, remove
-from pipetrain.config.record import changed_settings, settings_of
+from pipetrain.checkpoint.index import DamagedError, Progress, Run, verify_size
+from pipetrain.checkpoint.place import Place
+from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.checkpoint.reader import Checkpoint, open_numbered
+from pipetrain.checkpoint.writer import Save
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, RunError
 from pipetrain.launch.world import World
 from pipetrain.run_folder import CHECKPOINTS, MODEL, notice
 from pipetrain.shard import Shard
 
-T = TypeVar("T")
-
 
 class Checkpoints:
-    """Every rank makes one, and calls `find` once before any `save`."""
+    """Every rank makes one. It calls `find`, then `adopt` once nothing can refuse the run, and then any `save`."""
 
-    def __init__(self, config: Config, world: World, model_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._config = config.checkpoint
-        self._settings = settings_of(config)
-        self._world = world
-        self._model_shapes = model_shapes
+    def __init__(self, config: Config, world: World, settings: dict[str, Any]) -> None:
+        self._config, self._world, self.settings = config.checkpoint, world, settings
         self._run_dir = Path(world.run_dir)
         self._folder = self._run_dir / CHECKPOINTS
-        # A gloo group used for nothing else, so that the background thread's messages cannot cross training's.
-        self._group = world.new_group(list(range(world.mesh.size)), backend="gloo")
+        self.ranks = Ranks(world)
+        self._place = Place(self._run_dir) if world.rank == 0 else None
+        self.named: Path | None = None  # the user's path, if the run starts from it and not from the folder's newest
+        self._found: Checkpoint | None = None
+        self._damaged: dict[Path, str] = {}
+        self._run = Run(uuid.uuid4().hex, self._config.keep)
         self._staging = Staging()
         self._thread: threading.Thread | None = None
+        self._is_waiting = False
         self._failure: BaseException | None = None
         self._newest: Path | None = None
-        self._named: Path | None = None  # the checkpoint that the user gave by path: never removed by this run
 
     def find(self) -> Checkpoint | None:
-        """The verified checkpoint to resume from, or None to start afresh. Collective."""
+        """The verified checkpoint to resume from, or None to start afresh. Collective. It changes nothing."""
         self._world.activity = "looking for a checkpoint"
         self._check_folder_is_shared()
-        paths, named = self._on_rank_0(self._candidates)
-        damaged: dict[Path, str] = {}
+        choose = partial(resume.choose, self._run_dir, self._config.resume, restarted=self._world.restarts > 0)
+        paths, self.named = self.ranks.on_first(choose)
         for path in paths:
-            faults = [fault for fault in self._on_all(partial(self._damage, path, numbered=path != named)) if fault]
-            if not faults:
-                break
-            damaged[path] = faults[0]
-        else:
-            if damaged:
-                raise RefusedError(
-                    "\n".join(damaged.values()) + "\nThere is no usable checkpoint to resume from, and nothing was "
-                    "changed. Restore one, or start afresh in another folder with hydra.run.dir."
-                )
-            self._on_rank_0(self._start_afresh)
-            return None
-        self._newest = self._on_rank_0(lambda: self._adopt(Checkpoint(path), damaged, named is not None))
-        self._named = self._newest.resolve() if named else None
-        return Checkpoint(self._newest)
+            if not (fault := self._damage(path)):
+                self._found = Checkpoint(path, self._posting("loading a checkpoint"))
+                return self._found
+            self._damaged[path] = fault
+        if self._damaged:
+            raise RefusedError(
+                "\n".join(self._damaged.values()) + "\nThere is no usable checkpoint to resume from, and nothing was "
+                "changed. Restore one, or start afresh in another folder with hydra.run.dir."
+            )
+        if self.ranks.on_first(self._has_model):
+            raise RefusedError(
+                f"The run folder {self._run_dir} holds a finished {MODEL}/ but no checkpoint to resume from, and "
+                "starting again would replace it. Move it away, or choose another folder with hydra.run.dir."
+            )
+        return None
+
+    def adopt(self) -> None:
+        """Make the folder ready to go on from what `find` found. Collective."""
+        dist.barrier(self.ranks.group)  # every rank has read the checkpoint, which may be about to move
+        self.confirm_place()
+        self._run, self._newest = self.ranks.on_first(self._adopt)
 
     def save(self, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool = False) -> None:
         """Copy the shards, and write them in the background. Collective; `state` is rank 0's.
 
         With `wait` it writes at once from live memory, and needs no room for a copy. A step is saved only once.
+        If the run folder has been moved, the step is saved where it is now, and the run ends.
         """
         self.wait()
-        path = self._folder / f"step_{step}"
-        if self._newest is not None and path.resolve() == self._newest.resolve():
-            return
         self._world.activity = "saving a checkpoint"
-        save = Save(path, self._world.rank, step, shards, state, self._settings)
-        tensors = [shard.data.detach() for shard in shards.values()]
-        blocks = self._staging.stream(tensors) if wait else self._staging.snapshot(tensors)
-
-        def write() -> None:
-            try:
-                save.run(blocks, self._group, self._config.keep, self._named)
-                self._newest = path
-            except BaseException as error:
-                self._failure = error
-
-        if wait:
-            write()
-            self.poll()
-        else:  # a daemon, so that a failing rank exits at once: a half-written save is harmless
-            self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
-            self._thread.start()
+        path = self._folder / f"step_{step}"
+        while not self._has_moved():
+            if path == self._newest:
+                return
+            self._start(path, step, shards, state, wait=wait)
+            if not wait:
+                return
+        refuge = self.ranks.on_first(lambda: self._place.refuge() if self._place else Path())
+        rescued = refuge / CHECKPOINTS / path.name
+        if path != self._newest or not self.ranks.on_first(rescued.exists):
+            self._start(rescued, step, shards, state, wait=True)
+        raise self._moved_error(refuge)
 
     def poll(self) -> None:
         """Raise if the background save has failed. Free enough to call at every step."""
@@ -103,95 +102,130 @@ class Checkpoints:
     def wait(self) -> None:
         """Return once the last save is whole and visible."""
         if self._thread is not None:
+            self._is_waiting = True
             self._world.activity = "waiting for a checkpoint to be written"
             self._thread.join()
-            self._thread = None
+            self._thread, self._is_waiting = None, False
         self.poll()
 
     def newest(self) -> Checkpoint | None:
         """The checkpoint that this run saved last, or else resumed from."""
         self.wait()
-        return None if self._newest is None else Checkpoint(self._newest)
+        return None if self._newest is None else Checkpoint(self._newest, self._posting("reading a checkpoint"))
 
-    def _candidates(self) -> tuple[list[Path], Path | None]:
-        """The checkpoints to try, in order, and the path that the user gave, if that is where they come from."""
-        for leftover in self._folder.glob(UNFINISHED + "*"):
-            remove(leftover)
-        own, choice = run_folder.checkpoint_paths(self._folder), self._config.resume
-        if choice == "auto" or (own and self._world.restarts):
-            return own, None
-        if choice != "never":
-            named = Path(choice).expanduser()
-            return candidates(named), named
-        if own:
-            raise RefusedError(f"checkpoint.resume=never, but the run folder already holds {own[0]}.")
-        return [], None
+    def confirm_place(self) -> None:
+        """End the run on rank 0, which has nothing unsaved, if its folder has been moved."""
+        if self._place and self._place.has_moved():
+            raise self._moved_error(self._place.new_path())
 
-    def _damage(self, path: Path, numbered: bool) -> str | None:
-        try:
-            checkpoint = open_numbered(path) if numbered else Checkpoint(path)
-            resume.check_model(checkpoint, self._model_shapes, self._settings)
-            checkpoint.verify(self._world.rank, self._world.mesh.size)
-        except DamagedError as error:
-            return str(error)
-        return None
+    def _start(self, path: Path, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool) -> None:
+        save = Save(path, self._world.rank, step, shards, state, self.settings, self._run)
+        tensors = [shard.data.detach() for shard in shards.values()]
+        blocks = self._staging.stream(tensors) if wait else self._staging.snapshot(tensors)
 
-    def _start_afresh(self) -> None:
-        if self._run_dir / MODEL in run_folder.results(self._run_dir):
-            raise RefusedError(
-                f"The run folder {self._run_dir} holds a finished {MODEL}/ but no checkpoint to resume from, and "
-                "starting again would replace it. Move it away, or choose another folder with hydra.run.dir."
-            )
+        def progress() -> None:
+            if wait or self._is_waiting:  # otherwise the rank's activity is its training job
+                self._world.activity = "saving a checkpoint"
 
-    def _adopt(self, checkpoint: Checkpoint, damaged: Mapping[Path, str], named: bool) -> Path:
-        for path, fault in damaged.items():
+        def write() -> None:
+            try:
+                try:
+                    save.run(blocks, self.ranks.group, progress)
+                    self._newest = path
+                except RunError:  # on every rank. If a move caused it, the next save follows the folder.
+                    if path.parent != self._folder or not self._has_moved():
+                        raise
+            except BaseException as error:
+                self._failure = error
+
+        if wait:
+            write()
+            self.poll()
+        else:  # a daemon, so that a failing rank exits at once: a half-written save is harmless
+            self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+            self._thread.start()
+
+    def _has_moved(self) -> bool:
+        return self.ranks.on_first(lambda: self._place is not None and self._place.has_moved())
+
+    def _moved_error(self, place: Path | None) -> RunError:
+        advice = f"Its work is saved in {place}: go on with hydra.run.dir={place}" if place else "It was not found"
+        return RunError(f"The run stopped, because its folder {self._run_dir} was moved or replaced. {advice}.")
+
+    def _posting(self, activity: str) -> Progress:
+        return partial(setattr, self._world, "activity", activity)
+
+    def _has_model(self) -> bool:
+        return self._run_dir / MODEL in run_folder.results(self._run_dir)
+
+    def _damage(self, path: Path) -> str | None:
+        """Rank 0 first makes sure that every file is there, so that no other looks up a name in vain."""
+
+        def look() -> None:
+            checkpoint = Checkpoint(path) if path == self.named else open_numbered(path)
+            for name, expected in checkpoint.index.files.items():
+                verify_size(path / name, expected)
+
+        def verify() -> None:
+            Checkpoint(path, self._posting("verifying a checkpoint")).verify(self._world.rank, self._world.mesh.size)
+
+        def fault_of(work: Progress) -> str | None:
+            try:
+                work()
+            except DamagedError as error:
+                return str(error)
+            return None
+
+        fault = self.ranks.on_first(partial(fault_of, look))
+        return fault or next(filter(None, self.ranks.on_all(partial(fault_of, verify))), None)
+
+    def _adopt(self) -> tuple[Run, Path | None]:
+        run_dir, found, progress = self._run_dir, self._found, self._posting("preparing the run folder")
+        for leftover in self._folder.glob(retention.UNFINISHED + "*"):
+            retention.remove(leftover, progress)
+        for path in run_folder.foreign_files(run_dir):
+            aside = path.rename(run_folder.place_aside(run_dir, path.name))
+            notice(f"{path} is not as pipetrain wrote it. Moved it to {aside}.")
+        run = self._run._replace(config=run_folder.config_digest(run_dir))
+        if found is None:
+            return run, None
+        for path, fault in self._damaged.items():
             if path.parent.resolve() == self._folder.resolve():
-                fault += f" Moved it to {path.rename(run_folder.place_aside(self._run_dir, f'{path.name}_damaged'))}."
+                fault += f" Moved it to {path.rename(run_folder.place_aside(run_dir, f'{path.name}_damaged'))}."
             notice(f"{fault} Using the previous checkpoint instead.")
-        if named:
-            resume.clear_way(self._run_dir, checkpoint)
-        notice(f"Resuming after step {checkpoint.step}, from {checkpoint.path}.")
-        # Changes since this folder's last run have been told already, from .hydra/.
-        if named and (changes := changed_settings(checkpoint.index.settings, self._settings)):
-            notice(f"Settings that differ from the checkpoint's: {'; '.join(changes)}.")
-        if self._run_dir / MODEL in run_folder.results(self._run_dir):
-            notice(f"{self._run_dir / MODEL} will be replaced when this run ends.")
-        return checkpoint.path
+        own = not self.named or resume.is_own(run_dir, found, progress)
+        origin = set(found.index.run.origin if own else ())
+        if self._config.resume not in ("auto", "never"):
+            origin |= resume.origin(Path(self._config.resume).expanduser(), found.index if self.named else None)
+            if not self.named:
+                notice("This folder's run began from the path in checkpoint.resume, and has its own checkpoints now.")
+        if own:
+            run = run._replace(id=found.index.run.id or run.id)
+            retention.spare_earlier(self._folder, self._config.keep)
+        if self.named:
+            retention.mark_kept(found.path)
+            resume.clear_way(run_dir, found, own=own)
+        notice(f"Resuming after step {found.step}, from {found.path}.")
+        if self._has_model():
+            notice(f"{run_dir / MODEL} will be replaced when this run ends.")
+        return run._replace(origin=tuple(sorted(origin))), self._folder / f"step_{found.step}" if own else found.path
 
     def _check_folder_is_shared(self) -> None:
         """Refuse now, not at the first save, when another node cannot see rank 0's folder."""
         if self._world.local_size == self._world.mesh.size:
             return
 
-        def leave_mark() -> str:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            mark = self._folder / f"{UNFINISHED}{uuid.uuid4().hex}"
+        def leave_mark() -> Path:
+            self._folder.mkdir(exist_ok=True)
+            mark = self._folder / f"{retention.UNFINISHED}{uuid.uuid4().hex}"
             mark.touch()
-            return mark.name
+            return mark
 
-        seen = self._on_all((self._folder / self._on_rank_0(leave_mark)).exists)
+        mark = self.ranks.on_first(leave_mark)
+        seen = self.ranks.on_all(mark.exists)
+        self.ranks.on_first(mark.unlink)
         if not all(seen):
             raise RefusedError(
                 f"Rank {seen.index(False)} does not see the files that rank 0 writes to the run folder. "
                 "On several nodes, hydra.run.dir must be on a file system that all of them share."
             )
-
-    def _on_rank_0(self, work: Callable[[], T]) -> T:
-        results: list[Any] = self._on_all(work if self._world.rank == 0 else lambda: None)
-        return results[0]
-
-    def _on_all(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. A refusal on any rank is raised on all."""
-        outcome: tuple[T | None, Exception | None]
-        try:
-            outcome = work(), None
-        except RefusedError as error:
-            outcome = None, error
-        except OSError as error:
-            outcome = None, RunError(f"Could not prepare the run folder {self._run_dir}: {error}.")
-        outcomes: list[Any] = [None] * self._world.mesh.size
-        dist.all_gather_object(outcomes, outcome, group=self._group)
-        for _, failure in outcomes:
-            if failure is not None:
-                raise failure
-        return [result for result, _ in outcomes]

@@ -10,7 +10,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from pipetrain.checkpoint.boxes import boxes_of
-from pipetrain.checkpoint.index import BLOCK_BYTES, INDEX, Chunk, DamagedError, StoredTensor, read_index, verify_file
+from pipetrain.checkpoint.index import (
+    BLOCK_BYTES,
+    INDEX,
+    Chunk,
+    DamagedError,
+    Progress,
+    StoredTensor,
+    read_index,
+    verify_file,
+)
 from pipetrain.errors import RefusedError, suggest
 from pipetrain.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 from pipetrain.shard import Shard
@@ -22,8 +31,8 @@ EVALUATION_PREFIX = "evaluation/"  # a weight in the optimizer's eval mode, if i
 class Checkpoint:
     """One `step_N` folder. Opening it checks the index; `verify` checks the data."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Path, progress: Progress = lambda: None) -> None:
+        self.path, self._progress = Path(path), progress
         self.index = read_index(self.path)
         self.step: int = self.index.step
         self.state: dict[str, Any] = self.index.state
@@ -32,7 +41,7 @@ class Checkpoint:
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Raise DamagedError if a data file is not as written. Ranks share the work by `part`."""
         for name, expected in list(self.index.files.items())[part::parts]:
-            verify_file(self.path / name, expected)
+            verify_file(self.path / name, expected, self._progress)
 
     def model_tensors(self) -> dict[str, StoredTensor]:
         """The parameters and buffers, under the model's own names."""
@@ -84,6 +93,7 @@ class Checkpoint:
                     raise DamagedError(self.path, f"{chunk.file} was truncated")
                 source = block.view(dtype).view(len(rows), *row_shape)
                 rows.copy_(source[_slices((0, *inner_offsets), rows.shape)])
+                self._progress()
 
 
 def candidates(path: Path) -> list[Path]:

@@ -1,49 +1,85 @@
-"""What a resume must check and tell: a different model, changed settings, and work that is in the way."""
+"""What `checkpoint.resume` means for a run folder: the checkpoints to try, and the work that is in their way."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pipetrain import run_folder
-from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.config.record import changed_settings
+from pipetrain.checkpoint.index import Index, Progress, read_index
+from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.errors import RefusedError
-from pipetrain.run_folder import CHECKPOINTS, METRICS, MODEL, notice
-
-SHOWN_DIFFERENCES = 8
+from pipetrain.run_folder import CHECKPOINTS, CURVES, METRICS, MODEL, SUMMARY, digest, notice
 
 
-def check_model(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
-    saved = {name: tensor.shape for name, tensor in checkpoint.model_tensors().items()}
-    differences = [
-        f"{name}: {saved.get(name, 'absent')} in the checkpoint, {tuple(shapes[name]) if name in shapes else 'absent'} "
-        "in the model"
-        for name in {**saved, **shapes}
-        if name not in shapes or saved.get(name) != tuple(shapes[name])
-    ]
-    if not differences:
-        return
-    lines = differences[:SHOWN_DIFFERENCES]
-    if len(differences) > len(lines):
-        lines.append(f"and {len(differences) - len(lines)} more tensors")
-    changes = changed_settings(checkpoint.index.settings, settings)
-    lines += [change for change in changes if change.startswith(("model.", "data."))]
-    raise RefusedError(
-        f"The checkpoint {checkpoint.path} is of a different model:\n  " + "\n  ".join(lines) + "\n"
-        "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
-    )
+class Choice(NamedTuple):
+    paths: list[Path]  # newest first
+    named: Path | None = None  # the user's path, unless they are simply the folder's own
 
 
-def clear_way(run_dir: Path, start: Checkpoint) -> None:
+def choose(run_dir: Path, resume: str, *, restarted: bool) -> Choice:
+    own = run_folder.checkpoint_paths(run_dir / CHECKPOINTS)
+    if resume == "never" and own and not restarted:
+        raise RefusedError(f"checkpoint.resume=never, but the run folder already holds {own[0]}.")
+    if resume in ("auto", "never"):
+        return Choice(own)
+    named = Path(resume).expanduser()
+    return Choice(own) if _began_from(run_dir, own, named) else Choice(candidates(named), named)
+
+
+def origin(named: Path, index: Index | None) -> set[str]:
+    """What tells a path again once it is gone, leads elsewhere or is spelt otherwise.
+
+    These are digests, as the path may come from the environment.
+    """
+    contents = {digest(index.step, list(index.files.values()))} if index else set()
+    return {digest(str(named)), digest(os.path.realpath(named)), *contents}
+
+
+def _began_from(run_dir: Path, own: list[Path], named: Path) -> bool:
+    newest = next(_indexes(own), None)
+    if newest is None:
+        return False
+    if newest.run.id is None:  # format 1
+        return run_folder.last_run(run_dir).had_same_path
+    source = None
+    with suppress(RefusedError):
+        source = next(_indexes(candidates(named)), None)
+    return not origin(named, source).isdisjoint(newest.run.origin)
+
+
+def _indexes(paths: list[Path]) -> Iterator[Index]:
+    for path in paths:
+        with suppress(RefusedError):
+            yield read_index(path)
+
+
+def is_own(run_dir: Path, checkpoint: Checkpoint, progress: Progress) -> bool:
+    """Whether the folder holds this checkpoint, or an undamaged copy of it."""
+    twin = run_dir / CHECKPOINTS / f"step_{checkpoint.step}"
+    if twin.resolve() == checkpoint.path.resolve():
+        return True
+    try:
+        copy = Checkpoint(twin, progress)
+        if (copy.step, copy.index.files) != (checkpoint.step, checkpoint.index.files):
+            return False
+        copy.verify()
+    except RefusedError:
+        return False
+    return True
+
+
+def clear_way(run_dir: Path, start: Checkpoint, *, own: bool) -> None:
     """Set aside the folder's results that do not lead up to `start`, a checkpoint that the user named."""
-    twin = run_dir / CHECKPOINTS / f"step_{start.step}"
-    own = _same(twin, start)
-    in_the_way = run_folder.results(run_dir)
-    if own:
-        later = [path for path in in_the_way if path.parent == twin.parent and run_folder.step_of(path) > start.step]
-        in_the_way = later + [path for path in in_the_way if later and path.name == MODEL]
+    steps = run_folder.checkpoint_paths(run_dir / CHECKPOINTS)
+    in_the_way = (
+        [path for path in steps if run_folder.step_of(path) > start.step] if own else run_folder.results(run_dir)
+    )
     if not in_the_way:
         return
+    reports = (SUMMARY, CURVES, MODEL if own else "tensorboard")
+    in_the_way += [run_dir / name for name in reports if (run_dir / name).exists()]
     aside = run_folder.place_aside(run_dir, f"before_resuming_step_{start.step}")
     (aside / CHECKPOINTS).mkdir(parents=True)
     source = start.path.resolve()
@@ -51,20 +87,6 @@ def clear_way(run_dir: Path, start: Checkpoint) -> None:
         was_source = path.resolve() == source
         moved = path.rename(aside / path.relative_to(run_dir))
         if was_source:
-            start.path = moved
+            start.path = moved.resolve() if moved.exists() else source
     names = ", ".join(str(path.relative_to(run_dir)) for path in in_the_way)
     notice(f"The run folder holds {'later' if own else 'other'} work. Moved {names} to {aside}.")
-
-
-def _same(path: Path, checkpoint: Checkpoint) -> bool:
-    """Whether `path` is the checkpoint or an undamaged copy of it."""
-    if path.resolve() == checkpoint.path.resolve():
-        return True
-    try:
-        copy = Checkpoint(path)
-        if (copy.step, copy.index.files) != (checkpoint.step, checkpoint.index.files):
-            return False
-        copy.verify()
-    except RefusedError:
-        return False
-    return True

@@ -17,40 +17,41 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from pipetrain.checkpoint import retention
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
-from pipetrain.checkpoint.index import INDEX, Chunk, DataFile, Index, StoredTensor
+from pipetrain.checkpoint.index import INDEX, Chunk, DataFile, Index, Progress, Run, StoredTensor
 from pipetrain.errors import RunError
-from pipetrain.run_folder import METRICS, checkpoint_paths, sync
+from pipetrain.run_folder import METRICS, notice, place_aside, sync
 from pipetrain.shard import Shard
-
-UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or removed
 
 
 class Save(dcp.StorageWriter):
     """Writes `path` from this rank's shards. The folder has another name until every rank's data is on disk."""
 
     def __init__(
-        self, path: Path, rank: int, step: int, shards: Mapping[str, Shard], state: Any, settings: dict[str, Any]
+        self,
+        path: Path,
+        rank: int,
+        step: int,
+        shards: Mapping[str, Shard],
+        state: Any,
+        settings: dict[str, Any],
+        run: Run,
     ) -> None:
-        self._path, self._rank, self._step, self._settings = path, rank, step, settings
+        self._path, self._rank, self._step, self._settings, self._run = path, rank, step, settings, run
         self._state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
-        self._unfinished = path.with_name(UNFINISHED + path.name)
+        self._unfinished = path.with_name(retention.UNFINISHED + path.name)
         self._file = f"rank_{rank}.bin"
         self._shards = dict(shards)
         self._chunks: dict[MetadataIndex, Chunk] = {}
-        self._blocks: Iterable[torch.Tensor] = ()
-        self._expendable: list[Path] = []
 
-    def run(self, blocks: Iterable[torch.Tensor], group: dist.ProcessGroup, keep: int, spare: Path | None) -> None:
+    def run(self, blocks: Iterable[torch.Tensor], group: dist.ProcessGroup, progress: Progress) -> None:
         """Collective over `group`. `blocks` are the bytes of the shards' data, in order.
 
-        Once the checkpoint is whole, those before the newest `keep` are removed, except `spare`.
+        No rank but 0 looks up a name before it exists: an NFS client would remember that it does not.
         """
-        self._blocks = blocks
-        if self._rank == 0:
-            older = checkpoint_paths(self._path.parent)[keep - 1 :]
-            self._expendable = [path for path in older if path.resolve() != spare]
+        self._blocks, self._progress = blocks, progress
         try:
             dcp.save({}, storage_writer=self, planner=_Planner(self), process_group=group)
         except dcp.CheckpointException as failure:  # raised on every rank, after all have stopped writing
@@ -80,12 +81,15 @@ class Save(dcp.StorageWriter):
         return items
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._unfinished.mkdir(parents=True)
+        self._path.parent.mkdir(exist_ok=True)  # but never the run folder, which may have been moved
+        retention.remove(self._unfinished, self._progress)
+        self._unfinished.mkdir()
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
         has_data = any(shard.data.numel() for shard in self._shards.values())  # a plain replica has none
-        file = write_data_file(self._unfinished / self._file, self._blocks) if has_data else DataFile(0, 0)
+        path = self._unfinished / self._file
+        file = write_data_file(path, self._blocks, self._progress) if has_data else DataFile(0, 0)
         tensors = [
             (item.index.fqn, tuple(data.size), data.properties.dtype, self._chunks[item.index])
             for item in plan.items
@@ -107,7 +111,7 @@ class Save(dcp.StorageWriter):
                 if (known.shape, known.dtype) != (shape, dtype):
                     raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
                 tensors[key] = known._replace(chunks=known.chunks if 0 in shape else (*known.chunks, chunk))
-        index = Index(self._step, self._state, self._settings, files, tensors)
+        index = Index(self._step, self._state, self._settings, files, tensors, self._run)
         index.check()
         (self._unfinished / INDEX).write_text(index.to_json())
         self._publish()
@@ -118,10 +122,12 @@ class Save(dcp.StorageWriter):
         for path in (self._unfinished / INDEX, self._unfinished, folder.parent / METRICS, folder.parent):
             if path.exists():
                 sync(path)
+        if os.path.lexists(self._path):
+            aside = self._path.rename(place_aside(folder.parent, self._path.name))
+            notice(f"{self._path} was put there while the run went on. Moved it to {aside}.")
         self._unfinished.rename(self._path)
         sync(folder)
-        for path in self._expendable:
-            remove(path.rename(path.with_name(UNFINISHED + path.name)))  # never a half-removed `step_N`
+        retention.remove_old(folder, self._run, self._progress)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -146,10 +152,3 @@ class _Planner(dcp.DefaultSavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         return SavePlan(self._save.items())
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)  # what remains is tried again at the next start
-    else:
-        path.unlink(missing_ok=True)

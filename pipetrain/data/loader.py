@@ -30,6 +30,7 @@ class Position:
 
     epoch: int = 0
     sample: int = 0
+    order: tuple[int, bool] | None = None  # the seed and data.shuffle of an epoch that has begun; it ends with them
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,14 @@ def microbatches_per_replica(config: Config, replicas: int) -> int:
     return len(range(0, config.train.batch_size, config.train.microbatch_size * replicas))
 
 
-def total_steps(data: Data, config: Config) -> int:
+def total_steps(data: Data, config: Config, done: int = 0, position: Position = Position()) -> int:
+    """The run's last step, when `done` steps, of any batch size, have led to `position`."""
     if config.train.steps is not None:
         return config.train.steps
     epochs = 1 if config.train.epochs is None else config.train.epochs
-    return epochs * len(range(0, len(data.train), config.train.batch_size))
+    size, batch_size = len(data.train), config.train.batch_size
+    rest_of_epoch, whole_epoch = (len(range(start, size, batch_size)) for start in (position.sample, 0))
+    return done + rest_of_epoch + (epochs - position.epoch - 1) * whole_epoch
 
 
 def train_batches(data: Data, config: Config, replica: int, replicas: int, start: Position) -> Iterator[StepBatch]:
@@ -119,9 +123,11 @@ def _request(config: Config, split: str, size: int, start: Position, replica: in
         offset // length: positions[offset : offset + length]
         for offset in range(replica * length, len(positions), replicas * length)
     }
-    after = Position(start.epoch, positions.stop) if positions.stop < size else Position(start.epoch + 1, 0)
-    shuffle = config.data.shuffle and split == "train"
-    return _Request(split, config.train.seed, start.epoch, shuffle, spans, len(positions), after)
+    seed, shuffle = start.order or (config.train.seed, config.data.shuffle and split == "train")
+    after = (
+        Position(start.epoch, positions.stop, (seed, shuffle)) if positions.stop < size else Position(start.epoch + 1)
+    )
+    return _Request(split, seed, start.epoch, shuffle, spans, len(positions), after)
 
 
 def _load_ahead(data: Data, config: Config, requests: Iterable[_Request]) -> Iterator[StepBatch]:

@@ -38,6 +38,10 @@ class MetricsFile:
                 done += os.pwrite(self._descriptor, data[done:], start + done)
         self._last, self._last_start, self._end = line, start, start + len(data)
 
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to the file that is being written."""
+        return run_folder.leads_to(self.path, self._descriptor)
+
     def close(self) -> None:
         os.close(self._descriptor)
 

@@ -10,9 +10,7 @@ from pipetrain.report.curves import draw_curves
 from pipetrain.report.loggers import Loggers
 from pipetrain.report.metrics_file import MetricsFile, read_lines, strict
 from pipetrain.report.progress import ProgressView
-from pipetrain.run_folder import notice
-
-CURVES = "curves.svg"
+from pipetrain.run_folder import CURVES, notice
 
 
 class Recorder:
@@ -55,6 +53,9 @@ class Recorder:
 
     def _draw(self) -> None:
         path = self._run_dir / CURVES
+        if not self._metrics.is_in_place():
+            notice(f"{self._metrics.path} was moved or replaced during the run, and the later lines went with it.")
+            return
         try:
             path.write_text(draw_curves(read_lines(self._metrics.path)))
         except OSError as error:  # not worth failing a finished run, or hiding why one failed

@@ -35,9 +35,6 @@ def tensors():
     }
 
 
-SHAPES = {key.removeprefix("model/"): tuple(value.shape) for key, value in tensors().items() if key.startswith("model")}
-
-
 def shards_of(tensor, dim, boxes, ranges):
     """Cut along `dim` as tensor parallelism does, then each box into flat ranges as ZeRO does."""
     shape = tuple(tensor.shape)
@@ -75,7 +72,7 @@ def test_every_flat_range_is_tiled_by_its_boxes(shape):
 
 
 def save_on_four_ranks(config, world):
-    checkpoints = Checkpoints(config, world, SHAPES)
+    checkpoints = Checkpoints(config, world, {})
     assert checkpoints.find() is None
     shards = {key: each for key, value in tensors().items() for each in [*shards_of(value, -1, 2, 2)][world.rank :][:1]}
     checkpoints.save(1, shards, {"rank": world.rank})
@@ -91,7 +88,9 @@ def save_on_four_ranks(config, world):
     checkpoints.save(3, shards, {}, wait=True)
     if world.rank == 3:  # a file that only this rank verifies
         os.truncate(world.run_dir / "checkpoints/step_3/rank_3.bin", 10)
-    assert Checkpoints(config, world, SHAPES).find().step == 1
+    checkpoints = Checkpoints(config, world, {})
+    assert checkpoints.find().step == 1
+    checkpoints.adopt()
 
 
 def test_four_ranks_save_and_agree_on_failures(tmp_path):
@@ -103,7 +102,7 @@ def test_four_ranks_save_and_agree_on_failures(tmp_path):
 
 
 def save_whole(world, wait=True):
-    checkpoints = Checkpoints(Config(), world, SHAPES)
+    checkpoints = Checkpoints(Config(), world, {})
     checkpoints.save(1, {key: Shard.whole(value) for key, value in tensors().items()}, {}, wait=wait)
     checkpoints.newest().verify()
     return checkpoints.newest()
@@ -146,7 +145,7 @@ def test_a_tensor_with_a_hole_is_never_published(world):
 
 def round_trips(config, world):
     shards = {key: Shard.whole(value.to(world.device)) for key, value in tensors().items()}
-    checkpoints, is_equal = Checkpoints(config, world, SHAPES), []
+    checkpoints, is_equal = Checkpoints(config, world, {}), []
     for step, wait in enumerate([False, True], 1):
         checkpoints.save(step, shards, {}, wait=wait)
         for shard in shards.values():

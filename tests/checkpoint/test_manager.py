@@ -6,20 +6,26 @@ import json
 import os
 import shutil
 import threading
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from pipetrain.checkpoint import Checkpoint, Checkpoints, writer
-from pipetrain.config.schema import CheckpointConfig, Config, TrainConfig
+from pipetrain.checkpoint import Checkpoint, Checkpoints, data_file, index, reader, writer
+from pipetrain.config.schema import CheckpointConfig, Config, MeshConfig
 from pipetrain.errors import RefusedError, RunError
+from pipetrain.launch import launch
 from pipetrain.shard import Shard
+from tests.launch.program import wait_for
 
-SHAPES = {"weight": (40, 50)}
 
-
-def manager(world, shapes=SHAPES, **settings):
-    return Checkpoints(Config(checkpoint=CheckpointConfig(**settings)), world, shapes)
+def manager(world, **settings):
+    """Ready to save, as at the start of a run."""
+    world.run_dir.mkdir(exist_ok=True)
+    checkpoints = Checkpoints(Config(checkpoint=CheckpointConfig(**settings)), world, {})
+    checkpoints.find()
+    checkpoints.adopt()
+    return checkpoints
 
 
 def save(checkpoints, *steps, base=0):
@@ -41,10 +47,10 @@ def test_a_save_is_a_snapshot_and_invisible_until_whole(world, monkeypatch):
     save(checkpoints, 1)
     reached, release, write = threading.Event(), threading.Event(), writer.write_data_file
 
-    def held(path, blocks):
+    def held(*arguments):
         reached.set()
         assert release.wait(60)
-        return write(path, blocks)
+        return write(*arguments)
 
     monkeypatch.setattr(writer, "write_data_file", held)
     weight, state = torch.full((40, 50), 2.0), {"position": [2]}
@@ -65,7 +71,7 @@ def test_the_newest_are_kept_and_leftovers_removed(world):
     assert listing(world) == ["step_10", "step_9"]
     shutil.copytree(world.run_dir / "checkpoints/step_10", world.run_dir / "checkpoints/.unfinished_step_11")
     checkpoints = manager(world)
-    found = checkpoints.find()
+    found = checkpoints.newest()
     assert (found.step, found.state) == (10, {"at": 10})
     save(checkpoints, 10, 11)
     assert listing(world) == ["step_10", "step_11"]
@@ -93,18 +99,18 @@ def test_damage_is_reported_and_the_previous_checkpoint_used(world, capsys, file
     DAMAGE[damage](world.run_dir / "checkpoints/step_2" / file)
     damaged = contents(world.run_dir / "checkpoints/step_2")
     checkpoints = manager(world)
-    assert checkpoints.find().read("model/weight").eq(1).all()
+    assert checkpoints.newest().read("model/weight").eq(1).all()
     assert f"step_2 is damaged: {file}" in capsys.readouterr().err
     save(checkpoints, 2)
     assert contents(world.run_dir / "set_aside/step_2_damaged") == damaged
-    assert manager(world).find().step == 2
+    assert manager(world).newest().step == 2
 
 
 def test_an_edited_state_is_damage(world):
     save(manager(world), 1, 2)
-    index = world.run_dir / "checkpoints/step_2/index.json"
-    index.write_text(index.read_text().replace('"at": 2', '"at": 7'))
-    assert manager(world).find().step == 1
+    file = world.run_dir / "checkpoints/step_2/index.json"
+    file.write_text(file.read_text().replace('"at": 2', '"at": 7'))
+    assert manager(world).newest().step == 1
 
 
 def test_with_no_usable_checkpoint_the_run_is_refused_every_time(world):
@@ -114,34 +120,16 @@ def test_with_no_usable_checkpoint_the_run_is_refused_every_time(world):
     before = contents(world.run_dir)
     for _ in range(2):
         with pytest.raises(RefusedError, match=r"(?s)step_2 is damaged.*step_1 is damaged.*no usable checkpoint"):
-            manager(world).find()
+            manager(world).newest()
     assert contents(world.run_dir) == before
 
 
 def test_a_newer_format_is_refused_not_skipped(world):
     save(manager(world), 1, 2)
     (world.run_dir / "checkpoints/step_2/index.json").write_text(json.dumps({"format": 7}))
-    with pytest.raises(RefusedError, match="format 7, newer than the format 1"):
-        manager(world).find()
+    with pytest.raises(RefusedError, match="format 7, newer than the format 2"):
+        manager(world).newest()
     assert listing(world) == ["step_1", "step_2"]
-
-
-def test_a_different_model_is_refused_with_the_difference(world):
-    save(manager(world), 1)
-    with pytest.raises(RefusedError) as refusal:
-        manager(world, {"weight": (40, 60), "bias": (60,)}).find()
-    assert "weight: (40, 50) in the checkpoint, (40, 60) in the model" in str(refusal.value)
-    assert "bias: absent in the checkpoint, (60,) in the model" in str(refusal.value)
-    with pytest.raises(RefusedError, match=r"weight: \(40, 50\) in the checkpoint, absent in the model"):
-        manager(world, {}).find()
-
-
-def test_changed_settings_are_named(world, capsys):
-    save(manager(world), 1)
-    config = Config(train=TrainConfig(seed=5), checkpoint=CheckpointConfig(resume=str(world.run_dir)))
-    config.optim.target["lr"] = 0.5
-    Checkpoints(config, world, SHAPES).find()
-    assert ": optim.lr was 0.0001, is 0.5; train.seed was 0, is 5.\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync"])
@@ -168,7 +156,7 @@ def test_going_back_sets_later_work_aside(world, tmp_path, capsys, copied):
     if copied:
         start = shutil.copytree(start, tmp_path / "backup")
     checkpoints = manager(world, resume=str(start), keep=1)
-    assert checkpoints.find().step == 2
+    assert checkpoints.newest().step == 2
     assert listing(world) == ["step_1", "step_2"]
     save(checkpoints, 3, 4, base=100)
     aside = world.run_dir / "set_aside/before_resuming_step_2"
@@ -182,10 +170,10 @@ def test_another_runs_checkpoint_does_not_mix_with_this_folders(world, tmp_path)
     other = dataclasses.replace(world, run_dir=tmp_path / "other")
     save(manager(other), 2, base=100)
     save(manager(world), 1, 2)
-    (world.run_dir / "metrics.jsonl").write_text('{"step": 1}\n')
+    (world.run_dir / "metrics.jsonl").write_text('{"step": 1, "loss_scale": 1}\n')
     before = contents(world.run_dir)
     checkpoints = manager(world, resume=str(other.run_dir))
-    assert checkpoints.find().read("model/weight").eq(102).all()
+    assert checkpoints.newest().read("model/weight").eq(102).all()
     assert contents(world.run_dir / "set_aside/before_resuming_step_2") == before
     assert listing(world) == []
 
@@ -194,21 +182,169 @@ def test_a_named_checkpoint_that_is_damaged_has_no_substitute(world):
     save(manager(world), 1, 2)
     flip_middle_bit(world.run_dir / "checkpoints/step_2/rank_0.bin")
     with pytest.raises(RefusedError, match="step_2 is damaged"):
-        manager(world, resume=str(world.run_dir / "checkpoints/step_2")).find()
+        manager(world, resume=str(world.run_dir / "checkpoints/step_2")).newest()
 
 
 def test_a_restart_resumes_from_this_folders_newest(world):
     restarted = dataclasses.replace(world, restarts=1)
-    assert manager(restarted, resume="never").find() is None
+    assert manager(restarted, resume="never").newest() is None
     save(manager(world), 1, 2)
-    assert manager(restarted, resume="never").find().step == 2
-    assert manager(restarted, resume=str(world.run_dir / "checkpoints/step_1")).find().step == 2
+    assert manager(restarted, resume="never").newest().step == 2
     with pytest.raises(RefusedError, match="never"):
-        manager(world, resume="never").find()
+        manager(world, resume="never").newest()
 
 
 def test_a_finished_model_without_checkpoints_is_not_trained_over(world):
     (world.run_dir / "model").mkdir()
     (world.run_dir / "model/model.safetensors").touch()
     with pytest.raises(RefusedError, match="would replace it"):
-        manager(world).find()
+        manager(world).newest()
+
+
+@pytest.mark.parametrize("path", ["other/checkpoints/step_2", "other", "run/checkpoints/step_2"])
+@pytest.mark.parametrize("since", ["nothing", "moved on", "deleted"])
+def test_a_run_that_began_from_a_path_goes_on_from_its_own_newest(world, tmp_path, path, since):
+    source = dataclasses.replace(world, run_dir=tmp_path / path.split("/")[0])
+    save(manager(source, keep=3), 1, 2, *[3] * (source.run_dir == world.run_dir))
+    save(manager(world, resume=str(tmp_path / path)), 3, base=100)
+    save(manager(world), 4, base=100)  # a run without the path does not forget it
+    if since == "moved on":
+        save(manager(source), 5, 6, base=100)
+    elif since == "deleted":
+        shutil.rmtree(tmp_path / path)
+    step = 6 if since == "moved on" and source.run_dir == world.run_dir else 4
+    assert manager(world, resume=str(tmp_path / path)).newest().read("model/weight").eq(100 + step).all()
+
+
+def test_the_same_checkpoint_under_another_path_is_the_same_beginning_and_another_is_not(world, tmp_path):
+    other = dataclasses.replace(world, run_dir=tmp_path / "other")
+    save(manager(other), 1, 2)
+    save(manager(world, resume=str(other.run_dir)), 3, base=100)
+    moved = other.run_dir.rename(tmp_path / "moved")
+    assert manager(world, resume=str(moved / "checkpoints/step_2")).newest().step == 3
+    assert manager(world, resume=str(moved / "checkpoints/step_1")).newest().step == 1
+
+
+def test_what_was_kept_under_a_larger_keep_stays(world, capsys):
+    save(manager(world), 1, 2)
+    save(manager(world, keep=4), 3, 4)
+    for steps in (5, 6, 7), (8, 9):
+        save(manager(world), *steps)
+    assert listing(world) == [f"step_{step}" for step in (1, 2, 3, 4, 8, 9)]
+    assert capsys.readouterr().err.count("larger checkpoint.keep") == 1
+
+
+@pytest.mark.parametrize("wish", ["a file inside", "a link", "linked to", "read-only", "named", "another run's"])
+def test_a_checkpoint_that_someone_wants_is_not_removed(world, tmp_path, wish):
+    checkpoints, first = manager(world), world.run_dir / "checkpoints/step_1"
+    other = dataclasses.replace(world, run_dir=tmp_path / "other")
+    save(checkpoints, 1, 2)
+    if wish == "a file inside":
+        (first / "notes.txt").write_text("the good one")
+    elif wish == "a link":
+        first.symlink_to(first.rename(tmp_path / "elsewhere"))
+    elif wish == "linked to":
+        (world.run_dir / "best").symlink_to("checkpoints/step_1")
+    elif wish == "read-only":
+        (first / "index.json").chmod(0o444)
+    elif wish == "named":
+        manager(other, resume=str(first))
+    else:
+        save(manager(other), 1, base=100)
+        shutil.copytree(other.run_dir / "checkpoints/step_1", first, dirs_exist_ok=True)
+    before = contents(first)
+    save(checkpoints, 3, 4, 5)
+    assert listing(world) == ["step_1", "step_4", "step_5"]
+    assert contents(first) == before
+
+
+def test_a_users_files_with_our_names_are_set_aside(world):
+    save(manager(world), 1)
+    for name in ("metrics.jsonl", "plan.json", "summary.json"):
+        (world.run_dir / name).write_text('{"step": 1, "mine": true}\n')
+    checkpoints = manager(world)
+    (world.run_dir / "checkpoints/step_2").mkdir()
+    (world.run_dir / "checkpoints/step_2/weights.pt").write_text("mine")
+    save(checkpoints, 2)
+    kept = contents(world.run_dir / "set_aside")
+    assert sorted(map(str, kept)) == ["metrics.jsonl", "plan.json", "step_2/weights.pt", "summary.json"]
+    assert all(b"mine" in data for data in kept.values())
+
+
+@pytest.mark.parametrize("when", ["between saves", "in a background save", "in the last save"])
+@pytest.mark.parametrize("fate", ["moved", "replaced", "removed"])
+def test_a_folder_that_goes_away_under_a_run_costs_no_work(world, tmp_path, monkeypatch, fate, when):
+    def meddle():
+        monkeypatch.undo()
+        shutil.rmtree(world.run_dir) if fate == "removed" else world.run_dir.rename(tmp_path / "moved")
+        if fate == "replaced":
+            world.run_dir.mkdir()
+
+    checkpoints, write = manager(world), writer.write_data_file
+    save(checkpoints, 1)
+    if when == "between saves":
+        meddle()
+    else:
+        monkeypatch.setattr(writer, "write_data_file", lambda *arguments: (write(*arguments), meddle())[0])
+    if when == "in a background save":
+        save(checkpoints, 2)
+    with pytest.raises(RunError, match="was moved or replaced") as stop:
+        checkpoints.save(3, {"model/weight": Shard.whole(torch.full((4,), 3.0))}, {}, wait=when == "in the last save")
+    (place,) = tmp_path.glob("run_rescued_*" if fate == "removed" else "moved")
+    assert f"hydra.run.dir={place}" in str(stop.value)
+    assert manager(dataclasses.replace(world, run_dir=place)).newest().read("model/weight").eq(3).all()
+    assert os.listdir(world.run_dir) == [] if fate == "replaced" else not world.run_dir.exists()
+
+
+def test_every_block_that_is_saved_verified_or_loaded_is_progress(world, monkeypatch):
+    def posts(work):
+        before = world._board.progress
+        work()
+        return world._board.progress - before
+
+    def held(*arguments):
+        wait_for(lambda: world.activity == "waiting for a checkpoint to be written")
+        return write(*arguments)
+
+    for module in (data_file, index, reader):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
+    checkpoints, write = manager(world), writer.write_data_file
+    shards = {"model/weight": Shard.whole(torch.ones(50, 1024))}
+    assert posts(lambda: checkpoints.save(1, shards, {}, wait=True)) >= 50
+    monkeypatch.setattr(writer, "write_data_file", held)
+    assert posts(lambda: (checkpoints.save(2, shards, {}), checkpoints.wait())) >= 50
+    assert posts(checkpoints.find) >= 50
+    found = checkpoints.find()
+    assert posts(lambda: found.load(shards)) >= 50
+    assert posts(lambda: checkpoints.newest().read_result("weight")) >= 50
+
+
+def look_ups_in_vain(config, world):
+    """The names in the run folder that this rank asked for when they did not exist, for each rank."""
+    missing = []
+
+    def watched(call):
+        def look(path, *arguments, **options):
+            try:
+                return call(path, *arguments, **options)
+            except FileNotFoundError:
+                missing.extend([str(path)] * str(path).startswith(str(world.run_dir)))
+                raise
+
+        return look
+
+    with patch.multiple(os, **{name: watched(getattr(os, name)) for name in ("stat", "lstat", "open", "scandir")}):
+        world = dataclasses.replace(world, local_size=1)
+        shards = {f"model/{world.rank}": Shard.whole(torch.ones(4))}
+        for steps in (1, 2, 3), (3, 4):
+            checkpoints = manager(world)
+            for step in steps:
+                checkpoints.save(step, shards, {}, wait=step == steps[-1])
+            if world.rank == 0:
+                (checkpoints.newest().path / "rank_1.bin").unlink()
+    return checkpoints.ranks.on_all(lambda: missing)
+
+
+def test_only_rank_0_looks_up_a_name_that_may_not_exist(tmp_path):
+    first, second = launch(f"{__name__}.look_ups_in_vain", Config(mesh=MeshConfig(pp=2)), tmp_path)
+    assert first and second == []

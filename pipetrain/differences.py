@@ -1,0 +1,159 @@
+"""How a job differs from the one that wrote a checkpoint, in lines for a message.
+
+Contents decide where the checkpoint has their digests. Format 1 has only the settings.
+"""
+
+import filecmp
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipetrain.checkpoint import Checkpoint
+from pipetrain.config.record import changed_settings
+from pipetrain.model_identity import ModelIdentity
+from pipetrain.report.wording import some
+from pipetrain.run_folder import MODEL
+
+Settings = Mapping[str, Any]
+
+_SHOWN_TENSORS = 8
+_OLD_SEQ_LEN = 128  # the default while data had version 1
+_NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch")
+
+
+class Changes:
+    """The settings that differ from a checkpoint's."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.before, self.now = dict(checkpoint.index.settings), settings
+        is_old = checkpoint.state.get("data_version", 1) == 1
+        if is_old and "data.seq_len" not in settings and self.before.get("data.seq_len") == _OLD_SEQ_LEN:
+            del self.before["data.seq_len"]
+
+    def lines(self, *prefixes: str, unless: Callable[[str], bool] = lambda key: False) -> list[str]:
+        """Those of the keys that begin with one of `prefixes`."""
+        keys = (key for key in sorted({*self.before, *self.now}) if key.startswith(prefixes))
+        changes = ((key, changed_settings(_only(key, self.before), _only(key, self.now))) for key in keys)
+        return [line for key, lines in changes if lines and not unless(key) for line in lines]
+
+    def is_text(self, key: str) -> bool:
+        return all(isinstance(settings.get(key), str | None) for settings in (self.before, self.now))
+
+    def names_same_files(self, key: str) -> bool:
+        before, now = (each if isinstance(each, list) else [each] for each in (self.before.get(key), self.now.get(key)))
+        return len(before) == len(now) and all(map(_same_files, before, now))
+
+
+def of_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    saved = {name: tensor.shape for name, tensor in checkpoint.model_tensors().items()}
+    lines = [
+        f"{name}: {saved.get(name, 'absent')} in the checkpoint, {tuple(shapes[name]) if name in shapes else 'absent'} "
+        "in the model"
+        for name in {**saved, **shapes}
+        if name not in shapes or saved.get(name) != tuple(shapes[name])
+    ]
+    more = len(lines) - _SHOWN_TENSORS
+    return lines[:_SHOWN_TENSORS] + [f"and {more} more tensors"] * (more > 0)
+
+
+def of_pretrained(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> list[str]:
+    if not before:
+        return changes.lines("model.name", "model.pretrained", unless=changes.names_same_files)
+    differs = before["pretrained"] != now["pretrained"]
+    return ["the pretrained weights", *changes.lines("model.name", "model.pretrained")] if differs else []
+
+
+def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> list[str]:
+    start = changes.before.get("train.init_from")
+    is_left_out = "train.init_from" not in changes.now and not (start and _path(start).exists())  # because it is gone
+    if not before:
+        prefixes = ("model.", "loss.") if is_left_out else ("model.", "loss.", "train.init_from")
+        return changes.lines(*prefixes, unless=lambda key: "trust_remote" in key or changes.names_same_files(key))
+    lines = of_pretrained(before, now, changes)
+    if "init_from" in before and "init_from" in now and before["init_from"] != now["init_from"] and not is_left_out:
+        lines += ["the weights of train.init_from", *changes.lines("train.init_from")]
+    # Another version of transformers may have other keys.
+    keys = [key for key, item in now["config"].items() if before["config"].get(key, item) != item]
+    lines += [f"the transformers config, in {some(keys)}"] if keys else []
+    lines += ["which parameters are trained"] if before["trained"] != now["trained"] else []
+    if built_differs(before, now):
+        lines.append("the starting weights that model._target_ gives")
+    is_comparable = before.get("conditions") == now.get("conditions") and bool(before.get("graph") and now.get("graph"))
+    has_other_graph = before.get("graph") != now.get("graph") or not now.get("graph")
+    if has_other_graph and (is_comparable or before.get("code") != now.get("code")):
+        lines.append("what the model and its loss compute")
+
+    def is_settled(key: str) -> bool:
+        """By contents. An argument that is a text may be a path or a token, and counts for what it leads to."""
+        if key.startswith("model.config."):
+            name = key.removeprefix("model.config.")  # one that the model's code looks up may be in only one config
+            return not keys and (name in before["config"]) == (name in now["config"])
+        if changes.now.get("model.kind") == "hf" and key in ("model.name", "model.pretrained", "model.lora.targets"):
+            return True
+        return key == "model.trust_remote_code" or (is_comparable and changes.is_text(key) and not lines)
+
+    return lines + changes.lines("model.", "loss.", unless=is_settled)
+
+
+def built_differs(before: ModelIdentity, now: ModelIdentity) -> bool:
+    is_known = bool(before.get("built") and now.get("built")) and before["conditions"] == now["conditions"]
+    return is_known and before["built"] != now["built"]
+
+
+def of_data(before: Mapping[str, str] | None, now: Mapping[str, str], changes: Changes) -> tuple[list[str], list[str]]:
+    """The differences in what is trained on, and those only in what is evaluated on."""
+    if before is None:
+        lines = changes.lines("data.", unless=lambda key: key in _NOT_THE_SAMPLES or changes.names_same_files(key))
+        evaluation = [line for line in lines if line.startswith("data.eval.")]
+    else:
+        lines = [aspect for aspect, item in now.items() if before.get(aspect, item) != item]
+        evaluation = [aspect for aspect in lines if "evaluation" in aspect]
+    return [line for line in lines if line not in evaluation], evaluation
+
+
+def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:
+    pairs = ((number, old, new) for number, (old, new) in enumerate(zip(before, now)) if old != new)
+    return [f"class {number} was {old!r}, is {new!r}" for number, old, new in pairs][:_SHOWN_TENSORS]
+
+
+def classes_of(checkpoint: Checkpoint) -> list[str] | None:
+    """None if they are not known. Format 1 has them only in the model/ of a finished transformers classifier."""
+    if identity := checkpoint.state.get("identity"):
+        return identity["classes"]
+    if not any(
+        key.startswith(("model.config.id2label", "model.config.num_labels")) for key in checkpoint.index.settings
+    ):
+        with suppress(OSError, ValueError, KeyError):
+            config = json.loads((checkpoint.path.resolve().parent.parent / MODEL / "config.json").read_bytes())
+            return [config["id2label"][str(number)] for number in range(len(config["id2label"]))]
+    return None
+
+
+def _only(key: str, settings: Settings) -> Settings:
+    return {key: settings[key]} if key in settings else {}
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _same_files(before: Any, now: Any) -> bool:
+    """Whether two settings name the same contents. What is gone is taken to have moved, if it kept its name."""
+    if not isinstance(before, str) or not isinstance(now, str):
+        return before == now
+    old, new = _path(before), _path(now)
+    with suppress(OSError, ValueError):
+        if old.resolve() == new.resolve():
+            return True
+        if not old.exists():
+            return new.exists() and old.name == new.name
+        names = [_files(old), _files(new)]
+        return names[0] == names[1] and all(filecmp.cmp(old / name, new / name, shallow=False) for name in names[0])
+    return False
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(file.relative_to(path) for file in (path, *path.rglob("*")) if file.is_file())

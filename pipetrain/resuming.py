@@ -1,0 +1,214 @@
+"""Where a run starts: afresh, further on in the same job, or with other data from a checkpoint that the user named.
+
+Whatever would not continue the same job is refused here, before anything in the run folder changes.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from pipetrain import differences, run_folder
+from pipetrain.checkpoint import Checkpoint, Checkpoints
+from pipetrain.config.schema import Config
+from pipetrain.data import VERSION, Data, loader
+from pipetrain.data.identity import identify
+from pipetrain.data.loader import Position
+from pipetrain.differences import Changes
+from pipetrain.errors import RefusedError
+from pipetrain.launch.world import World
+from pipetrain.model_identity import ModelIdentity, built_weights, identify_model
+from pipetrain.models import build_model
+from pipetrain.preview import plan_job
+from pipetrain.training import Training
+
+# With no step left, a change in one of these would be recorded as if the weights had been trained with it.
+_DECIDE_THE_RESULT = ("optim.", "lr_schedule.", "amp.", "train.", "data.shuffle")
+_DECIDE_NOTHING = ("train.steps", "train.epochs", "train.microbatch_size", "train.eval_every", "train.engine")
+_FROM_WEIGHTS = "export them and name them in train.init_from, with another run folder"
+
+
+@dataclass(frozen=True)
+class Start:
+    identity: dict[str, Any]  # of the model, the data and the classes, for checkpoints to record
+    total_steps: int
+    checkpoint: Checkpoint | None = None
+    step: int = 0  # those done
+    position: Position = field(default_factory=Position)
+    schedule_start: int = 0  # the rate schedule counts from the step after this one
+    notices: tuple[str, ...] = ()
+
+
+def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Training, Start]:
+    """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
+    checkpoint, ranks = checkpoints.find(), checkpoints.ranks
+    version, earlier, has_lost_start = VERSION, ModelIdentity(), False
+    if checkpoint is not None:
+        earlier = checkpoint.state.get("identity", {}).get("model", earlier)
+        changes = Changes(checkpoint, checkpoints.settings)
+        if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
+            config = replace(config, train=replace(config.train, init_from=None))
+        version = ranks.on_first(partial(_data_version, config, world, checkpoint, changes, bool(checkpoints.named)))
+    training = Training(config, world, data_version=version)
+    model = identify_model(training, ranks, earlier)
+    # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
+    if differences.built_differs(earlier, model) and not _builds_alike(training, checkpoints, model):
+        model["built"] = None
+    if has_lost_start:
+        del model["init_from"]
+    data = ranks.on_first(partial(_identify_data, training.data, config))
+    identity = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    if checkpoint is None:
+        return training, Start(identity, training.total_steps)
+    start = ranks.on_first(_Resume(training, checkpoints, checkpoint, identity).start)
+    return training, replace(start, checkpoint=checkpoint)
+
+
+def _has_lost_start(config: Config, changes: Changes) -> bool:
+    """Whether train.init_from is the checkpoint's own and is gone. The checkpoint has all the weights."""
+    path = config.train.init_from
+    return path is not None and not changes.lines("train.init_from") and not os.path.exists(os.path.expanduser(path))
+
+
+def _builds_alike(training: Training, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
+    again = build_model(training.config, training.data.facts)
+    return built_weights(training, checkpoints.ranks, again) == model["built"]
+
+
+def _identify_data(data: Data, config: Config) -> dict[str, str]:
+    train = replace(config.train, seed=0, batch_size=1, microbatch_size=1)
+    return identify(data, replace(config, train=train, data=replace(config.data, shuffle=False)))
+
+
+def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes: Changes, named: bool) -> int:
+    """The checkpoint's, unless the run goes on with other data."""
+    version = checkpoint.state.get("data_version", 1)
+    if version == VERSION or not named:
+        return version
+    before, now = checkpoint.state.get("identity", {}).get("data"), {}
+    if before is not None:
+        try:
+            now = _identify_data(plan_job(config, world.mesh, world.device, data_version=version)[0], config)
+        except RefusedError:  # the old rules took the checkpoint's data, so this is not it
+            return VERSION
+    return VERSION if differences.of_data(before, now, changes)[0] else version
+
+
+class _Resume:
+    def __init__(
+        self, training: Training, checkpoints: Checkpoints, checkpoint: Checkpoint, identity: dict[str, Any]
+    ) -> None:
+        self._training, self._checkpoint, self._identity = training, checkpoint, identity
+        self._named = checkpoints.named is not None
+        self._changes = Changes(checkpoint, checkpoints.settings)
+        self._before = checkpoint.state.get("identity", {})
+
+    def start(self) -> Start:
+        training, checkpoint, changes = self._training, self._checkpoint, self._changes
+        config, step, position = training.config, checkpoint.step, self._position()
+        before, now = self._before.get("model", {}), self._identity["model"]
+        self._check_state_fits()
+        model = differences.of_model(before, now, changes)
+        data, evaluation = differences.of_data(self._before.get("data"), self._identity["data"], changes)
+        if training.data_version != checkpoint.state.get("data_version", 1):
+            data = data or ["the training samples"]
+        if position.sample >= len(training.data.train):
+            data = data or ["the number of training samples"]
+        self._check_classes(is_other_data=bool(data))
+        if not self._named and (model or data or evaluation):
+            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data or evaluation))
+            settings = changes.lines("data.") if data or evaluation else []
+            raise self._refusal(
+                f"This run's {kinds} and that of {checkpoint.path} differ in",
+                [*model, *data, *evaluation, *settings],
+                "Start afresh in another folder with hydra.run.dir. To go on from these weights all the same, add "
+                f"checkpoint.resume={checkpoint.path} there.",
+            )
+        notices = self._changed_settings()
+        if model:
+            notices.append(f"The weights are the checkpoint's, though its model differs in: {'; '.join(model)}.")
+        schedule_start = checkpoint.state.get("schedule_start", 0)
+        if data:
+            position = Position()
+            # `steps` and `total_steps` are step numbers, and speak of a schedule over all the data.
+            goes_on = config.train.steps is not None or (config.lr_schedule.total_steps or 0) > step
+            schedule_start = schedule_start if goes_on else step
+            notices.append(
+                f"The data is not the checkpoint's, so epochs count from its start, at step {step + 1}. "
+                f"The rate schedule {'goes on' if goes_on else 'begins again'}."
+            )
+        elif position.order not in (None, (config.train.seed, config.data.shuffle)):
+            notices.append("The epoch that has begun ends in its own order. The new order starts with the next.")
+        total = loader.total_steps(training.data, config, step, position)
+        if total <= step:
+            self._check_nothing_is_passed_off([*model, *data], is_past=total < step)
+        if "init_from" in before and before["init_from"] and not now.get("init_from"):
+            now["init_from"] = before["init_from"]
+        return Start(self._identity, max(total, step), None, step, position, schedule_start, tuple(notices))
+
+    def _position(self) -> Position:
+        saved, settings = self._checkpoint.state["position"], self._checkpoint.index.settings
+        seed, shuffle = saved.get("order") or (settings["train.seed"], settings["data.shuffle"])
+        return Position(saved["epoch"], saved["sample"], (seed, shuffle) if saved["sample"] else None)
+
+    def _check_state_fits(self) -> None:
+        """These are refused however the checkpoint was chosen."""
+        training, checkpoint, changes = self._training, self._checkpoint, self._changes
+        lines = differences.of_tensors(checkpoint, {name: held.shape for name, held in training.store.holdings.items()})
+        if lines:
+            lines += changes.lines("model.", "data.")
+        elif training.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
+            lines = differences.of_pretrained(self._before.get("model", {}), self._identity["model"], changes)
+        if lines:
+            advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
+            raise self._refusal(f"The checkpoint {checkpoint.path} is of a different model", lines, advice)
+        saved, optimizer = checkpoint.state["optimizer"], training.config.optim.target["_target_"]
+        if saved != optimizer:
+            raise RefusedError(
+                f"{checkpoint.path} holds the state of {saved}, but optim is {optimizer}. "
+                f"To start again from its weights, {_FROM_WEIGHTS}."
+            )
+
+    def _check_classes(self, *, is_other_data: bool) -> None:
+        before, now = differences.classes_of(self._checkpoint), self._identity["classes"]
+        lines = differences.of_classes(before or (), now)
+        if before is None and now and is_other_data and self._named:
+            lines = ["the checkpoint is too old to say what its classes were"]
+        if lines:
+            raise self._refusal(
+                f"The classes would not keep the meaning that they have in {self._checkpoint.path}",
+                lines,
+                "Give the data its earlier labels, or start afresh in another folder with hydra.run.dir. "
+                f"To teach these weights other classes, {_FROM_WEIGHTS}.",
+            )
+
+    def _check_nothing_is_passed_off(self, lines: list[str], *, is_past: bool) -> None:
+        changes, step = self._changes, self._checkpoint.step
+
+        def is_harmless(key: str) -> bool:
+            return key in _DECIDE_NOTHING or (key == "train.init_from" and key in changes.now)
+
+        lines += changes.lines(*_DECIDE_THE_RESULT, unless=is_harmless)
+        lines += changes.lines("train.steps", "train.epochs") if is_past else []
+        if lines:
+            raise self._refusal(
+                f"No step is left to take after the {step} of {self._checkpoint.path}, which was not trained as this "
+                "run would say. It differs in",
+                lines,
+                f"To train further, raise train.epochs, or set train.steps above {step}: it counts the checkpoint's "
+                "steps too. To train anew, choose another folder with hydra.run.dir.",
+            )
+
+    def _changed_settings(self) -> list[str]:
+        """Unless the launcher has told them, as it does when it replaces the .hydra/ that the checkpoint goes with."""
+        world, run = self._training.world, self._checkpoint.index.run
+        last = run_folder.last_run(world.run_dir).config
+        was_told = last not in (None, run_folder.config_digest(world.run_dir)) and (
+            last == run.config or (run.id is None and not self._named)
+        )
+        lines = [] if was_told else self._changes.lines("")
+        return [f"Settings that differ from the checkpoint's: {'; '.join(lines)}."] if lines else []
+
+    @staticmethod
+    def _refusal(headline: str, lines: list[str], advice: str) -> RefusedError:
+        return RefusedError("\n  ".join([f"{headline}:", *dict.fromkeys(lines)]) + f"\n{advice}")
