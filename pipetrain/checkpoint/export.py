@@ -1,64 +1,114 @@
-"""`pipetrain export`: a checkpoint's weights as safetensors, holding one tensor in memory at a time."""
+"""A model's folder from a checkpoint, one tensor at a time: a run's model/, and `pipetrain export`."""
 
 import os
-import shutil
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint, candidates
+from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.data import Data
 from pipetrain.errors import RefusedError, RunError
 from pipetrain.models.model import Model
+from pipetrain.models.model_folder import replace_model, rivals
 from pipetrain.models.names import named_tensors, state_keys
-from pipetrain.models.save import save_model
-from pipetrain.models.weights import WEIGHTS_FILE, open_weights, write_safetensors
-from pipetrain.run_folder import MODEL, notice
-
-Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+from pipetrain.models.save import SavedModel, unpack
+from pipetrain.models.weight_file import Tensors
+from pipetrain.models.weights import WEIGHTS_FILE, Stored
+from pipetrain.run_folder import notice
 
 
 def describe(model: Model, data: Data) -> dict[str, Any]:
-    """What an export needs besides the tensors. A checkpoint keeps it in its `state`."""
+    """What an export needs besides the tensors. A checkpoint keeps rank 0's in its `state`."""
+    if dist.is_initialized() and dist.get_rank() != 0:
+        return {}
     keys = state_keys(model.module)
-    return {
+    state: dict[str, Any] = {
         "unsaved_buffers": [name for name in named_tensors(model.module) if name not in keys],
         "tied": {alias: name for name, aliases in keys.items() for alias in aliases[1:]},
     }
+    try:
+        state[SAVED_MODEL] = _saved(model, data).to_json()
+    except Exception as error:  # which must not cost the run its checkpoint
+        notice(f"This checkpoint lacks the model's config and tokenizer: {type(error).__name__}: {error}")
+    return state
 
 
 def write_model(model: Model, data: Data, checkpoint: Checkpoint, folder: Path, progress: Callable[[], None]) -> None:
     """A run's model/ folder, from its last checkpoint."""
+    saved, tensors = _saved(model, data), _tensors(checkpoint, progress)
+    replace_model(folder, lambda new: saved.write(new, folder, tensors), progress)
 
+
+def export(checkpoint: Path, out: Path) -> Path:
+    """Write the weights to `out` if it is named `*.safetensors`, else the whole model into that folder.
+
+    Returns the file of the weights.
+    """
+    out = Path(out).expanduser()
+    file = out if out.suffix == ".safetensors" and not out.is_dir() else out / WEIGHTS_FILE
+    _refuse_if_taken(file if out.is_dir() else out)
+    source = _newest_usable(Path(checkpoint).expanduser())
+    saved, tensors = saved_model(source), _tensors(source, lambda: None)
+    try:
+        if file == out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            count = saved.write_weights(out, tensors)
+        else:
+            count = _write_folder(saved, tensors, out)
+    except OSError as error:
+        raise RunError(f"Could not export {source.path} to {file}: {error}.") from error
+    print(f"Exported step {source.step} of {source.path} to {out} ({count} tensors).")
+    return file
+
+
+def _saved(model: Model, data: Data) -> SavedModel:
+    if model.saved is None:
+        model.saved = SavedModel.of(model, data.save_tokenizer, data.facts.end_token_ids)
+    return model.saved
+
+
+def _tensors(checkpoint: Checkpoint, progress: Callable[[], None]) -> Tensors:
     def read(name: str) -> torch.Tensor:
         progress()
         return checkpoint.read_result(name)
 
-    save_model(model, folder, read, data.save_tokenizer)
+    stored = checkpoint.model_tensors()
+    return {name: Stored(each.shape, each.dtype, partial(read, name)) for name, each in stored.items()}
 
 
-def export(checkpoint: Path, out: Path) -> Path:
-    """Write to `out` if it is named `*.safetensors`, else into that folder. Returns the file."""
-    out = Path(out).expanduser()
-    file = out if out.suffix == ".safetensors" and not out.is_dir() else out / WEIGHTS_FILE
-    taken = file if out.is_dir() else out
-    if os.path.lexists(taken):
-        raise RefusedError(f"{taken} already exists, and export replaces nothing. Remove it or name another path.")
-    source = _newest_usable(Path(checkpoint).expanduser())
-    unsaved = set(source.state.get("unsaved_buffers", ()))
-    layout = {name: (each.shape, each.dtype) for name, each in source.model_tensors().items() if name not in unsaved}
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_safetensors(file, layout, source.read_result, source.state.get("tied"))
-        if file != out:
-            _copy_description(source.path.resolve().parent.parent / MODEL, layout, out)
-    except OSError as error:
-        raise RunError(f"Could not export {source.path} to {file}: {error}.") from error
-    print(f"Exported step {source.step} of {source.path} to {file} ({len(layout)} tensors).")
-    return file
+def _write_folder(saved: SavedModel, tensors: Tensors, out: Path) -> int:
+    paths = saved.paths()
+    # A file that is already as it would be written, such as a copy of the tokenizer, is in nobody's way.
+    present = {name for name, packed in saved.files.items() if _holds(out / name, unpack(packed))}
+    wanted = [name for name in paths if name not in present]
+    for name in (*wanted, *rivals(out, paths)):
+        _refuse_if_taken(out / name)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial_", dir=out) as temporary:
+        count = saved.write(Path(temporary), out, tensors)
+        for name in reversed(wanted):  # the weights last, so that a folder which has them is whole
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            Path(temporary, name).rename(out / name)
+    return count
+
+
+def _holds(path: Path, contents: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(contents) and path.read_bytes() == contents
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if os.path.lexists(path):
+        raise RefusedError(
+            f"{path} already exists, and export neither replaces files nor mixes two models. "
+            "Remove it or name another path."
+        )
 
 
 def _newest_usable(path: Path) -> Checkpoint:
@@ -75,15 +125,3 @@ def _verified(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(path)
     checkpoint.verify()
     return checkpoint
-
-
-def _copy_description(model: Path, layout: Layout, out: Path) -> None:
-    """Take the config and tokenizer from the run's model/, if it has the same tensors, for `from_pretrained`."""
-    try:
-        final = open_weights(MODEL, model / WEIGHTS_FILE)
-    except RefusedError:  # the run has not finished, or the checkpoint was moved out of it
-        return
-    if {name: (each.shape, each.dtype) for name, each in final.items()} == layout:
-        for path in model.iterdir():
-            if path.is_file() and path.suffix != ".safetensors" and not os.path.lexists(out / path.name):
-                shutil.copyfile(path, out / path.name)

@@ -1,7 +1,6 @@
 """From the config to a module: seed, construct, load starting weights, add adapters, make fp32 masters."""
 
 import copy
-import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,9 +18,10 @@ from pipetrain.config.schema import Config
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 from pipetrain.models import lora
-from pipetrain.models.hf_modules import is_transformers, switch_cache_off
+from pipetrain.models.hf_modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
+from pipetrain.models.modes import left_in_eval, start_training
 from pipetrain.models.names import named_tensors
 from pipetrain.models.overlap import overlapping
 from pipetrain.models.weights import Load, open_weights
@@ -32,7 +32,7 @@ from pipetrain.report.wording import some
 class Built:
     module: nn.Module
     notes: list[str]
-    hf_config: Any  # a transformers model's config as it is to be saved, else None
+    hf_config: Any  # the config to save, for a transformers model with or without adapters
 
 
 class Builder:
@@ -55,10 +55,11 @@ class Builder:
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
-        with _seeded(self.config.train.seed), _without_hub_kernels():
+        with _seeded(self.config.train.seed), without_hub_kernels():
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
             _make_masters(module, notes)
+            kept = left_in_eval(module)  # before adapters freeze the rest
             # Starting weights may be those of the base model, or those of an earlier run with its adapters.
             adapted = bool(self.config.model.lora.rank)
             start_has_adapters = adapted and any(key.startswith(lora.PEFT_PREFIX) for key in self.start or ())
@@ -68,9 +69,10 @@ class Builder:
                 module = lora.add_adapters(module, self.config.model, self.hf.new_weights if self.hf else ())
             if start_has_adapters:
                 self._load_start(module, load)
-        hf_config = copy.deepcopy(module.config) if is_transformers(module) else None
+        base = adapted_base(module)
+        hf_config = copy.deepcopy(base.config) if is_transformers(base) else None
         switch_cache_off(module)
-        module.train()
+        start_training(module, kept)
         return Built(module, notes, hf_config)
 
     def _call_target(self, notes: list[str]) -> nn.Module:
@@ -96,19 +98,6 @@ class Builder:
     def _load_start(self, module: nn.Module, load: Load) -> None:
         if self.start is not None:
             load_into(module, self.start, load, str(self.config.train.init_from))
-
-
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
-    """Unless told otherwise, `from_pretrained` makes a model that downloads and runs other code once it is on a GPU."""
-    if "USE_HUB_KERNELS" in os.environ:
-        yield
-        return
-    os.environ["USE_HUB_KERNELS"] = "NO"
-    try:
-        yield
-    finally:
-        del os.environ["USE_HUB_KERNELS"]
 
 
 @contextmanager

@@ -3,21 +3,22 @@
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import transformers
 from torch import nn
-from transformers.utils import cached_file, logging
+from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
+from pipetrain.models.generation import stored_settings
 from pipetrain.models.hf_config import CLASSIFIERS, load_config
-from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Load, Stored, open_files, shard_names
+from pipetrain.models.pretrained import PICKLE_FILE, open_pretrained
+from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored
 from pipetrain.report.wording import some
 
 AUTO_CLASSES = {
@@ -27,7 +28,6 @@ AUTO_CLASSES = {
     "text_classification": "AutoModelForSequenceClassification",
     "image_classification": "AutoModelForImageClassification",
 }
-PICKLE_FILE = "pytorch_model.bin"
 
 
 class HfBuilder:
@@ -56,7 +56,10 @@ class HfBuilder:
     def _from_config(self) -> Any:
         auto = getattr(transformers, AUTO_CLASSES[self.settings.task])
         trust = self.settings.trust_remote_code
-        return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trust)
+        module = auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trust)
+        if module.can_generate():
+            module.generation_config = self._generation_config(module)
+        return module
 
     def _from_weights(self, stored: dict[str, Stored], load: Load, notes: list[str]) -> nn.Module:
         """`from_pretrained` itself renames, fuses and ties the tensors and initialises new ones, deferred or not."""
@@ -68,7 +71,7 @@ class HfBuilder:
                 None,
                 config=outline.config,
                 state_dict={name: tensor.load(load) for name, tensor in stored.items()},
-                generation_config=self._generation_config(outline),
+                generation_config=getattr(outline, "generation_config", None),
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -98,28 +101,22 @@ class HfBuilder:
             notes.append(f"Not used from {self.settings.name}: {some(sorted(report['unexpected_keys']))}.")
 
     def _generation_config(self, outline: Any) -> Any:
-        if outline.can_generate():
-            with suppress(OSError):  # the file is optional
-                return transformers.GenerationConfig.from_pretrained(self.config.name_or_path)
-        return getattr(outline, "generation_config", None)
+        """The named model's settings, with what `model.config` says of them."""
+        settings = stored_settings(self.config.name_or_path) if self.settings.name else outline.generation_config
+        for key, value in self.settings.config.items():
+            if key in vars(transformers.GenerationConfig()):
+                setattr(settings, key, value)
+        if settings.decoder_start_token_id is None:  # the data may have supplied it
+            settings.decoder_start_token_id = getattr(self.config, "decoder_start_token_id", None)
+        return settings
 
     def _open_weights(self) -> dict[str, Stored]:
-        for name in (WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX, PICKLE_FILE, PICKLE_FILE + INDEX_SUFFIX):
-            if file := self._fetch(name):
-                shards = shard_names(self.key, file) if name.endswith(INDEX_SUFFIX) else [name]
-                files = [self._fetch(shard) or file.parent / shard for shard in shards]
-                return open_files(self.key, files, allow_pickle=name.startswith(PICKLE_FILE))
-        raise RefusedError(
-            f"{self.key}: found neither {WEIGHTS_FILE} nor {PICKLE_FILE}, whole or sharded. "
-            "To train from a random start, set model.pretrained=false."
-        )
-
-    def _fetch(self, name: str) -> Path | None:
-        try:
-            file = cached_file(self.config.name_or_path, name, _raise_exceptions_for_missing_entries=False)
-        except OSError as error:
-            raise RefusedError(f"{self.key}: {name} could not be fetched: {error}") from error
-        return Path(file) if file else None
+        if (stored := open_pretrained(self.key, self.config.name_or_path)) is None:
+            raise RefusedError(
+                f"{self.key}: found neither {WEIGHTS_FILE} nor {PICKLE_FILE}, whole or sharded. "
+                "To train from a random start, set model.pretrained=false."
+            )
+        return stored
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError, suggest
+from pipetrain.models.hf_modules import locate
 
 CLASSIFIERS = ("text_classification", "image_classification")
 
@@ -49,14 +50,13 @@ def load_config(model: ModelConfig, facts: DataFacts) -> Any:
     return config
 
 
-def locate(name: str) -> str:
-    """A hub name as it is; a folder as an absolute path, so that what is saved can find it again."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
-
-
 def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
     path = Path(name).expanduser()
+    if (path / "adapter_config.json").is_file():
+        raise RefusedError(
+            f"model.name={name} holds adapters. To go on from a LoRA run, name its base here, repeat its model.lora, "
+            "and set train.init_from to the folder. Otherwise merge them with peft first."
+        )
     if path.is_dir() and not (path / "config.json").is_file():
         raise RefusedError(f"model.name={name}: the folder has no config.json. Name one written by save_pretrained.")
     if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~"))):

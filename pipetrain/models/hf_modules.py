@@ -1,6 +1,10 @@
 """What is read from, or set on, a transformers model, whoever built it. Imports neither transformers nor peft."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -16,6 +20,41 @@ def is_peft(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PeftModel)
 
 
+def has_adapters(module: nn.Module) -> bool:
+    """A peft model, or a transformers model that was given adapters by its own `add_adapter`."""
+    return is_peft(module) or (is_transformers(module) and bool(getattr(module, "peft_config", None)))
+
+
+def adapted_base(module: Any) -> Any:
+    """The model inside peft's wrapper, or the module itself."""
+    return module.get_base_model() if is_peft(module) else module
+
+
+def unsaved_keys(module: nn.Module) -> set[str]:
+    """Fixed tables that `save_pretrained` leaves out, as loading computes them."""
+    keys = getattr(module, "_keys_to_ignore_on_save", None) or ()
+    return set(keys) - {name for name, tensor in module.named_parameters() if tensor.requires_grad} if keys else set()
+
+
+def locate(name: str) -> str:
+    """A hub name as it is; a folder as an absolute path, so that what is saved can find it again."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if name and folder.is_dir() else name
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Unless told otherwise, `from_pretrained` makes a model that downloads and runs other code once it is on a GPU."""
+    if "USE_HUB_KERNELS" in os.environ:
+        yield
+        return
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+
+
 def switch_cache_off(module: nn.Module) -> None:
     """A key-value cache is of no use in training, and cannot be captured."""
     for part in filter(is_transformers, module.modules()):
@@ -29,10 +68,17 @@ def switch_cache_off(module: nn.Module) -> None:
 
 def pretrained_names(module: nn.Module) -> tuple[str, ...]:
     """The hub names or folders that the transformers models inside `module` came from."""
-    # A loaded model's parts may carry the names that they had before its author joined them.
+    return tuple(dict.fromkeys(str(part.name_or_path) for _, part in loaded_parts(module)))
+
+
+def loaded_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The transformers models with a name or folder, each with the start of its keys."""
+    # A loaded model's own parts may carry the names that they had before its author joined them.
     if is_transformers(module) and module.name_or_path:
-        return (str(module.name_or_path),)
-    return tuple(dict.fromkeys(name for child in module.children() for name in pretrained_names(child)))
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from loaded_parts(child, f"{path}{name}.")
 
 
 def text_limits(module: Any) -> tuple[int | None, int | None]:
@@ -40,7 +86,7 @@ def text_limits(module: Any) -> tuple[int | None, int | None]:
 
     A user's wrapper declares none: it may embed ids of its own, or cut a long text into windows.
     """
-    model = module.get_base_model() if is_peft(module) else module
+    model = adapted_base(module)
     if not is_transformers(model):
         return None, None
     config = model.config.get_text_config()

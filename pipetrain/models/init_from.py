@@ -1,4 +1,4 @@
-"""`train.init_from`: starting weights from safetensors, under the model's own names."""
+"""`train.init_from`: starting weights from safetensors, under the model's own names or those of `save_pretrained`."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from pipetrain.errors import RefusedError, suggest
+from pipetrain.models.hf_modules import is_transformers, unsaved_keys
 from pipetrain.models.names import named_tensors, state_keys
 from pipetrain.models.weights import Load, Stored
 from pipetrain.report.wording import some
@@ -15,6 +16,10 @@ def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path:
     """Set every saved parameter and buffer. A tied one may be stored under any of its names."""
     where = f"train.init_from={path}"
     tensors, keys = named_tensors(module), state_keys(module)
+    if is_transformers(module) and not stored.keys() <= module.state_dict(keep_vars=True).keys():
+        stored = _converted(module, stored, where)
+    unsaved = unsaved_keys(module) - stored.keys()
+    keys = {name: aliases for name, aliases in keys.items() if not unsaved.issuperset(aliases)}
     _check_names(module, keys, stored, where)
     for name, aliases in keys.items():
         tensor = tensors[name]
@@ -38,6 +43,15 @@ def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path:
             tensor.copy_(value)
 
 
+def _converted(module: nn.Module, stored: Mapping[str, Stored], where: str) -> Mapping[str, Stored]:
+    from pipetrain.models.hf_names import own_names
+
+    try:
+        return own_names(module, stored)
+    except (RuntimeError, ValueError) as error:
+        raise RefusedError(f"{where}: its tensors cannot be converted to the model's: {error}") from error
+
+
 def _check_names(module: nn.Module, keys: dict[str, list[str]], stored: Mapping[str, Stored], where: str) -> None:
     known = {key for aliases in keys.values() for key in aliases}
     missing = [aliases[0] for aliases in keys.values() if not any(key in stored for key in aliases)]
@@ -50,5 +64,5 @@ def _check_names(module: nn.Module, keys: dict[str, list[str]], stored: Mapping[
     if unexpected:
         message += f" Not in the model: {some(unexpected)}.{suggest(unexpected[0], missing)}"
     if hasattr(module, "save_pretrained"):
-        message += " For a folder written by save_pretrained, use model=hf model.name=FOLDER, which converts names."
+        message += " To start a new head on a pretrained model, use model=hf model.name=FOLDER."
     raise RefusedError(message)

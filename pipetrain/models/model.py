@@ -32,8 +32,9 @@ class Model:
     notes: list[str]
     vocab_size: int | None
     max_length: int | None
-    hf_config: Any  # a transformers model's config as it is to be saved, else None
+    hf_config: Any  # the config to save, for a transformers model with or without adapters
     sources: dict[str, View | Tensor]
+    saved: Any = None  # its `SavedModel`, once the first checkpoint has needed it
 
     @property
     def pretrained(self) -> tuple[str, ...]:

@@ -1,78 +1,125 @@
-"""Writing a run's model/ folder."""
+"""What a saved model consists of, in a form that a checkpoint can keep, and writing it from the trained tensors."""
 
-import copy
-import shutil
-from collections.abc import Callable
+import base64
+import dataclasses
+import json
+import tempfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import safetensors.torch
 from torch import Tensor
 
-from pipetrain.errors import RunError
-from pipetrain.models.hf_modules import is_peft
-from pipetrain.models.lora import save_adapters
+from pipetrain.models.adapters import BASE, Adapters
+from pipetrain.models.hf_modules import adapted_base, has_adapters
 from pipetrain.models.model import Model
 from pipetrain.models.names import named_tensors, state_keys
-from pipetrain.models.weights import WEIGHTS_FILE, write_safetensors
+from pipetrain.models.weight_file import Tensors, WeightFile
+from pipetrain.models.weights import WEIGHTS_FILE, Stored
+from pipetrain.run_folder import notice
 
 
-def save_model(
-    model: Model, folder: Path, read: Callable[[str], Tensor], add_files: Callable[[Path], object] | None = None
-) -> None:
-    """Write the model to `folder`, one tensor at a time. What was there is replaced only once the new one is whole.
+@dataclass
+class SavedModel:
+    """All but the values of the parameters and buffers. `model/` and `pipetrain export` are both written from it."""
 
-    `read` takes a name from `named_parameters()` or `named_buffers()`, and may be asked for one more than once.
-    `add_files` may put more, such as a tokenizer, into the folder before it appears.
-    """
-    new, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "replaced"))
-    try:
-        shutil.rmtree(new, ignore_errors=True)
-        new.mkdir(parents=True)
-        _write_weights(model, new / WEIGHTS_FILE, read)
-        if is_peft(model.module):
-            save_adapters(model.module, new, read)
-        elif model.hf_config is not None:
-            _write_configs(model.module, copy.deepcopy(model.hf_config), new)
-        if add_files:
-            add_files(new)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        new.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise RunError(f"The model could not be written to {folder}: {error}") from error
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
+    weights: WeightFile
+    files: dict[str, str] = field(default_factory=dict)  # configs and tokenizer by their paths, packed
+    adapters: Adapters | None = None
+    extra_state: str | None = None  # the tensors of `get_extra_state`, as a packed safetensors file
+
+    @classmethod
+    def of(
+        cls, model: Model, add_files: Callable[[Path], object] | None = None, ends: Sequence[int] = ()
+    ) -> "SavedModel":
+        """`add_files` puts a tokenizer into a folder. `ends` are the tokens that the model is trained to end with."""
+        module, tensors = model.module, named_tensors(model.module)
+        state = {key: tensors[name] for name, keys in state_keys(module).items() for key in keys}
+        extra = {
+            key: value.detach().clone().contiguous()
+            for key, value in module.state_dict(keep_vars=True).items()
+            if key.endswith("_extra_state") and isinstance(value, Tensor) and key not in state
+        }
+        names = {id(tensor): name for name, tensor in (tensors | extra).items()}
+        saved = cls(WeightFile.of(module, state | extra, names))
+        saved.extra_state = pack(safetensors.torch.save(extra)) if extra else None
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            if add_files:
+                add_files(folder)
+            changes = set() if model.hf_config is None else _write_configs(model, folder, ends)
+            if has_adapters(module):
+                try:
+                    saved.adapters = Adapters.of(module, names, folder, changes)
+                except ValueError as error:
+                    notice(f"The adapter is saved only in {WEIGHTS_FILE}, because {error}.")
+            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            saved.files = {str(path.relative_to(folder)): pack(path.read_bytes()) for path in paths}
+        return saved
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "SavedModel":
+        adapters = values["adapters"] and Adapters.from_json(values["adapters"])
+        saved = cls(WeightFile(**values["weights"]), values["files"], adapters, values["extra_state"])
+        for path in map(Path, saved.paths()):
+            if path.is_absolute() or ".." in path.parts:
+                raise ValueError(f"the file {path} is outside the model's folder")
+        return saved
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def paths(self) -> list[str]:
+        return [
+            str(Path(path)) for path in (WEIGHTS_FILE, *self.files, *(self.adapters.files() if self.adapters else ()))
+        ]
+
+    def write_weights(self, path: Path, tensors: Tensors) -> int:
+        """Returns the number of tensors written."""
+        return self.weights.write(path, self._with_extra_state(tensors))
+
+    def write(self, folder: Path, final: Path, tensors: Tensors) -> int:
+        """Write all to the empty `folder`, whose files will be moved to `final`."""
+        for name, packed in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(unpack(packed))
+        if self.adapters:
+            self.adapters.write(folder, final, tensors)
+        return self.write_weights(folder / WEIGHTS_FILE, tensors)
+
+    def _with_extra_state(self, tensors: Tensors) -> Tensors:
+        extra = safetensors.torch.load(unpack(self.extra_state)) if self.extra_state else {}
+        return {**tensors, **{key: Stored(tuple(each.shape), each.dtype, each.clone) for key, each in extra.items()}}
 
 
-def _write_weights(model: Model, path: Path, read: Callable[[str], Tensor]) -> None:
-    tensors = named_tensors(model.module)
-    # from_pretrained restores only the ties that its config declares; any other needs a copy under each name.
-    restored = None if model.hf_config is None else getattr(model.module, "all_tied_weights_keys", {})
-    sources: dict[str, str] = {}
-    tied: dict[str, str] = {}
-    for name, keys in state_keys(model.module).items():
-        stored = keys[:1] if restored is None else [key for key in keys if key not in restored] or keys[:1]
-        sources |= dict.fromkeys(stored, name)
-        tied |= {key: stored[0] for key in keys if key not in stored}
-    state = model.module.state_dict(keep_vars=True)
-    extra = {key: value for key, value in state.items() if key.endswith("_extra_state") and isinstance(value, Tensor)}
-    contents = {key: tensors[name] for key, name in sources.items()} | extra
-    layout = {key: (tensor.shape, tensor.dtype) for key, tensor in contents.items()}
-    write_safetensors(path, layout, lambda key: extra[key] if key in extra else read(sources[key]), tied)
+def pack(contents: bytes) -> str:
+    return base64.b64encode(zlib.compress(contents)).decode()
 
 
-def _write_configs(module: Any, config: Any, folder: Path) -> None:
-    config.architectures = [type(module).__name__]
-    for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-        part.dtype = torch.float32
-    if module.is_remote_code():
-        from transformers.dynamic_module_utils import custom_object_save
+def unpack(packed: str) -> bytes:
+    return zlib.decompress(base64.b64decode(packed))
 
-        custom_object_save(module, folder, config=config)
-    config.save_pretrained(folder)
-    if module.can_generate():
-        # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run its weights.
-        module.generation_config.to_json_file(folder / "generation_config.json")
+
+def _write_configs(model: Model, folder: Path, ends: Sequence[int]) -> set[str]:
+    """Returns the settings in which the model differs from the named one. Adapters then need a base of their own."""
+    from pipetrain.models import hf_files
+
+    base = adapted_base(model.module)
+    hf_files.copy_processor(base.name_or_path, folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        changes = hf_files.write_configs(base, model.hf_config, Path(temporary), folder, ends)
+        files = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}
+    if has_adapters(model.module) and changes:
+        # transformers then takes the base from inside the folder, wherever that is moved.
+        config = json.loads(files["config.json"]) | {"transformers_weights": f"{BASE}/{WEIGHTS_FILE}"}
+        files |= {f"{BASE}/{name}": contents for name, contents in files.items()}
+        files["config.json"] = json.dumps(config, indent=2).encode()
+        (folder / BASE).mkdir()
+    elif has_adapters(model.module):  # a config would make transformers take the folder for a whole model
+        files = {name: contents for name, contents in files.items() if name == hf_files.GENERATION_FILE}
+    for name, contents in files.items():
+        (folder / name).write_bytes(contents)
+    return changes

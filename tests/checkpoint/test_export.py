@@ -1,15 +1,25 @@
+import json
 import os
+import shutil
 import weakref
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
-from pipetrain.checkpoint.export import export
+from pipetrain.checkpoint.export import describe, export, write_model
 from pipetrain.config.schema import Config
+from pipetrain.data.dataset import Data
+from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
+from pipetrain.models import build_whole
 from pipetrain.shard import Shard
+from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of
+from tests.models.test_adapters import TOKENS, assert_computes_as
+from tests.models.test_generation import PLAIN, tokenizer
+from tests.models.test_hf import AUTO, stock
 
 
 def weights(step):
@@ -90,3 +100,115 @@ def test_a_folder_gets_the_config_of_a_matching_final_model(run, tmp_path, final
     (run / "model/config.json").write_text("{}")
     assert load_file(export(run / "checkpoints/step_1", tmp_path / "out"))["count"] == 1
     assert (tmp_path / "out/config.json").exists() == described
+
+
+def save(world, tensors, state, step=1):
+    checkpoints = Checkpoints(Config(), world, {})
+    shards = {f"model/{name}": Shard.whole(value.detach()) for name, value in tensors.items()}
+    checkpoints.save(step, shards, state, wait=True)
+    return checkpoints.newest()
+
+
+def moved(module):
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape)
+    return module.eval()
+
+
+def described(config, ends=(2,)):
+    """A model, its data, and its tensors after some training."""
+    data = Data([], None, list, facts=DataFacts(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
+    return build(config), data, tensors_of(moved(build_whole(config, DataFacts())))
+
+
+def files(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes().replace(bytes(folder), b"HERE") for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "lora", "ends"),
+    [
+        ("causal_lm", MIXTRAL, None, (3,)),
+        ("image_classification", VIT, None, ()),
+        ("causal_lm", LLAMA, {"rank": 2}, (2,)),
+        ("causal_lm", MIXTRAL, {"rank": 2}, (3,)),
+    ],
+    ids=["experts", "renamed", "lora", "lora with a base of its own"],
+)
+def test_a_checkpoint_alone_gives_the_files_of_the_model_folder(world, tmp_path, task, config, lora, ends):
+    stock(task, config).save_pretrained(tmp_path / "base")
+    model, data, tensors = described(hf(tmp_path / "base", task=task, lora=lora), ends)
+    checkpoint = save(world, tensors, describe(model, data))
+    write_model(model, data, checkpoint, world.run_dir / "model", lambda: None)
+    expected = files(world.run_dir / "model")
+    assert {"model.safetensors", "tokenizer.json", "adapter_config.json" if lora else "config.json"} <= expected.keys()
+    shutil.move(checkpoint.path, tmp_path / "alone")
+    export(tmp_path / "alone", tmp_path / "out")
+    assert files(tmp_path / "out") == expected
+    assert export(tmp_path / "alone", tmp_path / "one.safetensors").read_bytes() == expected["model.safetensors"]
+    if not lora:  # its name may have come from the environment
+        assert str(tmp_path / "base") not in json.dumps(Checkpoint(tmp_path / "alone").state)
+        assert not any(bytes(tmp_path / "base") in contents for contents in expected.values())
+
+
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "special_tokens_map.json"])
+def test_a_folder_with_another_models_files_is_refused(world, tmp_path, name):
+    model, data, tensors = described(hf(config=LLAMA))
+    checkpoint = save(world, tensors, describe(model, data))
+    tokenizer(PLAIN).save_pretrained(out := tmp_path / "out")
+    (out / name).write_text("mine")
+    before = files(out)
+    with pytest.raises(RefusedError, match=f"{name} already exists"):
+        export(checkpoint.path, out)
+    assert files(out) == before
+    (out / name).rename(out / "notes")
+    export(checkpoint.path, out)
+    assert files(out).keys() > {"notes", "config.json"}
+
+
+def test_a_checkpoint_names_no_file_outside_the_folder(world, tmp_path):
+    model, data, tensors = described(hf(config=LLAMA))
+    state = describe(model, data)
+    state["saved_model"]["files"]["../outside"] = state["saved_model"]["files"]["config.json"]
+    with pytest.raises(RefusedError, match="outside the model's folder"):
+        export(save(world, tensors, state).path, tmp_path / "out")
+
+
+def test_a_conversion_that_transformers_lacks_leaves_names_that_still_open(world, tmp_path, capsys):
+    model, data, tensors = described(hf(config=MIXTRAL))
+    state = describe(model, data)
+    state["saved_model"]["weights"]["conversion"]["class"] = "pipeline"
+    export(save(world, tensors, state).path, tmp_path / "out")
+    assert "keep their state_dict names" in capsys.readouterr().err
+    torch.testing.assert_close(tensors_of(AUTO["causal_lm"].from_pretrained(tmp_path / "out")), tensors)
+
+
+def test_a_tokenizer_that_cannot_be_saved_does_not_cost_the_checkpoint(world, tmp_path, capsys):
+    model, data, tensors = described(hf(config=LLAMA))
+    data.save = lambda folder: (folder / "no/such/file").touch()
+    checkpoint = save(world, tensors, describe(model, data))
+    assert "lacks the model's config and tokenizer" in capsys.readouterr().err
+    assert load_file(export(checkpoint.path, tmp_path / "out")).keys() == model.module.state_dict().keys()
+
+
+@pytest.mark.parametrize("whole", [None, ["classifier.dense", "classifier.out_proj"]], ids=["head", "unused copies"])
+def test_adapters_of_format_1_are_exported_with_their_runs_config(world, tmp_path, whole):
+    stock("masked_lm", {**BERT, "model_type": "roberta"}).save_pretrained(base := tmp_path / "base")
+    settings = peft.LoraConfig(r=2, task_type="SEQ_CLS", modules_to_save=whole)
+    module = peft.get_peft_model(AUTO["text_classification"].from_pretrained(base), settings)
+    module.peft_config["default"].save_pretrained(world.run_dir / "model")
+    save_file({name: each.data for name, each in module.named_parameters()}, world.run_dir / "model/model.safetensors")
+    checkpoint = save(world, dict(moved(module).named_parameters()), {})
+    export(checkpoint.path, tmp_path / "out")
+    assert_computes_as(module, TOKENS, peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "out"))
+    assert not any("base_layer" in key for key in load_file(tmp_path / "out/adapter_model.safetensors"))
+
+
+def test_a_checkpoint_of_format_1_is_described_by_a_later_one_of_its_run(world, tmp_path):
+    model, data, tensors = described(hf(config=MIXTRAL))
+    early = save(world, tensors, {})
+    save(world, {name: each + 1 for name, each in tensors.items()}, describe(model, data), step=2)
+    export(early.path, tmp_path / "out")
+    torch.testing.assert_close(tensors_of(AUTO["causal_lm"].from_pretrained(tmp_path / "out")), tensors)

@@ -1,9 +1,13 @@
+import json
+
 import torch
 
 from pipetrain.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
 from pipetrain.data.facts import DataFacts
 from pipetrain.models import build_model
-from pipetrain.models.save import save_model
+from pipetrain.models.model_folder import replace_model
+from pipetrain.models.save import SavedModel
+from pipetrain.models.weights import Stored
 
 SEED = 3
 LLAMA = {
@@ -60,12 +64,19 @@ def is_deferred(model):
     )
 
 
-def save_trained(model, folder):
+def save_model(model, folder, values, add_files=None, ends=()):
+    """By way of JSON, as a checkpoint keeps it."""
+    saved = SavedModel.from_json(json.loads(json.dumps(SavedModel.of(model, add_files, ends).to_json())))
+    tensors = {name: Stored(tuple(value.shape), value.dtype, value.clone) for name, value in values.items()}
+    replace_model(folder, lambda new: saved.write(new, folder, tensors))
+
+
+def save_trained(model, folder, **more):
     """Save with every parameter moved off its start, and return the values."""
     parameters = dict(model.module.named_parameters())
     values = dict(model.materialize(tensors_of(model.module)))
     for name, parameter in parameters.items():
         if parameter.requires_grad:
             values[name] += 0.1 * torch.randn(parameter.shape)
-    save_model(model, folder, values.__getitem__)
+    save_model(model, folder, values, **more)
     return values

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 
 from pipetrain.config.load import load_config
 from pipetrain.data.facts import DataFacts
@@ -86,7 +86,34 @@ def test_a_sharded_bf16_folder_loads_as_from_pretrained_and_the_result_opens_wit
     opened, report = AUTO[task].from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(tensors_of(opened), values, rtol=0, atol=0)
-    assert load_file(tmp_path / "out/model.safetensors").keys() == values.keys() & opened.state_dict().keys()
+    opened.save_pretrained(tmp_path / "again")
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "again"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert ours.keys() == json.loads((tmp_path / "in/model.safetensors.index.json").read_text())["weight_map"].keys()
+
+
+@FAMILIES
+def test_a_bare_config_is_saved_as_save_pretrained_saves_it_and_init_from_takes_both_names(task, config, tmp_path):
+    values = save_trained(build(hf(task=task, config=config)), tmp_path / "out")
+    trained = stock(task, config)
+    trained.load_state_dict(values, strict=False)
+    trained.save_pretrained(tmp_path / "theirs")
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "theirs"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    save_model(trained, tmp_path / "own.safetensors")
+    for start in ("out", "own.safetensors"):
+        model = build(hf(task=task, config=config, init_from=tmp_path / start))
+        assert is_deferred(model)
+        assert_starts_as(model, trained)
+
+
+def test_a_missing_expert_in_starting_weights_is_refused(tmp_path):
+    stock("causal_lm", MIXTRAL).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    for gone in ("0.block_sparse_moe.experts.2.", "0.block_sparse_moe.experts.2.w1"):
+        save_file({key: value for key, value in state.items() if gone not in key}, tmp_path / "part.safetensors")
+        with pytest.raises(RefusedError, match=r"train\.init_from=.*(has shape|cannot be converted)"):
+            build(hf(config=MIXTRAL, init_from=tmp_path / "part.safetensors"))
 
 
 def test_the_70b_recipe_builds_without_weights():

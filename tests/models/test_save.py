@@ -1,12 +1,9 @@
-import errno
 import weakref
 
-import pytest
 import torch
 from safetensors.torch import load_file, load_model
+from torch import nn
 
-from pipetrain.errors import RunError
-from pipetrain.models.save import save_model
 from pipetrain.models.weights import write_safetensors
 from tests.models import builders
 from tests.models.helpers import build, custom, save_trained
@@ -40,19 +37,14 @@ def test_a_tied_weight_is_stored_once_and_unsaved_buffers_not_at_all(tmp_path):
     assert torch.equal(module[1].weight, values["0.weight"])
 
 
-def test_an_earlier_model_is_replaced_only_by_a_whole_one(tmp_path):
-    model, folder = build(custom(builders.stack)), tmp_path / "model"
-    values = save_trained(model, folder)
-    (folder / "stale.txt").touch()
+class Counter(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
 
-    def fill_disk(folder):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def get_extra_state(self):
+        return torch.tensor([7])
 
-    with pytest.raises(RunError, match="No space left"):
-        save_model(model, folder, lambda name: values[name] + 1, fill_disk)
-    torch.testing.assert_close(load_file(folder / "model.safetensors"), values, rtol=0, atol=0)
-    assert list(tmp_path.iterdir()) == [folder]
 
-    save_model(model, folder, lambda name: values[name] + 1, lambda new: (new / "tokenizer.json").touch())
-    assert torch.equal(load_file(folder / "model.safetensors")["0.bias"], values["0.bias"] + 1)
-    assert {path.name for path in tmp_path.rglob("*")} == {"model", "model.safetensors", "tokenizer.json"}
+def test_extra_state_is_saved(tmp_path):
+    save_trained(build(custom(Counter)), tmp_path / "model")
+    assert load_file(tmp_path / "model/model.safetensors")["_extra_state"] == 7

@@ -1,0 +1,78 @@
+"""What model a checkpoint holds. One of format 1 does not say, so its run folder is asked."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from pipetrain.checkpoint.index import DamagedError
+from pipetrain.checkpoint.reader import Checkpoint
+from pipetrain.errors import RefusedError
+from pipetrain.models.adapters import ADAPTER_CONFIG, Adapters, unwrapped
+from pipetrain.models.save import SavedModel, pack
+from pipetrain.models.weight_file import WeightFile
+from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
+from pipetrain.run_folder import MODEL, checkpoint_paths, notice
+
+SAVED_MODEL = "saved_model"  # its key in a checkpoint's `state`
+
+
+def saved_model(checkpoint: Checkpoint) -> SavedModel:
+    folder = checkpoint.path.resolve().parent
+    if SAVED_MODEL in checkpoint.state:
+        return _recorded(checkpoint)
+    for path in checkpoint_paths(folder):  # the run may have been continued since
+        with suppress(RefusedError):
+            if SAVED_MODEL in (later := Checkpoint(path)).state and _shapes(later) == _shapes(checkpoint):
+                return _recorded(later)
+    unsaved = checkpoint.state.get("unsaved_buffers", ())
+    shapes = {name: shape for name, shape in _shapes(checkpoint).items() if name not in unsaved}
+    saved = SavedModel(WeightFile({name: name for name in shapes}, checkpoint.state.get("tied", {})))
+    model = folder.parent / MODEL
+    if _final_shapes(model) != shapes:
+        notice(f"{checkpoint.path} holds no config or tokenizer, and no finished {MODEL}/ of its run does.")
+        return saved
+    for path in sorted(model.iterdir()):
+        if path.is_file() and not path.name.endswith((".safetensors", ".bin", INDEX_SUFFIX)):
+            saved.files[path.name] = pack(path.read_bytes())
+    if ADAPTER_CONFIG in saved.files:
+        _add_adapter(saved, model / ADAPTER_CONFIG)
+    return saved
+
+
+def _recorded(checkpoint: Checkpoint) -> SavedModel:
+    try:
+        return SavedModel.from_json(checkpoint.state[SAVED_MODEL])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedError(checkpoint.path, f"its {SAVED_MODEL} is not valid ({error})") from error
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: each.shape for name, each in checkpoint.model_tensors().items()}
+
+
+def _final_shapes(model: Path) -> dict[str, tuple[int, ...]] | None:
+    try:
+        return {name: each.shape for name, each in open_weights(MODEL, model / WEIGHTS_FILE).items()}
+    except RefusedError:  # the run has not finished, or the checkpoint was moved out of it
+        return None
+
+
+def _add_adapter(saved: SavedModel, config: Path) -> None:
+    """Tell the adapter's tensors from the base's by their names."""
+    settings = json.loads(config.read_bytes())
+    names = {**{name: name for name in saved.weights.names}, **saved.weights.tied}
+    copies = {key.partition("modules_to_save.")[0] for key in names if "modules_to_save." in key}
+    # A module that was listed inside another listed one got a second copy, which the model never used.
+    unused = tuple(path for path in copies if any(path != outer and path.startswith(outer) for outer in copies))
+    if listed := settings.get("modules_to_save"):
+        settings["modules_to_save"] = [name for name in listed if not f"base_model.model.{name}.".startswith(unused)]
+    replaced = tuple(f"{path}original_module." for path in copies)
+    names = {key: name for key, name in names.items() if not key.startswith(unused + replaced)}
+    own = {key: name for key, name in names.items() if "default" in key.split(".")}
+    base = {key: name for key, name in names.items() if key not in own}
+    adapter = {re.sub(r"(\.modules_to_save)?\.default\b", "", key): name for key, name in own.items()}
+    stored = WeightFile({unwrapped(key).removeprefix("base_model.model."): key for key in base if key == base[key]})
+    source = settings.get("base_model_name_or_path")
+    saved.adapters = Adapters({".": adapter}, base, [(source, stored)] if source else [])
+    saved.files[ADAPTER_CONFIG] = pack(json.dumps(settings, indent=2).encode())

@@ -1,0 +1,160 @@
+"""Saving a peft model to open as it was trained: its adapters, and all in which its base is not the named one."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.errors import RefusedError
+from pipetrain.models.hf_modules import adapted_base, is_peft, loaded_parts, locate
+from pipetrain.models.lora import import_peft
+from pipetrain.models.pretrained import open_pretrained
+from pipetrain.models.weight_file import Tensors, WeightFile
+from pipetrain.models.weights import WEIGHTS_FILE, Stored
+from pipetrain.run_folder import notice
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+BASE = "base"
+_WRAPPERS = ("base_layer", "original_module", "token_adapter")  # what peft puts into the base's keys
+_PREFIX = "base_model.model."
+_WITH_ADDED_TOKENS = {"vocab_size", "pad_token_id", "id2label", "label2id"}  # which a caller can pass on opening
+
+
+@dataclass
+class Adapters:
+    names: dict[str, dict[str, str]]  # by each adapter's folder: the key in its file -> the tensor's name
+    base_names: dict[str, str]  # the same for the base's tensors that are in use, should they have to be added
+    pretrained: list[tuple[str, WeightFile]]  # where parts of the base were loaded from, and their names there
+    base: WeightFile | None = None  # a base to be written beside the adapters, as no named one has its settings
+    names_own_base: bool = False  # whether the adapters' configs name that one
+
+    @classmethod
+    def of(cls, module: Any, names: Mapping[int, str], folder: Path, changes: set[str]) -> "Adapters":
+        """Writes the adapters' configs to `folder`. `names` has each tensor's name by its id.
+
+        `changes` are the settings in which the base differs from the named one.
+        """
+        base, state = adapted_base(module), module.state_dict(keep_vars=True)
+        own, replaced = _base_state(base, module.peft_config, names)
+        adapters: dict[str, dict[str, str]] = {}
+        for adapter, settings in module.peft_config.items():
+            place = "." if adapter == "default" else adapter
+            prefix = "" if is_peft(module) else _PREFIX
+            chosen = _adapter_state(module, state, adapter)
+            adapters[place] = {prefix + key: names[id(tensor)] for key, tensor in chosen.items()}
+            _write_config(settings, base, folder / place)
+        # Keys as peft will look them up: on a PeftModel, or without the prefix on a model that holds the adapters.
+        start = (
+            next(name + "." for name, part in module.named_modules() if part is base) if is_peft(module) else _PREFIX
+        )
+        in_use = {start + key: names[id(tensor)] for key, tensor in own.items() if key not in replaced}
+        plain = {unwrapped(key): tensor for key, tensor in own.items()}
+        pretrained = [
+            (locate(part.name_or_path), WeightFile.of(part, _within(plain, unwrapped(path)), names))
+            for path, part in loaded_parts(base)
+        ]
+        if not changes:
+            return cls(adapters, in_use, pretrained)
+        # peft resizes a base itself, and needs the original's name to tell that it must save the embeddings again.
+        is_resized = "vocab_size" in changes and changes <= _WITH_ADDED_TOKENS
+        return cls(adapters, in_use, pretrained, WeightFile.of(base, plain, names), names_own_base=not is_resized)
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Adapters":
+        pretrained = [(name, WeightFile(**file)) for name, file in values["pretrained"]]
+        base = values["base"] and WeightFile(**values["base"])
+        return cls(values["names"], values["base_names"], pretrained, base, values["names_own_base"])
+
+    def files(self) -> list[str]:
+        return [f"{place}/{ADAPTER_FILE}" for place in self.names] + ([f"{BASE}/{WEIGHTS_FILE}"] if self.base else [])
+
+    def write(self, folder: Path, final: Path, tensors: Tensors) -> None:
+        """`folder` has the configs already, and will be moved to `final`."""
+        same = {name for source, file in self.pretrained for name in _unchanged(source, file, tensors)}
+        changed = {key: name for key, name in self.base_names.items() if name not in same}
+        for place, names in self.names.items():
+            WeightFile(changed | names).write(folder / place / ADAPTER_FILE, tensors)
+            if self.names_own_base:
+                path = folder / place / ADAPTER_CONFIG
+                settings = json.loads(path.read_bytes())
+                _write_json(path, settings | {"base_model_name_or_path": str(final.resolve() / BASE), "revision": None})
+        if self.base:
+            self.base.write(folder / BASE / WEIGHTS_FILE, tensors)
+
+
+def unwrapped(key: str) -> str:
+    """A key of the base, as it was before peft wrapped its layers."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _base_state(base: nn.Module, adapters: Any, names: Mapping[int, str]) -> tuple[dict[str, Tensor], set[str]]:
+    """The base's own tensors, and the keys of those that every adapter replaces with a trained copy."""
+    state = base.state_dict(keep_vars=True)
+    own = {key: value for key, value in state.items() if id(value) in names and not {*key.split(".")} & {*adapters}}
+    replaced = {
+        key
+        for key in own
+        if "original_module." in key
+        and all(key.replace("original_module.", f"modules_to_save.{each}.", 1) in state for each in adapters)
+    }
+    return own, replaced
+
+
+def _adapter_state(module: Any, state: dict[str, Tensor], adapter: str) -> dict[str, Tensor]:
+    if module.peft_config[adapter].is_prompt_learning:
+        # peft would compute the prompt from the module, whose values are not the trained ones.
+        encoder = module.prompt_encoder[adapter]
+        if [name for name, _ in encoder.named_parameters()] != ["embedding.weight"]:
+            raise ValueError(f"the prompt of a {type(encoder).__name__} is computed, and only peft can save it")
+        return {"prompt_embeddings": encoder.embedding.weight}
+    # Embeddings are added where they differ from the named base's, like any other tensor.
+    return import_peft().get_peft_model_state_dict(module, state, adapter, save_embedding_layers=False)
+
+
+def _write_config(settings: Any, base: Any, folder: Path) -> None:
+    settings = copy.deepcopy(settings)
+    settings.inference_mode = True
+    settings.base_model_name_or_path = locate(getattr(base, "name_or_path", "")) or None
+    for key, value in vars(settings).items():
+        if isinstance(value, set):  # so that the file is the same every time
+            setattr(settings, key, sorted(value))
+    classes = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    settings.save_pretrained(folder, auto_mapping_dict=None if settings.task_type else classes)
+
+
+def _write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2), encoding="utf-8")
+
+
+def _within(state: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
+    return {key.removeprefix(path): tensor for key, tensor in state.items() if key.startswith(path)}
+
+
+def _unchanged(source: str, file: WeightFile, tensors: Tensors) -> set[str]:
+    """The names of the tensors that loading `source` gives, value for value."""
+    try:
+        stored = open_pretrained(source, source, download=False)
+    except RefusedError:
+        stored = None
+    if stored is None:
+        notice(f"The weights of {source} are not here to compare with, so the adapter's file holds them all.")
+        return set()
+    # A model with a head loads the files of one without, and the other way round.
+    shorter = {key.partition(".")[2]: each for key, each in stored.items()}
+
+    def is_same(key: str, ours: Stored) -> bool:
+        value = ours.read()
+        theirs = stored.get(key) or stored.get(key.partition(".")[2]) or shorter.get(key)
+        return theirs is not None and theirs.shape == ours.shape and torch.equal(theirs.read().to(ours.dtype), value)
+
+    same, differing = set[str](), set[str]()
+    for names, part in file.parts(tensors):
+        results = [is_same(key, each) for key, each in part.items()]  # all are read, or a group would stay in memory
+        (same if all(results) else differing).update(names)
+    return same - differing

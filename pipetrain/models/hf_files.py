@@ -1,0 +1,67 @@
+"""The files of a saved transformers model, besides its weights and its tokenizer."""
+
+import copy
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipetrain.models.generation import GENERATION_FILE, stored_settings, trained_settings
+from pipetrain.models.pretrained import base_file
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+# How a model was stored or trained, which says nothing of what it computes in use.
+_INCIDENTAL = ("_", "architectures", "dtype", "transformers_version", "use_cache")
+
+
+def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Sequence[int]) -> set[str]:
+    """Write the config, generation settings and any remote code. `beside` has the run's tokenizer.
+
+    Returns the settings for which the model's name or folder gives other values.
+    """
+    config = copy.deepcopy(config)
+    config.architectures = [type(module).__name__]
+    for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        part.dtype = torch.float32
+    settings = trained_settings(module, config, beside, ends) if module.can_generate() else None
+    if module.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(module, folder, config=config)
+    config.save_pretrained(folder)
+    if settings is not None:
+        # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run its weights.
+        settings.to_json_file(folder / GENERATION_FILE)
+    return _changes(module.name_or_path, config, settings)
+
+
+def copy_processor(name: str, folder: Path) -> None:
+    """What prepares the base model's images or sound, unless the run's data has saved its own."""
+    if any((folder / file).exists() for file in PROCESSOR_FILES):
+        return
+    # A processor reads its chat template from this older file, in preference to the tokenizer's.
+    template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
+    for file in (*PROCESSOR_FILES, *template):
+        if found := base_file(name, file):
+            shutil.copyfile(found, folder / file)
+
+
+def _changes(name: str, config: Any, settings: Any) -> set[str]:
+    if not base_file(name, "config.json"):
+        return set(config.to_dict())
+    changes = _differing(type(config).from_pretrained(name).to_dict(), config.to_dict())
+    return changes if settings is None else changes | _differing(stored_settings(name).to_dict(), settings.to_dict())
+
+
+def _differing(stored: dict[str, Any], ours: dict[str, Any]) -> set[str]:
+    keys: set[str] = set()
+    for key in stored | ours:
+        old, new = stored.get(key), ours.get(key)
+        if key.endswith("_config") and isinstance(old, dict) and isinstance(new, dict):
+            keys |= _differing(old, new)
+        elif json.dumps(old, default=str) != json.dumps(new, default=str) and old != new:
+            keys.add(key)
+    return {key for key in keys if not key.startswith(_INCIDENTAL) and not key.endswith(("dropout", "pdrop"))}

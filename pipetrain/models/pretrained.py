@@ -1,0 +1,36 @@
+"""The files of a pretrained model, in a folder or on the hub."""
+
+from pathlib import Path
+
+from pipetrain.errors import RefusedError
+from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Stored, open_files, shard_names
+
+PICKLE_FILE = "pytorch_model.bin"
+
+
+def open_pretrained(key: str, name: str, *, download: bool = True) -> dict[str, Stored] | None:
+    """The model's weights, or None if it has none. `key` is the setting that names it."""
+    for file in (WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX, PICKLE_FILE, PICKLE_FILE + INDEX_SUFFIX):
+        if path := _fetch(key, name, file, download):
+            shards = shard_names(key, path) if file.endswith(INDEX_SUFFIX) else [file]
+            paths = [_fetch(key, name, shard, download) or path.parent / shard for shard in shards]
+            return open_files(key, paths, allow_pickle=file.startswith(PICKLE_FILE))
+    return None
+
+
+def base_file(name: str, file: str) -> Path | None:
+    """One of a model's optional files."""
+    try:
+        return _fetch(name, name, file, download=True) if name else None
+    except RefusedError:
+        return None
+
+
+def _fetch(key: str, name: str, file: str, download: bool) -> Path | None:
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, file, local_files_only=not download, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"{key}: {file} could not be fetched: {error}") from error
+    return Path(path) if path else None

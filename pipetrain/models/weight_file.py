@@ -1,0 +1,85 @@
+"""Which of a checkpoint's tensors go into a weight file, and under which names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from pipetrain.models.hf_modules import is_transformers, unsaved_keys
+from pipetrain.models.weights import Stored, write_safetensors
+from pipetrain.run_folder import notice
+
+Tensors = Mapping[str, Stored]  # by the names of `named_parameters()` and `named_buffers()`
+
+
+@dataclass
+class WeightFile:
+    """Holds only JSON values, so that a checkpoint can keep it."""
+
+    names: dict[str, str]  # the name in the file -> the tensor's name
+    tied: dict[str, str] = field(default_factory=dict)  # a key that is left out -> the one that stands for it
+    groups: list[dict[str, str]] = field(default_factory=list)  # converted together: `state_dict` key -> tensor's name
+    conversion: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, module: nn.Module, state: Mapping[str, Tensor], names: Mapping[int, str]) -> "WeightFile":
+        """The file for `module`, whose `state_dict` is `state`. `names` has each tensor's name by its id."""
+        is_hf = is_transformers(module)
+        unsaved = unsaved_keys(module)
+        aliases: dict[str, list[str]] = {}
+        for key, tensor in state.items():
+            if key not in unsaved:
+                aliases.setdefault(names[id(tensor)], []).append(key)
+        # from_pretrained restores only the ties that its config declares; any other needs a copy under each name.
+        restored = getattr(module, "all_tied_weights_keys", {})
+        sources: dict[str, str] = {}
+        tied: dict[str, str] = {}
+        for name, keys in aliases.items():
+            stored = [key for key in keys if is_hf and key not in restored] or keys[:1]
+            sources |= dict.fromkeys(stored, name)
+            tied |= {key: stored[0] for key in keys if key not in stored}
+        if not is_hf:
+            return cls(sources, tied)
+
+        from pipetrain.models import hf_names
+
+        renamed, groups, results = hf_names.saved_names(module, {key: state[key] for key in sources})
+        return cls(
+            {name: sources[key] for key, name in renamed.items()},
+            {alias: renamed.get(key, key) for alias, key in tied.items()},
+            [{key: sources[key] for key in group} for group in groups],
+            {**hf_names.describe_conversion(module), "results": results} if groups else {},
+        )
+
+    def parts(self, tensors: Tensors) -> list[tuple[list[str], dict[str, Stored]]]:
+        """The contents, as lists of tensors' names with what each list becomes in the file."""
+        parts = [([name], {key: tensors[name]}) for key, name in self.names.items()]
+        groups = [{key: tensors[name] for key, name in group.items()} for group in self.groups]
+        made = self._converted(groups) if groups else []
+        return parts + [(list(group.values()), each) for group, each in zip(self.groups, made, strict=True)]
+
+    def write(self, path: Path, tensors: Tensors) -> int:
+        """Returns the number of tensors written."""
+        contents = {key: each for _, part in self.parts(tensors) for key, each in part.items()}
+        layout = {key: (each.shape, each.dtype) for key, each in contents.items()}
+        write_safetensors(path, layout, lambda key: contents[key].read(), self.tied)
+        return len(contents)
+
+    def _converted(self, groups: list[dict[str, Stored]]) -> list[dict[str, Stored]]:
+        try:
+            from pipetrain.models import hf_names
+
+            convert = hf_names.conversion_from(self.conversion)
+            made = [hf_names.converted(group, convert, hold=True) for group in groups]
+            if sorted(key for each in made for key in each) == self.conversion["results"]:
+                return made
+            reason = "it gives other names"
+        except Exception as error:  # another version of transformers, or conversions that the builder registered
+            reason = f"{type(error).__name__}: {error}"
+        notice(
+            f"{next(iter(groups[0]))} and its like keep their state_dict names, which from_pretrained also reads, "
+            f"because this transformers cannot repeat the model's conversion ({reason})."
+        )
+        return groups
