@@ -81,7 +81,7 @@ class ChatSamples:
             yield Sample(chat.where, ids.astype(np.int32), np.concatenate([prefix, target, suffix]).astype(np.int32))
 
     def _check_plain(self, chat: Chat, tally: Tally) -> None:
-        extras = [key for key in ("tools", "documents") if key in chat.settings]
+        extras: list[str] = [key for key in ("tools", "documents") if key in chat.settings]
         extras += ["tool calls" for turn in chat.turns if "tool_calls" in turn]
         extras += ["reasoning" for number in chat.answers if reasoning(chat.turns[number])]
         if extras:

@@ -166,7 +166,7 @@ class Pretrained(Tokenizer):
         inner = self._inner
         if inner.is_fast:
             return inner.backend_tokenizer.to_str()
-        rules = [sorted(inner.get_vocab().items())]
+        rules: list[Any] = [sorted(inner.get_vocab().items())]
         for key, value in sorted(inner.init_kwargs.items()):
             if key in inner.vocab_files_names and value and os.path.isfile(value):
                 rules.append(hashlib.blake2b(Path(value).read_bytes()).hexdigest())
