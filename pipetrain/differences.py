@@ -15,7 +15,7 @@ from pipetrain.checkpoint import Checkpoint
 from pipetrain.config.record import changed_settings
 from pipetrain.model_identity import ModelIdentity
 from pipetrain.report.wording import some
-from pipetrain.run_folder import MODEL
+from pipetrain.run_folder import MODEL, digest
 
 Settings = Mapping[str, Any]
 
@@ -127,9 +127,27 @@ def classes_of(checkpoint: Checkpoint) -> list[str] | None:
         key.startswith(("model.config.id2label", "model.config.num_labels")) for key in checkpoint.index.settings
     ):
         with suppress(OSError, ValueError, KeyError):
-            config = json.loads((checkpoint.path.resolve().parent.parent / MODEL / "config.json").read_bytes())
+            config = json.loads((_model_folder(checkpoint) / "config.json").read_bytes())
             return [config["id2label"][str(number)] for number in range(len(config["id2label"]))]
     return None
+
+
+def vocabulary_of(checkpoint: Checkpoint) -> str | None:
+    """As `vocabulary_in`. Format 1 has it only in the model/ of a finished run."""
+    if identity := checkpoint.state.get("identity"):
+        return identity.get("vocabulary")
+    return vocabulary_in(_model_folder(checkpoint))
+
+
+def vocabulary_in(folder: Path) -> str | None:
+    """A digest of the tokens, and their ids, of the tokenizer that is saved there."""
+    with suppress(OSError, ValueError, KeyError):
+        return digest(sorted(json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"].items()))
+    return None
+
+
+def _model_folder(checkpoint: Checkpoint) -> Path:
+    return checkpoint.path.resolve().parent.parent / MODEL
 
 
 def _only(key: str, settings: Settings) -> Settings:

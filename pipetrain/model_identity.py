@@ -138,8 +138,9 @@ def _computation(training: Training, shapes: Mapping[str, list[int]]) -> ModelId
     objective, graph = Objective(module, plain, device), None
     with suppress(RefusedError):  # as when the model runs only under autocast
         step, figures = capture(objective, batch, device, training=True)
-        names = fingerprints(step.graph.nodes)
-        graph = digest(names[figures["loss"]], sorted(names[node] for node in step.ops() if is_sink(node)))
+        names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
+        stores = (node for node in step.ops() if is_sink(node) and node.args[0] in inputs)  # not assertions
+        graph = digest(names[figures["loss"]], sorted(names[node] for node in stores))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}

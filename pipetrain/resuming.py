@@ -4,8 +4,10 @@ Whatever would not continue the same job is refused here, before anything in the
 """
 
 import os
+import tempfile
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pipetrain import differences, run_folder
@@ -58,6 +60,8 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         del model["init_from"]
     data = ranks.on_first(partial(_identify_data, training.data, config))
     identity = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    if config.data.tokenizer == "char":  # the only one that follows from the data
+        identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
     if checkpoint is None:
         return training, Start(identity, training.total_steps)
     start = ranks.on_first(_Resume(training, checkpoints, checkpoint, identity).start)
@@ -78,6 +82,12 @@ def _builds_alike(training: Training, checkpoints: Checkpoints, model: ModelIden
 def _identify_data(data: Data, config: Config) -> dict[str, str]:
     train = replace(config.train, seed=0, batch_size=1, microbatch_size=1)
     return identify(data, replace(config, train=train, data=replace(config.data, shuffle=False)))
+
+
+def _vocabulary(data: Data) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        data.save_tokenizer(folder)
+        return differences.vocabulary_in(Path(folder))
 
 
 def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes: Changes, named: bool) -> int:
@@ -124,6 +134,7 @@ class _Resume:
                 "Start afresh in another folder with hydra.run.dir. To go on from these weights all the same, add "
                 f"checkpoint.resume={checkpoint.path} there.",
             )
+        self._check_vocabulary(is_other_data=bool(data))
         notices = self._changed_settings()
         if model:
             notices.append(f"The weights are the checkpoint's, though its model differs in: {'; '.join(model)}.")
@@ -180,6 +191,15 @@ class _Resume:
                 lines,
                 "Give the data its earlier labels, or start afresh in another folder with hydra.run.dir. "
                 f"To teach these weights other classes, {_FROM_WEIGHTS}.",
+            )
+
+    def _check_vocabulary(self, *, is_other_data: bool) -> None:
+        now = self._identity.get("vocabulary")
+        before = now and differences.vocabulary_of(self._checkpoint)
+        if now and now != before and (before or is_other_data):
+            raise RefusedError(
+                f"data.tokenizer=char gives this data's characters other ids than they have in {self._checkpoint.path}."
+                " Set data.tokenizer to that run's model/ folder, or to the folder that `pipetrain export` makes of it."
             )
 
     def _check_nothing_is_passed_off(self, lines: list[str], *, is_past: bool) -> None:

@@ -92,7 +92,7 @@ def last_run(run_dir: Path) -> LastRun:
 
 def config_digest(run_dir: Path) -> str | None:
     try:
-        return digest((run_dir / CONFIG).read_bytes())
+        return digest([path.read_bytes() for path in sorted((run_dir / CONFIG).parent.iterdir())])
     except OSError:
         return None
 

@@ -28,26 +28,29 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 def train(config: Config, world: World) -> Summary:
     checkpoints = Checkpoints(config, world, settings_of(config))
     training, start = resuming.prepare(config, world, checkpoints)
+    step, position, total, offset = start.step, start.position, start.total_steps, start.schedule_start
+
+    def rate(step: int) -> float:
+        return lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step - offset, total - offset)
+
+    if step < total:
+        rate(total)  # it may refuse the schedule, and must do so before the run folder changes
     snapshots = Snapshots(training, checkpoints, start)
     snapshots.restore()
-    step, position, total = start.step, start.position, start.total_steps
     batches = training.batches(position)
     timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
     recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
     evaluation: dict[str, float] = {}
     stop_signal = None
+    if world.rank == 0:
+        plan_view.write_plan(training.plan, world.run_dir)  # first, as it shows that the folder is a run's
     with ExitStack() as stack:
         recorder = stack.enter_context(Recorder(config, world.run_dir, step + 1, total)) if world.rank == 0 else None
-        if recorder:
-            plan_view.write_plan(training.plan, world.run_dir)
         while step < total and stop_signal is None:
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
             world.activity = "waiting for data"
-            batch = next(batches)
-            lr = lr_schedule.rate(
-                config.lr_schedule, training.engine.peak_lr, step - start.schedule_start, total - start.schedule_start
-            )
+            batch, lr = next(batches), rate(step)
             outcome = training.step(step, batch, lr)
             position, stop_signal = batch.next, outcome.stop_signal
             recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))

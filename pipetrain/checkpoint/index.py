@@ -58,7 +58,7 @@ class Run(NamedTuple):
     id: str | None = None  # the same for all of one folder's checkpoints, however often it was resumed
     keep: int | None = None  # its checkpoint.keep
     origin: tuple[str, ...] = ()  # digests by which to know the checkpoint.resume path that it began from
-    config: str | None = None  # a digest of its .hydra/config.yaml
+    config: str | None = None  # a digest of its .hydra/
 
 
 @dataclass(frozen=True)

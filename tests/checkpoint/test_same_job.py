@@ -230,6 +230,17 @@ def test_other_data_by_path_has_epochs_and_a_schedule_of_its_own(run):
     assert column("lr")[4:] == pytest.approx([0.4 * 2 / 6, 0.4 / 6])
 
 
+def test_characters_keep_their_ids_with_other_data(run):
+    for name, text in ("first", "abc "), ("same", "cab "), ("other", "abd "):
+        Path(f"{name}.txt").write_text(text * 8)
+    job = ["model._target_=tests.toys.TinyLM", "+model.layers=0", "data=text", "data.tokenizer=char", "data.seq_len=4"]
+    job += ["data.eval_fraction=0", "train.batch_size=2", "train.steps=2"]
+    run("data.path=first.txt", "train.steps=1", folder="first", job=job)
+    assert_refused(run, "other ids", "data.path=other.txt", "checkpoint.resume=first", job=job)
+    run("data.path=same.txt", "checkpoint.resume=first", job=job)
+    assert column("step") == [2]
+
+
 def test_train_steps_keeps_its_meaning_with_other_data(run):
     run("train.steps=2", folder="first")
     run(*OTHER_ROWS, "checkpoint.resume=first", "train.steps=4", "lr_schedule=linear", "optim.lr=0.4")
