@@ -121,6 +121,8 @@ def _run_configured(request: _Request) -> int:
     loaded = load(request.arguments)
     composed = Composed.of(loaded.config, setup)
     if request.show:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         print(composed.text(request.show), end="")
         return 0
     if one_run:

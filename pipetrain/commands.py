@@ -144,13 +144,11 @@ def _memory_warning(plan: Plan, config: Config) -> str | None:
 @contextmanager
 def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
     """The run folder for a command that does not train: a subfolder, if it could write over a run's or the user's."""
-    from pipetrain.report.plan_view import users_files
-
     folder = composed.run_dir
     while composed.names_folder:
         if run_folder.is_live(folder) or run_folder.results(folder):
             reason = "belongs to a training run"
-        elif users_files(folder) or ((folder / run_record.HYDRA).exists() and not run_record.recorded_settings(folder)):
+        elif _holds_users_files(folder):
             reason = "holds files that pipetrain did not write"
         else:
             break
@@ -159,6 +157,12 @@ def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
     resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
     with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
         yield claimed
+
+
+def _holds_users_files(folder: Path) -> bool:
+    is_ours = run_record.recorded_settings(folder) is not None
+    names = (run_record.HYDRA, "plan.html", run_folder.CURVES, run_folder.SUMMARY)
+    return bool(run_folder.foreign_files(folder)) or (not is_ours and any((folder / name).exists() for name in names))
 
 
 @contextmanager

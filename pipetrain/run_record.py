@@ -15,13 +15,12 @@ from pipetrain import run_folder
 from pipetrain.config import record
 from pipetrain.config.composed import CONFIG, DIGESTS, HYDRA_CONFIG
 from pipetrain.errors import RefusedError
-from pipetrain.report.files import write_report, write_whole, writing
+from pipetrain.report.files import write_whole, writing
 from pipetrain.report.metrics_file import read_lines
-from pipetrain.run_folder import notice
+from pipetrain.run_folder import SUMMARY, notice
 from pipetrain.summary import Summary
 
 HYDRA = ".hydra"
-SUMMARY = "summary.json"
 
 
 def settings_in(files: Mapping[str, str]) -> dict[str, Any]:
@@ -110,7 +109,7 @@ def write_summary(summary: Summary, folder: Path) -> None:
     values = dataclasses.asdict(summary).items()
     figures = {key: value if math.isfinite(value) else None for key, value in values if value is not None}
     with suppress(OSError, ValueError):
-        earlier = _figures((folder / SUMMARY).read_text())
+        earlier = json.loads((folder / SUMMARY).read_text())
         if earlier.get("steps") == summary.steps:  # there was nothing left to train, so the earlier figures stand
             earlier.pop("stop_signal", None)
             figures = earlier | figures
@@ -118,19 +117,13 @@ def write_summary(summary: Summary, folder: Path) -> None:
         with suppress(OSError):
             for line in read_lines(folder / run_folder.METRICS):
                 figures |= {} if line.get("loss") is None else {"loss": line["loss"]}
-    write_report(folder / SUMMARY, json.dumps(figures, indent=2) + "\n", _figures)
+    with writing(folder / SUMMARY):
+        write_whole(folder / SUMMARY, json.dumps(figures, indent=2) + "\n")
 
 
 def set_summary_aside(folder: Path) -> None:
     """After a failure, so that an earlier run's summary is not taken for this one's."""
     path = folder / SUMMARY
-    with suppress(OSError, ValueError):
-        if _figures(path.read_text()):
+    with suppress(OSError):
+        if path.exists() and path not in run_folder.foreign_files(folder):
             path.rename(run_folder.place_aside(folder, SUMMARY))
-
-
-def _figures(text: str) -> dict[str, Any]:
-    """Empty unless the text is a summary of ours."""
-    figures = json.loads(text)
-    names = {field.name for field in dataclasses.fields(Summary)}
-    return figures if isinstance(figures, dict) and "steps" in figures and figures.keys() <= names else {}

@@ -52,7 +52,7 @@ def sweep(setup: HydraSetup) -> int:
 
 def _sweep_in(folder: Path, setup: HydraSetup, master: DictConfig) -> int:
     master.hydra.sweep.dir = references.escaped(str(folder), variables_in(unresolved(master.hydra.sweep)))
-    setup.own.append(Override.quoted("hydra.sweep.dir", unresolved(master.hydra.sweep)["dir"]))
+    setup.own.append(Override.literal("hydra.sweep.dir", str(folder)))  # a job's node may have other variables
     with writing(folder):
         if (best := folder / _BEST_TRIAL).exists():
             print(f"The earlier {_BEST_TRIAL} is now {best.rename(place_aside(folder, _BEST_TRIAL))}.")

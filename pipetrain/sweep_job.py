@@ -27,7 +27,7 @@ from pipetrain.launch.devices import SLURM_TASKS
 from pipetrain.launch.processes import die_with_parent
 from pipetrain.launch.server import STOP_SIGNALS
 from pipetrain.report.files import write_whole, writing
-from pipetrain.run_folder import notice
+from pipetrain.run_folder import SUMMARY, notice
 from pipetrain.sweep_folders import JobFolders
 from pipetrain.sweep_results import FIGURES, LOG
 
@@ -76,7 +76,7 @@ class Job:
         command.append(str(Override.literal("hydra.run.dir", str(folder))))
         warning = submitit_jobs.warning_signal()
         code, cause, signals = _run_logged(command, folder / LOG, self.environment, warning)
-        summary = json.loads((folder / run_record.SUMMARY).read_text()) if code == 0 else {}
+        summary = json.loads((folder / SUMMARY).read_text()) if code == 0 else {}
         status = "done" if code == 0 else "interrupted" if signals else "refused" if code == 2 else "failed"
         if status in ("failed", "refused"):
             run_record.set_summary_aside(folder)

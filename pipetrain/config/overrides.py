@@ -38,11 +38,7 @@ class Override:
 
     @classmethod
     def literal(cls, key: str, text: str) -> "Override":
-        return cls.quoted(key, text.replace("${", "\\${"))
-
-    @classmethod
-    def quoted(cls, key: str, text: str) -> "Override":
-        return cls("", key, _quote(text))
+        return cls("", key, _quote(text.replace("${", "\\${")))
 
     @property
     def for_hydra(self) -> bool:

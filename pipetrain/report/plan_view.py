@@ -1,7 +1,6 @@
 """Showing a plan: in the terminal and in the run folder."""
 
 import dataclasses
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -14,7 +13,7 @@ from rich.text import Text
 from pipetrain.concealing import conceal
 from pipetrain.plan import LETTERS, Job, Plan
 from pipetrain.report import plan_words as words
-from pipetrain.report.files import is_users, write_report, writing
+from pipetrain.report.files import write_whole, writing
 from pipetrain.report.plan_json import render_json
 from pipetrain.report.plan_page import render_page
 from pipetrain.report.wording import some
@@ -23,10 +22,6 @@ from pipetrain.schedule.prediction import Span
 
 LISTED = 6  # names on a line; plan.json and the page have them all
 JOBS_LISTED = 64
-_IS_OURS = {
-    "plan.json": re.compile(r'\A\{\s*"format": \d+,\s*"schedule": ').search,
-    "plan.html": re.compile("<h2>Schedules compared</h2>").search,
-}
 _STYLES = {"F": "blue", "B": "green", "I": "cyan", "W": "yellow", "U": "magenta", "#": "green", ".": "dim"}
 
 
@@ -74,16 +69,10 @@ def write_plan(plan: Plan, run_dir: Path, html: bool = False) -> None:
     """Writes plan.json, and plan.html if asked."""
     prediction = predict(plan)
     plan = dataclasses.replace(plan, notes=tuple(map(conceal, plan.notes)))
-    with writing(run_dir):
-        run_dir.mkdir(parents=True, exist_ok=True)
-    write_report(run_dir / "plan.json", render_json(plan, prediction), _IS_OURS["plan.json"])
-    if html:
-        write_report(run_dir / "plan.html", render_page(plan, prediction), _IS_OURS["plan.html"])
-
-
-def users_files(folder: Path) -> list[str]:
-    """Those that `write_plan` would have to move."""
-    return [name for name, is_ours in _IS_OURS.items() if is_users(folder / name, is_ours)]
+    for name, render in {"plan.json": render_json, **({"plan.html": render_page} if html else {})}.items():
+        with writing(run_dir / name):
+            run_dir.mkdir(parents=True, exist_ok=True)
+            write_whole(run_dir / name, render(plan, prediction))
 
 
 def _console() -> Console:

@@ -1,4 +1,6 @@
+import contextlib
 import errno
+import io
 import json
 import os
 import re
@@ -104,6 +106,12 @@ def test_cfg_prints_a_recipe_and_ignores_deepspeeds_flag(project, capsys):
     assert target == {"_target_": "my_task.Model", "width": 8, "note": "${literal}", "n": 1000.0}
 
 
+def test_cfg_keeps_accents_in_an_ascii_locale(project):
+    with io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True) as output, contextlib.redirect_stdout(output):
+        assert main([project.recipe, "+model.note=café", "--cfg"]) == 0
+        assert yaml.safe_load(output.buffer.getvalue())["model"]["note"] == "café"
+
+
 def test_commands_in_the_same_second_get_their_own_folders(project):
     assert [main(["simulate"]) for _ in range(3)] == [0, 0, 0]
     assert len(list(Path("outputs").glob("*/*/plan.json"))) == 3
@@ -121,20 +129,16 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*") if path.name != ".lock"}
 
 
-def test_the_users_own_files_stay_as_they_were(project):
-    Path("mine/.hydra").mkdir(parents=True)
-    for name in ("plan.json", "plan.html", "summary.json", ".hydra/config.yaml"):
-        Path("mine", name).write_text('{"steps": "of my own", "more": 1}')
+@pytest.mark.parametrize("name", ["plan.json", "plan.html", "summary.json", ".hydra/config.yaml"])
+def test_the_users_own_files_stay_as_they_were(project, name):
+    Path("mine", name).parent.mkdir(parents=True)
+    Path("mine", name).write_text('{"mine": 1}')
     before = contents("mine")
-    same = [project.recipe, "hydra.run.dir=mine", "mesh.pp=1"]
-    assert main([*same, "data.train.size=many"]) == 2
+    assert main([project.recipe, "hydra.run.dir=mine", "mesh.pp=1", "data.train.size=many"]) == 2
     assert contents("mine") == before
-    assert main(["plan", *same]) == main(["plan", *same]) == 0
-    assert {path: text for path, text in contents("mine").items() if path.parts[1] != "plan"} == before
-    assert sorted(path.name for path in Path("mine/plan").iterdir()) == [".hydra", ".lock", "plan.html", "plan.json"]
-    assert main(same) == 0
-    kept = [text for text in contents("mine/set_aside").values() if text]
-    assert kept == [before[Path("mine/plan.json")]] * 3
+    assert main(["simulate", "hydra.run.dir=mine"]) == main(["simulate", "hydra.run.dir=mine"]) == 0
+    assert {path: text for path, text in contents("mine").items() if path.parts[1] != "simulate"} == before
+    assert {path.name for path in Path("mine/simulate").iterdir()} == {".hydra", ".lock", "plan.html", "plan.json"}
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "overrides.yaml", "summary.json"])
@@ -145,7 +149,7 @@ def test_a_full_disk_is_a_plain_message_and_the_record_stays_whole(project, monk
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(commands, "launch", lambda _, config, *__, **___: Summary(config.train.steps, 1, 1, 1, 1))
-    assert main([project.recipe, "hydra.run.dir=run"]) == 0
+    assert main(["simulate", "hydra.run.dir=run"]) == main([project.recipe, "hydra.run.dir=run"]) == 0
     before, write_text = contents("run"), Path.write_text
     monkeypatch.setattr(Path, "write_text", write_some)
     assert main([project.recipe, "hydra.run.dir=run", "train.steps=9"]) == 1

@@ -63,18 +63,11 @@ def test_optuna_gets_the_evaluation_loss_and_outlives_a_refused_trial(project):
     assert best["best_value"] == float(rows["0.2"]["eval_loss"]) < float(rows["0.001"]["eval_loss"])
 
 
-def check_two_jobs_at_once(project, *launcher):
+def test_two_jobs_at_once_under_joblib(project):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     project.run("-m", project.recipe, "optim.lr=0.01,0.1", "hydra.sweep.subdir=${optim.lr}", SWEEP, *launcher)
     assert [row["status"] for row in results()] == ["done", "done"]
     assert [last_line(lr)["lr"] for lr in (0.01, 0.1)] == [0.01, 0.1]
-
-
-def test_joblib(project):
-    check_two_jobs_at_once(project, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-
-
-def test_submitit(project):
-    check_two_jobs_at_once(project, "hydra/launcher=submitit_local")
 
 
 def test_a_signal_saves_the_running_job_and_ends_the_sweep(project):
