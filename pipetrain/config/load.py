@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config import deepspeed, interpolation, rules
+from pipetrain.concealing import concealing, hidden_values, variables_in
+from pipetrain.config import deepspeed, interpolation, references, rules
 from pipetrain.config.layers import Layers, option
 from pipetrain.config.overrides import Override
 from pipetrain.config.recipe import Recipe, read_recipes
@@ -41,11 +42,13 @@ def load(arguments: Sequence[str]) -> Loaded:
 
     layers = _stack(quickstart, recipes, overrides)
     notes: list[str] = []
-    if layers.values["deepspeed"].get("config") is not None:
-        layers = _stack([*quickstart, _translated(layers, folders, notes)], recipes, overrides)
-    with _locating(layers):
-        config = _typed(layers)
-        rules.check(config)
+    with concealing(hidden_values(variables_in(layers.values))):
+        if layers.values["deepspeed"].get("config") is not None:
+            layers = _stack([*quickstart, _translated(layers, folders, notes)], recipes, overrides)
+        with _locating(layers):
+            config = _typed(layers)
+            config.from_environment = references.find(layers.merged(), to_settings(config))
+            rules.check(config)
     config.import_paths = list(dict.fromkeys(os.path.abspath(folder) for folder in [*config.import_paths, *folders]))
     return Loaded(config, notes)
 

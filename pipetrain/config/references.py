@@ -32,7 +32,7 @@ def find(written: dict[str, Any], loaded: dict[str, Any]) -> FromEnvironment:
 
 def hidden(source: FromEnvironment) -> dict[str, str]:
     """What `concealing` is to hide. A key's name can tell a credential where the variable's does not."""
-    texts = {}
+    texts: dict[str, str] = {}
     for start, (text, value) in source.references.items():
         if text.startswith("${") and text.endswith("}"):
             for key, item in leaves(value, start):
