@@ -53,10 +53,19 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Statistic:
+    """How one microbatch updates a running statistic or the counter of a batch or instance norm."""
+
+    decay: float  # the share of the old value that is left
+    counter: str | None  # for a cumulative average, the buffer that counts its terms
+
+
+@dataclass(frozen=True)
 class StagePrograms:
     programs: Mapping[Kind, Program]
     receives: Mapping[Kind, tuple[Node, ...]]  # what arrives before the forward job and before the backward job
     regions: Mapping[Kind, tuple[Region, ...]] = field(default_factory=dict)  # only with CUDA graphs
+    statistics: Mapping[str, Statistic] = field(default_factory=dict)  # those that the graph updates, on any stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +104,7 @@ class Holding:
     stages: tuple[int, ...]
     changes: bool = False  # a parameter that is trained, or a buffer that the model updates
     shard_dim: int | None = None  # along tp, in equal parts
+    statistic: Statistic | None = None  # for a buffer that only a norm updates
 
     def local_shape(self, tp: int) -> tuple[int, ...]:
         return tuple(size // tp if dim == self.shard_dim else size for dim, size in enumerate(self.shape))

@@ -113,25 +113,27 @@ class _Denominators(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _plain_losses(job, config, model, samples, replicas=1):
-    """Each microbatch's loss and weight."""
+def _plain_losses(job, config, model, samples):
+    """The loss and weight of each microbatch that counts. One of weight 0 adds nothing, to the buffers either."""
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.amp.kind)
     size, key = config.train.microbatch_size, config.train.loss_weight
-    for index, first in enumerate(range(0, len(samples), size)):
+    for first in range(0, len(samples), size):
         rows = samples[first : first + size]
         batch = dict((job.collate or default_collate)(rows))
         weight = float(torch.as_tensor(batch.pop(key)).sum()) if key in batch else len(rows)
-        # Running statistics are those of replica 0.
-        live = {name: buffer.clone() for name, buffer in model.named_buffers()} if index % replicas else {}
-        call = partial(torch.func.functional_call, model, live)
+        before = {name: buffer.clone() for name, buffer in model.named_buffers()}
         with torch.autocast("cpu", half) if half else contextlib.nullcontext(), _Denominators() as denominators:
             if job.loss:
                 target = batch.pop(config.loss.target_key)
-                loss = job.loss(call(tuple(batch.values())) if len(batch) == 1 else call((), batch), target)
+                loss = job.loss(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
             else:
-                output = call((), batch)
+                output = model(**batch)
                 loss = output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
-        yield loss, denominators.found[0] if key == "auto" and len(denominators.found) == 1 else weight
+        if weight := denominators.found[0] if key == "auto" and len(denominators.found) == 1 else weight:
+            yield loss, weight
+        else:
+            for name, buffer in model.named_buffers():
+                buffer.data.copy_(before[name])
 
 
 def train_plain(job, config):
@@ -147,9 +149,7 @@ def train_plain(job, config):
     size, metrics = config.train.batch_size, []
     steps = [job.samples[first : first + size] for first in range(0, len(job.samples), size)]
     for step in range(config.train.steps or len(steps) * config.train.epochs):
-        pairs = [
-            pair for pair in _plain_losses(job, config, model, steps[step % len(steps)], config.mesh.dp) if pair[1]
-        ]
+        pairs = list(_plain_losses(job, config, model, steps[step % len(steps)]))
         if not pairs:
             metrics.append({"skipped": True})
             continue
@@ -172,7 +172,7 @@ def train_plain(job, config):
         if isinstance(job.loss, torch.nn.Module):
             job = replace(job, loss=copy.deepcopy(job.loss).eval())
         with torch.no_grad():
-            pairs = [pair for pair in _plain_losses(job, config, model.eval(), job.eval_samples) if pair[1]]
+            pairs = list(_plain_losses(job, config, model.eval(), job.eval_samples))
         metrics[-1]["eval_loss"] = sum(loss.item() * weight for loss, weight in pairs) / sum(at for _, at in pairs)
     return Result(metrics, dict(model.state_dict()), start)
 

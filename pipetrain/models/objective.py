@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from pipetrain import targets
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, suggest
+from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
 
 # Where each function takes its dropout rate by position. By keyword it is `dropout_p`.
@@ -34,7 +35,8 @@ class Objective:
         inputs, weight_key = dict(batch), self.config.train.loss_weight
         if weight_key not in ("auto", "samples") and not _accepts(self.module, weight_key):
             inputs.pop(weight_key, None)
-        with nullcontext() if self._dropout else _NoDropout(), self._precision.applied():
+        norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()
+        with nullcontext() if self._dropout else _NoDropout(), self._precision.applied(), norms:
             if self.loss is None:
                 output = self.module(**inputs)
                 loss = output if isinstance(output, torch.Tensor) else _field(output, "loss")

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from pipetrain.nodes import Source, argument, source, symbols, value
 from pipetrain.planner.graph import StepGraph, ancestors, origin, reads, same_sizes, unrepeatable
+from pipetrain.planner.statistics import find_statistics
 from pipetrain.program import Program
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ def add_figures(
     step: StepGraph, figures: dict[str, Node], samples: int, *, weigh: bool, training: bool
 ) -> tuple[Program | None, bool]:
     """Returns the program that weighs a batch, if it needs one, and whether the true weight only comes later."""
+    step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
     behind_loss = ancestors([figures["loss"]])
     entropies = [node for node in step.find(*_CROSS_ENTROPIES) if node in behind_loss]
     means = [node for node in entropies if argument(node, "reduction") == _MEAN]

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.nodes import SYMBOLIC, Source, is_random, is_sink, key, source, symbols, value
+from pipetrain.program import Statistic
 from pipetrain.torch_private import FakeTensorMode, enable_python_dispatcher
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
@@ -47,6 +48,7 @@ class StepGraph:
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
     notes: list[str] = field(default_factory=list)  # for the user
+    statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     _origin: Origin | None = None
 
     def ops(self) -> list[Node]:

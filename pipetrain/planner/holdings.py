@@ -48,9 +48,8 @@ def find_holdings(
                 # What this graph does not use stays beside its neighbour, where another graph will likely want it.
                 stages = tuple(sorted(users[name])) if name in users else stages[-1:]
                 changes = tensor.requires_grad or name in changing
-                table[name] = Holding(
-                    tuple(tensor.shape), value(given).dtype, stages, changes, given.meta.get("shard_dim")
-                )
+                shard_dim, statistic = given.meta.get("shard_dim"), step.statistics.get(name)
+                table[name] = Holding(tuple(tensor.shape), value(given).dtype, stages, changes, shard_dim, statistic)
     return holdings
 
 

@@ -42,7 +42,7 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
         )
         programs[Kind.PREPARE] = builder.preparation(programs.values())
         receives = {Kind.FORWARD: tuple(ahead[stage]), Kind.BACKWARD: tuple(back[stage + 1])}
-        stages.append(StagePrograms(programs, receives))
+        stages.append(StagePrograms(programs, receives, statistics=step.statistics))
     return stages
 
 

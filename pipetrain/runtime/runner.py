@@ -178,6 +178,8 @@ class Runner:
                 generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
         self._collect(job, index - 1)
         self.clock.time(job, self._compute, job)
+        if self._store.shared_buffers:
+            self._store.shared_buffers.note(index, microbatch.work)
         for bucket in self._transient[index]:
             bucket.finish_reduction()
 

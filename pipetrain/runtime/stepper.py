@@ -107,8 +107,11 @@ class Stepper:
             for work, weight in weighed
         ]
         closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
+        if buffers := self._store.shared_buffers:
+            buffers.begin()
         self._runner.run(self._plan, step, [work for work, _ in weighed], scalars, closing)
-        self._store.share_statistics()
+        if buffers:
+            buffers.share(self._plan.microbatches * self._world.mesh.dp)
         return outcome
 
     def evaluate(self, plan: Plan, batches: Iterable[Sequence[Work]]) -> Outcome:

@@ -11,6 +11,7 @@ from pipetrain.plan import Plan
 from pipetrain.program import Holding, Holdings
 from pipetrain.runtime.buckets import FlatBucket
 from pipetrain.runtime.groups import Groups
+from pipetrain.runtime.statistics import SharedBuffers
 from pipetrain.shard import Shard
 
 
@@ -44,8 +45,8 @@ class Store:
                     self.tensors[name] = self.resident[kind.key(name)]
         changing = [name for name, held in holdings.buffers.items() if held.changes]
         replicas = [groups.copies([pp]) for pp in range(mesh.pp)] if changing and mesh.dp > 1 else None
-        self._replicas = replicas and replicas[here]
-        self._statistics = [self.tensors[name] for name in changing if name in self.tensors]
+        own = {name: self.tensors[name] for name in changing if name in self.tensors}
+        self.shared_buffers = SharedBuffers(own, self.holdings, replicas[here]) if replicas and own else None
 
     def _pp_ranks(self, stages: Iterable[int]) -> list[int]:
         return sorted({self._plan.stages[stage].pp_rank for stage in stages})
@@ -55,15 +56,6 @@ class Store:
             dim = self.holdings[name].shard_dim
             part = whole if dim is None else whole.chunk(self._world.mesh.tp, dim)[self._world.coordinate.tp]
             self.tensors[name].copy_(part)
-
-    def share_statistics(self) -> None:
-        """Gives every replica the buffers of replica 0, so that a checkpoint of those holds all the state."""
-        if self._replicas and self._statistics:
-            parts = [tensor.view(-1).view(torch.uint8) for tensor in self._statistics]
-            flat = torch.cat(parts)
-            self._replicas.broadcast(flat)()
-            for part, received in zip(parts, flat.split([len(part) for part in parts])):
-                part.copy_(received)
 
     def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
         """`data` as a range of this rank's part of a tensor that is laid out like `name`."""

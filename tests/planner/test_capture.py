@@ -253,7 +253,7 @@ def test_batch_norm_is_updated_once_per_microbatch(tmp_path, dp):
     overrides = "train.steps=3", "train.batch_size=16", "train.microbatch_size=4", f"mesh.dp={dp}"
     samples, loss = vectors(48), nn.CrossEntropyLoss()
     ours = assert_equals_plain(tmp_path, build, samples, *overrides, loss=loss, eval_samples=samples[:5])
-    assert ours.weights["1.num_batches_tracked"] == ours.weights["4.num_batches_tracked"] == 12 // dp
+    assert ours.weights["1.num_batches_tracked"] == ours.weights["4.num_batches_tracked"] == 12
 
 
 def test_recurrent_and_torch_transformer_layers(tmp_path):
