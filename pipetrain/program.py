@@ -75,7 +75,7 @@ class Variant:
     stages: tuple[StagePrograms, ...]
     constants: Mapping[str, torch.Tensor]
     trained: frozenset[str]  # the parameters that it gives a gradient
-    weight: Program | None = None  # computes the loss weight from the batch, on the CPU
+    weight: Program | None = None  # computes the counts that the loss weight follows from, on the CPU
     late_weight: bool = False  # the loss weight is known only after the forward pass, as the total `weight`
 
     @cached_property

@@ -1,21 +1,16 @@
 """Adds the loss weight, and the sinks that sum the loss and other figures over a step."""
 
-import math
-import operator
-from typing import Any
-
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from pipetrain.nodes import Source, argument, source, symbols, value
-from pipetrain.planner.graph import StepGraph, ancestors, origin, reads, same_sizes, unrepeatable
+from pipetrain.nodes import Source, argument, source, value
+from pipetrain.planner.graph import StepGraph, ancestors, origin, same_sizes
+from pipetrain.planner.loss_weight import find_weight
 from pipetrain.planner.statistics import find_statistics
+from pipetrain.planner.terms import CROSS_ENTROPIES
 from pipetrain.program import Program
 
 aten = torch.ops.aten
-
-_MEAN = 1
-_CROSS_ENTROPIES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 
 
 def add_figures(
@@ -24,11 +19,10 @@ def add_figures(
     """Returns the program that weighs a batch, if it needs one, and whether the true weight only comes later."""
     step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
     behind_loss = ancestors([figures["loss"]])
-    entropies = [node for node in step.find(*_CROSS_ENTROPIES) if node in behind_loss]
-    means = [node for node in entropies if argument(node, "reduction") == _MEAN]
-    program, late = None, None
-    if weigh and len(means) == 1 and not (program := _weight_program(step, means[0])):
-        program, late = _count_program(step, means[0]), _add_late_weight(step, figures["loss"], means[0])
+    entropies = [node for node in step.find(*CROSS_ENTROPIES) if node in behind_loss]
+    program, late = find_weight(step, figures["loss"], samples) if weigh else (None, None)
+    if late is not None:
+        _apply_late_weight(step, figures["loss"], late)
     share = step.input(Source.SCALAR, "share", step.empty((), torch.float64))
     for name, figure in figures.items():
         place = origin(_last_forward(step) if source(figure) else figure)
@@ -53,47 +47,8 @@ def _add_total(step: StepGraph, name: str, amount: Node) -> None:
     step.append(origin(amount), aten.add_.Tensor, total, amount)
 
 
-def denominator(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int) -> float:
-    counted = target != ignore_index
-    return float(counted.sum() if weight is None else weight[target[counted]].sum())
-
-
-def _weight_program(step: StepGraph, entropy: Node) -> Program | None:
-    """Every rank knows the weights before the step starts, if the labels follow from the batch alone."""
-    arguments = [argument(entropy, name) for name in ("target", "weight", "ignore_index")]
-    needed = ancestors(item for item in arguments if isinstance(item, Node))
-    if not reads(needed) <= {Source.BATCH, Source.CONSTANT} or any(map(unrepeatable, needed)):
-        return None
-    graph = Graph()
-    copies: dict[Any, Node] = {}
-    for node in step.graph.nodes:
-        if node in needed:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            if "device" in node.kwargs:
-                copies[node].update_kwarg("device", torch.device("cpu"))
-    result = graph.call_function(denominator, tuple(copies.get(item, item) for item in arguments))
-    return Program(
-        tuple(node for node in graph.nodes if not source(node)),
-        resident=frozenset(node for node in graph.nodes if source(node) is Source.CONSTANT),
-        sends=(result,),
-    )
-
-
-def _count_program(step: StepGraph, entropy: Node) -> Program | None:
-    """The number of labels before any are dropped. It stands in for a late weight, so that the loss scale is near."""
-    labels = argument(entropy, "target")
-    while not symbols(value(labels).shape) <= set(step.sizes.values()):  # picked by values, as in labels[mask]
-        labels = labels.all_input_nodes[0] if labels.all_input_nodes else None
-        if labels is None or getattr(value(labels), "dtype", None) != torch.int64:
-            return None
-    count = Graph().call_function(math.prod, (tuple(value(labels).shape),))
-    return Program((count,), frozenset(), sends=(count,))
-
-
-def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> Node:
+def _apply_late_weight(step: StepGraph, loss: Node, weight: Node) -> None:
     """Scales the backward pass by the weight as it comes; the update divides by the sum."""
-    with step.before(entropy.next, like=entropy):
-        weight = step.add(operator.getitem, entropy, 1)
     seed = step.inputs[Source.SCALAR.key("seed")]
     if seed.users:  # evaluation has no backward pass
         first = next(node for node in step.ops() if origin(node).backward)
@@ -102,7 +57,6 @@ def _add_late_weight(step: StepGraph, loss: Node, entropy: Node) -> Node:
         weighted.meta["origin"] = origin(loss)._replace(backward=True)
         seed.replace_all_uses_with(weighted, lambda user: user is not weighted)
     _add_total(step, "weight", weight)
-    return weight
 
 
 def _add_accuracy(step: StepGraph, entropy: Node, samples: int, share: Node) -> None:

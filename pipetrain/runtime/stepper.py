@@ -3,7 +3,6 @@
 import math
 import resource
 import signal
-import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -19,11 +18,11 @@ from pipetrain.launch.world import World
 from pipetrain.mesh import merge
 from pipetrain.nodes import Source
 from pipetrain.plan import Kind, Plan
-from pipetrain.program import Variant, Work
-from pipetrain.runtime.codegen import Function, generate
+from pipetrain.program import Work
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
 from pipetrain.runtime.store import Store
+from pipetrain.runtime.weighing import Counter, Counts, check_agreement
 from pipetrain.shard import Shard
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -66,6 +65,7 @@ class Stepper:
     def __init__(self, config: Config, plan: Plan, store: Store, runner: Runner, engine: Engine, world: World) -> None:
         self.scaler = Scaler.start(config.amp)
         self.before_update: Callable[[Outcome], None] | None = None  # may look at the reduced gradients
+        self.shares: dict[int, float] = {}  # of the latest step's weight, for this replica's microbatches by index
         self._config, self._plan, self._store, self._runner = config, plan, store, runner
         self._engine, self._world = engine, world
         self._names = ["loss", "weight", "correct", "counted", "classified"]
@@ -73,13 +73,13 @@ class Stepper:
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
         self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
-        self._weighers: weakref.WeakKeyDictionary[Variant, Function] = weakref.WeakKeyDictionary()
+        self._count = Counter()
         self._ranks = merge([world.mesh.sub_mesh(pp) for pp in range(world.mesh.pp)]).ranks
 
     def train(self, step: int, works: Sequence[Work], lr: float) -> Outcome:
-        weighed = self._weigh(works)
-        outcome = Outcome(loss_scale=self.scaler.scale)
-        expected, outcome.trained = self._across_replicas(weighed)
+        weighed, expected, trained = self._weigh(works)
+        outcome = Outcome(loss_scale=self.scaler.scale, trained=trained)
+        self.shares = {work.index: weight / expected for work, weight in weighed}
 
         def sync_scale() -> None:
             squares, weight = self._agree(outcome, self._host_figures(works, weighed), with_gradients=True)
@@ -116,8 +116,11 @@ class Stepper:
 
     def evaluate(self, plan: Plan, batches: Iterable[Sequence[Work]]) -> Outcome:
         figures = torch.zeros(3, dtype=torch.float64)
+        first = None
         for number, works in enumerate(batches):
-            weighed = self._weigh(works)
+            counted = [(work, self._count(work)) for work in works]
+            first = first or next((counts for _, counts in counted), None)
+            weighed = _weighed(counted, first)
             figures += self._host_figures(works, weighed)
             self._runner.run(plan, -number, [work for work, _ in weighed], [(0.0, at) for _, at in weighed], {})
         outcome = Outcome()
@@ -125,31 +128,32 @@ class Stepper:
         self._agree(outcome, figures, with_gradients=False)
         return outcome
 
-    def _weigh(self, works: Sequence[Work]) -> list[tuple[Work, float]]:
-        """The microbatches that count, with their weights. One whose weight comes late has an estimate for now."""
-        weighed = []
-        for work in works:
-            weight, variant = work.samples if work.weight is None else work.weight, work.variant
-            if variant.weight is not None:
-                if variant not in self._weighers:
-                    self._weighers[variant] = generate(variant.weight, "loss weight")
-                (weight,) = self._weighers[variant](dict(work.values), dict(variant.weight_constants))
-            if weight:
-                weighed.append((work, float(weight)))
-        return weighed
-
-    def _across_replicas(self, weighed: Sequence[tuple[Work, float]]) -> tuple[float, frozenset[str]]:
-        """The step's total weight, which the loss scale needs from the start, and what will get a gradient."""
+    def _weigh(self, works: Sequence[Work]) -> tuple[list[tuple[Work, float]], float, frozenset[str]]:
+        """The microbatches that count, the step's total weight, which the loss scale needs from the start, and what
+        will get a gradient.
+        """
+        counted = [(work, self._count(work)) for work in works]
+        everyone = {work.index: counts for work, counts in counted}
+        must_compare = not all(counts.stands_alone(self._config.train.microbatch_size) for _, counts in counted)
+        weighed = _weighed(counted, None)
         total = sum(weight for _, weight in weighed)
         trained = frozenset[str]().union(*{work.variant.trained for work, _ in weighed})
-        if self._world.mesh.dp == 1:
-            return total, trained
-        self._world.activity = "weighing a step"
-        own = total if self._leads_replica() else 0.0
-        agreed = torch.tensor([own, *(name in trained for name in self._trainable)], dtype=torch.float64)
-        dist.all_reduce(agreed, group=self._world.control)
-        total, *flags = agreed.tolist()
-        return total, frozenset(name for name, flag in zip(self._trainable, flags) if flag)
+        if self._world.mesh.dp > 1:
+            self._world.activity = "weighing a step"
+            own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
+            agreed = torch.tensor(own, dtype=torch.float64)
+            dist.all_reduce(agreed, group=self._world.control)
+            total, must_compare, *flags = agreed.tolist()
+            trained = frozenset(name for name, flag in zip(self._trainable, flags) if flag)
+            if must_compare:
+                gathered: list = [None] * len(self._ranks)
+                dist.all_gather_object(gathered, everyone, group=self._world.control)
+                everyone = {index: counts for theirs in gathered for index, counts in theirs.items()}
+        if must_compare:
+            check_agreement(everyone.values())
+            weighed = _weighed(counted, everyone[0])
+            total = sum(counts.weight(everyone[0]) for counts in everyone.values())
+        return weighed, total, trained
 
     def _leads_replica(self) -> bool:
         return (self._world.coordinate.pp, self._world.coordinate.tp) == (0, 0)
@@ -210,6 +214,11 @@ class Stepper:
         if self._config.amp.kind == "fp16":
             advice = f"The loss scale is at amp.min_scale. Try amp=bf16 or amp.keep_fp32. {advice}"
         return f"The gradients were not finite in {PATIENCE} steps in a row, up to step {step}.{where} {advice}"
+
+
+def _weighed(counted: Iterable[tuple[Work, Counts]], first: Counts | None) -> list[tuple[Work, float]]:
+    """The microbatches that count, with their weights."""
+    return [(work, weight) for work, counts in counted if (weight := counts.weight(first))]
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -1,0 +1,236 @@
+"""Reads the loss as a sum of terms, and finds what each term is a mean over."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.nodes import SYMBOLIC, Source, argument, is_random, op_name, schema, source, symbols, typical, value
+from pipetrain.planner.graph import StepGraph, ancestors, evaluate, is_literal, origin, reads, same_sizes
+
+aten = torch.ops.aten
+
+CROSS_ENTROPIES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+MEAN, _SUM = 1, 2  # as a loss op's `reduction`
+
+_RELABELLING = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "_to_copy")
+_PASSING = (*_RELABELLING, "neg", "rsub", "nan_to_num", "masked_fill", "where")  # what they pass on keeps its size
+_SUMS = ("sum", "nansum", "count_nonzero", "dot")
+
+
+@dataclass(frozen=True)
+class Term:
+    """Its denominator is the product of `counts` and `divisors`, over that of `multipliers`.
+
+    Sizes are plain numbers in one graph and symbols in another, and nothing tells the former from constants. So every
+    whole number takes part: a constant scales all microbatches' weights alike.
+    """
+
+    node: Node  # the op that made it a mean, or else its last op
+    is_mean: bool = False
+    reduced: tuple[Any, ...] | None = None  # the shape of what it sums, if it is a sum or a mean
+    counts: tuple[Node, ...] = ()  # tensors of no dimensions, or a mean cross-entropy for its own denominator
+    divisors: tuple[Any, ...] = ()
+    multipliers: tuple[Any, ...] = ()
+    divisions: tuple[Node, ...] = ()  # the ops that divide by `counts`
+    coefficient: float = 1.0
+
+    @property
+    def is_sum(self) -> bool:
+        return self.reduced is not None and not self.is_mean
+
+    def scaled(self, number: Any, *, divide: bool = False) -> "Term":
+        number = number if isinstance(number, SYMBOLIC) else abs(number)
+        if divide and self.is_sum:
+            return replace(self, is_mean=True, divisors=(*self.divisors, number))
+        term = self
+        if isinstance(number, SYMBOLIC) or (isinstance(number, int) and number):
+            field = "divisors" if divide else "multipliers"
+            term = replace(self, **{field: (*getattr(self, field), number)})  # type: ignore[arg-type]
+        if any(same_sizes([number], [size]) for size in self.reduced or ()) or _is_unknown(number):
+            return term
+        factor = abs(typical(number)) if isinstance(number, SYMBOLIC) else number
+        factor = 1 / factor if divide and factor else factor
+        # A large factor on what is no mean, such as the number of experts in a router's loss, only normalises it.
+        return replace(term, coefficient=term.coefficient * (factor if self.is_mean else min(factor, 1)))
+
+
+def _is_unknown(number: Any) -> bool:
+    return isinstance(number, SYMBOLIC) and number.node.hint is None
+
+
+def _is_single(node: Any) -> bool:
+    example = value(node) if isinstance(node, Node) else None
+    return isinstance(example, torch.Tensor) and same_sizes(example.shape, [1] * example.dim())
+
+
+def _operands(node: Node) -> list[Node]:
+    """The inputs whose values it passes on."""
+    first = 1 if op_name(node) in ("where", "copy") else 0
+    last = None if op_name(node) in ("where", "mul", "add", "sub") else first + 1
+    return [item for item in node.args[first:last] if isinstance(item, Node)]
+
+
+class Terms:
+    """Goes through the forward ops in order, and keeps the terms of each result that has a single element."""
+
+    def __init__(self, step: StepGraph, loss: Node, samples: int) -> None:
+        self._step, self._samples = step, samples
+        self.binders = {name: node for node in step.ops() for name in node.meta.get("binds", ())}
+        self.in_rows: set[Node] = set()  # the counts of the means that each row has to itself
+        self._differentiated = {origin(node).position for node in step.ops() if origin(node).backward}
+        self._from_batch: set[Node] = set()
+        self._from_weights: set[Node] = set()  # by way of ops that could carry a gradient
+        self._terms: dict[Node, list[Term]] = {}
+        for node in (node for node in step.graph.nodes if source(node) or not origin(node).backward):
+            inputs = node.all_input_nodes
+            if source(node) is Source.BATCH or is_random(node) or not self._from_batch.isdisjoint(inputs):
+                self._from_batch.add(node)
+            if source(node) is Source.PARAMETER or (_carries(node) and not self._from_weights.isdisjoint(inputs)):
+                self._from_weights.add(node)
+            if node in self._from_batch and node in self._from_weights and _is_single(node):
+                found = self._read(node)
+                self._terms[node] = [Term(node)] if found is None else found
+        self.of_loss = self._of([loss])
+
+    def _of(self, items: Iterable[Any]) -> list[Term]:
+        return [term for item in items if isinstance(item, Node) for term in self._terms.get(item, ())]
+
+    def _read(self, node: Any) -> list[Term] | None:
+        name = op_name(node)
+        if name in ("add", "sub"):
+            alpha = node.kwargs.get("alpha", 1)
+            return self._of(node.args[:1]) + [term.scaled(float(alpha)) for term in self._of(node.args[1:2])]
+        if name in (*_PASSING, "copy"):
+            return self._of(_operands(node))
+        if name == "mul":
+            first, second = node.args if node.args[0] in self._terms else node.args[::-1]
+            return self._times(node, self._of([first]), second)
+        if name == "div":
+            return self._over(node, self._of(node.args[:1]), node.args[1])
+        if name in ("mean", *_SUMS):
+            return self._reduce(node, node.args[0], is_mean=name == "mean")
+        op = node.args[0] if node.target is operator.getitem else node
+        if any(declared.name == "reduction" for declared in getattr(schema(op), "arguments", ())):
+            reduction = argument(op, "reduction")
+            if op.target in CROSS_ENTROPIES and reduction == MEAN:
+                return [Term(node, True, (), counts=(op,))]
+            return self._reduce(node, op.args[0], is_mean=reduction == MEAN) if reduction in (MEAN, _SUM) else None
+        return None
+
+    def _reduce(self, node: Node, reduced: Any, *, is_mean: bool) -> list[Term] | None:
+        shape = tuple(value(reduced).shape)
+        if op_name(node) in ("mean", "sum"):
+            if not shape:
+                return self._of([reduced])
+            if op_name(reduced) in ("stack", "cat") and all(map(_is_single, parts := reduced.args[0])):
+                return self._over(node, self._of(parts), len(parts)) if is_mean else self._of(parts)
+        term = Term(node, is_mean, shape, divisors=shape if is_mean else ())
+        # The elements may have been divided already, as in `(losses * mask / mask.sum()).sum()`.
+        waiting, seen = [reduced], set()
+        while waiting:
+            if op_name(inner := waiting.pop()) == "div" and (divided := self._over_count(inner, [term], inner.args[1])):
+                return [replace(divided[0], node=node)]
+            if op_name(inner) in (*_PASSING, "mul", "sum") and inner not in seen:
+                seen.add(inner)
+                waiting += _operands(inner)
+        return [term]
+
+    def _times(self, node: Node, terms: list[Term], factor: Any) -> list[Term] | None:
+        if not isinstance(factor, Node):
+            return None if _is_unknown(factor) else [term.scaled(factor) for term in terms]
+        if is_literal(factor):
+            return [term.scaled(float(evaluate(self._step, factor).abs())) for term in terms]
+        while op_name(factor) in _RELABELLING or (op_name(factor) == "mul" and len(factor.all_input_nodes) == 1):
+            factor = factor.args[0]
+        if op_name(factor) == "reciprocal":
+            return self._over(factor, terms, factor.args[0], at=node)
+        is_switch = value(factor).dtype == torch.bool  # as in `loss * (count > 0)`
+        return terms if is_switch or factor not in self._from_batch else None
+
+    def _over(self, node: Node, terms: list[Term], divisor: Any, at: Node | None = None) -> list[Term] | None:
+        if isinstance(divisor, Node):
+            if divided := self._over_count(node, terms, divisor):
+                return [replace(term, node=at or node) for term in divided]
+            return None if divisor in self._from_batch else terms
+        numbers = [self.binders.get(name) for name in symbols(divisor)]
+        if any(
+            at and at.target is aten._local_scalar_dense.default and not self._is_count(at.args[0]) for at in numbers
+        ):
+            return None  # as in `loss / loss.item()`
+        if same_sizes([divisor], [self._samples]) and all(self._has_one_row(term.node) for term in terms):
+            self.in_rows.update(count for term in terms for count in term.counts)
+            return [Term(node, True, (), divisors=(divisor,))]
+        return [
+            replace(term, node=node if term.is_sum or _is_unknown(divisor) else term.node).scaled(divisor, divide=True)
+            for term in terms
+        ]
+
+    def _over_count(self, division: Node, terms: list[Term], count: Any) -> list[Term]:
+        """Empty unless `count` is one. What only keeps it from being 0 is left out, so that such a weight is 0."""
+        factors: tuple[Any, ...] = ()
+        if not isinstance(count, Node) or value(count).dim():
+            return []
+        while True:
+            name, varying = op_name(count), [item for item in _operands(count) if item in self._from_batch]
+            if name == "mul" and len(count.all_input_nodes) == 1:
+                factors += count.args[1:]
+            elif name in ("maximum", "where"):
+                varying = [item for item in count.args[-2:] if item in self._from_batch and not _is_filler(item)]
+            elif name not in (*_RELABELLING, "detach", "clamp", "clamp_min", "masked_fill") and not _adds_little(count):
+                break
+            if len(varying) != 1:
+                return []
+            count = varying[0]
+        if not self._is_count(count) or (source(count) and not all(term.is_sum for term in terms)):
+            return []
+        return [
+            replace(
+                term,
+                is_mean=True,
+                counts=(*term.counts, count),
+                divisors=term.divisors + factors,
+                divisions=(*term.divisions, division),
+            )
+            for term in terms
+        ]
+
+    def _is_count(self, node: Any) -> bool:
+        """Whether it sums something over the microbatch, and no gradient flows through it."""
+        if node in self._from_weights and (not self._differentiated or origin(node).position in self._differentiated):
+            return False
+        if op_name(node) in ("add", "sub", "rsub", "detach", *_RELABELLING):
+            return all(map(self._is_count, node.all_input_nodes))
+        is_steady = node not in self._from_batch and reads(ancestors([node]))
+        return not is_steady and (source(node) is Source.BATCH or op_name(node) in ("mean", *_SUMS))
+
+    def _has_one_row(self, node: Node) -> bool:
+        """Whether it reads just one row of some tensor that has a row for each sample."""
+        rows: dict[Node, set[Any]] = {}
+        for pick in ancestors([node]):
+            op: Any = pick.args[0] if pick.target is operator.getitem else pick
+            is_row = op_name(op) in ("select", "unbind", "split", "slice") and argument(op, "dim") == 0
+            if is_row and isinstance(value(pick), torch.Tensor):
+                whole, part = value(op.args[0]).shape, value(pick).shape
+                is_one = len(part) < len(whole) or (self._samples > 1 and same_sizes(part[:1], [1]))
+                if is_one and same_sizes(whole[:1], [self._samples]):
+                    rows.setdefault(op.args[0], set()).add(repr(pick.args[1:]))
+        return any(len(picked) == 1 for picked in rows.values())
+
+
+def _carries(node: Node) -> bool:
+    example = value(node)
+    is_number = isinstance(example, torch.Tensor) and not (example.is_floating_point() or example.is_complex())
+    return not (is_number or op_name(node) == "detach" or _is_filler(node))
+
+
+def _is_filler(node: Node) -> bool:
+    """Whether it reads only the shape and type of its input."""
+    return op_name(node).startswith("new_") or op_name(node).endswith("_like")
+
+
+def _adds_little(node: Any) -> bool:
+    return op_name(node) == "add" and type(node.args[1]) in (int, float) and 0 <= node.args[1] <= 1
