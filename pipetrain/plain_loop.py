@@ -1,8 +1,11 @@
-"""The reference for `pipetrain check`: the whole model in one process, with eager autograd and no planner."""
+"""The reference for `pipetrain check`: the whole model in one process, with eager autograd and no planner.
 
-import dataclasses
+It calls the model once for each microbatch, in order, so that all the model's state moves as in a user's own loop.
+"""
+
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,41 +14,26 @@ from pipetrain.config.schema import Config
 from pipetrain.data import Data, loader
 from pipetrain.models import build_whole
 from pipetrain.models.objective import Objective
-from pipetrain.planner.batch import rebuild
+from pipetrain.plain_weight import Denominators
+from pipetrain.planner.batch import FlatBatch, rebuild
 from pipetrain.runtime.optimizer import build_optimizer, parameter_groups
-from pipetrain.torch_private import TorchDispatchMode
-
-aten = torch.ops.aten
 
 Tensors = Mapping[str, torch.Tensor]
 
 
-class _Denominators(TorchDispatchMode):
-    """Notes what each mean cross-entropy divides by."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[float] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
-            scores, target, weight, reduction, ignore_index = args
-            if reduction == 1 and scores.requires_grad:
-                counted = target[target != ignore_index]
-                self.found.append(len(counted) if weight is None else float(weight[counted].sum()))
-        return result
-
-
 class PlainLoop:
-    def __init__(self, config: Config, data: Data, device: torch.device, replicas: int) -> None:
-        self._config, self._device, self._replicas = config, device, replicas
+    def __init__(self, config: Config, data: Data, device: torch.device) -> None:
+        self._config, self._device = config, device
         self._model = build_whole(config, data.facts).to(device)
+        self._objective = Objective(self._model, config, device, dropout=False)
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         groups = parameter_groups(config, [(tensor, tensor.dim()) for tensor in self._trained.values()])
-        self._optimizer = build_optimizer(config, groups)
+        self._optimizer: Any = build_optimizer(config, groups)
+        self.has_eval_mode = all(callable(getattr(self._optimizer, mode, None)) for mode in ("train", "eval"))
+        if self.has_eval_mode:
+            self._optimizer.train()
         self._batches = loader.train_batches(data, config, 0, 1, loader.Position())
-        self._microbatches: Any = ()
+        torch.manual_seed(config.train.seed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         named = (*self._model.named_parameters(), *self._model.named_buffers())
@@ -55,57 +43,67 @@ class PlainLoop:
         for name, tensor in self.tensors().items():
             tensor.copy_(tensors.get(name, tensor))
 
-    def next_gradients(self, scale: float) -> tuple[float, Tensors]:
-        self._microbatches = next(self._batches).microbatches
-        return self._gradients(self._config, scale)
+    def next_gradients(self, scale: float, shares: Mapping[int, float]) -> tuple[float, Tensors]:
+        """The next step's loss and gradients.
 
-    def repeat_rounded_otherwise(self, start: Tensors, scale: float) -> Tensors:
-        """The same step's gradients in fp32, under a scale that changes the last digits."""
-        now = self._buffers()
-        self.load(start)
-        config = dataclasses.replace(self._config, amp=dataclasses.replace(self._config.amp, kind="fp32"))
-        gradients = self._gradients(config, scale * 0.7)[1]
-        self.load(now)
-        return gradients
-
-    def _gradients(self, config: Config, scale: float) -> tuple[float, Tensors]:
-        objective = Objective(self._model, config, self._device, dropout=False)
+        Backward starts before the step's total weight is known, from a guess that is divided out again. `shares`,
+        by microbatch, only make that guess, so that fp16 and gradient hooks see values of the usual size.
+        """
+        step = next(self._batches)
         self._model.zero_grad()
-        loss_sum = total = 0.0
-        weights = [self._weigh(objective, microbatch) for microbatch in self._microbatches]
-        for microbatch, weight in zip(self._microbatches, weights):
+        loss_sum = total = guess = 0.0
+        first: tuple[FlatBatch, float] | None = None
+        for microbatch in step.microbatches:
+            buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+            batch = FlatBatch.of(rebuild(microbatch.batch, self._on_device), microbatch.samples)
+            loss, weight = self._call(batch, first)
+            first = first or (batch, weight)
             if weight:
-                kept = self._buffers() if microbatch.index % self._replicas else {}  # statistics are replica 0's
-                loss = objective(self._on_device(microbatch.batch))["loss"]
-                (loss.float() * (scale * weight / sum(weights))).backward()
+                guess = guess or weight / shares.get(microbatch.index, microbatch.samples / step.samples)
+                (loss.float() * (scale * weight / guess)).backward()
                 loss_sum, total = loss_sum + loss.item() * weight, total + weight
-                self.load(kept)
-        gradients = {name: at.grad / scale for name, at in self._trained.items() if at.grad is not None}
-        return loss_sum / total if total else math.nan, gradients
+            else:
+                self.load(buffers)  # it adds nothing
+        if not total:
+            return math.nan, {}
+        divisor = scale * total / guess
+        return loss_sum / total, {name: at.grad / divisor for name, at in self._trained.items() if at.grad is not None}
 
-    def _buffers(self) -> Tensors:
-        return {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+    def _on_device(self, _: Any, leaf: Any) -> Any:
+        return leaf.to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
 
-    def _on_device(self, batch: Mapping[str, Any]) -> Any:
-        return rebuild(batch, lambda _, leaf: leaf.to(self._device, copy=True) if torch.is_tensor(leaf) else leaf)
-
-    def _weigh(self, objective: Objective, microbatch: loader.Microbatch) -> float:
+    def _call(self, batch: FlatBatch, first: tuple[FlatBatch, float] | None) -> tuple[torch.Tensor, float]:
+        """The loss and its weight. `first` is the step's first microbatch, with its weight."""
         choice = self._config.train.loss_weight
-        if choice == "samples":
-            return microbatch.samples
-        if choice != "auto":
-            return float(torch.as_tensor(microbatch.batch[choice], dtype=torch.float64).sum())
-        kept = self._buffers()
-        with _Denominators() as denominators:
-            objective(self._on_device(microbatch.batch))
-        self.load(kept)
-        return denominators.found[0] if len(denominators.found) == 1 else microbatch.samples
+        weight: float = batch.samples
+        if choice not in ("auto", "samples"):
+            weight = float(torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum())
+        with Denominators(batch.samples, batch.tensors.values()) if choice == "auto" else nullcontext() as watched:
+            loss = self._objective(batch.batch)["loss"]
+        if watched is None:
+            return loss, weight
+        weight = watched.weight(loss)
+        if first and watched.by_shape and [at[1:] for at in batch.shapes()] == [at[1:] for at in first[0].shapes()]:
+            # A constant, or the number of pairs, counts nothing that the samples have.
+            own, full = batch.samples, first[0].samples
+            growths = 1, (own / full) ** 2, own * (own - 1) / max(1, full * (full - 1))
+            if any(math.isclose(weight, first[1] * growth) for growth in growths):
+                weight = first[1] * own / full
+        return loss, weight
 
-    def update(self, gradients: Tensors, lr: float) -> None:
+    def update(self, gradients: Tensors, factor: float) -> None:
+        """The schedule multiplies each group's own rate by `factor`."""
         for name, parameter in self._trained.items():
             parameter.grad = gradients[name].clone() if name in gradients else None
         if self._config.train.clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.clip_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        rates = [(group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
+        for group, rate in rates:
+            group["lr"] = rate * factor
         self._optimizer.step()
+        for group, rate in rates:  # a change that the optimizer made to a rate lasts
+            group["lr"] = group["lr"] / factor if factor else rate
+
+    def finish(self) -> None:
+        """Leaves the weights that an optimizer with an eval mode means for use."""
+        self._optimizer.eval()

@@ -1,8 +1,11 @@
 from functools import partial
 
 import pytest
+import torch
+from torch import nn
 
 from pipetrain.check import check
+from tests.runtime.test_statistics import Counting, Normed
 from tests.support import Job
 from tests.toys import TinyLM, llama, tokens
 
@@ -31,3 +34,68 @@ def check_with_a_wrong_gradient(config, world):
 def test_it_fails_when_one_small_gradient_is_off_by_a_percent(tmp_path, capfd):
     assert not Job(TinyLM, tokens()).launch(tmp_path, "optim=adamw", task=check_with_a_wrong_gradient)
     assert "blocks.3.norm.bias" in capfd.readouterr().out
+
+
+def test_it_passes_with_norms_on_replicas_and_reports_any_other_buffer(tmp_path, capfd):
+    overrides = "mesh.pp=1", "mesh.dp=2", "optim.lr=0.01"
+    assert Job(Normed, tokens(counted=[3, 5, 0, 0, 8, 1])).launch(tmp_path, *overrides, task=check)
+    assert not Job(Counting, tokens()).launch(tmp_path, *overrides, task=check)
+    assert "own code updates seen" in capfd.readouterr().out
+
+
+CALLS = []
+
+
+class Damping(TinyLM):
+    """The embedding's gradient, a small one, changes with the calls that the model has had. Capture sees no call."""
+
+    def __init__(self, shared):
+        super().__init__(layers=1)
+        self.calls = CALLS if shared else []
+
+    def forward(self, input_ids, labels):
+        share = 0.002 if len(self.calls) // 8 % 2 else 0.001
+        if not torch.compiler.is_compiling():
+            self.calls.append(None)
+        x = self.embed(input_ids)
+        return self.score(self.blocks[0](share * x + (1 - share) * x.detach()), labels)
+
+
+@pytest.mark.parametrize(("shared", "amp"), [(False, "fp32"), (True, "bf16")])
+def test_state_that_a_graph_froze_does_not_pass_for_rounding_noise(tmp_path, capfd, shared, amp):
+    assert not Job(partial(Damping, shared), tokens()).launch(tmp_path, "mesh.pp=1", f"amp={amp}", task=check)
+    assert "embed.weight, step 3" in capfd.readouterr().out
+
+
+def check_with_weights_by_samples(config, world):
+    from pipetrain.planner import figures
+
+    figures.find_weight = lambda *_: (None, None)
+    return check(config, world)
+
+
+def test_it_finds_the_loss_weight_by_itself(tmp_path):
+    class Masked(TinyLM):
+        def score(self, x, labels):
+            return (self.head(x).square().mean(-1) * (labels >= 0)).sum() / (labels >= 0).sum()
+
+    job = Job(partial(Masked, layers=1), tokens(counted=[1, 2, 7]))
+    assert job.launch(tmp_path, "mesh.pp=1", task=check)
+    assert not job.launch(tmp_path, "mesh.pp=1", task=check_with_weights_by_samples)
+
+
+def test_a_frozen_module_stays_in_eval_mode(tmp_path):
+    def build():
+        model = TinyLM(layers=1)
+        model.blocks.append(nn.BatchNorm1d(8).eval().requires_grad_(False))
+        return model
+
+    def run(config, world):
+        from pipetrain.plain_loop import PlainLoop
+        from pipetrain.training import Training
+
+        plain = PlainLoop(config, Training(config, world).data, world.device)
+        plain.next_gradients(1.0, {})
+        return int(plain.tensors()["blocks.1.num_batches_tracked"])
+
+    assert Job(build, tokens()).launch(tmp_path, "mesh.pp=1", task=run) == 0

@@ -1,0 +1,219 @@
+"""The loss weight for `pipetrain check`, read from autograd's record of an eager call, without the planner."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from pipetrain.torch_private import TorchDispatchMode
+
+_MEAN, _SUM = 1, 2
+_SUMMING = {"sum", "nansum", "mean", "count_nonzero", "dot"}
+_GUARDING = {"clamp", "clamp_min", "maximum", "where", "masked_fill", "_to_copy", "clone"}
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Neg", "Where", "MaskedFill", "NanToNum", "Stack", "Cat"),
+    *("View", "UnsafeView", "Squeeze", "Unsqueeze", "Expand", "Alias", "Clone", "ToCopy"),
+}
+
+
+class _Term(NamedTuple):
+    coefficient: float
+    count: float | None  # None unless it is a mean
+    summed: tuple[int, ...] | None = None  # the shape of what it adds up
+
+
+class Denominators(TorchDispatchMode):
+    """Watches one call of the model, to tell the counts among the numbers that the loss is scaled by."""
+
+    def __init__(self, samples: int, given: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._samples = samples
+        self.by_shape = True  # no count that `weight` met, and no size, depends on values
+        # By address. Each tensor is kept, so that no other gets its address.
+        self._computed: dict[int, torch.Tensor] = {}
+        self._counts: dict[int, float] = {}  # as they are before anything keeps them from being 0
+        self._inverses: dict[int, float] = {}  # the count of which each is a reciprocal
+        self._shares: dict[int, float] = {}  # the count that all of a tensor's elements were divided by
+        self._in_rows: set[Any] = set()  # the nodes of means that each row has to itself
+        self._given = {tensor.data_ptr(): tensor for tensor in given if tensor.dim() == 0}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.intersection(op.tags):
+            self.by_shape = False
+        if not _is_dense(result) or result.data_ptr() in self._computed or result.data_ptr() in self._given:
+            return result
+        name, inputs = op.overloadpacket.__name__, list(filter(_is_dense, args))
+        if result.dim() == 0:
+            self._computed[result.data_ptr()] = result
+            self._follow(name, args, result)
+        elif name in _GUARDING or name in ("div", "mul", "nan_to_num"):
+            counts = [self._shares.get(at.data_ptr()) for at in inputs]
+            counts += [self._counts.get(at.data_ptr()) for at in inputs[1:] if name == "div"]
+            if counts := [count for count in counts if count is not None]:
+                self._computed[result.data_ptr()], self._shares[result.data_ptr()] = result, counts[0]
+        return result
+
+    def _follow(self, name: str, args: Any, result: torch.Tensor) -> None:
+        places = [item.data_ptr() for item in args if _is_dense(item) and item.dim() == 0]
+        counts = [self._counts[place] for place in places if place in self._counts]
+        numbers = [item for item in args if isinstance(item, int | float)]
+        here = result.data_ptr()
+        if name in _SUMMING or (name in ("add", "sub", "rsub") and counts):
+            is_guard = name == "add" and numbers and 0 <= numbers[0] <= 1
+            self._counts[here] = counts[0] if is_guard else float(result)
+        elif counts and (name in _GUARDING or (name == "mul" and numbers)):
+            self._counts[here] = counts[0] * (numbers[0] if name == "mul" else 1)
+        elif counts and name == "reciprocal":
+            self._inverses[here] = counts[0]
+        elif name in ("mul", "_to_copy") and len(places) == 1 and places[0] in self._inverses:
+            self._inverses[here] = self._inverses[places[0]]
+
+    def weight(self, loss: torch.Tensor) -> float:
+        entropies = [node for node in _behind(loss.grad_fn) if _is_mean_entropy(node)]
+        terms = list(self._terms(loss.grad_fn))
+        entropies = [node for node in entropies if node not in self._in_rows]
+        targets = [_saved(node, "target") for node in entropies]
+        if len(entropies) == 1:
+            self.by_shape = False
+            return float(_saved(entropies[0], "total_weight"))
+        classifies = any(target.shape == (self._samples,) for target in targets)
+        if classifies and not all(torch.equal(target, targets[0]) for target in targets):
+            return self._samples
+        largest = max((term.coefficient for term in terms), default=0.0)
+        counts = [term.count for term in terms if term.count is not None and term.coefficient > 0.1001 * largest]
+        return sum(counts) / len(counts) if counts else self._samples
+
+    def _terms(self, node: Any) -> Iterator[_Term]:
+        waiting = [node]
+        while waiting:  # a sum of many terms is a long chain
+            node = waiting.pop()
+            kind, inputs = _kind(node), _inputs(node)
+            shape = _saved(node, "self_sym_sizes") if kind in ("Mean", "Sum", "Nansum") else None
+            is_stack = shape is not None and len(shape) == 1 and _kind(inputs[0]) in ("Stack", "Cat")
+            is_stack = is_stack and len(inputs[0].next_functions) == shape[0]  # type: ignore[index]
+            if kind in _LINEAR or shape == () or (is_stack and kind == "Sum"):
+                waiting += inputs
+            elif is_stack:
+                yield from self._divided(inputs[0], torch.tensor(len(inputs[0].next_functions)))
+            elif kind == "Mul":
+                yield from self._multiplied(node)
+            elif kind == "Div" and len(inputs) == 1 and node.next_functions[0][0] is not None:
+                yield from self._divided(inputs[0], torch.as_tensor(_saved(node, "other")))
+            elif shape is not None or _saved(node, "reduction") in (_MEAN, _SUM):
+                yield self._reduced(node, shape)
+            else:
+                yield _Term(1.0, None)
+
+    def _reduced(self, node: Any, shape: tuple[int, ...] | None) -> _Term:
+        if _is_mean_entropy(node):
+            self.by_shape = False
+            return _Term(1.0, float(_saved(node, "total_weight")), ())
+        shape = tuple(_saved(node, "self").shape if shape is None else shape)
+        count = math.prod(shape) if _kind(node) == "Mean" or _saved(node, "reduction") == _MEAN else None
+        # The elements may have been divided by a count, or multiplied by a mask that was.
+        for inner in _behind(_inputs(node)[0], through=_LINEAR | {"Mul", "Sum"}):
+            factors = [_saved(inner, name) for name in ("self", "other")] if _kind(inner) in ("Mul", "Div") else []
+            divisors = [self._shares.get(at.data_ptr()) for at in filter(_is_dense, factors)]
+            divisors += [
+                self._counts.get(at.data_ptr()) for at in factors[1:] if _is_dense(at) and _kind(inner) == "Div"
+            ]
+            for divisor in divisors:
+                if divisor is not None:
+                    return self._counted(_Term(1.0, count, shape), divisor)
+        return _Term(1.0, count, shape)
+
+    def _multiplied(self, node: Any) -> Iterator[_Term]:
+        for (part, _), name in zip(node.next_functions, ("other", "self")):
+            if part is None:
+                continue
+            factor = torch.as_tensor(_saved(node, name))
+            place, number = factor.data_ptr(), abs(float(factor.detach()))
+            for term in self._terms(part):
+                if place in self._inverses:
+                    yield self._counted(term, self._inverses[place])
+                elif place in self._counts or place in self._given:
+                    yield _Term(term.coefficient, None)
+                elif place in self._computed or factor.requires_grad or factor.dim():
+                    yield term
+                elif term.count is None:
+                    yield term._replace(coefficient=term.coefficient * min(number, 1))
+                else:
+                    yield _scaled(term, number, 1 if factor.is_floating_point() else 1 / (number or 1))
+
+    def _divided(self, part: Any, divisor: torch.Tensor) -> Iterator[_Term]:
+        place, number = divisor.data_ptr(), abs(float(divisor))
+        is_number = divisor.dim() == 0 and place not in self._computed and place not in self._given
+        if is_number and number == self._samples and all(map(self._has_one_row, _summands(part))):
+            self._in_rows.update(_behind(part))
+            yield _Term(1.0, number, ())
+            return
+        for term in self._terms(part):
+            is_sum = term.count is None and term.summed is not None
+            if divisor.dim() == 0 and (place in self._counts or (place in self._given and is_sum)):
+                yield self._counted(term, self._counts.get(place, number))
+            elif not is_number:
+                yield _Term(term.coefficient, None)
+            elif is_sum:
+                yield term._replace(count=number)
+            else:
+                yield _scaled(term, 1 / number, 1 if divisor.is_floating_point() else number)
+
+    def _counted(self, term: _Term, count: float) -> _Term:
+        self.by_shape = False
+        return term._replace(count=count * (1 if term.count is None else term.count))
+
+    def _has_one_row(self, node: Any) -> bool:
+        rows: dict[Any, set[int]] = {}
+        for later in _behind(node):
+            for pick, output in later.next_functions:
+                if _kind(pick) in ("Select", "Unbind") and _saved(pick, "dim") == 0:
+                    sizes = _saved(pick, "self_sym_sizes")  # an unbind keeps none
+                    if sizes is None or sizes[0] == self._samples:
+                        rows.setdefault(pick.next_functions[0], set()).add(_saved(pick, "index") or output)
+        return any(len(picked) == 1 for picked in rows.values())
+
+
+def _scaled(term: _Term, coefficient: float, count: float) -> _Term:
+    """A factor that is one of the sizes summed over belongs to the mean, and says nothing of the term's importance."""
+    is_size = any(math.isclose(coefficient, at) or math.isclose(coefficient * at, 1) for at in term.summed or ())
+    return term._replace(
+        coefficient=term.coefficient * (1 if is_size else coefficient),
+        count=None if term.count is None else term.count * count,
+    )
+
+
+def _is_dense(item: Any) -> bool:
+    return type(item) is torch.Tensor and item.layout == torch.strided and item.numel() > 0 and not item.is_complex()
+
+
+def _kind(node: Any) -> str:
+    return re.sub(r"Backward\d*$", "", node.name()) if node is not None else ""
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [earlier for earlier, _ in getattr(node, "next_functions", ()) if earlier is not None]
+
+
+def _behind(node: Any, through: set[str] | None = None) -> list[Any]:
+    found, waiting = {}, [node]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found[node] = None
+            waiting += _inputs(node) if through is None or _kind(node) in through else ()
+    return list(found)
+
+
+def _summands(node: Any) -> list[Any]:
+    return [part for part in _behind(node, through=_LINEAR) if _kind(part) not in _LINEAR]
+
+
+def _is_mean_entropy(node: Any) -> bool:
+    return _kind(node) in ("NllLoss", "NllLoss2D") and _saved(node, "reduction") == _MEAN
+
+
+def _saved(node: Any, name: str) -> Any:
+    """What an autograd node kept for backward, under the names that torch's autograd notes describe."""
+    return getattr(node, f"_saved_{name}", None)
