@@ -1,6 +1,7 @@
 """What model a checkpoint holds. One of format 1 does not say, so its run folder is asked."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +30,7 @@ def saved_model(checkpoint: Checkpoint) -> SavedModel:
     shapes = {name: shape for name, shape in _shapes(checkpoint).items() if name not in unsaved}
     saved = SavedModel(WeightFile({name: name for name in shapes}, checkpoint.state.get("tied", {})))
     model = folder.parent / MODEL
-    if _final_shapes(model) != shapes:
+    if _elements(model) != sum(map(math.prod, shapes.values())):  # its names may be those of save_pretrained
         notice(f"{checkpoint.path} holds no config or tokenizer, and no finished {MODEL}/ of its run does.")
         return saved
     for path in sorted(model.iterdir()):
@@ -51,9 +52,9 @@ def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     return {name: each.shape for name, each in checkpoint.model_tensors().items()}
 
 
-def _final_shapes(model: Path) -> dict[str, tuple[int, ...]] | None:
+def _elements(model: Path) -> int | None:
     try:
-        return {name: each.shape for name, each in open_weights(MODEL, model / WEIGHTS_FILE).items()}
+        return sum(math.prod(each.shape) for each in open_weights(MODEL, model / WEIGHTS_FILE).values())
     except RefusedError:  # the run has not finished, or the checkpoint was moved out of it
         return None
 
@@ -75,4 +76,5 @@ def _add_adapter(saved: SavedModel, config: Path) -> None:
     stored = WeightFile({unwrapped(key).removeprefix("base_model.model."): key for key in base if key == base[key]})
     source = settings.get("base_model_name_or_path")
     saved.adapters = Adapters({".": adapter}, base, [(source, stored)] if source else [])
+    saved.files.pop("config.json", None)  # transformers would take the folder for a whole model
     saved.files[ADAPTER_CONFIG] = pack(json.dumps(settings, indent=2).encode())

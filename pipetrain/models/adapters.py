@@ -47,6 +47,8 @@ class Adapters:
             place = "." if adapter == "default" else adapter
             prefix = "" if is_peft(module) else _PREFIX
             chosen = _adapter_state(module, state, adapter)
+            if computed := [key for key, tensor in chosen.items() if id(tensor) not in names]:
+                raise ValueError(f"{computed[0]} is computed, and only peft can save it")
             adapters[place] = {prefix + key: names[id(tensor)] for key, tensor in chosen.items()}
             _write_config(settings, base, folder / place)
         # Keys as peft will look them up: on a PeftModel, or without the prefix on a model that holds the adapters.

@@ -16,9 +16,9 @@ GENERATION_FILE = "generation_config.json"
 
 def stored_settings(name: str) -> Any:
     """As `from_pretrained` finds them. An older model keeps them in its config.json."""
-    if base_file(name, GENERATION_FILE):
+    if file := base_file(name, GENERATION_FILE):
         with suppress(OSError):
-            return GenerationConfig.from_pretrained(name)
+            return GenerationConfig.from_pretrained(file.parent)
     return GenerationConfig.from_pretrained(name, config_file_name="config.json", _from_model_config=True)
 
 
@@ -28,29 +28,31 @@ def trained_settings(module: Any, config: Any, folder: Path, ends: Sequence[int]
     for key, value in config._get_generation_parameters().items():  # transformers no longer saves these in a config
         setattr(settings, key, value)
         delattr(config, key)
-    text = config.get_text_config(decoder=True)
+    name, text = module.name_or_path, config.get_text_config(decoder=True)
     tokenizer = _open_tokenizer(str(folder))
-    original = _open_tokenizer(module.name_or_path) if tokenizer is not None and module.name_or_path else None
+    original = _open_tokenizer(name) if tokenizer is not None and name else None
+    # The ids that came with the model, or with its family. Any other was set by the user, for this run's tokenizer.
+    inherited = stored_settings(name) if base_file(name, "config.json") else type(text)
 
-    def still_valid(key: str, value: int | list[int] | None) -> list[int]:
-        """Those of the model's ids that mean the same with the run's tokenizer."""
-        ids = _as_list(value)
-        if tokenizer is None:
-            return ids
-        if not module.name_or_path:  # a family's defaults are for its own tokenizer
-            return [] if value == getattr(type(text), key, None) else ids
-        if original is None:
-            return [each for each in ids if each in tokenizer.added_tokens_decoder]
-        return [each for each in ids if _token(tokenizer, each) == _token(original, each)]
+    def is_valid(key: str, index: int) -> bool:
+        if tokenizer is None or index not in _as_list(getattr(inherited, key, None)):
+            return True
+        if original is not None:
+            return _token(tokenizer, index) == _token(original, index)
+        return bool(name) and index in tokenizer.added_tokens_decoder
 
     for key in ("bos_token_id", "pad_token_id", "eos_token_id", "forced_eos_token_id"):
-        own = getattr(settings, key)
-        trained = list(ends) if key == "eos_token_id" else []
-        ids = list(dict.fromkeys(trained + still_valid(key, own)))
-        if not ids and (own is not None or (not module.name_or_path and key != "forced_eos_token_id")):
-            is_forced = key == "forced_eos_token_id"
-            ids = _as_list(settings.eos_token_id if is_forced else getattr(tokenizer, key, None))[:1]
-        if set(ids) != set(_as_list(own)):
+        own = _as_list(getattr(settings, key))
+        ids = [index for index in own if is_valid(key, index)]
+        usual = _as_list(getattr(tokenizer, key, None))
+        if key == "eos_token_id":
+            # Where the data does not tell how it ends, the tokenizer's end may be what a chat variant writes.
+            ids = list(dict.fromkeys([*(ends or (usual if name or not ids else ())), *ids]))
+        elif key == "forced_eos_token_id":
+            ids = ids or (_as_list(settings.eos_token_id)[:1] if own else [])
+        elif own or not name:
+            ids = ids or usual
+        if set(ids) != set(own):
             setattr(settings, key, ids if len(ids) > 1 else next(iter(ids), None))
             settings._from_model_config = False
             # Some tools read only config.json. Its pad id is left alone, because the model computes with it.
@@ -70,8 +72,8 @@ def _token(tokenizer: Any, index: int) -> str | None:
 def _open_tokenizer(name: str) -> Any:
     """None where there is none, or it needs code of its own."""
     opener: Any = transformers.AutoTokenizer
-    if base_file(name, "tokenizer.json"):  # as it is, whatever class the family usually has
-        opener = transformers.PreTrainedTokenizerFast
+    if file := base_file(name, "tokenizer.json"):  # as it is, whatever class the family usually has
+        opener, name = transformers.PreTrainedTokenizerFast, str(file.parent)
     try:
         tokenizer = opener.from_pretrained(name, trust_remote_code=False)
     except Exception:

@@ -38,21 +38,22 @@ def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Se
     return _changes(module.name_or_path, config, settings)
 
 
-def copy_processor(name: str, folder: Path) -> None:
+def copy_processor(module: Any, folder: Path) -> None:
     """What prepares the base model's images or sound, unless the run's data has saved its own."""
-    if any((folder / file).exists() for file in PROCESSOR_FILES):
+    is_text_only = module.main_input_name == "input_ids" and not module.config.sub_configs
+    if is_text_only or any((folder / file).exists() for file in PROCESSOR_FILES):
         return
     # A processor reads its chat template from this older file, in preference to the tokenizer's.
     template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
     for file in (*PROCESSOR_FILES, *template):
-        if found := base_file(name, file):
+        if found := base_file(module.name_or_path, file):
             shutil.copyfile(found, folder / file)
 
 
 def _changes(name: str, config: Any, settings: Any) -> set[str]:
-    if not base_file(name, "config.json"):
+    if not (file := base_file(name, "config.json")):
         return set(config.to_dict())
-    changes = _differing(type(config).from_pretrained(name).to_dict(), config.to_dict())
+    changes = _differing(type(config).from_pretrained(file.parent).to_dict(), config.to_dict())
     return changes if settings is None else changes | _differing(stored_settings(name).to_dict(), settings.to_dict())
 
 

@@ -1,5 +1,6 @@
 """The files of a pretrained model, in a folder or on the hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from pipetrain.errors import RefusedError
@@ -19,11 +20,12 @@ def open_pretrained(key: str, name: str, *, download: bool = True) -> dict[str, 
 
 
 def base_file(name: str, file: str) -> Path | None:
-    """One of a model's optional files."""
-    try:
-        return _fetch(name, name, file, download=True) if name else None
-    except RefusedError:
-        return None
+    """One of a model's optional files. The hub is asked only for one that is not cached, as ranks may be waiting."""
+    for download in (False, True) if name else ():
+        with suppress(RefusedError):
+            if path := _fetch(name, name, file, download):
+                return path
+    return None
 
 
 def _fetch(key: str, name: str, file: str, download: bool) -> Path | None:

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from pipetrain.models.adapters import BASE, Adapters
+from pipetrain.models.adapters import ADAPTER_CONFIG, BASE, Adapters
 from pipetrain.models.hf_modules import adapted_base, has_adapters
 from pipetrain.models.model import Model
 from pipetrain.models.names import named_tensors, state_keys
@@ -56,6 +56,8 @@ class SavedModel:
                     saved.adapters = Adapters.of(module, names, folder, changes)
                 except ValueError as error:
                     notice(f"The adapter is saved only in {WEIGHTS_FILE}, because {error}.")
+                    for path in (*folder.rglob("config.json"), *folder.rglob(ADAPTER_CONFIG)):
+                        path.unlink()  # they would promise files that are not written
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
             saved.files = {str(path.relative_to(folder)): pack(path.read_bytes()) for path in paths}
         return saved
@@ -108,7 +110,7 @@ def _write_configs(model: Model, folder: Path, ends: Sequence[int]) -> set[str]:
     from pipetrain.models import hf_files
 
     base = adapted_base(model.module)
-    hf_files.copy_processor(base.name_or_path, folder)
+    hf_files.copy_processor(base, folder)
     with tempfile.TemporaryDirectory() as temporary:
         changes = hf_files.write_configs(base, model.hf_config, Path(temporary), folder, ends)
         files = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}

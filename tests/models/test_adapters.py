@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
 from pipetrain.data.facts import DataFacts
@@ -105,6 +105,9 @@ def changed(folder, change):
         model.get_base_model().model.norm.requires_grad_()
     elif change == "prompt":
         model = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    elif change == "prompt encoder":
+        settings = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+        model = peft.get_peft_model(model, settings)
     return model
 
 
@@ -143,6 +146,16 @@ def test_a_tuned_prompt_opens(tmp_path):
     stock("causal_lm", LLAMA, seed=50).save_pretrained(base := tmp_path / "base")
     trained = train(custom(changed, folder=str(base), change="prompt"), TOKENS, tmp_path / "out")
     assert_computes_as(trained, TOKENS, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"))
+
+
+def test_a_computed_prompt_is_saved_in_the_whole_state_only(tmp_path, capsys):
+    stock("causal_lm", LLAMA, seed=50).save_pretrained(base := tmp_path / "base")
+    trained = train(custom(changed, folder=str(base), change="prompt encoder"), TOKENS, tmp_path / "out")
+    assert "saved only in model.safetensors" in capsys.readouterr().err
+    assert not (tmp_path / "out/adapter_config.json").exists()
+    opened = changed(base, "prompt encoder")
+    load_model(opened, tmp_path / "out/model.safetensors")
+    assert_computes_as(trained, TOKENS, opened)
 
 
 def test_a_bare_config_brings_its_base(tmp_path):

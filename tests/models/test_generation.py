@@ -56,6 +56,14 @@ def test_a_bare_config_gets_the_tokenizers_ids_unless_it_names_its_own(given, ex
     assert (config.eos_token_id, config.pad_token_id) == (expected[1], None)
 
 
+def test_an_end_token_that_the_user_set_is_kept_beside_the_tokenizers(tmp_path):
+    stock("causal_lm", LLAMA).save_pretrained(tmp_path / "base")
+    tokenizer(PLAIN).save_pretrained(tmp_path / "base")
+    model = build(hf(tmp_path / "base", config={"eos_token_id": [2, 5]}))
+    save_trained(model, tmp_path / "out", add_files=tokenizer(SHUFFLED).save_pretrained)
+    assert special_ids(tmp_path / "out") == (3, [4, 5], None)
+
+
 def test_a_forced_end_token_follows_the_tokenizer(tmp_path):
     model = build(hf(task="seq2seq", config=BART))
     save_trained(model, tmp_path / "out", add_files=tokenizer(SHUFFLED).save_pretrained, ends=(4,))
