@@ -1,13 +1,17 @@
 """From a config to a planner, which needs no ranks and no weights."""
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data import VERSION, Data, load_data, loader
+from pipetrain.data import VERSION, Context, Data, load_data, loader
 from pipetrain.data.facts import DataFacts
+from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.launch.devices import resolve_device, resolve_mesh
 from pipetrain.launch.world import World
 from pipetrain.mesh import Mesh
@@ -46,22 +50,59 @@ def plan_job(
             world.activity = activity
 
     check_optimizer(config, mesh)
-    begin("loading the data")
-    data = load_data(config, version=data_version)
-    begin("building the model")
-    model = build_model(config, data.facts)
-    data.check_fits(model.vocab_size, model.max_length)
+    data, model = _build(config, data_version, begin)
     begin("planning")
     samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
     example = FlatBatch.of(loader.example(data, config), samples)
+    # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
+    longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
+    rows = list(itertools.islice(itertools.cycle(longest), samples))
+    largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
     objective = Objective(model.module, config, device, dropout=dropout)
     microbatches = loader.microbatches_per_replica(config, mesh.dp)
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
     costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]
-    planner = Planner(objective, example, config, mesh, microbatches, device, costs)
+    planner = Planner(objective, example, config, mesh, microbatches, device, costs, largest=largest)
     planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
     return data, model, planner
+
+
+def _build(config: Config, data_version: int, begin: Callable[[str], None]) -> tuple[Data, Model]:
+    """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
+
+    @functools.cache
+    def own_model() -> Model:
+        begin("building the model")
+        model = build_model(config, DataFacts())
+        begin("loading the data")
+        return model
+
+    begin("loading the data")
+    if config.model.kind == "hf":
+        from pipetrain.models.positions import positions
+
+        data = load_data(config, Context(data_version, positions=functools.partial(positions, config.model)))
+        begin("building the model")
+        model = build_model(config, data.facts)
+    else:
+        data = load_data(
+            config,
+            Context(data_version, positions=lambda: own_model().max_length, pretrained=lambda: own_model().pretrained),
+        )
+        model = own_model()
+    data.check_fits(model.vocab_size, model.max_length)
+    return data, model
+
+
+def _find_longest(data: Data, config: Config) -> tuple[int, ...]:
+    found = survey(data, config)
+    if found.samples < len(data.train):
+        data.notes.append(
+            f"Memory is planned for the largest of {found.samples:,} samples that were read, of {len(data.train):,}"
+        )
+    elements, index = found.largest
+    return (index,) if elements else ()
 
 
 def preview(config: Config) -> Plan:

@@ -5,20 +5,22 @@ import importlib
 
 from pipetrain.config.rules import check_task
 from pipetrain.config.schema import Config
+from pipetrain.data import version_1
 from pipetrain.data.custom import build_collate
-from pipetrain.data.dataset import VERSION, Data
+from pipetrain.data.dataset import VERSION, Context, Data
 
-__all__ = ["VERSION", "Data", "load_data"]
+__all__ = ["VERSION", "Context", "Data", "load_data"]
 
 
-def load_data(config: Config, *, version: int = VERSION) -> Data:
-    """The data that `config` names. Every rank may call this at once: one prepares, and the others wait for it.
-
-    `version` is that of the rules for making samples. A resumed run keeps the one that it began with.
-    """
+def load_data(config: Config, context: Context | None = None) -> Data:
+    """The data that `config` names. Every rank may call this at once: one prepares, and the others wait for it."""
     check_task(config)
-    config = dataclasses.replace(config, data=dataclasses.replace(config.data, seq_len=config.data.seq_len or 128))
-    data: Data = importlib.import_module(f"{__name__}.{config.data.kind}").load(config)
+    context = context or Context()
+    if context.version == 1:
+        config, context = version_1.settings(config), Context(1, context.day)
+    data: Data = importlib.import_module(f"{__name__}.{config.data.kind}").load(config, context)
+    if context.version == 1 and config.data.kind != "custom":
+        data.notes.append(version_1.NOTE)
     if config.data.collate is not None:
         data = dataclasses.replace(data, collate=build_collate(config), thread_safe=False)
     return data

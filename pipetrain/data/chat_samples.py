@@ -15,8 +15,6 @@ from pipetrain.data.tally import Tally
 from pipetrain.data.tokenizer import Passage, Tokenizer
 from pipetrain.errors import RefusedError
 
-FIXED_DAY = datetime.date(2026, 1, 1)
-
 
 class Sample(NamedTuple):
     where: str
@@ -25,7 +23,7 @@ class Sample(NamedTuple):
 
 
 class ChatSamples:
-    def __init__(self, tokenizer: Tokenizer, *, pairs: bool, day: datetime.date = FIXED_DAY) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, pairs: bool, day: datetime.date) -> None:
         """With `pairs`, an encoder gets the ids and a decoder the labels.
 
         A template that prints today's date gets `day`, which must be the same for every rank and every resume.
@@ -33,6 +31,8 @@ class ChatSamples:
         self.tokenizer, self.pairs = tokenizer, pairs
         self._template = ChatTemplate(tokenizer, day) if tokenizer.has_chat_template and not pairs else None
         self.style = "its chat template" if self._template else "no chat template"
+        is_dated = self._template is not None and self._template.prints_date
+        self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None]
 
     def facts(self) -> DataFacts:
         facts = self.tokenizer.facts()

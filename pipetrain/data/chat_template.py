@@ -65,6 +65,10 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._date_codes = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdHIjmMpSuwxXyYzZ"}
         self._date_codes |= {"%F": day.isoformat(), "%e": f"{day.day:2}", "%-d": str(day.day), "%-m": str(day.month)}
+        self.prints_date = False
+        with contextlib.suppress(ValueError):  # of several templates, none may be the default
+            for with_tools in (True, False):
+                self.prints_date |= "strftime_now" in tokenizer.chat_template(with_tools=with_tools)
         self._header = self._separator = ""
         self.end_tokens: list[str] = []
         with contextlib.suppress(RefusedError, ValueError, IndexError):  # a template may ask more of a chat

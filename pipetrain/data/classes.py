@@ -7,7 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from pipetrain.config.schema import Config
+from pipetrain.data.dataset import Context
 from pipetrain.errors import RefusedError
+
+UNLABELLED = -1
+_MARKS = ("-1", "-100")  # of a record without a label
 
 
 def model_settings(config: Config) -> dict[str, Any]:
@@ -34,15 +38,107 @@ def class_name(text: str) -> str:
     return name
 
 
-def order_classes(names: Collection[str], settings: Mapping[str, Any], source: str) -> tuple[str, ...]:
+def number_classes(
+    met: Mapping[str, str],
+    config: Config,
+    context: Context,
+    source: str,
+    declared: tuple[str, ...] = (),
+    evaluated: Mapping[str, str] | None = None,
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The classes' names in order, and each label's class or UNLABELLED.
+
+    `met` and `evaluated` give the first place of each label in the training and the evaluation files. `declared` are
+    the names that the files give to class numbers.
+    """
+    settings = model_settings(config)
+    own = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
+    known = tuple(own[number] for number in sorted(own))
+    if context.version == 1:
+        names = spellings = _in_order(met, known, source)
+    else:
+        marks = _unlabelled(met, known, declared, config.model.config)
+        labels = {label: where for label, where in met.items() if label not in marks}
+        given = known if "id2label" in config.model.config else ()
+        names, spellings = _name_classes(labels, known, declared, given, source)
+    numbers = {spelling.casefold(): number for number, spelling in enumerate(spellings)}
+    numbers |= {spelling: number for number, spelling in enumerate(spellings)}  # folders may differ only in case
+    for label, where in (evaluated or {}).items():
+        if label.casefold() not in numbers and label not in _MARKS:
+            raise RefusedError(f"{where}: the class {label!r} has samples to evaluate on but none to train on.")
+    return names, {
+        label: numbers.get(label, numbers.get(label.casefold(), UNLABELLED)) for label in (*met, *(evaluated or ()))
+    }
+
+
+def _name_classes(
+    labels: Mapping[str, str], known: tuple[str, ...], declared: tuple[str, ...], given: tuple[str, ...], source: str
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Each class's name, and its label in the files. `known` are the model's names, and `given` the user's."""
+
+    def counted(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(str, range(len(names))))
+
+    if declared and set(labels) <= set(counted(declared)):
+        names = _in_order(declared, known, source) if _folded(declared) == _folded(known) else declared
+        return names, tuple(str(declared.index(name)) for name in names)
+    found = _in_order(labels, known, source)
+    if _folded(found) == _folded(known):
+        return found, found
+    if _folded(found) <= _folded(given):
+        return given, given
+    # Labels that skip a number were made for a longer list of classes, and those that count from 0 may be a new task.
+    skips = all(map(_is_number, found)) and int(found[-1]) - int(found[0]) >= len(found)
+    is_named = any(not re.fullmatch(r"LABEL_[0-9]+", name) for name in known)
+    if is_named and set(found) <= set(counted(known)) and (len(found) == len(known) or skips or given):
+        return known, counted(known)
+    if given and (len(given) != len(found) or not all(map(_is_number, found))):
+        stranger = next((label for label in found if label.casefold() not in _folded(given)), found[0])
+        raise RefusedError(
+            f"{labels[stranger]}: the label {stranger!r} is none of the {describe(given)} of model.config.id2label. "
+            "Give the names that the data uses, or leave the key out."
+        )
+    return given or found, found
+
+
+def _unlabelled(
+    met: Mapping[str, str], known: tuple[str, ...], declared: tuple[str, ...], model: Mapping[str, Any]
+) -> set[str]:
+    """The labels that stand for no label. Data sets use -1 for that, and also for the negative class."""
+    marks = {mark for mark in _MARKS if mark in met and mark not in known}
+    others = [label for label in met if label not in marks]
+    if "-1" not in marks or declared or not all(map(_is_number, others)):
+        return marks
+    values, count = sorted(map(int, others)), model.get("num_labels") or len(model.get("id2label") or ())
+    if count in (len(values), len(values) + 1):
+        is_class = count > len(values)
+    elif values in ([0], [0, 1]):
+        raise RefusedError(
+            f"{met['-1']}: the label -1 may be a class, or may mark a record that has no label. Write the classes as "
+            "words and leave missing labels empty, or give the number of classes in model.config.num_labels."
+        )
+    else:
+        is_class = values == [1] or min(values, default=-1) < 0
+    return marks - {"-1"} if is_class else marks
+
+
+def _is_number(label: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]+", label))
+
+
+def _folded(names: Collection[str]) -> set[str]:
+    return {name.casefold() for name in names}
+
+
+def _in_order(names: Collection[str], known: tuple[str, ...], source: str) -> tuple[str, ...]:
     """Sorted, numbers by value, unless the model already has these classes: its head must keep its meaning."""
     if len(names) < 2:
         raise RefusedError(f"{source} has only the classes {list(names)}. A classifier needs at least two.")
-    known = {str(name).casefold(): int(number) for number, name in (settings.get("id2label") or {}).items()}
-    if sorted(known) == sorted(name.casefold() for name in names):
-        return tuple(sorted(names, key=lambda name: known[name.casefold()]))
-    return tuple(sorted(names, key=int if all(re.fullmatch(r"-?[0-9]+", name) for name in names) else str))
+    places = {name.casefold(): number for number, name in enumerate(known)}
+    if sorted(places) == sorted(name.casefold() for name in names):
+        return tuple(sorted(names, key=lambda name: places[name.casefold()]))
+    return tuple(sorted(names, key=int if all(map(_is_number, names)) else str))
 
 
-def describe_classes(names: tuple[str, ...]) -> str:
+def describe(names: tuple[str, ...]) -> str:
     return f"{len(names):,} classes ({', '.join(names[:10])}{', ...' if len(names) > 10 else ''})"

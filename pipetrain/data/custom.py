@@ -11,19 +11,19 @@ from torch.utils.data import IterableDataset
 from pipetrain import targets
 from pipetrain.config.schema import Config, Target
 from pipetrain.data.collate import stack
-from pipetrain.data.dataset import Data, Dataset
+from pipetrain.data.dataset import Context, Data, Dataset
 from pipetrain.data.seeding import globals_kept, seed_globals
-from pipetrain.data.tokenizer import known_tokenizer
+from pipetrain.data.tokenizer_choice import known_tokenizer
 from pipetrain.errors import RefusedError
 
 
-def load(config: Config) -> Data:
+def load(config: Config, context: Context) -> Data:
     if config.data.train is None:
         raise RefusedError("data.train is not set. Give it a `_target_` that returns the dataset to train on.")
     train = _build_dataset("data.train", config.data.train, config.train.seed)
     if not len(train):
         raise RefusedError(f"data.train ({config.data.train['_target_']}) is empty: there is nothing to train on.")
-    data = Data(train, None, stack, save=functools.partial(_save_tokenizer, config))
+    data = Data(train, None, stack, save=functools.partial(_save_tokenizer, config, context))
     if config.data.eval is not None:
         data.eval = _build_dataset("data.eval", config.data.eval, config.train.seed)
         if not len(data.eval):
@@ -73,6 +73,8 @@ def _build_dataset(key: str, spec: Target, seed: int) -> Dataset:
     return dataset
 
 
-def _save_tokenizer(config: Config, folder: Path) -> None:
-    if tokenizer := known_tokenizer(config):
+def _save_tokenizer(config: Config, context: Context, folder: Path) -> None:
+    """The dataset did its own tokenising, so a model of several pretrained ones is saved with no tokenizer."""
+    pretrained = context.pretrained()
+    if tokenizer := known_tokenizer(config, pretrained if len(pretrained) == 1 else ()):
         tokenizer.save(folder)

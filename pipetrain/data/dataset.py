@@ -1,16 +1,34 @@
 """What every source of data gives to the trainer."""
 
-from collections.abc import Callable, Sequence
+import datetime
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
+from pipetrain.config.schema import DataConfig
 from pipetrain.data.facts import DataFacts
 from pipetrain.errors import RefusedError
 
 Batch = dict[str, Any]
 VERSION = 2  # of the rules that turn files into samples
 IGNORED = -100  # the label that cross-entropy leaves out
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a source needs besides the config. Asking about the model may build it, so a source asks only in need."""
+
+    version: int = VERSION
+    day: datetime.date = field(default_factory=datetime.date.today)  # for a chat template that prints the date
+    positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
+    pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
+
+    def limit(self, config: DataConfig) -> int | None:
+        """The most tokens in a sample."""
+        return config.seq_len or self.positions()
 
 
 class Dataset(Protocol):
@@ -22,13 +40,13 @@ class Dataset(Protocol):
 @dataclass(frozen=True)
 class Subset:
     dataset: Dataset
-    indices: Sequence[int]
+    indices: range | np.ndarray
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: int) -> Any:
-        return self.dataset[self.indices[index]]
+        return self.dataset[int(self.indices[index])]
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,8 @@ class Data:
     extent: Extent | None = None  # None when the tokens are not known in advance
     save: Callable[[Path], None] | None = None
     thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them
+    digest: str | None = None  # of the training samples; None when only loading them would tell
+    longest: tuple[int, ...] = ()  # the training samples that make the largest microbatch, where sizes differ
     limits: tuple[int | None, int | None] = (None, None)
 
     def check_fits(self, vocab_size: int | None, max_length: int | None) -> None:
@@ -77,15 +97,3 @@ class Data:
         if self.save is not None:
             Path(folder).mkdir(parents=True, exist_ok=True)
             self.save(Path(folder))
-
-
-def held_out(count: int, fraction: float) -> int:
-    """How many of `count` samples are for evaluation: at least one if any was asked for, and never all."""
-    return min(max(round(count * fraction), 1), count - 1) if fraction > 0 else 0
-
-
-def split(dataset: Dataset, fraction: float, notes: list[str]) -> tuple[Dataset, Dataset | None]:
-    count = len(dataset)
-    cut = count - held_out(count, fraction)
-    notes.append(f"{cut:,} samples to train on, {count - cut:,} held out for evaluation")
-    return Subset(dataset, range(cut)), Subset(dataset, range(cut, count)) if cut < count else None

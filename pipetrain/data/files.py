@@ -3,10 +3,12 @@
 import glob
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pipetrain.config.paths import missing
 from pipetrain.config.schema import DataConfig
+from pipetrain.data.dataset import Context
+from pipetrain.data.splits import Splits, is_split_name, sort_files
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
 
@@ -23,15 +25,20 @@ def describe(config: DataConfig) -> str:
     return ", ".join(patterns(config))
 
 
-def find_files(config: DataConfig, wanted: Callable[[Path], bool], noun: str, tally: Tally) -> list[Path]:
-    """The files in the order given, and by name within a folder or glob. A file named outright is always taken."""
-    found: dict[Path, Path] = {}
+def find_files(config: DataConfig, context: Context, wanted: Callable[[Path], bool], noun: str, tally: Tally) -> Splits:
+    """The files in the order given, and by name within a folder or glob. A file named outright is always trained on."""
+    found: dict[Path, tuple[Path, PurePath | None]] = {}
     for pattern in patterns(config):
-        for path in _expand(pattern, wanted, noun, tally):
+        named, paths = Path(pattern).expanduser(), _expand(pattern, wanted, noun, tally)
+        root = next(folder for folder in (named, *named.parents) if folder.exists())
+        # `test-*` alone is as plain a wish to train on those files as their names would be.
+        is_outright = root.is_file() or (root != named and len(patterns(config)) == 1 and is_split_name(named.stem))
+        for path in paths:
             if path.resolve() in found:
                 tally.add("files named more than once, read once", path)
-            found.setdefault(path.resolve(), path)
-    return list(found.values())
+            found.setdefault(path.resolve(), (path, None if is_outright else path.relative_to(root)))
+    names = dict(found.values())
+    return Splits(list(names), []) if context.version == 1 else sort_files(names, tally)
 
 
 def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, tally: Tally) -> list[Path]:

@@ -11,23 +11,19 @@ import torch
 
 from pipetrain.config.paths import missing
 from pipetrain.config.schema import Config
-from pipetrain.data.cache import cached
-from pipetrain.data.classes import describe_classes, model_settings, order_classes
+from pipetrain.data import classes, pixels, version_1
+from pipetrain.data.cache import cached, contents, digest
+from pipetrain.data.classes import model_settings
 from pipetrain.data.collate import stack
-from pipetrain.data.dataset import Batch, Data, held_out
+from pipetrain.data.dataset import Batch, Context, Data
 from pipetrain.data.facts import DataFacts
 from pipetrain.data.files import describe, patterns, unreadable, visible, walk
-from pipetrain.data.progress import progress
+from pipetrain.data.pixels import Image
+from pipetrain.data.splits import Splits, held_out, is_split_name, split_named
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
 
-try:
-    from PIL import Image, ImageOps
-except ImportError:
-    raise RefusedError("data=images needs Pillow. Run: pip install 'pipetrain[images]'") from None
-
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_EVALUATION_FOLDERS = ("val", "valid", "validation", "eval", "dev", "test")
 _DEFAULT_SIZE = 224
 _ByClass = dict[str, list[Path]]
 
@@ -40,8 +36,8 @@ class _Resize:
     width: int
 
     def __call__(self, image: Image.Image) -> np.ndarray:
-        pixels = np.asarray(image.resize((self.width, self.height), Image.Resampling.BILINEAR), np.float32)
-        return np.atleast_3d(pixels).transpose(2, 0, 1) / 127.5 - 1
+        values = np.asarray(image.resize((self.width, self.height), Image.Resampling.BILINEAR), np.float32)
+        return np.atleast_3d(values).transpose(2, 0, 1) / 127.5 - 1
 
     def save(self, folder: Path) -> None:
         settings = {
@@ -69,6 +65,7 @@ class _Processor:
 class _Images:
     items: list[tuple[Path, int]]
     mode: str
+    white: dict[str, float]
     prepare: _Resize | _Processor
 
     def __len__(self) -> int:
@@ -76,33 +73,43 @@ class _Images:
 
     def __getitem__(self, index: int) -> Batch:
         path, label = self.items[index]
-        return {"pixel_values": self.prepare(_open(path, self.mode)), "labels": torch.tensor(label)}
+        return {
+            "pixel_values": self.prepare(pixels.open_image(path, self.mode, self.white)),
+            "labels": torch.tensor(label),
+        }
 
 
-def load(config: Config) -> Data:
+def load(config: Config, context: Context) -> Data:
     tally, source, settings = Tally(), describe(config.data), model_settings(config)
-    train, evaluation = _find(config, tally)
-    names = order_classes(train, settings, source)
-    if unknown := sorted(evaluation.keys() - train.keys()):
-        raise RefusedError(f"{source}: the classes {unknown} have images to evaluate on but none to train on.")
-    files = [path for images in (train, evaluation) for paths in images.values() for path in paths]
-    cached(files, "images", lambda _: _check(files))
-
+    train, evaluation = _find(config, context, tally)
+    places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
+    names, numbers = classes.number_classes(places[0], config, context, source, evaluated=places[1])
+    train_items, eval_items = (
+        [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
+        for images, found in zip((train, evaluation), places)
+    )
+    files = [path for path, _ in train_items + eval_items]
+    survey = cached(files, ["images", context.version], lambda _: pixels.survey(files, context.version)).facts
     mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, settings)
     train_set, eval_set = (
-        _Images([(path, label) for label, name in enumerate(names) for path in images.get(name, ())], mode, prepare)
-        for images in (train, evaluation)
+        _Images([item for item in items if item[1] != classes.UNLABELLED], mode, survey["white"], prepare)
+        for items in (train_items, eval_items)
     )
+    if unlabelled := len(files) - len(train_set) - len(eval_set):
+        survey["notes"].append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
     notes = [
-        f"{source}: {len(files):,} images in {describe_classes(names)}",
+        f"{source}: {len(files):,} images in {classes.describe(names)}",
         *tally.notes(),
+        *survey["notes"],
         f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation",
     ]
+    samples = [contents(files)[: len(train_items)], [label for _, label in train_items], config.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
-    return Data(train_set, eval_set or None, stack, notes, DataFacts(class_names=names), save=prepare.save)
+    facts = DataFacts(class_names=names)
+    return Data(train_set, eval_set or None, stack, notes, facts, save=prepare.save, digest=digest(samples))
 
 
-def _find(config: Config, tally: Tally) -> tuple[_ByClass, _ByClass]:
+def _find(config: Config, context: Context, tally: Tally) -> tuple[_ByClass, _ByClass]:
     """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
     train: _ByClass = defaultdict(list)
     evaluation: _ByClass = defaultdict(list)
@@ -110,22 +117,38 @@ def _find(config: Config, tally: Tally) -> tuple[_ByClass, _ByClass]:
         if not root.is_dir():
             raise _no_classes(root) if root.exists() else missing("data.path", root)
         try:
-            folders = {entry.name.lower(): entry for entry in visible(root) if entry.is_dir()}
-            if "train" not in folders or not any(entry.is_dir() for entry in visible(folders["train"])):
-                _add_classes(root, train, tally)
-                continue
-            _add_classes(folders.pop("train"), train, tally)
-            if name := next((name for name in _EVALUATION_FOLDERS if name in folders), None):
-                _add_classes(folders.pop(name), evaluation, tally)
-            for folder in folders.values():
-                tally.add("folders beside train/ left unused", folder)
+            folders = [entry for entry in visible(root) if entry.is_dir()]
+            splits = version_1.image_folders(folders) if context.version == 1 else _split_folders(root, folders)
+            for folder in splits.train or [root]:
+                _add_classes(folder, train, tally)
+            for folder in splits.eval:
+                _add_classes(folder, evaluation, tally)
         except OSError as error:
             raise unreadable(error.filename or root, error) from None
+        for folder in folders if splits.train else ():
+            if folder not in splits.all:
+                tally.add(f"folders beside {splits.train[0].name}/ left unused", folder)
     if not evaluation:
         for name, paths in train.items():
             cut = len(paths) - held_out(len(paths), config.data.eval_fraction)
             train[name], evaluation[name] = paths[:cut], paths[cut:]
     return train, evaluation
+
+
+def _split_folders(root: Path, folders: list[Path]) -> Splits:
+    """No folders if they are classes, one of which may be trains."""
+    nested = [folder for folder in folders if any(entry.is_dir() for entry in visible(folder))]
+    train, validation, test = (
+        [folder for folder in nested if split_named(folder.name) == split] for split in ("train", "validation", "test")
+    )
+    if train and (validation or test or any(is_split_name(folder.name) for folder in train)):
+        return Splits(train, validation or test)
+    if any(is_split_name(folder.name) and split_named(folder.name) != "train" for folder in folders):
+        raise RefusedError(
+            f"data.path: {root} has a folder of held-out images, which would become a class. Give it a train folder "
+            "beside it, and each of them a folder for each class: train/cats/1.jpg."
+        )
+    return Splits([], [])
 
 
 def _add_classes(root: Path, images: _ByClass, tally: Tally) -> None:
@@ -149,36 +172,6 @@ def _no_classes(root: Path) -> RefusedError:
     return RefusedError(
         f"data.path: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
     )
-
-
-def _check(files: list[Path]) -> dict[str, Any]:
-    """Finds a file that is no image before the run, at the cost of reading only headers."""
-    with progress("Checking", files) as advance:
-        for path in files:
-            try:
-                Image.open(path).close()
-            except Exception as error:
-                raise _broken(path, error) from None
-            advance(path.stat().st_size)
-    return {}
-
-
-def _open(path: Path, mode: str) -> Image.Image:
-    """Upright, 8 bits deep, and on white where it is transparent."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # converting 16 bits would clip them
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert(mode)
-    except Exception as error:
-        raise _broken(path, error) from None
-
-
-def _broken(path: Path, error: Exception) -> RefusedError:
-    return RefusedError(f"{path} cannot be read as an image: {error}. Replace or remove it.")
 
 
 def _choose_preparation(config: Config, settings: dict[str, Any]) -> _Resize | _Processor:

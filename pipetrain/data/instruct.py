@@ -8,18 +8,30 @@ from typing import Any
 import numpy as np
 
 from pipetrain.config.schema import Config
+from pipetrain.data import version_1_chats
 from pipetrain.data.cache import Writer, cached
-from pipetrain.data.chat_samples import ChatSamples, Sample
+from pipetrain.data.chat_samples import ChatSamples
 from pipetrain.data.collate import Pad
 from pipetrain.data.columns import Columns
 from pipetrain.data.conversations import MEDIA, Chat, read_chat
-from pipetrain.data.dataset import IGNORED, Data, Extent, split
+from pipetrain.data.dataset import IGNORED, Context, Data, Extent
 from pipetrain.data.files import describe
-from pipetrain.data.preparing import Rows, RowWriter, find_alphabet, fit, in_groups, reading_settings
+from pipetrain.data.preparing import (
+    Rows,
+    RowWriter,
+    find_alphabet,
+    fit,
+    in_groups,
+    longest,
+    name_limit,
+    reading_settings,
+)
 from pipetrain.data.progress import progress
 from pipetrain.data.records import find_record_files, read_records
+from pipetrain.data.splits import hold_out
 from pipetrain.data.tally import Tally
-from pipetrain.data.tokenizer import Tokenizer, choose_tokenizer
+from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizer_choice import choose_tokenizer
 
 _EXTRAS: dict[str, tuple[str, ...]] = {
     "history": (),
@@ -47,26 +59,43 @@ _COLUMNS = Columns(
 )
 
 
-def load(config: Config) -> Data:
-    tally, notes = Tally(), list[str]()
-    files = find_record_files(config.data, _COLUMNS, tally)
-    texts = (turn.get("content", "") + "\n" for chat in _read(config, files, Tally()) for turn in chat.turns)
-    tokenizer = choose_tokenizer(config, lambda: find_alphabet(config.data, files, texts), notes)
-    settings = [reading_settings(config.data), config.model.task, config.data.seq_len, tokenizer.fingerprint]
-    samples = ChatSamples(tokenizer, pairs=config.model.task == "seq2seq")
-    entry = cached(files, settings, functools.partial(_tokenise, config, files, samples))
-    source, rows = describe(config.data), Rows(entry)
-    notes += [f"{source}: {len(rows):,} records (tokenizer: {tokenizer.name}, {samples.style})"]
-    notes += tally.notes() + entry.facts["notes"]
+def load(config: Config, context: Context) -> Data:
+    tally, notes, source, is_old = Tally(), list[str](), describe(config.data), context.version == 1
+    files = find_record_files(config.data, context, version_1_chats.COLUMNS if is_old else _COLUMNS, tally)
+    texts = (version_1_chats.texts if is_old else _texts)(config, files.all)
+    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
+    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
+    samples = ChatSamples(tokenizer, pairs=config.model.task == "seq2seq", day=context.day)
+    limit = context.limit(config.data)
+
+    def read(paths: Sequence[Path]) -> Rows:
+        settings = [reading_settings(config.data, context), name_limit(config.data, limit), samples.fingerprint]
+        build = version_1_chats.tokenise if is_old else _tokenise
+        return Rows(cached(paths, settings, functools.partial(build, config, paths, samples, limit)))
+
+    rows, evaluated = read(files.train).required(source), read(files.eval) if files.eval else None
+    parts = [rows] if evaluated is None else [rows, evaluated]
+    notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
+    notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
+    records = rows.entry.arrays.get("records")
+    train, evaluation = hold_out(rows, evaluated, config.data.eval_fraction, notes, records=records)
+    width = config.data.seq_len or max(part.width for part in parts)
     return Data(
-        *split(rows, config.data.eval_fraction, notes),
-        collate=Pad(tokenizer.padding_id(), config.data.seq_len),
+        train,
+        evaluation,
+        collate=Pad(tokenizer.padding_id(), width),
         notes=notes,
         facts=samples.facts(),
-        extent=Extent(source, max(entry.facts["max_id"], tokenizer.padding_id()), config.data.seq_len),
+        extent=Extent(source, max(tokenizer.padding_id(), *(part.max_id for part in parts)), width),
         save=tokenizer.save,
         thread_safe=True,
+        digest=rows.entry.digest,
+        longest=longest(train),
     )
+
+
+def _texts(config: Config, files: Sequence[Path]) -> Iterator[str]:
+    return (turn.get("content", "") + "\n" for chat in _read(config, files, Tally()) for turn in chat.turns)
 
 
 def _read(config: Config, files: Sequence[Path], tally: Tally) -> Iterator[Chat]:
@@ -76,32 +105,30 @@ def _read(config: Config, files: Sequence[Path], tally: Tally) -> Iterator[Chat]
                 yield chat
 
 
-def _tokenise(config: Config, files: Sequence[Path], samples: ChatSamples, writer: Writer) -> dict[str, Any]:
-    tally, rows, seq_len = Tally(), RowWriter(writer), config.data.seq_len
+def _tokenise(
+    config: Config, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
+) -> dict[str, Any]:
+    tally, rows, record, last = Tally(), RowWriter(writer), -1, None
     with progress("Tokenising", files) as advance:
         for group in in_groups(_read(config, files, tally), Chat.characters):
-            for sample in samples.encode(group, tally):
-                ids, labels, cut = (
-                    _cut_pair(sample, samples.tokenizer, seq_len) if samples.pairs else _cut(sample, seq_len)
-                )
-                if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                    tally.add(f"records dropped because the prompt alone fills data.seq_len={seq_len}", sample.where)
-                    continue
-                if cut:
-                    tally.add(f"records truncated to data.seq_len={seq_len}", sample.where)
+            for where, ids, labels in samples.encode(group, tally):
+                if limit is not None and max(len(ids), len(labels)) > limit:
+                    # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
+                    source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
+                    ids, labels = source, labels[:limit]
+                    if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
+                        tally.add(
+                            f"records dropped because the prompt alone fills {name_limit(config.data, limit)}", where
+                        )
+                        continue
+                    tally.add(f"records cut to {name_limit(config.data, limit)}", where)
+                record, last = record + (where != last), where
                 rows.add(input_ids=ids, labels=labels)
+                writer.append("records", [record], "int64")
             advance(sum(map(Chat.characters, group)))
-    return rows.finish(describe(config.data), tally)
+    return rows.finish(tally)
 
 
-def _cut(sample: Sample, seq_len: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    return sample.ids[:seq_len], sample.labels[:seq_len], len(sample.ids) > seq_len
-
-
-def _cut_pair(sample: Sample, tokenizer: Tokenizer, seq_len: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    def refit(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int]) -> tuple[np.ndarray, bool]:
-        return fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, seq_len)
-
-    ids, prompt_cut = refit(sample.ids, tokenizer.prefix, tokenizer.suffix)
-    labels, answer_cut = refit(sample.labels, tokenizer.target_prefix, tokenizer.target_suffix or tokenizer.ending())
-    return ids, labels, prompt_cut or answer_cut
+def _cut_source(ids: np.ndarray, tokenizer: Tokenizer, limit: int) -> np.ndarray:
+    prefix, suffix = tokenizer.prefix, tokenizer.suffix
+    return fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, limit)[0]

@@ -10,7 +10,7 @@ import torch
 
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.cache import Entry, Writer, cached
-from pipetrain.data.dataset import Batch
+from pipetrain.data.dataset import Batch, Context, Subset
 from pipetrain.data.progress import progress
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -34,12 +34,12 @@ def in_groups(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[li
         yield group
 
 
-def reading_settings(config: DataConfig) -> list[Any]:
+def reading_settings(config: DataConfig, context: Context) -> list[Any]:
     """The settings that decide what text comes out of the files."""
-    return [config.kind, config.encoding, config.columns]
+    return [config.kind, config.encoding, config.columns, context.version]
 
 
-def find_alphabet(config: DataConfig, files: Sequence[Path], texts: Iterable[str]) -> str:
+def find_alphabet(config: DataConfig, context: Context, files: Sequence[Path], texts: Iterable[str]) -> str:
     def build(_: Writer) -> dict[str, Any]:
         alphabet: set[str] = set()
         with progress("Finding the characters of", files) as advance:
@@ -48,14 +48,18 @@ def find_alphabet(config: DataConfig, files: Sequence[Path], texts: Iterable[str
                 advance(len(text))
         return {"alphabet": "".join(sorted(alphabet))}
 
-    return cached(files, ["alphabet", reading_settings(config)], build).facts["alphabet"]
+    return cached(files, ["alphabet", reading_settings(config, context)], build).facts["alphabet"]
 
 
-def fit(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int], seq_len: int) -> tuple[np.ndarray, bool]:
-    """`ids` between their special tokens, and whether their end had to be cut off."""
-    room = seq_len - len(prefix) - len(suffix)
-    if room < 1:
-        raise RefusedError(f"data.seq_len={seq_len} leaves no room beside the tokenizer's special tokens. Raise it.")
+def name_limit(config: DataConfig, limit: int | None) -> str:
+    return f"data.seq_len={limit}" if config.seq_len else f"the model's {limit} positions"
+
+
+def fit(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int], limit: int | None) -> tuple[np.ndarray, bool]:
+    """`ids` between their special tokens, and whether their end had to be cut off, as a tokenizer truncates."""
+    room = len(ids) if limit is None else limit - len(prefix) - len(suffix)
+    if room < 1 and limit is not None:
+        raise RefusedError(f"data.seq_len={limit} leaves no room beside the tokenizer's special tokens. Raise it.")
     return np.concatenate([prefix, ids[:room], suffix]).astype(np.int32), len(ids) > room
 
 
@@ -64,27 +68,39 @@ class RowWriter:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._count = self._max_id = 0
+        self._max_id = self._width = 0
 
     def add(self, **sequences: np.ndarray) -> None:
         for name, ids in sequences.items():
             self._writer.append(f"{name}.ends", [self._writer.append(name, ids, "int32")], "int64")
-            self._max_id = max(self._max_id, int(ids.max(initial=0)))
-        self._count += 1
+            self._max_id, self._width = max(self._max_id, int(ids.max(initial=0))), max(self._width, len(ids))
 
-    def finish(self, source: str, tally: Tally) -> dict[str, Any]:
+    def finish(self, tally: Tally) -> dict[str, Any]:
         """The facts to keep in the cache."""
-        if not self._count:
-            raise RefusedError("\n".join([f"{source} is empty: it has no record to train on.", *tally.notes()]))
-        return {"max_id": self._max_id, "notes": tally.notes()}
+        return {"max_id": self._max_id, "width": self._width, "notes": tally.notes()}
 
 
 @dataclass(frozen=True)
 class Rows:
     entry: Entry
 
+    @property
+    def max_id(self) -> int:
+        return self.entry.facts["max_id"]
+
+    @property
+    def width(self) -> int:
+        """Of the longest sequence."""
+        return self.entry.facts["width"]
+
+    def required(self, source: str) -> "Rows":
+        if not len(self):
+            lines = [f"{source} is empty: it has no record to train on.", *self.entry.facts["notes"]]
+            raise RefusedError("\n".join(lines))
+        return self
+
     def __len__(self) -> int:
-        return len(self.entry.arrays["input_ids.ends"])
+        return len(self.entry.arrays.get("input_ids.ends", ()))
 
     def __getitem__(self, index: int) -> Batch:
         return {name: self.sequence(name, index) for name in ("input_ids", "labels")}
@@ -92,3 +108,19 @@ class Rows:
     def sequence(self, name: str, index: int) -> torch.Tensor:
         ends = self.entry.arrays[f"{name}.ends"]
         return torch.from_numpy(self.entry.arrays[name][ends[index - 1] if index else 0 : ends[index]].astype(np.int64))
+
+    def lengths(self) -> np.ndarray:
+        """A row for each kind of sequence, and a column for each sample."""
+        return np.stack(
+            [np.diff(ends, prepend=0) for name, ends in self.entry.arrays.items() if name.endswith(".ends")]
+        )
+
+
+def longest(dataset: Any) -> tuple[int, ...]:
+    """Of `Rows` or a subset of them: the sample with the most tokens, then those with the longest of each sequence."""
+
+    def lengths(part: Any) -> np.ndarray:
+        return lengths(part.dataset)[:, part.indices] if isinstance(part, Subset) else part.lengths()
+
+    found = lengths(dataset)
+    return tuple(dict.fromkeys([int(found.sum(0).argmax()), *found.argmax(1).tolist()]))

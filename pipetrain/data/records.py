@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.columns import Columns, by_role
+from pipetrain.data.columns import Columns, MissingColumns, by_role
+from pipetrain.data.dataset import Context
 from pipetrain.data.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
 from pipetrain.data.files import find_files, suffix, unreadable
+from pipetrain.data.splits import Splits
 from pipetrain.data.tables import read_table
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -51,9 +53,17 @@ def is_records(path: Path) -> bool:
     return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
 
 
-def find_record_files(config: DataConfig, columns: Columns, tally: Tally) -> list[Path]:
+def find_record_files(config: DataConfig, context: Context, columns: Columns, tally: Tally) -> Splits:
     columns.check(config)
-    return find_files(config, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    files = find_files(config, context, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    evaluation = []
+    for path in files.eval:
+        try:
+            next(read_records(path, columns, config, Tally()), None)
+            evaluation.append(path)
+        except MissingColumns:  # a contest keeps the answers of its test file to itself
+            tally.add("held-out files left unused because they lack a column", path)
+    return Splits(files.train, evaluation)
 
 
 def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally) -> Iterator[Record]:

@@ -1,79 +1,159 @@
 """`data=text`: documents, tokenised and packed end to end."""
 
+import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pipetrain.config.paths import PYTHON_DOCS
 from pipetrain.config.schema import Config, DataConfig
 from pipetrain.data import records
 from pipetrain.data.cache import Writer, cached
 from pipetrain.data.columns import Columns
-from pipetrain.data.dataset import Data
+from pipetrain.data.dataset import Context, Data
 from pipetrain.data.decoding import find_encoding, is_text, open_text
 from pipetrain.data.files import describe, find_files
 from pipetrain.data.preparing import find_alphabet, in_groups, reading_settings
 from pipetrain.data.progress import progress
+from pipetrain.data.splits import Splits
 from pipetrain.data.tally import Tally
-from pipetrain.data.tokenizer import Tokenizer, choose_tokenizer
-from pipetrain.data.windows import packed_data
+from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizer_choice import choose_tokenizer
+from pipetrain.data.windows import Tokens, packed_data
 from pipetrain.errors import RefusedError
 
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
+_OVERLAP = 2**9
 # Where to cut a long text, best first. Few tokenizers merge across these places.
 _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", r".*\n")]
 _COLUMNS = Columns(forms=(("text",),), aliases={"text": ("content", "document", "body")})
 
 
-def load(config: Config) -> Data:
+@dataclass(frozen=True)
+class _Marks:
+    """The special tokens of a stream of documents."""
+
+    prefix: Sequence[int]
+    suffix: Sequence[int]
+    separator: Sequence[int]
+
+
+class _Piece(NamedTuple):
+    text: str
+    before: str  # the end of its document's previous piece; empty for the first
+
+
+def load(config: Config, context: Context) -> Data:
     tally, notes = Tally(), list[str]()
     _COLUMNS.check(config.data)
+    columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
     if config.data.path == PYTHON_DOCS:
         from pydoc_data import topics
 
-        files = [Path(topics.__file__)]
+        files = Splits([Path(topics.__file__)], [])
     else:
-        files = find_files(config.data, lambda path: records.is_records(path) or is_text(path), "text files", tally)
+        files = find_files(config.data, context, _is_readable, "text files", tally)
 
-    def texts() -> Iterator[str]:
-        return (piece for piece, _ in _pieces(_documents(config.data, files, Tally()), end_lines=True))
+    def pieces(paths: Sequence[Path], tally: Tally, *, end_lines: bool) -> Iterator[_Piece]:
+        return _pieces(_documents(config.data, columns, paths, tally), end_lines=end_lines)
 
-    tokenizer = choose_tokenizer(config, lambda: find_alphabet(config.data, files, texts()), notes)
-    settings = [reading_settings(config.data), config.data.path == PYTHON_DOCS, tokenizer.fingerprint]
-    entry = cached(files, settings, functools.partial(_tokenise, config.data, files, tokenizer))
-    notes += tally.notes() + entry.facts["notes"]
-    return packed_data(config, [entry.arrays["tokens"]], entry.facts["max_id"], tokenizer, notes)
+    texts = (piece.text for paths in (files.train, files.eval) for piece in pieces(paths, Tally(), end_lines=True))
+    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
+    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
+    marks = _choose_marks(config, context, tokenizer)
+    notes += tally.notes()
+
+    def read(paths: Sequence[Path]) -> Tokens:
+        def build(writer: Writer) -> dict[str, Any]:
+            tally = Tally()
+            found = pieces(paths, tally, end_lines=not tokenizer.separator)
+            with progress("Tokenising", paths) as advance:
+                facts = _write(found, tokenizer, marks, writer, advance, overlap=context.version > 1)
+            if facts["blank"] and paths is files.train:
+                raise RefusedError(f"{describe(config.data)} is empty: there is no text to train on.")
+            return facts | {"notes": tally.notes()}
+
+        settings = [reading_settings(config.data, context), config.data.path == PYTHON_DOCS, tokenizer.fingerprint]
+        entry = cached(paths, [*settings, repr(marks)], build)
+        notes.extend(entry.facts["notes"])
+        return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.facts["max_id"], entry.digest)
+
+    return packed_data(config, context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
 
 
-def _tokenise(config: DataConfig, files: Sequence[Path], tokenizer: Tokenizer, writer: Writer) -> dict[str, Any]:
-    tally, max_id, blank = Tally(), 0, True
+def _is_readable(path: Path) -> bool:
+    return records.is_records(path) or is_text(path)
+
+
+def _choose_marks(config: Config, context: Context, tokenizer: Tokenizer) -> _Marks:
+    prefix, suffix, separator = list(tokenizer.prefix), list(tokenizer.suffix), list(tokenizer.separator)
+    if context.version == 1 or config.model.task in ("masked_lm", "seq2seq"):  # which put them around each sample
+        return _Marks([], [], separator)
+    return _Marks(prefix, suffix, [] if separator in (suffix[-1:], prefix[:1]) else separator)
+
+
+def _write(
+    pieces: Iterable[_Piece],
+    tokenizer: Tokenizer,
+    marks: _Marks,
+    writer: Writer,
+    advance: Callable[[int], None],
+    *,
+    overlap: bool,
+) -> dict[str, Any]:
+    """With `overlap`, a piece is tokenised after the end of the one before, so that the cut leaves no trace."""
     dtype = "uint8" if tokenizer.vocab_size <= 2**8 else "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
-    pieces = _pieces(_documents(config, files, tally), end_lines=not tokenizer.separator)
-    with progress("Tokenising", files) as advance:
-        for group in in_groups(pieces, lambda item: len(item[0])):
-            for (piece, follows_another), ids in zip(group, tokenizer.encode([piece for piece, _ in group])):
-                if follows_another and tokenizer.separator:
-                    writer.append("tokens", tokenizer.separator, dtype)
-                    max_id = max(max_id, *tokenizer.separator)
-                writer.append("tokens", ids, dtype)
-                max_id, blank = max(max_id, int(ids.max(initial=0))), blank and piece.isspace()
-                advance(len(piece))
-    if blank:
-        raise RefusedError(f"{describe(config)} is empty: there is no text to train on.")
-    return {"max_id": max_id, "notes": tally.notes()}
+    max_id, blank = 0, True
+    held: np.ndarray | None = None  # the last piece's ids, whose end the next piece may change
+
+    def write(*runs: Sequence[int] | np.ndarray) -> None:
+        nonlocal max_id
+        for run in filter(len, runs):
+            writer.append("tokens", run, dtype)
+            max_id = max(max_id, int(np.max(run)))
+
+    for group in in_groups(pieces, lambda piece: len(piece.text)):
+        texts = [piece.before + piece.text if overlap else piece.text for piece in group]
+        for piece, ids in zip(group, tokenizer.encode(texts)):
+            if held is None:
+                write(marks.prefix)
+            elif not piece.before:
+                write(held, marks.suffix, marks.separator, marks.prefix)
+            else:
+                held, ids = _join(held, ids, piece, tokenizer) if overlap else (held, ids)
+                write(held)
+            held, blank = ids, blank and piece.text.isspace()
+            advance(len(piece.text))
+    if held is not None:
+        write(held, marks.suffix)
+    return {"max_id": max_id, "blank": blank}
 
 
-def _documents(config: DataConfig, files: Sequence[Path], tally: Tally) -> Iterator[Iterable[str]]:
+def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """The ids on either side of a cut. `both` are those of the overlap and the piece together."""
+    (alone,) = tokenizer.encode([piece.before])
+    differs = np.flatnonzero(alone[: len(both)] != both[: len(alone)])
+    shared = differs[0] if len(differs) else min(len(alone), len(both))
+    kept = len(held) - (len(alone) - shared)
+    if kept >= 0 and np.array_equal(held[kept:], alone[shared:]):
+        return held[:kept], both[shared:]
+    return held, tokenizer.encode([piece.text])[0]  # one word fills the overlap, so it is cut in two
+
+
+def _documents(config: DataConfig, columns: Columns, files: Sequence[Path], tally: Tally) -> Iterator[Iterable[str]]:
     """Each document as blocks of text, so that none is held whole."""
     if config.path == PYTHON_DOCS:
         yield [_python_docs()]
         return
     for path in files:
         if records.is_records(path):
-            for record in records.read_records(path, _COLUMNS, config, tally):
+            for record in records.read_records(path, columns, config, tally):
                 if (text := record.text("text")).strip():
                     yield [text]
                 else:
@@ -93,16 +173,15 @@ def _python_docs() -> str:
     return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
 
 
-def _pieces(documents: Iterable[Iterable[str]], *, end_lines: bool) -> Iterator[tuple[str, bool]]:
-    """Text of bounded length, and whether another document ends before it. `end_lines` starts each on a new line."""
+def _pieces(documents: Iterable[Iterable[str]], *, end_lines: bool) -> Iterator[_Piece]:
+    """Text of bounded length. `end_lines` starts each document on a new line."""
     last = ""
     for document in documents:
-        for number, piece in enumerate(_cut(document)):
-            follows_another = number == 0 and bool(last)
-            if follows_another and end_lines and not last.endswith("\n"):
-                piece = "\n" + piece
-            yield piece, follows_another
-            last = piece
+        for number, text in enumerate(_cut(document)):
+            if number == 0 and last and end_lines and not last.endswith("\n"):
+                text = "\n" + text
+            yield _Piece(text, last[-_OVERLAP:] if number else "")
+            last = text
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[str]:

@@ -23,11 +23,11 @@ def write(tmp_path):
 
 @pytest.fixture
 def load():
-    def load(kind, path, *, task=None, model=None, eval_fraction=0, **settings):
+    def load(kind, path, *, task=None, model=None, eval_fraction=0, context=None, **settings):
         task = task or {"labelled": "text_classification", "images": "image_classification"}.get(kind, "causal_lm")
         path = [str(one) for one in path] if isinstance(path, list) else str(path)
         data = DataConfig(kind=kind, path=path, eval_fraction=eval_fraction, **settings)
-        return load_data(Config(data=data, model=ModelConfig(task=task, **(model or {}))))
+        return load_data(Config(data=data, model=ModelConfig(task=task, **(model or {}))), context)
 
     return load
 

@@ -116,7 +116,9 @@ def bot(text, **more):
 
 def encode(made, values, tally=None, **settings):
     tally = tally or Tally()
-    samples = ChatSamples(Pretrained("made", made) if made else Bytes(), **{"pairs": False, **settings})
+    samples = ChatSamples(
+        Pretrained("made", made) if made else Bytes(), **{"pairs": False, "day": datetime.date.today(), **settings}
+    )
     return list(samples.encode([read_chat(Record("a.jsonl, line 7", values), tally)], tally))
 
 
@@ -135,7 +137,7 @@ def expected_ids(made, turns, **settings):
 def test_random_chats_have_the_templates_ids_and_exactly_their_answers_count(family, kind):
     template, middle, last = FAMILIES[family]
     made, draw = make(template, kind), random.Random(family)
-    samples = ChatSamples(Pretrained("made", made), pairs=False)
+    samples = ChatSamples(Pretrained("made", made), pairs=False, day=datetime.date.today())
     for _ in range(6):
         # So few words that an answer is often found in a prompt, a header or another answer too.
         words = ["yes", "user", "assistant", "é", "<b>", "a\nb"]
@@ -320,7 +322,7 @@ def test_without_a_template_the_ids_are_those_of_the_whole_text():
 )
 def test_the_end_tokens_are_those_that_close_an_answer(family, ends):
     made = make(FAMILIES[family][0] if family else None)
-    facts = ChatSamples(Pretrained("made", made), pairs=False).facts()
+    facts = ChatSamples(Pretrained("made", made), pairs=False, day=datetime.date.today()).facts()
     assert made.convert_ids_to_tokens(list(facts.end_token_ids)) == ends
 
 

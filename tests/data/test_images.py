@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -85,3 +88,49 @@ def test_unusable_folders_are_refused(load, draw, write):
     broken = write("images/b/0.jpg", "<html>Not found</html>")
     with pytest.raises(RefusedError, match=r"0.jpg cannot be read as an image"):
         load("images", broken.parents[1])
+
+
+@pytest.mark.parametrize(("white", "dtype"), [(255, "u2"), (1023, "u2"), (4095, "u2"), (65535, "u2"), (1, "f4")])
+def test_deep_images_keep_their_contrast_and_their_brightness(load, draw, white, dtype):
+    ramp = np.tile(np.linspace(0, 1, 16), (16, 1))
+    draw("a/bright.tif", Image.fromarray((ramp * white).astype(dtype)))
+    root = draw("b/dim.tif", Image.fromarray((ramp * white / 2).astype(dtype)))
+    data = load("images", root, image_size=16)
+    for index, brightness in enumerate([1, 0.5]):
+        np.testing.assert_allclose(data.train[index]["pixel_values"][0], 2 * brightness * ramp - 1, atol=2 / 255)
+
+
+def colour_png(values):
+    """Pillow writes no 16-bit colour."""
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("kind", ["offset", "negative", "colour"])
+def test_deep_images_that_would_lose_their_contrast_are_refused(load, draw, write, kind):
+    ramp = np.tile(np.linspace(0, 1000, 16), (16, 1))
+    root = draw("a/plain.png")
+    if kind == "colour":
+        write("images/b/deep.png", colour_png(np.dstack([ramp] * 3)))
+    else:
+        draw("b/deep.tif", Image.fromarray((ramp + 32768).astype("u2") if kind == "offset" else -ramp.astype("f4")))
+    with pytest.raises(RefusedError, match=r"deep\.(tif|png) .*which is white"):
+        load("images", root)
+
+
+@pytest.mark.parametrize("names", [("Training", "Testing"), ("seg_train", "seg_test"), ("train_set", "val")])
+def test_splits_under_other_names_are_no_classes(load, draw, names):
+    for name in (f"{names[0]}/a/0.png", f"{names[0]}/b/0.png", f"{names[1]}/b/0.png"):
+        root = draw(name)
+    data = load("images", root)
+    assert (data.facts.class_names, labels(data.train), labels(data.eval)) == (("a", "b"), [0, 1], [1])
+
+
+def test_a_train_is_a_class_unless_a_test_folder_stands_beside_it(load, draw):
+    draw("train/0.png")
+    assert load("images", draw("truck/0.png")).facts.class_names == ("train", "truck")
+    with pytest.raises(RefusedError, match="would become a class"):
+        load("images", draw("test/0.png"))

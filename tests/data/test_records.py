@@ -1,8 +1,11 @@
+import csv
+import datetime
 import json
 import sys
 
 import pytest
 
+from pipetrain.data import Context
 from pipetrain.data.decoding import MAX_RECORD
 from pipetrain.errors import RefusedError
 
@@ -62,6 +65,23 @@ def test_stray_quotes_in_tsv_are_text(load, write, texts):
     assert rows(load("labelled", path)) == list(zip(texts, "ab"))
 
 
+@pytest.mark.parametrize("texts", [["def f():\n\treturn 1", "x"], ["a\tb\nc\nd", "x"], ["a\tb\nc", 'Say "hi"']])
+def test_a_quoted_value_in_tsv_may_hold_tabs_and_lines(load, tmp_path, texts):
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([("text", "label"), *zip(texts, "ab")])
+    assert rows(load("labelled", tmp_path / "a.tsv")) == list(zip(texts, "ab"))
+
+
+def test_columns_that_hold_no_text_are_listed_and_left(load, write):
+    lines = [
+        f"{n},Mon Apr 06 22:1{n}:45 2009,Ann Lee,https://a.example/{n},not so bad,t{n},{n % 2}\n" for n in range(4)
+    ]
+    path = write("a.csv", "id,date,author,url,label_text,text,label\n" + "".join(lines))
+    data = load("labelled", path)
+    assert rows(data) == [(f"t{n}", str(n % 2)) for n in range(4)]
+    assert f"Files with unused columns 'id', 'date', 'author', 'url', 'label_text': 1 ({path})" in data.notes
+
+
 def test_columns_can_be_named(load, write):
     path = write("a.csv", "text,Full Comment,verdict\nno,one,b\nno,two,a\n")
     data = load("labelled", path, columns={"text": "full_comment", "label": "Verdict"})
@@ -73,6 +93,12 @@ def test_columns_can_be_named(load, write):
 BROKEN = {
     "comma.csv": ('text,label\n"a\nb",1\nwell, no,0\n', "line 4: the row has 3 fields.*header on line 1 has 2"),
     "footer.csv": ("text,label\na,1\nb,0\n2 rows\n", "line 4: the row has 1 fields"),
+    "short.csv": ("text,label,source\ngood,a,web\nwell, no\n", "line 3: the row has 2 fields"),
+    "aliases.csv": ("text,class,category\na,1,x\n", "line 1: .*'class' and 'category' could each be the label"),
+    "pair.csv": ("question,sentence,label\nWhy?,So.,1\n", "line 2: the column 'question' holds a second text"),
+    "reply.jsonl": ('{"text": "Hi", "then": "How are you today?", "label": 1}', "the column 'then' holds a second"),
+    "chinese.csv": ("text,甲,label\n好,今天天气很好啊,1\n", "the column '甲' holds a second text"),
+    "minus.csv": ("text,label\na,0\nb,1\nc,-1\n", "line 4: the label -1 may be a class"),
     "quote.csv": ('text,label\na,1\n"open,0\nc,1\n', "line 3: a quoted value does not end"),
     "columns.csv": ("Title\nwords,verdict\na,1\n", r"line 2: .*found \['words', 'verdict'\].*data.columns"),
     "twice.csv": ("Text,TEXT,label\na,b,1\n", "line 1: .*could each be the text"),
@@ -115,20 +141,15 @@ def test_all_that_is_left_out_is_counted_also_from_the_cache(load, write):
             f"Blank rows skipped: 1 ({path}, line 4)",
             f"Records dropped because they have no text: 1 ({path}, line 5)",
             f"Records dropped because they have no label: 1 ({path}, line 6)",
-            f"Records truncated to data.seq_len=4: 2 (first: {path}, line 3)",
+            f"Records cut to data.seq_len=4: 2 (first: {path}, line 3)",
         } <= set(data.notes)
 
 
 def test_class_order(load, write):
-    assert load("labelled", write("a.csv", "text,label\na,10\nb,2\nc,-1\n")).facts.class_names == ("-1", "2", "10")
+    assert load("labelled", write("a.csv", "text,label\na,10\nb,2\nc,-3\n")).facts.class_names == ("-3", "2", "10")
     folder = write("model/config.json", '{"model_type": "bert", "id2label": {"0": "YES", "1": "NO"}}').parent
     data = load("labelled", write("b.csv", "text,label\na,no\nb,yes\n"), model={"name": str(folder)})
     assert data.facts.class_names == ("yes", "no")
-
-
-def test_labels_in_blocks_get_a_warning(load, write):
-    data = load("labelled", write("a.csv", "text,label\n" + "a,0\n" * 5 + "b,1\n" * 5), eval_fraction=0.2)
-    assert "sorted by label" in data.notes[-1]
 
 
 def test_labelled_text_keeps_its_special_tokens_and_is_padded(load, write, word_tokenizer):
@@ -170,7 +191,7 @@ def test_long_and_empty_instructions_are_counted(load, write):
     batch = data.collate([data.train[0], data.train[1]])
     assert batch["labels"].tolist() == [[-100] * 3 + list(b"a lon"), [-100] * 3 + list(b"yo\3") + [-100] * 2]
     assert {
-        f"Records truncated to data.seq_len=8: 1 ({path}, line 2)",
+        f"Records cut to data.seq_len=8: 1 ({path}, line 2)",
         f"Records dropped because the prompt alone fills data.seq_len=8: 1 ({path}, line 3)",
         f"Records dropped because they have no response: 1 ({path}, line 4)",
     } <= set(data.notes)
@@ -206,3 +227,43 @@ def test_characters_get_special_tokens_for_instructions(load, write):
 def test_an_unknown_speaker_is_refused(load, write):
     with pytest.raises(RefusedError, match=r"turn 1 is .*narrator"):
         load("instruct", write("a.jsonl", '{"messages": [{"role": "narrator", "content": "a"}]}'))
+
+
+@pytest.mark.parametrize(
+    ("positions", "expected"),
+    [(None, b"x" * 300 + b"\3"), (304, b"x" * 300 + b"\3"), (303, b"x" * 300), (20, b"x" * 17)],
+)
+def test_records_stay_whole_up_to_the_models_positions(load, write, positions, expected):
+    path = write("a.csv", f"prompt,response\nhi,{'x' * 300}\n")
+    data = load("instruct", path, context=Context(positions=lambda: positions))
+    data.check_fits(256, positions)
+    assert data.collate([data.train[0]])["labels"].tolist() == [[-100] * 3 + list(expected)]
+    assert any(f"cut to the model's {positions} positions" in note for note in data.notes) == (len(expected) < 301)
+
+
+def test_a_target_that_is_cut_gets_no_end_token(load, write, word_tokenizer):
+    path = write("a.tsv", "source\ttarget\na\tb c d e\n")
+    assert load("instruct", path, task="seq2seq", seq_len=4, tokenizer=word_tokenizer()).train[0][
+        "labels"
+    ].tolist() == [2, 6, 7, 8]
+
+
+def test_the_samples_of_one_record_are_held_out_together(load, write):
+    path = write("a.jsonl", "\n".join(json.dumps(chat(*turns)) for turns in ("ab", "cdefgh")))
+    data = load("instruct", path, task="seq2seq", eval_fraction=0.25)
+    assert (len(data.train), len(data.eval)) == (1, 3)
+
+
+def test_the_longest_training_samples_are_known(load, write):
+    path = write(
+        "a.csv", "prompt,response\na,b\nlong prompt,b\na,long answer\nrather long,too long\n" + "held out" * 9 + ",b\n"
+    )
+    assert load("instruct", path, task="seq2seq", eval_fraction=0.2).longest == (3, 1, 2)
+
+
+def test_a_template_is_told_the_day_on_which_the_run_began(load, write, word_tokenizer):
+    template = "{{ strftime_now('%a')[0] | lower }} {% for m in messages %}{{ m.content }} [SEP] {% endfor %}"
+    path, folder = write("a.jsonl", json.dumps(chat("a", "b"))), word_tokenizer(chat_template=template)
+    for day, letter in [(5, "m"), (9, "f")]:
+        data = load("instruct", path, tokenizer=folder, context=Context(day=datetime.date(2026, 1, day)))
+        assert data.train[0]["input_ids"][0] == 5 + ord(letter) - ord("a")

@@ -1,16 +1,16 @@
 import gzip
-import io
 import json
 import os
+import random
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
 from pipetrain.config.schema import Config
+from pipetrain.data import Context
 from pipetrain.data.cache import cached
 from pipetrain.data.loader import example
 from pipetrain.errors import RefusedError
@@ -115,10 +115,47 @@ def test_the_cache_is_reused_until_the_file_changes(load, write, capsys):
     assert bytes(tokens(old.train)) == b"abcdefgh"
 
 
+def test_a_copy_of_a_file_leaves_its_entry_as_it_is(load, write, cache, capsys, monkeypatch):
+    monkeypatch.setattr("pipetrain.data.cache._CLOCK_TICK_SECONDS", 0)
+    load("text", write("a.txt", "abcdefgh"), seq_len=4)
+    (array,) = cache.rglob("tokens")
+    before = array.stat()
+    capsys.readouterr()
+    for text in ("other text", "abcdefgh"):  # as another node's copy, at the same path
+        write("copy", text).replace(cache.parent / "a.txt")
+        assert bytes(tokens(load("text", cache.parent / "a.txt", seq_len=2).train)) == text.encode()
+    assert capsys.readouterr().err.count("Tokenising") == 1
+    assert (array.stat().st_ino, array.stat().st_ctime_ns) == (before.st_ino, before.st_ctime_ns)
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(write):
+    path = write("a.txt", "abc")
+    with pytest.raises(RefusedError, match="changed while it was being read"):
+        cached([path], "settings", lambda _: {"wrote": path.write_text("longer")})
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_cache_is_private(load, write, cache, exists):
+    if exists:  # a scratch folder that others use too, with an entry of the first format
+        write(f"cache/{'0f' * 16}/index.json", "{}").parent.chmod(0o755)
+        cache.chmod(0o777)
+    load("text", write("a.txt", "abcdefgh"), seq_len=4)
+    assert cache.stat().st_mode & 0o777 == (0o777 if exists else 0o700)
+    ours = [*cache.iterdir(), *cache.glob("user-*/**/*")]
+    assert {path.stat().st_mode & 0o777 for path in ours} == {0o700, 0o600}
+
+
+def test_a_link_in_place_of_the_users_cache_is_refused(load, write, cache, tmp_path):
+    cache.mkdir()
+    (cache / f"user-{os.getuid()}").symlink_to(tmp_path)
+    with pytest.raises(RefusedError, match="not a folder of this user's"):
+        load("text", write("a.txt", "abcdefgh"), seq_len=4)
+
+
 def test_the_cache_notices_a_changed_tokenizer(load, write, word_tokenizer):
     path = write("a.txt", "a b")
-    assert tokens(load("text", path, seq_len=2, tokenizer=word_tokenizer(letters="ab")).train) == [5, 6]
-    assert tokens(load("text", path, seq_len=2, tokenizer=word_tokenizer(letters="ba")).train) == [6, 5]
+    assert tokens(load("text", path, seq_len=2, tokenizer=word_tokenizer(letters="ab")).train) == [2, 5, 6, 3]
+    assert tokens(load("text", path, seq_len=2, tokenizer=word_tokenizer(letters="ba")).train) == [2, 6, 5, 3]
 
 
 def test_a_damaged_cache_is_rebuilt(load, write, cache):
@@ -174,6 +211,33 @@ def test_a_long_text_has_the_tokens_of_the_whole(load, write, tmp_path):
     assert tokens(load("text", paths, seq_len=len(expected), model={"name": str(tmp_path / "model")}).train) == expected
 
 
+@pytest.mark.parametrize("adds_end", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_documents_have_the_ids_that_sentencepiece_gives_them(load, write, tmp_path, monkeypatch, seed, adds_end):
+    from transformers import LlamaTokenizer
+
+    draw = random.Random(seed)
+    words = ["ab", "abab", "ba", "b", " ", " ", "  ", "\n", "\n\n", "abba" * 20]
+    documents = ["a" + "".join(draw.choices(words, k=draw.choice([3, 400]))) for _ in range(5)]
+    merges = [("a", "b"), ("▁", "ab"), ("ab", "ab"), ("▁", "▁"), ("\n", "\n"), ("b", "a"), ("\n", "b")]
+    pieces = ["<unk>", "<s>", "</s>", "▁", "\n", "a", "b", *map("".join, merges)]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True, add_eos_token=adds_end)
+    tokenizer.save_pretrained(tmp_path / "llama")
+    expected = [token for text in documents for token in [*tokenizer(text)["input_ids"], *[2] * (not adds_end)]]
+    expected = expected if adds_end else expected[:-1]
+    assert expected.count(1) == 5
+    monkeypatch.setattr("pipetrain.data.text._PIECE", 150)
+    path = write("a.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in documents))
+    assert tokens(load("text", path, seq_len=len(expected), tokenizer=str(tmp_path / "llama")).train) == expected
+
+
+@pytest.mark.parametrize(("positions", "length"), [(None, 128), (1024, 128), (48, 48)])
+def test_running_text_is_cut_into_128_tokens_or_the_models_positions(load, write, positions, length):
+    data = load("text", write("a.txt", "a" * 300), context=Context(positions=lambda: positions))
+    assert len(data.train[0]["input_ids"]) == length
+
+
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "bert", "t5", "qwen2"])
 @pytest.mark.parametrize("name", ["bytes", "char"])
 def test_saved_tokenizers_open_with_transformers_and_again_here(load, write, tmp_path, name, model_type):
@@ -219,46 +283,3 @@ def test_masked_lm_hides_a_share_of_the_ordinary_tokens(load, write, word_tokeni
 def test_seq2seq_continues_the_text(load, write, word_tokenizer):
     sample = load("text", write("a.txt", "a b c d"), task="seq2seq", seq_len=4, tokenizer=word_tokenizer()).train[0]
     assert (sample["input_ids"].tolist(), sample["labels"].tolist()) == ([2, 5, 6, 3], [2, 7, 8, 3])
-
-
-def npy(array):
-    stream = io.BytesIO()
-    np.save(stream, array)
-    return stream.getvalue()
-
-
-@pytest.mark.parametrize("top", [4, 65, 50257])
-@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
-def test_token_files(load, write, dtype, top):
-    ids = np.random.default_rng(0).integers(top, size=400).astype(dtype)
-    for name, content in [("a.bin", ids.tobytes()), ("a.npy", npy(ids)), ("b.npy", npy(ids.reshape(-1, 8)))]:
-        data = load("tokens", write(name, content), seq_len=8)
-        assert tokens(data.train) == ids.tolist()
-        assert data.facts.vocab_size == ids.max() + 1
-        with pytest.raises(RefusedError, match="beyond the model's vocabulary"):
-            data.check_fits(int(ids.max()), None)
-
-
-def test_token_shards_are_read_in_order(load, write, tmp_path):
-    for number, ids in enumerate([[1, 2, 3], [4], [5, 6]]):
-        write(f"shards/{number}.bin", bytes(ids))
-    data = load("tokens", tmp_path / "shards", seq_len=2, token_dtype="uint8")
-    assert tokens(data.train) == [1, 2, 5, 6]
-    assert "Tokens dropped at the end, too few to fill a sample: 2" in data.notes
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.bin", b"", "is empty"),
-        ("a.bin", b"\x01\x02\x03\x04\x05", "not a whole number of uint16"),
-        ("a.npy", npy(np.ones(8)), "holds float64"),
-        ("a.npy", npy(np.array([1, 2, -100, 3])), "token 2 is -100"),
-        ("a.npy", npy(np.array([[1], None], object)), "not a whole .npy array"),
-        ("a.npy", npy(np.arange(100))[:-8], "not a whole .npy array"),
-    ],
-    ids=["empty", "odd", "float", "negative", "pickled", "cut"],
-)
-def test_unusable_token_files_are_refused(load, write, name, content, message):
-    with pytest.raises(RefusedError, match=message):
-        load("tokens", write(name, content), seq_len=2)

@@ -1,0 +1,149 @@
+"""Which files and samples are trained on, and which are held out."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from pipetrain.data.dataset import Dataset, Subset
+from pipetrain.data.tally import Tally
+from pipetrain.errors import RefusedError
+from pipetrain.report.wording import some
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "eval", "evaluation", "dev", "devel"), "validation"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+}
+_FILLERS = {"", "of", "set", "data", "dataset", "split", "part", "shard"}
+_DATA_SUFFIXES = {"", ".txt", ".raw", ".tokens", ".bin", ".npy", ".csv", ".tsv", ".tab"}
+_DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq"}
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|citation|dataset_(infos?|dict)$|sample_?submission", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Path]
+    eval: list[Path]
+
+    @property
+    def all(self) -> list[Path]:
+        return self.train + self.eval
+
+
+def _words(name: str) -> list[str]:
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return [re.sub(r"(?<=.)(set|data)$", "", word) for word in re.findall(r"[^\W\d_]+", apart)]
+
+
+def split_named(name: str) -> str | None:
+    """train, validation or test, if that is a word of the name. The last counts: train_data/test_1 is a test file."""
+    return next((_SPLITS[word] for word in reversed(_words(name)) if word in _SPLITS), None)
+
+
+def is_split_name(name: str) -> bool:
+    """Whether it names a split and nothing else, as test-00001-of-00004 does and test_of_time does not."""
+    return split_named(name) is not None and not _rest(name)
+
+
+def _rest(name: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
+
+
+def sort_files(names: Mapping[Path, PurePath | None], tally: Tally) -> Splits:
+    """`names` has each file's path below the folder or glob that found it, or None if the user named it outright."""
+    outright = [path for path, name in names.items() if name is None]
+    stems = {path: stem for path, name in names.items() if name is not None and (stem := _data_stem(name))}
+    marks = _marks(stems)
+    if not marks:
+        return Splits(list(names), [])
+    by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
+    held = by_split["validation"] or by_split["test"]
+    unnamed = [path for path in stems if path not in marks]
+    if by_split["train"] and held and unnamed:
+        raise RefusedError(
+            f"data.path has files to train on and files to hold out, such as {by_split['train'][0]} and {held[0]}, "
+            f"but also {some(list(map(str, unnamed)))}, which may be either. Move those away, put 'train' in their "
+            "names, or leave them out with globs, as in 'data.path=[DIR/train*,DIR/test*]'."
+        )
+    if by_split["train"] and not unnamed:
+        wanted = {*outright, *by_split["train"]}
+    else:
+        wanted = {path for path in names if marks.get(path, "train") == "train" and not _is_about_the_data(path)}
+    if not wanted:
+        raise RefusedError(
+            f"data.path has only files that are named as held out: {some(list(map(str, marks)))}. To train on them "
+            "all the same, name each file in data.path."
+        )
+    for path in names.keys() - wanted - set(held):
+        tally.add("test files left unused" if path in marks else "files skipped because they are in no split", path)
+    return Splits([path for path in names if path in wanted], held)
+
+
+def _is_about_the_data(path: PurePath) -> bool:
+    return bool(_ABOUT_THE_DATA.match(path.stem))
+
+
+def _data_stem(name: PurePath) -> str | None:
+    """The name without its suffix; None for a file that no data set is made of, such as train.py."""
+    name = name.with_suffix("") if name.suffix.lower() == ".gz" else name
+    if _is_about_the_data(name):
+        return None
+    if name.suffix.lower() in _DATA_SUFFIXES:
+        return str(name.with_suffix(""))
+    return str(name) if is_split_name(name.suffix) else None  # such as cooking.valid
+
+
+def _marks(stems: Mapping[Path, str]) -> dict[Path, str]:
+    """Each file's split. A book may be called The Test, so the word counts only where the folder bears it out."""
+    named = {path: split for path, stem in stems.items() if (split := split_named(stem))}
+    splits_of: dict[tuple[str, ...], set[str | None]] = {}
+    for path, stem in stems.items():
+        splits_of.setdefault(_rest(stem), set()).add(named.get(path))
+    sure = {
+        path: split
+        for path, split in named.items()
+        if len(splits_of[_rest(stems[path])]) > 1 or any(map(is_split_name, PurePath(stems[path]).parts))
+    }
+    is_data_set = "train" in sure.values() or (len(named) == len(stems) and "train" in named.values())
+    return named if is_data_set else sure
+
+
+def held_out(count: int, fraction: float) -> int:
+    """How many of `count` samples are for evaluation: at least one if any was asked for, and never all."""
+    return min(max(round(count * fraction), 1), count - 1) if fraction > 0 else 0
+
+
+def hold_out(
+    train: Dataset,
+    evaluation: Dataset | None,
+    fraction: float,
+    notes: list[str],
+    *,
+    classes: np.ndarray | None = None,
+    records: np.ndarray | None = None,
+) -> tuple[Dataset, Dataset | None]:
+    """The samples of the evaluation files if there are any. Otherwise the end of the samples, or of each class.
+
+    `records` numbers each sample's record, whose samples stay together.
+    """
+    count = len(train)
+    if evaluation is not None and len(evaluation):
+        notes.append(f"{count:,} samples to train on, {len(evaluation):,} in the evaluation files")
+        return train, evaluation
+    kept: range | np.ndarray
+    held: range | np.ndarray
+    if classes is None:
+        whole = count if records is None else int(records[-1]) + 1
+        cut = whole - held_out(whole, fraction)
+        cut = cut if records is None else int(np.searchsorted(records, cut))
+        kept, held = range(cut), range(cut, count)
+    else:
+        order, is_held, sizes = np.argsort(classes, kind="stable"), np.zeros(count, bool), np.bincount(classes)
+        for end, size in zip(np.cumsum(sizes).tolist(), sizes.tolist()):
+            is_held[order[end - held_out(size, fraction) : end]] = True
+        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    notes.append(f"{len(kept):,} samples to train on, {len(held):,} held out for evaluation")
+    return Subset(train, kept), Subset(train, held) if len(held) else None

@@ -1,0 +1,130 @@
+"""Which tokenizer a config means, and opening it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pipetrain.config.schema import Config, ModelConfig
+from pipetrain.data.tokenizer import Bytes, Characters, Pretrained, Tokenizer
+from pipetrain.data.vocabulary import OWN_MARK
+from pipetrain.errors import RefusedError
+
+_VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
+_MAX_BYTES_VOCABULARY = 1024  # models of bytes round 256 up and add special tokens; vocabularies of subwords are larger
+
+
+def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokenizer | None:
+    """The tokenizer that the config names or the model brings, if that is settled without reading any text.
+
+    `pretrained` says where the transformers models inside a `model._target_` were loaded from.
+    """
+    setting, model = config.data.tokenizer, config.model
+    if setting == "char":
+        return None
+    if setting == "bytes":
+        return Bytes()
+    if setting != "auto":
+        tokenizer = _open("data.tokenizer", setting, model.trust_remote_code)
+        if tokenizer is None:
+            raise RefusedError(
+                f"data.tokenizer={setting} has no tokenizer files. Use bytes, char, a hub name or a folder."
+            )
+        return tokenizer
+    key = "model.name" if model.kind == "hf" else "model"
+    opened = (_open(key, name, model.trust_remote_code) for name in _model_names(config, pretrained))
+    found = list({tokenizer.fingerprint: tokenizer for tokenizer in opened if tokenizer}.values())
+    if len(found) > 1:
+        raise RefusedError(
+            f"The model is built from {' and '.join(tokenizer.name for tokenizer in found)}, whose tokenizers differ. "
+            f"Say which one reads the text, as in data.tokenizer={found[0].name}."
+        )
+    return found[0] if found else None
+
+
+def choose_tokenizer(
+    config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...] = ()
+) -> Tokenizer:
+    """`alphabet` reads the data for its characters, and is called only for `char`."""
+    tokenizer = _choose(config, alphabet, notes, pretrained)
+    if config.model.task == "text_classification" and (reads_last := _reads_last_position(config.model)) is not None:
+        tokenizer.pads_left = reads_last
+    return tokenizer
+
+
+def _reads_last_position(model: ModelConfig) -> bool | None:
+    """Whether a classifier needs its padding on the left; None for one that is not transformers' own.
+
+    The others read the first token or the last that is not padding. Many have absolute positions, which padding on
+    the left would shift, although their tokenizers ask for it for the sake of generating.
+    """
+    if model.kind != "hf":
+        return None
+    from transformers import CONFIG_MAPPING
+
+    settings = (_stored_config(model.name) if model.name else {}) | dict(model.config)
+    if (family := str(settings.get("model_type"))) not in CONFIG_MAPPING:
+        return None
+    return settings.get("summary_type", getattr(CONFIG_MAPPING[family], "summary_type", None)) == "last"
+
+
+def _choose(config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...]) -> Tokenizer:
+    if config.data.tokenizer == "char":
+        plain = config.data.kind == "text" and config.model.task == "causal_lm"
+        return Characters(alphabet(), specials=not plain)
+    if tokenizer := known_tokenizer(config, pretrained):
+        return tokenizer
+    for name in _model_names(config, pretrained):
+        stored = _stored_config(name)
+        size = (stored.get("text_config") or stored).get("vocab_size") or 0
+        if (pretrained or config.model.pretrained) and size > _MAX_BYTES_VOCABULARY:
+            raise RefusedError(
+                f"{name} was trained with a vocabulary of {size:,} tokens, but has no tokenizer files. Name the "
+                "tokenizer that it was trained with in data.tokenizer, or set data.tokenizer=bytes."
+            )
+        notes.append(f"{name} has no tokenizer, so the text is read as bytes; data.tokenizer names one")
+    return Bytes()
+
+
+def _model_names(config: Config, pretrained: tuple[str, ...]) -> list[str]:
+    model = config.model
+    return [model.name] if model.kind == "hf" and model.name else list(dict.fromkeys(pretrained))
+
+
+def _stored_config(name: str) -> dict[str, Any]:
+    """Empty if config.json cannot be read: building the model says why."""
+    from transformers import PreTrainedConfig
+
+    try:
+        return PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0]
+    except (OSError, ValueError):
+        return {}
+
+
+def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
+    """None for a model that comes without a tokenizer."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        path = path.parent
+    if path.is_dir() and not any(any(path.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        return None
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING, get_tokenizer_config
+
+    source = str(path) if path.is_dir() else name
+    try:
+        try:
+            # For a few families AutoTokenizer forces their usual class, which would misread bytes and char.
+            opener: Any = PreTrainedTokenizerFast if OWN_MARK in get_tokenizer_config(source) else AutoTokenizer
+            inner = opener.from_pretrained(source, trust_remote_code=trust_remote_code)
+        except (ValueError, KeyError):
+            if type(AutoConfig.from_pretrained(source, trust_remote_code=False)) not in TOKENIZER_MAPPING:
+                return None  # not a model of text
+            raise
+    except Exception as error:
+        raise RefusedError(
+            f"{key}={name}: its tokenizer cannot be loaded. Check the name or the folder, or set data.tokenizer to "
+            f"bytes, char or another model.\n{type(error).__name__}: {error}"
+        ) from None
+    # Without vocabulary files, transformers makes up a tokenizer that has only special tokens.
+    return Pretrained(name, inner) if len(inner) > len(inner.all_special_ids) + 1 else None
