@@ -11,8 +11,8 @@ from PIL import Image
 from pipetrain.data import Context
 
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.role == 'assistant' %}z {% endif %}{{ m.content }} [SEP] {% endfor %}"
-    "{% if add_generation_prompt %}a {% endif %}"
+    "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.role == 'assistant' %}z {% endif %}"
+    "{{ m.content }} [SEP] {% endfor %}{% if add_generation_prompt %}a {% endif %}"
 )
 WORDS = " ".join("abcdefghijklmnopqrstuvwxyz"[number * number % 26] for number in range(20_000))
 TURNS = [("system", "s"), ("human", "a b"), ("gpt", "c"), ("user", "d"), ("assistant", WORDS[:400])]
