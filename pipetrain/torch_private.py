@@ -32,6 +32,10 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def autograd_sequence(node: Any) -> int:
     return node._sequence_nr()
 

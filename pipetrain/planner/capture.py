@@ -1,398 +1,141 @@
-"""Runs the unedited model and its backward pass on fake tensors, and returns all that happened as one graph.
+"""Runs the unedited model and its backward pass on fake tensors, and returns all that happened as one graph."""
 
-Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do what they do in plain PyTorch.
-"""
-
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributions import Distribution
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from pipetrain import torch_private
-from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError
 from pipetrain.models.objective import Objective
-from pipetrain.nodes import Source, source, value
-from pipetrain.planner import hazards
-from pipetrain.planner.batch import FlatBatch, Path, rebuild, unread
+from pipetrain.planner import hazards, probes
+from pipetrain.planner.batch import FlatBatch, Path
 from pipetrain.planner.blocks import label_blocks
-from pipetrain.planner.checkpointing import Checkpoints
-from pipetrain.planner.graph import Origin, StepGraph, fingerprints, origin
-from pipetrain.planner.passes.causal_mask import is_causal_mask
-from pipetrain.planner.python_state import PythonState
-from pipetrain.planner.recorder import Recorder, Uncapturable, refuse_higher_order
-from pipetrain.planner.recurrent import RECURRENT, by_layers
-from pipetrain.planner.untraceable import Functionalization, with_numbers
-from pipetrain.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor
-
-aten = torch.ops.aten
+from pipetrain.planner.carried_state import Effects, check_repeats, check_sequence
+from pipetrain.planner.graph import StepGraph
+from pipetrain.planner.recorder import Uncapturable
+from pipetrain.planner.trace import ON_VALUE, Call, Results, Trace
 
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
-_ON_VALUE = (
-    "branches on a tensor's value, or needs that value in Python. A graph would keep one outcome for every batch. "
-    "Compute both sides and choose with torch.where or a mask, or decide in the collate function. "
-    "For a size, use .item() in place of int()"
-)
+_KEPT_CALLS = 16
+_WRITERS_ALIKE = 2  # of the calls that set the same names to other values; later ones would show nothing new
 
 
 def capture(
-    objective: Objective,
-    batch: FlatBatch,
-    device: torch.device,
-    *,
-    training: bool,
-    symbolic: Collection[tuple[int, int]] = (),
-    hidden: Collection[Path] = (),
-    twice: bool = False,
-    changing: Collection[str] = (),
+    objective: Objective, batch: FlatBatch, device: torch.device, **settings: Any
 ) -> tuple[StepGraph, dict[str, Node]]:
-    """The graph, with sinks for gradients and buffers, and the node of each of the objective's figures.
+    """One graph on its own. `settings` are those of `Capturer.capture`."""
+    return Capturer(objective, device).capture(batch, **settings)
 
-    `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the model.
-    `twice` also makes sure that a second call would compute the same. `changing` names the buffers that other
-    microbatches of the step may change.
-    """
-    trace = _Trace(objective, batch, device, symbolic, hidden)
+
+class Capturer:
+    """Captures each graph from the model as it was built, and makes sure that no call depends on another."""
+
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        self._objective, self._device = objective, device
+        self._copy_arrays = False
+        self._first: Call | None = None
+        self._calls: deque[tuple[Call, Effects]] = deque(maxlen=_KEPT_CALLS)
+        self._writers: list[tuple[Call, Effects]] = []
+
+    def capture(
+        self,
+        batch: FlatBatch,
+        *,
+        training: bool,
+        symbolic: Collection[tuple[int, int]] = (),
+        hidden: Collection[Path] = (),
+        changing: Collection[str] = (),
+    ) -> tuple[StepGraph, dict[str, Node]]:
+        """The graph, with sinks for gradients and buffers, and the node of each of the objective's figures.
+
+        `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the
+        model. `changing` names the buffers that other microbatches of the step may change.
+        """
+        call = Call(batch, training)
+        trace = Trace(self._objective, [batch], self._device, symbolic, hidden, copy_arrays=self._copy_arrays)
+        try:
+            with _explained(batch), trace.modes():
+                results, effects = self._run(trace, call)
+        except RefusedError as error:
+            if not (trace.start.large_arrays and "read-only" in str(error.__cause__)):
+                raise
+            self._copy_arrays = True  # it writes to one, which may be harmless
+            return self.capture(batch, training=training, symbolic=symbolic, hidden=hidden, changing=changing)
+        self._check_against_others(call, effects)
+        trace.add_sinks(results.stores, results.gradients, changing)
+        label_blocks(trace.recorder.step, self._objective.module)
+        return trace.recorder.step, results.figures
+
+    def _run(self, trace: Trace, call: Call) -> tuple[Results, Effects]:
+        trace.begin(call)
+        before = trace.start if call.training else trace.start.renewed()
+        randomness, unseeded = hazards.random_state(before.generators), list[str]()
+        random_before = randomness()
+        with probes.entropy_noted(unseeded):
+            results = trace.call()
+        if unseeded or randomness() != random_before:
+            raise RefusedError(
+                f"{unseeded[0] if unseeded else trace.first_line(randomness)} draws or seeds random numbers outside "
+                "torch's ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
+            )
+        graph = trace.recorder.step.graph
+        last = next(iter(reversed(graph.nodes)))
+        effects = check_repeats(trace, results, before, twice=self._first is None)
+        while (node := next(iter(reversed(graph.nodes)))) is not last:
+            graph.erase_node(node)
+        return results, effects
+
+    def _check_against_others(self, call: Call, effects: Effects) -> None:
+        first = self._first or call
+        alike = [
+            at.sets for other, at in self._writers if (other.training, set(at.sets)) == (call.training, {*effects.sets})
+        ]
+        is_new_writer = effects.sets and effects.sets not in alike and len(alike) < _WRITERS_ALIKE
+        pairs = [(writer, (call, effects)) for writer in self._writers]
+        if is_new_writer:
+            # The other mode is tried on this batch, so that a refusal comes before training.
+            readers = [(Call(call.batch, not call.training), Effects()), *self._calls]
+            pairs += [((call, effects), reader) for reader in readers]
+        for (writer, written), (reader, own) in pairs:
+            # The reader's own second call has shown that what it sets alike, or sets each time, does not matter.
+            is_new = any(name not in own.resets and own.sets.get(name) != item for name, item in written.sets.items())
+            if is_new and self._may_follow(writer, reader):
+                start = [first] if writer is not first and self._writers and self._writers[0][0] is first else []
+                batches = [at.batch for at in (*start, writer, reader)]
+                trace = Trace(self._objective, batches, self._device, copy_arrays=self._copy_arrays)
+                with _explained(writer.batch), trace.modes():
+                    check_sequence(trace, start, writer, written, reader)
+        self._first = first
+        self._calls.append((call, effects))
+        self._writers += [(call, effects)] if is_new_writer else []
+
+    def _may_follow(self, earlier: Call, later: Call) -> bool:
+        config = self._objective.config
+        if earlier.training == later.training:
+            return True
+        if later.training:
+            return bool(config.train.eval_every)
+        return config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0
+
+
+@contextmanager
+def _explained(batch: FlatBatch) -> Iterator[None]:
     try:
-        with trace.modes():
-            figures = trace.run(training, twice)
+        yield
     except RefusedError:
         raise
     except Uncapturable as error:
         raise RefusedError(f"{hazards.failing_line(error)} {error}.") from None
     except _VALUE_ERRORS as error:
-        raise RefusedError(f"{hazards.failing_line(error)} {_ON_VALUE}.") from None
+        raise RefusedError(f"{hazards.failing_line(error)} {ON_VALUE}.") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".strip()
         raise RefusedError(
             f"{hazards.failing_line(error)} failed while being captured: {cause}\n"
             f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
         ) from error
-    finally:
-        trace.start.restore()  # no fake tensor may stay behind
-    trace.add_sinks(changing)
-    label_blocks(trace.recorder.step, objective.module)
-    return trace.recorder.step, figures
-
-
-def _other_mode_follows(config: Config, training: bool) -> bool:
-    if not training:
-        return bool(config.train.eval_every)
-    return config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0
-
-
-class _Trace(TorchFunctionMode):
-    def __init__(
-        self,
-        objective: Objective,
-        batch: FlatBatch,
-        device: torch.device,
-        symbolic: Collection[tuple[int, int]],
-        hidden: Collection[Path],
-    ) -> None:
-        super().__init__()
-        self.objective, self.module, self.batch, self.hidden = objective, objective.module, batch, hidden
-        self.fold_masks = "causal_mask" not in objective.config.pipeline.disabled_passes
-        self.parameters = dict(self.module.named_parameters())
-        self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
-        self.recorder = recorder = Recorder(device, self.originals)
-        self.inputs: dict[Any, Node] = {}
-        for name, tensor in self.originals.items():
-            kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
-            self.inputs[name] = recorder.input(kind, name, tensor.shape, tensor.dtype)
-        for index, (path, tensor) in enumerate(batch.tensors.items()):
-            shape: list[Any] = list(tensor.shape)
-            for dimension in (dimension for dimension in range(tensor.dim()) if (index, dimension) in symbolic):
-                shape[dimension] = torch_private.new_size(recorder.shape_env, shape[dimension], f"{index}_{dimension}")
-                recorder.step.sizes[index, dimension] = str(shape[dimension].node.expr)
-            self.inputs[path] = recorder.input(Source.BATCH, str(index), shape, tensor.dtype)
-        self.seed = recorder.input(Source.SCALAR, "seed", (), torch.float32)
-        names = {id(tensor): name for name, tensor in self.originals.items()}
-        self.slots: list[tuple[Any, str, str]] = [
-            (table, slot, names[id(tensor)])
-            for member in self.module.modules()
-            for table in (member._parameters, member._buffers)
-            for slot, tensor in table.items()
-            if tensor is not None
-        ]
-        self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
-        self.stores: dict[str, Node] = {}
-        self.gradients: dict[str, Node] = {}
-        self.checkpoints = Checkpoints(recorder, self.buffers)
-        roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
-        self.in_training = {member: member.training for root in roots for member in root.modules()}
-        self.start = self.state()
-
-    @contextmanager
-    def modes(self) -> Iterator[None]:
-        recorder, names = self.recorder, {member: name for name, member in self.module.named_modules()}
-
-        def enter(member: nn.Module, _: Any) -> None:
-            recorder.enter_module(names.get(member, recorder.modules[-1]))
-
-        def leave(*_: Any) -> None:
-            recorder.modules.pop()
-
-        with ExitStack() as stack:
-            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
-            stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
-            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
-            # As torch.compile does, because some checks of a distribution's arguments branch on values.
-            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
-            Distribution.set_default_validate_args(False)
-            log = logging.getLogger(FakeTensor.__module__)  # it prints the traceback of each error that we explain
-            stack.callback(setattr, log, "disabled", log.disabled)
-            log.disabled = True
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(self.checkpoints.marked())
-            for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
-                stack.enter_context(mode)
-            yield
-
-    def run(self, training: bool, twice: bool) -> dict[str, Node]:
-        self.begin(training)
-        randomness = hazards.random_state(self.start.values())
-        random_before, before = randomness(), self.start if training else self.state()
-        figures = self.forward()
-        nodes = {name: self.node(figure) for name, figure in figures.items()}
-        if training:
-            self.stores = self.changed_buffers()
-            self.gradients = self.backward(figures["loss"])
-            if self.changed_buffers() != self.stores:
-                raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
-        if randomness() != random_before:
-            raise RefusedError(
-                f"{self.first_line(training, randomness)} draws or seeds random numbers outside torch's "
-                "ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
-            )
-        between = self.state()
-        has_changed = bool(between.changed_since(before))
-        graph = self.recorder.step.graph
-        last = next(iter(reversed(graph.nodes)))
-        if twice or has_changed:
-            self.compare_second_call(nodes, before, between, training)
-        # A model that rescales or merges its weights for evaluation keeps a flag only to undo that, as `restore` does.
-        if has_changed and _other_mode_follows(self.objective.config, training) and not self.has_changed_weights():
-            self.compare_other_mode(before, between, training)
-        while (node := next(iter(reversed(graph.nodes)))) is not last:
-            graph.erase_node(node)
-        return nodes
-
-    def state(self) -> PythonState:
-        return PythonState(self.module, self.objective.loss)
-
-    def begin(self, training: bool) -> None:
-        torch.set_grad_enabled(training)
-        self.place_stand_ins()
-        if not training:
-            with self:  # some modules merge or cache weights as they leave training
-                self.objective.eval()
-
-    def leave_evaluation(self) -> None:
-        """Gives each module its own mode back, parents first. A frozen one may stay in eval mode."""
-        with self:
-            for member, mode in self.in_training.items():
-                if member.training != mode:
-                    member.train(mode)
-
-    def call(self, training: bool) -> None:
-        loss = self.forward()["loss"]
-        if training:
-            self.backward(loss)
-
-    def first_line(self, training: bool, observe: Callable[[], Any]) -> str:
-        """Makes the first call again, to find the user's line that changes what `observe` gives."""
-        self.start.restore()
-        self.begin(training)
-        return hazards.changing_line(lambda: self.call(training), observe)
-
-    def place_stand_ins(self) -> None:
-        self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
-        for table, slot, name in self.slots:
-            table[slot] = self.stand_ins[id(self.originals[name])]
-
-    def forward(self) -> dict[str, torch.Tensor]:
-        self.recorder.backward = False
-
-        def fake(path: Path, leaf: Any) -> Any:
-            if path in self.batch.tensors:
-                return FunctionalTensor.to_functional(value(self.inputs[path]))
-            return unread(path) if path in self.hidden else leaf
-
-        with self:
-            figures = self.objective(rebuild(dict(self.batch.batch), fake))
-        self.checkpoints.end_forward()
-        return figures
-
-    def stand_in(self, name: str, original: torch.Tensor) -> torch.Tensor:
-        tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
-        if name in self.parameters:
-            if original._post_accumulate_grad_hooks:
-                raise Uncapturable(f"has a post-accumulate hook on {name}. Use Tensor.register_hook")
-            vars(tensor).update(vars(original), _is_param=True)
-            tensor.requires_grad_(original.requires_grad)
-            for hook in (original._backward_hooks or {}).values():
-                tensor.register_hook(hook)
-        return tensor
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def swap(item: Any) -> Any:
-            """A model may hold its parameters in a plain list or a closure too."""
-            if type(item) in (list, tuple):
-                return type(item)(map(swap, item))
-            return self.checkpoints.outside(self.stand_ins.get(id(item), item))
-
-        args, kwargs = swap(args), {name: swap(item) for name, item in (kwargs or {}).items()}
-        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
-            if args[0].requires_grad or not any(args[0] is tensor for tensor in self.stand_ins.values()):
-                raise Uncapturable("assigns to `.data`, which autograd cannot see. Use x + (y - x).detach()")
-            return args[0].copy_(args[1].detach())
-        if function in (torch.Tensor.numpy, torch.Tensor.__array__):
-            raise Uncapturable(_ON_VALUE)
-        refuse_higher_order(function)
-        if function in RECURRENT and isinstance(args[3], bool):  # not the form for packed sequences
-            return by_layers(function, *args, **kwargs)
-        if function is functional.scaled_dot_product_attention and self.fold_masks:
-            named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
-            lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
-            if mask is not None and is_causal_mask(self.recorder.step, self.node(mask), *lengths):
-                return function(**named | {"attn_mask": None, "is_causal": True})
-        return function(*with_numbers(function, args), **kwargs)
-
-    def backward(self, loss: torch.Tensor) -> dict[str, Node]:
-        if not loss.requires_grad:
-            raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
-        seed = FunctionalTensor.to_functional(value(self.seed))
-        self.recorder.backward = True
-        loss.backward(seed.to(loss.dtype))
-        gradients = {name: self.stand_ins[id(parameter)].grad for name, parameter in self.parameters.items()}
-        return {name: self.node(gradient) for name, gradient in gradients.items() if gradient is not None}
-
-    def node(self, tensor: torch.Tensor) -> Node:
-        return self.recorder.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
-
-    def changed_buffers(self) -> dict[str, Node]:
-        """The new value of each buffer that was changed in place or assigned."""
-        stores = {}
-        for table, slot, name in self.slots:
-            before, now = self.inputs[name], table.get(slot)
-            if now is not None and self.node(now) is before:
-                continue
-            if name in self.parameters:
-                problem = f"changes the parameter {name} while it runs. Use a buffer or a parametrization"
-            elif now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
-                problem = f"changes the shape or type of the buffer {name}. Give it its final form at first"
-            else:
-                stores[name] = self.node(now)
-                continue
-            raise RefusedError(f"{self.first_line(True, partial(self.held, table, slot))} {problem}.")
-        return stores
-
-    def buffers(self) -> dict[str, Node | None]:
-        return {name: self.held(table, slot) for table, slot, name in self.slots if name not in self.parameters}
-
-    def has_changed_weights(self) -> bool:
-        weights = ((table, slot, name) for table, slot, name in self.slots if name in self.parameters)
-        return any(self.held(table, slot) is not self.inputs[name] for table, slot, name in weights)
-
-    def held(self, table: dict[str, Any], slot: str) -> Any:
-        with DisableTorchFunction():
-            return self.node(table[slot]) if isinstance(table.get(slot), FunctionalTensor) else None
-
-    def compare_second_call(
-        self, figures: dict[str, Node], before: PythonState, between: PythonState, training: bool
-    ) -> None:
-        def kept() -> dict[str, Node]:
-            tensors = hazards.traced_tensors(self.module) if training else {}  # what evaluation changes is dropped
-            return {name: self.node(tensor) for name, tensor in tensors.items()}
-
-        first, earlier = kept(), set(self.recorder.step.graph.nodes)
-        if training:
-            self.place_stand_ins()
-        results = self.forward()
-        again, second = {name: self.node(figure) for name, figure in results.items()}, kept()
-        pairs = [(figures[name], again[name]) for name in figures]
-        pairs += [(first[name], second[name]) for name in first.keys() & second.keys()]
-        differs = self.differ(pairs) or self.reuses_changing_value(again.values(), earlier, training)
-        if training and not differs and between.changed_since(before):  # the backward pass may read it too
-            gradients = self.backward(results["loss"])
-            differs = gradients.keys() != self.gradients.keys()
-            differs = differs or self.differ((node, gradients[name]) for name, node in self.gradients.items())
-        after = self.state()
-        if not (counters := after.counters_since(between)) and not differs:
-            return
-        if suspects := counters or after.changed_since(between):
-            place = hazards.changing_line(lambda: self.call(training), after.observer(suspects))
-        else:
-            suspects = between.changed_since(before)
-            place = self.first_line(training, between.observer(suspects))
-        raise RefusedError(
-            f"{place} carries state from one call to the next{' in ' if suspects else ''}{', '.join(suspects[:3])}"
-            ". A graph would repeat the first call. Keep it in a buffer (register_buffer), or remove it."
-        )
-
-    def compare_other_mode(self, before: PythonState, between: PythonState, training: bool) -> None:
-        """Training and evaluation are each captured from the model as it was built, so neither may read the other."""
-        earlier = set(self.recorder.step.graph.nodes)
-
-        def other_mode() -> list[Node]:
-            try:
-                if not training:
-                    self.leave_evaluation()
-                self.begin(not training)
-                return [self.node(figure) for figure in self.forward().values()]
-            except Exception:  # if it fails either way, that mode's own capture says why
-                return []
-
-        used = other_mode()
-        self.start.restore()
-        self.begin(training)
-        fresh = other_mode()
-        if len(used) != len(fresh) or self.differ(zip(used, fresh)) or self.reuses_changing_value(used, earlier, True):
-            suspects = between.changed_since(before)
-            writer, reader = ("training", "evaluation") if training else ("evaluation", "training")
-            raise RefusedError(
-                f"{self.first_line(training, between.observer(suspects))} sets {', '.join(suspects[:3])} in {writer}, "
-                f"and {reader} reads it. A graph would not see the change. Compute it where it is read, or keep what "
-                "training sets in a buffer (register_buffer)."
-            )
-
-    def differ(self, pairs: Iterable[tuple[Node, Node]]) -> bool:
-        names = fingerprints(self.recorder.step.graph.nodes)
-        return any(names[first] != names[second] for first, second in pairs)
-
-    def reuses_changing_value(self, results: Iterable[Node], earlier: set[Node], training: bool) -> bool:
-        trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
-        changing = {self.inputs[name] for name in (*self.batch.tensors, *self.stores, *trained)}
-        return hazards.reuses_changing_value(results, earlier, changing)
-
-    def add_sinks(self, changing: Collection[str]) -> None:
-        step, stores = self.recorder.step, dict(self.stores)
-        for name, new in stores.items():
-            if source(new):  # another buffer, which may be stored first
-                stores[name] = step.append(Origin(0, "", backward=False), aten.clone.default, new)
-        for name in dict.fromkeys([*stores, *changing]):
-            buffer = self.inputs[name]
-            # Later microbatches change the buffer while this one's backward pass still needs it.
-            if readers := [node for node in step.ops() if node in buffer.users]:
-                with step.before(readers[0]):
-                    copy = step.add(aten.clone.default, buffer)
-                buffer.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
-                stores.setdefault(name, copy)  # even if only read here, it is not the same all through the step
-            if name in stores:
-                step.append(origin(stores[name]), aten.copy_.default, buffer, stores[name])
-        for name, gradient in self.gradients.items():
-            total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
-            step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)

@@ -22,18 +22,38 @@ from pipetrain.nodes import Source, is_random, op_name, source, storage_owner
 from pipetrain.planner.graph import ancestors
 from pipetrain.torch_private import DisableTorchFunction, FunctionalTensor, disable_current_modes
 
-_LIBRARIES = (f"{torch.__path__[0]}/", f"{sympy.__path__[0]}/", f"{Path(__file__).parent.parent}/", "<")
+_LIBRARIES = (
+    *(f"{library.__path__[0]}/" for library in (torch, sympy, numpy)),
+    f"{Path(__file__).parent.parent}/",
+    "<",
+)
 _RECIPES = str(Path(__file__).parent.parent / "recipes")
+NOWHERE = "The model"  # stands for a line that was not found
+GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+
+
+@functools.cache
+def is_standard(filename: str) -> bool:
+    return filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in filename
 
 
 @functools.cache
 def is_users(filename: str) -> bool:
-    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
-    return not (is_standard or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
+    return not (is_standard(filename) or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
 
 
-def _place(filename: str, line: int | None) -> str:
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
+    return is_users(file) if file else kind.__module__ not in sys.stdlib_module_names
+
+
+def place(filename: str, line: int | None) -> str:
     return f"{filename}:{line} (`{linecache.getline(filename, line or 0).strip()}`)"
+
+
+def current_place() -> str:
+    filename, _, line = current_line().rpartition(":")
+    return place(filename, int(line)) if filename else NOWHERE
 
 
 def current_line() -> str:
@@ -45,7 +65,7 @@ def current_line() -> str:
 
 def failing_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    return _place(frames[-1].filename, frames[-1].lineno) if frames else "The model"
+    return place(frames[-1].filename, frames[-1].lineno) if frames else NOWHERE
 
 
 def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
@@ -58,7 +78,7 @@ def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
         if found or not is_users(frame.f_code.co_filename):
             return None
         if last and observe() != before:
-            found.append(_place(*last))
+            found.append(place(*last))
         elif event == "line":
             last[:] = frame.f_code.co_filename, frame.f_lineno
         return trace
@@ -70,13 +90,11 @@ def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
             call()
     finally:
         sys.settrace(previous)
-    return found[0] if found else "The model"
+    return found[0] if found else NOWHERE
 
 
-def random_state(reachable: Iterable[Any]) -> Callable[[], Any]:
+def random_state(own: Iterable[Any]) -> Callable[[], Any]:
     """An observer of every generator that a graph cannot hold. Fake tensors never advance torch's own."""
-    kinds = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-    own = [item for item in reachable if issubclass(type(item), kinds) and type(item) is not random.SystemRandom]
 
     def state(generator: Any) -> Any:
         if isinstance(generator, numpy.random.Generator):

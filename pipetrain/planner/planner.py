@@ -17,7 +17,8 @@ from pipetrain.nodes import Source, input_name, is_random, result_bytes, source
 from pipetrain.plan import Plan
 from pipetrain.planner import passes, regions
 from pipetrain.planner.batch import EntryRead, FlatBatch, Path
-from pipetrain.planner.capture import capture
+from pipetrain.planner.capture import Capturer
+from pipetrain.planner.carried_state import CarriesState
 from pipetrain.planner.costs import ESTIMATES, CostModel
 from pipetrain.planner.describe import describe_stage
 from pipetrain.planner.figures import add_figures
@@ -59,7 +60,7 @@ class Planner:
         largest: FlatBatch | None = None,
     ) -> None:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
-        self._device = device
+        self._device, self._capturer = device, Capturer(objective, device)
         self._estimate = ESTIMATES[device.type]
         self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.tp)
         self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
@@ -148,19 +149,18 @@ class Planner:
         buffers = self.holdings.buffers if training and not first else {}
         while True:
             try:
-                step, figures = capture(
-                    self._objective,
+                step, figures = self._capturer.capture(
                     batch,
-                    self._device,
                     training=training,
                     symbolic=symbolic,
                     hidden=hidden,
-                    twice=first,
                     changing=[name for name, held in buffers.items() if held.changes],
                 )
                 break
             except EntryRead as read:
                 hidden.remove(read.path)
+            except CarriesState:
+                raise
             except RefusedError:
                 if hidden:
                     hidden.clear()  # the stand-ins may be what it failed on

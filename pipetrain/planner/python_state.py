@@ -1,241 +1,332 @@
 """The Python state that a model can reach, so that capture can see what a call changes, and undo it.
 
-It is the attributes of the modules and the loss, and whatever the user's own code reaches from there: class
-attributes, closures, default arguments, and the globals that it names.
+It is the attributes of the modules and the loss, and whatever they lead to: containers of any size, class attributes,
+closures, default arguments, and the globals that the code names. The code of torch, NumPy and Python is not followed.
 """
 
+import copy
 import enum
 import functools
 import itertools
-import numbers
-import operator
+import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy
 import torch
 from torch import nn
 
-from pipetrain.planner.hazards import is_users
+from pipetrain.planner import holders
+from pipetrain.planner.code import Code
+from pipetrain.planner.hazards import GENERATORS, is_users
+from pipetrain.planner.holders import ABSENT, Access, Change, Group
 
-_LONG = 256  # a longer container is taken for data: only the numbers directly in it are compared
-_STATELESS = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
-_TORCHS_TABLES = frozenset(name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set))
-_PLAIN = (type(None), bool, int, float, str, bytes)
-_CONTAINERS = (dict, list, tuple, deque, set)
+_COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
+_LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
+_PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, types.CodeType, types.FrameType))
 _CACHE = type(functools.cache(len))
-_WRAPPED: dict[type, tuple[str, ...]] = {
+_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    types.CellType: ("cell_contents",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset"),
     functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    _CACHE: ("__wrapped__",),
+    functools.cached_property: (),
+    types.SimpleNamespace: (),
+    _CACHE: (),
 }
-_ABSENT = object()
 
 
-class _Slot(NamedTuple):
-    holder: Any
-    key: Any
-    item: Any
-    number: Any  # what `item` counted at the time, if anything
-    parent: str | None
+class Owner(enum.IntEnum):
+    """Whose an object or a piece of code is."""
+
+    USER = 0  # installed code counts too, if a part of the model comes from its package
+    HELD = 1  # a library's object that the user's holds
+    LIBRARY = 2  # all else in installed packages
+    CORE = 3  # torch, NumPy and Python
 
 
 class PythonState:
-    """A snapshot. Each value has a name, such as `block.calls`, from the first way that leads to it."""
+    """A snapshot of all that `roots` lead to. They are given by name. Longer containers than `longest` are skipped."""
 
-    def __init__(self, module: nn.Module, loss: Any) -> None:
-        members = dict(module.named_modules())
-        kinds = {kind for item in (*members.values(), loss) for kind in type(item).__mro__}
-        self._packages = {kind.__module__.partition(".")[0] for kind in kinds} - _STATELESS
-        self._slots: dict[str, _Slot] = {}
-        self._saved: list[tuple[Any, Collection[str] | None, dict[Any, Any]]] = []
+    def __init__(self, roots: Mapping[str, Any], *, copy_arrays: bool = False, longest: int | None = None) -> None:
+        kinds = {kind for item in roots.values() for kind in type(item).__mro__}
+        self._packages = {str(kind.__module__).partition(".")[0] for kind in kinds} - _LIBRARIES
+        self._longest, self._array_bytes = longest, float("inf") if copy_arrays else _COPIED_BYTES
+        self.code = Code()
+        self.groups: dict[Group, Owner] = {}
+        self.generators: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.large_arrays: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        self._names = {id(item): name for name, item in reversed(roots.items())}
+        self._watched_keys: dict[int, set[str]] = {}  # of each module's globals
+        self._unnamed: list[dict[str, Any]] = []  # the members of libraries' classes and modules that no code names
         self._empty_caches: list[Any] = []
-        self._seen: dict[Any, Any] = {id(member): member for member in members.values()}
-        self._waiting: deque[tuple[Any, str, bool]] = deque()
+        self._waiting: dict[Owner, list[Any]] = {owner: [] for owner in Owner}
         # Capture itself fills these with stand-ins, and follows what becomes of them.
-        self._tables = {id(table) for member in members.values() for table in (member._parameters, member._buffers)}
-        for name, member in members.items():
-            self._open(member, name, deep=True)
-        self._waiting.append((loss, "the loss", True))
-        while self._waiting:
-            item, name, deep = self._waiting.popleft()
-            if id(item) not in self._seen:
-                self._seen[id(item)] = item
-                self._open(item, name, deep)
+        modules = [item for item in roots.values() if issubclass(type(item), nn.Module)]
+        self._tables = {id(table) for member in modules for table in (member._parameters, member._buffers)}
+        self._follow(roots.values())
 
-    def values(self) -> list[Any]:
-        return [slot.item for slot in self._slots.values()]
+    @classmethod
+    def of_model(cls, module: nn.Module, loss: Any, *, copy_arrays: bool = False) -> "PythonState":
+        return cls({**dict(module.named_modules()), "the loss": loss}, copy_arrays=copy_arrays)
 
-    def changed_since(self, before: "PythonState") -> list[str]:
-        def differs(old: _Slot | None, new: _Slot | None) -> bool:
-            return not (old and new) or old.number != new.number or (old.number is None and old.item is not new.item)
+    def renewed(self) -> "PythonState":
+        """A snapshot of the state as it is now, which shares all that has not changed with this one."""
+        changed = {group: changes for group in self.groups if (changes := self._changes_in(group, tables=True))}
+        if not changed:
+            return self
+        state = copy.copy(self)
+        for name, item in vars(self).items():
+            setattr(state, name, copy.copy(item))
+        state.groups = {
+            Group(at.holders, at.access) if at in changed else at: owner for at, owner in self.groups.items()
+        }
+        for group, changes in changed.items():
+            state._follow([change.new for change in changes], self.groups[group])
+        return state
 
-        return [at for at in self._slots | before._slots if differs(before._slots.get(at), self._slots.get(at))]
+    def __contains__(self, item: Any) -> bool:
+        return id(item) in self._seen or id(item) in self._watched_keys
 
-    def counters_since(self, before: "PythonState") -> list[str]:
-        """The numbers, flags and strings that moved: a later call may branch on them."""
-        both = (name for name in self.changed_since(before) if name in self._slots and name in before._slots)
-        return [name for name in both if self._slots[name].number is not None]
+    def changes(self, groups: Iterable[Group] | None = None) -> list[Change]:
+        return [change for group in (self.groups if groups is None else groups) for change in self._changes_in(group)]
 
-    def observer(self, names: Iterable[str]) -> Callable[[], Any]:
-        """A function whose result changes with these values, far cheaper than a new snapshot."""
-        slots = []
-        for name in names:
-            slot = self._slots.get(name)
-            while slot:
-                slots.append(slot)
-                slot = self._slots.get(slot.parent or "")
+    def _changes_in(self, group: Group, *, tables: bool = False) -> list[Change]:
+        found = (changes for holder, _, changes in group.changed() if tables or id(holder) not in self._tables)
+        return list(filter(self._is_watched, itertools.chain.from_iterable(found)))
 
-        def observe() -> Any:
-            items = (_read(slot.holder, [slot.key]).get(slot.key, _ABSENT) for slot in slots)
-            return [_number(item) or id(item) for item in items]
+    def _is_watched(self, change: Change) -> bool:
+        return change.key in self._watched_keys.get(id(change.holder), (change.key,))
 
-        return observe
+    def is_undone(self, change: Change) -> bool:
+        """A library keeps what it has imported or registered, and the flags that say so."""
+        if self.groups[change.group] < Owner.LIBRARY:
+            return True
+        is_value = holders.number(change.new) is not None and type(change.new) is not bool
+        return is_value or issubclass(type(change.new), torch.Tensor)
 
     def restore(self) -> None:
-        for holder, keys, saved in self._saved:
-            now = _read(holder, keys)
-            if now.keys() != saved.keys() or any(now[key] is not saved[key] for key in saved):
-                _write(holder, now, saved)
+        for group in self.groups:
+            for holder, saved, changes in list(group.changed()) if group.access.write else ():
+                kept = [change for change in changes if not (self._is_watched(change) and self.is_undone(change))]
+                if len(kept) < len(changes):
+                    _write(group, holder, saved | {change.key: change.new for change in kept})
         for cache in self._empty_caches:
             cache.cache_clear()
 
-    def _is_own(self, module_name: str) -> bool:
-        """Installed code counts as the user's if a part of the model comes from its package."""
-        package, namespace = module_name.partition(".")[0], getattr(sys.modules.get(module_name), "__dict__", {})
-        if module_name == "__main__" or not (file := namespace.get("__file__")):
-            return package not in sys.stdlib_module_names and package not in ("torch", *_STATELESS)
-        return is_users(file) and ("-packages" not in file or package in self._packages)
+    def name(self, change: Change) -> str:
+        """Such as `block.calls`, from the first way that leads there."""
+        holder, path, visited = change.holder, [change.key] * change.is_named, set()
+        while id(holder) not in self._names and id(holder) not in visited:
+            visited.add(id(holder))
+            places = (place for group in self.groups for place in group.places(holder))
+            holder, key = next(places, (holder, ABSENT))
+            path += [] if key is ABSENT else [key]
+        labels = (str(key) if type(key) in _PLAIN else type(key).__name__ for key in reversed(path))
+        return ".".join(filter(None, (self._names.get(id(holder)), *labels))).replace(".cell_contents", "")
 
-    def _open(self, item: Any, name: str, deep: bool) -> None:
-        """A library's object is opened only if `deep`, and the library's objects inside it are not."""
-        kind = type(item)  # `isinstance` would wake lazy proxies
-        if issubclass(kind, _CONTAINERS):
-            self._watch(item, name, deep=deep)
-        elif kind is types.FunctionType:
-            self._open_function(item, name)
-        elif kind in _WRAPPED:
-            self._waiting += [(getattr(item, part), name, deep) for part in _WRAPPED[kind]]
-            if kind is _CACHE and self._is_own(str(item.__module__)) and not item.cache_info().currsize:
-                self._empty_caches.append(item)
-        elif issubclass(kind, type):
-            if self._is_own(str(item.__module__)):
-                self._watch(item, item.__name__)
-                self._waiting += [(base, name, True) for base in item.__bases__]
-        elif issubclass(kind, types.ModuleType):
-            if self._is_own(item.__name__):
-                self._watch(vars(item), item.__name__, [key for key in vars(item) if not key.startswith("__")])
-        elif issubclass(kind, torch.Tensor):
-            if kind is nn.Parameter:
-                self._waiting += [(hook, name, True) for hook in (item._backward_hooks or {}).values()]
-        elif (is_own := self._is_own(str(kind.__module__))) or deep or issubclass(kind, nn.Module):
-            self._watch(item, name, deep=is_own or issubclass(kind, nn.Module | types.SimpleNamespace))
-            self._waiting.append((kind, name, True))
+    @contextmanager
+    def replaced(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+        """Puts each second object wherever the first was held."""
+        with ExitStack() as stack:
+            waiting = list(pairs)
+            while waiting:
+                old, new = waiting.pop()
+                for group, (holder, key) in [(at, place) for at in self.groups for place in at.places(old)]:
+                    if group.access.base is tuple:
+                        items = [new if item is old else item for item in holder]
+                        waiting.append((holder, tuple.__new__(type(holder), items)))
+                    elif group.access.write and group.access.base is not set:
+                        with suppress(AttributeError):  # a read-only attribute
+                            _put(group, holder, key, new)
+                            stack.callback(_put, group, holder, key, old)
+            yield
 
-    def _open_function(self, function: types.FunctionType, name: str) -> None:
-        module_name = str(function.__globals__.get("__name__"))
-        if not self._is_own(module_name):  # it may be a decorator's wrapper
-            self._waiting.append((vars(function).get("__wrapped__"), name, True))
-            return
-        self._watch(function, name)
-        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._watch(cell, f"{function.__name__}.{variable}")
-        self._waiting += [(function.__defaults__, name, True), (function.__kwdefaults__, name, True)]
-        named = list(dict.fromkeys(_names(function.__code__)))
-        self._watch(function.__globals__, module_name, named)
-        # It may import a module inside its body.
-        self._waiting += [(sys.modules.get(key), key, True) for key in named if key not in function.__globals__]
-
-    def _watch(self, holder: Any, name: str, keys: Collection[str] | None = None, *, deep: bool = True) -> None:
-        if keys is not None:
-            keys = [key for key in keys if (id(holder), key) not in self._seen]
-            self._seen |= {(id(holder), key): holder for key in keys}
-        contents = _read(holder, keys)
-        self._saved.append((holder, keys, contents))
-        is_container = keys is None and issubclass(type(holder), _CONTAINERS)
-        if id(holder) in self._tables:
-            self._waiting += [(item, name, True) for item in contents.values()]
-        elif not (is_container and len(contents) > _LONG):
-            is_module = issubclass(type(holder), nn.Module)
-            for key, item in contents.items():
-                label = name if type(holder) is types.CellType else f"{name}.{_label(key)}".lstrip(".")
-                while label in self._slots:
-                    label += "'"
-                if not (is_module and key in _TORCHS_TABLES):
-                    self._slots[label] = _Slot(holder, key, item, _number(item), name if label != name else None)
-                if type(item) not in _PLAIN:
-                    self._waiting.append((item, label, deep))
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from (name for name in code.co_names if not name.startswith("__"))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
-def _label(key: Any) -> str:
-    return str(key) if type(key) in _PLAIN else type(key).__name__
-
-
-def _number(item: Any) -> Any:
-    """A form that can be compared later, for values that Python code could count with."""
-    kind = type(item)
-    if issubclass(kind, numbers.Number | str | enum.Enum | numpy.bool_ | itertools.count):
-        return repr(item)
-    if kind is numpy.ndarray and item.size <= _LONG:
-        return item.shape, item.tobytes()
-    if kind.__name__ in ("list_iterator", "tuple_iterator", "range_iterator"):
-        return str(operator.length_hint(item))
-    if kind in (list, dict) and len(item) > _LONG:
-        return repr([part for part in (item.values() if kind is dict else item) if type(part) in (bool, int, float)])
-    return None
-
-
-def _read(holder: Any, keys: Collection[Any] | None) -> dict[Any, Any]:
-    kind = type(holder)
-    if issubclass(kind, dict):
-        if keys is None:
-            return dict(dict.items(holder))  # a subclass's own `items` may load things
-        return {key: holder[key] for key in keys if key in holder}
-    if issubclass(kind, _CONTAINERS):
-        return dict(enumerate(holder))
-    if issubclass(kind, type):
-        return {key: item for key, item in vars(holder).items() if not key.startswith("__") or callable(item)}
-    contents: dict[Any, Any] = {}
-    fields = ("__dict__", "cell_contents") if kind is types.CellType else ("__dict__", *_slot_names(kind))
-    for field in fields:
+    @contextmanager
+    def arrays_locked(self) -> Iterator[None]:
+        for item in self.large_arrays:
+            item.flags.writeable = False
         try:
-            item = object.__getattribute__(holder, field)
-        except (AttributeError, ValueError):  # not set
-            continue
-        contents.update(item if field == "__dict__" else {field: item})
-    return contents
+            yield
+        finally:
+            for item in sorted(self.large_arrays, key=_depth):  # a view can follow only its base
+                item.flags.writeable = True
+
+    def _follow(self, items: Iterable[Any], owner: Owner = Owner.USER) -> None:
+        self._waiting = {at: list(items) if at is owner else [] for at in Owner}
+        while True:
+            owner = next((owner for owner in Owner if self._waiting[owner]), Owner.LIBRARY)
+            items, self._waiting[owner] = self._waiting[owner], []
+            items = items or [table.pop(key) for table in self._unnamed for key in table.keys() & self.code.names]
+            if not items:
+                break
+            if _PLAIN.issuperset(map(type, items)):
+                continue
+            fresh = {id(item): item for item in items if type(item) not in _PLAIN and id(item) not in self._seen}
+            self._seen |= fresh
+            by_kind = defaultdict(list)
+            for kind, run in itertools.groupby(fresh.values(), type):
+                by_kind[kind] += run
+            for kind, alike in by_kind.items():
+                self._open(kind, alike, owner)
+        if self.large_arrays and "at" in self.code.live_names():  # `numpy.add.at` writes even to read-only arrays
+            self._watch(self.large_arrays, holders.ARRAY, Owner.USER)
+            self.large_arrays = []
+
+    def _owner(self, module_name: Any) -> Owner:
+        package = str(module_name).partition(".")[0]
+        file = getattr(sys.modules.get(str(module_name)), "__dict__", {}).get("__file__")
+        if package in ("torch", "numpy") or (not file and package in sys.stdlib_module_names):
+            return Owner.CORE
+        if package in _LIBRARIES:
+            return Owner.LIBRARY
+        if module_name == "__main__" or not file:
+            return Owner.USER
+        if not is_users(file):
+            return Owner.CORE
+        return Owner.USER if "-packages" not in file or package in self._packages else Owner.LIBRARY
+
+    def _watch(self, alike: list[Any], access: Access, owner: Owner, *, follow: bool = True) -> None:
+        if alike:
+            group = Group(alike, access)
+            self.groups[group] = owner
+            self._waiting[owner] += group.items if follow else ()
+
+    def _open(self, kind: Any, alike: list[Any], owner: Owner) -> None:
+        if kind is types.FunctionType:
+            self._open_functions(alike, owner)
+        elif issubclass(kind, type | types.ModuleType):
+            for item in alike:
+                self._open_namespace(item)
+        elif issubclass(kind, numpy.ndarray):
+            self._open_arrays(alike, owner)
+        elif issubclass(kind, torch.Tensor):
+            self.tensors += alike if kind is torch.Tensor else ()
+            if kind is nn.Parameter:
+                self._waiting[owner] += [part for item in alike for part in (item._backward_hooks, vars(item)) if part]
+        elif issubclass(kind, GENERATORS):
+            self.generators += alike if kind is not random.SystemRandom else ()
+        elif holders.number(alike[0]) is None:
+            self._open_objects(kind, alike, owner)
+
+    def _open_objects(self, kind: Any, alike: list[Any], owner: Owner) -> None:
+        if kind is _CACHE:
+            own = (cache for cache in alike if self._owner(cache.__module__) is Owner.USER)
+            self._empty_caches += [cache for cache in own if not cache.cache_info().currsize]
+        elif kind is types.MethodType:
+            self.code.entries |= {getattr(method.__func__, "__name__", "") for method in alike}
+        elif self._longest and (base := next((at for at in holders.CONTAINERS if issubclass(kind, at)), None)):
+            alike = [item for item in alike if base.__len__(item) <= self._longest]
+        for access in holders.accesses(kind):
+            self._watch(alike, access, owner)
+        maker = self._owner(kind.__module__)
+        if maker is Owner.USER or issubclass(kind, nn.Module):
+            owner = Owner.USER
+        elif kind not in _PARTS:
+            if maker is Owner.CORE and owner is not Owner.USER:
+                return
+            owner = Owner(min(owner + 1, Owner.LIBRARY))
+        for access in holders.attributes(kind, _PARTS.get(kind, ())):
+            self._watch(alike, access, owner)
+        self._waiting[owner].append(kind)
+
+    def _open_arrays(self, alike: list[Any], owner: Owner) -> None:
+        self._watch([item for item in alike if item.dtype == object], holders.OBJECT_ARRAY, owner)
+        copied = []
+        for item in (item for item in alike if item.flags.writeable and not item.dtype.hasobject):
+            if item.nbytes > self._array_bytes:
+                with suppress(ValueError):  # it could not be unlocked again
+                    item.flags.writeable = True
+                    self.large_arrays.append(item)
+                    continue
+            self._array_bytes -= item.nbytes
+            copied.append(item)
+        self._watch(copied, holders.ARRAY, owner, follow=False)
+
+    def _open_namespace(self, item: Any) -> None:
+        """Of a library's class or module, only the members that some code names are followed."""
+        is_class = issubclass(type(item), type)
+        members = holders.CLASS.contents(item) if is_class else dict(vars(item))
+        owner = self._owner(vars(item).get("__module__" if is_class else "__name__"))
+        if owner is Owner.CORE:
+            return
+        if is_class:
+            self._names.setdefault(id(item), item.__name__)
+            self._watch([item], holders.CLASS, owner, follow=False)
+            self._waiting[owner] += item.__bases__
+        else:
+            members = {key: member for key, member in members.items() if not str(key).startswith("__")}
+            self._watch_globals(vars(item), owner)
+            self._watched_keys[id(vars(item))] = self.code.names
+        if owner is Owner.USER:
+            self._waiting[owner] += members.values()
+        else:
+            self._unnamed.append(members)
+
+    def _watch_globals(self, table: dict[str, Any], owner: Owner) -> None:
+        if id(table) not in self._watched_keys:
+            self._watched_keys[id(table)], self._names[id(table)] = set(), str(table.get("__name__"))
+            self._seen[id(table)] = table
+            self._watch([table], holders.NAMESPACE, owner, follow=False)
+
+    def _open_functions(self, functions: list[Any], reached_by: Owner) -> None:
+        by_owner = defaultdict(list)
+        for function in functions:
+            table = function.__globals__
+            if (owner := self._owner(table.get("__name__"))) is Owner.CORE:  # it may be a decorator's wrapper
+                self._waiting[reached_by].append(vars(function).get("__wrapped__"))
+                continue
+            by_owner[owner].append(function)
+            named = self.code.add(function.__code__, is_own=owner is Owner.USER)
+            self._watch_globals(table, owner)
+            self._watched_keys[id(table)].update(named)
+            # It may import a module inside its body.
+            self._waiting[owner] += [table[key] if key in table else sys.modules.get(key) for key in named]
+            self._names.setdefault(id(function), function.__name__)
+            for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+                self._names.setdefault(id(cell), f"{function.__name__}.{variable}")
+                self._waiting[owner].append(cell)
+        for owner, alike in by_owner.items():
+            for access in holders.attributes(types.FunctionType, ("__defaults__", "__kwdefaults__")):
+                self._watch(alike, access, owner)
 
 
-def _slot_names(kind: type) -> list[str]:
-    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
-    return [item.__name__ for item in members if type(item) is types.MemberDescriptorType]
+def observer(changes: Iterable[Change]) -> Callable[[], Any]:
+    """A function whose result changes with these values, far cheaper than a comparison of all the state."""
+    some = list(itertools.islice(changes, 8))
+    alive: deque[Any] = deque(maxlen=64)  # so that no id is used again
+
+    def observe() -> Any:
+        found = []
+        for change in some:
+            contents = change.group.access.contents(change.holder)
+            alive.append(item := contents.get(change.key, ABSENT))
+            found.append(
+                (len(contents) * (change.old is ABSENT or change.new is ABSENT), holders.number(item) or id(item))
+            )
+        return found
+
+    return observe
 
 
-def _write(holder: Any, now: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    if isinstance(holder, list | deque | set):
-        holder.clear()
-        holder.update(saved.values()) if isinstance(holder, set) else holder.extend(saved.values())
-        return
-    base: Any = type if isinstance(holder, type) else object  # the holder's own `__setattr__` may do more
-    put, drop = (
-        (operator.setitem, operator.delitem) if isinstance(holder, dict) else (base.__setattr__, base.__delattr__)
-    )
-    for key in now.keys() - saved.keys():
-        drop(holder, key)
-    for key, item in saved.items():
-        if now.get(key, _ABSENT) is not item:
-            put(holder, key, item)
+def _put(group: Group, holder: Any, key: Any, item: Any) -> None:
+    _write(group, holder, group.access.contents(holder) | {key: item})
+
+
+def _write(group: Group, holder: Any, contents: dict[Any, Any]) -> None:
+    assert group.access.write
+    group.access.write(holder, {key: item for key, item in contents.items() if item is not ABSENT})
+
+
+def _depth(item: Any) -> int:
+    return 1 + _depth(item.base) if isinstance(item, numpy.ndarray) else 0
