@@ -2,14 +2,16 @@
 
 import math
 import re
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from pipetrain.torch_private import TorchDispatchMode
+from pipetrain.torch_private import TorchDispatchMode, tree_leaves
 
 _MEAN, _SUM = 1, 2
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SUMMING = {"sum", "nansum", "mean", "count_nonzero", "dot"}
 _GUARDING = {"clamp", "clamp_min", "maximum", "where", "masked_fill", "_to_copy", "clone"}
 _LINEAR = {
@@ -36,6 +38,9 @@ class Denominators(TorchDispatchMode):
         self._counts: dict[int, float] = {}  # as they are before anything keeps them from being 0
         self._inverses: dict[int, float] = {}  # the count of which each is a reciprocal
         self._shares: dict[int, float] = {}  # the count that all of a tensor's elements were divided by
+        # Of storages: those with values that follow from the weights, and those that multiplied a part of the loss.
+        self._soft: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._factors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._in_rows: set[Any] = set()  # the nodes of means that each row has to itself
         self._given = {tensor.data_ptr(): tensor for tensor in given if tensor.dim() == 0}
 
@@ -43,12 +48,19 @@ class Denominators(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.intersection(op.tags):
             self.by_shape = False
-        if not _is_dense(result) or result.data_ptr() in self._computed or result.data_ptr() in self._given:
+        name, inputs = op.overloadpacket.__name__.removesuffix("_"), list(filter(_is_dense, tree_leaves(args)))
+        is_soft = any(at.requires_grad or at.untyped_storage() in self._soft for at in inputs)
+        if is_soft and not (name.endswith("_like") or name.startswith("new_")):
+            floats = [at for at in tree_leaves(result) if _is_dense(at) and at.is_floating_point()]
+            self._soft.update(at.untyped_storage() for at in floats)
+        if name == "mul" and any(at.requires_grad for at in inputs):
+            self._factors.update(at.untyped_storage() for at in inputs if not at.requires_grad)
+        if op.is_view or not _is_dense(result):
             return result
-        name, inputs = op.overloadpacket.__name__, list(filter(_is_dense, args))
         if result.dim() == 0:
             self._computed[result.data_ptr()] = result
-            self._follow(name, args, result)
+            if name not in _SUMMING or not is_soft or inputs[0].untyped_storage() in self._factors:
+                self._follow(name, args, result)
         elif name in _GUARDING or name in ("div", "mul", "nan_to_num"):
             counts = [self._shares.get(at.data_ptr()) for at in inputs]
             counts += [self._counts.get(at.data_ptr()) for at in inputs[1:] if name == "div"]
@@ -152,7 +164,7 @@ class Denominators(TorchDispatchMode):
             return
         for term in self._terms(part):
             is_sum = term.count is None and term.summed is not None
-            if divisor.dim() == 0 and (place in self._counts or (place in self._given and is_sum)):
+            if place in self._counts or (place in self._given and is_sum):
                 yield self._counted(term, self._counts.get(place, number))
             elif not is_number:
                 yield _Term(term.coefficient, None)
@@ -186,7 +198,7 @@ def _scaled(term: _Term, coefficient: float, count: float) -> _Term:
 
 
 def _is_dense(item: Any) -> bool:
-    return type(item) is torch.Tensor and item.layout == torch.strided and item.numel() > 0 and not item.is_complex()
+    return type(item) in _PLAIN and item.layout == torch.strided and item.numel() > 0 and not item.is_complex()
 
 
 def _kind(node: Any) -> str:

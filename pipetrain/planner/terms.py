@@ -32,6 +32,7 @@ class Term:
     node: Node  # the op that made it a mean, or else its last op
     is_mean: bool = False
     reduced: tuple[Any, ...] | None = None  # the shape of what it sums, if it is a sum or a mean
+    factors: frozenset[Node] = frozenset()  # of the elements that it sums
     counts: tuple[Node, ...] = ()  # tensors of no dimensions, or a mean cross-entropy for its own denominator
     divisors: tuple[Any, ...] = ()
     multipliers: tuple[Any, ...] = ()
@@ -83,7 +84,7 @@ class Terms:
         self.in_rows: set[Node] = set()  # the counts of the means that each row has to itself
         self._differentiated = {origin(node).position for node in step.ops() if origin(node).backward}
         self._from_batch: set[Node] = set()
-        self._from_weights: set[Node] = set()  # by way of ops that could carry a gradient
+        self._from_weights: set[Node] = set()  # by way of floating-point values, and so through no mask
         self._terms: dict[Node, list[Term]] = {}
         for node in (node for node in step.graph.nodes if source(node) or not origin(node).backward):
             inputs = node.all_input_nodes
@@ -128,22 +129,25 @@ class Terms:
                 return self._of([reduced])
             if op_name(reduced) in ("stack", "cat") and all(map(_is_single, parts := reduced.args[0])):
                 return self._over(node, self._of(parts), len(parts)) if is_mean else self._of(parts)
-        term = Term(node, is_mean, shape, divisors=shape if is_mean else ())
+        inner = _linear_behind(reduced)
+        factors = frozenset(_plain(item) for at in inner if op_name(at) == "mul" for item in _operands(at))
+        term = Term(node, is_mean, shape, factors, divisors=shape if is_mean else ())
         # The elements may have been divided already, as in `(losses * mask / mask.sum()).sum()`.
-        waiting, seen = [reduced], set()
-        while waiting:
-            if op_name(inner := waiting.pop()) == "div" and (divided := self._over_count(inner, [term], inner.args[1])):
-                return [replace(divided[0], node=node)]
-            if op_name(inner) in (*_PASSING, "mul", "sum") and inner not in seen:
-                seen.add(inner)
-                waiting += _operands(inner)
+        for division in inner:
+            if op_name(division) == "div" and (divided := self._over_count(division, [term], division.args[1])):
+                return divided
         return [term]
 
+    def _number(self, item: Any) -> Any:
+        """The Python number that a tensor was made from, or else the item itself."""
+        if isinstance(item, Node) and _plain(item).target is aten.scalar_tensor.default:
+            return _plain(item).args[0]
+        is_made = isinstance(item, Node) and item not in self._from_batch and is_literal(item)
+        return evaluate(self._step, item).item() if is_made and op_name(_plain(item)) not in _SUMS else item
+
     def _times(self, node: Node, terms: list[Term], factor: Any) -> list[Term] | None:
-        if not isinstance(factor, Node):
+        if not isinstance(factor := self._number(factor), Node):
             return None if _is_unknown(factor) else [term.scaled(factor) for term in terms]
-        if is_literal(factor):
-            return [term.scaled(float(evaluate(self._step, factor).abs())) for term in terms]
         while op_name(factor) in _RELABELLING or (op_name(factor) == "mul" and len(factor.all_input_nodes) == 1):
             factor = factor.args[0]
         if op_name(factor) == "reciprocal":
@@ -152,14 +156,13 @@ class Terms:
         return terms if is_switch or factor not in self._from_batch else None
 
     def _over(self, node: Node, terms: list[Term], divisor: Any, at: Node | None = None) -> list[Term] | None:
-        if isinstance(divisor, Node):
+        if isinstance(divisor := self._number(divisor), Node):
             if divided := self._over_count(node, terms, divisor):
                 return [replace(term, node=at or node) for term in divided]
             return None if divisor in self._from_batch else terms
         numbers = [self.binders.get(name) for name in symbols(divisor)]
-        if any(
-            at and at.target is aten._local_scalar_dense.default and not self._is_count(at.args[0]) for at in numbers
-        ):
+        items = [at.args[0] for at in numbers if at and at.target is aten._local_scalar_dense.default]
+        if not all(self._is_count(item, terms) for item in items):
             return None  # as in `loss / loss.item()`
         if same_sizes([divisor], [self._samples]) and all(self._has_one_row(term.node) for term in terms):
             self.in_rows.update(count for term in terms for count in term.counts)
@@ -172,7 +175,7 @@ class Terms:
     def _over_count(self, division: Node, terms: list[Term], count: Any) -> list[Term]:
         """Empty unless `count` is one. What only keeps it from being 0 is left out, so that such a weight is 0."""
         factors: tuple[Any, ...] = ()
-        if not isinstance(count, Node) or value(count).dim():
+        if not _is_single(count):
             return []
         while True:
             name, varying = op_name(count), [item for item in _operands(count) if item in self._from_batch]
@@ -185,7 +188,7 @@ class Terms:
             if len(varying) != 1:
                 return []
             count = varying[0]
-        if not self._is_count(count) or (source(count) and not all(term.is_sum for term in terms)):
+        if value(count).dim() or not self._is_count(count, terms):
             return []
         return [
             replace(
@@ -198,14 +201,18 @@ class Terms:
             for term in terms
         ]
 
-    def _is_count(self, node: Any) -> bool:
-        """Whether it sums something over the microbatch, and no gradient flows through it."""
-        if node in self._from_weights and (not self._differentiated or origin(node).position in self._differentiated):
+    def _is_count(self, node: Any, terms: list[Term]) -> bool:
+        """Whether, as the divisor of `terms`, it sums something over the microbatch that is not being trained."""
+        if op_name(node := _plain(node)) in ("add", "sub", "rsub"):
+            return all(self._is_count(item, terms) for item in node.all_input_nodes)
+        if source(node):
+            return source(node) is Source.BATCH and all(term.is_sum for term in terms)
+        if op_name(node) not in ("mean", *_SUMS):
             return False
-        if op_name(node) in ("add", "sub", "rsub", "detach", *_RELABELLING):
-            return all(map(self._is_count, node.all_input_nodes))
-        is_steady = node not in self._from_batch and reads(ancestors([node]))
-        return not is_steady and (source(node) is Source.BATCH or op_name(node) in ("mean", *_SUMS))
+        if node in self._from_weights:  # the weights of a weighted mean, but not `loss / loss.detach()`
+            is_fixed = origin(node).position not in self._differentiated
+            return is_fixed and all(_plain(node.args[0]) in term.factors for term in terms)
+        return node in self._from_batch or not reads(ancestors([node]))
 
     def _has_one_row(self, node: Node) -> bool:
         """Whether it reads just one row of some tensor that has a row for each sample."""
@@ -221,10 +228,25 @@ class Terms:
         return any(len(picked) == 1 for picked in rows.values())
 
 
+def _linear_behind(node: Node) -> list[Node]:
+    """It, and the ops whose elements it passes on or multiplies together."""
+    found = [node]
+    for member in found:
+        if op_name(member) in (*_PASSING, "mul", "sum"):
+            found += [item for item in _operands(member) if item not in found]
+    return found
+
+
+def _plain(node: Any) -> Any:
+    while op_name(node) in (*_RELABELLING, "detach"):
+        node = node.args[0]
+    return node
+
+
 def _carries(node: Node) -> bool:
     example = value(node)
     is_number = isinstance(example, torch.Tensor) and not (example.is_floating_point() or example.is_complex())
-    return not (is_number or op_name(node) == "detach" or _is_filler(node))
+    return not (is_number or _is_filler(node))
 
 
 def _is_filler(node: Node) -> bool:

@@ -57,6 +57,7 @@ OVER_LABELS = {
     "two means": lambda z, y, e, m: e.mean() / m.float().mean(),
     "elements": lambda z, y, e, m: (e / m.sum()).sum(),
     "normalised mask": lambda z, y, e, m: (e * (m / m.sum())).sum(),
+    "in place": lambda z, y, e, m: (e * m.float().div_(m.float().mean())).mean(),
     "smoothed": smoothed,
     "squares": lambda z, y, e, m: (z.square() * m[..., None]).sum() / (m.sum() * z.shape[-1]),
     "auxiliary": lambda z, y, e, m: e.sum() / m.sum() + 0.01 * z.square().mean(),
@@ -69,6 +70,7 @@ OVER_POSITIONS = {
     "mean": lambda z, y, e, m: e.mean(),
     "mse": lambda z, y, e, m: functional.mse_loss(z, torch.ones_like(z)),
     "numel": lambda z, y, e, m: e.sum() / y.numel(),
+    "as a tensor": lambda z, y, e, m: e.sum() / torch.tensor(y.numel()),
     "in turn": lambda z, y, e, m: z.square().sum() / z.shape[0] / z.shape[1] + 0.01 * z[:, 0].mean(),
     "soft labels": lambda z, y, e, m: functional.cross_entropy(z.mT, torch.ones_like(z.mT)),
 }
@@ -82,6 +84,7 @@ OVER_SAMPLES = {
     "tokens and a classifier": lambda z, y, e, m: entropy(z, y) + entropy(z[:, 0], y[:, -1].abs() % 4),
     "a small mean": lambda z, y, e, m: z[:, 0].square().mean() + 0.01 * e.sum() / m.sum(),
     "dice": lambda z, y, e, m: (z[..., 0] * m).sum() / (z[..., 0].square().sum() + m.sum()),
+    "by itself": lambda z, y, e, m: e.mean() / e.mean().detach(),
     "root": lambda z, y, e, m: (e.sum() / m.sum()).sqrt(),
     "a sum again": lambda z, y, e, m: e.sum() / m.sum() * m.sum(),
 }
