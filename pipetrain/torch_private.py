@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
@@ -21,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reentrant_generator
 
 disable_current_modes = _disable_current_modes
 next_autograd_sequence = torch.autograd._get_sequence_nr
@@ -56,28 +56,39 @@ def tracing() -> Iterator[None]:
         torch.compiler._is_compiling_flag = previous
 
 
-@contextmanager
 def checkpoint_replaced(
     reentrant: Callable[..., Any], around: Callable[[Callable[[], Any]], AbstractContextManager[None]]
-) -> Iterator[None]:
-    """Makes `checkpoint(function, *args)` call `reentrant(function, *args)`, or else run the function `around(call)`.
-
-    Models hold `checkpoint` itself under names of their own, so this replaces the two globals that it uses.
-    """
-    space, generator = vars(torch.utils.checkpoint), "_checkpoint_without_reentrant_generator"
-    originals = {name: space[name] for name in ("CheckpointFunction", generator)}
-    settings = originals[generator].__code__.co_argcount
+) -> AbstractContextManager[None]:
+    """Makes `checkpoint(function, *args)` call `reentrant(function, *args)`, or else run inside `around(call)`."""
+    settings = _checkpoint_without_reentrant_generator.__code__.co_argcount
 
     def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
         with around(partial(args[0], *args[settings:], **kwargs)):
             yield
 
-    space["CheckpointFunction"] = SimpleNamespace(apply=lambda function, _, *args: reentrant(function, *args))
-    space[generator] = steps
+    return _checkpoint_parts(lambda function, _, *args: reentrant(function, *args), steps)
+
+
+def checkpoint_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Makes `checkpoint(function, ...)` recompute with `wrap(function)`, as backward runs outside all `with` blocks."""
+
+    def wrapping(part: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda function, *args, **kwargs: part(wrap(function), *args, **kwargs)
+
+    return _checkpoint_parts(wrapping(CheckpointFunction.apply), wrapping(_checkpoint_without_reentrant_generator))
+
+
+@contextmanager
+def _checkpoint_parts(reentrant: Callable[..., Any], steps: Callable[..., Any]) -> Iterator[None]:
+    """Models hold `checkpoint` itself under names of their own, so this replaces the two globals that it uses."""
+    space = vars(torch.utils.checkpoint)
+    parts = {"CheckpointFunction": SimpleNamespace(apply=reentrant), "_checkpoint_without_reentrant_generator": steps}
+    previous = {name: space[name] for name in parts}
+    space.update(parts)
     try:
         yield
     finally:
-        space.update(originals)
+        space.update(previous)
 
 
 def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:

@@ -1,9 +1,10 @@
 """Describes a stage for the plan: its ops by role, its cost, its memory and its traffic."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -114,6 +115,33 @@ def describe_stage(
         backward_bytes,
         collective_lines(programs),
     )
+
+
+def with_memory_of(stage: Stage, other: Stage) -> Stage:
+    """The stage with its own times, and with room for the microbatch that `other` was described for too."""
+
+    def larger(first: Any, second: Any, *fields: str) -> Any:
+        return dataclasses.replace(first, **{at: max(getattr(first, at), getattr(second, at)) for at in fields})
+
+    others = dict(other.memory.working_by_kind)
+    by_kind = tuple((kind, max(size, others[kind])) for kind, size in stage.memory.working_by_kind)
+    return dataclasses.replace(
+        larger(stage, other, "forward_bytes", "backward_bytes"),
+        cost=larger(stage.cost, other.cost, "activation_bytes", "deferred_bytes"),
+        memory=dataclasses.replace(larger(stage.memory, other.memory, "weights", "working"), working_by_kind=by_kind),
+    )
+
+
+def grown_units(units: Sequence[Cost], before: Sequence[Stage], after: Sequence[Stage]) -> list[Cost]:
+    """With their bytes grown as the stages' have, so that other schedules are compared on equal terms."""
+    old, new = (sum(stage.cost.activation_bytes for stage in stages) for stages in (before, after))
+    growth = new / old if old else 1.0
+    return [
+        dataclasses.replace(
+            at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth
+        )
+        for at in units
+    ]
 
 
 def _op(node: Node, role: Role) -> Op:

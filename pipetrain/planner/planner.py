@@ -14,15 +14,15 @@ from pipetrain.errors import RefusedError, suggest
 from pipetrain.mesh import Mesh
 from pipetrain.models.objective import Objective
 from pipetrain.nodes import Source, input_name, is_random, result_bytes, source
-from pipetrain.plan import Plan
+from pipetrain.plan import Plan, Stage
 from pipetrain.planner import passes, regions
 from pipetrain.planner.batch import EntryRead, FlatBatch, Path
 from pipetrain.planner.capture import Capturer
 from pipetrain.planner.carried_state import CarriesState
 from pipetrain.planner.costs import ESTIMATES, CostModel
-from pipetrain.planner.describe import describe_stage
+from pipetrain.planner.describe import describe_stage, grown_units, with_memory_of
 from pipetrain.planner.figures import add_figures
-from pipetrain.planner.graph import StepGraph, changed_buffers, detach_parameter_gradients
+from pipetrain.planner.graph import StepGraph, changed_buffers, detach_parameter_gradients, origin
 from pipetrain.planner.holdings import find_holdings, make_buckets, placed_buffers
 from pipetrain.planner.locate import locate
 from pipetrain.planner.partition import partition
@@ -46,7 +46,10 @@ class _Traced:
 
 
 class Planner:
-    """Plans for the run's first microbatch. Other shapes and evaluation get variants that follow the same cuts."""
+    """Plans for the run's first microbatch. Other shapes and evaluation get variants that follow the same cuts.
+
+    The plan's memory is that of the `largest` microbatch, which changes neither the cuts nor the jobs.
+    """
 
     def __init__(
         self,
@@ -91,12 +94,26 @@ class Planner:
         if recomputes(step.ops(), pipeline.recompute):
             unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
         buckets = make_buckets(self.holdings, layout.placement, mesh, config)
-        stages = tuple(
-            describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, unit_costs[0].sends_early)
-            for index, stage in enumerate(variant.stages)
-        )
+        early = unit_costs[0].sends_early
+
+        def describe(variant: Variant, costs: CostModel) -> tuple[Stage, ...]:
+            return tuple(
+                describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, early)
+                for index, stage in enumerate(variant.stages)
+            )
+
+        stages, notes = describe(variant, costs), list(step.notes)
         stage_costs = [stage.cost for stage in stages]
         jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.dp, zero=config.mesh.zero)
+        if largest is not None and largest.shapes() != example.shapes():
+            first = stages
+            stages = tuple(map(with_memory_of, first, describe(self._variant(largest, True)[0], self._estimate)))
+            unit_costs = grown_units(unit_costs, first, stages)
+            notes.append(
+                f"Memory is planned for the largest microbatch ({largest.describe()}), and time for the first."
+            )
+        if any(origin(node).checkpoint for node in step.ops()):
+            notes.append("What the model passes to torch.utils.checkpoint is recomputed during backward.")
         self.plan = Plan(
             layout.schedule,
             microbatches,
@@ -106,7 +123,7 @@ class Planner:
             mesh.dp,
             mesh.tp,
             config.mesh.zero,
-            notes=(*step.notes, *regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
+            notes=(*notes, *regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
             units=tuple(unit_costs),
         )
         if config.cuda_graph.enabled:
@@ -118,15 +135,18 @@ class Planner:
 
     def work(self, batch: Mapping[str, Any], samples: int, index: int, *, training: bool) -> Work:
         flat = FlatBatch.of(batch, samples)
-        found = self._find(flat, training)
-        if found is None:
-            self._plan_variant(flat, training)
-            found = self._find(flat, training)
-            assert found is not None, "a graph is valid for the batch that it was traced on"
-        variant, sizes = found
+        variant, sizes = self._variant(flat, training)
         tensors = {Source.BATCH.key(str(at)): tensor.contiguous() for at, tensor in enumerate(flat.tensors.values())}
         tokens = flat.tensors[("input_ids",)].numel() if ("input_ids",) in flat.tensors else 0
         return Work(variant, {**tensors, **sizes}, index, samples, tokens, self._weight_of(flat))
+
+    def _variant(self, batch: FlatBatch, training: bool) -> tuple[Variant, dict[str, int]]:
+        found = self._find(batch, training)
+        if found is None:
+            self._plan_variant(batch, training)
+            found = self._find(batch, training)
+            assert found is not None, "a graph is valid for the batch that it was traced on"
+        return found
 
     def _family(self, batch: FlatBatch, training: bool) -> Hashable:
         changing = changing_sizes(batch, self.example)
