@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,6 +42,19 @@ def saved_model(checkpoint: Checkpoint) -> SavedModel:
     return saved
 
 
+def unused_copies(names: Iterable[str]) -> tuple[str, ...]:
+    """The starts of tensor names that a LoRA run of format 1 may hold, though its model never called them.
+
+    peft makes such a copy of a module that is to be trained whole and lies inside another such module.
+    """
+    copies = _copied(names)
+    return tuple(path for path in copies if any(path != outer and path.startswith(outer) for outer in copies))
+
+
+def _copied(names: Iterable[str]) -> set[str]:
+    return {name.partition("modules_to_save.")[0] for name in names if "modules_to_save." in name}
+
+
 def _recorded(checkpoint: Checkpoint) -> SavedModel:
     try:
         return SavedModel.from_json(checkpoint.state[SAVED_MODEL])
@@ -63,12 +77,10 @@ def _add_adapter(saved: SavedModel, config: Path) -> None:
     """Tell the adapter's tensors from the base's by their names."""
     settings = json.loads(config.read_bytes())
     names = {**{name: name for name in saved.weights.names}, **saved.weights.tied}
-    copies = {key.partition("modules_to_save.")[0] for key in names if "modules_to_save." in key}
-    # A module that was listed inside another listed one got a second copy, which the model never used.
-    unused = tuple(path for path in copies if any(path != outer and path.startswith(outer) for outer in copies))
+    unused = unused_copies(names)
     if listed := settings.get("modules_to_save"):
         settings["modules_to_save"] = [name for name in listed if not f"base_model.model.{name}.".startswith(unused)]
-    replaced = tuple(f"{path}original_module." for path in copies)
+    replaced = tuple(f"{path}original_module." for path in _copied(names))
     names = {key: name for key, name in names.items() if not key.startswith(unused + replaced)}
     own = {key: name for key, name in names.items() if "default" in key.split(".")}
     base = {key: name for key, name in names.items() if key not in own}
