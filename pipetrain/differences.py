@@ -19,9 +19,9 @@ from pipetrain.run_folder import MODEL, digest
 
 Settings = Mapping[str, Any]
 
-_SHOWN_TENSORS = 8
+_MOST_LINES = 8
 _OLD_SEQ_LEN = 128  # the default while data had version 1
-_NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch")
+_NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch", "data.eval.")
 
 
 class Changes:
@@ -49,14 +49,16 @@ class Changes:
 
 def of_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     saved = {name: tensor.shape for name, tensor in checkpoint.model_tensors().items()}
+    if checkpoint.index.run.id is None:  # format 1 may hold second copies of a LoRA model's head, which it never used
+        saved = {name: shape for name, shape in saved.items() if name in shapes or ".modules_to_save." not in name}
     lines = [
         f"{name}: {saved.get(name, 'absent')} in the checkpoint, {tuple(shapes[name]) if name in shapes else 'absent'} "
         "in the model"
         for name in {**saved, **shapes}
         if name not in shapes or saved.get(name) != tuple(shapes[name])
     ]
-    more = len(lines) - _SHOWN_TENSORS
-    return lines[:_SHOWN_TENSORS] + [f"and {more} more tensors"] * (more > 0)
+    more = len(lines) - _MOST_LINES
+    return lines[:_MOST_LINES] + [f"and {more} more tensors"] * (more > 0)
 
 
 def of_pretrained(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> list[str]:
@@ -103,20 +105,17 @@ def built_differs(before: ModelIdentity, now: ModelIdentity) -> bool:
     return is_known and before["built"] != now["built"]
 
 
-def of_data(before: Mapping[str, str] | None, now: Mapping[str, str], changes: Changes) -> tuple[list[str], list[str]]:
-    """The differences in what is trained on, and those only in what is evaluated on."""
+def of_data(before: Mapping[str, Any] | None, now: Mapping[str, Any], changes: Changes) -> list[str]:
     if before is None:
-        lines = changes.lines("data.", unless=lambda key: key in _NOT_THE_SAMPLES or changes.names_same_files(key))
-        evaluation = [line for line in lines if line.startswith("data.eval.")]
-    else:
-        lines = [aspect for aspect, item in now.items() if before.get(aspect, item) != item]
-        evaluation = [aspect for aspect in lines if "evaluation" in aspect]
-    return [line for line in lines if line not in evaluation], evaluation
+        return changes.lines(
+            "data.", unless=lambda key: key.startswith(_NOT_THE_SAMPLES) or changes.names_same_files(key)
+        )
+    return [aspect for aspect, item in now.items() if before.get(aspect, item) != item]
 
 
 def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:
     pairs = ((number, old, new) for number, (old, new) in enumerate(zip(before, now)) if old != new)
-    return [f"class {number} was {old!r}, is {new!r}" for number, old, new in pairs][:_SHOWN_TENSORS]
+    return [f"class {number} was {old!r}, is {new!r}" for number, old, new in pairs][:_MOST_LINES]
 
 
 def classes_of(checkpoint: Checkpoint) -> list[str] | None:

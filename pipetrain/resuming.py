@@ -59,7 +59,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
     if has_lost_start:
         del model["init_from"]
     data = ranks.on_first(partial(_identify_data, training.data, config))
-    identity = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
     if checkpoint is None:
@@ -101,7 +101,7 @@ def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes:
             now = _identify_data(plan_job(config, world.mesh, world.device, data_version=version)[0], config)
         except RefusedError:  # the old rules took the checkpoint's data, so this is not it
             return VERSION
-    return VERSION if differences.of_data(before, now, changes)[0] else version
+    return VERSION if differences.of_data(before, now, changes) else version
 
 
 class _Resume:
@@ -119,18 +119,17 @@ class _Resume:
         before, now = self._before.get("model", {}), self._identity["model"]
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
-        data, evaluation = differences.of_data(self._before.get("data"), self._identity["data"], changes)
+        data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
         if training.data_version != checkpoint.state.get("data_version", 1):
             data = data or ["the training samples"]
         if position.sample >= len(training.data.train):
             data = data or ["the number of training samples"]
         self._check_classes(is_other_data=bool(data))
-        if not self._named and (model or data or evaluation):
-            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data or evaluation))
-            settings = changes.lines("data.") if data or evaluation else []
+        if not self._named and (model or data):
+            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data))
             raise self._refusal(
                 f"This run's {kinds} and that of {checkpoint.path} differ in",
-                [*model, *data, *evaluation, *settings],
+                [*model, *data, *(changes.lines("data.") if data else ())],
                 "Start afresh in another folder with hydra.run.dir. To go on from these weights all the same, add "
                 f"checkpoint.resume={checkpoint.path} there.",
             )
