@@ -13,6 +13,7 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.config.record import changed_settings
+from pipetrain.data import identity as data_identity
 from pipetrain.model_identity import ModelIdentity
 from pipetrain.report.wording import some
 from pipetrain.run_folder import MODEL, digest
@@ -106,11 +107,14 @@ def built_differs(before: ModelIdentity, now: ModelIdentity) -> bool:
 
 
 def of_data(before: Mapping[str, Any] | None, now: Mapping[str, Any], changes: Changes) -> list[str]:
-    if before is None:
-        return changes.lines(
-            "data.", unless=lambda key: key.startswith(_NOT_THE_SAMPLES) or changes.names_same_files(key)
-        )
-    return [aspect for aspect, item in now.items() if before.get(aspect, item) != item]
+    def is_harmless(key: str) -> bool:
+        return key.startswith(_NOT_THE_SAMPLES) or changes.names_same_files(key)
+
+    # A dataset of the user's own may be too slow, or too random, for any sample to be compared.
+    is_unread = before is None or [] in (*before.values(), *now.values())
+    return data_identity.differences(before or {}, now) + (
+        changes.lines("data.", unless=is_harmless) if is_unread else []
+    )
 
 
 def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:

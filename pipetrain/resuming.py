@@ -58,7 +58,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         model["built"] = None
     if has_lost_start:
         del model["init_from"]
-    data = ranks.on_first(partial(_identify_data, training.data, config))
+    data = ranks.on_first(partial(identify, training.data, config))
     identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
@@ -79,11 +79,6 @@ def _builds_alike(training: Training, checkpoints: Checkpoints, model: ModelIden
     return built_weights(training, checkpoints.ranks, again) == model["built"]
 
 
-def _identify_data(data: Data, config: Config) -> dict[str, str]:
-    train = replace(config.train, seed=0, batch_size=1, microbatch_size=1)
-    return identify(data, replace(config, train=train, data=replace(config.data, shuffle=False)))
-
-
 def _vocabulary(data: Data) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         data.save_tokenizer(folder)
@@ -98,7 +93,7 @@ def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes:
     before, now = checkpoint.state.get("identity", {}).get("data"), {}
     if before is not None:
         try:
-            now = _identify_data(plan_job(config, world.mesh, world.device, data_version=version)[0], config)
+            now = identify(plan_job(config, world.mesh, world.device, data_version=version)[0], config)
         except RefusedError:  # the old rules took the checkpoint's data, so this is not it
             return VERSION
     return VERSION if differences.of_data(before, now, changes) else version
@@ -125,11 +120,13 @@ class _Resume:
         if position.sample >= len(training.data.train):
             data = data or ["the number of training samples"]
         self._check_classes(is_other_data=bool(data))
-        if not self._named and (model or data):
-            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data))
+        # The digest of a built-in source is of its samples before they are collated.
+        collate = changes.lines("data.collate.") if training.data.digest else []
+        if not self._named and (model or data or collate):
+            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data or collate))
             raise self._refusal(
                 f"This run's {kinds} and that of {checkpoint.path} differ in",
-                [*model, *data, *(changes.lines("data.") if data else ())],
+                [*model, *data, *(changes.lines("data.") if data else collate)],
                 "Start afresh in another folder with hydra.run.dir. To go on from these weights all the same, add "
                 f"checkpoint.resume={checkpoint.path} there.",
             )
@@ -151,7 +148,7 @@ class _Resume:
             notices.append("The epoch that has begun ends in its own order. The new order starts with the next.")
         total = loader.total_steps(training.data, config, step, position)
         if total <= step:
-            self._check_nothing_is_passed_off([*model, *data], is_past=total < step)
+            self._check_nothing_is_passed_off([*model, *data, *collate], is_past=total < step)
         if "init_from" in before and before["init_from"] and not now.get("init_from"):
             now["init_from"] = before["init_from"]
         return Start(self._identity, max(total, step), None, step, position, schedule_start, tuple(notices))

@@ -114,7 +114,7 @@ def test_an_export_equals_the_final_model(unbroken, tmp_path):
     torch.testing.assert_close(exported, weights(unbroken), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT))
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_run_folder_of_every_format_resumes(tmp_path, version):
     """Each was written on pp=2, dp=2, zero=1 by the release that introduced the format. Never regenerate one."""
     kept = FIXTURES / f"format_{version}"

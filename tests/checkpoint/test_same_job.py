@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipetrain import model_identity, run_folder, trainer
+from pipetrain import differences, model_identity, run_folder, trainer
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.config.load import load_config
 from pipetrain.errors import RefusedError
@@ -108,6 +108,23 @@ def test_another_model_or_other_data_is_refused(run):
     ]:
         edit(old, new)
         assert_refused(run, why, more)
+
+
+def test_data_whose_samples_cannot_be_compared_counts_by_its_settings(run):
+    noise = "torch.tensor(numpy.random.default_rng().random(4)).float()"
+    Path("job.py").write_text(f"{TASK}    def __getitem__(self, n): return super().__getitem__(n) | dict(x={noise})")
+    run("train.steps=1")
+    run("train.steps=2")
+    assert_refused(run, "data.train.start was", "train.steps=3", "+data.train.start=1")
+
+
+def test_format_1_may_hold_unused_copies_of_a_head():
+    old = Checkpoint(FIXTURES / "format_1/checkpoints/step_3")
+    shapes = {name: tensor.shape for name, tensor in old.model_tensors().items()}
+    old.tensors["model/first.modules_to_save.default.weight"] = old.tensors["model/first.weight"]
+    assert differences.of_tensors(old, shapes) == []
+    del shapes["first.weight"]
+    assert differences.of_tensors(old, shapes) == ["first.weight: (8, 8) in the checkpoint, absent in the model"]
 
 
 def test_another_loss_is_refused(run):
