@@ -56,6 +56,8 @@ def translate(path: Path, draft: Config, chosen: Collection[str]) -> Translation
     reader.zero()
     reader.parallelism()
     reader.recomputation()
+    if reader.values.get("gradient_clipping", 0) is None:
+        reader.obstacle("train.clip_norm", "gradient_clipping", "found null. Write 0 for no clipping, or a norm.")
     clipping = reader.take("gradient_clipping", float)
     if clipping is not None:  # both default to 1.0
         reader.put("train.clip_norm", clipping or None)

@@ -6,8 +6,8 @@ The norm, overflow and clipping are settled over the whole mesh beforehand, so D
 import logging
 import os
 import warnings
-from collections.abc import Container
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +20,7 @@ from pipetrain.errors import RefusedError, RunError
 from pipetrain.launch.world import World
 from pipetrain.plan import Plan
 from pipetrain.runtime.buckets import FlatBucket
-from pipetrain.runtime.optimizer import build_optimizer, inspect_optimizer, parameter_groups
+from pipetrain.runtime.optimizer import inspect_optimizer, make_updater, start_state
 from pipetrain.runtime.optimizer_state import OptimizerState, Piece
 from pipetrain.runtime.store import Store
 from pipetrain.shard import Shard
@@ -28,62 +28,87 @@ from pipetrain.shard import Shard
 _PLACEHOLDER = ""  # a rank with nothing to train still needs an engine, and an engine needs a parameter
 
 
+class _Delegate(torch.optim.Optimizer):
+    """What DeepSpeed takes for the optimizer. It passes each flat part on to `update`.
+
+    DeepSpeed replaces an optimizer's tensors and steps it once for each group, which few but torch's own survive.
+    """
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], update: Callable[[str, torch.Tensor], None]) -> None:
+        # DeepSpeed makes one tensor of each group.
+        super().__init__([{"params": [parameter], "name": name} for name, parameter in parameters.items()], {"lr": 0})
+        self._update = update
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            self._update(group["name"], group["params"][0].grad)
+
+
 class DeepSpeedOptimizer:
     def __init__(self, config: Config, plan: Plan, store: Store, world: World) -> None:
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
-        self._store, self._replicas = store, world.mesh.dp
-        self.peak_lr, fused = inspect_optimizer(config)
+        self._config, self._plan, self._store, self._world = config, plan, store, world
+        self._replicas = world.mesh.dp
+        self._traits = inspect_optimizer(config)
+        self.peak_lr = self._lr = self._traits.peak_lr
+        self._trained: Container[str] = ()
         # DeepSpeed moves these into buffers of its own, so the new weights are copied back after each update.
         self._weights = {name: store.tensors[name] for bucket in store.buckets.values() for name in bucket.spans}
         self._weights = {name: weights for name, weights in self._weights.items() if weights.numel()}
         self._weights = self._weights or {_PLACEHOLDER: torch.zeros(1, device=world.device)}
         self._parameters = {name: nn.Parameter(weights.detach()) for name, weights in self._weights.items()}
-        # DeepSpeed makes one tensor of each group. A group for each parameter lets it keep its own step count.
-        groups = [
-            parameter_groups(config, [(parameter, parameter.dim())])[0] for parameter in self._parameters.values()
-        ]
-        sizes = [parameter.numel() for parameter in self._parameters.values()]
         self._engine = deepspeed.initialize(
             model=nn.ParameterList(self._parameters.values()),
-            optimizer=build_optimizer(config, groups, **{"fused": True} if fused else {}),
+            optimizer=_Delegate(self._parameters, self._update),
             mpu=_parallel_groups(world),
-            config=_settings(config, sum(sizes)),
+            config=_settings(config, sum(parameter.numel() for parameter in self._parameters.values())),
             dist_init_required=False,
         )[0]
         self._zero = self._engine.optimizer
-        self._optimizer = self._zero.optimizer
-        self._parts = {name: group["params"][0] for name, group in zip(self._parameters, self._optimizer.param_groups)}
-        self._hidden: dict[torch.Tensor, torch.Tensor | None] = {}
-        self._untouched: set[torch.Tensor] = set()
-        self._optimizer.register_step_pre_hook(self._hide_untouched)
-        self._optimizer.register_step_post_hook(self._restore_untouched)
-        self._has_weights = False
-        pieces = {}
-        for (name, part), size in zip(self._parts.items(), sizes):
-            if name != _PLACEHOLDER and (start := world.coordinate.dp * len(part)) < size:
-                first_holder = min(plan.stages[stage].pp_rank for stage in store.holdings[name].stages)
-                saves = store.speaks_for(name, split=True) and world.coordinate.pp == first_holder
-                pieces[name] = Piece(start, part, saves, max(0, start + len(part) - size))
-        self._state = OptimizerState(store, self._optimizer, pieces, fused=fused)
+        self._pieces: dict[str, Piece] = {}
+        self._state: OptimizerState | None = None
+
+    @torch.no_grad()
+    def _start(self) -> OptimizerState:
+        """The weights are set, or restored, only after the engine is made, and a constructor may copy them."""
+        if self._state is not None:
+            return self._state
+        for name, parameter in self._parameters.items():
+            parameter.copy_(self._weights[name])
+        self._zero.refresh_fp32_params()
+        store, at = self._store, self._world.coordinate
+        for group in self._zero.optimizer.param_groups:
+            name, (part,) = group["name"], group["params"]
+            start, size = at.dp * len(part), self._weights[name].numel()
+            if name != _PLACEHOLDER and start < size:
+                held, weights = store.holdings[name], part[: size - start]  # the rest is padding
+                updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
+                first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
+                self._pieces[name] = Piece(updater, start, store.speaks_for(name, split=True) and at.pp == first_holder)
+        self._state = start_state(self._config, store, self._pieces, part.device)
+        return self._state
 
     @torch.no_grad()
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
-        if not self._has_weights:  # they are set, or restored, only after the engine is made
-            for name, parameter in self._parameters.items():
-                parameter.copy_(self._weights[name])
-            self._zero.refresh_fp32_params()
-            self._has_weights = True
-        for group in self._optimizer.param_groups:
-            if group.get("lr") is not None:
-                group["lr"] = lr
-        self._untouched = {part for name, part in self._parts.items() if name not in trained}
+        self._start()
+        self._lr, self._trained = lr, trained
         self._hand_over_gradients(divisor)
         self._engine.step()
         if not self._engine.was_step_applied():
             raise RunError("DeepSpeed skipped an update whose gradients were finite, so the ranks no longer agree.")
+        self._copy_back()
+
+    def _update(self, name: str, gradient: torch.Tensor) -> None:
+        """DeepSpeed gives zeros to what had no gradient, which would decay it and count as a step."""
+        if name in self._pieces:
+            updater = self._pieces[name].updater
+            gradients = {name: gradient[: len(updater.weights[name])]} if name in self._trained else {}
+            updater.step(gradients, self._lr, self.peak_lr)
+
+    def _copy_back(self) -> None:
         for name, parameter in self._parameters.items():
-            self._weights[name].copy_(parameter)
+            self._weights[name].copy_(parameter.detach())
 
     def _hand_over_gradients(self, divisor: float) -> None:
         """Does for DeepSpeed what its hooks do in a backward pass."""
@@ -113,24 +138,29 @@ class DeepSpeedOptimizer:
         bucket.group.all_gather(whole)()  # some parts of a tied weight are on another stage, outside DeepSpeed's group
         return whole
 
-    def _hide_untouched(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """DeepSpeed gives zeros to what had no gradient, which would decay it and count as a step."""
-        for part in self._untouched.intersection(part for group in optimizer.param_groups for part in group["params"]):
-            self._hidden[part], part.grad = part.grad, None
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if not self._traits.has_eval_mode:
+            yield
+            return
+        self._start()
+        with ExitStack() as stack:
+            for piece in self._pieces.values():
+                stack.enter_context(piece.updater.evaluating())
+            self._gather()
+            yield
+        self._gather()
 
-    def _restore_untouched(self, *_: Any) -> None:
-        while self._hidden:
-            part, gradient = self._hidden.popitem()
-            part.grad = gradient
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @torch.no_grad()
+    def _gather(self) -> None:
+        self._zero.update_lp_params()
+        self._copy_back()
 
     def state_shards(self) -> dict[str, Shard]:
-        return self._state.shards()
+        return self._start().shards()
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self._state.load(checkpoint)
+        self._start().load(checkpoint)
 
 
 def _check_types(plan: Plan, store: Store) -> None:

@@ -177,6 +177,7 @@ def test_the_recipe_and_the_command_line_win_but_an_unasked_quickstart_does_not(
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 2}}}, "gradient_clipping", "train.clip_norm=2"),
         ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "bias_correction", "optim=adamw"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}}}, "params.warmup_steps", None),
+        ({"gradient_clipping": None}, "Write 0", "train.clip_norm=null"),
         ({"dataloader_drop_last": True}, "dataloader_drop_last", None),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op", None),
         ({"zero_optimization": {"stage": 2, "zenflow": {}}}, "zenflow", None),

@@ -10,7 +10,7 @@ from pipetrain import check, trainer
 from pipetrain.data.loader import Position
 from pipetrain.errors import RefusedError
 from pipetrain.training import Training
-from tests import toys
+from tests import optimizers, toys
 from tests.support import Job, Result, assert_same, train_plain
 
 
@@ -27,7 +27,7 @@ class Awkward(toys.TinyLM):
         return self.score(self.sometimes(x) if input_ids.shape[1] < 6 else x, labels)
 
 
-JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]))
+JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]), eval_samples=toys.tokens(4, seed=1))
 MESH = "mesh.pp=2 mesh.dp=2 train.steps=4 checkpoint.every=2 train.engine=deepspeed"
 ADAMW = "optim=adamw optim.lr=0.01 optim.weight_decay=0.3 train.decay=matrices train.clip_norm=0.5"
 CASES = {
@@ -35,6 +35,10 @@ CASES = {
     "zero1": f"mesh.zero=1 {ADAMW}",
     "zero2": "mesh.zero=2 optim.lr=0.02 +optim.momentum=0.9 optim.weight_decay=0.1 pipeline.schedule=zb_h1",
     "offload": f"mesh.zero=2 deepspeed.offload_optimizer=true {ADAMW}",
+}
+UNUSUAL = {
+    "Averaging": "optim._target_=tests.optimizers.Averaging lr_schedule=linear train.eval_every=1",
+    "Lookahead": "optim._target_=tests.optimizers.Lookahead lr_schedule=linear deepspeed.offload_optimizer=true",
 }
 
 
@@ -76,6 +80,8 @@ def runs(tmp_path_factory):
         "from_native": f"{CASES['offload']} {resume % 'native'}",
         "to_native": f"{ADAMW} train.engine=native {resume % 'zero1'}",
     }
+    for name, setting in UNUSUAL.items():
+        settings |= {name: setting, f"{name}_resumed": f"{setting} train.eval_every=null {resume % name}"}
     tasks = {name: (trainer.train, config_of(setting)) for name, setting in settings.items()}
     tasks["check"] = check.check, config_of(CASES["zero1"])
     tasks["state"] = state_bytes, config_of("mesh.zero=1 optim=adamw optim.lr=0.123")
@@ -94,6 +100,13 @@ def test_a_run_continues_on_the_other_engine(runs, case):
     ours, plain = Result.read(runs[0] / case), train_plain(JOB, config_of(ADAMW))
     ours.metrics, plain.metrics = ours.metrics[-2:], plain.metrics[-2:]
     assert_same(ours, plain, 1e-3)
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_optimizer_with_modes_or_around_another(runs, name):
+    ours, resumed = Result.read(runs[0] / name), Result.read(runs[0] / f"{name}_resumed")
+    optimizers.assert_trained_as_plain(ours, JOB, config_of(UNUSUAL[name]))
+    torch.testing.assert_close(resumed.weights, ours.weights, rtol=0, atol=0)
 
 
 def test_check_passes(runs):
