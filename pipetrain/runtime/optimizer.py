@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,16 +94,21 @@ def inspect_optimizer(config: Config) -> Traits:
 
 def start_state(config: Config, store: Store, pieces: Mapping[str, Piece], device: torch.device) -> OptimizerState:
     """For the `pieces` that this rank updates on `device`."""
+    if config.optim.kind == "custom":
+        with globals_kept():
+            _check_groups(config, store, pieces)
+    return OptimizerState(config, store, pieces, partial(_stepped_sample, config, device))
+
+
+def _stepped_sample(config: Config, device: torch.device) -> Updater:
     takes_vectors = inspect_optimizer(config).takes_vectors
     shapes = {name: shape for name, shape in _SAMPLE_SHAPES.items() if takes_vectors or len(shape) > 1}
     generator = torch.Generator().manual_seed(0)
     values = {name: torch.randn(2, *shape, generator=generator).to(device) for name, shape in shapes.items()}
     with globals_kept():
-        if config.optim.kind == "custom":
-            _check_groups(config, store, pieces)
         sample = make_updater(config, {name: both[0].clone() for name, both in values.items()}, shapes)
         sample.step({name: both[1] for name, both in values.items()}, 1.0, 1.0)
-    return OptimizerState(config, store, pieces, sample)
+    return sample
 
 
 def _check_groups(config: Config, store: Store, pieces: Mapping[str, Piece]) -> None:

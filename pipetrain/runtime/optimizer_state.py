@@ -1,7 +1,7 @@
 """Names an optimizer's state for checkpoints, in the same way whatever the engine and the mesh."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,12 +43,15 @@ def unsavable(config: Config, error: UnsavableError) -> str:
 
 
 class OptimizerState:
-    """`sample` is the same optimizer after a step on small tensors, which shows what state it keeps."""
+    """`make_sample` gives the same optimizer after a step on small tensors, which shows what state it keeps."""
 
-    def __init__(self, config: Config, store: Store, pieces: Mapping[str, Piece], sample: Updater) -> None:
-        self._config, self._store, self._pieces, self._sample = config, store, pieces, sample
+    def __init__(
+        self, config: Config, store: Store, pieces: Mapping[str, Piece], make_sample: Callable[[], Updater]
+    ) -> None:
+        self._config, self._store, self._pieces, self._make_sample = config, store, pieces, make_sample
         self._updaters = list(dict.fromkeys(piece.updater for piece in pieces.values()))
         follows: dict[Path, bool] = {}
+        sample = make_sample()
         for name, state in sample.state().items():
             for path, tensor in tensors_in(state):
                 follows[path] = follows.get(path, False) or tensor.shape == sample.weights[name].shape
@@ -151,7 +154,8 @@ class OptimizerState:
         """New settings may need state that the old ones did not. Some optimizers then make it, and some fail."""
         keys = [key for key, _, _ in differences(checkpoint.index.settings, settings_of(self._config))]
         changed = [key for key in keys if key.startswith("optim.") and key not in ("optim.kind", "optim.lr")]
-        samples = self._sample.state()
+        sample = self._make_sample()
+        samples = sample.state()
         needed = set.intersection(*map(_entries, samples.values()))
         missing = {entry for state in states.values() for entry in needed - _entries(state) if state.get(entry[0])}
         if not (changed and missing):
@@ -160,7 +164,7 @@ class OptimizerState:
             for place, key in missing:
                 del state[place][key]
         try:
-            self._sample.step({name: torch.ones_like(at) for name, at in self._sample.weights.items()}, 1.0, 1.0)
+            sample.step({name: torch.ones_like(at) for name, at in sample.weights.items()}, 1.0, 1.0)
         except Exception as error:
             raise RefusedError(
                 f"{', '.join(changed)}: after this change {self._config.optim.target['_target_']} needs the state "

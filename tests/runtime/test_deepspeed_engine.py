@@ -27,7 +27,8 @@ class Awkward(toys.TinyLM):
         return self.score(self.sometimes(x) if input_ids.shape[1] < 6 else x, labels)
 
 
-JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]), eval_samples=toys.tokens(4, seed=1))
+JOB = Job(Awkward, toys.tokens(16, length=[4] * 8 + [8] * 8, counted=[1, 3, 4]))
+EVALUATED = dataclasses.replace(JOB, eval_samples=toys.tokens(4, seed=1))
 MESH = "mesh.pp=2 mesh.dp=2 train.steps=4 checkpoint.every=2 train.engine=deepspeed"
 ADAMW = "optim=adamw optim.lr=0.01 optim.weight_decay=0.3 train.decay=matrices train.clip_norm=0.5"
 CASES = {
@@ -37,23 +38,24 @@ CASES = {
     "offload": f"mesh.zero=2 deepspeed.offload_optimizer=true {ADAMW}",
 }
 UNUSUAL = {
-    "Averaging": "optim._target_=tests.optimizers.Averaging lr_schedule=linear train.eval_every=1",
+    "Averaging": "optim._target_=tests.optimizers.Averaging lr_schedule=linear",
     "Lookahead": "optim._target_=tests.optimizers.Lookahead lr_schedule=linear deepspeed.offload_optimizer=true",
 }
 
 
 def config_of(settings):
-    return JOB.config(*{setting.partition("=")[0]: setting for setting in f"{MESH} {settings}".split()}.values())
+    job = EVALUATED if "eval_every" in settings else JOB
+    return job.config(*{setting.partition("=")[0]: setting for setting in f"{MESH} {settings}".split()}.values())
 
 
 def state_bytes(config, world):
     """The bytes in all optimizers of all ranks after a step, and in the parameters that they hold."""
-    gc.collect()
     training = Training(config, world)
     training.start_afresh()
     training.step(1, next(training.batches(Position())), 0.01)
-    optimizers = [thing for thing in gc.get_objects() if type(thing) is torch.optim.AdamW]
-    ours = [optimizer for optimizer in optimizers if optimizer.defaults["lr"] == config.optim.target["lr"]]
+    gc.collect()
+    found = [thing for thing in gc.get_objects() if type(thing) is torch.optim.AdamW]
+    ours = [optimizer for optimizer in found if optimizer.defaults["lr"] == config.optim.target["lr"]]
     own = sum(item.nbytes for optimizer in ours for state in optimizer.state.values() for item in state.values())
     everyone = [None] * world.mesh.size
     torch.distributed.all_gather_object(
@@ -81,11 +83,12 @@ def runs(tmp_path_factory):
         "to_native": f"{ADAMW} train.engine=native {resume % 'zero1'}",
     }
     for name, setting in UNUSUAL.items():
-        settings |= {name: setting, f"{name}_resumed": f"{setting} train.eval_every=null {resume % name}"}
+        settings[name] = f"{setting} train.eval_every=1"
+        settings[f"{name}_resumed"] = f"{setting} train.eval_every=null {resume % name}"
     tasks = {name: (trainer.train, config_of(setting)) for name, setting in settings.items()}
     tasks["check"] = check.check, config_of(CASES["zero1"])
     tasks["state"] = state_bytes, config_of("mesh.zero=1 optim=adamw optim.lr=0.123")
-    return folder, JOB.launch(folder, *MESH.split(), task=partial(in_turn, tasks))
+    return folder, EVALUATED.launch(folder, *MESH.split(), task=partial(in_turn, tasks))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -105,7 +108,7 @@ def test_a_run_continues_on_the_other_engine(runs, case):
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_an_optimizer_with_modes_or_around_another(runs, name):
     ours, resumed = Result.read(runs[0] / name), Result.read(runs[0] / f"{name}_resumed")
-    optimizers.assert_trained_as_plain(ours, JOB, config_of(UNUSUAL[name]))
+    optimizers.assert_trained_as_plain(ours, EVALUATED, config_of(UNUSUAL[name]))
     torch.testing.assert_close(resumed.weights, ours.weights, rtol=0, atol=0)
 
 
