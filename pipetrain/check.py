@@ -121,7 +121,7 @@ class _Comparison:
     def __init__(self, training: Training) -> None:
         self._training = training
         self._plain = PlainLoop(training.config, training.data, training.world.device)
-        self._start = _on_cpu(self._plain.tensors()) if self._plain.has_eval_mode else {}
+        self._start = _on_cpu(self._plain.tensors()) if self._plain.enter_eval_mode else {}
         self._tolerance = 1e-3 if training.config.amp.kind == "fp32" else 5e-2
         self._worst: dict[str, tuple[float, str]] = {}
         self._steps: list[_Step] = []
@@ -221,8 +221,8 @@ class _Comparison:
 
     def report(self, weights: Tensors) -> bool:
         """`weights` are those that the mesh evaluates with."""
-        if self._plain.has_eval_mode:
-            self._plain.finish()
+        if self._plain.enter_eval_mode:
+            self._plain.enter_eval_mode()
             self._compare_updates(weights, self._start, "in the optimizer's eval mode")
         del self._plain  # to make room for the repeats
         if any(step.suspects for step in self._steps):

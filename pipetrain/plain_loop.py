@@ -4,7 +4,7 @@ It calls the model once for each microbatch, in order, so that all the model's s
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,10 +28,12 @@ class PlainLoop:
         self._objective = Objective(self._model, config, device, dropout=False)
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         groups = parameter_groups(config, [(tensor, tensor.dim()) for tensor in self._trained.values()])
-        self._optimizer: Any = build_optimizer(config, groups)
-        self.has_eval_mode = all(callable(getattr(self._optimizer, mode, None)) for mode in ("train", "eval"))
-        if self.has_eval_mode:
-            self._optimizer.train()
+        self._optimizer = build_optimizer(config, groups)
+        modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]
+        # Leaves the weights that an optimizer with modes means for use.
+        self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
+        if self.enter_eval_mode:
+            modes[0]()
         self._batches = loader.train_batches(data, config, 0, 1, loader.Position())
         torch.manual_seed(config.train.seed)
 
@@ -103,7 +105,3 @@ class PlainLoop:
         self._optimizer.step()
         for group, rate in rates:  # a change that the optimizer made to a rate lasts
             group["lr"] = group["lr"] / factor if factor else rate
-
-    def finish(self) -> None:
-        """Leaves the weights that an optimizer with an eval mode means for use."""
-        self._optimizer.eval()

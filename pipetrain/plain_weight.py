@@ -22,7 +22,7 @@ _LINEAR = {
 
 class _Term(NamedTuple):
     coefficient: float
-    count: float | None  # None unless it is a mean
+    over: float | None  # its count, if it is a mean
     summed: tuple[int, ...] | None = None  # the shape of what it adds up
 
 
@@ -95,7 +95,7 @@ class Denominators(TorchDispatchMode):
         if classifies and not all(torch.equal(target, targets[0]) for target in targets):
             return self._samples
         largest = max((term.coefficient for term in terms), default=0.0)
-        counts = [term.count for term in terms if term.count is not None and term.coefficient > 0.1001 * largest]
+        counts = [term.over for term in terms if term.over is not None and term.coefficient > 0.1001 * largest]
         return sum(counts) / len(counts) if counts else self._samples
 
     def _terms(self, node: Any) -> Iterator[_Term]:
@@ -150,7 +150,7 @@ class Denominators(TorchDispatchMode):
                     yield _Term(term.coefficient, None)
                 elif place in self._computed or factor.requires_grad or factor.dim():
                     yield term
-                elif term.count is None:
+                elif term.over is None:
                     yield term._replace(coefficient=term.coefficient * min(number, 1))
                 else:
                     yield _scaled(term, number, 1 if factor.is_floating_point() else 1 / (number or 1))
@@ -163,19 +163,19 @@ class Denominators(TorchDispatchMode):
             yield _Term(1.0, number, ())
             return
         for term in self._terms(part):
-            is_sum = term.count is None and term.summed is not None
+            is_sum = term.over is None and term.summed is not None
             if place in self._counts or (place in self._given and is_sum):
                 yield self._counted(term, self._counts.get(place, number))
             elif not is_number:
                 yield _Term(term.coefficient, None)
             elif is_sum:
-                yield term._replace(count=number)
+                yield term._replace(over=number)
             else:
                 yield _scaled(term, 1 / number, 1 if divisor.is_floating_point() else number)
 
     def _counted(self, term: _Term, count: float) -> _Term:
         self.by_shape = False
-        return term._replace(count=count * (1 if term.count is None else term.count))
+        return term._replace(over=count * (1 if term.over is None else term.over))
 
     def _has_one_row(self, node: Any) -> bool:
         rows: dict[Any, set[int]] = {}
@@ -193,7 +193,7 @@ def _scaled(term: _Term, coefficient: float, count: float) -> _Term:
     is_size = any(math.isclose(coefficient, at) or math.isclose(coefficient * at, 1) for at in term.summed or ())
     return term._replace(
         coefficient=term.coefficient * (1 if is_size else coefficient),
-        count=None if term.count is None else term.count * count,
+        over=None if term.over is None else term.over * count,
     )
 
 
@@ -210,7 +210,8 @@ def _inputs(node: Any) -> list[Any]:
 
 
 def _behind(node: Any, through: set[str] | None = None) -> list[Any]:
-    found, waiting = {}, [node]
+    found: dict[Any, None] = {}
+    waiting = [node]
     while waiting:
         if (node := waiting.pop()) not in found:
             found[node] = None
