@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from pipetrain.errors import RefusedError
-from tests.support import Job, assert_equals_plain
+from tests.support import Job, assert_equals_plain, assert_same, train_plain
 from tests.toys import vectors
 
 
@@ -185,7 +185,10 @@ def test_empty_scalar_and_odd_typed_tensors(tmp_path):
             model.register_buffer(name, buffer)
         return model
 
-    assert_equals_plain(tmp_path, build, vectors(), "mesh.dp=2", "mesh.zero=2", "optim=adamw", "optim.lr=0.01")
+    job, overrides = Job(build, vectors()), ("mesh.dp=2", "mesh.zero=2", "optim=adamw", "optim.lr=0.01")
+    plain = train_plain(job, job.config(*overrides))
+    plain.weights["rough"] -= 4  # a buffer of the model's own is replica 0's, which ran half of the 8 microbatches
+    assert_same(job.train(tmp_path, *overrides), plain, 1e-3)
 
 
 @pytest.mark.parametrize("layout", [[], ["pipeline.schedule=zb_h1", "mesh.dp=2", "mesh.zero=2"]])
