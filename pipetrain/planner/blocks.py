@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from typing import Any
 
 from torch import nn
 from torch.fx import Node
@@ -29,7 +30,7 @@ def label_blocks(step: StepGraph, model: nn.Module) -> None:
             name = _parent(name)
 
     @functools.cache
-    def is_stack(parent: str, kind: type) -> bool:
+    def is_stack(parent: str, kind: Any) -> bool:
         called = sorted(filter(None, map(inside.get, alike[parent, kind])), key=lambda ops: _position(ops[0]))
         return len(called) > 1 and _feeds(called[0], called[1])
 
@@ -39,12 +40,13 @@ def label_blocks(step: StepGraph, model: nn.Module) -> None:
         if not name:
             return "", 0
         parent, member = _parent(name), members[name]
-        (outer, outer_count), count = block(parent), len(alike[parent, type(member)])
+        kind: Any = type(member)
+        (outer, outer_count), count = block(parent), len(alike[parent, kind])
         is_listed, has_parts = isinstance(members[parent], _CONTAINERS), any(True for _ in member.children())
         if not outer:
             return (name, count) if is_listed or count > 1 else ("", 0)
         is_finer = (is_listed and has_parts) or ((is_listed or has_parts) and count > outer_count)
-        return (name, count) if is_finer and is_stack(parent, type(member)) else (outer, outer_count)
+        return (name, count) if is_finer and is_stack(parent, kind) else (outer, outer_count)
 
     for node in step.ops():
         node.meta["origin"] = origin(node)._replace(block=block(origin(node).module)[0])

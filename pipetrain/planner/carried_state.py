@@ -1,6 +1,7 @@
 """Refuses a model whose calls depend on one another through Python, as a graph would repeat the first for ever."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -195,7 +196,8 @@ def _counts(change: Change, state: PythonState) -> bool:
                     return True
         elif holders.number(new) is not None or new in state:
             return True
-    return not change.group.access.write
+    is_removed = change.new is ABSENT and change.group.access.base not in (list, deque)  # a look-up by key shows it
+    return is_removed or not change.group.access.write
 
 
 def _known_sizes(tensor: torch.Tensor) -> list[Any]:

@@ -33,13 +33,9 @@ GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 
 
 @functools.cache
-def is_standard(filename: str) -> bool:
-    return filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in filename
-
-
-@functools.cache
 def is_users(filename: str) -> bool:
-    return not (is_standard(filename) or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
+    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+    return not (is_standard or filename.startswith(_LIBRARIES)) or filename.startswith(_RECIPES)
 
 
 def is_users_class(kind: type) -> bool:

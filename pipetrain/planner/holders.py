@@ -12,9 +12,11 @@ import io
 import itertools
 import numbers
 import operator
+import queue
 import threading
 import types
 import warnings
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -55,7 +57,8 @@ class Change(NamedTuple):
     @property
     def is_named(self) -> bool:
         """Whether `key` is an attribute's, a variable's or an entry's name."""
-        return type(self.key) is str and self.group.access.write is not None and self.group.access is not ARRAY
+        is_unnamed = self.group.access is ARRAY or self.group.access.base is set
+        return type(self.key) is str and self.group.access.write is not None and not is_unnamed
 
 
 class Group:
@@ -82,13 +85,13 @@ class Group:
             then, now = slice(start, start + size), slice(new_start, new_start + new_size)
             if size == new_size and _are_identical(self.items[then] + self.keys[then], items[now] + keys[now]):
                 continue
-            old = dict(zip(self.keys[then] or itertools.count(), self.items[then]))
-            new = dict(zip(keys[now] or itertools.count(), items[now]))
+            old, new = self._by_key(self.keys[then], self.items[then]), self._by_key(keys[now], items[now])
             changes = [Change(self, holder, key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in old | new]
-            if issubclass(self.access.base, set):  # its order means nothing
-                changes = [Change(self, holder, 0, ABSENT, None)] * (set(old.values()) != set(new.values()))
             if changes := [change for change in changes if not is_same(change.old, change.new)]:
                 yield holder, old, changes
+
+    def _by_key(self, keys: list[Any], items: list[Any]) -> dict[Any, Any]:
+        return dict(zip(items if self.access.base is set else keys or itertools.count(), items))
 
     def places(self, item: Any) -> Iterator[tuple[Any, Any]]:
         """Each holder of `item`, and the key there."""
@@ -121,10 +124,14 @@ def accesses(kind: type) -> list[Access]:
         return [Access(base, None, None if base in (tuple, frozenset) else _write_container)]
     if issubclass(kind, _BUFFERS):
         return [Access(dict, lambda holder: {"contents": bytes(memoryview(holder))})]
+    if kind is queue.SimpleQueue:
+        return [Access(dict, lambda holder: {"length": holder.qsize()})]
     if kind is ContextVar:
         return [Access(dict, lambda holder: {"value": holder.get(None)})]
     if issubclass(kind, io.IOBase):
         return [Access(dict, _file_position)]
+    if kind in weakref.ProxyTypes:  # they all have a `__next__`
+        return []
     if any(type(vars(base).get("__next__")) is types.WrapperDescriptorType for base in kind.__mro__):
         return [Access(dict, _iterator_position)]
     return []
@@ -147,7 +154,8 @@ def attributes(kind: type, names: tuple[str, ...] = ()) -> list[Access]:
 
     is_plain = issubclass(kind, threading.local) or kind.__getattribute__ is object.__getattribute__
     table: Any = vars if is_plain else lambda holder: object.__getattribute__(holder, "__dict__")
-    has_table = kind.__dictoffset__ or issubclass(kind, threading.local)
+    is_proxy = any(isinstance(vars(base).get("__dict__"), property) for base in kind.__mro__)
+    has_table = (kind.__dictoffset__ and not is_proxy) or issubclass(kind, threading.local)
     in_table = Access(dict, table, lambda holder, saved: _write_container(table(holder), saved))
     return [Access(dict, fields, write_fields)] * bool(names) + [in_table] * bool(has_table)
 
@@ -205,6 +213,8 @@ def _iterator_position(iterator: Any) -> dict[Any, Any]:
 def _file_position(file: Any) -> dict[str, Any]:
     """A file that is written to is a log."""
     try:
+        if isinstance(file, io.StringIO | io.BytesIO):
+            return {"unread": len(file.getvalue()) - file.tell()}
         return {"position": file.tell()} if file.readable() and not file.writable() else {}
     except (OSError, ValueError, AttributeError):  # a text file does not tell once `next` has been called on it
         return {"position": "unknown"} if str(getattr(file, "mode", "")).startswith("r") else {}

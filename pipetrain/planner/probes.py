@@ -3,6 +3,7 @@
 import datetime
 import os
 import random
+import secrets
 import sys
 import threading
 import time
@@ -76,7 +77,7 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
             at: partial(read, getattr(kind, at), datetime.timedelta(0, seconds)) for at in _DATES if hasattr(kind, at)
         }
         dates[kind.__name__] = type(kind.__name__, (kind,), {at: staticmethod(call) for at, call in ahead.items()})
-    pairs = [(getattr(time, name), clock) for name, clock in clocks.items()]
+    pairs: list[tuple[Any, Any]] = [(getattr(time, name), clock) for name, clock in clocks.items()]
     pairs += [(getattr(datetime, name), kind) for name, kind in dates.items()]
     pairs += [(datetime, types.SimpleNamespace(**vars(datetime) | dates))]
     with state.replaced(pairs), _patched([(time, name, clock) for name, clock in clocks.items()]):
@@ -87,10 +88,11 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
 def entropy_noted(lines: list[str]) -> Iterator[None]:
     """Notes the user's lines that seed a new generator from the system, or draw from it."""
     thread, urandom, seed = threading.get_ident(), os.urandom, random.Random.seed
+    drawing = random.__file__, secrets.__file__  # not what only needs a unique name, such as `tempfile`
 
     def note() -> None:
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))][1:]
-        caller = next((file for file in files if not (hazards.is_standard(file) or "/numpy/" in file)), "<")
+        caller = next((file for file in files if file not in drawing and "/numpy/" not in file), "<")
         is_import = any(file.startswith("<frozen importlib") for file in files)
         if threading.get_ident() == thread and hazards.is_users(caller) and not is_import:
             lines.append(hazards.current_place())

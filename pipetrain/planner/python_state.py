@@ -19,6 +19,7 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from pipetrain.planner import holders
 from pipetrain.planner.code import Code
@@ -66,7 +67,7 @@ class PythonState:
         self.tensors: list[torch.Tensor] = []
         self.large_arrays: list[Any] = []
         self._seen: dict[int, Any] = {}
-        self._names = {id(item): name for name, item in reversed(roots.items())}
+        self._names = {id(item): name for name, item in reversed([*roots.items()])}
         self._watched_keys: dict[int, set[str]] = {}  # of each module's globals
         self._unnamed: list[dict[str, Any]] = []  # the members of libraries' classes and modules that no code names
         self._empty_caches: list[Any] = []
@@ -174,7 +175,7 @@ class PythonState:
                 continue
             fresh = {id(item): item for item in items if type(item) not in _PLAIN and id(item) not in self._seen}
             self._seen |= fresh
-            by_kind = defaultdict(list)
+            by_kind: defaultdict[type, list[Any]] = defaultdict(list)
             for kind, run in itertools.groupby(fresh.values(), type):
                 by_kind[kind] += run
             for kind, alike in by_kind.items():
@@ -225,18 +226,19 @@ class PythonState:
             self._empty_caches += [cache for cache in own if not cache.cache_info().currsize]
         elif kind is types.MethodType:
             self.code.entries |= {getattr(method.__func__, "__name__", "") for method in alike}
-        elif self._longest and (base := next((at for at in holders.CONTAINERS if issubclass(kind, at)), None)):
-            alike = [item for item in alike if base.__len__(item) <= self._longest]
         for access in holders.accesses(kind):
-            self._watch(alike, access, owner)
+            is_limited = self._longest and not access.view
+            short = [item for item in alike if access.base.__len__(item) <= self._longest] if is_limited else alike
+            self._watch(short, access, owner)
+        parts = next((_PARTS[base] for base in kind.__mro__ if base in _PARTS), None)
         maker = self._owner(kind.__module__)
-        if maker is Owner.USER or issubclass(kind, nn.Module):
+        if maker is Owner.USER or issubclass(kind, nn.Module | Dataset):
             owner = Owner.USER
-        elif kind not in _PARTS:
+        elif parts is None:
             if maker is Owner.CORE and owner is not Owner.USER:
                 return
             owner = Owner(min(owner + 1, Owner.LIBRARY))
-        for access in holders.attributes(kind, _PARTS.get(kind, ())):
+        for access in holders.attributes(kind, parts or ()):
             self._watch(alike, access, owner)
         self._waiting[owner].append(kind)
 

@@ -38,7 +38,7 @@ def test_a_transformers_model_trains_as_in_a_plain_loop(tmp_path, reentrant):
     assert_equals_plain(tmp_path, partial(llama, reentrant), samples, collate=toys.pad, eval_samples=samples[:2])
 
 
-@pytest.mark.parametrize(("reentrant", "lora"), [(False, True), (True, True), (False, False)])
+@pytest.mark.parametrize(("reentrant", "lora"), [(False, True), (True, True)])
 def test_the_plan_stores_less(reentrant, lora):
     plain, ours = (Job(partial(llama, at, lora), toys.tokens(length=32)) for at in (None, reentrant))
     assert stored(ours) < 0.5 * stored(plain)

@@ -17,7 +17,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from pipetrain.config.load import load_config
 from pipetrain.data import Data, loader
@@ -129,6 +129,11 @@ def by_what_is_left(self, x):
     return self.state.pop()  # here
 
 
+def by_what_is_gone(self, x):
+    self.state.discard(max(self.state))  # here
+    return 1.0 if 5 in self.state else 0.5
+
+
 def deep(self, x):
     self.state[999]["inner"][0].calls += 1  # here
     return 1.0
@@ -180,6 +185,7 @@ CARRIERS = [
     (by_members, set),
     (by_length_in_a_hook, lambda: collections.defaultdict(list)),
     (by_what_is_left, lambda: [0.5] + [1.0] * 500),
+    (by_what_is_gone, lambda: set(range(50))),
     (deep, lambda: [{"inner": [Record()]} for _ in range(1000)]),
     (in_an_array, lambda: numpy.zeros(300)),
     (in_an_array, lambda: numpy.zeros(LARGE)),
@@ -365,7 +371,7 @@ class Rows(list):
 def test_a_global_that_the_dataset_sets_is_refused_if_the_model_reads_it(monkeypatch, prefetch):
     monkeypatch.setitem(SHARED, "scale", 1.0)
     watched = objective(Scaled(lambda self, x: SHARED["scale"], None))
-    config, data = watched.config, Data(Rows(vectors(8)), None, default_collate)
+    config, data = watched.config, Data(Subset(ConcatDataset([Rows(vectors(8))]), range(8)), None, default_collate)
     config.data.prefetch, config.data.shuffle, config.train.batch_size = prefetch, False, 4
     watch_loading(data, watched)
     steps = loader.train_batches(data, config, 0, 1, loader.Position())
