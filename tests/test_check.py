@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -82,6 +83,40 @@ def test_it_finds_the_loss_weight_by_itself(tmp_path):
     job = Job(partial(Masked, layers=1), tokens(counted=[1, 2, 7]))
     assert job.launch(tmp_path, "mesh.pp=1", task=check)
     assert not job.launch(tmp_path, "mesh.pp=1", task=check_with_weights_by_samples)
+
+
+class Halving(torch.optim.SGD):
+    """Vectors have a lower rate, and in eval mode the weights are halved."""
+
+    def __init__(self, params, lr):
+        given = [each for item in params for each in (item["params"] if isinstance(item, dict) else [item])]
+        super().__init__([{"params": [each], "lr": lr / 10 ** (each.dim() < 2)} for each in given], lr)
+        self.train()
+
+    def train(self):
+        self.rescale(1.0)
+
+    def eval(self):
+        self.rescale(0.5)
+
+    def rescale(self, factor):
+        for group in self.param_groups:
+            group["params"][0].data.mul_(factor / group.get("factor", 1.0))
+            group["factor"] = factor
+
+
+def check_without_eval_mode(config, world):
+    from pipetrain.runtime.optimizer import NativeOptimizer
+
+    NativeOptimizer.evaluating = lambda _: nullcontext()
+    return check(config, world)
+
+
+def test_it_keeps_each_group_s_rate_and_uses_the_optimizer_s_eval_mode(tmp_path):
+    job = Job(partial(TinyLM, layers=1), tokens())
+    overrides = f"optim._target_={__name__}.Halving", "optim.lr=0.1", "lr_schedule.warmup_steps=2", "mesh.pp=1"
+    assert job.launch(tmp_path, *overrides, task=check)
+    assert not job.launch(tmp_path, *overrides, task=check_without_eval_mode)
 
 
 def test_a_frozen_module_stays_in_eval_mode(tmp_path):
