@@ -87,12 +87,11 @@ class Denominators(TorchDispatchMode):
         entropies = [node for node in _behind(loss.grad_fn) if _is_mean_entropy(node)]
         terms = list(self._terms(loss.grad_fn))
         entropies = [node for node in entropies if node not in self._in_rows]
-        targets = [_saved(node, "target") for node in entropies]
         if len(entropies) == 1:
             self.by_shape = False
             return float(_saved(entropies[0], "total_weight"))
-        classifies = any(target.shape == (self._samples,) for target in targets)
-        if classifies and not all(torch.equal(target, targets[0]) for target in targets):
+        is_by_hand = any(_kind(node) in ("LogSoftmax", "Logsumexp") for node in _behind(loss.grad_fn))
+        if entropies or (self.by_shape and not is_by_hand):
             return self._samples
         largest = max((term.coefficient for term in terms), default=0.0)
         counts = [term.over for term in terms if term.over is not None and term.coefficient > 0.1001 * largest]

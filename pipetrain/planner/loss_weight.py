@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from pipetrain.nodes import Source, argument, is_random, is_sink, op_name, source, symbols, value
-from pipetrain.planner.graph import StepGraph, ancestors, fingerprints, origin, reads, same_sizes
+from pipetrain.planner.graph import StepGraph, ancestors, fingerprints, origin, reads
 from pipetrain.planner.terms import CROSS_ENTROPIES, MEAN, Term, Terms
 from pipetrain.program import Program
 from pipetrain.runtime import weighing
@@ -24,7 +24,7 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
     For such a late weight the program gives an estimate. With neither, the weight is the number of samples.
     """
     terms = Terms(step, loss, samples)
-    if not (means := _deciding(step, terms, loss, samples)):
+    if not (means := _deciding(step, terms, loss)):
         return None, None
     if program := _counting(step, means, terms.binders):
         return program, None
@@ -35,19 +35,17 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
     return _estimating(step, means[0], terms.binders), _add_weight(step, means[0])
 
 
-def _deciding(step: StepGraph, terms: Terms, loss: Node, samples: int) -> list[Term]:
+def _deciding(step: StepGraph, terms: Terms, loss: Node) -> list[Term]:
     """The means whose counts must agree, and give the weight."""
     behind = ancestors([loss]) - terms.in_rows
     entropies = [node for node in step.find(*CROSS_ENTROPIES) if node in behind and argument(node, "reduction") == MEAN]
-    own = [Term(node, True, counts=(node,)) for node in entropies]
-    if len(own) == 1:
-        return own
-    # Heads that each classify the samples, perhaps beside one for the tokens.
-    classifies = any(same_sizes(value(argument(node, "target")).shape, [samples]) for node in entropies)
-    if classifies and len({_identity(step, term, terms.binders) for term in own}) > 1:
-        return []
+    if entropies:
+        return [Term(entropies[0], True, counts=(entropies[0],))] if len(entropies) == 1 else []
     largest = max((term.coefficient for term in terms.of_loss), default=0.0)
-    return [term for term in terms.of_loss if term.is_mean and term.coefficient > _AUXILIARY * largest]
+    means = [term for term in terms.of_loss if term.is_mean and term.coefficient > _AUXILIARY * largest]
+    # A mean over all elements goes by the samples, unless it is a cross-entropy written by hand.
+    is_entropy = any(op_name(node) in ("_log_softmax", "logsumexp") for node in ancestors(at.node for at in means))
+    return means if is_entropy or any(_inputs(term, terms.binders) for term in means) else []
 
 
 def _arguments(count: Node) -> list[Any]:

@@ -62,19 +62,20 @@ OVER_LABELS = {
     "squares": lambda z, y, e, m: (z.square() * m[..., None]).sum() / (m.sum() * z.shape[-1]),
     "auxiliary": lambda z, y, e, m: e.sum() / m.sum() + 0.01 * z.square().mean(),
     "router": lambda z, y, e, m: e.sum() / m.sum() + 0.01 * (64 * z.softmax(-1).mean((0, 1)).square().sum()),
-    "two heads": lambda z, y, e, m: torch.stack([entropy(z, y), entropy(z.tanh(), y, label_smoothing=0.1)]).mean(),
     "one entropy": lambda z, y, e, m: entropy(z, y) + z.square().mean(),
     "picked entropy": lambda z, y, e, m: entropy(z[m], y[m]),
 }
 OVER_POSITIONS = {
     "mean": lambda z, y, e, m: e.mean(),
-    "mse": lambda z, y, e, m: functional.mse_loss(z, torch.ones_like(z)),
+    "logarithms": lambda z, y, e, m: -z.log_softmax(-1)[..., 0].sum() / z.shape[0] / z.shape[1],
     "numel": lambda z, y, e, m: e.sum() / y.numel(),
     "as a tensor": lambda z, y, e, m: e.sum() / torch.tensor(y.numel()),
-    "in turn": lambda z, y, e, m: z.square().sum() / z.shape[0] / z.shape[1] + 0.01 * z[:, 0].mean(),
     "soft labels": lambda z, y, e, m: functional.cross_entropy(z.mT, torch.ones_like(z.mT)),
 }
 OVER_SAMPLES = {
+    "two heads": lambda z, y, e, m: torch.stack([entropy(z, y), entropy(z.tanh(), y, label_smoothing=0.1)]).mean(),
+    "mse": lambda z, y, e, m: functional.mse_loss(z, torch.ones_like(z)),
+    "in turn": lambda z, y, e, m: z.square().sum() / z.shape[0] / z.shape[1] + 0.01 * z[:, 0].mean(),
     "rows": lambda z, y, e, m: (e.sum(1) / m.sum(1).clamp(min=1)).mean(),
     "rows in a loop": lambda z, y, e, m: torch.stack([entropy(*row) for row in zip(z, y)]).mean(),
     "rows by index": lambda z, y, e, m: sum(e[at].sum() / m[at].sum() for at in range(len(y))) / len(y),
