@@ -26,7 +26,7 @@ Commands:
   pipetrain plan [OVERRIDES]       show stages and job order, for a mesh of any size
   pipetrain check [OVERRIDES]      compare a few steps with plain PyTorch
   pipetrain simulate [OVERRIDES]   a schedule from given job times, with no model
-  pipetrain export CHECKPOINT OUT  a checkpoint's weights as safetensors
+  pipetrain export CHECKPOINT OUT  a checkpoint as a model folder, or as one .safetensors file
 
 Options:
   --cfg [job|hydra|all]  print every setting, as a recipe, and exit

@@ -69,11 +69,11 @@ def new_folder(path: Path, reuse: bool) -> Path:
     return folder
 
 
-def _check_before_launch(config: Config) -> None:
+def _check_before_launch(config: Config, *, may_resume: bool = False) -> None:
     rules.check_trainable(config)
     # A file may be missing on one node alone. If that node left now, the others would wait for it until the timeout.
     if not spans_nodes(config):
-        check_paths(config)
+        check_paths(config, may_resume=may_resume)
 
 
 def _launch(task: str, config: Config, folder: Path) -> Any:
@@ -83,7 +83,8 @@ def _launch(task: str, config: Config, folder: Path) -> Any:
 
 def _train(composed: Composed) -> Summary:
     config = composed.config
-    _check_before_launch(config)
+    has_path = config.checkpoint.resume not in ("auto", "never")
+    _check_before_launch(config, may_resume=has_path or bool(run_folder.results(composed.run_dir)))
     with _claimed(composed, composed.run_dir, config) as folder:
         if not owns_run_folder(config):
             return _launch(_TRAIN, config, folder)

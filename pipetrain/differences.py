@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.checkpoint import Checkpoint
+from pipetrain.checkpoint.saved_model import unused_copies
 from pipetrain.config.record import changed_settings
 from pipetrain.data import identity as data_identity
 from pipetrain.model_identity import ModelIdentity
@@ -50,8 +51,8 @@ class Changes:
 
 def of_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     saved = {name: tensor.shape for name, tensor in checkpoint.model_tensors().items()}
-    if checkpoint.index.run.id is None:  # format 1 may hold second copies of a LoRA model's head, which it never used
-        saved = {name: shape for name, shape in saved.items() if name in shapes or ".modules_to_save." not in name}
+    unused = unused_copies(saved)
+    saved = {name: shape for name, shape in saved.items() if name in shapes or not name.startswith(unused)}
     lines = [
         f"{name}: {saved.get(name, 'absent')} in the checkpoint, {tuple(shapes[name]) if name in shapes else 'absent'} "
         "in the model"

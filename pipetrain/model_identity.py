@@ -139,7 +139,8 @@ def _computation(training: Training, shapes: Mapping[str, list[int]]) -> ModelId
     with suppress(RefusedError):  # as when the model runs only under autocast
         step, figures = capture(objective, batch, device, training=True)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
-        stores = (node for node in step.ops() if is_sink(node) and node.args[0] in inputs)  # not assertions
+        # Assertions are sinks too, but store nothing.
+        stores = (node for node in step.ops() if is_sink(node) and not inputs.isdisjoint(node.all_input_nodes[:1]))
         graph = digest(names[figures["loss"]], sorted(names[node] for node in stores))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}

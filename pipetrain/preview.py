@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data import VERSION, Context, Data, load_data, loader
+from pipetrain.data import Context, Data, load_data, loader
 from pipetrain.data.facts import DataFacts
 from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.launch.devices import resolve_device, resolve_mesh
@@ -20,6 +20,7 @@ from pipetrain.models.objective import Objective
 from pipetrain.plan import Plan
 from pipetrain.planner.batch import FlatBatch
 from pipetrain.planner.costs import ESTIMATES
+from pipetrain.planner.loading_state import watch_loading
 from pipetrain.planner.planner import Planner
 from pipetrain.planner.profile import Profiler
 from pipetrain.runtime.optimizer_probe import check_optimizer
@@ -41,24 +42,28 @@ def plan_job(
     world: World | None = None,
     *,
     dropout: bool = True,
-    data_version: int = VERSION,
+    rules: Context | None = None,
 ) -> tuple[Data, Model, Planner]:
-    """`device` is the one to trace for. Without a `world`, no rank is spoken to."""
+    """`device` is the one to trace for. Without a `world`, no rank is spoken to.
+
+    `rules` are those by which a resumed run began to make its samples.
+    """
 
     def begin(activity: str) -> None:
         if world:
             world.activity = activity
 
     check_optimizer(config, mesh)
-    data, model = _build(config, data_version, begin)
+    data, model = _build(config, rules or Context(), begin)
     begin("planning")
+    objective = Objective(model.module, config, device, dropout=dropout)
+    watch_loading(data, objective)
     samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
     example = FlatBatch.of(loader.example(data, config), samples)
     # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
     longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
     rows = list(itertools.islice(itertools.cycle(longest), samples))
     largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
-    objective = Objective(model.module, config, device, dropout=dropout)
     microbatches = loader.microbatches_per_replica(config, mesh.dp)
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
@@ -68,7 +73,7 @@ def plan_job(
     return data, model, planner
 
 
-def _build(config: Config, data_version: int, begin: Callable[[str], None]) -> tuple[Data, Model]:
+def _build(config: Config, rules: Context, begin: Callable[[str], None]) -> tuple[Data, Model]:
     """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
 
     @functools.cache
@@ -82,13 +87,15 @@ def _build(config: Config, data_version: int, begin: Callable[[str], None]) -> t
     if config.model.kind == "hf":
         from pipetrain.models.positions import positions
 
-        data = load_data(config, Context(data_version, positions=functools.partial(positions, config.model)))
+        data = load_data(config, dataclasses.replace(rules, positions=functools.partial(positions, config.model)))
         begin("building the model")
         model = build_model(config, data.facts)
     else:
         data = load_data(
             config,
-            Context(data_version, positions=lambda: own_model().max_length, pretrained=lambda: own_model().pretrained),
+            dataclasses.replace(
+                rules, positions=lambda: own_model().max_length, pretrained=lambda: own_model().pretrained
+            ),
         )
         model = own_model()
     data.check_fits(model.vocab_size, model.max_length)

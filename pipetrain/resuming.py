@@ -6,6 +6,7 @@ Whatever would not continue the same job is refused here, before anything in the
 import os
 import tempfile
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from pipetrain import differences, run_folder
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.config.schema import Config
-from pipetrain.data import VERSION, Data, loader
+from pipetrain.data import VERSION, Context, Data, loader
 from pipetrain.data.identity import identify
 from pipetrain.data.loader import Position
 from pipetrain.differences import Changes
@@ -44,21 +45,24 @@ class Start:
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Training, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
-    version, earlier, has_lost_start = VERSION, ModelIdentity(), False
+    version, day, earlier, has_lost_start = VERSION, ranks.on_first(date.today().isoformat), ModelIdentity(), False
     if checkpoint is not None:
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
         if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
             config = replace(config, train=replace(config.train, init_from=None))
         version = ranks.on_first(partial(_data_version, config, world, checkpoint, changes, bool(checkpoints.named)))
-    training = Training(config, world, data_version=version)
+        day = checkpoint.state.get("data_day", day)
+    training = Training(config, world, rules=Context(version, date.fromisoformat(day)))
     model = identify_model(training, ranks, earlier)
     # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
     if differences.built_differs(earlier, model) and not _builds_alike(training, checkpoints, model):
         model["built"] = None
     if has_lost_start:
         del model["init_from"]
-    data = ranks.on_first(partial(identify, training.data, config))
+    # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
+    reading = partial(identify, training.data, config)
+    data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
     identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
@@ -93,7 +97,7 @@ def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes:
     before, now = checkpoint.state.get("identity", {}).get("data"), {}
     if before is not None:
         try:
-            now = identify(plan_job(config, world.mesh, world.device, data_version=version)[0], config)
+            now = identify(plan_job(config, world.mesh, world.device, rules=Context(version))[0], config)
         except RefusedError:  # the old rules took the checkpoint's data, so this is not it
             return VERSION
     return VERSION if differences.of_data(before, now, changes) else version
@@ -115,7 +119,7 @@ class _Resume:
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
         data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
-        if training.data_version != checkpoint.state.get("data_version", 1):
+        if training.rules.version != checkpoint.state.get("data_version", 1):
             data = data or ["the training samples"]
         if position.sample >= len(training.data.train):
             data = data or ["the number of training samples"]

@@ -42,7 +42,8 @@ class Snapshots:
         state = {
             "position": dataclasses.asdict(position),
             "schedule_start": self._start.schedule_start,
-            "data_version": training.data_version,
+            "data_version": training.rules.version,
+            "data_day": training.rules.day.isoformat(),
             "identity": self._start.identity,
             "amp": training.config.amp.kind,
             "scaler": dataclasses.asdict(training.stepper.scaler),

@@ -126,7 +126,7 @@ def _refuse_if_hopeless(fixed: list[str], axes: list[Override], choices: list[li
             with concealing(references.hidden(config.from_environment)):
                 rules.check_trainable(config)
                 if runs_here:
-                    check_paths(config)
+                    check_paths(config, may_resume=True)
             return
         except RefusedError as error:
             first = first or error

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
-from pipetrain.data import VERSION, loader
+from pipetrain.data import Context, loader
 from pipetrain.errors import RefusedError
 from pipetrain.launch.world import World
 from pipetrain.preview import plan_job
@@ -34,10 +34,10 @@ _MANY_VARIANTS = 12
 class Training:
     """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
 
-    def __init__(self, config: Config, world: World, *, dropout: bool = True, data_version: int = VERSION) -> None:
-        self.config, self.world, self.data_version = config, world, data_version
+    def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: Context | None = None) -> None:
+        self.config, self.world, self.rules = config, world, rules or Context()
         self.data, self.model, self.planner = plan_job(
-            config, world.mesh, world.device, world, dropout=dropout, data_version=data_version
+            config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
         )
         self.plan = self.planner.plan
         self.total_steps = loader.total_steps(self.data, config)

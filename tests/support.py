@@ -199,6 +199,8 @@ def assert_equals_plain(run_dir, model, samples, *overrides, collate=None, eval_
     job = Job(model, samples, collate, eval_samples, loss)
     config = job.config(*overrides)
     ours, plain = job.train(run_dir, *overrides), train_plain(job, config)
+    if not ours.weights.keys() <= plain.weights.keys():  # the names are those of save_pretrained
+        ours.weights = type(model()).from_pretrained(Path(run_dir) / "model").state_dict()
     assert_same(ours, plain, 1e-3 if config.amp.kind == "fp32" else 5e-2)
     ours.start = plain.start
     return ours

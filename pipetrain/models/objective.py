@@ -1,8 +1,8 @@
 """How a model is called on a microbatch: precision, the loss, and the other figures to record."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, suggest
 from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
+from pipetrain.torch_private import checkpoint_wrapped
 
 # Where each function takes its dropout rate by position. By keyword it is `dropout_p`.
 _DROPOUT_RATES = {
@@ -28,7 +29,7 @@ class Objective:
     def __init__(self, module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> None:
         self.module, self.config, self._dropout = module, config, dropout
         self.loss = _build_loss(config, device)
-        self._precision = Precision(module, config.amp, device)
+        self._precision, self._device = Precision(module, config.amp, device), device.type
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each of `log.outputs`, as tensors of no dimensions."""
@@ -36,7 +37,7 @@ class Objective:
         if weight_key not in ("auto", "samples") and not _accepts(self.module, weight_key):
             inputs.pop(weight_key, None)
         norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()
-        with nullcontext() if self._dropout else _NoDropout(), self._precision.applied(), norms:
+        with self._settings(), norms:
             if self.loss is None:
                 output = self.module(**inputs)
                 loss = output if isinstance(output, torch.Tensor) else _field(output, "loss")
@@ -60,6 +61,22 @@ class Objective:
                 raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
             figures[f"output.{name}"] = figure.detach().reshape(())
         return figures
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        recomputing = nullcontext() if torch.compiler.is_compiling() else checkpoint_wrapped(self._with_settings)
+        with nullcontext() if self._dropout else _NoDropout(), self._precision.applied(), recomputing:
+            yield
+
+    def _with_settings(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For what an eager model recomputes during backward, where torch restores only autocast."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            dtype, enabled = torch.get_autocast_dtype(self._device), torch.is_autocast_enabled(self._device)
+            with self._settings(), torch.autocast(self._device, dtype, enabled):
+                return function(*args, **kwargs)
+
+        return call
 
     def eval(self) -> None:
         self.module.eval()

@@ -5,13 +5,15 @@ import json
 import random
 import shutil
 import sys
+from datetime import date
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipetrain import differences, model_identity, run_folder, trainer
+from pipetrain import differences, model_identity, resuming, run_folder, trainer
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.config.load import load_config
 from pipetrain.errors import RefusedError
@@ -118,10 +120,31 @@ def test_data_whose_samples_cannot_be_compared_counts_by_its_settings(run):
     assert_refused(run, "data.train.start was", "train.steps=3", "+data.train.start=1")
 
 
+def test_a_template_keeps_the_day_on_which_the_run_began(run, monkeypatch):
+    for steps, today in [(1, (2030, 1, 2)), (2, (2030, 1, 3))]:
+        monkeypatch.setattr(resuming, "date", type("Day", (date,), {"today": partial(date, *today)}))
+        run(f"train.steps={steps}")
+    assert Checkpoint(Path("run/checkpoints/step_2")).state["data_day"] == "2030-01-02"
+
+
+def test_a_dataset_that_sets_what_the_model_reads_is_refused(run):
+    setting = (
+        "    def __getitem__(self, n):\n        SCALE[0] = n\n        return super().__getitem__(n)\nSCALE = [1]\n"
+    )
+    Path("job.py").write_text(TASK.replace("self.head(hidden)", "self.head(hidden * SCALE[0])") + setting)
+    with pytest.raises(RefusedError, match=r"SCALE.* while data is loaded"):
+        run("train.steps=2")
+
+
 def test_format_1_may_hold_unused_copies_of_a_head():
     old = Checkpoint(FIXTURES / "format_1/checkpoints/step_3")
     shapes = {name: tensor.shape for name, tensor in old.model_tensors().items()}
-    old.tensors["model/first.modules_to_save.default.weight"] = old.tensors["model/first.weight"]
+    shapes["head.modules_to_save.default.dense.weight"] = (8, 8)
+    for name in (
+        "head.modules_to_save.default.dense.weight",
+        "head.original_module.dense.modules_to_save.default.weight",
+    ):
+        old.tensors[f"model/{name}"] = old.tensors["model/first.weight"]
     assert differences.of_tensors(old, shapes) == []
     del shapes["first.weight"]
     assert differences.of_tensors(old, shapes) == ["first.weight: (8, 8) in the checkpoint, absent in the model"]
