@@ -22,7 +22,6 @@ from pipetrain.run_folder import MODEL, digest
 Settings = Mapping[str, Any]
 
 _MOST_LINES = 8
-_OLD_SEQ_LEN = 128  # the default while data had version 1
 _NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch", "data.eval.")
 
 
@@ -32,8 +31,8 @@ class Changes:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.before, self.now = dict(checkpoint.index.settings), settings
         is_old = checkpoint.state.get("data_version", 1) == 1
-        if is_old and "data.seq_len" not in settings and self.before.get("data.seq_len") == _OLD_SEQ_LEN:
-            del self.before["data.seq_len"]
+        if is_old and "data.seq_len" not in settings:  # the run keeps its length
+            self.before.pop("data.seq_len", None)
 
     def lines(self, *prefixes: str, unless: Callable[[str], bool] = lambda key: False) -> list[str]:
         """Those of the keys that begin with one of `prefixes`."""

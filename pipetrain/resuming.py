@@ -45,15 +45,18 @@ class Start:
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Training, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
-    version, day, earlier, has_lost_start = VERSION, ranks.on_first(date.today().isoformat), ModelIdentity(), False
+    rules, earlier, has_lost_start = Context(day=ranks.on_first(date.today)), ModelIdentity(), False
     if checkpoint is not None:
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
         if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
             config = replace(config, train=replace(config.train, init_from=None))
-        version = ranks.on_first(partial(_data_version, config, world, checkpoint, changes, bool(checkpoints.named)))
-        day = checkpoint.state.get("data_day", day)
-    training = Training(config, world, rules=Context(version, date.fromisoformat(day)))
+        rules = recorded_rules(checkpoint, rules.day)
+        if not ranks.on_first(
+            partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
+        ):
+            rules = Context(day=rules.day)
+    training = Training(config, world, rules=rules)
     model = identify_model(training, ranks, earlier)
     # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
     if differences.built_differs(earlier, model) and not _builds_alike(training, checkpoints, model):
@@ -89,18 +92,32 @@ def _vocabulary(data: Data) -> str | None:
         return differences.vocabulary_in(Path(folder))
 
 
-def _data_version(config: Config, world: World, checkpoint: Checkpoint, changes: Changes, named: bool) -> int:
-    """The checkpoint's, unless the run goes on with other data."""
-    version = checkpoint.state.get("data_version", 1)
-    if version == VERSION or not named:
-        return version
+def record_rules(rules: Context) -> dict[str, Any]:
+    """How the run makes its samples, for a checkpoint's state."""
+    length = {"data_seq_len": rules.old_seq_len} if rules.version == 1 else {}
+    return {"data_version": rules.version, "data_day": rules.day.isoformat(), **length}
+
+
+def recorded_rules(checkpoint: Checkpoint, today: date) -> Context:
+    state = checkpoint.state
+    rules = Context(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
+    length = state.get("data_seq_len", checkpoint.index.settings.get("data.seq_len"))
+    return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
+
+
+def _keeps_rules(
+    config: Config, world: World, checkpoint: Checkpoint, changes: Changes, rules: Context, named: bool
+) -> bool:
+    """Whether the checkpoint's rules apply. They do unless the run goes on with other data."""
+    if rules.version == VERSION or not named:
+        return True
     before, now = checkpoint.state.get("identity", {}).get("data"), {}
     if before is not None:
         try:
-            now = identify(plan_job(config, world.mesh, world.device, rules=Context(version))[0], config)
+            now = identify(plan_job(config, world.mesh, world.device, rules=rules)[0], config)
         except RefusedError:  # the old rules took the checkpoint's data, so this is not it
-            return VERSION
-    return VERSION if differences.of_data(before, now, changes) else version
+            return False
+    return not differences.of_data(before, now, changes)
 
 
 class _Resume:

@@ -5,7 +5,7 @@ import dataclasses
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
 from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.data.loader import Position
-from pipetrain.resuming import Start
+from pipetrain.resuming import Start, record_rules
 from pipetrain.run_folder import MODEL, notice
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.training import Training
@@ -42,8 +42,7 @@ class Snapshots:
         state = {
             "position": dataclasses.asdict(position),
             "schedule_start": self._start.schedule_start,
-            "data_version": training.rules.version,
-            "data_day": training.rules.day.isoformat(),
+            **record_rules(training.rules),
             "identity": self._start.identity,
             "amp": training.config.amp.kind,
             "scaler": dataclasses.asdict(training.stepper.scaler),

@@ -5,7 +5,6 @@ model: {kind: hf, name: google-bert/bert-base-uncased, task: text_classification
 data:
   kind: labelled  # the classes are the labels found in the file
   path: samples/reviews.csv  # a few made-up rows, to show the format
-  seq_len: 128
   eval_fraction: 0.2
 optim: {kind: adamw, lr: 3.0e-5}
 lr_schedule: {kind: linear, warmup_steps: 2}

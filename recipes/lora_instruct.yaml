@@ -8,7 +8,6 @@ model:
 data:
   kind: instruct  # records with a prompt and a response, or with messages; only answers count in the loss
   path: samples/instructions.jsonl  # a few made-up records, to show the format
-  seq_len: 256
 optim: {kind: adamw, lr: 5.0e-4, weight_decay: 0.0}
 lr_schedule: {kind: cosine, warmup_steps: 2}
 train: {epochs: 3, batch_size: 8, microbatch_size: 2}

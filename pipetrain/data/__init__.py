@@ -17,7 +17,7 @@ def load_data(config: Config, context: Context | None = None) -> Data:
     check_task(config)
     context = context or Context()
     if context.version == 1:
-        config, context = version_1.settings(config), Context(1, context.day)
+        config, context = version_1.settings(config, context.old_seq_len), Context(1, context.day)
     data: Data = importlib.import_module(f"{__name__}.{config.data.kind}").load(config, context)
     if context.version == 1 and config.data.kind != "custom":
         data.notes.append(version_1.NOTE)

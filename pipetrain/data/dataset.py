@@ -23,6 +23,7 @@ class Context:
 
     version: int = VERSION
     day: datetime.date = field(default_factory=datetime.date.today)  # for a chat template that prints the date
+    old_seq_len: int = 128  # what a run of version 1 cut its samples at
     positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
 

@@ -21,9 +21,9 @@ NOTE = (
 )
 
 
-def settings(config: Config) -> Config:
+def settings(config: Config, seq_len: int) -> Config:
     """The config with that version's defaults written out."""
-    data = dataclasses.replace(config.data, seq_len=config.data.seq_len or 128)
+    data = dataclasses.replace(config.data, seq_len=config.data.seq_len or seq_len)
     if data.kind in ("text", "instruct", "labelled") and data.tokenizer == "auto" and not known_tokenizer(config):
         data.tokenizer = "bytes"
     return dataclasses.replace(config, data=data)

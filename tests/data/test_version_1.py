@@ -3,12 +3,15 @@
 import hashlib
 import io
 import json
+from datetime import date
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from pipetrain.data import Context
+from pipetrain.resuming import record_rules, recorded_rules
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.role == 'assistant' %}z {% endif %}"
@@ -88,3 +91,11 @@ def digest_of(name, load, write, word_tokenizer, **more):
 @pytest.mark.parametrize("name", CASES)
 def test_version_1_makes_the_samples_that_it_made(name, load, write, word_tokenizer):
     assert digest_of(name, load, write, word_tokenizer, context=Context(version=1)) == DIGESTS[name]
+
+
+def test_an_old_run_keeps_the_length_that_its_recipe_no_longer_sets(load, write):
+    first = SimpleNamespace(state={}, index=SimpleNamespace(settings={"data.seq_len": 200}))
+    later = SimpleNamespace(state=record_rules(recorded_rules(first, date.today())), index=SimpleNamespace(settings={}))
+    path = write("a.jsonl", json.dumps(RECORDS[0]))
+    for checkpoint in (first, later):
+        assert len(load("instruct", path, context=recorded_rules(checkpoint, date.today())).train[0]["labels"]) == 200
