@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from pipetrain.models.objective import Objective
 from pipetrain.plan import Plan
 from pipetrain.planner.batch import FlatBatch
 from pipetrain.planner.costs import ESTIMATES
+from pipetrain.planner.gpu_kernels import gpu_attention
 from pipetrain.planner.loading_state import watch_loading
 from pipetrain.planner.planner import Planner
 from pipetrain.planner.profile import Profiler
@@ -115,7 +117,8 @@ def _find_longest(data: Data, config: Config) -> tuple[int, ...]:
 def preview(config: Config) -> Plan:
     wanted = resolve_device(config)
     device = torch.device("cuda", 0) if wanted == "cuda" and torch.cuda.is_available() else torch.device("cpu")
-    plan = plan_job(config, resolve_mesh(config), device)[2].plan
+    with nullcontext() if device.type == wanted else gpu_attention():
+        plan = plan_job(config, resolve_mesh(config), device)[2].plan
     if device.type != wanted:
         note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
         note += " Nothing could be timed." if config.pipeline.cost_model == "profile" else ""

@@ -106,6 +106,17 @@ def python_source(expression: Any) -> str:
     return PythonPrinter().doprint(expression)
 
 
+@contextmanager
+def traced_as(op: Any, function: Any) -> Iterator[None]:
+    """Makes a trace on the CPU call `function` in place of a composite op, below autocast and above autograd."""
+    op.py_impl(torch._C.DispatchKey.AutogradCPU)(function)
+    try:
+        yield
+    finally:
+        del op.py_kernels[torch._C.DispatchKey.AutogradCPU]
+        op._dispatch_cache.clear()
+
+
 def fast_call(op: Any) -> Any:
     """An ATen op without its Python wrapper."""
     return getattr(op, "_op", op)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from pipetrain import schedule
 from pipetrain.config.schema import Config
 from pipetrain.errors import RefusedError, suggest
+from pipetrain.launch.devices import resolve_device
 from pipetrain.mesh import Mesh
 from pipetrain.models.objective import Objective
 from pipetrain.nodes import Source, input_name, is_random, result_bytes, source
@@ -64,7 +65,7 @@ class Planner:
     ) -> None:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
         self._device, self._capturer = device, Capturer(objective, device)
-        self._estimate = ESTIMATES[device.type]
+        self._estimate = ESTIMATES[resolve_device(config)]
         self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.tp)
         self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
         self.variants_planned = 0

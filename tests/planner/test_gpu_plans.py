@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from torch import nn
 
 from pipetrain.planner.passes import cpu_matmuls
 from pipetrain.schedule import predict
@@ -29,6 +30,35 @@ def test_half_precision_is_priced_as_such():
     job = Job(WIDE, tokens(length=2048))
     full, half = (predict(job.plan(*GPU, f"amp={amp}")).step_seconds for amp in ("fp32", "bf16"))
     assert half < full / 3
+
+
+class Encoder(TinyLM):
+    def __init__(self):
+        super().__init__(layers=0, width=32)
+        self.blocks.append(nn.TransformerEncoderLayer(32, 2, 32, dropout=0.1, batch_first=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "amp", "kernel"),
+    [
+        (partial(llama, num_hidden_layers=1, attention_dropout=0.1), "bf16", "flash"),
+        (Encoder, "fp32", "efficient"),
+    ],
+)
+def test_attention_with_dropout_keeps_no_scores(model, amp, kernel):
+    job = Job(model, tokens(length=2048))
+    plan, scores = job.plan(*GPU, f"amp={amp}", "mesh.tp=2"), 2 * 2048**2
+    assert f"_scaled_dot_product_{kernel}_attention_backward" in {op.name for op in plan.stages[0].ops}
+    assert predict(plan).memory[0].activations < scores
+    assert predict(job.plan("launch.device=cpu", "mesh.pp=1", f"amp={amp}")).memory[0].activations > 4 * scores
+
+
+def test_a_head_is_fused_from_a_gpu_s_size_on():
+    def is_fused(words):
+        job = Job(partial(TinyLM, layers=1, vocabulary=words), tokens())
+        return "_log_softmax" not in {op.name for op in job.plan(*GPU).stages[0].ops}
+
+    assert is_fused(32768) and not is_fused(16384)
 
 
 def test_offload_takes_the_optimizer_s_state_off_the_gpu_and_costs_time():

@@ -39,7 +39,7 @@ def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
         (None, divide),
         (None, split_convolutions),
         (None, place_accumulation),
-        ("fuse_head", partial(fuse_head, ranks=1 if "spread_head" in disabled else ranks)),
+        ("fuse_head", partial(fuse_head, ranks=1 if "spread_head" in disabled else ranks, device=device)),
         ("attention", partial(attention_by_matmuls, compiled=config.compile.enabled)),
         ("widen_matmuls", widen_matmuls),
         ("pointwise", merge_pointwise),

@@ -45,11 +45,11 @@ class _Block(NamedTuple):
     has_target: Node
 
 
-def fuse_head(step: StepGraph, ranks: int) -> None:
+def fuse_head(step: StepGraph, ranks: int, device: str) -> None:
     """A head that outweighs one of `ranks` gets a position for each block, so that cuts can fall between them."""
     for entropy in list(step.find(aten.nll_loss_forward.default)):
         words = value(entropy.args[0]).shape[-1]
-        count = 0 if symbols(words) else min(_MOST_BLOCKS, words // _BLOCK_WORDS[step.device.type])
+        count = 0 if symbols(words) else min(_MOST_BLOCKS, words // _BLOCK_WORDS[device])
         if count > 1 and (head := _match(step, entropy)):
             forward = sum(flops(node) for node in step.find(*_MATMULS) if not origin(node).backward)
             is_heavy = flops(head.matmul) * ranks > _HEAVY * forward
