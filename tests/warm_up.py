@@ -24,7 +24,7 @@ def plan(model, *overrides):
     support._GIVEN.clear()
 
 
-if not torch.cuda.device_count():  # with a GPU, a backward pass starts threads, which do not survive a fork
+if not torch.backends.cuda.is_built():  # there, a backward pass starts threads, which do not survive a fork
     plan(partial(toys.TinyLM, layers=1), "optim=adamw")
     plan(partial(toys.TinyLM, layers=1), "amp=bf16")
     plan(partial(toys.llama, num_hidden_layers=1))
