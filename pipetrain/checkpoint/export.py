@@ -1,5 +1,7 @@
 """A model's folder from a checkpoint, one tensor at a time: a run's model/, and `pipetrain export`."""
 
+import copy
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.data import Data
+from pipetrain.data.classes import are_named
 from pipetrain.errors import RefusedError, RunError
 from pipetrain.models.model import Model
 from pipetrain.models.model_folder import replace_model, rivals
@@ -70,8 +73,20 @@ def export(checkpoint: Path, out: Path) -> Path:
 
 def _saved(model: Model, data: Data) -> SavedModel:
     if model.saved is None:
-        model.saved = SavedModel.of(model, data.save_tokenizer, data.facts.end_token_ids)
+        model.saved = SavedModel.of(_with_classes(model, data), data.save_tokenizer, data.facts.end_token_ids)
     return model.saved
+
+
+def _with_classes(model: Model, data: Data) -> Model:
+    """A builder makes its classifier without the data, so its config may not say what each output was trained for."""
+    names, known = data.facts.class_names or (), getattr(model.hf_config, "id2label", None) or {}
+    # Names that the model has give way only to words by which a built-in source numbered the classes.
+    are_words = data.digest is not None and not all(name.lstrip("-").isdigit() for name in names)
+    if not names or len(names) != len(known) or (are_named(known.values()) and not are_words):
+        return model
+    config = copy.deepcopy(model.hf_config)
+    config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
+    return dataclasses.replace(model, hf_config=config)
 
 
 def _tensors(checkpoint: Checkpoint, progress: Callable[[], None]) -> Tensors:

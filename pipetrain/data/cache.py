@@ -22,7 +22,7 @@ from filelock import FileLock
 from pipetrain.data.files import unreadable
 from pipetrain.errors import RefusedError
 
-_FORMAT = 2  # raise it whenever the same files and settings would be prepared differently
+_FORMAT = 3  # raise it whenever the same files and settings would be prepared differently
 _INDEX = "index.json"
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file system: a second write within it leaves the same times
 

@@ -14,10 +14,10 @@ UNLABELLED = -1
 _MARKS = ("-1", "-100")  # of a record without a label
 
 
-def model_settings(config: Config) -> dict[str, Any]:
-    """The named model's config.json under `model.config`; empty for a model of the user's own."""
+def model_settings(config: Config, context: Context) -> dict[str, Any]:
+    """The named model's config.json under `model.config`, or the config of the model that a builder returns."""
     if config.model.kind != "hf":
-        return {}
+        return context.built_config()
     saved: dict[str, Any] = {}
     if config.model.name:
         from transformers import PretrainedConfig
@@ -51,7 +51,7 @@ def number_classes(
     `met` and `evaluated` give the first place of each label in the training and the evaluation files. `declared` are
     the names that the files give to class numbers.
     """
-    settings = model_settings(config)
+    settings = model_settings(config, context)
     own = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
     known = tuple(own[number] for number in sorted(own))
     if context.version == 1:
@@ -59,13 +59,19 @@ def number_classes(
     else:
         marks = _unlabelled(met, known, declared, config.model.config)
         labels = {label: where for label, where in met.items() if label not in marks}
-        given = known if "id2label" in config.model.config else ()
+        # A builder's head is never replaced, so the data may use only some of its classes.
+        fits = _folded(labels) <= _folded(known) or set(labels) <= set(map(str, own))
+        is_kept = config.model.kind != "hf" and fits and are_named(known)
+        given = known if is_kept or "id2label" in config.model.config else ()
         names, spellings = _name_classes(labels, known, declared, given, source)
     numbers = {spelling.casefold(): number for number, spelling in enumerate(spellings)}
     numbers |= {spelling: number for number, spelling in enumerate(spellings)}  # folders may differ only in case
     for label, where in (evaluated or {}).items():
         if label.casefold() not in numbers and label not in _MARKS:
-            raise RefusedError(f"{where}: the class {label!r} has samples to evaluate on but none to train on.")
+            raise RefusedError(
+                f"{where}: the class {label!r} has samples to evaluate on but none to train on. Correct or remove "
+                "them, or move some to the training data."
+            )
     return names, {
         label: numbers.get(label, numbers.get(label.casefold(), UNLABELLED)) for label in (*met, *(evaluated or ()))
     }
@@ -89,8 +95,7 @@ def _name_classes(
         return given, given
     # Labels that skip a number were made for a longer list of classes, and those that count from 0 may be a new task.
     skips = all(map(_is_number, found)) and int(found[-1]) - int(found[0]) >= len(found)
-    is_named = any(not re.fullmatch(r"LABEL_[0-9]+", name) for name in known)
-    if is_named and set(found) <= set(counted(known)) and (len(found) == len(known) or skips or given):
+    if are_named(known) and set(found) <= set(counted(known)) and (len(found) == len(known) or skips or given):
         return known, counted(known)
     if given and (len(given) != len(found) or not all(map(_is_number, found))):
         stranger = next((label for label in found if label.casefold() not in _folded(given)), found[0])
@@ -120,6 +125,11 @@ def _unlabelled(
     else:
         is_class = values == [1] or min(values, default=-1) < 0
     return marks - {"-1"} if is_class else marks
+
+
+def are_named(names: Collection[str]) -> bool:
+    """Whether the classes have names, and not only transformers' stand-ins."""
+    return any(not re.fullmatch(r"LABEL_[0-9]+", name) for name in names)
 
 
 def _is_number(label: str) -> bool:

@@ -47,7 +47,7 @@ class Columns:
             found: dict[str, int] = {}
             rivals: dict[int, str] = {}  # columns under another alias of a role that an alias fills
             # The user's choices come first, so that no other role takes their columns.
-            for role in sorted((*form, *self.optional), key=lambda role: role not in config.columns):
+            for role in sorted(dict.fromkeys((*form, *self.optional)), key=lambda role: role not in config.columns):
                 free = {index: name for index, name in enumerate(names) if index not in found.values()}
                 if candidates := self._find(role, free, alone, config, where):
                     found[role] = candidates[0]
@@ -67,7 +67,7 @@ class Columns:
 
     def _forms(self, config: DataConfig) -> list[tuple[str, ...]]:
         chosen = [form for form in self.forms if set(config.columns) <= {*form, *self.optional}]
-        return chosen or list(self.forms)
+        return sorted(chosen or self.forms, key=config.columns.keys().isdisjoint)
 
     def _find(
         self, role: str, names: Mapping[int, str], unusable: Collection[str], config: DataConfig, where: str

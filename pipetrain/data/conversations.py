@@ -24,6 +24,7 @@ _FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable", "label"), True),
     "masked": False,
 }
+_MAY_MEAN_BAD = ("0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
 
 
@@ -74,13 +75,24 @@ def reasoning(turn: Turn) -> str:
 
 
 def _given_turns(record: Record, tally: Tally) -> list[Any]:
-    if "messages" in record.values:
-        turns = _structure(record.values["messages"], list, f"{record.where}: the messages", _TURNS)
-        if not _is_missing(record.values.get("context")):
-            tally.add("records whose context is not used, because they have messages", record.where)
+    values, where = record.values, record.where
+    if "messages" in values or isinstance(values["prompt"], list):
+        turns = _structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", _TURNS)
+        if not _is_missing(values.get("context")):
+            tally.add("records whose context is not used, because they have messages", where)
     else:
         prompt = "\n\n".join(text for role in ("prompt", "context") if (text := record.text(role)).strip())
-        turns = _exchange(prompt, record.text("response"))
+        turns = [{"role": "user", "content": prompt}]
+    response = values.get("response")
+    if "messages" in values and (
+        not turns or _read_turn(turns[-1], f"{where}: turn {len(turns)}")[0]["role"] == "assistant"
+    ):
+        if not _is_missing(response):
+            tally.add("records whose response is not used, because their messages end with an answer", where)
+    elif isinstance(response, list):
+        turns = [*turns, *response]
+    elif "response" in values:
+        turns = [*turns, {"role": "assistant", "content": record.text("response")}]
     opening = [
         turn for turn in turns[:1] if isinstance(turn, dict) and "system" in (turn.get("role"), turn.get("from"))
     ]
@@ -97,21 +109,17 @@ def _history(record: Record) -> list[Any]:
         if isinstance(item, dict):
             turns.append(item)
         elif isinstance(item, list) and len(item) == 2:
-            turns += _exchange(*item)
+            turns += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
         else:
             raise RefusedError(f"{what} must be {expected}, but holds {str(item)[:60]!r}.")
     return turns
 
 
-def _exchange(prompt: Any, response: Any) -> list[Any]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-
-
 def _read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
     """The turn, and whether it is marked to be trained on. Keys that mean nothing here go on to the template."""
     turn = {key.strip().lower(): item for key, item in given.items()} if isinstance(given, dict) else {}
-    has_content = bool({"content", "value", "tool_calls", "function_call"} & turn.keys())
-    turn = {key: item for key, item in turn.items() if item is not None}  # Parquet gives every turn every key
+    has_content = bool({"content", "value", "tool_calls", "function_call"} & turn.keys()) or len(turn) == 1
+    turn = {key: item for key, item in turn.items() if item is not None}
     role = _SPEAKERS.get(str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
     if role is None or not has_content:
         raise RefusedError(
@@ -176,10 +184,10 @@ def _is_wanted(record: Record, tally: Tally) -> bool:
     """A `label` is a verdict on the response only when it is true or false: a number or a name may be a class."""
     flags = [_flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
     label = "" if _is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()
-    if label in ("0", "0.0"):
+    if label in _MAY_MEAN_BAD:
         raise RefusedError(
-            f"{record.where}: the label 0 may mark a bad response, or be a class. Write true and false to say which "
-            "responses to train on, or rename the column to train on all."
+            f"{record.where}: the label {label} may mark a bad response, or be a class. Write true and false to say "
+            "which responses to train on, or rename the column to train on all."
         )
     if label not in ("", "true", "false", "1", "1.0"):
         tally.add("records whose label is not used, because it is neither true nor false", record.where)

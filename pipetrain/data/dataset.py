@@ -26,6 +26,7 @@ class Context:
     old_seq_len: int = 128  # what a run of version 1 cut its samples at
     positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
+    built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
 
     def limit(self, config: DataConfig) -> int | None:
         """The most tokens in a sample."""

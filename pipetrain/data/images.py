@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,14 @@ from pipetrain.data.dataset import Batch, Context, Data
 from pipetrain.data.facts import DataFacts
 from pipetrain.data.files import describe, patterns, unreadable, visible, walk
 from pipetrain.data.pixels import Image
-from pipetrain.data.splits import Splits, held_out, is_split_name, split_named
+from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
 
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _ByClass = dict[str, list[Path]]
+_Found = list[tuple[str, Path]]  # images, each with its class
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class _Images:
 
 
 def load(config: Config, context: Context) -> Data:
-    tally, source, settings = Tally(), describe(config.data), model_settings(config)
+    tally, source, settings = Tally(), describe(config.data), model_settings(config, context)
     train, evaluation = _find(config, context, tally)
     places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
     names, numbers = classes.number_classes(places[0], config, context, source, evaluated=places[1])
@@ -90,7 +92,7 @@ def load(config: Config, context: Context) -> Data:
     )
     files = [path for path, _ in train_items + eval_items]
     survey = cached(files, ["images", context.version], lambda _: pixels.survey(files, context.version)).facts
-    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, settings)
+    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, context, settings)
     train_set, eval_set = (
         _Images([item for item in items if item[1] != classes.UNLABELLED], mode, survey["white"], prepare)
         for items in (train_items, eval_items)
@@ -119,12 +121,14 @@ def _find(config: Config, context: Context, tally: Tally) -> tuple[_ByClass, _By
         try:
             folders = [entry for entry in visible(root) if entry.is_dir()]
             splits = version_1.image_folders(folders) if context.version == 1 else _split_folders(root, folders)
-            for folder in splits.train or [root]:
-                _add_classes(folder, train, tally)
-            for folder in splits.eval:
-                _add_classes(folder, evaluation, tally)
+            trained, evaluated = ([*_in_classes(each, tally)] for each in (splits.train or [root], splits.eval))
         except OSError as error:
             raise unreadable(error.filename or root, error) from None
+        if not splits.train and context.version > 1:
+            trained, evaluated = _split_within_classes(root, trained, tally)
+        for images, found in ((train, trained), (evaluation, evaluated)):
+            for name, path in found:
+                images[name].append(path)
         for folder in folders if splits.train else ():
             if folder not in splits.all:
                 tally.add(f"folders beside {splits.train[0].name}/ left unused", folder)
@@ -151,21 +155,32 @@ def _split_folders(root: Path, folders: list[Path]) -> Splits:
     return Splits([], [])
 
 
-def _add_classes(root: Path, images: _ByClass, tally: Tally) -> None:
-    found = False
-    for entry in visible(root):
-        for path in walk(entry):
-            if path.suffix.lower() not in _SUFFIXES or not path.is_file():
-                tally.add("files skipped because they are not images", path)
-            elif path == entry:
-                tally.add("images skipped because they are in no class's folder", path)
-            else:
-                images[entry.name].append(path)
-                found = True
-        if entry.is_dir() and entry.name not in images:
-            tally.add("folders without images skipped", entry)
-    if not found:
-        raise _no_classes(root)
+def _split_within_classes(root: Path, found: _Found, tally: Tally) -> tuple[_Found, _Found]:
+    """For cats/train/1.jpg beside cats/test/2.jpg."""
+    by_split: dict[str, _Found] = defaultdict(list)
+    for name, path in found:
+        by_split[split_of_folder(path.relative_to(root / name)) or "train"].append((name, path))
+    for _, path in by_split["test"] if by_split["validation"] else ():
+        tally.add("test images left unused", path)
+    return by_split["train"], by_split["validation"] or by_split["test"]
+
+
+def _in_classes(roots: list[Path], tally: Tally) -> Iterator[tuple[str, Path]]:
+    for root in roots:
+        names = set()
+        for entry in visible(root):
+            for path in walk(entry):
+                if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+                    tally.add("files skipped because they are not images", path)
+                elif path == entry:
+                    tally.add("images skipped because they are in no class's folder", path)
+                else:
+                    names.add(entry.name)
+                    yield entry.name, path
+            if entry.is_dir() and entry.name not in names:
+                tally.add("folders without images skipped", entry)
+        if not names:
+            raise _no_classes(root)
 
 
 def _no_classes(root: Path) -> RefusedError:
@@ -174,9 +189,9 @@ def _no_classes(root: Path) -> RefusedError:
     )
 
 
-def _choose_preparation(config: Config, settings: dict[str, Any]) -> _Resize | _Processor:
+def _choose_preparation(config: Config, context: Context, settings: dict[str, Any]) -> _Resize | _Processor:
     size = config.data.image_size or config.model.config.get("image_size")
-    name = config.model.name if config.model.kind == "hf" else None
+    name = config.model.name if config.model.kind == "hf" else next(iter(context.pretrained()), None)
     if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, config.model.trust_remote_code)):
         if size:
             _resize_to(inner, size)

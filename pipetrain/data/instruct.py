@@ -46,7 +46,7 @@ _EXTRAS: dict[str, tuple[str, ...]] = {
 }
 _COLUMNS = Columns(
     forms=(("messages",), ("prompt", "response")),
-    optional=("context", "system", *_EXTRAS),
+    optional=("response", "context", "system", *_EXTRAS),
     pairs=(("source", "target"),),
     aliases={
         "messages": ("conversations", "conversation"),

@@ -156,7 +156,8 @@ def _is_prose(cell: str) -> bool:
     words = cell.split()
     spelt = [word for word in words if re.fullmatch(r"\W*[^\W\d_]+(\W[^\W\d_]+)?\W*", word)]
     has_no_spaces = len(re.findall(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]", cell)) >= 6  # Thai, Japanese, Chinese
-    return has_no_spaces or (len(spelt) >= 3 and len(spelt) > len(words) / 2)
+    is_name = len(words) <= 4 and cell.istitle()
+    return has_no_spaces or (len(spelt) >= 3 and len(spelt) > len(words) / 2 and not is_name)
 
 
 def _tokenise(

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.columns import Columns, MissingColumns, by_role
+from pipetrain.data.columns import Columns, MissingColumns, by_role, plain
 from pipetrain.data.dataset import Context
 from pipetrain.data.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
 from pipetrain.data.files import find_files, suffix, unreadable
-from pipetrain.data.splits import Splits
+from pipetrain.data.splits import Splits, is_split_name, split_named
 from pipetrain.data.tables import read_table
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -21,6 +21,7 @@ from pipetrain.report.wording import some
 
 _JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _Rows = Iterator[tuple[str, dict[str, Any], dict[str, Any]]]  # the fields of a `Record`
 
@@ -78,12 +79,22 @@ def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally)
             rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
         else:
             rows = read_table(path, encoding, columns, config, tally)
-    count, seen = 0, set[str]()
+    count, seen, split_columns, splits = 0, set[str](), list[str](), set[str]()
     for where, values, unused in rows:
         count += 1
         if names := [name for name in unused if name and name not in seen]:
             seen.update(names)
             tally.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
+            split_columns += [name for name in names if columns.strict and plain(name) in _SPLIT_COLUMNS]
+        for name in split_columns:
+            if isinstance(split := unused.get(name), str) and split not in splits and is_split_name(split):
+                splits.add(split)
+                if set(map(split_named, splits)) > {"train"}:
+                    raise RefusedError(
+                        f"{where}: the column {name!r} marks records as {some(sorted(splits))}, but all of a file is "
+                        "trained on. Save each split in a file named for it, and name their folder in data.path. To "
+                        "train on all the records, remove the column."
+                    )
         yield Record(where, values, unused)
     if not count:
         tally.add("files without records skipped", path)
@@ -183,10 +194,22 @@ def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
             texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
             wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
             rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
+            kinds = {column.name: column.type for column in table.schema_arrow if columns.strict}
             for number, row in enumerate(rows, 1):
+                row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
                 yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, json.JSONDecodeError, pyarrow.ArrowException) as error:
         raise unreadable(path, error) from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Parquet gives an object the keys of all others in its column, and `datasets` stores mixed values as JSON."""
+    if isinstance(value, dict):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    is_json = isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json else value
 
 
 def declared_classes(path: Path, columns: Columns, config: DataConfig, role: str) -> tuple[str, ...]:

@@ -20,7 +20,8 @@ _SPLITS = {
 _FILLERS = {"", "of", "set", "data", "dataset", "split", "part", "shard"}
 _DATA_SUFFIXES = {"", ".txt", ".raw", ".tokens", ".bin", ".npy", ".csv", ".tsv", ".tab"}
 _DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq"}
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|citation|dataset_(infos?|dict)$|sample_?submission", re.IGNORECASE)
+_SCRIPT_SUFFIXES = {".py", ".ipynb", ".sh"}
+_ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e(-\w+)?|citation|dataset_(infos?|dict)|sample_?submission.*")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ def is_split_name(name: str) -> bool:
     return split_named(name) is not None and not _rest(name)
 
 
+def split_of_folder(name: PurePath) -> str | None:
+    """The split that the nearest folder with a split's name gives to a file."""
+    return next((split_named(part) for part in reversed(name.parent.parts) if is_split_name(part)), None)
+
+
 def _rest(name: str) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
 
@@ -55,7 +61,7 @@ def _rest(name: str) -> tuple[str, ...]:
 def sort_files(names: Mapping[Path, PurePath | None], tally: Tally) -> Splits:
     """`names` has each file's path below the folder or glob that found it, or None if the user named it outright."""
     outright = [path for path, name in names.items() if name is None]
-    stems = {path: stem for path, name in names.items() if name is not None and (stem := _data_stem(name))}
+    stems = _data_stems({path: name for path, name in names.items() if name and not _is_about_the_data(name)})
     marks = _marks(stems)
     if not marks:
         return Splits(list(names), [])
@@ -83,17 +89,26 @@ def sort_files(names: Mapping[Path, PurePath | None], tally: Tally) -> Splits:
 
 
 def _is_about_the_data(path: PurePath) -> bool:
-    return bool(_ABOUT_THE_DATA.match(path.stem))
+    return bool(_ABOUT_THE_DATA.fullmatch(path.stem.lower()))
 
 
-def _data_stem(name: PurePath) -> str | None:
-    """The name without its suffix; None for a file that no data set is made of, such as train.py."""
-    name = name.with_suffix("") if name.suffix.lower() == ".gz" else name
-    if _is_about_the_data(name):
-        return None
-    if name.suffix.lower() in _DATA_SUFFIXES:
-        return str(name.with_suffix(""))
-    return str(name) if is_split_name(name.suffix) else None  # such as cooking.valid
+def _data_stems(names: Mapping[Path, PurePath]) -> dict[Path, str]:
+    """The names without their suffixes, of the files that a data set can be made of, as train.py is not."""
+    names = {path: name.with_suffix("") if name.suffix.lower() == ".gz" else name for path, name in names.items()}
+    splits_of: dict[str, set[str | None]] = {}
+    for name in names.values():
+        splits_of.setdefault(name.suffix.lower(), set()).add(split_named(str(name)))
+    # Any other kind of file is data if it comes only in splits, as train.de and test.de do.
+    in_splits = {suffix for suffix, found in splits_of.items() if found > {"train"} and None not in found}
+    suffixes = _DATA_SUFFIXES | (in_splits - _SCRIPT_SUFFIXES)
+    has_train_folder = "train" in map(split_of_folder, names.values())
+    stems = {}
+    for path, name in names.items():
+        if is_split_name(name.suffix):  # such as cooking.valid
+            stems[path] = str(name)
+        elif name.suffix.lower() in suffixes or (has_train_folder and split_of_folder(name)):
+            stems[path] = str(name.with_suffix(""))
+    return stems
 
 
 def _marks(stems: Mapping[Path, str]) -> dict[Path, str]:
@@ -102,6 +117,10 @@ def _marks(stems: Mapping[Path, str]) -> dict[Path, str]:
     splits_of: dict[tuple[str, ...], set[str | None]] = {}
     for path, stem in stems.items():
         splits_of.setdefault(_rest(stem), set()).add(named.get(path))
+    folders = {path: split for path, stem in stems.items() if (split := split_of_folder(PurePath(stem)))}
+    for path in folders if len(set(folders.values())) > 1 else ():  # test/night_train.txt is a test file
+        if len(splits_of[_rest(stems[path])]) == 1 and not is_split_name(PurePath(stems[path]).name):
+            named[path] = folders[path]
     sure = {
         path: split
         for path, split in named.items()

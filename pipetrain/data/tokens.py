@@ -1,5 +1,6 @@
 """`data=tokens`: token ids that are already in .bin or .npy files, mapped where they lie."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pipetrain.errors import RefusedError
 
 _BLOCK = 2**22  # tokens
 _MAX_ID = 2**24  # far above any vocabulary
+_NOT_IDS = re.compile(r"(?<![a-z])(masks?|labels?|token_type_ids|position_ids|offsets|lengths)(?![a-z])")
 
 
 def load(config: Config, context: Context) -> Data:
@@ -28,6 +30,12 @@ def load(config: Config, context: Context) -> Data:
         )
     tally = Tally()
     files = find_files(config.data, context, token_files.has_suffix, ".bin or .npy files", tally)
+    others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.version > 1 else []
+    if others and len(others) < len(files.all):
+        raise RefusedError(
+            f"{others[0]} seems to go with the token ids, but data=tokens would train on it as more of them. Name "
+            "only the files of ids in data.path. To use masks or labels, give a dataset of your own in data.train."
+        )
 
     def read(paths: Sequence[Path]) -> Tokens:
         opener = version_1.open_tokens if context.version == 1 else token_files.open_tokens

@@ -41,6 +41,10 @@ class Model:
         """The hub names or folders of the transformers models inside, whoever built them. A bare config has none."""
         return pretrained_names(self.module)
 
+    @property
+    def built_config(self) -> dict[str, Any]:
+        return self.hf_config.to_dict() if self.hf_config else {}
+
     def materialize(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The starting values of these parameters and buffers, in the order given, each in memory of its own."""
         for name in names:

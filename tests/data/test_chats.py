@@ -330,3 +330,42 @@ def test_every_answer_of_a_chat_is_a_target_for_seq2seq():
     turns = [user("q"), bot("a"), user("r"), bot("b", weight=0), user("s"), bot("c")]
     pairs = [(bytes(s.ids.tolist()), bytes(s.labels.tolist())) for s in encode(None, {"messages": turns}, pairs=True)]
     assert pairs == [(b"q\na\nr\nb\ns", b"c\3"), (b"q", b"a\3")]
+
+
+EARLIER = [{"role": role, "content": text} for role, text in [("user", "p"), ("assistant", "a"), ("user", "q")]]
+ANSWER = {"role": "assistant", "content": "b"}
+
+
+@pytest.mark.parametrize(
+    ("record", "columns"),
+    [
+        ({"messages": EARLIER, "response": "b"}, {}),
+        ({"prompt": EARLIER, "completion": [ANSWER]}, {}),
+        ({"messages": [*EARLIER, ANSWER], "answer": "c"}, {}),
+        ({"messages": EARLIER[:2], "history": [["p", "a"]], "prompt": "q", "best": "b"}, {"response": "best"}),
+    ],
+)
+def test_a_response_ends_the_turns_before_it(load, write, record, columns):
+    data = load("instruct", write("a.jsonl", json.dumps(record)), columns=columns)
+    assert bytes(data.train[0]["input_ids"].tolist()) == b"p\na\x03q\nb\x03"
+
+
+@pytest.mark.parametrize("label", [-1, "Bad", "rejected"])
+def test_a_label_that_may_mark_a_bad_response_is_refused(load, write, label):
+    with pytest.raises(RefusedError, match="may mark a bad response"):
+        load("instruct", write("a.jsonl", json.dumps({"prompt": "p", "response": "a", "label": label})))
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_mixed_types": "use_json"}])
+def test_calls_in_parquet_have_only_their_own_arguments(load, word_tokenizer, tmp_path, settings):
+    datasets = pytest.importorskip("datasets")
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
+    rows = [{"messages": [EARLIER[0], ANSWER | {"tool_calls": [call]}]} for call in calls]
+    datasets.Dataset.from_list(rows, **settings).to_parquet(tmp_path / "a.parquet")
+    written = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments | join(' ') }} {% endfor %}"
+    folder = word_tokenizer(chat_template=EACH + "{{ m.content }} " + written + "[SEP] " + DONE)
+    data, decode = (
+        load("instruct", tmp_path / "a.parquet", tokenizer=folder),
+        transformers.AutoTokenizer.from_pretrained(folder).decode,
+    )
+    assert [decode(data.train[index]["input_ids"]) for index in (0, 1)] == [f"p [SEP] b f {key} [SEP]" for key in "xy"]

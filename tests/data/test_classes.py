@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pipetrain.data import Context
 from pipetrain.errors import RefusedError
 
 MOODS = ("sad", "calm", "glad")
@@ -64,3 +65,15 @@ def test_the_class_names_of_a_parquet_file_are_used(load, write, tmp_path, known
     data = load("labelled", tmp_path / "a.parquet", model=model)
     assert data.facts.class_names == (known or MOODS)
     assert [int(data.train[index]["labels"]) for index in range(len(data.train))] == expected
+
+
+@pytest.mark.parametrize("labels", [["glad", "calm", "sad"], ["glad", "calm"], [2, 1]])
+def test_the_classes_of_a_builders_model_keep_their_outputs(load, write, labels):
+    path = write("a.csv", "text,label\n" + "".join(f"t,{label}\n" for label in labels))
+    context = Context(built_config=lambda: {"id2label": dict(enumerate(MOODS))})
+    data = load("labelled", path, model={"kind": "custom"}, context=context)
+    assert (data.facts.class_names, [int(data.train[index]["labels"]) for index in (0, 1)]) == (MOODS, [2, 1])
+
+
+def test_a_column_of_names_is_no_second_text(load, write):
+    assert len(load("labelled", write("a.csv", "text,label,by\nt,a,Mary Ann Evans\nt,b,John Stuart Mill\n")).train) == 2

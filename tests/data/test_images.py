@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipetrain.data import Context
 from pipetrain.errors import RefusedError
 
 Image = pytest.importorskip("PIL.Image")
@@ -134,3 +135,23 @@ def test_a_train_is_a_class_unless_a_test_folder_stands_beside_it(load, draw):
     assert load("images", draw("truck/0.png")).facts.class_names == ("train", "truck")
     with pytest.raises(RefusedError, match="would become a class"):
         load("images", draw("test/0.png"))
+
+
+def test_splits_inside_the_classes(load, draw):
+    for name in ("a/train/0.png", "a/test/0.png", "b/train/0.png", "b/train/1.png", "b/val/0.png"):
+        root = draw(name)
+    data = load("images", root, eval_fraction=0.5)
+    assert (labels(data.train), labels(data.eval)) == ([0, 1, 1], [1])
+
+
+def test_a_pretrained_model_from_a_builder_gets_its_own_processor(load, draw, write):
+    from transformers import AutoImageProcessor
+
+    draw("a/0.png")
+    root = draw("b/0.png")
+    settings = '{"image_processor_type": "ConvNextImageProcessor", "size": 16, "image_mean": [0.1, 0.2, 0.3]}'
+    folder = str(write("model/preprocessor_config.json", settings).parent)
+    data = load("images", root, model={"kind": "custom"}, context=Context(pretrained=lambda: (folder,)))
+    with Image.open(root / "a/0.png") as image:
+        theirs = AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(data.collate([data.train[0]])["pixel_values"], theirs)

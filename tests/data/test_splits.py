@@ -37,6 +37,9 @@ def folder(write, tmp_path):
         ("reviews.jsonl", "reviews_test.jsonl", ""),
         ("a.jsonl b.jsonl", "test.jsonl", "dataset_info.json"),
         ("more.jsonl train.jsonl", "", ""),
+        ("train/a.jsonl train/the_test_of_time.jsonl", "test/night_train.jsonl", ""),
+        ("train/a_train.jsonl", "train/a_valid.jsonl", "test/b.jsonl"),
+        ("license_plates_train.jsonl", "license_plates_test.jsonl", ""),
         ("contest.jsonl emma.jsonl the_test_of_time.jsonl the_train_robbery.jsonl", "", ""),
     ],
 )
@@ -82,6 +85,31 @@ def test_text_and_tokens_are_split_too(load, write, tmp_path):
         assert (texts(data.train), texts(data.eval)) == (["aa", "aa"], ["bb"])
     data = load("text", tmp_path / "text", seq_len=2, tokenizer="char")
     assert data.eval[0]["input_ids"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated"),
+    [("train.de", "test.de"), ("train/a.md train/b.txt", "test/c.md"), ("train/a.py", "test/a.py")],
+)
+def test_text_is_split_whatever_its_suffix(load, write, tmp_path, trained, evaluated):
+    for name in (*trained.split(), evaluated, "train.log"):
+        write(f"set/{name}", "e\n" if name == evaluated else "t\n")
+    data = load("text", tmp_path / "set", seq_len=2)
+    assert (texts(data.train), texts(data.eval)) == (["t\n"] * len(trained.split()), ["e\n"])
+
+
+def test_a_file_whose_records_are_of_several_splits_is_refused(load, write):
+    rows = "text,label,split\na,0,train\nb,1,train\n"
+    assert texts(load("labelled", write("a.csv", rows)).train) == ["a", "b"]
+    with pytest.raises(RefusedError, match="line 4: the column 'split' marks records as test, train"):
+        load("labelled", write("b.csv", rows + "c,0,test\n"))
+
+
+def test_masks_beside_token_ids_are_not_trained_on(load, tmp_path):
+    for name in ("input_ids", "attention_mask"):
+        np.save(tmp_path / f"{name}.npy", np.ones((2, 4), int))
+    with pytest.raises(RefusedError, match=r"attention_mask.npy seems to go with the token ids"):
+        load("tokens", tmp_path / "*.npy")
 
 
 def test_source_code_has_no_splits(load, write):
