@@ -29,7 +29,7 @@ class Columns:
     aliases: Mapping[str, tuple[str, ...]]  # for every role, what else its column is commonly called
     optional: tuple[str, ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()  # an alias, and the column that must stand beside it for it to count
-    strict: bool = True  # False for a run of version 1, which took the first alias, and rows that end early
+    strict: bool = True  # False for a run of version 1, which took the first alias and short rows, and rewrote CRLF
 
     def check(self, config: DataConfig) -> None:
         for role in config.columns:

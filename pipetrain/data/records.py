@@ -47,7 +47,7 @@ def as_text(value: Any, what: str) -> str:
         raise too_long(what)
     if not text.isascii() and (half := _SURROGATE.search(text)):
         raise RefusedError(f"{what} has half of a character ({half[0]!a}), as when text is cut in an emoji. Remove it.")
-    return text.replace("\r\n", "\n")
+    return text
 
 
 def is_records(path: Path) -> bool:
@@ -95,6 +95,8 @@ def read_records(path: Path, columns: Columns, config: DataConfig, tally: Tally)
                         "trained on. Save each split in a file named for it, and name their folder in data.path. To "
                         "train on all the records, remove the column."
                     )
+        if not columns.strict:
+            values |= {role: text.replace("\r\n", "\n") for role, text in values.items() if isinstance(text, str)}
         yield Record(where, values, unused)
     if not count:
         tally.add("files without records skipped", path)

@@ -87,7 +87,7 @@ def _turn(turn: dict[str, Any]) -> tuple[str, str]:
     turn = {key.strip().lower(): item for key, item in turn.items()}
     role, content = str(turn.get("role", turn.get("from"))).strip().lower(), turn.get("content", turn.get("value"))
     parts = [part["text"] for part in content] if isinstance(content, list) else [content]
-    return _SPEAKERS.get(role, role), "".join(as_text(part, "A turn") for part in parts)
+    return _SPEAKERS.get(role, role), "".join(as_text(part, "A turn").replace("\r\n", "\n") for part in parts)
 
 
 def _answers(messages: _Messages) -> list[int]:

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import transformers
 
+from pipetrain.data import Context
 from pipetrain.data.chat_samples import ChatSamples
 from pipetrain.data.conversations import read_chat
 from pipetrain.data.records import Record
@@ -369,3 +370,11 @@ def test_calls_in_parquet_have_only_their_own_arguments(load, word_tokenizer, tm
         transformers.AutoTokenizer.from_pretrained(folder).decode,
     )
     assert [decode(data.train[index]["input_ids"]) for index in (0, 1)] == [f"p [SEP] b f {key} [SEP]" for key in "xy"]
+
+
+@pytest.mark.parametrize(("version", "expected"), [(2, b"p\r\nq\na\r\nb\x03"), (1, b"p\nq\na\nb\x03")])
+def test_line_ends_inside_a_json_string_are_its_text(load, write, version, expected):
+    turns = [{"role": "user", "content": "p\r\nq"}, {"role": "assistant", "content": "a\r\nb"}]
+    for record in ({"messages": turns}, {"prompt": "p\r\nq", "response": "a\r\nb"}):
+        data = load("instruct", write("a.jsonl", json.dumps(record)), context=Context(version))
+        assert bytes(data.train[0]["input_ids"].tolist()) == expected
