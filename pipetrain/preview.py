@@ -93,12 +93,13 @@ def _build(config: Config, rules: Context, begin: Callable[[str], None]) -> tupl
         begin("building the model")
         model = build_model(config, data.facts)
     else:
-        data = load_data(
-            config,
-            dataclasses.replace(
-                rules, positions=lambda: own_model().max_length, pretrained=lambda: own_model().pretrained
-            ),
+        asking = dataclasses.replace(
+            rules,
+            positions=lambda: own_model().max_length,
+            pretrained=lambda: own_model().pretrained,
+            built_config=lambda: own_model().built_config,
         )
+        data = load_data(config, asking)
         model = own_model()
     data.check_fits(model.vocab_size, model.max_length)
     return data, model
