@@ -232,6 +232,7 @@ def _had_same_path(run_dir: Path, resume: str) -> bool:
         return False
     try:
         has_saved = checkpoint_paths(run_dir / CHECKPOINTS)[0].stat().st_mtime >= (run_dir / CONFIG).stat().st_mtime
+        has_saved |= last_run(run_dir).had_same_path  # a later start may have recorded its config, and saved nothing
         return has_saved and yaml.safe_load((run_dir / CONFIG).read_bytes())["checkpoint"]["resume"] == resume
     except (OSError, LookupError, TypeError, yaml.YAMLError):
         return False

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 
 from pipetrain.config.schema import CheckpointConfig, Config, LaunchConfig
 from pipetrain.errors import RefusedError
-from pipetrain.run_folder import checkpoint_paths, claim, is_live, place_aside
+from pipetrain.run_folder import checkpoint_paths, claim, is_live, last_run, place_aside
 
 HOLD = """
 import sys
@@ -42,6 +43,23 @@ def test_never_refuses_a_used_folder(tmp_path, result):
         pass
     assert (tmp_path / result).read_text() == "work"
     assert not is_live(tmp_path)
+
+
+def test_a_start_that_saves_nothing_does_not_forget_the_path_that_the_run_began_from(tmp_path):
+    config, step = tmp_path / ".hydra/config.yaml", tmp_path / "checkpoints/step_5"
+    for file in (config, step / "rank_0.bin"):
+        file.parent.mkdir(parents=True)
+        file.touch()
+
+    def start(path):
+        with claim(tmp_path, Config(checkpoint=CheckpointConfig(resume=path))):
+            config.write_text(f"checkpoint: {{resume: {path}}}")
+            os.utime(step, (1, 1))
+            return last_run(tmp_path).had_same_path
+
+    config.write_text("checkpoint: {resume: a}")
+    os.utime(config, (0, 0))
+    assert [start(path) for path in "aaabb"] == [True, True, True, False, False]
 
 
 def test_never_accepts_a_folder_where_nothing_was_trained(tmp_path):
