@@ -6,6 +6,7 @@ Contents decide where the checkpoint has their digests. Format 1 has only the se
 import filecmp
 import json
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,10 @@ from typing import Any
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.checkpoint.saved_model import unused_copies
 from pipetrain.config.record import changed_settings
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import leaves
 from pipetrain.data import identity as data_identity
+from pipetrain.data.survey import _FIRST_PART
 from pipetrain.model_identity import ModelIdentity
 from pipetrain.report.wording import some
 from pipetrain.run_folder import MODEL, digest
@@ -22,6 +26,8 @@ from pipetrain.run_folder import MODEL, digest
 Settings = Mapping[str, Any]
 
 _MOST_LINES = 8
+_SMALLEST_DATA_FILE = 4096  # bytes. A smaller one may hold a credential, which can be rotated.
+_COMPARED_MIB = 256  # of each data file
 _NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch", "data.eval.")
 
 
@@ -115,6 +121,33 @@ def of_data(before: Mapping[str, Any] | None, now: Mapping[str, Any], changes: C
     return data_identity.differences(before or {}, now) + (
         changes.lines("data.", unless=is_harmless) if is_unread else []
     )
+
+
+def data_files(config: Config) -> dict[str, str]:
+    """A digest of each file that an argument of data.train names."""
+    found = {}
+    for key, text in leaves(config.data.train or {}, ("data", "train")):
+        with suppress(OSError, ValueError):
+            if isinstance(text, str) and (path := _path(text)).is_file():
+                with path.open("rb") as file:
+                    checksums = [zlib.crc32(file.read(1 << 20)) for _ in range(_COMPARED_MIB)]
+                if (size := path.stat().st_size) >= _SMALLEST_DATA_FILE:
+                    found[".".join(key)] = digest(size, checksums)
+    return found
+
+
+def of_data_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """From two whole identities. A dataset's files stand in for the samples that could not be compared."""
+    old, new = before.get("files", {}), now["files"]
+    keys = [key for key in new if old.get(key, new[key]) != new[key]]
+    if not keys or (_has_every_sample(before["data"]) and _has_every_sample(now["data"])):
+        return []
+    return [f"the contents of the file of {key}" for key in keys]
+
+
+def _has_every_sample(data: Mapping[str, Any]) -> bool:
+    parts, count = len(data["the training samples"]), int(data["the number of training samples"])
+    return parts > 0 and _FIRST_PART << (parts - 1) >= count
 
 
 def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:

@@ -67,6 +67,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
     reading = partial(identify, training.data, config)
     data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
     identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    identity["files"] = ranks.on_first(partial(differences.data_files, config))
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
     if checkpoint is None:
@@ -136,6 +137,7 @@ class _Resume:
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
         data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
+        data += differences.of_data_files(self._before, self._identity)
         if training.rules.version != checkpoint.state.get("data_version", 1):
             data = data or ["the training samples"]
         if position.sample >= len(training.data.train):

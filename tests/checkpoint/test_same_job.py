@@ -120,6 +120,22 @@ def test_data_whose_samples_cannot_be_compared_counts_by_its_settings(run):
     assert_refused(run, "data.train.start was", "train.steps=3", "+data.train.start=1")
 
 
+@pytest.mark.parametrize("count", [13, 200])
+def test_a_datasets_file_stands_in_for_the_samples_that_were_not_compared(run, count):
+    edit('"b", "c")):', '"b", "c"), file=None):')
+    job = [*OWN, f"+data.train.count={count}", "+data.train.file=rows.bin"]
+    Path("rows.bin").write_bytes(bytes(5000))
+    run("train.steps=1", job=job)
+    Path("rows.bin").rename("moved.bin")
+    run("train.steps=2", "+data.train.file=moved.bin", job=job)
+    Path("rows.bin").write_bytes(bytes(4999) + b"x")
+    if count > 64:  # the most that are compared without a fork
+        assert_refused(run, "the file of data.train.file", "train.steps=3", job=job)
+    else:
+        run("train.steps=3", job=job)
+        assert column("step") == [1, 2, 3]
+
+
 def test_a_template_keeps_the_day_on_which_the_run_began(run, monkeypatch):
     for steps, today in [(1, (2030, 1, 2)), (2, (2030, 1, 3))]:
         monkeypatch.setattr(resuming, "date", type("Day", (date,), {"today": partial(date, *today)}))
