@@ -94,6 +94,7 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
     has_other_graph = before.get("graph") != now.get("graph") or not now.get("graph")
     if has_other_graph and (is_comparable or before.get("code") != now.get("code")):
         lines.append("what the model and its loss compute")
+    is_alike = is_comparable or (not has_other_graph and before.get("built") == now.get("built") is not None)
 
     def is_settled(key: str) -> bool:
         """By contents. An argument that is a text may be a path or a token, and counts for what it leads to."""
@@ -102,7 +103,7 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
             return not keys and (name in before["config"]) == (name in now["config"])
         if changes.now.get("model.kind") == "hf" and key in ("model.name", "model.pretrained", "model.lora.targets"):
             return True
-        return key == "model.trust_remote_code" or (is_comparable and changes.is_text(key) and not lines)
+        return key == "model.trust_remote_code" or (is_alike and changes.is_text(key) and not lines)
 
     return lines + changes.lines("model.", "loss.", unless=is_settled)
 

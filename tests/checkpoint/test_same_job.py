@@ -205,6 +205,16 @@ def test_weights_that_a_builder_loads_count_by_their_contents(run):
     assert_refused(run, "starting weights", "train.steps=3", "+model.base=copy")
 
 
+def test_weights_that_a_builder_loads_may_move_to_another_kind_of_machine(run, monkeypatch):
+    for name, fill in ("a", 1.0), ("copy", 1.0), ("b", 2.0):
+        save_file({"weight": torch.full((6, 4), fill), "bias": torch.zeros(6)}, name)
+    run("train.steps=1", "+model.base=a")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
+    assert_refused(run, "model.base was", "train.steps=2", "+model.base=b")
+    run("train.steps=2", "+model.base=copy")
+    assert column("step") == [1, 2]
+
+
 def test_init_from_counts_by_its_contents_and_may_be_gone(run):
     for name, steps in ("a", 1), ("b", 2):
         run(f"train.steps={steps}", folder=name)
