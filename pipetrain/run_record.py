@@ -38,17 +38,32 @@ def recorded_settings(folder: Path) -> dict[str, Any] | None:
     return settings if "pipeline.schedule" in settings else None
 
 
+def keeps_length(folder: Path, key: str, new: Any) -> bool:
+    """Whether this change is only in a default or a recipe, which a run of format 1 does not follow for its length."""
+    if (key, new) != ("data.seq_len", None):
+        return False
+    with suppress(OSError, IndexError):
+        newest = run_folder.checkpoint_paths(folder / run_folder.CHECKPOINTS)[0]
+        with open(newest / "index.json", "rb") as file:  # the checkpoint's own reader would import torch
+            is_old = file.read(13) == b'{"format": 1,'
+        return is_old and key.encode() not in (folder / HYDRA / "overrides.yaml").read_bytes()
+    return False
+
+
 @contextmanager
 def recording(folder: Path, files: Mapping[str, str]) -> Iterator[None]:
     """Records the config for the run inside. If that is refused, the folder is left as it was."""
     path = folder / HYDRA
     before, settings = recorded_settings(folder), settings_in(files)
-    changes = [f"{key} {old} -> {new}" for key, old, new in record.differences(before or settings, settings)]
-    if before and not changes:
+    differences = list(record.differences(before or settings, settings))
+    if before and not differences:
         yield
         return
+    changes = [f"{key} {old} -> {new}" for key, old, new in differences if not keeps_length(folder, key, new)]
     earlier = _replace(path, files)
-    if earlier:
+    if earlier and before and not changes:
+        notice(f"The config that an earlier release recorded is now in {earlier}.")
+    elif earlier:
         notice(
             f"The settings differ from this folder's last run, whose config is now in {earlier}: "
             + (", ".join(changes) or f"its {CONFIG} is not one that pipetrain can read")

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipetrain import run_folder
 from pipetrain.config.record import differences
-from pipetrain.run_record import HYDRA, recorded_settings
+from pipetrain.run_record import HYDRA, keeps_length, recorded_settings
 
 # A job goes on when one of these has changed, unless it is swept.
 _NO_EFFECT = (
@@ -79,8 +79,7 @@ def _continues(folder: Path, settings: Mapping[str, Any], swept: Sequence[str]) 
     same_rates = settings["lr_schedule.kind"] == "constant" or "lr_schedule.total_steps" in settings
     for key, old, new in differences(before, settings):
         is_longer = key in ("train.steps", "train.epochs") and type(old) is type(new) is int and new > old
-        is_old_default = (key, old, new) == ("data.seq_len", 128, None)  # the resume itself compares the samples
-        harmless = key.startswith(_NO_EFFECT) or (is_longer and same_rates) or is_old_default
+        harmless = key.startswith(_NO_EFFECT) or (is_longer and same_rates) or keeps_length(folder, key, new)
         if not harmless or any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in swept):
             return False
     return True
