@@ -1,5 +1,6 @@
 """Runs the unedited model and its backward pass on fake tensors, and returns all that happened as one graph."""
 
+import sys
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,10 @@ from pipetrain.planner.trace import ON_VALUE, Call, Results, Trace
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
 _KEPT_CALLS = 16
 _WRITERS_ALIKE = 2  # of the calls that set the same names to other values; later ones would show nothing new
+
+
+class _Draws(RefusedError):
+    """A generator outside torch's ops moved during the call."""
 
 
 def capture(
@@ -56,15 +61,16 @@ class Capturer:
         `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the
         model. `changing` names the buffers that other microbatches of the step may change.
         """
-        call = Call(batch, training)
+        call, imported = Call(batch, training), len(sys.modules)
         trace = Trace(self._objective, [batch], self._device, symbolic, hidden, copy_arrays=self._copy_arrays)
         try:
             with _explained(batch), trace.modes():
                 results, effects = self._run(trace, call)
         except RefusedError as error:
-            if not (trace.start.large_arrays and "read-only" in str(error.__cause__)):
+            if trace.start.large_arrays and "read-only" in str(error.__cause__):
+                self._copy_arrays = True  # it writes to one, which may be harmless
+            elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
                 raise
-            self._copy_arrays = True  # it writes to one, which may be harmless
             return self.capture(batch, training=training, symbolic=symbolic, hidden=hidden, changing=changing)
         self._check_against_others(call, effects)
         trace.add_sinks(results.stores, results.gradients, changing)
@@ -79,7 +85,7 @@ class Capturer:
         with probes.entropy_noted(unseeded):
             results = trace.call()
         if unseeded or randomness() != random_before:
-            raise RefusedError(
+            raise _Draws(
                 f"{unseeded[0] if unseeded else trace.first_line(randomness)} draws or seeds random numbers outside "
                 "torch's ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
             )

@@ -3,6 +3,8 @@
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,11 +17,12 @@ from pipetrain.errors import RefusedError
 from pipetrain.nodes import Source, is_random, key, source, value
 from pipetrain.planner import hazards, holders, probes
 from pipetrain.planner.code import naming_line
-from pipetrain.planner.graph import StepGraph, ancestors, evaluate, fingerprints, without_unknowns
+from pipetrain.planner.graph import StepGraph, ancestors, evaluate, fingerprints, is_literal, without_unknowns
 from pipetrain.planner.holders import ABSENT, Change
 from pipetrain.planner.python_state import PythonState, observer
+from pipetrain.planner.recorder import Uncapturable
 from pipetrain.planner.trace import Call, Results, Trace
-from pipetrain.torch_private import DisableTorchFunction, FunctionalTensor, disable_current_modes
+from pipetrain.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor, disable_current_modes
 
 _LATER = (315_569_261, 90_061, 61)  # seconds; each changes every unit of the clock below its own
 _REPEATS = "A graph would repeat the first call."
@@ -61,12 +64,16 @@ def check_repeats(trace: Trace, first: Results, before: PythonState, *, twice: b
         is_same = all(names[one] == names[other] for one, other in _matched(first, again))
         return not is_same or trace.reuses_changing_value(again.figures.values(), earlier, trace.training)
 
+    held = [(tensor, _node(trace, tensor)) for tensor in between.traced]
     has_differed, later = differs(), between.changes()
-    suspects = [change for change in later if _counts(change, between)] or (later if has_differed else [])
+    suspects = [change for change in later if _counts(change, between, trace)] or (later if has_differed else [])
     if suspects:
         raise _carried(between, suspects, trace.next_line(observer(suspects)))
     if has_differed:
         raise _carried(before, changes, trace.first_line(observer(changes)))
+    for tensor, node in held:
+        if _has_moved(trace, node, _node(trace, tensor)):
+            raise _carried(between, [], trace.next_line(partial(_node, trace, tensor)))
     lines: list[str] = []
     if growing := _growing(later):
         with between.renewed().replaced([(item, probes.reporting(item, lines)) for item, _ in growing]):
@@ -187,17 +194,35 @@ def _pairs(old: Any, new: Any, visited: set[int]) -> Iterator[tuple[Any, Any]]:
             yield from _pairs(then[name], now[name], visited)
 
 
-def _counts(change: Change, state: PythonState) -> bool:
+def _counts(change: Change, state: PythonState, trace: Trace) -> bool:
     """Whether it moved in a way that a later call could branch on."""
     for old, new in _pairs(change.old, change.new, set()):
         if issubclass(type(new), torch.Tensor):
             with DisableTorchFunction():
                 if issubclass(type(old), torch.Tensor) and _known_sizes(old) != _known_sizes(new):
                     return True
+            # One that was held elsewhere is moving through a queue, and is read only after many calls.
+            if new in state or _has_moved(trace, _node(trace, old), _node(trace, new)):
+                return True
         elif holders.number(new) is not None or new in state:
             return True
     is_removed = change.new is ABSENT and change.group.access.base not in (list, deque)  # a look-up by key shows it
     return is_removed or not change.group.access.write
+
+
+def _node(trace: Trace, item: Any) -> Node | None:
+    with DisableTorchFunction(), suppress(Uncapturable):  # an earlier capture's
+        return trace.node(item) if type(item) in (FunctionalTensor, FakeTensor) else None
+    return None
+
+
+def _has_moved(trace: Trace, old: Node | None, new: Node | None) -> bool:
+    """Whether it is a counter in a tensor. Capture decides a branch on such a value, so no op shows that it is read."""
+    if old is None or new is None or old is new or not (is_literal(old) and is_literal(new)):
+        return False
+    with disable_current_modes(), DisableTorchFunction():
+        then, now = (evaluate(trace.recorder.step, node) for node in (old, new))
+        return then.shape != now.shape or not torch.isclose(then, now.to(then.dtype), 0, 0, equal_nan=True).all()
 
 
 def _known_sizes(tensor: torch.Tensor) -> list[Any]:

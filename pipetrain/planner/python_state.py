@@ -25,6 +25,7 @@ from pipetrain.planner import holders
 from pipetrain.planner.code import Code
 from pipetrain.planner.hazards import GENERATORS, is_users
 from pipetrain.planner.holders import ABSENT, Access, Change, Group
+from pipetrain.torch_private import FunctionalTensor
 
 _COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
 _LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
@@ -65,6 +66,7 @@ class PythonState:
         self.groups: dict[Group, Owner] = {}
         self.generators: list[Any] = []
         self.tensors: list[torch.Tensor] = []
+        self.traced: list[torch.Tensor] = []  # the stand-ins, and what calls have made of them
         self.large_arrays: list[Any] = []
         self._seen: dict[int, Any] = {}
         self._names = {id(item): name for name, item in reversed([*roots.items()])}
@@ -213,6 +215,7 @@ class PythonState:
             self._open_arrays(alike, owner)
         elif issubclass(kind, torch.Tensor):
             self.tensors += alike if kind is torch.Tensor else ()
+            self.traced += alike if kind is FunctionalTensor else ()
             if kind is nn.Parameter:
                 self._waiting[owner] += [part for item in alike for part in (item._backward_hooks, vars(item)) if part]
         elif issubclass(kind, GENERATORS):
@@ -227,6 +230,8 @@ class PythonState:
         elif kind is types.MethodType:
             self.code.entries |= {getattr(method.__func__, "__name__", "") for method in alike}
         for access in holders.accesses(kind):
+            if owner is Owner.LIBRARY and kind is itertools.count:  # a logger numbers its records or styles so
+                continue
             is_limited = self._longest and not access.view
             short = [item for item in alike if access.base.__len__(item) <= self._longest] if is_limited else alike
             self._watch(short, access, owner)

@@ -169,6 +169,22 @@ def by_phase(self, x):
     return 1.0
 
 
+def in_a_tensor(self, x):
+    self.state = self.state + 1  # here
+    return 1.0 if self.state < 100 else 0.5
+
+
+def in_a_tensor_in_place(self, x):
+    self.state = self.state or [torch.zeros(())]
+    self.state[0].add_(1)  # here
+    return 1.0 if self.state[0] < 100 else 0.5
+
+
+def delayed(self, x):
+    self.state.append(x.detach().mean())  # here
+    return self.state[0]
+
+
 @dataclasses.dataclass(slots=True)
 class Record:
     calls: int = 0
@@ -192,6 +208,9 @@ CARRIERS = [
     (in_an_array, lambda: array.array("d", [0] * 300)),
     (past_the_lock, lambda: numpy.zeros(LARGE)),
     (rebuilt, lambda: {"calls": (0,)}),
+    (in_a_tensor, lambda: torch.tensor(0)),
+    (in_a_tensor_in_place, list),
+    (delayed, lambda: collections.deque([torch.ones(())] * 9, maxlen=9)),
     (on_a_function, list),
     (on_a_parameter, list),
     (by_phase, lambda: Record(following=Record(following=Record(following=Record())))),
@@ -283,7 +302,7 @@ def records(self, x):
     start = time.perf_counter()
     self.state["hidden"].append(x.detach())
     self.state["seconds"] = self.state["seconds"] + [time.perf_counter() - start]
-    self.size = len(x)
+    self.size, self.table = len(x), torch.arange(len(x))
     return 1.0
 
 
@@ -354,6 +373,26 @@ def test_state_in_an_installed_package(tmp_path, monkeypatch):
     with refused_at(installed.Counter.tick, "carries state .* state.counter.calls"):
         capture(lambda self, x: self.state(), installed.Schedule())
     capture(lambda self, x: installed.constant(), sizes=(2, 1))
+
+
+def test_a_library_may_draw_while_it_is_imported_and_number_its_records(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "printing.py").write_text(
+        "import itertools, random\nIDS = itertools.count(random.getrandbits(24))\nshow = lambda: next(IDS)"
+    )
+    monkeypatch.syspath_prepend(folder)
+
+    def prints(self, x):
+        import printing
+
+        printing.show()
+        return 1.0
+
+    capture(prints, sizes=(2, 1))
+    del sys.modules["printing"]
+    with pytest.raises(RefusedError, match="draws or seeds"):
+        capture(lambda self, x: prints(self, x) * random.random())
+    del sys.modules["printing"]
 
 
 SHARED = {"scale": 1.0, "loaded": 0}
