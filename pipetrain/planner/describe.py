@@ -50,7 +50,9 @@ def describe_stage(
     mesh: Mesh,
     costs: CostModel,
     sends_early: bool,
+    states: float,
 ) -> Stage:
+    """`states` is the size of the optimizer's state over that of the weights."""
     programs, placement = stage.programs, layout.placement
     parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
     kinds = {job.kind for job in layout.order[placement[index]] if job.stage == index}
@@ -64,7 +66,7 @@ def describe_stage(
 
     lasting = [held for held in (*holdings.parameters.values(), *holdings.buffers.values()) if counts_here(held.stages)]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update = _update(own, holdings, placement, config, mesh, costs)
+    update = _update(own, holdings, placement, config, mesh, costs, states)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
@@ -155,6 +157,7 @@ def _update(
     config: Config,
     mesh: Mesh,
     costs: CostModel,
+    states: float,
 ) -> _Update:
     zero, on_deepspeed = config.mesh.zero if mesh.dp > 1 else 0, config.train.engine == "deepspeed"
     gradients = updated = passing = 0
@@ -170,7 +173,7 @@ def _update(
             gradients, per_step = gradients + size, per_step + seconds
     is_offloaded = config.deepspeed.offload_optimizer and resolve_device(config) != "cpu"
     per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
-    update = _Update(gradients, 0 if is_offloaded else updated * _states(config), passing, per_step, per_microbatch)
+    update = _Update(gradients, 0 if is_offloaded else round(updated * states), passing, per_step, per_microbatch)
     if not (on_deepspeed and buckets):
         return update
     sizes = [local_bytes(holdings.parameters[name], mesh.tp) for bucket in buckets for name in bucket.parameters]
@@ -189,11 +192,6 @@ def _deepspeed_bytes(sizes: Sequence[int], config: Config, dp: int, is_offloaded
         return padded + total // dp, bucket + total  # master weights; a copy of the gradients
     on_host = 3 * total // dp + largest  # master weights, their gradients, and buffers for the transfers
     return padded + largest + (0 if is_offloaded else on_host), bucket + (largest if largest > bucket else 0)
-
-
-def _states(config: Config) -> int:
-    """The optimizer's tensors for each parameter."""
-    return int(bool(config.optim.target.get("momentum"))) if config.optim.kind == "sgd" else 2
 
 
 def _size(nodes: Iterable[Node]) -> int:

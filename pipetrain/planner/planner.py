@@ -34,6 +34,7 @@ from pipetrain.planner.tensor_parallel.report import label_new_ops
 from pipetrain.planner.units import Units
 from pipetrain.planner.variants import place_variant
 from pipetrain.program import Program, Variant, Work
+from pipetrain.runtime.optimizer import state_ratio
 
 _KEPT_VARIANTS = 64
 
@@ -95,11 +96,11 @@ class Planner:
         if recomputes(step.ops(), pipeline.recompute):
             unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
         buckets = make_buckets(self.holdings, layout.placement, mesh, config)
-        early = unit_costs[0].sends_early
+        early, states = unit_costs[0].sends_early, state_ratio(config)
 
         def describe(variant: Variant, costs: CostModel) -> tuple[Stage, ...]:
             return tuple(
-                describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, early)
+                describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, early, states)
                 for index, stage in enumerate(variant.stages)
             )
 

@@ -12,12 +12,14 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config.schema import Config
 from pipetrain.data.seeding import globals_kept
 from pipetrain.errors import RefusedError
+from pipetrain.runtime.nested import tensors_in
 from pipetrain.runtime.optimizer_state import OptimizerState, Piece
 from pipetrain.runtime.store import Store
 from pipetrain.runtime.updater import Updater, has_eval_mode, is_optimizer
 from pipetrain.shard import Shard
 
 _SAMPLE_SHAPES = {"matrix": (5, 7), "vector": (11,)}
+_PRICED_SIDE = 256  # large enough for optimizers that factor or quantise only large matrices
 
 
 def build_optimizer(config: Config, parameters: Any, **extra: Any) -> torch.optim.Optimizer:
@@ -109,6 +111,20 @@ def _stepped_sample(config: Config, device: torch.device) -> Updater:
         sample = make_updater(config, {name: both[0].clone() for name, both in values.items()}, shapes)
         sample.step({name: both[1] for name, both in values.items()}, 1.0, 1.0)
     return sample
+
+
+def state_ratio(config: Config) -> float:
+    """The optimizer's state for each byte of weights, as one step on a matrix shows it."""
+    if config.optim.kind == "sgd":
+        return float(bool(config.optim.target.get("momentum")))
+    if config.optim.kind == "adamw":
+        return 2.0 + bool(config.optim.target.get("amsgrad"))
+    matrix = torch.eye(_PRICED_SIDE)
+    with globals_kept():
+        sample = make_updater(config, {"matrix": matrix}, {"matrix": matrix.shape})
+        sample.step({"matrix": matrix + 1}, 1.0, 1.0)
+    held = {id(tensor): tensor.nbytes for _, tensor in tensors_in(sample.state())}
+    return round(sum(held.values()) / matrix.nbytes, 2)
 
 
 def _check_groups(config: Config, store: Store, pieces: Mapping[str, Piece]) -> None:

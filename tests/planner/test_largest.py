@@ -1,5 +1,8 @@
-"""A plan's memory is that of the run's largest microbatch."""
+"""A plan's memory is that of the run's largest microbatch, with its own optimizer's state."""
 
+from functools import partial
+
+import pytest
 import torch
 
 from pipetrain.mesh import Mesh
@@ -35,3 +38,19 @@ def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
 
     uneven.work(rows(77).batch, 2, 0, training=True)
     assert (short.variants_planned, uneven.variants_planned) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors"),
+    [
+        ("optim=adamw", 2),
+        ("optim=adamw +optim.amsgrad=true", 3),
+        ("optim._target_=torch.optim.SGD", 0),
+        ("optim._target_=torch.optim.RMSprop +optim.centered=true +optim.momentum=0.9", 3),
+        ("optim._target_=torch.optim.Adafactor", 0.01),
+        ("optim._target_=tests.optimizers.Lookahead", 2),
+    ],
+)
+def test_the_optimizers_state_is_priced_as_it_is(settings, tensors):
+    (stage,) = Job(partial(toys.TinyLM, layers=1), toys.tokens()).plan("mesh.pp=1", *settings.split()).stages
+    assert stage.memory.optimizer == pytest.approx(tensors * stage.memory.gradients, abs=1)
