@@ -5,7 +5,6 @@ It calls the model once for each microbatch, in order, so that all the model's s
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from pipetrain.models.objective import Objective
 from pipetrain.plain_weight import Denominators
 from pipetrain.planner.batch import FlatBatch, rebuild
 from pipetrain.runtime.optimizer import build_optimizer, parameter_groups
+from pipetrain.runtime.updater import with_wrapped
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -53,45 +53,52 @@ class PlainLoop:
         """
         step = next(self._batches)
         self._model.zero_grad()
+        start = self._buffers()
         loss_sum = total = guess = 0.0
         first: tuple[FlatBatch, float] | None = None
         for microbatch in step.microbatches:
-            buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+            buffers = self._buffers()
             batch = FlatBatch.of(rebuild(microbatch.batch, self._on_device), microbatch.samples)
-            loss, weight = self._call(batch, first)
+            loss, weight, factor = self._call(batch, first)
             first = first or (batch, weight)
-            if weight:
-                guess = guess or weight / shares.get(microbatch.index, microbatch.samples / step.samples)
-                (loss.float() * (scale * weight / guess)).backward()
-                loss_sum, total = loss_sum + loss.item() * weight, total + weight
+            if factor:
+                guess = guess or factor / shares.get(microbatch.index, microbatch.samples / step.samples)
+                (loss.float() * (scale * factor / guess)).backward()
+                loss_sum, total = loss_sum + loss.item() * factor, total + weight
             else:
                 self.load(buffers)  # it adds nothing
         if not total:
+            self.load(start)
             return math.nan, {}
         divisor = scale * total / guess
         return loss_sum / total, {name: at.grad / divisor for name, at in self._trained.items() if at.grad is not None}
 
+    def _buffers(self) -> Tensors:
+        return {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+
     def _on_device(self, _: Any, leaf: Any) -> Any:
         return leaf.to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
 
-    def _call(self, batch: FlatBatch, first: tuple[FlatBatch, float] | None) -> tuple[torch.Tensor, float]:
-        """The loss and its weight. `first` is the step's first microbatch, with its weight."""
+    def _call(self, batch: FlatBatch, first: tuple[FlatBatch, float] | None) -> tuple[torch.Tensor, float, float]:
+        """The loss, its weight, and what multiplies it. `first` is the step's first microbatch, with its weight."""
         choice = self._config.train.loss_weight
         weight: float = batch.samples
         if choice not in ("auto", "samples"):
             weight = float(torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum())
-        with Denominators(batch.samples, batch.tensors.values()) if choice == "auto" else nullcontext() as watched:
+        if choice != "auto":
+            return self._objective(batch.batch)["loss"], weight, weight
+        given = batch.samples, batch.tensors.values()
+        with Denominators(*given, guarded=True) as written, Denominators(*given) as watched:
             loss = self._objective(batch.batch)["loss"]
-        if watched is None:
-            return loss, weight
         weight = watched.weight(loss)
+        guard = written.weight(loss) - weight
         if first and watched.by_shape and [at[1:] for at in batch.shapes()] == [at[1:] for at in first[0].shapes()]:
             # A constant, or the number of pairs, counts nothing that the samples have.
             own, full = batch.samples, first[0].samples
             growths = 1, (own / full) ** 2, own * (own - 1) / max(1, full * (full - 1))
             if any(math.isclose(weight, first[1] * growth) for growth in growths):
                 weight = first[1] * own / full
-        return loss, weight
+        return loss, weight, weight + guard
 
     def update(self, gradients: Tensors, factor: float) -> None:
         """The schedule multiplies each group's own rate by `factor`."""
@@ -99,7 +106,8 @@ class PlainLoop:
             parameter.grad = gradients[name].clone() if name in gradients else None
         if self._config.train.clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.clip_norm)
-        rates = [(group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
+        groups = {id(group): group for each in with_wrapped(self._optimizer) for group in each.param_groups}
+        rates = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
         for group, rate in rates:
             group["lr"] = rate * factor
         self._optimizer.step()

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipetrain.torch_private import TorchDispatchMode, tree_leaves
+from pipetrain.torch_private import TorchDispatchMode, disable_current_modes, tree_leaves
 
 _MEAN, _SUM = 1, 2
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SUMMING = {"sum", "nansum", "mean", "count_nonzero", "dot"}
 _GUARDING = {"clamp", "clamp_min", "maximum", "where", "masked_fill", "_to_copy", "clone"}
+_DIFFERENCES = {"sub", "mse_loss", "smooth_l1_loss", "huber_loss"}
 _LINEAR = {
     *("Add", "Sub", "Rsub", "Neg", "Where", "MaskedFill", "NanToNum", "Stack", "Cat"),
     *("View", "UnsafeView", "Squeeze", "Unsqueeze", "Expand", "Alias", "Clone", "ToCopy"),
@@ -26,12 +27,20 @@ class _Term(NamedTuple):
     summed: tuple[int, ...] | None = None  # the shape of what it adds up
 
 
-class Denominators(TorchDispatchMode):
-    """Watches one call of the model, to tell the counts among the numbers that the loss is scaled by."""
+class _Lineage(NamedTuple):
+    mark: object  # the same for a tensor, its views and its copies
+    behind: frozenset[object]  # the marks of all that it is computed from other than through a mask, and its own
 
-    def __init__(self, samples: int, given: Iterable[torch.Tensor]) -> None:
+
+class Denominators(TorchDispatchMode):
+    """Watches one call of the model, to tell the counts among the numbers that the loss is scaled by.
+
+    With `guarded`, a count includes what keeps it from being 0.
+    """
+
+    def __init__(self, samples: int, given: Iterable[torch.Tensor], *, guarded: bool = False) -> None:
         super().__init__()
-        self._samples = samples
+        self._samples, self._guarded = samples, guarded
         self.by_shape = True  # no count that `weight` met, and no size, depends on values
         # By address. Each tensor is kept, so that no other gets its address.
         self._computed: dict[int, torch.Tensor] = {}
@@ -41,6 +50,9 @@ class Denominators(TorchDispatchMode):
         # Of storages: those with values that follow from the weights, and those that multiplied a part of the loss.
         self._soft: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._factors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._items: list[tuple[float, float]] = []  # each count that Python was given: its value, and the count
+        self._lineages: weakref.WeakKeyDictionary[torch.UntypedStorage, _Lineage] = weakref.WeakKeyDictionary()
+        self._targets: set[object] = set()  # the marks of a regression's
         self._in_rows: set[Any] = set()  # the nodes of means that each row has to itself
         self._given = {tensor.data_ptr(): tensor for tensor in given if tensor.dim() == 0}
 
@@ -55,33 +67,52 @@ class Denominators(TorchDispatchMode):
             self._soft.update(at.untyped_storage() for at in floats)
         if name == "mul" and any(at.requires_grad for at in inputs):
             self._factors.update(at.untyped_storage() for at in inputs if not at.requires_grad)
+        if name in _DIFFERENCES and is_soft:
+            self._targets.update(self._lineage(at).mark for at in inputs)
+        if name == "_local_scalar_dense" and inputs and inputs[0].data_ptr() in self._counts:
+            self._items.append((result, self._counts[inputs[0].data_ptr()]))
         if op.is_view or not _is_dense(result):
             return result
+        if torch.Tag.dynamic_output_shape in op.tags and result.dim():
+            self._items.append((len(result), len(result)))
+        if inputs and not (is_soft or name.endswith("_like") or name.startswith("new_")):
+            mark = self._lineage(inputs[0]).mark if name in ("_to_copy", "clone") else object()
+            behind = (self._lineage(at).behind for at in inputs if at.dtype != torch.bool)
+            self._lineages[result.untyped_storage()] = _Lineage(mark, frozenset([mark]).union(*behind))
         if result.dim() == 0:
             self._computed[result.data_ptr()] = result
             if name not in _SUMMING or not is_soft or inputs[0].untyped_storage() in self._factors:
-                self._follow(name, args, result)
+                with disable_current_modes():  # another watcher would take its look for the model's
+                    self._follow(name, args, result)
         elif name in _GUARDING or name in ("div", "mul", "nan_to_num"):
             counts = [self._shares.get(at.data_ptr()) for at in inputs]
             counts += [self._counts.get(at.data_ptr()) for at in inputs[1:] if name == "div"]
+            counts += [self._inverses.get(at.data_ptr()) for at in inputs if name == "mul"]
             if counts := [count for count in counts if count is not None]:
                 self._computed[result.data_ptr()], self._shares[result.data_ptr()] = result, counts[0]
         return result
+
+    def _lineage(self, tensor: torch.Tensor) -> _Lineage:
+        mark = object()
+        return self._lineages.setdefault(tensor.untyped_storage(), _Lineage(mark, frozenset([mark])))
 
     def _follow(self, name: str, args: Any, result: torch.Tensor) -> None:
         places = [item.data_ptr() for item in args if _is_dense(item) and item.dim() == 0]
         counts = [self._counts[place] for place in places if place in self._counts]
         numbers = [item for item in args if isinstance(item, int | float)]
+        if name == "add" and _is_dense(args[1]) and args[1].data_ptr() not in self._counts:
+            numbers.append(float(args[1].detach()))
         here = result.data_ptr()
         if name in _SUMMING or (name in ("add", "sub", "rsub") and counts):
-            is_guard = name == "add" and numbers and 0 <= numbers[0] <= 1
+            is_guard = name == "add" and numbers and 0 <= numbers[0] <= 1 and not self._guarded
             self._counts[here] = counts[0] if is_guard else float(result)
         elif counts and (name in _GUARDING or (name == "mul" and numbers)):
-            self._counts[here] = counts[0] * (numbers[0] if name == "mul" else 1)
+            self._counts[here] = float(result) if self._guarded else counts[0] * (numbers[0] if name == "mul" else 1)
         elif counts and name == "reciprocal":
             self._inverses[here] = counts[0]
         elif name in ("mul", "_to_copy") and len(places) == 1 and places[0] in self._inverses:
-            self._inverses[here] = self._inverses[places[0]]
+            size = numbers[0] if numbers and isinstance(numbers[0], int) else 1
+            self._inverses[here] = self._inverses[places[0]] / (size or 1)
 
     def weight(self, loss: torch.Tensor) -> float:
         entropies = [node for node in _behind(loss.grad_fn) if _is_mean_entropy(node)]
@@ -90,12 +121,16 @@ class Denominators(TorchDispatchMode):
         if len(entropies) == 1:
             self.by_shape = False
             return float(_saved(entropies[0], "total_weight"))
-        is_by_hand = any(_kind(node) in ("LogSoftmax", "Logsumexp") for node in _behind(loss.grad_fn))
+        is_by_hand = any(map(self._is_over_tokens, _behind(loss.grad_fn)))
         if entropies or (self.by_shape and not is_by_hand):
             return self._samples
         largest = max((term.coefficient for term in terms), default=0.0)
         counts = [term.over for term in terms if term.over is not None and term.coefficient > 0.1001 * largest]
         return sum(counts) / len(counts) if counts else self._samples
+
+    def _is_over_tokens(self, node: Any) -> bool:
+        name = {"LogSoftmax": "result", "Logsumexp": "self"}.get(_kind(node))
+        return name is not None and _saved(node, name).shape[:-1] != (self._samples,)
 
     def _terms(self, node: Any) -> Iterator[_Term]:
         waiting = [node]
@@ -127,7 +162,7 @@ class Denominators(TorchDispatchMode):
         # The elements may have been divided by a count, or multiplied by a mask that was.
         for inner in _behind(_inputs(node)[0], through=_LINEAR | {"Mul", "Sum"}):
             factors = [_saved(inner, name) for name in ("self", "other")] if _kind(inner) in ("Mul", "Div") else []
-            divisors = [self._shares.get(at.data_ptr()) for at in filter(_is_dense, factors)]
+            divisors = [(self._shares | self._inverses).get(at.data_ptr()) for at in filter(_is_dense, factors)]
             divisors += [
                 self._counts.get(at.data_ptr()) for at in factors[1:] if _is_dense(at) and _kind(inner) == "Div"
             ]
@@ -149,6 +184,10 @@ class Denominators(TorchDispatchMode):
                     yield _Term(term.coefficient, None)
                 elif place in self._computed or factor.requires_grad or factor.dim():
                     yield term
+                elif term.over is None and (
+                    counts := [at for item, at in self._items if math.isclose(item * number, 1)]
+                ):
+                    yield self._counted(term, counts[0])
                 elif term.over is None:
                     yield term._replace(coefficient=term.coefficient * min(number, 1))
                 else:
@@ -163,10 +202,14 @@ class Denominators(TorchDispatchMode):
             return
         for term in self._terms(part):
             is_sum = term.over is None and term.summed is not None
-            if place in self._counts or (place in self._given and is_sum):
+            if not self._targets.isdisjoint(self._lineage(divisor).behind):  # as in a relative error
+                yield _Term(term.coefficient, None)
+            elif place in self._counts or (place in self._given and is_sum):
                 yield self._counted(term, self._counts.get(place, number))
             elif not is_number:
                 yield _Term(term.coefficient, None)
+            elif is_sum and (counts := [count for item, count in self._items if item == number]):
+                yield self._counted(term, counts[0])
             elif is_sum:
                 yield term._replace(over=number)
             else:

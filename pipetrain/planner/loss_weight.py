@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from pipetrain.nodes import Source, argument, is_random, is_sink, op_name, source, symbols, value
-from pipetrain.planner.graph import StepGraph, ancestors, fingerprints, origin, reads
-from pipetrain.planner.terms import CROSS_ENTROPIES, MEAN, Term, Terms
+from pipetrain.planner.graph import StepGraph, ancestors, fingerprints, origin, reads, same_sizes
+from pipetrain.planner.terms import CROSS_ENTROPIES, MEAN, Term, Terms, divisor_of
 from pipetrain.program import Program
 from pipetrain.runtime import weighing
 
@@ -24,7 +24,7 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
     For such a late weight the program gives an estimate. With neither, the weight is the number of samples.
     """
     terms = Terms(step, loss, samples)
-    if not (means := _deciding(step, terms, loss)):
+    if not (means := _deciding(step, terms, loss, samples)):
         return None, None
     if program := _counting(step, means, terms.binders):
         return program, None
@@ -35,7 +35,7 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
     return _estimating(step, means[0], terms.binders), _add_weight(step, means[0])
 
 
-def _deciding(step: StepGraph, terms: Terms, loss: Node) -> list[Term]:
+def _deciding(step: StepGraph, terms: Terms, loss: Node, samples: int) -> list[Term]:
     """The means whose counts must agree, and give the weight."""
     behind = ancestors([loss]) - terms.in_rows
     entropies = [node for node in step.find(*CROSS_ENTROPIES) if node in behind and argument(node, "reduction") == MEAN]
@@ -43,8 +43,11 @@ def _deciding(step: StepGraph, terms: Terms, loss: Node) -> list[Term]:
         return [Term(entropies[0], True, counts=(entropies[0],))] if len(entropies) == 1 else []
     largest = max((term.coefficient for term in terms.of_loss), default=0.0)
     means = [term for term in terms.of_loss if term.is_mean and term.coefficient > _AUXILIARY * largest]
-    # A mean over all elements goes by the samples, unless it is a cross-entropy written by hand.
-    is_entropy = any(op_name(node) in ("_log_softmax", "logsumexp") for node in ancestors(at.node for at in means))
+    # A mean over all elements goes by the samples, unless it is a cross-entropy over tokens written by hand.
+    is_entropy = any(
+        op_name(node) in ("_log_softmax", "logsumexp") and not same_sizes(value(node.args[0]).shape[:-1], [samples])
+        for node in ancestors(at.node for at in means)
+    )
     return means if is_entropy or any(_inputs(term, terms.binders) for term in means) else []
 
 
@@ -84,6 +87,7 @@ def _identity(step: StepGraph, term: Term, binders: Mapping[str, Node]) -> Hasha
 def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node]) -> Program | None:
     """Every rank knows the counts before the step starts, if they follow from the batch alone."""
     wanted = {item for term in means for item in _inputs(term, binders) if isinstance(item, Node)}
+    wanted.update(guard for term in means for guard, _ in term.guards)
     numbers: list[Any] = [(term.divisors, term.multipliers) for term in means]
     while True:
         needed = ancestors(wanted)
@@ -115,9 +119,10 @@ def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node
         inputs = ancestors(item for item in _inputs(term, binders) if isinstance(item, Node))
         by_shape = Source.BATCH not in reads(inputs)
         factors = (*map(copy, term.counts), *term.divisors)
-        results.append(
-            graph.call_function(weighing.count, (factors, term.multipliers, by_shape, origin(term.node).line))
-        )
+        guards = tuple((copies[guard], inside) for guard, inside in term.guards)
+        guarded = graph.call_function(weighing.guarded, (guards, term.divisors, term.multipliers)) if guards else None
+        line = origin(term.node).line
+        results.append(graph.call_function(weighing.count, (factors, term.multipliers, by_shape, line, guarded)))
     return Program(
         tuple(node for node in graph.nodes if not source(node)),
         resident=frozenset(node for node in graph.nodes if source(node) is Source.CONSTANT),
@@ -164,7 +169,8 @@ def _add_weight(step: StepGraph, term: Term) -> Node:
 
 def _spare_zero(step: StepGraph, division: Any) -> None:
     """A microbatch whose late weight is 0 runs all the same, and 0 / 0 would spoil the whole step's gradients."""
-    divisor = division.args[0 if op_name(division) == "reciprocal" else 1]
+    if not isinstance(divisor := divisor_of(division), Node):
+        return
     with step.before(division):
         safe = step.add(aten.masked_fill.Scalar, divisor, step.add(aten.eq.Scalar, divisor, 0), 1)
     for user in list(divisor.users):

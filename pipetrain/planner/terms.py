@@ -8,7 +8,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import SYMBOLIC, Source, argument, is_random, op_name, schema, source, symbols, typical, value
+from pipetrain.nodes import (
+    SYMBOLIC,
+    Source,
+    argument,
+    is_random,
+    op_name,
+    schema,
+    source,
+    storage_owner,
+    symbols,
+    typical,
+    value,
+)
 from pipetrain.planner.graph import StepGraph, ancestors, evaluate, is_literal, origin, reads, same_sizes
 
 aten = torch.ops.aten
@@ -19,6 +31,7 @@ MEAN, _SUM = 1, 2  # as a loss op's `reduction`
 _RELABELLING = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "_to_copy")
 _PASSING = (*_RELABELLING, "neg", "rsub", "nan_to_num", "masked_fill", "where")  # what they pass on keeps its size
 _SUMS = ("sum", "nansum", "count_nonzero", "dot")
+_DIFFERENCES = ("sub", "mse_loss", "smooth_l1_loss", "huber_loss")
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class Term:
     divisors: tuple[Any, ...] = ()
     multipliers: tuple[Any, ...] = ()
     divisions: tuple[Node, ...] = ()  # the ops that divide by `counts`
+    guards: tuple[tuple[Node, tuple[Any, ...]], ...] = ()  # each count as it is divided by, and the `divisors` in that
     coefficient: float = 1.0
 
     @property
@@ -85,6 +99,7 @@ class Terms:
         self._differentiated = {origin(node).position for node in step.ops() if origin(node).backward}
         self._from_batch: set[Node] = set()
         self._from_weights: set[Node] = set()  # by way of floating-point values, and so through no mask
+        self._targets: set[Node] = set()  # of a regression
         self._terms: dict[Node, list[Term]] = {}
         for node in (node for node in step.graph.nodes if source(node) or not origin(node).backward):
             inputs = node.all_input_nodes
@@ -92,6 +107,8 @@ class Terms:
                 self._from_batch.add(node)
             if source(node) is Source.PARAMETER or (_carries(node) and not self._from_weights.isdisjoint(inputs)):
                 self._from_weights.add(node)
+                if op_name(node) in _DIFFERENCES:
+                    self._targets.update(map(_whole, inputs))
             if node in self._from_batch and node in self._from_weights and _is_single(node):
                 found = self._read(node)
                 self._terms[node] = [Term(node)] if found is None else found
@@ -134,7 +151,7 @@ class Terms:
         term = Term(node, is_mean, shape, factors, divisors=shape if is_mean else ())
         # The elements may have been divided already, as in `(losses * mask / mask.sum()).sum()`.
         for division in inner:
-            if op_name(division) == "div" and (divided := self._over_count(division, [term], division.args[1])):
+            if divided := self._over_count(division, [term], divisor_of(division)):
                 return divided
         return [term]
 
@@ -147,10 +164,16 @@ class Terms:
 
     def _times(self, node: Node, terms: list[Term], factor: Any) -> list[Term] | None:
         if not isinstance(factor := self._number(factor), Node):
+            if _is_inverse(factor) and all(term.is_sum for term in terms):
+                return self._over(node, terms, 1 / factor)
             return None if _is_unknown(factor) else [term.scaled(factor) for term in terms]
+        sizes: tuple[Any, ...] = ()  # as in `losses.mean() * (mask.numel() / mask.sum())`
         while op_name(factor) in _RELABELLING or (op_name(factor) == "mul" and len(factor.all_input_nodes) == 1):
+            if op_name(factor) == "mul" and isinstance(size := factor.args[1], int | torch.SymInt):
+                sizes += (size,)
             factor = factor.args[0]
         if op_name(factor) == "reciprocal":
+            terms = [replace(term, multipliers=term.multipliers + sizes) for term in terms]
             return self._over(factor, terms, factor.args[0], at=node)
         is_switch = value(factor).dtype == torch.bool  # as in `loss * (count > 0)`
         return terms if is_switch or factor not in self._from_batch else None
@@ -163,7 +186,8 @@ class Terms:
         numbers = [self.binders.get(name) for name in symbols(divisor)]
         items = [at.args[0] for at in numbers if at and at.target is aten._local_scalar_dense.default]
         if not all(self._is_count(item, terms) for item in items):
-            return None  # as in `loss / loss.item()`
+            # `count.clamp(min=1).item()` is a count, but `loss.item()` is none.
+            return (len(items) == 1 and self._over_count(node, terms, items[0])) or None
         if same_sizes([divisor], [self._samples]) and all(self._has_one_row(term.node) for term in terms):
             self.in_rows.update(count for term in terms for count in term.counts)
             return [Term(node, True, (), divisors=(divisor,))]
@@ -175,7 +199,7 @@ class Terms:
     def _over_count(self, division: Node, terms: list[Term], count: Any) -> list[Term]:
         """Empty unless `count` is one. What only keeps it from being 0 is left out, so that such a weight is 0."""
         factors: tuple[Any, ...] = ()
-        if not _is_single(count):
+        if not _is_single(written := count):
             return []
         while True:
             name, varying = op_name(count), [item for item in _operands(count) if item in self._from_batch]
@@ -183,7 +207,9 @@ class Terms:
                 factors += count.args[1:]
             elif name in ("maximum", "where"):
                 varying = [item for item in count.args[-2:] if item in self._from_batch and not _is_filler(item)]
-            elif name not in (*_RELABELLING, "detach", "clamp", "clamp_min", "masked_fill") and not _adds_little(count):
+            elif name == "add" and self._is_little(count.args[1]):
+                varying = count.args[:1]
+            elif name not in (*_RELABELLING, "detach", "clamp", "clamp_min", "masked_fill"):
                 break
             if len(varying) != 1:
                 return []
@@ -197,9 +223,16 @@ class Terms:
                 counts=(*term.counts, count),
                 divisors=term.divisors + factors,
                 divisions=(*term.divisions, division),
+                guards=(*term.guards, (written, factors)),
             )
             for term in terms
         ]
+
+    def _is_little(self, item: Any) -> bool:
+        """Whether adding it only keeps a count from being 0."""
+        if isinstance(item := self._number(item), Node):
+            return op_name(_plain(item)) == "eq" and _is_single(item)  # as in `count + (count == 0)`
+        return type(item) in (int, float) and 0 <= item <= 1
 
     def _is_count(self, node: Any, terms: list[Term]) -> bool:
         """Whether, as the divisor of `terms`, it sums something over the microbatch that is not being trained."""
@@ -212,7 +245,17 @@ class Terms:
         if node in self._from_weights:  # the weights of a weighted mean, but not `loss / loss.detach()`
             is_fixed = origin(node).position not in self._differentiated
             return is_fixed and all(_plain(node.args[0]) in term.factors for term in terms)
-        return node in self._from_batch or not reads(ancestors([node]))
+        return not self._measures_target(node) if node in self._from_batch else not reads(ancestors([node]))
+
+    def _measures_target(self, node: Node) -> bool:
+        """Whether it is the size of a regression's target, as in a relative error. A mask made from it is not."""
+        found = [node]
+        for member in found:
+            if getattr(value(member), "dtype", None) != torch.bool and not _is_filler(member):
+                if member in self._targets:
+                    return True
+                found += [item for item in member.all_input_nodes if item not in found]
+        return False
 
     def _has_one_row(self, node: Node) -> bool:
         """Whether it reads just one row of some tensor that has a row for each sample."""
@@ -254,5 +297,18 @@ def _is_filler(node: Node) -> bool:
     return op_name(node).startswith("new_") or op_name(node).endswith("_like")
 
 
-def _adds_little(node: Any) -> bool:
-    return op_name(node) == "add" and type(node.args[1]) in (int, float) and 0 <= node.args[1] <= 1
+def _whole(node: Any) -> Node:
+    """The tensor that it is a part or a copy of."""
+    while (whole := storage_owner(_plain(node))) is not node:
+        node = whole
+    return node
+
+
+def divisor_of(node: Node) -> Any:
+    return node.args[1] if op_name(node) == "div" else node.args[0] if op_name(node) == "reciprocal" else None
+
+
+def _is_inverse(number: Any) -> bool:
+    """Whether it is a constant over a number that depends on values, as `1 / count.item()` is."""
+    expression = number.node.expr if _is_unknown(number) else None
+    return expression is not None and "TrueDiv" in type(expression).__name__ and not expression.args[0].free_symbols

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -61,6 +61,12 @@ class Outcome:
     trained: frozenset[str] = frozenset()
 
 
+class _Weighed(NamedTuple):
+    work: Work
+    weight: float  # its part of the step's total
+    factor: float  # of its loss
+
+
 class Stepper:
     def __init__(self, config: Config, plan: Plan, store: Store, runner: Runner, engine: Engine, world: World) -> None:
         self.scaler = Scaler.start(config.amp)
@@ -79,7 +85,7 @@ class Stepper:
     def train(self, step: int, works: Sequence[Work], lr: float) -> Outcome:
         weighed, expected, trained = self._weigh(works)
         outcome = Outcome(loss_scale=self.scaler.scale, trained=trained)
-        self.shares = {work.index: weight / expected for work, weight in weighed}
+        self.shares = {work.index: factor / expected for work, _, factor in weighed}
 
         def sync_scale() -> None:
             squares, weight = self._agree(outcome, self._host_figures(works, weighed), with_gradients=True)
@@ -103,13 +109,13 @@ class Stepper:
 
         # A graph that finds its weight late multiplies its seed by that weight itself.
         scalars = [
-            (outcome.loss_scale * (1.0 if work.variant.late_weight else weight) / expected, weight)
-            for work, weight in weighed
+            (outcome.loss_scale * (1.0 if work.variant.late_weight else factor) / expected, factor)
+            for work, _, factor in weighed
         ]
         closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
         if buffers := self._store.shared_buffers:
             buffers.begin()
-        self._runner.run(self._plan, step, [work for work, _ in weighed], scalars, closing)
+        self._runner.run(self._plan, step, [at.work for at in weighed], scalars, closing)
         if buffers:
             buffers.share(self._plan.microbatches * self._world.mesh.dp)
         return outcome
@@ -122,13 +128,13 @@ class Stepper:
             first = first or next((counts for _, counts in counted), None)
             weighed = _weighed(counted, first)
             figures += self._host_figures(works, weighed)
-            self._runner.run(plan, -number, [work for work, _ in weighed], [(0.0, at) for _, at in weighed], {})
+            self._runner.run(plan, -number, [at.work for at in weighed], [(0.0, at.factor) for at in weighed], {})
         outcome = Outcome()
         self._world.activity = "finishing an evaluation"
         self._agree(outcome, figures, with_gradients=False)
         return outcome
 
-    def _weigh(self, works: Sequence[Work]) -> tuple[list[tuple[Work, float]], float, frozenset[str]]:
+    def _weigh(self, works: Sequence[Work]) -> tuple[list[_Weighed], float, frozenset[str]]:
         """The microbatches that count, the step's total weight, which the loss scale needs from the start, and what
         will get a gradient.
         """
@@ -136,8 +142,8 @@ class Stepper:
         everyone = {work.index: counts for work, counts in counted}
         must_compare = not all(counts.stands_alone(self._config.train.microbatch_size) for _, counts in counted)
         weighed = _weighed(counted, None)
-        total = sum(weight for _, weight in weighed)
-        trained = frozenset[str]().union(*{work.variant.trained for work, _ in weighed})
+        total = sum(at.weight for at in weighed)
+        trained = frozenset[str]().union(*{at.work.variant.trained for at in weighed})
         if self._world.mesh.dp > 1:
             self._world.activity = "weighing a step"
             own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
@@ -153,15 +159,15 @@ class Stepper:
             check_agreement(everyone.values())
             weighed = _weighed(counted, everyone[0])
             total = sum(counts.weight(everyone[0]) for counts in everyone.values())
-        return weighed, total, trained
+        return weighed if total else [], total, trained
 
     def _leads_replica(self) -> bool:
         return (self._world.coordinate.pp, self._world.coordinate.tp) == (0, 0)
 
-    def _host_figures(self, works: Sequence[Work], weighed: Sequence[tuple[Work, float]]) -> torch.Tensor:
+    def _host_figures(self, works: Sequence[Work], weighed: Sequence[_Weighed]) -> torch.Tensor:
         """The weight known early, all shares, and the tokens."""
-        early = sum(weight for work, weight in weighed if not work.variant.late_weight)
-        figures = [early, sum(weight for _, weight in weighed), sum(work.tokens for work in works)]
+        early = sum(weight for work, weight, _ in weighed if not work.variant.late_weight)
+        figures = [early, sum(at.factor for at in weighed), sum(work.tokens for work in works)]
         return torch.tensor(figures, dtype=torch.float64) * self._leads_replica()
 
     def _agree(self, outcome: Outcome, host_figures: torch.Tensor, *, with_gradients: bool) -> tuple[float, float]:
@@ -216,9 +222,10 @@ class Stepper:
         return f"The gradients were not finite in {PATIENCE} steps in a row, up to step {step}.{where} {advice}"
 
 
-def _weighed(counted: Iterable[tuple[Work, Counts]], first: Counts | None) -> list[tuple[Work, float]]:
-    """The microbatches that count, with their weights."""
-    return [(work, weight) for work, counts in counted if (weight := counts.weight(first))]
+def _weighed(counted: Iterable[tuple[Work, Counts]], first: Counts | None) -> list[_Weighed]:
+    """The microbatches that add to the loss."""
+    weights = ((work, counts, counts.weight(first)) for work, counts in counted)
+    return [_Weighed(work, weight, factor) for work, counts, weight in weights if (factor := counts.factor(weight))]
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -27,7 +27,7 @@ def has_eval_mode(optimizer: Any) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
-def _with_wrapped(optimizer: Any) -> list[Any]:
+def with_wrapped(optimizer: Any) -> list[Any]:
     found = [optimizer]
     for holder in found:
         for value in vars(holder).values():
@@ -43,7 +43,7 @@ class Updater:
         self.optimizer, self.parameters, self._trusted = optimizer, parameters, trusted
         self.weights = {name: parameter.detach() for name, parameter in parameters.items()}
         self._memory = {_address(weights) for weights in self.weights.values()}
-        pairs = [(each, group) for each in _with_wrapped(optimizer) for group in each.param_groups]
+        pairs = [(each, group) for each in with_wrapped(optimizer) for group in each.param_groups]
         self._groups = list({id(group): group for _, group in pairs}.values())
         holders: dict[torch.Tensor, list[tuple[Any, dict[str, Any]]]] = {}
         for each, group in pairs:

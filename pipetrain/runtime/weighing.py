@@ -19,6 +19,7 @@ class Count(NamedTuple):
     value: float
     by_shape: bool = False  # it follows from the batch's shapes alone
     line: str = ""  # where the model takes the mean
+    guard: float = 0.0  # what the model adds before it divides, as `clamp(min=1)` does to a count of 0
 
 
 class Counts(NamedTuple):
@@ -39,6 +40,11 @@ class Counts(NamedTuple):
                 if own.by_shape and any(math.isclose(own.value, full.value * at) for at in (1, share**2, pairs)):
                     values[index] = full.value * share
         return statistics.fmean(values)
+
+    def factor(self, weight: float) -> float:
+        """What multiplies the loss to give its sum back. With no count there may still be one, as in a detector."""
+        guards = [count.guard for count in self.counts]
+        return weight + statistics.fmean(guards) if weight or all(guards) else 0.0
 
     def stands_alone(self, microbatch_size: int) -> bool:
         """Whether its weight is sure without a look at the step's other microbatches."""
@@ -86,14 +92,22 @@ def ambiguous(lines: Iterable[str]) -> RefusedError:
 # What the planner's counting programs call.
 
 
-def count(factors: Sequence[Any], multipliers: Sequence[Any], by_shape: bool, line: str) -> Count:
+def count(
+    factors: Sequence[Any], multipliers: Sequence[Any], by_shape: bool, line: str, guarded: float | None = None
+) -> Count:
     value = math.prod(map(float, factors)) / (math.prod(multipliers) or 1)
     if not 0 <= value < math.inf:
         raise RefusedError(
             f"train.loss_weight: the loss is divided by {value} at {line}, which cannot weigh a microbatch. "
             "Set train.loss_weight=samples, or to a batch key that holds the weight."
         )
-    return Count(value, by_shape, line)
+    return Count(value, by_shape, line, 0.0 if guarded is None else guarded - value)
+
+
+def guarded(guards: Sequence[tuple[Any, Sequence[Any]]], divisors: Sequence[Any], multipliers: Sequence[Any]) -> float:
+    """The count as the model divides by it."""
+    counts = [float(guard) / (math.prod(inside) or 1) for guard, inside in guards]
+    return math.prod((*counts, *divisors)) / (math.prod(multipliers) or 1)
 
 
 def labels_counted(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int) -> float:

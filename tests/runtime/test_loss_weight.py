@@ -52,6 +52,14 @@ OVER_LABELS = {
     "switched": lambda z, y, e, m: torch.where(m.sum() > 0, e.sum() / m.sum(), 0.0),
     "reciprocal": lambda z, y, e, m: -e.sum() * (1 / m.sum()),
     "item": lambda z, y, e, m: e.sum() / m.sum().item(),
+    "inverse of an item": lambda z, y, e, m: e.sum() * (1 / m.sum().item()),
+    "inverse of a size": lambda z, y, e, m: e.sum() * (1.0 / y[m].shape[0]),
+    "clamped item": lambda z, y, e, m: e.sum() / m.sum().clamp(min=1).item(),
+    "epsilon in a tensor": lambda z, y, e, m: e.sum() / (m.sum() + torch.tensor(1e-8)),
+    "one for none": lambda z, y, e, m: e.sum() / (m.sum() + (m.sum() == 0)),
+    "ratio": lambda z, y, e, m: e.mean() * (e.numel() / m.sum()),
+    "elements by a reciprocal": lambda z, y, e, m: (e * (1 / m.sum())).sum(),
+    "masked regression": lambda z, y, e, m: ((z[..., 0] - y).abs() * m).sum() / m.float().sum(),
     "indexed": lambda z, y, e, m: e[m].mean(),
     "selected": lambda z, y, e, m: z.square().masked_select(m[..., None]).mean(),
     "two means": lambda z, y, e, m: e.mean() / m.float().mean(),
@@ -85,6 +93,9 @@ OVER_SAMPLES = {
     "tokens and a classifier": lambda z, y, e, m: entropy(z, y) + entropy(z[:, 0], y[:, -1].abs() % 4),
     "a small mean": lambda z, y, e, m: z[:, 0].square().mean() + 0.01 * e.sum() / m.sum(),
     "dice": lambda z, y, e, m: (z[..., 0] * m).sum() / (z[..., 0].square().sum() + m.sum()),
+    "relative error": lambda z, y, e, m: (z[..., 0] - y).abs().sum() / y.abs().sum(),
+    "normalised mse": lambda z, y, e, m: functional.mse_loss(z[..., 0], y.float()) / y.float().square().mean(),
+    "distilled": lambda z, y, e, m: -z[:, 0].log_softmax(-1).mean() + z.square().mean(),
     "by itself": lambda z, y, e, m: e.mean() / e.mean().detach(),
     "root": lambda z, y, e, m: (e.sum() / m.sum()).sqrt(),
     "a sum again": lambda z, y, e, m: e.sum() / m.sum() * m.sum(),
@@ -167,6 +178,7 @@ def test_rows_that_are_all_alike_count_as_samples(loss):
     [
         (OVER_LABELS["squares"], ["mesh.dp=2"]),
         (OVER_LABELS["indexed"], ["pipeline.schedule=zb_h1"]),
+        (lambda z, y, e, m: z[:, :6].sigmoid().sum() / (9 * (m / 5).sum().clamp(min=1)), ["mesh.dp=2", "mesh.pp=1"]),
         (by_activations, ["mesh.dp=2", "mesh.pp=1"]),
         (lambda z, y, e, m: e[m & (e > 3.3)].mean(), []),
     ],
@@ -176,6 +188,11 @@ def test_the_update_and_evaluation_are_the_whole_batch_s(tmp_path, loss, layout)
     job = Job(partial(Scored, loss), samples, partial(pad, mask=False), eval_samples=samples[:11])
     whole = train_plain(job, job.config("train.microbatch_size=16", "train.loss_weight=samples"))
     assert_same(job.train(tmp_path, *layout), whole, 1e-3)
+
+
+def test_check_keeps_a_microbatch_that_has_a_sum_but_no_count(tmp_path):
+    job = Job(partial(Scored, lambda z, y, e, m: z.sigmoid().mean() / (m.sum() + 1e-6)), tokens(counted=[1, 2, 0, 0]))
+    assert job.launch(tmp_path, "mesh.pp=1", "optim._target_=tests.optimizers.Paired", "lr_schedule=linear", task=check)
 
 
 def test_a_constant_divisor_and_a_short_microbatch_on_another_replica(tmp_path):
