@@ -220,8 +220,12 @@ def _has_moved(trace: Trace, old: Node | None, new: Node | None) -> bool:
     """Whether it is a counter in a tensor. Capture decides a branch on such a value, so no op shows that it is read."""
     if old is None or new is None or old is new or not (is_literal(old) and is_literal(new)):
         return False
+    step, needed = trace.recorder.step, ancestors([old, new])
+    names = fingerprints(node for node in step.graph.nodes if node in needed)
+    if names[old] == names[new]:  # though `torch.empty` gives other values each time
+        return False
     with disable_current_modes(), DisableTorchFunction():
-        then, now = (evaluate(trace.recorder.step, node) for node in (old, new))
+        then, now = evaluate(step, old), evaluate(step, new)
         return then.shape != now.shape or not torch.isclose(then, now.to(then.dtype), 0, 0, equal_nan=True).all()
 
 
