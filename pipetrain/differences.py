@@ -18,7 +18,7 @@ from pipetrain.config.record import changed_settings
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
 from pipetrain.data import identity as data_identity
-from pipetrain.data.survey import _FIRST_PART
+from pipetrain.data.survey import FIRST_PART
 from pipetrain.model_identity import ModelIdentity
 from pipetrain.report.wording import some
 from pipetrain.run_folder import MODEL, digest
@@ -148,7 +148,7 @@ def of_data_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
 
 def _has_every_sample(data: Mapping[str, Any]) -> bool:
     parts, count = len(data["the training samples"]), int(data["the number of training samples"])
-    return parts > 0 and _FIRST_PART << (parts - 1) >= count
+    return parts > 0 and FIRST_PART << (parts - 1) >= count
 
 
 def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from pipetrain.errors import RefusedError, RunError
 from pipetrain.torch_private import tree_leaves
 
 _SECONDS = 3
-_FIRST_PART = 8  # samples; each later part is as large as all before it
+FIRST_PART = 8  # samples; each later part is as large as all before it
 _WITHOUT_FORK = 64  # samples. A fixed number, as loading them may advance a generator that training goes on to use
 
 
@@ -42,7 +42,7 @@ def survey(data: Data, config: Config) -> Survey:
     count, found, is_repeatable = len(data.train), Survey(), True
     with _apart(config, functools.partial(_read, data), _SECONDS) as read, suppress(TimeoutError, RunError):
         while found.samples < (count if config.data.prefetch else min(count, _WITHOUT_FORK)):
-            part = range(found.samples, min(max(2 * found.samples, _FIRST_PART), count))
+            part = range(found.samples, min(max(2 * found.samples, FIRST_PART), count))
             checksum, largest = read(part)
             found.samples, found.largest = part.stop, max(found.largest, largest)
             # A dataset that draws from a generator of its own gives other samples each time.

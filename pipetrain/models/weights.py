@@ -19,6 +19,7 @@ from pipetrain.errors import RefusedError
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
+_UNSYNCED_BYTES = 64 << 20  # the caller posts progress in `read`, and one sync of a whole file would show none
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -151,6 +152,7 @@ def write_safetensors(
     try:
         with unfinished.open("wb") as file:
             file.write(struct.pack("<Q", len(encoded)) + encoded)
+            synced = 0
             for name in names:
                 shape, dtype = tensors[name]
                 tensor = read(name).detach()
@@ -159,6 +161,10 @@ def write_safetensors(
                 if tensor.numel():
                     flat = tensor.to("cpu", dtype).contiguous().as_strided((tensor.numel(),), (1,))
                     file.write(flat.view(torch.uint8).numpy().data)
+                if file.tell() - synced >= _UNSYNCED_BYTES:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    synced = file.tell()
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)

@@ -10,6 +10,7 @@ import functools
 import itertools
 import random
 import sys
+import threading
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -220,6 +221,8 @@ class PythonState:
                 self._waiting[owner] += [part for item in alike for part in (item._backward_hooks, vars(item)) if part]
         elif issubclass(kind, GENERATORS):
             self.generators += alike if kind is not random.SystemRandom else ()
+        elif issubclass(kind, threading.Thread):  # it changes by itself, as the monitor of tqdm's bars does
+            return
         elif holders.number(alike[0]) is None:
             self._open_objects(kind, alike, owner)
 
@@ -264,8 +267,8 @@ class PythonState:
         """Of a library's class or module, only the members that some code names are followed."""
         is_class = issubclass(type(item), type)
         members = holders.CLASS.contents(item) if is_class else dict(vars(item))
-        owner = self._owner(vars(item).get("__module__" if is_class else "__name__"))
-        if owner is Owner.CORE:
+        home = vars(item).get("__module__" if is_class else "__name__")
+        if (owner := self._owner(home)) is Owner.CORE:
             return
         if is_class:
             self._names.setdefault(id(item), item.__name__)
@@ -278,7 +281,17 @@ class PythonState:
         if owner is Owner.USER:
             self._waiting[owner] += members.values()
         else:
-            self._unnamed.append(members)
+            self._unnamed.append({key: part for key, part in members.items() if not self._leaves(home, owner, part)})
+
+    def _leaves(self, home: Any, owner: Owner, item: Any) -> bool:
+        """Whether it leads from one library into another. That way lies all that the process has imported."""
+        if owner is not Owner.LIBRARY or not issubclass(
+            kind := type(item), type | types.ModuleType | types.FunctionType
+        ):
+            return False
+        field = "__name__" if issubclass(kind, types.ModuleType) else "__module__"
+        other = item.__module__ if kind is types.FunctionType else vars(item).get(field)
+        return str(other).partition(".")[0] != str(home).partition(".")[0] and self._owner(other) is Owner.LIBRARY
 
     def _watch_globals(self, table: dict[str, Any], owner: Owner) -> None:
         if id(table) not in self._watched_keys:
@@ -298,7 +311,8 @@ class PythonState:
             self._watch_globals(table, owner)
             self._watched_keys[id(table)].update(named)
             # It may import a module inside its body.
-            self._waiting[owner] += [table[key] if key in table else sys.modules.get(key) for key in named]
+            items = (table[key] if key in table else sys.modules.get(key) for key in named)
+            self._waiting[owner] += [item for item in items if not self._leaves(table.get("__name__"), owner, item)]
             self._names.setdefault(id(function), function.__name__)
             for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
                 self._names.setdefault(id(cell), f"{function.__name__}.{variable}")

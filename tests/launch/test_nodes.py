@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import signal
 
 import pytest
@@ -22,7 +23,7 @@ def test_two_nodes_share_a_folder_a_result_a_cause_and_a_restart(start, tmp_path
     for run in runs:
         assert run.finish() == 1
         assert run.results == [{"sum": 6, "pp": 4, "run_dir": str(tmp_path / "node0")}, 4]
-        assert run.err.startswith(CAUSE)
+        assert re.sub(r"(?m)^Warning: .* CPU cores? .*\n", "", run.err).startswith(CAUSE)
         assert "by peer" not in run.err
 
 

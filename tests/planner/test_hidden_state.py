@@ -9,6 +9,7 @@ import inspect
 import itertools
 import random
 import sys
+import threading
 import time
 from time import monotonic
 
@@ -331,6 +332,16 @@ def test_caches_records_and_data_are_accepted_and_left_as_they_were(scale, make)
     state = capture(scale, make(), sizes=(2, 3, 1)).state
     numpy.testing.assert_equal(state, make())
     assert not isinstance(state, numpy.ndarray) or state.flags.writeable
+
+
+def test_a_thread_that_counts_by_itself_is_not_the_models_state():
+    def scale(self, x):
+        self.state.woken += 1  # as if the thread had woken during the call
+        return 1.0
+
+    monitor = threading.Thread()
+    monitor.woken = 0
+    assert capture(scale, monitor).state.woken > 1
 
 
 LIBRARY = """
