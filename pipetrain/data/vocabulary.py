@@ -43,7 +43,7 @@ def keep_class(folder: Path) -> None:
     For a few families it overrides `tokenizer_class`, unless the tokenizer has an `auto_map`. It then uses
     `tokenizer_class`, and runs the code that the map names only under `trust_remote_code=True`.
     """
-    if not (folder / "config.json").is_file():
+    if not all((folder / name).is_file() for name in ("config.json", _SETTINGS)):
         return
     from transformers.models.auto.tokenization_auto import (
         MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,

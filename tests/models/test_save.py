@@ -1,9 +1,12 @@
 import weakref
 
 import torch
+import transformers
 from safetensors.torch import load_file, load_model
 from torch import nn
 
+from pipetrain.data.tokenizer import Bytes
+from pipetrain.models.save import SavedModel, unpack
 from pipetrain.models.weights import write_safetensors
 from tests.models import builders
 from tests.models.helpers import build, custom, save_trained
@@ -48,3 +51,15 @@ class Counter(nn.Linear):
 def test_extra_state_is_saved(tmp_path):
     save_trained(build(custom(Counter)), tmp_path / "model")
     assert load_file(tmp_path / "model/model.safetensors")["_extra_state"] == 7
+
+
+def qwen2():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=256, **sizes))
+
+
+def test_auto_tokenizer_reads_the_saved_tokenizer_of_a_family_whose_class_it_forces(tmp_path):
+    for name, contents in SavedModel.of(build(custom(qwen2)), Bytes().save).files.items():
+        (tmp_path / name).write_bytes(unpack(contents))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("a é")["input_ids"] == list("a é".encode())
