@@ -14,11 +14,12 @@ from pipetrain.data.chat_samples import ChatSamples
 from pipetrain.data.collate import Pad
 from pipetrain.data.columns import Columns
 from pipetrain.data.conversations import MEDIA, Chat, read_chat
-from pipetrain.data.dataset import IGNORED, Context, Data, Extent
+from pipetrain.data.dataset import IGNORED, Context, Data
 from pipetrain.data.files import describe
 from pipetrain.data.preparing import (
     Rows,
     RowWriter,
+    extent_of,
     find_alphabet,
     fit,
     in_groups,
@@ -79,14 +80,14 @@ def load(config: Config, context: Context) -> Data:
     notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
     records = rows.entry.arrays.get("records")
     train, evaluation = hold_out(rows, evaluated, config.data.eval_fraction, notes, records=records)
-    width = config.data.seq_len or max(part.width for part in parts)
+    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
     return Data(
         train,
         evaluation,
-        collate=Pad(tokenizer.padding_id(), width),
+        collate=Pad(tokenizer.padding_id(), extent.longest),
         notes=notes,
         facts=samples.facts(),
-        extent=Extent(source, max(tokenizer.padding_id(), *(part.max_id for part in parts)), width),
+        extent=extent,
         save=tokenizer.save,
         thread_safe=True,
         digest=rows.entry.digest,

@@ -17,11 +17,12 @@ from pipetrain.data import classes
 from pipetrain.data.cache import Writer, cached, digest
 from pipetrain.data.collate import Pad
 from pipetrain.data.columns import Columns, plain
-from pipetrain.data.dataset import Batch, Context, Data, Extent, Subset
+from pipetrain.data.dataset import Batch, Context, Data, Subset
 from pipetrain.data.files import describe
 from pipetrain.data.preparing import (
     Rows,
     RowWriter,
+    extent_of,
     find_alphabet,
     fit,
     in_groups,
@@ -99,14 +100,14 @@ def load(config: Config, context: Context) -> Data:
     evaluated = samples(parts[1], met[1])[0] if files.eval else None
     by_class = labels if context.version > 1 else None
     train, evaluation = hold_out(labelled, evaluated, config.data.eval_fraction, notes, classes=by_class)
-    width = config.data.seq_len or max(part.width for part in parts)
+    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
     return Data(
         train,
         evaluation,
-        collate=Pad(tokenizer.padding_id(), width, left=tokenizer.pads_left and context.version > 1),
+        collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.version > 1),
         notes=notes,
         facts=dataclasses.replace(tokenizer.facts(), pad_token_id=tokenizer.padding_id(), class_names=names),
-        extent=Extent(source, max(tokenizer.padding_id(), *(part.max_id for part in parts)), width),
+        extent=extent,
         save=tokenizer.save,
         thread_safe=True,
         digest=digest([parts[0].entry.digest, [numbers[name] for name in met[0]]]),

@@ -10,7 +10,7 @@ import torch
 
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.cache import Entry, Writer, cached
-from pipetrain.data.dataset import Batch, Context, Subset
+from pipetrain.data.dataset import Batch, Context, Extent, Subset
 from pipetrain.data.progress import progress
 from pipetrain.data.tally import Tally
 from pipetrain.errors import RefusedError
@@ -114,6 +114,11 @@ class Rows:
         return np.stack(
             [np.diff(ends, prepend=0) for name, ends in self.entry.arrays.items() if name.endswith(".ends")]
         )
+
+
+def extent_of(parts: Sequence[Rows], source: str, seq_len: int | None, pad_id: int) -> Extent:
+    """Without `seq_len`, padding stops at the longest sequence, and so stays within the model's positions."""
+    return Extent(source, max(pad_id, *(part.max_id for part in parts)), seq_len or max(part.width for part in parts))
 
 
 def longest(dataset: Any) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ from pipetrain.data.preparing import find_alphabet, in_groups, reading_settings
 from pipetrain.data.progress import progress
 from pipetrain.data.splits import Splits
 from pipetrain.data.tally import Tally
-from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizer import Tokenizer, shared_length
 from pipetrain.data.tokenizer_choice import choose_tokenizer
 from pipetrain.data.windows import Tokens, packed_data
 from pipetrain.errors import RefusedError
@@ -138,8 +138,7 @@ def _write(
 def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """The ids on either side of a cut. `both` are those of the overlap and the piece together."""
     (alone,) = tokenizer.encode([piece.before])
-    differs = np.flatnonzero(alone[: len(both)] != both[: len(alone)])
-    shared = differs[0] if len(differs) else min(len(alone), len(both))
+    shared = shared_length(alone, both)
     kept = len(held) - (len(alone) - shared)
     if kept >= 0 and np.array_equal(held[kept:], alone[shared:]):
         return held[:kept], both[shared:]

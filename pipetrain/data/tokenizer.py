@@ -66,7 +66,7 @@ class Tokenizer(ABC):
             counted = np.zeros(len(ids), bool)
             for start, end in spans:
                 before, through = self.encode([text[:start], text[:end]])
-                counted[_shared(before, ids) : min(_shared(through, ids) + 1, len(through))] = True
+                counted[shared_length(before, ids) : min(shared_length(through, ids) + 1, len(through))] = True
             encoded.append((ids, counted))
         return encoded
 
@@ -92,7 +92,7 @@ class Tokenizer(ABC):
         return DataFacts(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
 
 
-def _shared(first: np.ndarray, second: np.ndarray) -> int:
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     """How many ids at the start are the same."""
     size = min(len(first), len(second))
     return int(np.append(first[:size] != second[:size], True).argmax())
