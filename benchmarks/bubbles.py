@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from pipetrain.cli.simulate import simulate
 from pipetrain.config.schema import Config, MeshConfig, PipelineConfig, SimulateConfig
 from pipetrain.schedule import Prediction, predict
-from pipetrain.simulate import simulate
 
 TOLERANCE = 0.0005
 

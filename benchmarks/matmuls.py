@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from pipetrain.launch.tuning import reuse_memory
+from pipetrain.distributed.tuning import reuse_memory
 
 SHAPES = {"small": (128, 128), "medium": (256, 384), "head": (128, 768)}  # a microbatch's tokens, and the width
 LAYERS, SIBLINGS, MICROBATCHES, ROUNDS = 4, 3, 4, 41

@@ -7,14 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipetrain.commands import train
+    from pipetrain.cli.commands import train
     from pipetrain.config.load import load_config
-    from pipetrain.errors import RefusedError, RunError
+    from pipetrain.utils.errors import RefusedError, RunError
 
 __version__ = "0.1.0"
 __all__ = ["RefusedError", "RunError", "__version__", "load_config", "train"]
 
-_HOMES = {"RefusedError": "errors", "RunError": "errors", "load_config": "config.load", "train": "commands"}
+_HOMES = {
+    "RefusedError": "utils.errors",
+    "RunError": "utils.errors",
+    "load_config": "config.load",
+    "train": "cli.commands",
+}
 
 
 def __getattr__(name: str) -> Any:

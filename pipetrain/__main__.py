@@ -2,7 +2,7 @@
 
 import sys
 
-from pipetrain.cli import main
+from pipetrain.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

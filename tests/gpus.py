@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from pipetrain.launch.devices import resolve_backend, resolve_mesh
+from pipetrain.distributed.devices import resolve_backend, resolve_mesh
 
 _CARDS = "PIPETRAIN_TEST_CARDS"  # in the environment, as pytest's workers start with the cards already hidden
 

@@ -16,9 +16,9 @@ from unittest import mock
 
 import torch
 
-from pipetrain import torch_private
 from pipetrain.runtime import cuda_graph
-from pipetrain.torch_private import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
+from pipetrain.utils import torch_private
+from pipetrain.utils.torch_private import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 
 
 class Pool:

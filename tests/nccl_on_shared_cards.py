@@ -6,7 +6,7 @@ sockets: slowly, but under NCCL's own rules of order, streams and blocking.
 
 import os
 
-from pipetrain.launch import devices
+from pipetrain.distributed import devices
 
 devices._check_devices = lambda config, seats: None
 os.register_at_fork(after_in_child=lambda: os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_NET="Socket"))

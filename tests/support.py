@@ -37,14 +37,14 @@ def given(name):
 
 
 def _with_given(objects, task, config, world):
-    from pipetrain import trainer
+    from pipetrain.trainer import loop
 
     _GIVEN.update(objects)
-    return (task or trainer.train)(config, world)
+    return (task or loop.train)(config, world)
 
 
 @dataclass
-class Job:
+class Scenario:
     model: object  # a function that builds it
     samples: list
     collate: object = None
@@ -73,14 +73,14 @@ class Job:
         has_device = any(override.startswith("launch.device=") for override in overrides)
         config = self.config(*overrides, *(() if has_device else gpus.DEFAULTS))
         with gpus.shown_to(config) as preload:
-            return launch(work, config, Path(run_dir), preload=["pipetrain.trainer", "tests.warm_up", *preload])
+            return launch(work, config, Path(run_dir), preload=["pipetrain.trainer.loop", "tests.warm_up", *preload])
 
     def train(self, run_dir, *overrides):
         self.launch(run_dir, *overrides)
         return Result.read(run_dir)
 
     def plan(self, *overrides):
-        from pipetrain.preview import preview
+        from pipetrain.trainer.build import preview
 
         _GIVEN.update(self.objects())
         return preview(self.config("data.prefetch=false", *overrides))
@@ -196,7 +196,7 @@ def assert_same(ours, plain, tolerance):
 
 
 def assert_equals_plain(run_dir, model, samples, *overrides, collate=None, eval_samples=None, loss=None):
-    job = Job(model, samples, collate, eval_samples, loss)
+    job = Scenario(model, samples, collate, eval_samples, loss)
     config = job.config(*overrides)
     ours, plain = job.train(run_dir, *overrides), train_plain(job, config)
     if not ours.weights.keys() <= plain.weights.keys():  # the names are those of save_pretrained

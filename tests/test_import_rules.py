@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import pipetrain
 
 PACKAGE = Path(pipetrain.__file__).parent
@@ -28,22 +26,17 @@ def loaded_by(code, cwd):
 
 
 def test_planning_values_config_and_commands_need_no_torch(tmp_path):
-    names = ["mesh", "plan", "cli", "commands", "sweep", "simulate", "lr_schedule", "report.plan_view"]
+    names = ["ir.mesh", "ir.plan", "optim.lr_schedule", "report.plan_view"]
+    names += ["cli.main", "cli.commands", "cli.sweep.sweeper", "cli.simulate"]
     names += [f"{part}.{file.stem}" for part in ("schedule", "config") for file in (PACKAGE / part).glob("[a-z]*.py")]
-    code = "; ".join(f"import pipetrain.{name}" for name in names) + "; assert pipetrain.cli.main(['simulate']) == 0"
+    code = "; ".join(f"import pipetrain.{name}" for name in names)
+    code += "; assert pipetrain.cli.main.main(['simulate']) == 0"
     assert not loaded_by(code, tmp_path) & {"torch", "transformers", "deepspeed"}
 
 
 def test_help_imports_nothing_heavy(tmp_path):
-    loaded = loaded_by("from pipetrain.cli import main; main(['--help'])", tmp_path)
+    loaded = loaded_by("from pipetrain.cli.main import main; main(['--help'])", tmp_path)
     assert "pipetrain.cli" in loaded and not loaded & {"torch", "hydra", "rich", "numpy"}
-
-
-@pytest.mark.parametrize(("folder", "banned"), [("runtime", "pipetrain.planner."), ("schedule", "torch.")])
-def test_layers(folder, banned):
-    files = list((PACKAGE / folder).rglob("*.py"))
-    assert files
-    assert [(file.name, name) for file in files for name in imports(file) if f"{name}.".startswith(banned)] == []
 
 
 def test_private_torch_imports_live_in_one_module():

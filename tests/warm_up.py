@@ -9,14 +9,14 @@ from functools import partial
 import networkx  # noqa: F401  recomputation imports it on first use
 import torch
 
-from pipetrain.mesh import Mesh
-from pipetrain.preview import plan_job
+from pipetrain.ir.mesh import Mesh
+from pipetrain.trainer.build import plan_job
 from tests import support, toys
 
 
 def plan(model, *overrides):
     """For the first batch's shape, and with symbolic sizes for evaluation and training."""
-    job = support.Job(model, toys.tokens())
+    job = support.Scenario(model, toys.tokens())
     support._GIVEN.update(job.objects())
     planner = plan_job(job.config("data.prefetch=false", *overrides), Mesh(2), torch.device("cpu"))[2]
     for training in (True, False):

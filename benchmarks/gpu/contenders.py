@@ -19,9 +19,9 @@ from benchmarks.throughput import ours
 from benchmarks.throughput.workloads import CLIP_NORM, LR, WEIGHT_DECAY, WORKLOADS, Cell, save_model, step_tokens
 from pipetrain.config.load import load_config
 from pipetrain.config.schema import Config
+from pipetrain.distributed.world import World
 from pipetrain.launch import launch
-from pipetrain.launch.world import World
-from pipetrain.snapshots import Snapshots
+from pipetrain.trainer.state import TrainState
 
 Task = Callable[[Config, World], dict[str, Any]]
 
@@ -60,7 +60,7 @@ def run_tests(log: Path) -> int:
 def _on_ranks(task: Task, overrides: list[str], scratch: Path) -> dict[str, Any]:
     run_dir = Path(tempfile.mkdtemp(dir=scratch))
     try:
-        return launch(task, load_config(overrides), run_dir, preload=["pipetrain.trainer"])
+        return launch(task, load_config(overrides), run_dir, preload=["pipetrain.trainer.loop"])
     finally:
         shutil.rmtree(run_dir, ignore_errors=True)
 
@@ -84,7 +84,7 @@ def _make_model(workload: str, folder: Path, config: Config, world: World) -> di
 def _without_saving(task: Task, config: Config, world: World) -> dict[str, Any]:
     """Adds rank 0's reserved memory, which counts the graphs' pools."""
     start = time.perf_counter()
-    with mock.patch.object(Snapshots, "save"), mock.patch.object(Snapshots, "write_model"):
+    with mock.patch.object(TrainState, "save"), mock.patch.object(TrainState, "write_model"):
         record = task(config, world)
     if world.rank == 0:
         record["reserved_bytes"] = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None

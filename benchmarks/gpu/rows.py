@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipetrain.report.files import write_whole
+from pipetrain.utils.files import write_whole
 
 PLAIN, OURS = "plain PyTorch", "pipetrain"
 GRAPHS, COMPILED = "cuda_graph.enabled=true", "compile.enabled=true"

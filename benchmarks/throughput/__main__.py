@@ -20,7 +20,7 @@ from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.studies import STUDIES
 from benchmarks.throughput.workloads import WORKLOADS, Cell
-from pipetrain.errors import Interrupted
+from pipetrain.utils.errors import Interrupted
 
 TABLES = ["peers", *STUDIES]
 PRECISIONS = ["fp32", "bf16"]

@@ -19,9 +19,9 @@ import torch.distributed as dist
 from benchmarks.throughput.results import DEFAULTS
 from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, dataset
 from pipetrain.config.schema import Config
-from pipetrain.launch.world import World
+from pipetrain.distributed.world import World
 from pipetrain.report.metrics_file import read_lines
-from pipetrain.run_folder import METRICS
+from pipetrain.utils.run_folder import METRICS
 
 NAME = DEFAULTS  # followed by its overrides, if any
 ZERO = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=1"
@@ -70,11 +70,11 @@ def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]
 
 
 def train(config: Config, world: World) -> dict[str, Any]:
-    from pipetrain import trainer
+    from pipetrain.trainer import loop
 
     weigh = config.pipeline.cost_model == "profile"
     with _weighing_last_step(config) if weigh else contextlib.nullcontext([]) as weights:
-        trainer.train(config, world)
+        loop.train(config, world)
     tensor_bytes: list[Any] = [None] * world.mesh.size
     dist.all_gather_object(tensor_bytes, max(weights, default=None), group=world.control)
     if world.rank:
@@ -92,12 +92,12 @@ def train(config: Config, world: World) -> dict[str, Any]:
 
 def shares_of_step(config: Config, world: World) -> dict[str, Any]:
     """Where the time goes, as the mean over ranks and steps. Uncompiled only, as it times each kernel's call."""
+    from pipetrain.codegen import bindings
+    from pipetrain.compiler.cost.costs import flops
     from pipetrain.data.loader import Position
-    from pipetrain.nodes import op_name
-    from pipetrain.plan import Kind
-    from pipetrain.planner.costs import flops
-    from pipetrain.runtime import bindings
-    from pipetrain.training import Training
+    from pipetrain.ir.nodes import op_name
+    from pipetrain.ir.plan import Kind
+    from pipetrain.trainer.engine import TrainEngine
 
     seconds: Counter[str] = Counter()
 
@@ -111,10 +111,10 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
 
         return call._replace(function=timed) if flops(node) else call
 
-    training = Training(config, world)
+    training = TrainEngine(config, world)
     training.start_afresh()
     clock = training.runner.clock
-    with mock.patch("pipetrain.runtime.codegen.quickest_call", timed_call):
+    with mock.patch("pipetrain.codegen.codegen.quickest_call", timed_call):
         for step, batch in zip(range(1, training.total_steps + 1), training.batches(Position())):
             clock.begin(step, detailed=False)
             training.step(step, batch, LR)
@@ -134,12 +134,12 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
 @contextlib.contextmanager
 def _weighing_last_step(config: Config) -> Iterator[list[int]]:
     """Yields the bytes in tensors over the last step: those alive before it, plus what the allocator reports."""
-    from pipetrain.training import Training
+    from pipetrain.trainer.engine import TrainEngine
 
     weights: list[int] = []
-    plain_step = Training.step
+    plain_step = TrainEngine.step
 
-    def step(training: Training, number: int, *arguments: Any) -> Any:
+    def step(training: TrainEngine, number: int, *arguments: Any) -> Any:
         if number != config.train.steps:
             return plain_step(training, number, *arguments)
         gc.unfreeze()
@@ -154,7 +154,7 @@ def _weighing_last_step(config: Config) -> Iterator[list[int]]:
         weights.extend(itertools.accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=held))
         return outcome
 
-    with mock.patch.object(Training, "step", step):
+    with mock.patch.object(TrainEngine, "step", step):
         yield weights
 
 

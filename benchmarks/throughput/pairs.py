@@ -15,7 +15,7 @@ import torch.distributed as dist
 from benchmarks.throughput import peers
 from benchmarks.throughput.workloads import LR, RANKS, Cell, step_tokens
 from pipetrain.config.schema import Config
-from pipetrain.launch.world import World
+from pipetrain.distributed.world import World
 
 Step = Callable[[], float]  # takes the next step, and returns this rank's share of its loss
 
@@ -55,9 +55,9 @@ def against_shorter(shorter: Config, times: int, config: Config, world: World) -
 
 
 def _training(config: Config, world: World) -> Any:
-    from pipetrain.training import Training
+    from pipetrain.trainer.engine import TrainEngine
 
-    return Training(config, world)
+    return TrainEngine(config, world)
 
 
 def _started(training: Any) -> Step:

@@ -18,7 +18,7 @@ from torch.nn import functional
 from benchmarks.throughput import surgery
 from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, step_tokens
 from pipetrain.config.schema import Config
-from pipetrain.launch.world import World
+from pipetrain.distributed.world import World
 
 Step = Callable[[torch.Tensor], float]  # a step's tokens to this rank's share of its loss
 

@@ -21,9 +21,9 @@ from benchmarks.throughput.results import Record, Results
 from benchmarks.throughput.workloads import RANKS, Cell, save_model
 from pipetrain.config.load import load_config
 from pipetrain.config.schema import Config, LaunchConfig, MeshConfig
-from pipetrain.errors import Interrupted, RefusedError, RunError
+from pipetrain.distributed.world import World
 from pipetrain.launch import launch
-from pipetrain.launch.world import World
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 
 MATMUL = "matmul"  # the contender under which a precision's matmul rates are recorded
 LONG_STEP_SECONDS = 30
@@ -31,7 +31,7 @@ MOST_STEPS = 20
 
 # Imported before the ranks are forked, so that no contender pays for them in time or memory.
 PRELOAD = [
-    "pipetrain.trainer",
+    "pipetrain.trainer.loop",
     "torch.distributed.pipelining",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",

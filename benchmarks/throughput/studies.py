@@ -104,7 +104,7 @@ def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Tab
 
 
 def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
-    from pipetrain.planner.passes import OPTIONAL
+    from pipetrain.compiler.passes import OPTIONAL
 
     table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Predicted peak memory"])
     contenders = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from pipetrain.shard import Shard
+from pipetrain.ir.shard import Shard
 
 Point = tuple[int, ...]
 

@@ -17,14 +17,14 @@ from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.data import Data
 from pipetrain.data.classes import are_named
-from pipetrain.errors import RefusedError, RunError
 from pipetrain.models.model import Model
 from pipetrain.models.model_folder import replace_model, rivals
 from pipetrain.models.names import named_tensors, state_keys
 from pipetrain.models.save import SavedModel, unpack
 from pipetrain.models.weight_file import Tensors
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
-from pipetrain.run_folder import notice
+from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.run_folder import notice
 
 
 def describe(model: Model, data: Data) -> dict[str, Any]:

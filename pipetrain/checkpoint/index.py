@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 FORMAT = 2
 INDEX = "index.json"

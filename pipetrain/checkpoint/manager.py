@@ -9,7 +9,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipetrain import run_folder
 from pipetrain.checkpoint import resume, retention
 from pipetrain.checkpoint.data_file import Staging
 from pipetrain.checkpoint.index import DamagedError, Progress, Run, verify_size
@@ -18,10 +17,11 @@ from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.reader import Checkpoint, open_numbered
 from pipetrain.checkpoint.writer import Save
 from pipetrain.config.schema import Config
-from pipetrain.errors import RefusedError, RunError
-from pipetrain.launch.world import World
-from pipetrain.run_folder import CHECKPOINTS, MODEL, notice
-from pipetrain.shard import Shard
+from pipetrain.distributed.world import World
+from pipetrain.ir.shard import Shard
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.run_folder import CHECKPOINTS, MODEL, notice
 
 
 class Checkpoints:

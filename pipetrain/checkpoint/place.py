@@ -6,8 +6,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.errors import RunError
-from pipetrain.run_folder import leads_to
+from pipetrain.utils.errors import RunError
+from pipetrain.utils.run_folder import leads_to
 
 
 class Place:

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pipetrain.errors import RefusedError, RunError
-from pipetrain.launch.world import World
+from pipetrain.distributed.world import World
+from pipetrain.utils.errors import RefusedError, RunError
 
 T = TypeVar("T")
 

@@ -20,9 +20,9 @@ from pipetrain.checkpoint.index import (
     read_index,
     verify_file,
 )
-from pipetrain.errors import RefusedError, suggest
-from pipetrain.run_folder import CHECKPOINTS, checkpoint_paths, step_of
-from pipetrain.shard import Shard
+from pipetrain.ir.shard import Shard
+from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 
 MODEL_PREFIX = "model/"
 EVALUATION_PREFIX = "evaluation/"  # a weight in the optimizer's eval mode, if it has one

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pipetrain import run_folder
 from pipetrain.checkpoint.index import Index, Progress, read_index
 from pipetrain.checkpoint.reader import Checkpoint, candidates
-from pipetrain.errors import RefusedError
-from pipetrain.run_folder import CHECKPOINTS, CURVES, METRICS, MODEL, SUMMARY, digest, notice
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import CHECKPOINTS, CURVES, METRICS, MODEL, SUMMARY, digest, notice
 
 
 class Choice(NamedTuple):

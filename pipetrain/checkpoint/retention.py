@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipetrain.checkpoint.index import INDEX, Index, Progress, Run, read_index
-from pipetrain.errors import RefusedError
-from pipetrain.run_folder import checkpoint_paths, notice, step_of
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import checkpoint_paths, notice, step_of
 
 UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or removed
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.errors import RefusedError
 from pipetrain.models.adapters import ADAPTER_CONFIG, Adapters, unwrapped
 from pipetrain.models.save import SavedModel, pack
 from pipetrain.models.weight_file import WeightFile
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
-from pipetrain.run_folder import MODEL, checkpoint_paths, notice
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import MODEL, checkpoint_paths, notice
 
 SAVED_MODEL = "saved_model"  # its key in a checkpoint's `state`
 

@@ -21,9 +21,9 @@ from pipetrain.checkpoint import retention
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
 from pipetrain.checkpoint.index import INDEX, Chunk, DataFile, Index, Progress, Run, StoredTensor
-from pipetrain.errors import RunError
-from pipetrain.run_folder import METRICS, notice, place_aside, sync
-from pipetrain.shard import Shard
+from pipetrain.ir.shard import Shard
+from pipetrain.utils.errors import RunError
+from pipetrain.utils.run_folder import METRICS, notice, place_aside, sync
 
 
 class Save(dcp.StorageWriter):

@@ -18,13 +18,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipetrain.concealing import concealing, hidden_values, variables_in
-from pipetrain.config import bundled, record, references
+from pipetrain.config import record, references
 from pipetrain.config.layers import primary
 from pipetrain.config.load import as_recipe, chosen_recipes, load_config
 from pipetrain.config.overrides import Override
 from pipetrain.config.schema import Config
-from pipetrain.errors import RefusedError
+from pipetrain.utils import bundled
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
 PRIMARY = "pipetrain"
 CONFIG, HYDRA_CONFIG, DIGESTS = "config.yaml", "hydra.yaml", "digests.yaml"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.files import read_text
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 AUTO = "auto"  # left to the caller, as in Hugging Face's configs: here the recipe, or pipetrain's default
 

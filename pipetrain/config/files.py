@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from pipetrain.config import limits
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it is tried first
     codecs.BOM_UTF32_LE: "utf-32",

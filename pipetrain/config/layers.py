@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from pipetrain.config import bundled
 from pipetrain.config.files import parse_yaml, read_text
 from pipetrain.config.overrides import Override
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import OPTIMIZERS, SettingError, fields, unknown_key
-from pipetrain.errors import suggest
+from pipetrain.utils import bundled
+from pipetrain.utils.errors import suggest
 
 SECTIONS = {name: schema for name, schema in fields(Config).items() if dataclasses.is_dataclass(schema)}
 # An option of these groups is a kind of thing, with its own defaults. The other groups hold presets, which set keys.

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipetrain.concealing import concealing, hidden_values, variables_in
 from pipetrain.config import deepspeed, interpolation, references, rules
 from pipetrain.config.layers import Layers, option
 from pipetrain.config.overrides import Override
 from pipetrain.config.recipe import Recipe, read_recipes
 from pipetrain.config.schema import Config, LrScheduleConfig
 from pipetrain.config.typed import SettingError, fields, to_config, to_settings
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
 _MODEL_KEYS = ("model", "model.kind", "model.name", "model._target_", "model.config.model_type")
 

@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Quote, QuotedS
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
-from pipetrain.config import bundled
 from pipetrain.config.files import parse_yaml
-from pipetrain.errors import RefusedError
+from pipetrain.utils import bundled
+from pipetrain.utils.errors import RefusedError
 
 _FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
 _SWEEP_CALL = re.compile(r"\s*(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from pipetrain.config.schema import Config
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.utils.errors import RefusedError, suggest
 
 PYTHON_DOCS = "python:docs"
 _MOST_NEIGHBOURS = 1000  # that are compared for the nearest name

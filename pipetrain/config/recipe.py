@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config import bundled, limits
+from pipetrain.config import limits
 from pipetrain.config.files import parse_yaml, read_text
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.utils import bundled
+from pipetrain.utils.errors import RefusedError, suggest
 
 _FILE_KEYS = (("data", "path"), ("deepspeed", "config"), ("train", "init_from"))
 

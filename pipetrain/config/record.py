@@ -11,10 +11,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipetrain.concealing import VARIABLE, conceal, is_credential, is_distinctive
 from pipetrain.config.references import Key, rewritten
 from pipetrain.config.schema import Config, FromEnvironment
 from pipetrain.config.typed import leaves
+from pipetrain.utils.redaction import VARIABLE, conceal, is_credential, is_distinctive
 
 # Those that decide what is learnt. `log` stays out of checkpoints because a logger's arguments may hold secrets.
 RECORDED_GROUPS = ("model", "loss", "data", "optim", "lr_schedule", "train", "amp")

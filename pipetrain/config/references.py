@@ -8,10 +8,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipetrain.concealing import any_of, hidden_values, is_distinctive, spellings, variables_in
 from pipetrain.config.interpolation import KEY_REFERENCE, referred_key
 from pipetrain.config.schema import FromEnvironment
 from pipetrain.config.typed import leaves
+from pipetrain.utils.redaction import any_of, hidden_values, is_distinctive, spellings, variables_in
 
 Key = tuple[str, ...]
 

@@ -8,7 +8,7 @@ from typing import Any
 from pipetrain.config import limits
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 _AT_LEAST = {
     1: """mesh.pp mesh.dp mesh.tp pipeline.chunks amp.growth_interval amp.growth_factor amp.hysteresis

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from pipetrain.concealing import conceal
 from pipetrain.config.schema import Config, LoraConfig
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.redaction import conceal
 
 _COMMON = ("lr", "weight_decay", "maximize", "foreach", "fused", "differentiable")
 # Spelled out because asking torch would mean importing it.

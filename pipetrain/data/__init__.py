@@ -6,8 +6,8 @@ import importlib
 from pipetrain.config.rules import check_task
 from pipetrain.config.schema import Config
 from pipetrain.data import version_1
-from pipetrain.data.custom import build_collate
 from pipetrain.data.dataset import VERSION, Context, Data
+from pipetrain.data.sources.custom import build_collate
 
 __all__ = ["VERSION", "Context", "Data", "load_data"]
 
@@ -18,7 +18,7 @@ def load_data(config: Config, context: Context | None = None) -> Data:
     context = context or Context()
     if context.version == 1:
         config, context = version_1.settings(config, context.old_seq_len), Context(1, context.day)
-    data: Data = importlib.import_module(f"{__name__}.{config.data.kind}").load(config, context)
+    data: Data = importlib.import_module(f"{__name__}.sources.{config.data.kind}").load(config, context)
     if context.version == 1 and config.data.kind != "custom":
         data.notes.append(version_1.NOTE)
     if config.data.collate is not None:

@@ -10,10 +10,10 @@ import numpy as np
 from pipetrain.data.chat_template import ChatTemplate
 from pipetrain.data.conversations import Chat, reasoning
 from pipetrain.data.dataset import IGNORED
-from pipetrain.data.facts import DataFacts
-from pipetrain.data.tally import Tally
+from pipetrain.data.info import DataInfo
+from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.tokenizer import Passage, Tokenizer
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 
 class Sample(NamedTuple):
@@ -34,14 +34,14 @@ class ChatSamples:
         is_dated = self._template is not None and self._template.prints_date
         self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None]
 
-    def facts(self) -> DataFacts:
+    def facts(self) -> DataInfo:
         facts = self.tokenizer.facts()
         if self._template is None or not self._template.end_tokens:
             return facts
         ends = [int(ids[-1]) for ids in self.tokenizer.encode(self._template.end_tokens)]
         return dataclasses.replace(facts, end_token_ids=tuple(dict.fromkeys((*facts.end_token_ids, *ends))))
 
-    def encode(self, chats: Sequence[Chat], tally: Tally) -> Iterator[Sample]:
+    def encode(self, chats: Sequence[Chat], tally: ReadStats) -> Iterator[Sample]:
         """One sample or more for each chat, in order, with all their special tokens. None is cut."""
         if self._template:
             return self._templated(chats, self._template, tally)
@@ -49,7 +49,7 @@ class ChatSamples:
             self._check_plain(chat, tally)
         return self._pairs(chats) if self.pairs else self._plain(chats)
 
-    def _templated(self, chats: Sequence[Chat], template: ChatTemplate, tally: Tally) -> Iterator[Sample]:
+    def _templated(self, chats: Sequence[Chat], template: ChatTemplate, tally: ReadStats) -> Iterator[Sample]:
         passages = [(chat.where, passage) for chat in chats for passage in template.passages(chat, tally)]
         encoded = self.tokenizer.encode_passages([passage for _, passage in passages])
         for (where, _), (ids, counted) in zip(passages, encoded):
@@ -80,7 +80,7 @@ class ChatSamples:
             ids = np.concatenate([tokenizer.prefix, source, tokenizer.suffix])
             yield Sample(chat.where, ids.astype(np.int32), np.concatenate([prefix, target, suffix]).astype(np.int32))
 
-    def _check_plain(self, chat: Chat, tally: Tally) -> None:
+    def _check_plain(self, chat: Chat, tally: ReadStats) -> None:
         extras: list[str] = [key for key in ("tools", "documents") if key in chat.settings]
         extras += ["tool calls" for turn in chat.turns if "tool_calls" in turn]
         extras += ["reasoning" for number in chat.answers if reasoning(chat.turns[number])]

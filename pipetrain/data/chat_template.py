@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pipetrain.data.conversations import REASONING, Chat, Turn, reasoning
-from pipetrain.data.tally import Tally
+from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.tokenizer import Passage, Tokenizer
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _SIGN = "\ufdd0"  # Unicode keeps this code point for a program's own use, so that no text has it
@@ -76,7 +76,7 @@ class ChatTemplate:
         ends = "|".join(re.escape(token) for token in (*self.end_tokens, tokenizer.end_text) if token) or "(?!)"
         self._to_end = re.compile(rf".*?(?:{ends})(?:\s|{ends})*", re.DOTALL)
 
-    def passages(self, chat: Chat, tally: Tally) -> list[Passage]:
+    def passages(self, chat: Chat, tally: ReadStats) -> list[Passage]:
         """The whole chat. An answer that the template does not keep whole there gets a passage of its own."""
         chat, text = self._accepted(chat)
         turns, marks = self._marked(chat, text)
@@ -242,7 +242,7 @@ class ChatTemplate:
         end = closed.end() if (closed := self._to_end.match(closing)) else len(closing)
         return Passage(prompt + answer + closing, [(len(prompt), len(prompt) + len(answer) + end)])
 
-    def _check_rest(self, chat: Chat, text: str, tally: Tally) -> None:
+    def _check_rest(self, chat: Chat, text: str, tally: ReadStats) -> None:
         """What has no marks: the tools, the documents and the turns' other keys."""
         for key in ("tools", "documents"):
             others = {name: value for name, value in chat.settings.items() if name != key}

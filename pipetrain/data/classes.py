@@ -8,7 +8,7 @@ from typing import Any
 
 from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Context
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 UNLABELLED = -1
 _MARKS = ("-1", "-100")  # of a record without a label

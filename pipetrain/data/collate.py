@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipetrain.data.dataset import IGNORED, Batch
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 _PAD_MULTIPLE = 16  # few distinct shapes for the planner, and whole tiles for matrix units
 _OWN_COLLATE = "data.collate: {_target_: my_task.pad_batch, _partial_: true}"

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipetrain.data.records import Record, as_text
-from pipetrain.data.tally import Tally
-from pipetrain.errors import RefusedError
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.records import Record, as_text
+from pipetrain.utils.errors import RefusedError
 
 Turn = dict[str, Any]  # as `apply_chat_template` takes it
 REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -39,7 +39,7 @@ class Chat:
         return sum(len(turn.get("content", "")) + len(reasoning(turn)) for turn in self.turns)
 
 
-def read_chat(record: Record, tally: Tally) -> Chat | None:
+def read_chat(record: Record, tally: ReadStats) -> Chat | None:
     """None for a record with nothing to train on; the tally says why."""
     where = record.where
     _refuse_media(record.values, where)
@@ -74,7 +74,7 @@ def reasoning(turn: Turn) -> str:
     return next((turn[key] for key in REASONING if turn.get(key, "").strip()), "")
 
 
-def _given_turns(record: Record, tally: Tally) -> list[Any]:
+def _given_turns(record: Record, tally: ReadStats) -> list[Any]:
     values, where = record.values, record.where
     if "messages" in values or isinstance(values["prompt"], list):
         turns = _structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", _TURNS)
@@ -180,7 +180,7 @@ def _settings(record: Record) -> dict[str, Any]:
     return settings
 
 
-def _is_wanted(record: Record, tally: Tally) -> bool:
+def _is_wanted(record: Record, tally: ReadStats) -> bool:
     """A `label` is a verdict on the response only when it is true or false: a number or a name may be a class."""
     flags = [_flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
     label = "" if _is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
+from pipetrain.utils.errors import RefusedError
 
 Batch = dict[str, Any]
 VERSION = 2  # of the rules that turn files into samples
@@ -66,7 +66,7 @@ class Data:
     eval: Dataset | None
     collate: Callable[[list[Any]], Any]
     notes: list[str] = field(default_factory=list)
-    facts: DataFacts = field(default_factory=DataFacts)
+    facts: DataInfo = field(default_factory=DataInfo)
     extent: Extent | None = None  # None when the tokens are not known in advance
     save: Callable[[Path], None] | None = None
     thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them

@@ -17,8 +17,8 @@ from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data, Extent
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
 from pipetrain.data.worker import Worker
-from pipetrain.errors import RefusedError
-from pipetrain.launch.tracebacks import LoadingError, format_traceback
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 _STEPS_AHEAD = 2
 _workers: weakref.WeakKeyDictionary[Data, Worker] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class StepBatch:
 
 
 @dataclass(frozen=True)
-class _Request:
+class BatchRequest:
     """One replica's share of a step: for each microbatch, its positions in the epoch's order."""
 
     split: str
@@ -83,7 +83,7 @@ def train_batches(data: Data, config: Config, replica: int, replicas: int, start
             "Resume with the same data, or start a new run from these weights with train.init_from."
         )
 
-    def requests(position: Position) -> Iterator[_Request]:
+    def requests(position: Position) -> Iterator[BatchRequest]:
         while True:
             request = _request(config, "train", size, position, replica, replicas)
             position = request.next
@@ -116,7 +116,7 @@ def fingerprint(batch: Batch) -> str:
     return digest.hexdigest()
 
 
-def _request(config: Config, split: str, size: int, start: Position, replica: int, replicas: int) -> _Request:
+def _request(config: Config, split: str, size: int, start: Position, replica: int, replicas: int) -> BatchRequest:
     positions = range(start.sample, min(start.sample + config.train.batch_size, size))
     length = config.train.microbatch_size
     spans = {
@@ -127,10 +127,10 @@ def _request(config: Config, split: str, size: int, start: Position, replica: in
     after = (
         Position(start.epoch, positions.stop, (seed, shuffle)) if positions.stop < size else Position(start.epoch + 1)
     )
-    return _Request(split, seed, start.epoch, shuffle, spans, len(positions), after)
+    return BatchRequest(split, seed, start.epoch, shuffle, spans, len(positions), after)
 
 
-def _load_ahead(data: Data, config: Config, requests: Iterable[_Request]) -> Iterator[StepBatch]:
+def _load_ahead(data: Data, config: Config, requests: Iterable[BatchRequest]) -> Iterator[StepBatch]:
     """An error in a step that is loaded early is raised only when that step is asked for."""
     pending: deque[Callable[[], StepBatch]] = deque()
     with _starter(data, config) as start:
@@ -143,7 +143,7 @@ def _load_ahead(data: Data, config: Config, requests: Iterable[_Request]) -> Ite
 
 
 @contextmanager
-def _starter(data: Data, config: Config) -> Iterator[Callable[[_Request], Callable[[], StepBatch]]]:
+def _starter(data: Data, config: Config) -> Iterator[Callable[[BatchRequest], Callable[[], StepBatch]]]:
     """Yields a function that starts a request and returns the function that waits for it."""
     if not config.data.prefetch:
         yield lambda request: functools.partial(_load_here, data, request)
@@ -161,12 +161,12 @@ def _starter(data: Data, config: Config) -> Iterator[Callable[[_Request], Callab
         yield lambda request: _workers[data].submit(request).result
 
 
-def _load_here(data: Data, request: _Request) -> StepBatch:
+def _load_here(data: Data, request: BatchRequest) -> StepBatch:
     with globals_kept():
         return _load(data, request)
 
 
-def _load(data: Data, request: _Request) -> StepBatch:
+def _load(data: Data, request: BatchRequest) -> StepBatch:
     dataset = data.train if request.split == "train" else data.eval
     assert dataset is not None
     order = Shuffle(len(dataset), request.seed, request.epoch) if request.shuffle else range(len(dataset))

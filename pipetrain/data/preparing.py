@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.cache import Entry, Writer, cached
 from pipetrain.data.dataset import Batch, Context, Extent, Subset
-from pipetrain.data.progress import progress
-from pipetrain.data.tally import Tally
-from pipetrain.errors import RefusedError
+from pipetrain.data.io.cache import Entry, Writer, cached
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.utils.errors import RefusedError
 
 T = TypeVar("T")
 _GROUP_CHARACTERS = 2**18
@@ -75,7 +75,7 @@ class RowWriter:
             self._writer.append(f"{name}.ends", [self._writer.append(name, ids, "int32")], "int64")
             self._max_id, self._width = max(self._max_id, int(ids.max(initial=0))), max(self._width, len(ids))
 
-    def finish(self, tally: Tally) -> dict[str, Any]:
+    def finish(self, tally: ReadStats) -> dict[str, Any]:
         """The facts to keep in the cache."""
         return {"max_id": self._max_id, "width": self._width, "notes": tally.notes()}
 

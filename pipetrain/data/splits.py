@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from pipetrain.data.dataset import Dataset, Subset
-from pipetrain.data.tally import Tally
-from pipetrain.errors import RefusedError
-from pipetrain.report.wording import some
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -58,7 +58,7 @@ def _rest(name: str) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
 
 
-def sort_files(names: Mapping[Path, PurePath | None], tally: Tally) -> Splits:
+def sort_files(names: Mapping[Path, PurePath | None], tally: ReadStats) -> Splits:
     """`names` has each file's path below the folder or glob that found it, or None if the user named it outright."""
     outright = [path for path, name in names.items() if name is None]
     stems = _data_stems({path: name for path, name in names.items() if name and not _is_about_the_data(name)})

@@ -16,8 +16,8 @@ from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
 from pipetrain.data.worker import Worker
-from pipetrain.errors import RefusedError, RunError
-from pipetrain.torch_private import tree_leaves
+from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.torch_private import tree_leaves
 
 _SECONDS = 3
 FIRST_PART = 8  # samples; each later part is as large as all before it

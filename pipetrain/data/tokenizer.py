@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetrain.data.facts import DataFacts
+from pipetrain.data.info import DataInfo
 from pipetrain.data.vocabulary import keep_class, save_vocabulary
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 
 class Passage(NamedTuple):
@@ -88,8 +88,8 @@ class Tokenizer(ABC):
         """Padding is masked out, so any token will do where the tokenizer has none for it."""
         return (self.eos_id or 0) if self.pad_id is None else self.pad_id
 
-    def facts(self) -> DataFacts:
-        return DataFacts(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
+    def facts(self) -> DataInfo:
+        return DataInfo(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from pipetrain.config.schema import Config, ModelConfig
 from pipetrain.data.tokenizer import Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.data.vocabulary import OWN_MARK
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
 _MAX_BYTES_VOCABULARY = 1024  # models of bytes round 256 up and add special tokens; vocabularies of subwords are larger

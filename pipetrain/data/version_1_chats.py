@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from pipetrain.config.schema import Config
-from pipetrain.data.cache import Writer
 from pipetrain.data.chat_samples import ChatSamples
-from pipetrain.data.columns import Columns
 from pipetrain.data.dataset import IGNORED
+from pipetrain.data.io.cache import Writer
+from pipetrain.data.io.columns import Columns
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.records import Record, as_text, read_records
 from pipetrain.data.preparing import RowWriter, fit
-from pipetrain.data.progress import progress
-from pipetrain.data.records import Record, as_text, read_records
-from pipetrain.data.tally import Tally
 from pipetrain.data.tokenizer import Tokenizer
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 COLUMNS = Columns(
     forms=(("messages",), ("prompt", "response")),
@@ -59,12 +59,12 @@ def tokenise(
                 ids, labels = _joined(tokenizer.encode(parts), tokenizer)
                 if (labels[1:limit] != IGNORED).any():
                     rows.add(input_ids=ids[:limit], labels=labels[:limit])
-    return rows.finish(Tally())
+    return rows.finish(ReadStats())
 
 
 def _chats(config: Config, files: Sequence[Path]) -> Iterator[_Messages]:
     for path in files:
-        for messages in map(_messages, read_records(path, COLUMNS, config.data, Tally())):
+        for messages in map(_messages, read_records(path, COLUMNS, config.data, ReadStats())):
             if _answers(messages) and any(turn["content"].strip() for turn in messages if turn["role"] != "assistant"):
                 yield messages
 

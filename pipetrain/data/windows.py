@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data.cache import digest
 from pipetrain.data.collate import stack
 from pipetrain.data.dataset import IGNORED, Batch, Context, Data, Extent
-from pipetrain.data.facts import DataFacts
-from pipetrain.data.files import describe
+from pipetrain.data.info import DataInfo
+from pipetrain.data.io.cache import digest
+from pipetrain.data.io.files import describe
 from pipetrain.data.splits import hold_out
 from pipetrain.data.tokenizer import Tokenizer
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 _MASKED_SHARE = 0.15
 _RUNNING_TEXT = 128  # tokens in a sample, without data.seq_len
@@ -163,7 +163,7 @@ def packed_data(
         *hold_out(windows, Windows(evaluation.arrays, task) if evaluation else None, config.data.eval_fraction, notes),
         collate=stack,
         notes=notes,
-        facts=tokenizer.facts() if tokenizer else DataFacts(max_id + 1),
+        facts=tokenizer.facts() if tokenizer else DataInfo(max_id + 1),
         extent=Extent(source, max_id, seq_len),
         save=tokenizer.save if tokenizer else None,
         thread_safe=not masks,

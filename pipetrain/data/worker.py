@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pipetrain.errors import RefusedError, RunError
+from pipetrain.utils.errors import RefusedError, RunError
 
 
 class Worker:

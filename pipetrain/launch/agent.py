@@ -13,23 +13,24 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 
-from pipetrain.errors import Interrupted, RefusedError, RunError
-from pipetrain.launch import processes, tuning
-from pipetrain.launch.board import Board
+from pipetrain.distributed import tuning
+from pipetrain.distributed.devices import RankAssignment, assign_ranks, resolve_mesh
+from pipetrain.distributed.heartbeat import Heartbeat
+from pipetrain.ir.mesh import Mesh
+from pipetrain.launch import processes
 from pipetrain.launch.crew import Crew
-from pipetrain.launch.devices import Seats, resolve_mesh, resolve_seats
 from pipetrain.launch.link import Link
 from pipetrain.launch.meeting import Meeting, meet
-from pipetrain.launch.messages import ABORT, STARTED, Failure, Outcome, Request
+from pipetrain.launch.messages import ABORT, STARTED, Failure, LaunchRequest, LaunchResult
 from pipetrain.launch.rank import Attempt
 from pipetrain.launch.verdict import Judge, Status, Verdict, listing
-from pipetrain.mesh import Mesh
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 
 TICK_SECONDS = 0.1
 BUSY_EFFORT = 0.05  # per second; see `processes.effort`
 
 
-def run(request: Request, launcher: Connection) -> None:
+def run(request: LaunchRequest, launcher: Connection) -> None:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     processes.adopt_orphans()
     with contextlib.suppress(ConnectionError):  # a dead launcher needs no answer
@@ -37,13 +38,13 @@ def run(request: Request, launcher: Connection) -> None:
         try:
             outcome = _attempts(request, launcher)
         except (RefusedError, RunError, Interrupted) as error:
-            outcome = Outcome(Failure.of(error, time.time()))
+            outcome = LaunchResult(Failure.of(error, time.time()))
         launcher.send(outcome)
 
 
-def _attempts(request: Request, launcher: Connection) -> Outcome:
+def _attempts(request: LaunchRequest, launcher: Connection) -> LaunchResult:
     mesh = resolve_mesh(request.config)
-    seats = resolve_seats(request.config, mesh)
+    seats = assign_ranks(request.config, mesh)
     if request.precheck:
         pkgutil.resolve_name(request.precheck)(request.config)
     with _store_muted():
@@ -52,7 +53,7 @@ def _attempts(request: Request, launcher: Connection) -> Outcome:
         _say(warning)
     allowed = request.config.launch.max_restarts
     for restarts in itertools.count():
-        board = Board(len(seats.ranks))
+        board = Heartbeat(len(seats.ranks))
         attempt = Attempt(request, mesh, seats, meeting, board, restarts)
         crew = Crew(attempt, launcher)
         with _store_muted():
@@ -63,7 +64,7 @@ def _attempts(request: Request, launcher: Connection) -> Outcome:
     return outcome
 
 
-def _meet(request: Request, mesh: Mesh, seats: Seats, launcher: Connection) -> Meeting:
+def _meet(request: LaunchRequest, mesh: Mesh, seats: RankAssignment, launcher: Connection) -> Meeting:
     """Meet the other agents, unless the launcher is interrupted or killed first."""
     pool = ThreadPoolExecutor(1)
     meeting = pool.submit(meet, request, mesh, seats)
@@ -85,7 +86,7 @@ class Watch:
         self._announced = False
         self._effort, self._effort_total, self._effort_time = 0, 0.0, 0.0
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> LaunchResult:
         crew, link = self._crew, self._link
         try:
             failure = self._await_verdict().failure
@@ -98,13 +99,13 @@ class Watch:
         link.close()
         if failure is None:
             imported = dict.fromkeys(name for outcome in crew.outcomes.values() for name in outcome.imported)
-            return Outcome(None, crew.outcomes[0].result, list(imported))
+            return LaunchResult(None, crew.outcomes[0].result, list(imported))
         if not link.speaks:
             time.sleep(1.0)  # torchrun and deepspeed end all ranks when the first exits: let the cause be shown
             failure = dataclasses.replace(
                 failure, message=f"Rank {self._attempt.seats.launcher} stopped, for the cause above."
             )
-        return Outcome(failure)
+        return LaunchResult(failure)
 
     def _await_verdict(self) -> Verdict:
         link, clock, beats = self._link, 0.0, itertools.count(1)

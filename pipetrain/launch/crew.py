@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from pipetrain.launch import processes, rank
-from pipetrain.launch.messages import Failure, Outcome
+from pipetrain.launch.messages import Failure, LaunchResult
 
 EXIT_SECONDS = 5.0
 STACK_SECONDS = 2.0  # only a rank that cannot answer takes this long
@@ -24,7 +24,7 @@ class Crew:
         indices = range(len(attempt.seats.ranks))
         self._lines, theirs = zip(*(multiprocessing.Pipe() for _ in indices))
         self._stacks = [tempfile.TemporaryFile() for _ in indices]  # noqa: SIM115
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, LaunchResult] = {}
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM"  # blocked here; its default list would undo nohup
         context = start_processes(
             name="pipetrain",
@@ -69,7 +69,7 @@ class Crew:
                     self.outcomes[index] = self._lines[index].recv()
                     continue
             if process is None or process.exitcode is not None:
-                self.outcomes[index] = Outcome(self._death(index, process.exitcode if process else None))
+                self.outcomes[index] = LaunchResult(self._death(index, process.exitcode if process else None))
 
     def _death(self, index: int, code: int | None) -> Failure:
         if code is None:

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from pipetrain.concealing import now_hidden
 from pipetrain.config.schema import Config
-from pipetrain.errors import Interrupted, RunError
-from pipetrain.launch import server
-from pipetrain.launch.messages import ABORT, STARTED, Outcome, Request
+from pipetrain.launch import fork_server
+from pipetrain.launch.messages import ABORT, STARTED, LaunchRequest, LaunchResult
+from pipetrain.utils.errors import Interrupted, RunError
+from pipetrain.utils.redaction import now_hidden
 
 if TYPE_CHECKING:
-    from pipetrain.launch.world import World
+    from pipetrain.distributed.world import World
 
 TRANSFORMERS_BASE = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
 DUPLICATE_SECONDS = 0.02  # wrappers such as `timeout` deliver one Ctrl-C twice
@@ -43,7 +43,7 @@ def launch(
     Raises RefusedError, RunError or Interrupted with the first cause, once all ranks have ended.
     """
     module = task.rpartition(".")[0] if isinstance(task, str) else getattr(task, "func", task).__module__
-    request = Request(
+    request = LaunchRequest(
         task=task if isinstance(task, str) else cloudpickle.dumps(task),
         precheck=precheck,
         config=config,
@@ -56,7 +56,7 @@ def launch(
     )
     sys.stdout.flush()
     sys.stderr.flush()
-    with _caught_signals() as signals, server.borrow() as helper, helper.submit(request) as channel:
+    with _caught_signals() as signals, fork_server.borrow() as helper, helper.submit(request) as channel:
         outcome = _await_outcome(channel, signals)
         helper.imported = outcome.imported
     if outcome.failure:
@@ -64,7 +64,7 @@ def launch(
     return pickle.loads(outcome.result)
 
 
-def _await_outcome(channel: Connection, signals: list[int]) -> Outcome:
+def _await_outcome(channel: Connection, signals: list[int]) -> LaunchResult:
     started, forwarded = False, False
     try:
         while True:
@@ -104,7 +104,7 @@ def _caught_signals() -> Iterator[list[int]]:
             received.append(number)
         last = time.monotonic()
 
-    previous = {number: signal.signal(number, catch) for number in server.STOP_SIGNALS}
+    previous = {number: signal.signal(number, catch) for number in fork_server.STOP_SIGNALS}
     try:
         yield received
     finally:

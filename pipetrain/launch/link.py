@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
-from pipetrain.launch.devices import Seats
+from pipetrain.distributed.devices import RankAssignment
 from pipetrain.launch.messages import Failure
 from pipetrain.launch.verdict import Status, Verdict
 
@@ -18,7 +18,7 @@ FAREWELL_SECONDS = 2.0
 class Link:
     """A thread does the talking, as a call to a store whose machine has vanished may never return."""
 
-    def __init__(self, store: dist.Store, seats: Seats, attempt: int) -> None:
+    def __init__(self, store: dist.Store, seats: RankAssignment, attempt: int) -> None:
         self._store, self._seats = dist.PrefixStore(f"agents{attempt}", store), seats
         self.status = Status()  # ours, to send
         self.others = {agent: Status() for agent in (range(1, seats.launchers) if seats.launcher == 0 else [0])}

@@ -12,12 +12,12 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from pipetrain.errors import RefusedError, RunError
-from pipetrain.launch.devices import Seats
-from pipetrain.launch.messages import Request
-from pipetrain.launch.tuning import allowed_cpus
-from pipetrain.launch.world import BACKEND_TIMEOUT
-from pipetrain.mesh import Mesh
+from pipetrain.distributed.devices import RankAssignment
+from pipetrain.distributed.tuning import allowed_cpus
+from pipetrain.distributed.world import BACKEND_TIMEOUT
+from pipetrain.ir.mesh import Mesh
+from pipetrain.launch.messages import LaunchRequest
+from pipetrain.utils.errors import RefusedError, RunError
 
 LOOPBACK = "127.0.0.1"
 RETRY_SECONDS = 0.1
@@ -40,7 +40,7 @@ class Meeting:
         return dist.PrefixStore(f"{self.prefix}/ranks{attempt}", _connect(self.host, self.port))
 
 
-def meet(request: Request, mesh: Mesh, seats: Seats) -> Meeting:
+def meet(request: LaunchRequest, mesh: Mesh, seats: RankAssignment) -> Meeting:
     """Wait for all agents of the run, for at most `launch.timeout`."""
     deadline = time.monotonic() + request.config.launch.timeout
     outside_restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if seats.outside else 0
@@ -117,7 +117,7 @@ def _dial(host: str, port: int, prefix: str, deadline: float) -> dist.TCPStore:
         time.sleep(RETRY_SECONDS)
 
 
-def _swap_cards(store: dist.Store, seats: Seats, card: dict, deadline: float) -> list[dict]:
+def _swap_cards(store: dist.Store, seats: RankAssignment, card: dict, deadline: float) -> list[dict]:
     keys = [f"card{launcher}" for launcher in range(seats.launchers)]
     try:
         if store.add(f"seat{seats.launcher}", 1) > 1:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Literal
 
 from pipetrain.config.schema import Config
-from pipetrain.errors import Interrupted, RefusedError, RunError
-from pipetrain.launch.tracebacks import message_of
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError
+from pipetrain.utils.tracebacks import message_of
 
 STARTED = "started"  # the agent's first message; an Outcome is its last
 ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means: end the ranks now
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     task: str | bytes  # a dotted name, or a pickled callable
     precheck: str | None  # a dotted name
     config: Config
@@ -52,7 +52,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LaunchResult:
     failure: Failure | None = None
     result: bytes = b""  # pickled
     imported: list[str] = field(default_factory=list)  # library modules worth preloading for the next launch

@@ -6,7 +6,7 @@ import signal
 
 import psutil
 
-from pipetrain.launch.tuning import LINUX
+from pipetrain.distributed.tuning import LINUX
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)

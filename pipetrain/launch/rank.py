@@ -18,16 +18,17 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from pipetrain.errors import Interrupted, RefusedError, RunError, disk_problem
-from pipetrain.launch import processes, tuning
-from pipetrain.launch.board import Board
-from pipetrain.launch.devices import Seats, resolve_backend, resolve_device
+from pipetrain.distributed import tuning
+from pipetrain.distributed.devices import RankAssignment, resolve_backend, resolve_device
+from pipetrain.distributed.heartbeat import Heartbeat
+from pipetrain.distributed.world import BACKEND_TIMEOUT, World, new_group
+from pipetrain.ir.mesh import Mesh
+from pipetrain.launch import processes
+from pipetrain.launch.fork_server import STOP_SIGNALS
 from pipetrain.launch.meeting import Meeting
-from pipetrain.launch.messages import Failure, Outcome, Request
-from pipetrain.launch.server import STOP_SIGNALS
-from pipetrain.launch.tracebacks import LoadingError, format_traceback
-from pipetrain.launch.world import BACKEND_TIMEOUT, World, new_group
-from pipetrain.mesh import Mesh
+from pipetrain.launch.messages import Failure, LaunchRequest, LaunchResult
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem
+from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 STACK_SIGNAL = signal.SIGUSR1
 MEMORY_ADVICE = "Try a smaller train.microbatch_size, pipeline.recompute=full or a larger mesh.pp."
@@ -42,11 +43,11 @@ PEER_GONE = re.compile(
 class Attempt:
     """One start of the ranks: what all of an agent's ranks have in common."""
 
-    request: Request
+    request: LaunchRequest
     mesh: Mesh
-    seats: Seats
+    seats: RankAssignment
     meeting: Meeting
-    board: Board
+    board: Heartbeat
     restarts: int
 
     def blame(self, index: int, what: str) -> str:
@@ -66,7 +67,7 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
     try:
         outcome = _run(attempt, index)
     except BaseException as error:
-        outcome = Outcome(_explain(error, attempt, index))
+        outcome = LaunchResult(_explain(error, attempt, index))
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -78,7 +79,7 @@ def main(attempt: Attempt, index: int, line: Connection, stack: IO[bytes], forei
     os._exit(0)
 
 
-def _take_signals(board: Board) -> None:
+def _take_signals(board: Heartbeat) -> None:
     """A terminal or a scheduler signals the ranks themselves. A process that a rank forks must stay killable."""
     rank_process = os.getpid()
 
@@ -93,7 +94,7 @@ def _take_signals(board: Board) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _run(attempt: Attempt, index: int) -> Outcome:
+def _run(attempt: Attempt, index: int) -> LaunchResult:
     request, preloaded = attempt.request, set(sys.modules)
     sys.path[:0] = request.config.import_paths
     task = pkgutil.resolve_name(request.task) if isinstance(request.task, str) else pickle.loads(request.task)
@@ -105,7 +106,7 @@ def _run(attempt: Attempt, index: int) -> Outcome:
         dist.broadcast_object_list(pickled, group=world.control)
     # With a GPU, some imports initialise CUDA, which must not happen before a fork.
     imported = [name for name in list(sys.modules) if name not in preloaded and name.startswith(PRELOADABLE)]
-    return Outcome(None, pickled[0], [] if torch.cuda.device_count() else imported)
+    return LaunchResult(None, pickled[0], [] if torch.cuda.device_count() else imported)
 
 
 def _join(attempt: Attempt, index: int) -> World:

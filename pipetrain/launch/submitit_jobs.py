@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from omegaconf import DictConfig, open_dict
 
 from pipetrain.config.schema import Config
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 GPUS = "CUDA_VISIBLE_DEVICES"
 SLURM_REQUEUES = 20

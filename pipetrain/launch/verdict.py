@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
-from pipetrain.launch.devices import Seats
+from pipetrain.distributed.devices import RankAssignment
 from pipetrain.launch.messages import Failure
 
 ECHO_SECONDS = 3.0  # how long an echo waits for its cause to be reported
@@ -41,7 +41,7 @@ class Verdict:
 class Judge:
     """Times are the watcher's own clock, which does not run while the whole run is suspended."""
 
-    def __init__(self, seats: Seats, timeout: float) -> None:
+    def __init__(self, seats: RankAssignment, timeout: float) -> None:
         self._seats, self._timeout = seats, timeout
         self._changes: dict[object, tuple[object, float]] = {}
         self._now = 0.0

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.errors import RefusedError
 from pipetrain.models.hf_modules import adapted_base, is_peft, loaded_parts, locate
 from pipetrain.models.lora import import_peft
 from pipetrain.models.pretrained import open_pretrained
 from pipetrain.models.weight_file import Tensors, WeightFile
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
-from pipetrain.run_folder import notice
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import notice
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -13,10 +13,9 @@ import torch
 from hydra.utils import get_object
 from torch import nn
 
-from pipetrain import targets
+from pipetrain.config import instantiate
 from pipetrain.config.schema import Config
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models import lora
 from pipetrain.models.hf_modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
 from pipetrain.models.init_from import load_into
@@ -25,7 +24,8 @@ from pipetrain.models.modes import left_in_eval, start_training
 from pipetrain.models.names import named_tensors
 from pipetrain.models.overlap import overlapping
 from pipetrain.models.weights import Load, open_weights
-from pipetrain.report.wording import some
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Built:
 class Builder:
     """Making one does the imports and opens the files, so that calling it does the same thing every time."""
 
-    def __init__(self, config: Config, facts: DataFacts) -> None:
+    def __init__(self, config: Config, facts: DataInfo) -> None:
         self.config = config
         self.hf = None
         if config.model.kind == "hf":
@@ -77,7 +77,7 @@ class Builder:
 
     def _call_target(self, notes: list[str]) -> nn.Module:
         spec = self.config.model.target or {}
-        result = targets.build("model", spec)
+        result = instantiate.build("model", spec)
         if isinstance(result, list | tuple) and result:
             try:
                 result = LayerList(result)

@@ -13,13 +13,13 @@ from torch import nn
 from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models.generation import stored_settings
 from pipetrain.models.hf_config import CLASSIFIERS, load_config
 from pipetrain.models.pretrained import PICKLE_FILE, open_pretrained
 from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored
-from pipetrain.report.wording import some
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
@@ -33,7 +33,7 @@ AUTO_CLASSES = {
 class HfBuilder:
     """Making one resolves the config and finds the files. Calling it builds the model."""
 
-    def __init__(self, model: ModelConfig, facts: DataFacts) -> None:
+    def __init__(self, model: ModelConfig, facts: DataInfo) -> None:
         self.settings = model
         self.config = load_config(model, facts)
         self.key = f"model.name={model.name}" if model.name else "model.config"

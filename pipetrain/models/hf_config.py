@@ -11,14 +11,14 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.data.info import DataInfo
 from pipetrain.models.hf_modules import locate
+from pipetrain.utils.errors import RefusedError, suggest
 
 CLASSIFIERS = ("text_classification", "image_classification")
 
 
-def load_config(model: ModelConfig, facts: DataFacts) -> Any:
+def load_config(model: ModelConfig, facts: DataInfo) -> Any:
     given = dict(model.config)
     kind, stored = _named(model, model.name) if model.name else (_bare(given), {})
     if given.pop("model_type", kind.model_type) != kind.model_type:
@@ -100,7 +100,7 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _from_data(model: ModelConfig, facts: DataFacts, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _from_data(model: ModelConfig, facts: DataInfo, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     names = facts.class_names
     if (

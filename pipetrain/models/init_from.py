@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from pipetrain.errors import RefusedError, suggest
 from pipetrain.models.hf_modules import is_transformers, unsaved_keys
 from pipetrain.models.names import named_tensors, state_keys
 from pipetrain.models.weights import Load, Stored
-from pipetrain.report.wording import some
+from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.formatting import some
 
 
 def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 
 class LayerList(nn.Module):

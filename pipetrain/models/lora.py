@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.errors import RefusedError, suggest
 from pipetrain.models.hf_modules import is_transformers
+from pipetrain.utils.errors import RefusedError, suggest
 
 PEFT_PREFIX = "base_model."
 TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.config.schema import Config
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models.builder import Builder, Built
+from pipetrain.models.deferred_init import CannotDefer, InitRecorder
 from pipetrain.models.hf_modules import pretrained_names, text_limits
 from pipetrain.models.names import named_tensors
-from pipetrain.models.recording import CannotDefer, Recorder
 from pipetrain.models.tape import View, evaluate
+from pipetrain.utils.errors import RefusedError
 
 NOTABLE_BYTES = 1 << 24
 
@@ -51,7 +51,7 @@ class Model:
             yield name, _value(self.sources[name])
 
 
-def build_model(config: Config, facts: DataFacts) -> Model:
+def build_model(config: Config, facts: DataInfo) -> Model:
     builder = Builder(config, facts)
     outcome = _defer(builder)
     if isinstance(outcome, str):
@@ -66,7 +66,7 @@ def build_model(config: Config, facts: DataFacts) -> Model:
     return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources)
 
 
-def build_whole(config: Config, facts: DataFacts) -> nn.Module:
+def build_whole(config: Config, facts: DataInfo) -> nn.Module:
     """An ordinary module with the same starting weights, made without recording or replay."""
     return _build_now(Builder(config, facts)).module
 
@@ -77,7 +77,7 @@ def _build_now(builder: Builder) -> Built:
 
 def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:
     """The model without its weights and how to replay each, or the reason why it has to be built whole."""
-    recorder = Recorder()
+    recorder = InitRecorder()
     outcome: tuple[Built, dict[str, View]] | str
     try:
         outcome = _record(builder, recorder)
@@ -95,7 +95,7 @@ def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:
     return outcome
 
 
-def _record(builder: Builder, recorder: Recorder) -> tuple[Built, dict[str, View]]:
+def _record(builder: Builder, recorder: InitRecorder) -> tuple[Built, dict[str, View]]:
     with recorder.recording():
         built = builder(recorder.lazy)
     parameters = list(built.module.parameters())

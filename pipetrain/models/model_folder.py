@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.errors import RunError
-from pipetrain.run_folder import notice, place_aside, sync
+from pipetrain.utils.errors import RunError
+from pipetrain.utils.run_folder import notice, place_aside, sync
 
 # Where a file of the first list is ours, another's file of the second would be loaded instead of it, or with it.
 _RIVALS = (

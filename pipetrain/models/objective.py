@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pipetrain import targets
+from pipetrain.config import instantiate
 from pipetrain.config.schema import Config
-from pipetrain.errors import RefusedError, suggest
 from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
-from pipetrain.torch_private import checkpoint_wrapped
+from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.torch_private import checkpoint_wrapped
 
 # Where each function takes its dropout rate by position. By keyword it is `dropout_p`.
 _DROPOUT_RATES = {
@@ -87,7 +87,7 @@ class Objective:
 def _build_loss(config: Config, device: torch.device) -> Callable[..., Any] | None:
     if config.loss.target is None:
         return None
-    loss = targets.build("loss", config.loss.target)
+    loss = instantiate.build("loss", config.loss.target)
     if not callable(loss):
         raise RefusedError(f"loss._target_ built a {type(loss).__name__}, not a callable loss(output, target).")
     if isinstance(loss, nn.Module):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.torch_private import schema_of, tree_leaves, tree_map_only
+from pipetrain.utils.torch_private import schema_of, tree_leaves, tree_map_only
 
 
 def meta_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

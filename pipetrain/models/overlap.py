@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain.torch_private import DisableTorchFunction
+from pipetrain.utils.torch_private import DisableTorchFunction
 
 
 def overlapping(tensors: Mapping[str, Tensor]) -> tuple[str, str] | None:

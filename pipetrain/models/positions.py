@@ -4,14 +4,14 @@ import torch
 import transformers
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.data.facts import DataFacts
+from pipetrain.data.info import DataInfo
 from pipetrain.models.hf import AUTO_CLASSES
 from pipetrain.models.hf_config import load_config
 from pipetrain.models.hf_modules import text_limits
 
 
 def positions(model: ModelConfig) -> int | None:
-    config, auto = load_config(model, DataFacts()), getattr(transformers, AUTO_CLASSES[model.task])
+    config, auto = load_config(model, DataInfo()), getattr(transformers, AUTO_CLASSES[model.task])
     try:
         with torch.device("meta"):
             outline = auto.from_config(config, trust_remote_code=model.trust_remote_code)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipetrain.config.schema import AmpConfig
-from pipetrain.errors import RefusedError, suggest
+from pipetrain.utils.errors import RefusedError, suggest
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.errors import RefusedError
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Stored, open_files, shard_names
+from pipetrain.utils.errors import RefusedError
 
 PICKLE_FILE = "pytorch_model.bin"
 

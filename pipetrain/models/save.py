@@ -20,7 +20,7 @@ from pipetrain.models.model import Model
 from pipetrain.models.names import named_tensors, state_keys
 from pipetrain.models.weight_file import Tensors, WeightFile
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
-from pipetrain.run_folder import notice
+from pipetrain.utils.run_folder import notice
 
 
 @dataclass

@@ -13,27 +13,27 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from pipetrain.torch_private import tree_leaves, tree_map_only
+from pipetrain.utils.torch_private import tree_leaves, tree_map_only
 
 SKIP_CHUNK = 1 << 18  # elements drawn at a time to pass over a tensor that is not wanted; a multiple of 16
 
 
 @dataclass(eq=False)
-class Block:
+class DeferredStorage:
     nbytes: int
     writer: "Step | None" = None  # the latest step to write it
 
 
 @dataclass(frozen=True)
 class View:
-    block: Block
+    block: DeferredStorage
     dtype: torch.dtype
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor, block: Block) -> "View":
+    def of(cls, tensor: Tensor, block: DeferredStorage) -> "View":
         return cls(block, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def on(self, storage: UntypedStorage) -> Tensor:
@@ -53,7 +53,7 @@ class Step:
     draws_from: "Step | Tensor | None" = None  # the previous draw, or a generator state; None unless random
     state_after: Tensor | None = None  # the generator's, once known
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[DeferredStorage]:
         return [leaf.block for leaf in tree_leaves((self.args, self.kwargs, self.outputs)) if isinstance(leaf, View)]
 
 
@@ -62,7 +62,7 @@ def evaluate(view: View) -> Tensor:
     return view.on(contents(view.block))
 
 
-def contents(block: Block) -> UntypedStorage:
+def contents(block: DeferredStorage) -> UntypedStorage:
     storage = _run([block.writer] if block.writer else [], keep=block).get(block)
     return _allocate(block) if storage is None else storage
 
@@ -82,7 +82,7 @@ def state_at(source: Step | Tensor) -> Tensor:
     return state
 
 
-def _run(targets: Iterable[Step], keep: Block | None = None) -> dict[Block, UntypedStorage]:
+def _run(targets: Iterable[Step], keep: DeferredStorage | None = None) -> dict[DeferredStorage, UntypedStorage]:
     """Run the targets and what they need, in the builder's order, freeing each block after its last use."""
     steps, waiting = set(), list(targets)
     while waiting:
@@ -91,7 +91,7 @@ def _run(targets: Iterable[Step], keep: Block | None = None) -> dict[Block, Unty
             waiting += step.needs
     ordered = sorted(steps, key=lambda step: step.index)
     last_use = {block: step for step in ordered for block in step.blocks()}
-    memory: dict[Block, UntypedStorage] = {}
+    memory: dict[DeferredStorage, UntypedStorage] = {}
     for step in ordered:
         _execute(step, memory)
         for block in step.blocks():
@@ -100,7 +100,7 @@ def _run(targets: Iterable[Step], keep: Block | None = None) -> dict[Block, Unty
     return memory
 
 
-def _execute(step: Step, memory: dict[Block, UntypedStorage]) -> None:
+def _execute(step: Step, memory: dict[DeferredStorage, UntypedStorage]) -> None:
     def tensor(view: View) -> Tensor:
         if view.block not in memory:
             memory[view.block] = _allocate(view.block)
@@ -158,6 +158,6 @@ def _as_recorded(step: Step) -> Iterator[None]:
         torch.set_rng_state(state)
 
 
-def _allocate(block: Block) -> UntypedStorage:
+def _allocate(block: DeferredStorage) -> UntypedStorage:
     # Zeros, so that a weight which the builder never initialises is at least the same on every rank.
     return torch.zeros(block.nbytes, dtype=torch.uint8, device="cpu").untyped_storage()

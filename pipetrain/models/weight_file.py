@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipetrain.models.hf_modules import is_transformers, unsaved_keys
 from pipetrain.models.weights import Stored, write_safetensors
-from pipetrain.run_folder import notice
+from pipetrain.utils.run_folder import notice
 
 Tensors = Mapping[str, Stored]  # by the names of `named_parameters()` and `named_buffers()`
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pipetrain.config.paths import missing
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipetrain import targets
+from pipetrain.config import instantiate
 from pipetrain.config.schema import LogConfig
-from pipetrain.errors import RefusedError
-from pipetrain.launch.tracebacks import format_traceback
 from pipetrain.report.metrics_file import is_number
-from pipetrain.run_folder import notice
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import notice
+from pipetrain.utils.tracebacks import format_traceback
 
 
 class TensorBoardLogger:
@@ -42,7 +42,7 @@ class Loggers:
         self._started: dict[str, Any] = {}
         for number, spec in enumerate(config.loggers):
             key = f"log.loggers.{number}"
-            self._pending[key] = targets.build(key, spec)
+            self._pending[key] = instantiate.build(key, spec)
             if not callable(getattr(self._pending[key], "log", None)):
                 raise RefusedError(f"{key}._target_={spec['_target_']} has no method log(step, values).")
 

@@ -5,10 +5,10 @@ import math
 import psutil
 import torch
 
-from pipetrain.plan import Plan
-from pipetrain.report.wording import ranges, size
+from pipetrain.ir.plan import Plan
 from pipetrain.schedule import predict
 from pipetrain.schedule.prediction import RankMemory
+from pipetrain.utils.formatting import ranges, size
 
 
 def memory_per_rank(device: torch.device, ranks: int) -> float:

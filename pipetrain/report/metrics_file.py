@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipetrain import run_folder
-from pipetrain.errors import RunError
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import RunError
 
 Line = dict[str, Any]
 

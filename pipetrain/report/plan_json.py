@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from pipetrain.plan import Job, Plan, Stage
+from pipetrain.ir.plan import Job, Plan, Stage
 from pipetrain.schedule import Prediction
 
 FORMAT = 1

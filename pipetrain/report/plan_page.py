@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from html import escape
 
-from pipetrain.plan import LETTERS, Plan, Role
-from pipetrain.report import plan_words as words
-from pipetrain.report.wording import counted, some
+from pipetrain.ir.plan import LETTERS, Plan, Role
+from pipetrain.report import plan_text as words
 from pipetrain.schedule import Prediction
+from pipetrain.utils.formatting import counted, some
 
 ZOOMS = (1, 4, 16, 64)
 _WIDTH = 1100  # of the unzoomed timeline in pixels, to tell which labels fit

@@ -10,15 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipetrain.concealing import conceal
-from pipetrain.plan import LETTERS, Job, Plan
-from pipetrain.report import plan_words as words
-from pipetrain.report.files import write_whole, writing
+from pipetrain.ir.plan import LETTERS, Job, Plan
+from pipetrain.report import plan_text as words
 from pipetrain.report.plan_json import render_json
 from pipetrain.report.plan_page import render_page
-from pipetrain.report.wording import some
 from pipetrain.schedule import Prediction, predict
 from pipetrain.schedule.prediction import Span
+from pipetrain.utils.files import write_whole, writing
+from pipetrain.utils.formatting import some
+from pipetrain.utils.redaction import conceal
 
 LISTED = 6  # names on a line; plan.json and the page have them all
 JOBS_LISTED = 64

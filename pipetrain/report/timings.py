@@ -9,14 +9,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipetrain.launch.world import World
-from pipetrain.plan import Kind, Plan
-from pipetrain.report.files import write_whole
-from pipetrain.report.plan_words import duration
-from pipetrain.report.wording import counted
-from pipetrain.run_folder import notice, place_aside
+from pipetrain.distributed.world import World
+from pipetrain.ir.plan import Kind, Plan
+from pipetrain.report.plan_text import duration
 from pipetrain.runtime.clock import Clock, TimedStep
 from pipetrain.schedule import predict
+from pipetrain.utils.files import write_whole
+from pipetrain.utils.formatting import counted
+from pipetrain.utils.run_folder import notice, place_aside
 
 TRACE = "trace.json"
 _REMEMBERED_STEPS = 100

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from pipetrain.nodes import Source
-from pipetrain.runtime import local_memory
-from pipetrain.runtime.groups import Group, Wait
+from pipetrain.distributed import local_memory
+from pipetrain.distributed.groups import Group, Wait
+from pipetrain.ir.nodes import Source
 
 _ALIGNMENT = 64  # elements
 _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits

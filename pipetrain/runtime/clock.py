@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from pipetrain.plan import Job
+from pipetrain.ir.plan import Job
 
 T = TypeVar("T")
 
 
-class Span(NamedTuple):
+class TimedSpan(NamedTuple):
     job: Job
     start: float  # seconds into the step
     end: float
@@ -22,8 +22,8 @@ class Span(NamedTuple):
 class TimedStep(NamedTuple):
     number: int
     seconds: float
-    computing: list[Span]
-    jobs: list[Span]  # of a detailed step: every job, with its waiting
+    computing: list[TimedSpan]
+    jobs: list[TimedSpan]  # of a detailed step: every job, with its waiting
 
 
 @dataclass
@@ -83,8 +83,8 @@ class Clock:
         return steps
 
     def _read(self, marks: _Marks) -> TimedStep:
-        def span(job: Job, start: Any, end: Any) -> Span:
-            return Span(job, self.between(marks.start, start), self.between(marks.start, end))
+        def span(job: Job, start: Any, end: Any) -> TimedSpan:
+            return TimedSpan(job, self.between(marks.start, start), self.between(marks.start, end))
 
         ends = [*(mark for _, mark in marks.jobs[1:]), marks.end]
         jobs = [span(job, start, end) for (job, start), end in zip(marks.jobs, ends)]

@@ -7,16 +7,26 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.errors import RunError
-from pipetrain.nodes import Source, depends_on_values, is_gradient, is_view, key, leaves, source, storage_owner, value
-from pipetrain.program import Program
-from pipetrain.runtime.codegen import Function
+from pipetrain.codegen.codegen import Function
+from pipetrain.ir.nodes import (
+    Source,
+    depends_on_values,
+    is_gradient,
+    is_view,
+    key,
+    leaves,
+    source,
+    storage_owner,
+    value,
+)
+from pipetrain.ir.program import Program
+from pipetrain.utils.errors import RunError
 
 _WRITTEN = (Source.GRADIENT, Source.BUFFER, Source.TOTAL)
 
 
 @dataclass
-class Slot:
+class GraphBuffers:
     """The memory of one microbatch in flight on one stage.
 
     Graphs that share a pool overwrite each other's results, unless they replay in the order of their capture. A slot's
@@ -39,7 +49,7 @@ class CapturedRegion:
     """Made from a call's inputs without computing anything. Each `replay` then stands for one call of the function."""
 
     def __init__(
-        self, program: Program, function: Function, slot: Slot, values: dict[str, Any], resident: dict[str, Any]
+        self, program: Program, function: Function, slot: GraphBuffers, values: dict[str, Any], resident: dict[str, Any]
     ) -> None:
         inputs = [node for node in program.inputs if isinstance(value(node), torch.Tensor)]
         self._places = [(key(node), node in program.resident) for node in inputs]
@@ -93,7 +103,7 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _capture(work: Callable[[], tuple[Any, ...]], slot: Slot) -> tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]:
+def _capture(work: Callable[[], tuple[Any, ...]], slot: GraphBuffers) -> tuple[torch.cuda.CUDAGraph, tuple[Any, ...]]:
     graph = torch.cuda.CUDAGraph()
     slot.pool = slot.pool or torch.cuda.graph_pool_handle()
     try:

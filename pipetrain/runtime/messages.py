@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from pipetrain.nodes import typical, value
-from pipetrain.runtime.codegen import shape_function
+from pipetrain.codegen.codegen import shape_function
+from pipetrain.ir.nodes import typical, value
 
 _ALIGNMENT = 64
 
 
-class _Slot(NamedTuple):
+class MessageField(NamedTuple):
     dtype: torch.dtype
     shape: list[int]
     stored: list[int]  # the shape with 1 for each expanded dimension
@@ -26,9 +26,9 @@ class MessageFormat:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._examples = [value(node) for node in nodes]
         self._shapes = shape_function([example.shape for example in self._examples])
-        self._last: tuple[Any, list[_Slot]] = None, []
+        self._last: tuple[Any, list[MessageField]] = None, []
 
-    def _slots(self, sizes: dict[str, Any]) -> list[_Slot]:
+    def _slots(self, sizes: dict[str, Any]) -> list[MessageField]:
         shapes = self._shapes(sizes)
         if shapes != self._last[0]:
             slots, end = [], 0
@@ -40,7 +40,7 @@ class MessageFormat:
                     strides[dimension], step = step, step * max(stored[dimension], 1)
                 start = -(-end // _ALIGNMENT) * _ALIGNMENT
                 end = start + math.prod(stored) * example.element_size()
-                slots.append(_Slot(example.dtype, shape, stored, strides, start, end))
+                slots.append(MessageField(example.dtype, shape, stored, strides, start, end))
             self._last = shapes, slots
         return self._last[1]
 
@@ -67,5 +67,5 @@ class MessageFormat:
         ]
 
 
-def _view(buffer: torch.Tensor, slot: _Slot) -> torch.Tensor:
+def _view(buffer: torch.Tensor, slot: MessageField) -> torch.Tensor:
     return buffer[slot.start : slot.stop].view(slot.dtype).as_strided(slot.stored, slot.strides)

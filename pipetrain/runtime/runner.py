@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from pipetrain.launch.world import World
-from pipetrain.nodes import Source, is_random, key
-from pipetrain.plan import Job, Kind, Plan
-from pipetrain.program import StagePrograms, Variant, Work
+from pipetrain.codegen.codegen import Build, Function, generate
+from pipetrain.distributed.groups import Wait
+from pipetrain.distributed.p2p import P2P
+from pipetrain.distributed.world import World
+from pipetrain.ir.nodes import Source, is_random, key
+from pipetrain.ir.plan import Job, Kind, Plan
+from pipetrain.ir.program import BoundMicrobatch, StagePrograms, Variant
 from pipetrain.runtime.clock import Clock
-from pipetrain.runtime.codegen import Build, Function, generate
-from pipetrain.runtime.graphs import Graphs
-from pipetrain.runtime.groups import Wait
-from pipetrain.runtime.links import Links
+from pipetrain.runtime.cuda_graph_cache import CudaGraphCache
 from pipetrain.runtime.messages import MessageFormat
-from pipetrain.runtime.store import Store
+from pipetrain.runtime.param_store import ParamStore
 
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 
@@ -48,8 +48,8 @@ class LoadedStage:
 
 
 @dataclass
-class Microbatch:
-    work: Work
+class MicrobatchState:
+    work: BoundMicrobatch
     inputs: dict[str, Any]  # its tensors on the device, its sizes and its scalars
     values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
     # By (from stage, to stage): the tensors themselves, or a function that waits for them.
@@ -60,7 +60,14 @@ class Microbatch:
 
 class Runner:
     def __init__(
-        self, plan: Plan, store: Store, world: World, links: Links, seed: int, build: Build, graphs: Graphs | None
+        self,
+        plan: Plan,
+        store: ParamStore,
+        world: World,
+        links: P2P,
+        seed: int,
+        build: Build,
+        graphs: CudaGraphCache | None,
     ) -> None:
         self._build, self._graphs = build, graphs
         self.clock = Clock(world.device)
@@ -78,7 +85,7 @@ class Runner:
         ]
         is_cuda = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if is_cuda else torch.default_generator
-        self._microbatches: list[Microbatch] = []
+        self._microbatches: list[MicrobatchState] = []
         self._jobs: deque[Job] = deque()  # those of this step that have not begun
         self._prepared: set[str] = set()
         self._gathers: list[Wait] = []
@@ -88,7 +95,7 @@ class Runner:
         self,
         plan: Plan,
         step: int,
-        works: Sequence[Work],
+        works: Sequence[BoundMicrobatch],
         scalars: Sequence[tuple[float, float]],
         closing: dict[Kind, Callable[[], None]],
     ) -> None:
@@ -120,7 +127,7 @@ class Runner:
         self.clock.reach(job)
         return job
 
-    def _load(self, works: Sequence[Work], scalars: Sequence[tuple[float, float]]) -> list[Microbatch]:
+    def _load(self, works: Sequence[BoundMicrobatch], scalars: Sequence[tuple[float, float]]) -> list[MicrobatchState]:
         device = self._world.device
 
         def upload(item: Any) -> Any:
@@ -139,7 +146,9 @@ class Runner:
                     if self._ranks[index] == self._world.rank
                 }
         return [
-            Microbatch(work, {name: upload(item) for name, item in work.values.items()} | {_SEED: seed, _SHARE: share})
+            MicrobatchState(
+                work, {name: upload(item) for name, item in work.values.items()} | {_SEED: seed, _SHARE: share}
+            )
             for work, seed, share in zip(works, seeds, shares)
         ]
 
@@ -154,7 +163,7 @@ class Runner:
         while self._prepared:
             del self._store.resident[self._prepared.pop()]
 
-    def _find(self, job: Job) -> tuple[Microbatch, LoadedStage, int]:
+    def _find(self, job: Job) -> tuple[MicrobatchState, LoadedStage, int]:
         assert job.microbatch is not None and job.stage is not None
         microbatch = self._microbatches[job.microbatch]
         return microbatch, self._loaded[microbatch.work.variant][job.stage], job.stage

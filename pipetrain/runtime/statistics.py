@@ -10,14 +10,14 @@ from collections.abc import Mapping
 import torch
 from torch.nn import functional
 
-from pipetrain.program import Holding, Statistic, Work
-from pipetrain.runtime.groups import Group
+from pipetrain.distributed.groups import Group
+from pipetrain.ir.program import BoundMicrobatch, ParamSpec, Statistic
 
 
 class SharedBuffers:
     """The changing buffers of one rank, in a run with several replicas."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], holdings: Mapping[str, Holding], replicas: Group) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], holdings: Mapping[str, ParamSpec], replicas: Group) -> None:
         self._replicas = replicas
         self._others = [tensor for name, tensor in tensors.items() if not holdings[name].statistic]
         by_stage: dict[int, dict[str, tuple[torch.Tensor, Statistic]]] = {}
@@ -30,7 +30,7 @@ class SharedBuffers:
         for statistics in self._stages.values():
             statistics.begin()
 
-    def note(self, stage: int, work: Work) -> None:
+    def note(self, stage: int, work: BoundMicrobatch) -> None:
         """After a forward job. Evaluation changes no buffer."""
         if stage in self._stages and (updates := work.variant.stages[stage].statistics):
             self._stages[stage].note(work.index, updates)

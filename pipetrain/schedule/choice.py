@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from pipetrain.errors import RefusedError, suggest
-from pipetrain.plan import Cost
+from pipetrain.ir.plan import Cost
 from pipetrain.schedule.layout import Chain, Layout
 from pipetrain.schedule.orders import SCHEDULES
 from pipetrain.schedule.search import MAX_CHUNKS, Search
+from pipetrain.utils.errors import RefusedError, suggest
 
 # Stages times microbatches. Planning takes time and memory in proportion.
 MAX_FORWARDS = 2**18

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipetrain.plan import Cost, Plan
+from pipetrain.ir.plan import Cost, Plan
 from pipetrain.schedule.layout import Chain
 from pipetrain.schedule.orders import SCHEDULES
 from pipetrain.schedule.search import Search

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from pipetrain.plan import Cost, Kind
+from pipetrain.ir.plan import Cost, Kind
 from pipetrain.schedule.layout import per_rank
 from pipetrain.schedule.orders import Slot
 

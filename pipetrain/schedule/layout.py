@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from pipetrain.plan import Cost, Job
+from pipetrain.ir.plan import Cost, Job
 
 Cuts = tuple[int, ...]  # the index of the first unit of each stage after the first
 Order = tuple[tuple[Job, ...], ...]  # per pipeline rank

@@ -9,7 +9,7 @@ they become ready. A receive lands before the job that its rank is running when 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pipetrain.plan import Bucket, Cost, Job, Kind
+from pipetrain.ir.plan import Bucket, Cost, Job, Kind
 from pipetrain.schedule.layout import Layout, Order
 from pipetrain.schedule.timing import DIRECTION, Replay, address
 

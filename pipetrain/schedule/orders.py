@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pipetrain.plan import Job, Kind
+from pipetrain.ir.plan import Job, Kind
 from pipetrain.schedule.layout import Order, looped, zigzag
 
 Slot = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n

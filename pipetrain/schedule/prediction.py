@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipetrain.plan import Job, Kind, Plan
+from pipetrain.ir.plan import Job, Kind, Plan
 from pipetrain.schedule.layout import per_rank
 from pipetrain.schedule.timing import (
     DIRECTION,

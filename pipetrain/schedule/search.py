@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipetrain.errors import RefusedError
-from pipetrain.plan import Job, Kind
+from pipetrain.ir.plan import Job, Kind
 from pipetrain.schedule.cuts import Cutter
 from pipetrain.schedule.greedy import Greedy, Policy
 from pipetrain.schedule.layout import Chain, Cuts, Layout, Order, looped, zigzag
 from pipetrain.schedule.orders import SCHEDULES, number
 from pipetrain.schedule.timing import Replay
+from pipetrain.utils.errors import RefusedError
 
 MAX_CHUNKS = 4
 NEAR_MISS = 1.15

@@ -7,7 +7,7 @@ A step is timed from one agreement on overflow and norm to the next. A rank firs
 import operator
 from collections.abc import Iterable, Sequence
 
-from pipetrain.plan import Cost, Job, Kind
+from pipetrain.ir.plan import Cost, Job, Kind
 from pipetrain.schedule.layout import Order, per_rank
 
 COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from pipetrain.errors import RunError
-from pipetrain.plan import Job, Kind, Plan
+from pipetrain.ir.plan import Job, Kind, Plan
 from pipetrain.schedule.lowering import holders, is_reduced, is_reduced_each_microbatch
 from pipetrain.schedule.timing import address
+from pipetrain.utils.errors import RunError
 
 Needs = dict[Job, list[Job]]  # every job that a rank must run, and the jobs of that rank that must come before it
 

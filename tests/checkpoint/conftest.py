@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipetrain.launch.world import World
-from pipetrain.mesh import Mesh
+from pipetrain.distributed.world import World
+from pipetrain.ir.mesh import Mesh
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.export import describe, export, write_model
 from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Data
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
+from pipetrain.ir.shard import Shard
 from pipetrain.models import build_whole
-from pipetrain.shard import Shard
+from pipetrain.utils.errors import RefusedError
 from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of
 from tests.models.test_adapters import TOKENS, assert_computes_as
 from tests.models.test_generation import PLAIN, tokenizer
@@ -118,8 +118,8 @@ def moved(module):
 
 def described(config, ends=(2,)):
     """A model, its data, and its tensors after some training."""
-    data = Data([], None, list, facts=DataFacts(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
-    return build(config), data, tensors_of(moved(build_whole(config, DataFacts())))
+    data = Data([], None, list, facts=DataInfo(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
+    return build(config), data, tensors_of(moved(build_whole(config, DataInfo())))
 
 
 def files(folder):

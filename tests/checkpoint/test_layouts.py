@@ -13,11 +13,11 @@ import torch
 from pipetrain.checkpoint import Checkpoint, Checkpoints, data_file, reader
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.config.schema import Config, MeshConfig
-from pipetrain.errors import RunError
+from pipetrain.ir.shard import Shard
 from pipetrain.launch import launch
-from pipetrain.shard import Shard
+from pipetrain.utils.errors import RunError
 from tests.gpus import on_gpu
-from tests.support import Job
+from tests.support import Scenario
 from tests.toys import TinyLM, tokens
 
 
@@ -157,4 +157,4 @@ def round_trips(config, world):
 
 @pytest.mark.parametrize("device", [pytest.param(("launch.device=cpu",), id="cpu"), on_gpu(name="gpu")])
 def test_tensors_may_change_as_soon_as_a_save_has_begun(tmp_path, device):
-    assert set(Job(TinyLM, tokens()).launch(tmp_path, "mesh.pp=1", *device, task=round_trips)) == {True}
+    assert set(Scenario(TinyLM, tokens()).launch(tmp_path, "mesh.pp=1", *device, task=round_trips)) == {True}

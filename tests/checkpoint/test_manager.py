@@ -13,9 +13,9 @@ import torch
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints, data_file, index, reader, writer
 from pipetrain.config.schema import CheckpointConfig, Config, MeshConfig
-from pipetrain.errors import RefusedError, RunError
+from pipetrain.ir.shard import Shard
 from pipetrain.launch import launch
-from pipetrain.shard import Shard
+from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import wait_for
 
 

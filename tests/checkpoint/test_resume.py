@@ -17,9 +17,9 @@ from benchmarks import faults
 from pipetrain.checkpoint import Checkpoint, writer
 from pipetrain.checkpoint.export import export
 from pipetrain.checkpoint.index import FORMAT
-from pipetrain.commands import train
+from pipetrain.cli.commands import train
 from pipetrain.config.load import load_config
-from pipetrain.errors import RefusedError, RunError
+from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import wait_for
 
 FIXTURES = Path(__file__).parent / "fixtures"

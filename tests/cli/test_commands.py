@@ -11,10 +11,10 @@ import yaml
 from safetensors import safe_open
 
 import pipetrain
-from pipetrain import commands, run_folder
-from pipetrain.cli import main
-from pipetrain.config import bundled
-from pipetrain.summary import Summary
+from pipetrain.cli import commands
+from pipetrain.cli.main import main
+from pipetrain.trainer.summary import Summary
+from pipetrain.utils import bundled, run_folder
 
 
 def steps_in(folder):
@@ -118,7 +118,7 @@ def test_commands_in_the_same_second_get_their_own_folders(project):
 
 
 def test_a_live_runs_folder_is_left_alone(project, capsys):
-    with run_folder.claim(Path("run"), pipetrain.load_config()):
+    with run_folder.claim(Path("run")):
         assert main([project.recipe, "hydra.run.dir=run"]) == 2
         assert "live run" in capsys.readouterr().err
         assert main(["simulate", "hydra.run.dir=run"]) == 0

@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 import pipetrain
-from pipetrain import run_record
-from pipetrain.cli import main
-from pipetrain.concealing import conceal, concealing, hidden_values
+from pipetrain.cli import run_record
+from pipetrain.cli.main import main
 from pipetrain.config.composed import Composed, HydraSetup, settings_files
 from pipetrain.config.record import changed_settings, settings_of
+from pipetrain.utils.redaction import conceal, concealing, hidden_values
 
 TOKEN, ROTATED = "hf_first0123456789abcdef", "hf_second9876543210fedcba"
 PRIVATE = """

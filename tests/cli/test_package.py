@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.config import bundled
+from pipetrain.utils import bundled
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]

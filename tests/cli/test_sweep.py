@@ -10,8 +10,9 @@ import pytest
 import yaml
 
 import pipetrain
-from pipetrain import sweep_job, sweep_results
-from pipetrain.cli import main
+from pipetrain.cli.main import main
+from pipetrain.cli.sweep import task as sweep_task
+from pipetrain.cli.sweep.results import FIGURES, report
 from pipetrain.config.composed import HydraSetup
 from pipetrain.launch import submitit_jobs
 from pipetrain.launch.submitit_jobs import GPUS
@@ -106,7 +107,7 @@ def quick_sweep(project, monkeypatch):
         assert main(["-m", project.recipe, "mesh.pp=1", SWEEP, *arguments]) == status
         return [(Path(row["folder"]).name, row["loss"]) for row in results()]
 
-    monkeypatch.setattr(sweep_job, "_run_logged", run_here)
+    monkeypatch.setattr(sweep_task, "_run_logged", run_here)
     monkeypatch.setattr(logging.config, "dictConfig", lambda _: None)
     return quick_sweep
 
@@ -144,7 +145,7 @@ def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
 
 def test_results_hold_no_formulas(tmp_path):
     row = {"job": 0, "overrides": ["+model.note==1+1", "optim.lr=-1e-3"], "status": "failed", "error": "@SUM(A1)"}
-    sweep_results.report([row | dict.fromkeys(sweep_results.FIGURES, -0.5) | {"folder": "é"}], tmp_path)
+    report([row | dict.fromkeys(FIGURES, -0.5) | {"folder": "é"}], tmp_path)
     (read,) = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     assert (read["overrides"][:3], read["model.note"], read["error"]) == ("'+m", "'=1+1", "'@SUM(A1)")
     assert (read["optim.lr"], read["loss"]) == ("-1e-3", "-0.5")

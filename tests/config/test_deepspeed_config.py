@@ -4,7 +4,7 @@ import pytest
 
 from pipetrain import RefusedError
 from pipetrain.config.load import load
-from pipetrain.lr_schedule import rate
+from pipetrain.optim.lr_schedule import rate
 
 BATCH, SIZE, COUNT = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 

@@ -7,10 +7,11 @@ import pytest
 import yaml
 
 from pipetrain import RefusedError, load_config
-from pipetrain.config import bundled, limits
+from pipetrain.config import limits
 from pipetrain.config.load import as_recipe
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import all_keys
+from pipetrain.utils import bundled
 
 RECIPE = """\
 model: {_target_: my_task.build_model, width: 256, name: café}

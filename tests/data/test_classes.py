@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pipetrain.data import Context
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 MOODS = ("sad", "calm", "glad")
 

@@ -26,7 +26,7 @@ from pipetrain.data.loader import (
     train_batches,
 )
 from pipetrain.data.seeding import Shuffle
-from pipetrain.errors import RefusedError, RunError
+from pipetrain.utils.errors import RefusedError, RunError
 
 pytestmark = pytest.mark.timeout(90)
 

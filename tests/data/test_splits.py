@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pipetrain.errors import RefusedError
+from pipetrain.utils.errors import RefusedError
 
 
 def texts(dataset):

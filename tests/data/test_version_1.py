@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from pipetrain.data import Context
-from pipetrain.resuming import record_rules, recorded_rules
+from pipetrain.trainer.resuming import record_rules, recorded_rules
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.role == 'assistant' %}z {% endif %}"

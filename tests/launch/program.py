@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 from pipetrain.config.schema import Config, LaunchConfig, MeshConfig, ModelConfig
-from pipetrain.errors import Interrupted, RefusedError, RunError
+from pipetrain.ir.plan import Job, Kind
 from pipetrain.launch import launch
-from pipetrain.plan import Job, Kind
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 
 MODULE = "tests.launch.program"
 ROOT = Path(__file__).parents[2]

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from pipetrain.errors import RefusedError, RunError
-from pipetrain.launch import launch, server
-from pipetrain.plan import Job, Kind
+from pipetrain.ir.plan import Job, Kind
+from pipetrain.launch import fork_server, launch
+from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch import program
 from tests.launch.program import make_config, running, total, wait_for
 
@@ -146,7 +146,7 @@ def test_a_killed_agent_takes_its_ranks_with_it(tmp_path):
             os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(100)
 
-    with server.borrow():  # this failure ends its server, so the one that the tests share is kept out of it
+    with fork_server.borrow():  # this failure ends its server, so the one that the tests share is kept out of it
         assert "watches the ranks was killed" in failure_of(task, tmp_path)
     ranks = [int((tmp_path / f"pid{rank}").read_text()) for rank in range(2)]
     wait_for(lambda: not any(p.pid in ranks and running(p) for p in psutil.process_iter()), 10)

@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipetrain.errors import RefusedError
-from pipetrain.launch import launch, server
+from pipetrain.launch import fork_server, launch
+from pipetrain.utils.errors import RefusedError
 from tests.launch.program import MODULE, ROOT, make_config, total, wait_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="tuned for Linux only")
@@ -72,7 +72,7 @@ def test_a_later_launch_reuses_the_server_with_the_present_surroundings(tmp_path
 @pytest.fixture
 def own_servers(monkeypatch):
     """Keeps a test from using or evicting the server that the others share."""
-    monkeypatch.setattr(server, "_idle", idle := [])
+    monkeypatch.setattr(fork_server, "_idle", idle := [])
     yield
     for each in idle:
         each.stop()
@@ -80,11 +80,11 @@ def own_servers(monkeypatch):
 
 def test_the_last_server_used_is_used_again_while_the_environment_suits_it(own_servers, monkeypatch):
     def borrowed():
-        with server.borrow() as found:
+        with fork_server.borrow() as found:
             return found
 
     monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
-    with server.borrow() as last, server.borrow() as other:
+    with fork_server.borrow() as last, fork_server.borrow() as other:
         assert last is not other
     assert [borrowed(), borrowed()] == [last, last]
     with monkeypatch.context() as patch:
@@ -119,7 +119,7 @@ def test_launches_side_by_side_do_not_clash(tmp_path):
         return total(world, world.rank)
 
     # With the shared server held, both get new ones, and the shared one is again the last used.
-    with server.borrow(), ThreadPoolExecutor(2) as pool:
+    with fork_server.borrow(), ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda pp: launch(task, make_config(pp=pp), tmp_path), [2, 3])) == [1, 3]
 
 

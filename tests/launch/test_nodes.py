@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from pipetrain.errors import RefusedError, RunError
 from pipetrain.launch import launch
+from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import MODULE, make_config
 
 CAUSE = "Rank 3 (stage 3, job backward, microbatch 1) raised ValueError: bad sample"

@@ -6,31 +6,31 @@ import signal
 import pytest
 import torch
 
-from pipetrain import trainer
-from pipetrain.errors import RunError
-from tests.support import Job, Result
+from pipetrain.trainer import loop
+from pipetrain.utils.errors import RunError
+from tests.support import Result, Scenario
 from tests.toys import VOCABULARY, TinyLM, tokens
 
 SETTINGS = ("train.steps=4", "checkpoint.every=2")
 
 
 def job():
-    return Job(lambda: TinyLM(layers=2, dropout=0.1), tokens(32))
+    return Scenario(lambda: TinyLM(layers=2, dropout=0.1), tokens(32))
 
 
 def signalled(number, at_step):
     """Training in which the last rank gets a signal as it begins a step, unless the run has been restarted."""
 
     def task(config, world):
-        plain_step = trainer.Training.step
+        plain_step = loop.Training.step
 
         def step(training, step, *rest):
             if (step, world.rank, world.restarts) == (at_step, 1, 0):
                 os.kill(os.getpid(), number)
             return plain_step(training, step, *rest)
 
-        trainer.Training.step = step
-        return trainer.train(config, world)
+        loop.Training.step = step
+        return loop.train(config, world)
 
     return task
 

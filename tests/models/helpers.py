@@ -3,7 +3,7 @@ import json
 import torch
 
 from pipetrain.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
-from pipetrain.data.facts import DataFacts
+from pipetrain.data.info import DataInfo
 from pipetrain.models import build_model
 from pipetrain.models.model_folder import replace_model
 from pipetrain.models.save import SavedModel
@@ -40,7 +40,7 @@ def hf(name=None, *, init_from=None, lora=None, **settings):
 
 
 def build(config, **facts):
-    return build_model(config, DataFacts(**facts))
+    return build_model(config, DataInfo(**facts))
 
 
 def tensors_of(module):

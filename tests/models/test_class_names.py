@@ -5,7 +5,7 @@ import transformers
 
 from pipetrain.checkpoint.export import describe
 from pipetrain.data import Data
-from pipetrain.data.facts import DataFacts
+from pipetrain.data.info import DataInfo
 from pipetrain.models.save import unpack
 from tests.models.helpers import ENCODER, build, custom
 
@@ -25,6 +25,6 @@ def classifier(names):
     ],
 )
 def test_a_builders_classifier_is_saved_with_the_classes_that_it_was_trained_on(built, trained, digest, saved):
-    data = Data([], None, list, facts=DataFacts(class_names=tuple(trained.split())), digest=digest)
+    data = Data([], None, list, facts=DataInfo(class_names=tuple(trained.split())), digest=digest)
     files = describe(build(custom(classifier, names=built.split())), data)["saved_model"]["files"]
     assert list(json.loads(unpack(files["config.json"]))["id2label"].values()) == saved.split()

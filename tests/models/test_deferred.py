@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models import build_whole
+from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, tensors_of
 
@@ -43,7 +43,7 @@ def test_deferred_weights_have_the_bits_of_a_plain_build(builder):
     assert model.notes == []
     assert is_deferred(model)
     assert_starts_as(model, plainly(builder))
-    assert_starts_as(model, build_whole(custom(builder), DataFacts()))
+    assert_starts_as(model, build_whole(custom(builder), DataInfo()))
 
 
 def test_any_share_of_the_weights_starts_the_same_and_no_two_layers_alike():

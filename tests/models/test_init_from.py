@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models import build_whole
+from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred
 
@@ -38,7 +38,7 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(state, left_out, 
     assert model.notes == []
     assert is_deferred(model)
     assert_starts_as(model, loaded(state))
-    assert_starts_as(model, build_whole(config, DataFacts()))
+    assert_starts_as(model, build_whole(config, DataInfo()))
 
 
 @pytest.mark.parametrize("indexed", [True, False])

@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.data.facts import DataFacts
-from pipetrain.errors import RefusedError
+from pipetrain.data.info import DataInfo
 from pipetrain.models import build_whole
+from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred
-from tests.support import Job
+from tests.support import Scenario
 
 
 def test_a_list_of_specs_computes_what_its_layers_do_under_deepspeeds_names():
-    module = build_whole(custom(builders.layer_specs), DataFacts())
+    module = build_whole(custom(builders.layer_specs), DataInfo())
     torch.manual_seed(SEED)
     embed, first, second = nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     tokens, mask = torch.randint(20, (2, 5)), torch.rand(2, 5) > 0.3
@@ -57,7 +57,7 @@ def train_on_deepspeed(settings, samples, steps, config, world):
         return losses[-1]
 
     module = deepspeed.PipelineModule(builders.layer_specs(), 2, loss_fn=recorded_loss, partition_method="uniform")
-    start = build_whole(config, DataFacts()).state_dict()
+    start = build_whole(config, DataInfo()).state_dict()
     module.load_state_dict({name: start[name] for name in module.state_dict()})
     optimizer = torch.optim.SGD(module.parameters(), **settings["optimizer"]["params"])
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
@@ -80,7 +80,7 @@ def test_losses_agree_with_deepspeeds_own_pipeline_engine(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(settings))
     torch.manual_seed(0)
     samples = [{"tokens": row, "mask": (row > 4).long(), "labels": row.roll(1)} for row in torch.randint(20, (32, 5))]
-    job = Job(builders.layer_specs, samples, loss=token_loss)
+    job = Scenario(builders.layer_specs, samples, loss=token_loss)
     expected = job.launch(tmp_path / "theirs", task=partial(train_on_deepspeed, settings, samples, 4))
     ours = job.train(tmp_path / "ours", f"deepspeed.config={tmp_path / 'ds.json'}", "train.steps=4", "optim.lr=0.3")
     assert [line["loss"] for line in ours.metrics] == pytest.approx(expected, rel=1e-4)

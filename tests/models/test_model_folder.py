@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.errors import RunError
 from pipetrain.models.model_folder import replace_model
+from pipetrain.utils.errors import RunError
 
 FIRST = {"model.safetensors": "weights 1", "config.json": "config", "tokenizer_config.json": "tokens 1"}
 SECOND = {"model.safetensors": "weights 2", "config.json": "config", "tokenizer_config.json": "tokens 2"}

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pipetrain.cli import main
+from pipetrain.cli.main import main
 from pipetrain.config.load import load_config
 from pipetrain.data.tokenizer import Bytes
 

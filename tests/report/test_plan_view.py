@@ -4,10 +4,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pipetrain.plan import Bucket, Cost, Memory, Op, Role
+from pipetrain.ir.plan import Bucket, Cost, Memory, Op, Role
 from pipetrain.report.memory import memory_warning
 from pipetrain.report.plan_view import print_plan, print_summary, write_plan
-from pipetrain.report.wording import collapse
+from pipetrain.utils.formatting import collapse
 from tests.schedule.reference import make_plan
 
 MIB = 2**20

@@ -1,14 +1,14 @@
 import json
 import re
 
-from pipetrain.plan import Cost, Job, Kind, Plan, Stage
+from pipetrain.ir.plan import Cost, Job, Kind, Plan, Stage
 from pipetrain.report.timings import compare
 from tests import support, toys
 
 
 def test_a_run_traces_the_chosen_steps_and_compares_times(tmp_path, capfd):
     settings = "train.steps=4", "log.trace_steps=[2,4,9]", "pipeline.schedule=zb_v"
-    support.Job(toys.TinyLM, toys.tokens(), eval_samples=toys.tokens(4)).train(tmp_path, *settings)
+    support.Scenario(toys.TinyLM, toys.tokens(), eval_samples=toys.tokens(4)).train(tmp_path, *settings)
     out, err = capfd.readouterr()
     assert len(re.findall(r"stage \d on rank \d: planned .+s, measured .+s", out)) == 4
     assert 0 < float(re.search(r"bubble: planned .+%, measured (.+)%", out)[1]) < 100

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pipetrain import trainer
-from pipetrain.plan import assign_slots
-from pipetrain.runtime import cuda_graph, graphs
-from pipetrain.runtime.links import Links
-from pipetrain.training import Training
+from pipetrain.distributed.p2p import P2P
+from pipetrain.ir.plan import assign_slots
+from pipetrain.runtime import cuda_graph, cuda_graph_cache
+from pipetrain.trainer import loop
+from pipetrain.trainer.engine import TrainEngine
 from tests import graph_stand_in, toys
 from tests.gpus import on_gpu
-from tests.support import Job, Result, assert_same, train_plain
+from tests.support import Result, Scenario, assert_same, train_plain
 
 ON = ("cuda_graph.enabled=true", "cuda_graph.warmup_steps=1")
 EIGHT = ("train.batch_size=16", "train.microbatch_size=2")
@@ -45,10 +45,10 @@ def watched(config, world, meddle=contextlib.nullcontext):
         graph_stand_in.installed() if world.device.type == "cpu" else contextlib.nullcontext(),
         counting(cuda_graph, "_capture"),
         counting(cuda_graph.CapturedRegion, "replay"),
-        mock.patch.object(graphs, "notice", lambda message: counts.update([message])),
+        mock.patch.object(cuda_graph_cache, "notice", lambda message: counts.update([message])),
         meddle(),
     ):
-        trainer.train(config, world)
+        loop.train(config, world)
     everyone = [None] * world.mesh.size
     dist.all_gather_object(everyone, counts, group=world.control)
     return everyone
@@ -71,7 +71,7 @@ def assert_plain(result, job, *overrides):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
 def test_equals_plain_across_scale_changes_with_a_break_in_each_block(tmp_path, where, schedule):
-    job = Job(partial(toys.TinyLM, layers=8), toys.tokens(80))
+    job = Scenario(partial(toys.TinyLM, layers=8), toys.tokens(80))
     settings = ("mesh.pp=4", f"pipeline.schedule={schedule}", "train.steps=5", *EIGHT, "cuda_graph.blacklist=[gelu]")
     settings += ("amp=fp16", "amp.init_scale=256", "amp.growth_interval=2")
     result, counts = train(job, tmp_path, *where, *settings)
@@ -82,9 +82,9 @@ def test_equals_plain_across_scale_changes_with_a_break_in_each_block(tmp_path, 
 
 def test_two_microbatches_that_share_buffers_are_caught(tmp_path, where):
     def one_slot():
-        return mock.patch.object(graphs, "assign_slots", lambda jobs: dict.fromkeys(assign_slots(jobs), 0))
+        return mock.patch.object(cuda_graph_cache, "assign_slots", lambda jobs: dict.fromkeys(assign_slots(jobs), 0))
 
-    job = Job(toys.TinyLM, toys.tokens(16))
+    job = Scenario(toys.TinyLM, toys.tokens(16))
     result, _ = train(job, tmp_path, *where, meddle=one_slot)
     with pytest.raises(AssertionError):
         assert_plain(result, job)
@@ -93,18 +93,22 @@ def test_two_microbatches_that_share_buffers_are_caught(tmp_path, where):
 def test_messages_arrive_in_the_memory_that_graphs_read(tmp_path):
     @contextlib.contextmanager
     def compare_addresses():
-        with mock.patch.object(Links, "receive", autospec=True, side_effect=Links.receive) as receive:
+        with mock.patch.object(P2P, "receive", autospec=True, side_effect=P2P.receive) as receive:
             yield
         read = {storage().data_ptr() for graph in graph_stand_in.Graph.made for storage in graph.outside if storage()}
         last_step = {call.args[1].data_ptr() for call in receive.call_args_list[-4:]}
         assert last_step and last_step <= read
 
-    train(Job(toys.TinyLM, toys.tokens(24)), tmp_path, "launch.device=cpu", "train.steps=3", meddle=compare_addresses)
+    train(
+        Scenario(toys.TinyLM, toys.tokens(24)), tmp_path, "launch.device=cpu", "train.steps=3", meddle=compare_addresses
+    )
 
 
 def test_short_batches_unweighted_microbatches_tied_weights_and_evaluation(tmp_path, where):
     counted = [1, 3, 8, 2, 0, 0, 5, 7, 4, 6, 8, 8, 2, 1]
-    job = Job(partial(toys.TinyLM, tied=True), toys.tokens(43, counted=counted), eval_samples=toys.tokens(40, seed=1))
+    job = Scenario(
+        partial(toys.TinyLM, tied=True), toys.tokens(43, counted=counted), eval_samples=toys.tokens(40, seed=1)
+    )
     settings = ("pipeline.schedule=interleaved", "train.epochs=2", "train.eval_every=2", *EIGHT)
     result, counts = train(job, tmp_path, *where, *settings)
     assert not said(counts)
@@ -112,7 +116,7 @@ def test_short_batches_unweighted_microbatches_tied_weights_and_evaluation(tmp_p
 
 
 def test_zero_2_with_prepared_weights(tmp_path, where):
-    job = Job(toys.llama, toys.tokens(32))
+    job = Scenario(toys.llama, toys.tokens(32))
     settings = ("mesh.pp=1", "mesh.dp=2", "mesh.zero=2", "amp=bf16", "train.steps=4")
     result, counts = train(job, tmp_path, *where, *settings)
     assert not said(counts)
@@ -121,7 +125,7 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
 
 def test_a_graph_adds_to_a_gradient_and_to_a_view_of_it_made_outside(tmp_path, where):
     """The blocks of a fused head add to views of the tied weight's gradient, and the embedding to all of it."""
-    job = Job(partial(toys.TinyLM, layers=1, tied=True, vocabulary=32_768), toys.tokens(24))
+    job = Scenario(partial(toys.TinyLM, layers=1, tied=True, vocabulary=32_768), toys.tokens(24))
     settings = ("mesh.pp=1", "train.steps=3", "cuda_graph.blacklist=[slice]")
     result, counts = train(job, tmp_path, *where, *settings)
     assert not said(counts)
@@ -142,7 +146,7 @@ class Selective(toys.TinyLM):
 
 
 def test_buffers_value_dependent_shapes_and_a_skipped_step(tmp_path, where):
-    job = Job(Selective, toys.tokens(32))
+    job = Scenario(Selective, toys.tokens(32))
     job.samples[18]["input_ids"][0] = 0
     result, counts = train(job, tmp_path, *where, "train.steps=4")
     assert [line["skipped"] for line in result.metrics] == [False, False, True, False]
@@ -151,7 +155,7 @@ def test_buffers_value_dependent_shapes_and_a_skipped_step(tmp_path, where):
 
 
 def test_shapes_beyond_the_limit_run_plainly(tmp_path, where):
-    job = Job(toys.TinyLM, toys.tokens(24, length=[5, 5, 9, 9, 7, 7, 12, 12]), partial(toys.pad, mask=False))
+    job = Scenario(toys.TinyLM, toys.tokens(24, length=[5, 5, 9, 9, 7, 7, 12, 12]), partial(toys.pad, mask=False))
     settings = ("mesh.pp=1", "train.steps=3", "cuda_graph.max_shapes=3")
     result, counts = train(job, tmp_path, *where, *settings)
     assert (counts[0]["_capture"], counts[0]["replay"]) == (3 * 2, 3 * 2 * 2)  # shapes, jobs and steps
@@ -160,7 +164,7 @@ def test_shapes_beyond_the_limit_run_plainly(tmp_path, where):
 
 
 def test_moved_inputs_are_copied_in_with_one_warning(tmp_path, where):
-    plain_step = Training.step
+    plain_step = TrainEngine.step
 
     def step(training, number, *arguments):
         resident = training.store.resident
@@ -169,14 +173,16 @@ def test_moved_inputs_are_copied_in_with_one_warning(tmp_path, where):
             training.store.tensors["statistics.running_mean"] = moved
         return plain_step(training, number, *arguments)
 
-    job, settings = Job(Selective, toys.tokens(32)), ("mesh.pp=1", "train.steps=4")
-    result, counts = train(job, tmp_path, *where, *settings, meddle=partial(mock.patch.object, Training, "step", step))
+    job, settings = Scenario(Selective, toys.tokens(32)), ("mesh.pp=1", "train.steps=4")
+    result, counts = train(
+        job, tmp_path, *where, *settings, meddle=partial(mock.patch.object, TrainEngine, "step", step)
+    )
     assert ["running_mean has moved" in message for message in said(counts)] == [True]
     assert_plain(result, job, *settings)
 
 
 def test_dropout_recomputation_and_resume_give_the_bits_of_a_run_without_graphs(tmp_path, where):
-    job = Job(partial(toys.TinyLM, dropout=0.5), toys.tokens(8))
+    job = Scenario(partial(toys.TinyLM, dropout=0.5), toys.tokens(8))
     settings = (*where, "pipeline.recompute=full", "pipeline.schedule=zb_h1")
     without = job.train(tmp_path / "off", *settings, "train.steps=6")
     train(job, tmp_path / "on", *settings, "train.steps=3")
@@ -186,14 +192,14 @@ def test_dropout_recomputation_and_resume_give_the_bits_of_a_run_without_graphs(
 
 
 def test_compiled_regions(tmp_path, where):
-    job, settings = Job(toys.TinyLM, toys.tokens(24)), ("train.steps=3", "compile.enabled=true")
+    job, settings = Scenario(toys.TinyLM, toys.tokens(24)), ("train.steps=3", "compile.enabled=true")
     result, _ = train(job, tmp_path, *where, *settings)
     assert_plain(result, job, *settings)
 
 
 @pytest.mark.parametrize("device", [on_gpu("mesh.pp=1", name="one-rank"), NCCL])
 def test_a_steady_step_waits_for_the_device_once(tmp_path, device):
-    plain_step = Training.step
+    plain_step = TrainEngine.step
 
     def step(training, number, *arguments):
         with warnings.catch_warnings(record=True) as caught:
@@ -205,12 +211,12 @@ def test_a_steady_step_waits_for_the_device_once(tmp_path, device):
         assert number < 4 or len(waits) == 1, [(wait.filename, wait.lineno) for wait in waits]
         return outcome
 
-    meddle = partial(mock.patch.object, Training, "step", step)
-    train(Job(toys.llama, toys.tokens(40)), tmp_path, *device, "train.steps=5", "optim=adamw", meddle=meddle)
+    meddle = partial(mock.patch.object, TrainEngine, "step", step)
+    train(Scenario(toys.llama, toys.tokens(40)), tmp_path, *device, "train.steps=5", "optim=adamw", meddle=meddle)
 
 
 def test_without_cuda_it_says_once_that_graphs_are_off(tmp_path, capfd):
-    job = Job(toys.TinyLM, toys.tokens(16))
+    job = Scenario(toys.TinyLM, toys.tokens(16))
     result = job.train(tmp_path, *ON, "launch.device=cpu")
     assert capfd.readouterr().err.count("CUDA graphs are off") == 1
     assert_plain(result, job)

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from pipetrain.errors import RefusedError
-from tests.support import Job, assert_same, train_plain
+from pipetrain.utils.errors import RefusedError
+from tests.support import Scenario, assert_same, train_plain
 from tests.toys import TinyLM, tokens
 
 SHALLOW = partial(TinyLM, layers=1)
@@ -41,13 +41,13 @@ class Normalising(Rebinding):
 
 def test_an_optimizer_that_rebinds_its_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.optim, "Rebinding", Rebinding, raising=False)  # where the plain loop looks
-    job, overrides = Job(SHALLOW, tokens()), (f"optim._target_={__name__}.Rebinding", "train.steps=3")
+    job, overrides = Scenario(SHALLOW, tokens()), (f"optim._target_={__name__}.Rebinding", "train.steps=3")
     assert_same(job.train(tmp_path, *overrides), train_plain(job, job.config(*overrides)), 1e-3)
 
 
 def test_one_that_also_needs_whole_matrices_is_refused_under_zero():
     with pytest.raises(RefusedError, match="needs whole matrices"):
-        Job(SHALLOW, tokens()).plan(f"optim._target_={__name__}.Normalising", "mesh.dp=2", "mesh.zero=1")
+        Scenario(SHALLOW, tokens()).plan(f"optim._target_={__name__}.Normalising", "mesh.dp=2", "mesh.zero=1")
 
 
 def test_a_failed_last_evaluation_loses_no_training(tmp_path):
@@ -56,9 +56,9 @@ def test_a_failed_last_evaluation_loses_no_training(tmp_path):
             return super().hidden(input_ids if self.training or input_ids.any() else input_ids + 1)
 
     with pytest.raises(RefusedError, match="branches on a tensor's value"):
-        Job(partial(Branching, layers=1), tokens(), eval_samples=tokens(3)).train(tmp_path)
+        Scenario(partial(Branching, layers=1), tokens(), eval_samples=tokens(3)).train(tmp_path)
     assert (tmp_path / "checkpoints" / "step_2").is_dir()
-    mended = Job(SHALLOW, tokens(), eval_samples=tokens(3))
+    mended = Scenario(SHALLOW, tokens(), eval_samples=tokens(3))
     assert_same(mended.train(tmp_path), train_plain(mended, mended.config()), 1e-3)
 
 
@@ -73,7 +73,7 @@ def test_empty_values_cross_a_cut_and_a_scalar_weight_resumes(tmp_path):
             return self.score(self.hidden(input_ids) * self.scalar + extra.sum(1, keepdim=True), labels)
 
     samples = [row | {"extra": torch.arange([0, 3, 1, 0][at // 2 % 4])} for at, row in enumerate(tokens(15))]
-    job = Job(WithExtras, samples, eval_samples=samples[:3])
+    job = Scenario(WithExtras, samples, eval_samples=samples[:3])
     overrides = "pipeline.split=[blocks.0]", "+optim.momentum=0.9", "mesh.dp=2", "mesh.zero=1"
     job.train(tmp_path, *overrides, "train.steps=1")
     assert_same(job.train(tmp_path, *overrides), train_plain(job, job.config(*overrides)), 1e-3)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import Job, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain
 from tests.toys import TinyLM, llama, pad, tokens
 
 SCHEDULES = ["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"]
@@ -134,7 +134,7 @@ def test_norms_and_biases_can_be_left_out_of_decay(tmp_path):
 
 
 def test_starting_weights_do_not_depend_on_the_layout(tmp_path):
-    job = Job(TinyLM, tokens())
+    job = Scenario(TinyLM, tokens())
     runs = [job.train(tmp_path / str(pp), f"mesh.pp={pp}", "optim.lr=0", "train.steps=1").weights for pp in (1, 2, 4)]
     assert all(torch.equal(run[name], runs[0][name]) for run in runs for name in runs[0])
     assert len({float(runs[0][f"blocks.{index}.up.weight"].sum()) for index in range(4)}) == 4

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.config.schema import AmpConfig
-from pipetrain.errors import RunError
 from pipetrain.runtime.scaler import Scaler
-from tests.support import Job, assert_equals_plain
+from pipetrain.utils.errors import RunError
+from tests.support import Scenario, assert_equals_plain
 from tests.toys import TinyLM, tokens
 
 
@@ -34,9 +34,9 @@ def spiked(spikes):
 def watch_steps(config, world):
     """For each rank and step: whether it skipped, whether its state changed, and its next scale."""
     from pipetrain.data.loader import Position
-    from pipetrain.training import Training
+    from pipetrain.trainer.engine import TrainEngine
 
-    training = Training(config, world)
+    training = TrainEngine(config, world)
     training.start_afresh()
 
     def state():
@@ -56,7 +56,7 @@ def watch_steps(config, world):
 def test_an_overflow_in_each_stage_in_turn(tmp_path):
     overrides = "mesh.pp=4", "pipeline.split=[blocks.1,blocks.2,blocks.3]", "train.batch_size=2", "train.steps=7"
     overrides += "amp=fp16", "amp.init_scale=1024", "amp.growth_interval=2", "optim=adamw"
-    everyone = Job(Spiking, spiked([-1, 0, 1, 2, 3, -1, -1])).launch(tmp_path, *overrides, task=watch_steps)
+    everyone = Scenario(Spiking, spiked([-1, 0, 1, 2, 3, -1, -1])).launch(tmp_path, *overrides, task=watch_steps)
     skips = [(True, False, scale) for scale in (512, 256, 128, 64)]
     assert everyone == [[(False, True, 1024), *skips, (False, True, 64), (False, True, 128)]] * 4
 
@@ -69,7 +69,7 @@ def test_a_gradient_that_is_not_finite_skips_an_fp32_step(tmp_path):
 @pytest.mark.parametrize("amp", [["amp=fp32"], ["amp=fp16", "amp.init_scale=4"]])
 def test_lasting_overflow_names_the_stage_and_parameter(tmp_path, amp):
     with pytest.raises(RunError, match=r"stage 1, at blocks\.2\.norm\.bias"):
-        Job(Spiking, spiked([2])).train(tmp_path, *amp, "pipeline.split=[blocks.2]", "train.steps=20")
+        Scenario(Spiking, spiked([2])).train(tmp_path, *amp, "pipeline.split=[blocks.2]", "train.steps=20")
 
 
 def test_hysteresis_and_the_least_scale():

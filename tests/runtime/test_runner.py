@@ -6,15 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.errors import RefusedError
-from tests.support import Job, Result, assert_equals_plain
+from pipetrain.utils.errors import RefusedError
+from tests.support import Result, Scenario, assert_equals_plain
 from tests.toys import TinyLM, tokens, vectors
 
 SHALLOW = partial(TinyLM, layers=1)
 
 
 def test_job_order_and_evaluation_do_not_change_dropout(tmp_path):
-    job = Job(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(3))
+    job = Scenario(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(3))
     settings = (
         ["pipeline.schedule=1f1b"],
         ["pipeline.schedule=gpipe", "train.eval_every=1"],
@@ -38,7 +38,7 @@ def test_masks_differ_by_microbatch_step_and_replica(tmp_path):
         def forward(self, slot):
             return nn.functional.dropout(self.rows[slot].exp(), 0.5).sum()
 
-    job = Job(Masks, [{"slot": torch.tensor(slot)} for slot in range(8)])
+    job = Scenario(Masks, [{"slot": torch.tensor(slot)} for slot in range(8)])
     masks = job.train(tmp_path, "mesh.dp=2", "train.batch_size=4", "train.microbatch_size=1").weights["rows"] != 0
     assert len(masks.unique(dim=0)) == 8
     assert 0.35 < masks.float().mean() < 0.65
@@ -59,16 +59,16 @@ def test_evaluation_counts_each_sample_once(tmp_path):
 
 
 def evaluate_first(config, world):
-    from pipetrain import trainer
-    from pipetrain.training import Training
+    from pipetrain.trainer import loop
+    from pipetrain.trainer.engine import TrainEngine
 
-    start = Training.start_afresh
-    Training.start_afresh = lambda self: (start(self), self.evaluate())
-    return trainer.train(config, world)
+    start = TrainEngine.start_afresh
+    TrainEngine.start_afresh = lambda self: (start(self), self.evaluate())
+    return loop.train(config, world)
 
 
 def test_evaluation_before_the_first_step_changes_nothing(tmp_path):
-    job = Job(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(13))
+    job = Scenario(partial(TinyLM, layers=2, dropout=0.5), tokens(), eval_samples=tokens(13))
     plain, early = job.launch(tmp_path / "a", "mesh.dp=2"), job.launch(tmp_path / "b", "mesh.dp=2", task=evaluate_first)
     assert (early.loss, early.eval_loss) == (plain.loss, plain.eval_loss)
 
@@ -90,7 +90,7 @@ class Counting(torch.optim.SGD):
 
 
 def test_state_in_parameter_groups_is_resumed(tmp_path):
-    job, optimizer = Job(SHALLOW, tokens()), ("optim._target_=tests.runtime.test_runner.Counting", "optim.lr=0.1")
+    job, optimizer = Scenario(SHALLOW, tokens()), ("optim._target_=tests.runtime.test_runner.Counting", "optim.lr=0.1")
     job.train(tmp_path / "broken", *optimizer)
     resumed, whole = (job.train(tmp_path / name, *optimizer, "train.steps=4").weights for name in ("broken", "whole"))
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
@@ -113,19 +113,19 @@ class Normalised(torch.optim.SGD):
 )
 def test_an_optimizer_that_would_differ_is_refused(target, mesh, message):
     with pytest.raises(RefusedError, match=message):
-        Job(SHALLOW, tokens()).plan(f"optim._target_={target}", *mesh)
+        Scenario(SHALLOW, tokens()).plan(f"optim._target_={target}", *mesh)
 
 
 def train_through_sockets(config, world):
-    from pipetrain import trainer
-    from pipetrain.runtime import local_memory
+    from pipetrain.distributed import local_memory
+    from pipetrain.trainer import loop
 
     local_memory.readable_processes = lambda *_: None
-    return trainer.train(config, world)
+    return loop.train(config, world)
 
 
 def test_direct_reads_and_sockets_give_the_same_bits(tmp_path):
-    job, overrides = Job(partial(TinyLM, layers=2, width=384), tokens()), ("mesh.pp=1", "mesh.dp=3")
+    job, overrides = Scenario(partial(TinyLM, layers=2, width=384), tokens()), ("mesh.pp=1", "mesh.dp=3")
     job.launch(tmp_path / "sockets", *overrides, task=train_through_sockets)
     direct, sockets = job.train(tmp_path / "direct", *overrides).weights, Result.read(tmp_path / "sockets").weights
     assert all(torch.equal(direct[name], sockets[name]) for name in direct)
@@ -143,5 +143,5 @@ def test_a_model_in_double_precision(tmp_path):
 
 
 def test_a_language_model_has_no_accuracy(tmp_path):
-    job = Job(SHALLOW, tokens(), eval_samples=tokens(4, length=[1, 1, 8, 8]))
+    job = Scenario(SHALLOW, tokens(), eval_samples=tokens(4, length=[1, 1, 8, 8]))
     assert "eval_accuracy" not in job.train(tmp_path).metrics[-1]

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from tests import toys
 from tests.runtime.test_cuda_graphs import ON, watched
-from tests.support import Job, Result, assert_equals_plain, assert_same, train_plain
+from tests.support import Result, Scenario, assert_equals_plain, assert_same, train_plain
 
 
 class Normed(nn.Module):
@@ -50,7 +50,7 @@ def test_with_a_microbatch_of_no_weight_a_skipped_step_and_a_short_one(tmp_path,
 
 
 def test_in_cuda_graphs(tmp_path):
-    job, overrides = Job(Normed, toys.tokens(24)), ("mesh.pp=1", "mesh.dp=2", "train.steps=3", "optim.lr=0.01")
+    job, overrides = Scenario(Normed, toys.tokens(24)), ("mesh.pp=1", "mesh.dp=2", "train.steps=3", "optim.lr=0.01")
     counts = job.launch(tmp_path, *ON, *overrides, "launch.device=cpu", task=watched)
     assert all(rank["replay"] for rank in counts)
     assert_same(Result.read(tmp_path), train_plain(job, job.config(*overrides)), 1e-3)
@@ -70,5 +70,5 @@ class Counting(toys.TinyLM):
 
 def test_any_other_buffer_is_that_of_the_first_replica(tmp_path):
     samples = toys.tokens(16)
-    ours = Job(Counting, samples).train(tmp_path, "mesh.pp=1", "mesh.dp=2")
+    ours = Scenario(Counting, samples).train(tmp_path, "mesh.pp=1", "mesh.dp=2")
     assert ours.weights["seen"] == sum(row["input_ids"].sum() for at, row in enumerate(samples) if at % 4 < 2)

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from pipetrain.plan import Bucket, Cost, Kind, Plan, Stage
+from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
 from pipetrain.schedule import choose, lower, stage_costs
 
 NAMED = ("1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v")

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import pytest
 
-from pipetrain.errors import RefusedError
-from pipetrain.plan import Cost
+from pipetrain.ir.plan import Cost
 from pipetrain.schedule import choose, predict, verify
+from pipetrain.utils.errors import RefusedError
 from tests.schedule.reference import NAMED, make_plan, peak_activations, random_units, run_blocking, step_seconds
 
 BLOCK = Cost(1, 1, 1, 1, 0.5)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pipetrain.plan import Bucket, Cost, Job, Kind, Memory
+from pipetrain.ir.plan import Bucket, Cost, Job, Kind, Memory
 from pipetrain.schedule import lower_evaluation, predict, verify
 from tests.schedule import reference
 from tests.schedule.reference import make_plan, random_plan

@@ -8,9 +8,9 @@ import torch
 
 from pipetrain.data.loader import Position
 from pipetrain.schedule import predict
-from pipetrain.training import Training
-from tests.planner.memory import each, weigh
-from tests.support import Job, assert_equals_plain
+from pipetrain.trainer.engine import TrainEngine
+from tests.compiler.memory import each, weigh
+from tests.support import Scenario, assert_equals_plain
 from tests.toys import TinyLM, tokens
 
 
@@ -31,7 +31,7 @@ def test_two_shared_weights_are_summed_in_one_order(tmp_path, schedule, ranks):
 
 
 def test_memory_grows_with_the_microbatch_count_under_gpipe_but_not_under_1f1b(tmp_path):
-    job = Job(partial(TinyLM, layers=2, width=32), tokens(32, length=128))
+    job = Scenario(partial(TinyLM, layers=2, width=32), tokens(32, length=128))
     common = "pipeline.split=[blocks.1]", "train.microbatch_size=1"
     cases = [("1f1b", 4), ("1f1b", 32), ("gpipe", 32)]
     configs = [job.config(*common, f"pipeline.schedule={name}", f"train.batch_size={count}") for name, count in cases]
@@ -52,23 +52,23 @@ class Spike:
 
 
 def test_the_metrics_show_a_passing_peak_in_resident_memory(tmp_path):
-    job = Job(partial(TinyLM, layers=1), tokens())
+    job = Scenario(partial(TinyLM, layers=1), tokens())
     before, after = job.train(tmp_path, "mesh.pp=1", f"log.loggers=[{{_target_:{__name__}.Spike}}]").metrics
     assert 2**26 < after["peak_memory_bytes"] - before["peak_memory_bytes"] < 2**28
 
 
 def test_a_vocabulary_head_gets_a_stage_almost_to_itself(tmp_path):
     model = partial(TinyLM, layers=8, width=32, vocabulary=8192)
-    plan = Job(model, tokens(length=64)).plan()
+    plan = Scenario(model, tokens(length=64)).plan()
     assert not any(name.startswith("blocks.6") for name in plan.stages[1].parameters)
-    halved = Job(model, tokens(length=64)).plan("pipeline.split=[blocks.4]")
+    halved = Scenario(model, tokens(length=64)).plan("pipeline.split=[blocks.4]")
     assert predict(plan).step_seconds < 0.95 * predict(halved).step_seconds
     assert_equals_plain(tmp_path, model, tokens(length=64))
 
 
 def gradient_at_sends(config, world):
     """At each of rank 1's sends in a step, whether the head has a gradient yet."""
-    training, seen = Training(config, world), []
+    training, seen = TrainEngine(config, world), []
     training.start_afresh()
     batch, gradient = next(training.batches(Position())), training.store.resident.get("gradient:head.weight")
     send = training.runner._links.send
@@ -81,7 +81,7 @@ def gradient_at_sends(config, world):
 
 
 def test_a_backward_job_sends_before_it_computes_weight_gradients(tmp_path):
-    job, split = Job(TinyLM, tokens()), "pipeline.split=[blocks.2]"
+    job, split = Scenario(TinyLM, tokens()), "pipeline.split=[blocks.2]"
     settings = [[split], [split, "pipeline.disabled_passes=[early_send]"], [split, "pipeline.recompute=full"]]
     configs = [job.config(*overrides) for overrides in settings]
     early, late, recomputed = job.launch(tmp_path, task=partial(each, gradient_at_sends, configs))

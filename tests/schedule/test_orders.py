@@ -1,6 +1,6 @@
 import pytest
 
-from pipetrain.plan import Cost
+from pipetrain.ir.plan import Cost
 from pipetrain.schedule import choose, predict, verify
 from tests.schedule.reference import NAMED, make_plan, peak_activations, run_blocking
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pipetrain.plan import Bucket, Cost, Job, Kind
+from pipetrain.ir.plan import Bucket, Cost, Job, Kind
 from pipetrain.schedule import PlanError, verify
 from tests.schedule.reference import make_plan, random_plan, run_blocking
 

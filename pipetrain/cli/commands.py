@@ -1,0 +1,178 @@
+"""What train, check, plan and simulate do with a loaded config, and the run folder that each gets."""
+
+import dataclasses
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipetrain.cli import run_record
+from pipetrain.config import references, rules
+from pipetrain.config.composed import Composed, HydraSetup
+from pipetrain.config.overrides import Override
+from pipetrain.config.paths import check_paths
+from pipetrain.config.schema import Config
+from pipetrain.distributed.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
+from pipetrain.ir.plan import Plan
+from pipetrain.launch import launch
+from pipetrain.trainer.summary import Summary
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import Interrupted, RefusedError, RunError
+from pipetrain.utils.redaction import concealing
+
+_TRAIN = "pipetrain.trainer.loop.train"
+
+
+def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summary:
+    """Trains as the command does, resuming if `run_dir` holds a checkpoint.
+
+    Raises `RefusedError` or `RunError`. After Ctrl-C or SIGTERM the summary's `stop_signal` is set.
+    """
+    with concealing(references.hidden(config.from_environment)):
+        rules.check(config)
+        folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
+        return _train(Composed.of(config, HydraSetup(folder)))
+
+
+def run(command: str, composed: Composed) -> int:
+    """Returns the exit status."""
+    if command == "check":
+        _check_before_launch(composed.config)
+        with _side_folder(composed, command) as folder:
+            return 0 if _launch("pipetrain.trainer.check.check", composed.config, folder) else 1
+    if command != "train":
+        _show_plan(command, composed)
+    elif stop_signal := _train(composed).stop_signal:
+        raise Interrupted(stop_signal)
+    return 0
+
+
+def tell_once(config: Config, message: str) -> None:
+    """Prints once, however many launchers run this."""
+    if owns_run_folder(config):
+        run_folder.notice(message)
+
+
+def new_folder(path: Path, reuse: bool) -> Path:
+    """Creates `path`. Unless it may be reused, one that exists gets a number: runs can start in the same second."""
+    for number in itertools.count(1):
+        folder = path if number == 1 else path.with_name(f"{path.name}_{number}")
+        try:
+            folder.mkdir(parents=True, exist_ok=reuse)
+            break
+        except OSError as error:
+            if reuse or not (isinstance(error, FileExistsError) and folder.is_dir()):
+                raise RefusedError(f"Cannot create the folder {path}: {error.strerror}. Choose another.") from None
+    return folder
+
+
+def _check_before_launch(config: Config, *, may_resume: bool = False) -> None:
+    rules.check_trainable(config)
+    # A file may be missing on one node alone. If that node left now, the others would wait for it until the timeout.
+    if not spans_nodes(config):
+        check_paths(config, may_resume=may_resume)
+
+
+def _launch(task: str, config: Config, folder: Path) -> Any:
+    precheck = None if spans_nodes(config) else "pipetrain.trainer.build.check_model_config"
+    return launch(task, config, folder, precheck=precheck)
+
+
+def _train(composed: Composed) -> Summary:
+    config = composed.config
+    has_path = config.checkpoint.resume not in ("auto", "never")
+    _check_before_launch(config, may_resume=has_path or bool(run_folder.results(composed.run_dir)))
+    with _claimed(composed, composed.run_dir, config) as folder:
+        if not owns_run_folder(config):
+            return _launch(_TRAIN, config, folder)
+        metrics = _metrics_size(folder)
+        try:
+            summary: Summary = _launch(_TRAIN, config, folder)
+        except (RunError, Interrupted):
+            if _metrics_size(folder) != metrics:
+                run_record.set_summary_aside(folder)
+            raise
+        run_record.write_summary(summary, folder)
+    return summary
+
+
+def _metrics_size(folder: Path) -> int:
+    path = folder / run_folder.METRICS
+    return path.stat().st_size if path.exists() else 0
+
+
+def _show_plan(command: str, composed: Composed) -> None:
+    from pipetrain.report import plan_view
+
+    config = composed.config
+    warning = None
+    if command == "simulate":
+        from pipetrain.cli.simulate import simulate
+
+        plan = simulate(config)
+    else:
+        rules.check_trainable(config)
+        check_paths(config)
+        sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
+        from pipetrain.trainer.build import preview
+
+        plan = preview(config)
+        warning = _memory_warning(plan, config)
+    if owns_run_folder(config):
+        with _side_folder(composed, command) as folder:
+            plan_view.write_plan(plan, folder, html=True)
+        plan_view.print_plan(plan)
+        if warning:
+            print(f"On machines like this one: {warning}")
+        print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
+
+
+def _memory_warning(plan: Plan, config: Config) -> str | None:
+    """A GPU plan is taken to have a card for each rank. Without one here to ask, there is no warning."""
+    import torch
+
+    from pipetrain.report.memory import memory_per_rank, memory_warning
+
+    if resolve_device(config) == "cpu":
+        ranks = math.ceil(resolve_mesh(config).size / config.launch.nodes)
+        return memory_warning(plan, memory_per_rank(torch.device("cpu"), ranks))
+    return memory_warning(plan, memory_per_rank(torch.device("cuda", 0), 1)) if torch.cuda.is_available() else None
+
+
+@contextmanager
+def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
+    """The run folder for a command that does not train: a subfolder, if it could write over a run's or the user's."""
+    folder = composed.run_dir
+    while composed.names_folder:
+        if run_folder.is_live(folder) or run_folder.results(folder):
+            reason = "belongs to a training run"
+        elif _holds_users_files(folder):
+            reason = "holds files that pipetrain did not write"
+        else:
+            break
+        tell_once(composed.config, f"{folder} {reason}, so {command} writes to {folder / command}.")
+        folder /= command
+    resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
+    with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
+        yield claimed
+
+
+def _holds_users_files(folder: Path) -> bool:
+    is_ours = run_record.recorded_settings(folder) is not None
+    names = (run_record.HYDRA, "plan.html", run_folder.CURVES, run_folder.SUMMARY)
+    return bool(run_folder.foreign_files(folder)) or (not is_ours and any((folder / name).exists() for name in names))
+
+
+@contextmanager
+def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]:
+    """Holds the folder, with the config recorded in it. A run that is refused leaves it as it was."""
+    if not owns_run_folder(config):  # the ranks are told rank 0's folder
+        yield folder
+        return
+    folder = new_folder(folder, reuse=composed.names_folder)
+    with run_folder.claim(folder, config.checkpoint.resume), run_record.recording(folder, composed.files()):
+        yield folder

@@ -1,0 +1,1 @@
+"""`pipetrain -m`: running a command once for each set of overrides."""

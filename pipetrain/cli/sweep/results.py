@@ -1,0 +1,65 @@
+"""A sweep's results, as results.csv and as a table."""
+
+import csv
+import io
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pipetrain.config.overrides import Override
+from pipetrain.utils import run_folder
+from pipetrain.utils.files import write_whole, writing
+
+RESULTS = "results.csv"
+LOG = "pipetrain.log"
+FIGURES = ("steps", "loss", "eval_loss", "samples_per_second", "tokens_per_second")
+_FORMULA = re.compile(r"(?![-+][\d.]+(e[-+]?\d+)?\Z)([\t\r]|\s*[-+=@])", re.IGNORECASE)
+
+
+def report(rows: list[dict[str, Any]], folder: Path) -> None:
+    """The table comes first, as a full disk must not lose it too."""
+    if not rows:
+        return
+    table = Table("job", "overrides", "status", "loss", "eval loss", "samples/s", box=None, pad_edge=False)
+    table.columns[1].overflow = "fold"
+    for row in rows:
+        figures = [(row["loss"], ".4f"), (row["eval_loss"], ".4f"), (row["samples_per_second"], ".1f")]
+        cells = ("-" if value is None else format(value, style) for value, style in figures)
+        table.add_row(str(row["job"]), Text(" ".join(row["overrides"])), row["status"], *cells)
+    print()
+    Console(width=None if sys.stdout.isatty() else 240).print(table)
+    for row in rows:
+        if row["error"]:
+            print(f"Job {row['job']} {row['status']}: {row['error']}\n  See {Path(row['folder']) / LOG}")
+    _write(_as_csv(rows), folder / RESULTS)
+    print(f"Results: {folder / RESULTS}")
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    values = [{item.key: item.text for item in map(Override.parse, row["overrides"])} for row in rows]
+    keys = dict.fromkeys(key for row in values for key in row)
+    columns = list(dict.fromkeys(["job", "overrides", *keys, "status", *FIGURES, "folder", "error"]))
+    lines = [value | row | {"overrides": " ".join(row["overrides"])} for row, value in zip(rows, values)]
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, line) for line in [columns, *(map(line.get, columns) for line in lines)])
+    return text.getvalue()
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run `+model.depth=4` as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _write(text: str, path: Path) -> None:
+    """The earlier file moves only once the new one is whole."""
+    new = path.with_name(f".{path.name}.new")
+    with writing(path):
+        write_whole(new, text)
+        if path.exists():
+            print(f"The earlier {RESULTS} is now {path.rename(run_folder.place_aside(path.parent, RESULTS))}.")
+        new.rename(path)

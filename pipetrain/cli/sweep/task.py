@@ -1,0 +1,156 @@
+"""One job of a sweep, as a process of its own: its crash, environment and output are its alone, under any launcher."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from pipetrain.cli import run_record
+from pipetrain.cli.sweep.folders import JobFolders
+from pipetrain.cli.sweep.results import FIGURES, LOG
+from pipetrain.config import references
+from pipetrain.config.composed import settings_files
+from pipetrain.config.load import load_config
+from pipetrain.config.overrides import Override
+from pipetrain.distributed.devices import SLURM_TASKS
+from pipetrain.launch import submitit_jobs
+from pipetrain.launch.fork_server import STOP_SIGNALS
+from pipetrain.launch.processes import die_with_parent
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.files import write_whole, writing
+from pipetrain.utils.redaction import conceal, concealing, hidden_values, variables_in
+from pipetrain.utils.run_folder import SUMMARY, notice
+
+
+class Stop(BaseException):
+    """Carries a signal's number past Hydra, which takes any `Exception` for one job's failure."""
+
+
+def unresolved(node: Any) -> Any:
+    """Its `${...}` are for the job to resolve."""
+    return OmegaConf.to_container(node)
+
+
+@dataclass(frozen=True)
+class SweepTask:
+    """Hydra's task function. It may run on another machine, so it leaves its row of the table in a file.
+
+    Launchers store it in files, so it holds no value that the config takes from the environment.
+    """
+
+    fixed: list[str]
+    rows: Path
+    folders: JobFolders
+    environment: dict[str, str | None]
+
+    def __call__(self, _: DictConfig) -> float:
+        hydra = cast(DictConfig, HydraConfig.get())
+        swept = [Override.parse(item) for item in unresolved(hydra.overrides.task)]
+        arguments = [*self.fixed, *map(str, swept)]
+        hidden, settings = hidden_values(variables_in([unresolved(hydra), arguments])), None
+        with suppress(RefusedError):  # the job itself says why
+            config = load_config(arguments)
+            hidden |= references.hidden(config.from_environment)
+            settings = run_record.settings_in(settings_files(config))
+        with concealing(hidden):
+            wanted = Path(hydra.runtime.output_dir)
+            with writing(wanted):
+                folder = self.folders.take(hydra.job.num, wanted, settings, [item.key for item in swept])
+                folder.mkdir(exist_ok=True)
+            if folder != wanted:
+                notice(f"Job {hydra.job.num} runs in {folder}, as a folder keeps the settings that it began with.")
+            return self._run({"job": hydra.job.num, "overrides": list(map(str, swept))}, arguments, folder)
+
+    def _run(self, row: dict[str, Any], arguments: list[str], folder: Path) -> float:
+        command = [sys.executable, "-m", "pipetrain", *arguments, "hydra.mode=RUN"]
+        command.append(str(Override.literal("hydra.run.dir", str(folder))))
+        warning = submitit_jobs.warning_signal()
+        code, cause, signals = _run_logged(command, folder / LOG, self.environment, warning)
+        summary = json.loads((folder / SUMMARY).read_text()) if code == 0 else {}
+        status = "done" if code == 0 else "interrupted" if signals else "refused" if code == 2 else "failed"
+        if status in ("failed", "refused"):
+            run_record.set_summary_aside(folder)
+        row |= {"status": status, "folder": str(folder), "error": cause if code else ""}
+        row |= {name: summary.get(name) for name in FIGURES}
+        self._leave(row)
+        if warning and warning in signals:
+            if code:
+                self._leave(row | {"error": submitit_jobs.requeue(warning)})
+        elif signals:
+            raise Stop(signals[0])
+        # A job that failed or diverged is the worst trial. An exception would end the sweep.
+        loss = summary.get("eval_loss", summary.get("loss"))
+        return math.inf if loss is None else loss
+
+    def _leave(self, row: dict[str, Any]) -> None:
+        with writing(self.rows.parent):
+            write_whole(self.rows / f"{row['job']}.json", json.dumps(row))
+
+
+def _run_logged(
+    command: list[str], log: Path, changes: Mapping[str, str | None], warning: signal.Signals | None
+) -> tuple[int, str, list[int]]:
+    """The exit status, the line that gives the cause of a failure, and the signals that asked this process to stop."""
+    cause = last = ""
+    signals: list[int] = []
+
+    def prepare() -> None:
+        die_with_parent(signal.SIGTERM)
+        if warning:  # Slurm may send it to every process of the job
+            signal.signal(warning, signal.SIG_IGN)
+
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", SLURM_TASKS: None, **changes}
+    # In a session of its own, the job hears each Ctrl-C once: from us. The kernel tells it if we are killed.
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={name: value for name, value in environment.items() if value is not None},
+        start_new_session=True,
+        preexec_fn=prepare,
+        text=True,
+        errors="replace",
+    )
+
+    def forward(number: int, _: object) -> None:
+        signals.append(number)
+        process.send_signal(signal.SIGTERM if number == warning else number)
+
+    previous = {number: signal.signal(number, forward) for number in (*STOP_SIGNALS, *filter(None, [warning]))}
+    writable = True
+    try:
+        with process:
+            for line in map(conceal, process.stdout or ()):
+                writable = writable and _append(log, line)
+                print(line, end="", flush=True)
+                last = line.strip() or last
+                if line.startswith("Error: "):
+                    cause = line.removeprefix("Error: ").strip()
+            if process.wait() < 0:
+                cause = f"The job was killed by signal {-process.returncode}."
+                _append(log, f"{cause}\n")
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return process.returncode, cause or last, signals
+
+
+def _append(log: Path, line: str) -> bool:
+    try:
+        with log.open("a", encoding="utf-8") as file:
+            file.write(line)
+    except OSError as error:
+        notice(f"Could not write {log}: {error.strerror}. The job goes on without its log.")
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Turning a program into a function."""

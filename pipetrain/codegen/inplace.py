@@ -1,0 +1,70 @@
+"""Finds the ops that can write their result over an operand that nothing needs any more.
+
+That saves an allocation, and the memory is still in the cache.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.codegen.bindings import Call
+from pipetrain.ir.nodes import SYMBOLIC, is_view, storage_owner, value
+from pipetrain.ir.program import Program
+
+aten = torch.ops.aten
+
+_OVERWRITING = {
+    operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0] + "_")
+    for op in [
+        *("add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "addcmul.default"),
+        *("neg.default", "exp.default", "tanh.default", "rsqrt.default", "relu.default", "scatter_add.default"),
+    ]
+}
+# Their results are always new memory.
+_FRESH = {
+    *_OVERWRITING,
+    *(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.cat, aten._to_copy)),
+}
+
+
+def overwrites(program: Program) -> dict[Node, Call]:
+    """For each such op, its in-place form."""
+    last_use: dict[Node, Node | None] = {}
+    for node in program.nodes:
+        last_use.update({storage_owner(item): node for item in node.all_input_nodes})
+    # Only ATen's ops declare whether their result is a view.
+    foreign = (
+        node for node in program.nodes if getattr(node.target, "namespace", None) != "aten" and not is_view(node)
+    )
+    shared = [item for node in foreign if not getattr(node.target, "opaque", False) for item in node.all_input_nodes]
+    last_use.update({storage_owner(item): None for item in (*program.keeps, *program.sends, *shared)})
+    own, found = set(program.nodes), {}
+    for node in program.nodes:
+        if node.target not in _OVERWRITING:
+            continue
+        commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
+        for arguments in (node.args, node.args[::-1]) if commutes else (node.args,):
+            first = arguments[0]
+            if not isinstance(first, Node) or _layout(first) != _layout(node) or _may_overlap(first):
+                continue
+            owner = storage_owner(first)
+            is_fresh = owner in own and owner.target in _FRESH and last_use[owner] is node
+            if is_fresh and not any(isinstance(item, Node) and storage_owner(item) is owner for item in arguments[1:]):
+                found[node] = Call(_OVERWRITING[node.target], arguments, node.kwargs)
+                break
+    return found
+
+
+def _may_overlap(node: Node) -> bool:
+    """A pass may have put an expanded tensor under a view that was traced as dense."""
+    return is_view(node) and (node.target is aten.expand.default or _may_overlap(node.all_input_nodes[0]))
+
+
+def _layout(node: Node) -> tuple[Any, ...]:
+    example = value(node)
+    numbers = (
+        number.node.expr if isinstance(number, SYMBOLIC) else number for number in (*example.shape, *example.stride())
+    )
+    return example.dtype, example.device, *numbers

@@ -1,0 +1,1 @@
+"""From a model to a plan and programs: capture, passes and sharding, then the planner."""

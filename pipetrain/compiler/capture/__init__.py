@@ -1,0 +1,1 @@
+"""Tracing one microbatch's forward and backward pass into a graph."""

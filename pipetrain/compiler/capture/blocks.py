@@ -1,0 +1,70 @@
+"""Finds a model's repeated blocks in its module tree. Recomputation and the compiler both work a block at a time."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+from torch.fx import Node
+
+from pipetrain.ir.graph import StepGraph, origin
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def label_blocks(step: StepGraph, model: nn.Module) -> None:
+    """A block is the outermost module that is in a container, or has a sibling of its class.
+
+    It gives way to a stack inside it, as an encoder or a ResNet's stage does to its layers, but not to modules that
+    work side by side, such as experts.
+    """
+    members = dict(model.named_modules())
+    alike: defaultdict[tuple[str, type], list[str]] = defaultdict(list)
+    for name, member in members.items():
+        alike[_parent(name), type(member)] += [name] if name else []
+    inside: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in step.ops():
+        name = "" if origin(node).backward else origin(node).module
+        while name:
+            inside[name].append(node)
+            name = _parent(name)
+
+    @functools.cache
+    def is_stack(parent: str, kind: Any) -> bool:
+        called = sorted(filter(None, map(inside.get, alike[parent, kind])), key=lambda ops: _position(ops[0]))
+        return len(called) > 1 and _feeds(called[0], called[1])
+
+    @functools.cache
+    def block(name: str) -> tuple[str, int]:
+        """The block that a module is part of, and how many like it there are."""
+        if not name:
+            return "", 0
+        parent, member = _parent(name), members[name]
+        kind: Any = type(member)
+        (outer, outer_count), count = block(parent), len(alike[parent, kind])
+        is_listed, has_parts = isinstance(members[parent], _CONTAINERS), any(True for _ in member.children())
+        if not outer:
+            return (name, count) if is_listed or count > 1 else ("", 0)
+        is_finer = (is_listed and has_parts) or ((is_listed or has_parts) and count > outer_count)
+        return (name, count) if is_finer and is_stack(parent, kind) else (outer, outer_count)
+
+    for node in step.ops():
+        node.meta["origin"] = origin(node)._replace(block=block(origin(node).module)[0])
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _position(node: Node) -> float:
+    return origin(node).position or 0
+
+
+def _feeds(first: list[Node], second: list[Node]) -> bool:
+    start, seen, waiting = _position(first[0]), set(second), list(second)
+    while waiting:
+        for item in waiting.pop().all_input_nodes:
+            if item not in seen and item.op == "call_function" and _position(item) >= start:
+                seen.add(item)
+                waiting.append(item)
+    return not seen.isdisjoint(first)

@@ -1,0 +1,82 @@
+"""Which microbatches a captured graph is valid for."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType
+
+import sympy
+import torch
+from torch.fx import Node
+
+from pipetrain.codegen.codegen import generate
+from pipetrain.compiler.capture.batch import FlatBatch
+from pipetrain.ir.graph import StepGraph, ancestors
+from pipetrain.ir.nodes import source
+from pipetrain.ir.program import Program
+from pipetrain.utils.torch_private import python_source
+
+
+def changing_sizes(batch: FlatBatch, example: FlatBatch) -> frozenset[tuple[int, int]]:
+    """The (tensor, dimension) sizes to trace as symbols.
+
+    They follow from the run's first microbatch alone, never from what came since, so a resumed run uses the same
+    graphs. Sizes 0 and 1 broadcast differently, and the number of samples takes few values: those stay fixed.
+    """
+    return frozenset(
+        (index, dimension)
+        for index, (path, tensor) in enumerate(batch.tensors.items())
+        for dimension, size in enumerate(tensor.shape)
+        if size > 1
+        and (dimension, size) != (0, batch.samples)
+        and (path not in example.tensors or example.tensors[path].shape[dimension : dimension + 1] != (size,))
+    )
+
+
+def decide_by_sizes(step: StepGraph, node: Node, traced: dict[str, int]) -> bool:
+    """The outcome of a branch on a tensor made from sizes and constants. Sizes with the other one get another graph."""
+    needed, constants = ancestors([node]), step.constants
+    ops = tuple(member for member in step.ops() if member in needed)
+    function = generate(Program(ops, frozenset(filter(source, needed)), sends=(node,)), "branch on sizes")
+
+    @functools.lru_cache(4096)
+    def outcome(**sizes: int) -> bool:
+        return bool(function(sizes, constants)[0])
+
+    taken = outcome(**traced)
+    step.size_tests.append(lambda sizes: outcome(**sizes) == taken)
+    return taken
+
+
+@dataclass(frozen=True)
+class Guard:
+    """All that tracing assumed of the symbolic sizes."""
+
+    symbols: Mapping[tuple[int, int], str]
+    condition: CodeType
+    tests: tuple[Callable[[dict[str, int]], bool], ...]
+    exact: tuple[torch.Size, ...] | None  # the shapes, if it has no symbols
+
+    @classmethod
+    def of(cls, step: StepGraph, batch: FlatBatch) -> "Guard":
+        environment, names = step.mode.shape_env, set(step.sizes.values())
+        assert environment is not None
+        conditions = [guard.expr for guard in environment.guards]
+        conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
+        conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
+        known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
+        condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
+        return cls(step.sizes, condition, tuple(step.size_tests), None if step.sizes else batch.shapes())
+
+    def bind(self, batch: FlatBatch) -> dict[str, int] | None:
+        """The symbols' values for this batch, or None if the graph is not valid for it."""
+        shapes = batch.shapes()
+        if self.exact is not None:
+            return {} if shapes == self.exact else None
+        sizes = {name: shapes[index][dimension] for (index, dimension), name in self.symbols.items()}
+        try:
+            holds = eval(self.condition, {"math": math, "torch": torch, **sizes})
+        except ZeroDivisionError:
+            return None
+        return sizes if holds and all(test(sizes) for test in self.tests) else None

@@ -1,0 +1,57 @@
+"""Refuses a dataset or collate function that changes Python state which the model reads."""
+
+import itertools
+from typing import Any
+
+from pipetrain.compiler.capture import holders
+from pipetrain.compiler.capture.code import naming_line
+from pipetrain.compiler.capture.holders import ABSENT, Change, Group
+from pipetrain.compiler.capture.python_state import Owner, PythonState
+from pipetrain.data import Data
+from pipetrain.models.objective import Objective
+from pipetrain.utils.errors import RefusedError
+
+_LONGEST = 256  # the samples themselves are not searched for ways to the model
+_CHECKED = 10_000  # entries for each microbatch; longer containers are compared less often
+
+
+def watch_loading(data: Data, objective: Objective) -> None:
+    """Call it before any loading, which may happen in a forked process whose changes the model would never see."""
+    if objective.config.data.kind != "custom" and objective.config.data.collate is None:
+        return
+    model = PythonState.of_model(objective.module, objective.loss)
+    loading = PythonState(
+        {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}, longest=_LONGEST
+    )
+    held = [(group.holders, group.access) for group, owner in model.groups.items() if owner < Owner.LIBRARY]
+    held += [(model.tensors, holders.TENSOR)]
+    groups = [Group(shared, access) for some, access in held if (shared := [at for at in some if at in loading])]
+    if not groups:
+        return
+    readers, writers = model.code.live(), loading.code.live()
+    read, written = model.code.live_names(), loading.code.live_names()
+    collate, calls = data.collate, itertools.count(1)
+
+    def refuse_if_read(change: Change) -> None:
+        name = model.name(change)
+        labels = [change.key] if change.is_named else [label for label in name.split(".") if not label.isdigit()][-1:]
+        if not (written.issuperset(labels) and (reader := naming_line(readers, labels)) and read.issuperset(labels)):
+            return
+        writer = naming_line([code for code in writers if code not in readers], labels)
+        is_filling = (change.old is ABSENT or change.old is None) and holders.number(change.new) is None
+        if writer or not is_filling:  # a function that both call may fill its cache
+            raise RefusedError(
+                f"{writer or naming_line(writers, labels)} changes {name} while data is loaded, and the model reads "
+                f"it at {reader}. A graph would not see the change. Put the value in the batch."
+            )
+
+    def watched(samples: list[Any]) -> Any:
+        batch, count = collate(samples), next(calls)
+        for index, group in enumerate(groups):
+            if count % (1 + len(group.items) // _CHECKED) == 0 and (changes := model.changes([group])):
+                for change in changes:
+                    refuse_if_read(change)
+                groups[index] = Group(group.holders, group.access)
+        return batch
+
+    data.collate = watched

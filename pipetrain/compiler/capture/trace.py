@@ -1,0 +1,314 @@
+"""Calls the unedited model and its backward pass on fake tensors, while a recorder writes down each op.
+
+Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do what they do in plain PyTorch.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributions import Distribution
+from torch.fx import Node
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pipetrain.compiler.capture import hazards
+from pipetrain.compiler.capture.batch import FlatBatch, Path, rebuild, unread
+from pipetrain.compiler.capture.causal_mask import is_causal_mask
+from pipetrain.compiler.capture.checkpointing import CheckpointCalls
+from pipetrain.compiler.capture.python_state import PythonState
+from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
+from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
+from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
+from pipetrain.ir.graph import Origin, origin
+from pipetrain.ir.nodes import Source, source, value
+from pipetrain.models.objective import Objective
+from pipetrain.utils import torch_private
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor
+
+aten = torch.ops.aten
+
+ON_VALUE = (
+    "branches on a tensor's value, or needs that value in Python. A graph would keep one outcome for every batch. "
+    "Compute both sides and choose with torch.where or a mask, or decide in the collate function. "
+    "For a size, use .item() in place of int()"
+)
+
+
+class Call(NamedTuple):
+    batch: FlatBatch
+    training: bool
+
+
+class Results(NamedTuple):
+    figures: dict[str, Node]
+    gradients: dict[str, Node]
+    stores: dict[str, Node]  # the new value of each buffer that changed
+    kept: dict[str, Node]  # the tensors in buffers and plain attributes
+
+
+class Trace(TorchFunctionMode):
+    def __init__(
+        self,
+        objective: Objective,
+        batches: Sequence[FlatBatch],
+        device: torch.device,
+        symbolic: Collection[tuple[int, int]] = (),
+        hidden: Collection[Path] = (),
+        *,
+        copy_arrays: bool = False,
+    ) -> None:
+        super().__init__()
+        self.objective, self.module, self.symbolic, self.hidden = objective, objective.module, symbolic, hidden
+        self.batch, self.training = batches[0], True
+        self.fold_masks = "causal_mask" not in objective.config.pipeline.disabled_passes
+        self.parameters = dict(self.module.named_parameters())
+        self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
+        self.recorder = recorder = Tracer(device, self.originals)
+        self.inputs: dict[Any, Node] = {}
+        for name, tensor in self.originals.items():
+            kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
+            self.inputs[name] = recorder.input(kind, name, tensor.shape, tensor.dtype)
+        self.batches: dict[int, dict[Path, Node]] = {}  # the inputs for each, by its id
+        for batch in {id(batch): batch for batch in batches}.values():
+            self.add_batch(batch)
+        self.seed = recorder.input(Source.SCALAR, "seed", (), torch.float32)
+        names = {id(tensor): name for name, tensor in self.originals.items()}
+        self.slots: list[tuple[Any, str, str]] = [
+            (table, slot, names[id(tensor)])
+            for member in self.module.modules()
+            for table in (member._parameters, member._buffers)
+            for slot, tensor in table.items()
+            if tensor is not None
+        ]
+        self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
+        self.stored: set[str] = set()  # the buffers that any call has changed
+        self.checkpoints = CheckpointCalls(recorder, self.buffers)
+        roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
+        self.in_training = {member: member.training for root in roots for member in root.modules()}
+        self.start = PythonState.of_model(self.module, objective.loss, copy_arrays=copy_arrays)
+
+    def add_batch(self, batch: FlatBatch) -> None:
+        recorder, inputs, prefix = self.recorder, {}, "'" * len(self.batches)
+        for index, (path, tensor) in enumerate(batch.tensors.items()):
+            shape: list[Any] = list(tensor.shape)
+            for dimension in (dimension for dimension in range(tensor.dim()) if (index, dimension) in self.symbolic):
+                shape[dimension] = torch_private.new_size(recorder.shape_env, shape[dimension], f"{index}_{dimension}")
+                recorder.step.sizes[index, dimension] = str(shape[dimension].node.expr)
+            inputs[path] = recorder.input(Source.BATCH, f"{prefix}{index}", shape, tensor.dtype)
+        self.batches[id(batch)] = inputs
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        recorder, names = self.recorder, {member: name for name, member in self.module.named_modules()}
+
+        def enter(member: nn.Module, _: Any) -> None:
+            recorder.enter_module(names.get(member, recorder.modules[-1]))
+
+        def leave(*_: Any) -> None:
+            recorder.modules.pop()
+
+        with ExitStack() as stack:
+            stack.callback(self.start.restore)  # no fake tensor may stay behind
+            stack.enter_context(self.start.arrays_locked())
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+            stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            # As torch.compile does, because some checks of a distribution's arguments branch on values.
+            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+            Distribution.set_default_validate_args(False)
+            log = logging.getLogger(FakeTensor.__module__)  # it prints the traceback of each error that we explain
+            stack.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(self.checkpoints.marked())
+            for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
+                stack.enter_context(mode)
+            yield
+
+    def begin(self, call: Call) -> None:
+        if call.training and not self.training:
+            self.leave_evaluation()
+        self.batch, self.training = call
+        torch.set_grad_enabled(call.training)
+        self.place_stand_ins()
+        if not call.training:
+            with self:  # some modules merge or cache weights as they leave training
+                self.objective.eval()
+
+    def leave_evaluation(self) -> None:
+        """Gives each module its own mode back, parents first. A frozen one may stay in eval mode."""
+        with self:
+            for member, mode in self.in_training.items():
+                if member.training != mode:
+                    member.train(mode)
+
+    def call(self, *, backward: bool = True) -> Results:
+        figures = self.forward()
+        nodes = {name: self.node(figure) for name, figure in figures.items()}
+        if not self.training:  # what evaluation changes is dropped
+            return Results(nodes, {}, {}, {})
+        kept = {name: self.node(tensor) for name, tensor in hazards.traced_tensors(self.module).items()}
+        stores = self.changed_buffers()
+        self.refuse_counting_on_parameters()
+        gradients = self.backward(figures["loss"]) if backward else {}
+        if self.changed_buffers() != stores:
+            raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
+        return Results(nodes, gradients, stores, kept)
+
+    def call_again(self, *, backward: bool) -> Results:
+        if self.training:
+            self.place_stand_ins()
+        return self.call(backward=backward)
+
+    def first_line(self, observe: Callable[[], Any]) -> str:
+        """Makes the first call again, to find the user's line that changes what `observe` gives."""
+        self.start.restore()
+        self.begin(Call(self.batch, self.training))
+        return self.next_line(observe)
+
+    def next_line(self, observe: Callable[[], Any]) -> str:
+        def call() -> None:
+            loss = self.forward()["loss"]
+            if self.training:
+                self.backward(loss)
+
+        return hazards.changing_line(call, observe)
+
+    def place_stand_ins(self) -> None:
+        self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
+        for table, slot, name in self.slots:
+            table[slot] = self.stand_ins[id(self.originals[name])]
+
+    def forward(self) -> dict[str, torch.Tensor]:
+        self.recorder.backward = False
+
+        def fake(path: Path, leaf: Any) -> Any:
+            if path in self.batch.tensors:
+                return FunctionalTensor.to_functional(value(self.batches[id(self.batch)][path]))
+            return unread(path) if path in self.hidden else leaf
+
+        with self:
+            figures = self.objective(rebuild(dict(self.batch.batch), fake))
+        self.checkpoints.end_forward()
+        return figures
+
+    def stand_in(self, name: str, original: torch.Tensor) -> torch.Tensor:
+        tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
+        if name in self.parameters:
+            if original._post_accumulate_grad_hooks:
+                raise Uncapturable(f"has a post-accumulate hook on {name}. Use Tensor.register_hook")
+            vars(tensor).update(vars(original), _is_param=True)
+            tensor.requires_grad_(original.requires_grad)
+            for hook in (original._backward_hooks or {}).values():
+                tensor.register_hook(hook)
+        return tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def swap(item: Any) -> Any:
+            """A model may hold its parameters in a plain list or a closure too."""
+            if type(item) in (list, tuple):
+                return type(item)(map(swap, item))
+            return self.checkpoints.outside(self.stand_ins.get(id(item), item))
+
+        args, kwargs = swap(args), {name: swap(item) for name, item in (kwargs or {}).items()}
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            if args[0].requires_grad or not any(args[0] is tensor for tensor in self.stand_ins.values()):
+                raise Uncapturable("assigns to `.data`, which autograd cannot see. Use x + (y - x).detach()")
+            return args[0].copy_(args[1].detach())
+        if function in (torch.Tensor.numpy, torch.Tensor.__array__):
+            raise Uncapturable(ON_VALUE)
+        refuse_higher_order(function)
+        if function in RECURRENT and isinstance(args[3], bool):  # not the form for packed sequences
+            return by_layers(function, *args, **kwargs)
+        if function is functional.scaled_dot_product_attention and self.fold_masks:
+            named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
+            lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
+            if mask is not None and is_causal_mask(self.recorder.step, self.node(mask), *lengths):
+                return function(**named | {"attn_mask": None, "is_causal": True})
+        return function(*with_numbers(function, args), **kwargs)
+
+    def backward(self, loss: torch.Tensor) -> dict[str, Node]:
+        if not loss.requires_grad:
+            raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
+        seed = FunctionalTensor.to_functional(value(self.seed))
+        self.recorder.backward = True
+        loss.backward(seed.to(loss.dtype))
+        gradients = {name: self.stand_ins[id(parameter)].grad for name, parameter in self.parameters.items()}
+        return {name: self.node(gradient) for name, gradient in gradients.items() if gradient is not None}
+
+    def node(self, tensor: torch.Tensor) -> Node:
+        return self.recorder.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
+
+    def changed_buffers(self) -> dict[str, Node]:
+        """The new value of each buffer that was changed in place or assigned."""
+        stores = {}
+        for table, slot, name in self.slots:
+            before, now = self.inputs[name], table.get(slot)
+            if now is not None and self.node(now) is before:
+                continue
+            if name in self.parameters:
+                problem = f"changes the parameter {name} while it runs. Use a buffer or a parametrization"
+            elif now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
+                problem = f"changes the shape or type of the buffer {name}. Give it its final form at first"
+            else:
+                stores[name] = self.node(now)
+                continue
+            raise RefusedError(f"{self.first_line(partial(self.held, table, slot))} {problem}.")
+        self.stored.update(stores)
+        return stores
+
+    def refuse_counting_on_parameters(self) -> None:
+        """Their stand-ins are new for each call, so no comparison of calls would show it."""
+        for name, original in self.parameters.items():
+            for key, item in vars(self.stand_ins[id(original)]).items():
+                if type(item) in (int, float) and item != vars(original).get(key):
+                    place = self.first_line(partial(self.attribute, original, key))
+                    raise RefusedError(f"{place} carries state in {name}.{key}. Keep it in a buffer (register_buffer).")
+
+    def attribute(self, parameter: torch.Tensor, key: str) -> Any:
+        return vars(self.stand_ins[id(parameter)]).get(key)
+
+    def buffers(self) -> dict[str, Node | None]:
+        return {name: self.held(table, slot) for table, slot, name in self.slots if name not in self.parameters}
+
+    def has_changed_weights(self) -> bool:
+        weights = ((table, slot, name) for table, slot, name in self.slots if name in self.parameters)
+        return any(self.held(table, slot) is not self.inputs[name] for table, slot, name in weights)
+
+    def held(self, table: dict[str, Any], slot: str) -> Any:
+        with DisableTorchFunction():
+            return self.node(table[slot]) if isinstance(table.get(slot), FunctionalTensor) else None
+
+    def reuses_changing_value(self, results: Iterable[Node], earlier: set[Node], training: bool) -> bool:
+        trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
+        changing = {self.inputs[name] for name in (*self.stored, *trained)}
+        changing.update(*(inputs.values() for inputs in self.batches.values()))
+        return hazards.reuses_changing_value(results, earlier, changing)
+
+    def add_sinks(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
+        step, stores = self.recorder.step, dict(stores)
+        for name, new in stores.items():
+            if source(new):  # another buffer, which may be stored first
+                stores[name] = step.append(Origin(0, "", backward=False), aten.clone.default, new)
+        for name in dict.fromkeys([*stores, *changing]):
+            buffer = self.inputs[name]
+            # Later microbatches change the buffer while this one's backward pass still needs it.
+            if readers := [node for node in step.ops() if node in buffer.users]:
+                with step.before(readers[0]):
+                    copy = step.add(aten.clone.default, buffer)
+                buffer.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+                stores.setdefault(name, copy)  # even if only read here, it is not the same all through the step
+            if name in stores:
+                step.append(origin(stores[name]), aten.copy_.default, buffer, stores[name])
+        for name, gradient in gradients.items():
+            total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
+            step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)

@@ -1,0 +1,198 @@
+"""Writes down every op that reaches fake tensors, below autograd, autocast and functionalization."""
+
+import bisect
+import hashlib
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from pipetrain.compiler.capture.assertions import CheckingShapeEnv, required_outcome
+from pipetrain.compiler.capture.fake_cache import CachingFakeMode
+from pipetrain.compiler.capture.guards import decide_by_sizes
+from pipetrain.compiler.capture.hazards import current_line
+from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
+from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
+from pipetrain.ir.nodes import Source, is_random, is_sink, leaves, symbols, typical
+from pipetrain.utils.torch_private import (
+    FakeTensor,
+    disable_current_modes,
+    next_autograd_sequence,
+    running_autograd_sequence,
+)
+
+aten = torch.ops.aten
+
+
+class Uncapturable(Exception):
+    """The model does something that a graph cannot repeat. The message says what, and a way forward."""
+
+
+def refuse_higher_order(op: Any) -> None:
+    if getattr(op, "namespace", None) == "higher_order":
+        raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
+
+
+class Tracer(CachingFakeMode):
+    """Unlike `make_fx`, it leaves symbolic sizes as expressions in the arguments, so no size crosses a cut."""
+
+    supports_higher_order_operators = True  # so that they reach the refusal below
+
+    def __init__(self, device: torch.device, state: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(CheckingShapeEnv(self._require))
+        self.step = StepGraph(Graph(), self, device)
+        self.modules = [""]
+        self.backward = False
+        self.checkpoint = 0
+        self._recording = False
+        self._nodes: dict[int, Node] = {}
+        self._forward: list[Origin] = []
+        self._sequences: list[int] = []
+        self._bound: set[str] = set()
+        self._sizes: dict[str, int] = {}  # each symbolic size in the batch that is being traced
+        self._state = {tensor.untyped_storage(): name for name, tensor in state.items()}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._recording = True
+        try:
+            yield
+        finally:
+            self._recording = False
+
+    def input(self, kind: Source, name: str, shape: Any, dtype: torch.dtype) -> Node:
+        node = self.step.input(kind, name, self.step.empty(shape, dtype))
+        self._nodes[id(node.meta["val"])] = node
+        self._sizes |= {name: typical(size) for size in shape for name in symbols(size)}
+        self._bound.update(self._sizes)
+        self.cache_enabled = not self._sizes  # torch's cache only slows symbolic sizes down
+        return node
+
+    def enter_module(self, name: str) -> None:
+        self.modules.append(name)
+        self.step.module_starts.setdefault(name, len(self._forward))
+
+    def node(self, tensor: torch.Tensor) -> Node:
+        if not isinstance(tensor, FakeTensor):
+            return self._constant(tensor)
+        if id(tensor) not in self._nodes:
+            raise Uncapturable("uses a tensor kept from an earlier call. Register it as a buffer")
+        return self._nodes[id(tensor)]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._recording or op.namespace == "prim":
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        refuse_higher_order(op)
+        if op is aten._pack_padded_sequence.default:
+            raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
+        self._recording = False
+        try:
+            node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
+            if op is aten._local_scalar_dense.default and (known := self._known(node_args[0])) is not None:
+                return known
+            if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and (check := required_outcome()):
+                return self._require(node_args[0], *check)
+            if op in FAKE_RESULTS:
+                result = FAKE_RESULTS[op](*args, **kwargs)
+            else:
+                result = super().__torch_dispatch__(op, types, args, kwargs)
+            has_results = any(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+            if has_results or result is None or torch.Tag.data_dependent_output in op.tags:
+                self._record(op, node_args, node_kwargs, result)
+            return result
+        finally:
+            self._recording = True
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, torch.Generator):
+            raise Uncapturable("draws from its own torch.Generator, which cannot be resumed. Drop `generator=`")
+        return self.node(item) if isinstance(item, torch.Tensor) else item
+
+    def _constant(self, tensor: torch.Tensor) -> Node:
+        with disable_current_modes():
+            if tensor.is_meta or tensor.untyped_storage() in self._state:
+                name = self._state.get(tensor.untyped_storage(), "a parameter")
+                raise Uncapturable(f"reaches {name} through a stored view or copy. Read it from its module each time")
+            real = tensor.detach().clone(memory_format=torch.contiguous_format)
+            content = hashlib.blake2b(f"{real.dtype}{real.shape}{real.device}".encode(), digest_size=10)
+            content.update(real.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        self.step.constants[Source.CONSTANT.key(content.hexdigest())] = real
+        with self:
+            example = torch.empty(real.shape, dtype=real.dtype, device=real.device)
+        return self.step.input(Source.CONSTANT, content.hexdigest(), example)
+
+    def _known(self, node: Node) -> Any:
+        """The Python value of a one-element tensor, if it is the same on every call."""
+        if node.target is aten.lt.Scalar and node.all_input_nodes[0].target is aten.rand.default:
+            return False if node.args[1] == 0 else None  # layer drop that is switched off
+        from_nodes = ancestors([node])
+        if not reads(from_nodes) <= {Source.CONSTANT} or any(map(is_random, from_nodes)):
+            return None
+        sizes = symbols([(member.args, member.kwargs) for member in from_nodes])
+        with disable_current_modes():
+            if not sizes:
+                return evaluate(self.step, node).item()
+            is_branch = node.meta["val"].dtype == torch.bool and sizes <= self._sizes.keys()
+            return decide_by_sizes(self.step, node, self._sizes) if is_branch else None
+
+    def _require(self, condition: Node | torch.SymBool, outcome: bool, message: str) -> bool:
+        """Takes a branch's one outcome that raises no error, and checks it again for every microbatch."""
+        place = self._origin()
+        if isinstance(condition, Node):
+            holds = condition if outcome else self.step.append(place, aten.logical_not.default, condition)
+            self.step.append(place, aten._assert_async.msg, holds, message)
+        else:
+            arguments = condition if outcome else torch.sym_not(condition), message
+            self._label(self.step.graph.call_function(aten._assert_scalar.default, arguments), None, place)
+        return outcome
+
+    def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            op = aten.alias.default
+        if op.is_view and not isinstance(args[0], Node):  # autograd conjugates a Python number this way
+            with disable_current_modes():
+                number = torch.tensor(args[0], dtype=result.dtype)
+            args = (self._constant(number), *args[1:])
+        node = self.step.graph.call_function(op, args, kwargs)
+        if is_sink(node) and op._schema.is_mutable:
+            raise Uncapturable(f"changes a tensor in place ({op}) that is not a buffer. Register it as a buffer")
+        if self.backward and is_random(node) and "backward" not in str(op):
+            raise Uncapturable(
+                "draws random numbers during backward. Draw them in the forward pass. To recompute dropout, "
+                "use torch.utils.checkpoint or pipeline.recompute"
+            )
+        self._label(node, result, self._origin())
+
+    def _label(self, node: Node, result: Any, place: Origin) -> None:
+        node.meta.update(val=result, origin=place)
+        if isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                if item is not None:
+                    self._label(self.step.graph.call_function(operator.getitem, (node, index)), item, place)
+            return
+        if isinstance(result, torch.Tensor):
+            self._nodes[id(result)] = node
+        # A size or number that depends on values is read from the result that brings it in.
+        numbers = dict(enumerate(result.shape)) if isinstance(result, torch.Tensor) else {None: result}
+        for dimension, number in numbers.items():
+            for name in symbols(number) - self._bound:
+                node.meta.setdefault("binds", {})[name] = dimension
+                self._bound.add(name)
+
+    def _origin(self) -> Origin:
+        if not self.backward:
+            place = Origin(len(self._forward), self.modules[-1], False, current_line(), checkpoint=self.checkpoint)
+            self._forward.append(place)
+            self._sequences.append(next_autograd_sequence())
+            return self._forward[-1]
+        # Autograd numbers its nodes as the forward pass creates them, just before their ops run.
+        sequence = running_autograd_sequence()
+        position = len(self._forward) if sequence is None else bisect.bisect_right(self._sequences, sequence)
+        if position == len(self._forward):
+            return Origin(None, "", backward=True)
+        return self._forward[position]._replace(backward=True)

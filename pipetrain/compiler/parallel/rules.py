@@ -1,0 +1,235 @@
+"""The ways in which an op can run on parts of its tensors. An op with none runs on whole ones, which is always right.
+
+A *row* has an entry for each tensor that the op reads and then for each result: the dimension that is divided, None
+for a whole tensor, or `SUM` for a term of a sum over the ranks.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.ir.graph import same_sizes
+from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
+from pipetrain.ir.nodes import argument, is_sink, leaves, op_name, schema, value
+from pipetrain.utils.torch_private import dtensor_strategies
+
+aten = torch.ops.aten
+
+SUM = "sum"
+Row = Sequence[int | str | None]
+Rule = Callable[[Any], Iterable[Row]]
+
+
+class ShardingStrategy(NamedTuple):
+    inputs: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+
+
+def operands(node: Node) -> list[Node]:
+    """Unlike `all_input_nodes`, with a tensor that is passed twice listed twice."""
+    return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
+
+
+def follow(node: Node, index: int, shard: Placement, tp: int) -> ShardingStrategy | None:
+    """How the op runs if entry `index` of its inputs and results is `shard`, or None if it cannot."""
+    if is_sink(node) or "binds" in node.meta:
+        return None
+    if redraws_dropout(node) and operands(node)[index : index + 1] != [argument(node, "out")]:
+        return None  # it finds the forward op's mask only if both are divided alike
+    count, tensors = len(operands(node)), _tensors(node)
+    if node.target in RESHAPES:
+        other = _reshaped(tensors[index].shape, shard, tensors[1 - index].shape, tp)
+        if other is None:
+            return None
+        return ShardingStrategy((other,), (shard,)) if index else ShardingStrategy((shard,), (other,))
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    rule = _RULES.get(node.target, _along if is_pointwise else None)
+    for row in rule(node) if rule else ():
+        if len(row) != len(tensors) or row[index] != shard.dim:
+            continue
+        sizes = {_fixed(tensor.shape[dim]) for tensor, dim in zip(tensors, row) if isinstance(dim, int)}
+        if all(size and size % (shard.groups * tp) == 0 for size in sizes) and (shard.groups == 1 or len(sizes) == 1):
+            placements = tuple(
+                Placement("shard", dim, shard.groups) if isinstance(dim, int) else PARTIAL if dim else REPLICATE
+                for dim in row
+            )
+            return ShardingStrategy(placements[:count], placements[count:])
+    return None
+
+
+def redraws_dropout(node: Node) -> bool:
+    return op_name(node).endswith("attention_backward") and node.target in _RULES and argument(node, "dropout_p") != 0
+
+
+def _tensors(node: Node) -> list[Any]:
+    return [*map(value, operands(node)), *leaves(value(node))]
+
+
+def _expression(size: Any) -> Any:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def _fixed(size: Any) -> int | None:
+    """Only a size that is the same in every microbatch can be divided."""
+    return int(_expression(size)) if _expression(size).is_Integer else None
+
+
+def _reshaped(before: Sequence[Any], shard: Placement, after: Sequence[Any], tp: int) -> Placement | None:
+    """In row-major order a rank's elements are evenly spaced runs. Finds the new dimension that gives the same runs."""
+    runs = math.prod(map(_expression, before[: shard.dim]), start=sympy.Integer(shard.groups))
+    for dim, size in enumerate(after):
+        if fixed := _fixed(size):
+            groups = runs if runs.is_Number else sympy.cancel(runs)
+            if groups.is_Integer and groups > 0 and fixed % (int(groups) * tp) == 0:
+                return Placement("shard", dim, int(groups))
+        runs /= _expression(size)
+    return None
+
+
+def _along(node: Node, *acts_on: int) -> Iterator[Row]:
+    """For an op whose tensors broadcast together, and which treats alike all dimensions but those it `acts_on`."""
+    tensors = _tensors(node)
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        return
+    shape = tensors[-1].shape
+    for dim in sorted(set(range(len(shape))) - {at % max(len(shape), 1) for at in acts_on}):
+        row = [_broadcast(tensor, dim - len(shape)) for tensor in tensors]
+        if all(at is None or same_sizes([tensor.shape[at]], [shape[dim]]) for tensor, at in zip(tensors, row)):
+            yield row
+
+
+def _broadcast(tensor: torch.Tensor, from_end: int) -> int | None:
+    dim = tensor.dim() + from_end
+    return None if dim < 0 or _fixed(tensor.shape[dim]) in (0, 1) else dim
+
+
+def _along_others(node: Node) -> Iterator[Row]:
+    return _along(node, argument(node, "dim"))
+
+
+def _permuted(node: Any) -> Iterator[Row]:
+    order = list(range(value(node).dim()))
+    if node.target is aten.permute.default:
+        order = [order[dim] for dim in node.args[1]]
+    elif order:
+        first, second = node.args[1:] or (0, -1)
+        order[first], order[second] = order[second], order[first]
+    return ((before, after) for after, before in enumerate(order))
+
+
+def _reduced(node: Any) -> Iterator[Row]:
+    """For an op whose results lack some dimensions of its input, or keep them with size 1."""
+    whole, *results = _tensors(node)
+    named = None if node.target is aten.sum.default else argument(node, "dim")
+    dims = range(whole.dim())
+    gone = {dims[dim] for dim in leaves(named)} if dims and named not in (None, []) else set(dims)
+    for dim in dims:
+        if dim not in gone:
+            kept = dim if results[0].dim() == whole.dim() else dim - sum(at < dim for at in gone)
+            yield dim, *[kept] * len(results)
+        elif node.target.overloadpacket is aten.sum and results[0].dtype != torch.bool:
+            yield dim, SUM
+
+
+def _stacked(node: Node) -> Iterator[Row]:
+    """For an op whose result has one dimension more than its inputs."""
+    dims = range(value(node).dim())
+    new = dims[argument(node, "dim")]
+    return ((*[dim - (dim > new)] * len(operands(node)), dim) for dim in dims if dim != new)
+
+
+def _matmul(node: Node) -> Iterator[Row]:
+    *bias, _, _, result = _tensors(node)
+    rows, columns = result.dim() - 2, result.dim() - 1
+    for left, right, dim in [(rows, None, rows), (None, columns, columns), *[(0, 0, 0)] * rows]:
+        yield *(_broadcast(item, dim - result.dim()) for item in bias), left, right, dim
+    yield *[SUM] * len(bias), columns, rows, SUM
+
+
+def _attention(node: Node) -> Iterator[Row]:
+    """By heads. A single key and value head serves all ranks, each of which finds a part of its gradient."""
+    given = {declared.name: argument(node, declared.name) for declared in schema(node).arguments}
+    tensors = {name: value(item) for name, item in given.items() if isinstance(item, Node)}
+    if tensors["query"].dim() != 4 or given.get("return_debug_mask"):
+        return
+    by_head = {"grad_out", "grad_out_", "query", "key", "value", "out", "attn_mask", "attn_bias"}
+    dims = {name: _broadcast(tensor, -3) for name, tensor in tensors.items() if name in by_head} | {"logsumexp": 1}
+    results: list[Any] = [1, 1]
+    if "out" in given:
+        results = [SUM if dims.get(name) is None else dims[name] for name in ("query", "key", "value", "attn_bias")]
+    results += [None] * len(value(node))
+    # Tensors come in the schema's order, except for keywords, and no op here takes two by keyword.
+    yield *map(dims.get, tensors), *(None if item is None else dim for item, dim in zip(value(node), results))
+
+
+def _type_only(node: Node) -> Iterator[Row]:
+    return ((dim, None) for dim in range(value(node.args[0]).dim()))
+
+
+def _dtensor(node: Node) -> Iterator[Row]:
+    """DTensor's own rule, less its rows that read anything but whole and divided tensors."""
+    if node.target is aten.embedding_dense_backward.default and argument(node, "scale_grad_by_freq"):
+        return
+    count = len(list(leaves(value(node))))
+    for strategy in dtensor_strategies(node.target, *map_arg((node.args, node.kwargs), value)):
+        inputs, results = strategy[count:], strategy[:count]
+        if SUM not in inputs:
+            yield *inputs, *results
+
+
+def _ops(names: str) -> list[Any]:
+    return [operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split()]
+
+
+RESHAPES = frozenset(_ops("reshape unsqueeze squeeze squeeze.dim squeeze.dims"))
+PERMUTATIONS = frozenset(_ops("t transpose.int permute"))
+MATMULS = frozenset(_ops("mm addmm bmm baddbmm"))
+SIZED = frozenset(_ops("expand slice_backward select_backward"))  # their second argument is their result's shape
+
+_FAMILIES: tuple[tuple[Iterable[Any], Rule], ...] = (
+    (  # elementwise, though torch does not tag them so
+        _ops(
+            "_to_copy copy alias detach expand empty_like zeros_like ones_like full_like rand_like randn_like "
+            "fill.Scalar masked_fill.Tensor native_dropout native_dropout_backward bernoulli bernoulli.p "
+            "gelu gelu_backward silu_backward elu elu_backward leaky_relu leaky_relu_backward mish mish_backward "
+            "softplus softplus_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward "
+            "hardtanh hardtanh_backward"
+        ),
+        _along,
+    ),
+    (
+        _ops(
+            "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat "
+            "slice.Tensor slice_backward slice_scatter split.Tensor split_with_sizes"
+        ),
+        _along_others,
+    ),
+    (_ops("tril triu"), lambda node: _along(node, -2, -1)),
+    (PERMUTATIONS, _permuted),
+    (_ops("sum sum.dim_IntList mean.dim amax amin linalg_vector_norm select.int unbind.int"), _reduced),
+    (_ops("stack select_backward"), _stacked),
+    (MATMULS, _matmul),
+    (
+        [
+            getattr(aten, f"_scaled_dot_product_{kernel}{direction}").default
+            for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+            for direction in ("", "_backward")
+        ],
+        _attention,
+    ),
+    (_ops("new_empty new_zeros new_ones new_full"), _type_only),
+    (
+        _ops(
+            "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward embedding "
+            "embedding_dense_backward constant_pad_nd flip roll index_select select_scatter"
+        ),
+        _dtensor,
+    ),
+)
+_RULES = {op: rule for ops, rule in _FAMILIES for op in ops}

@@ -1,0 +1,72 @@
+"""Adds each part of a parameter's gradient to its buffer as soon as it is made, inside the op that makes it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.ir.graph import StepGraph, origin, same_sizes
+from pipetrain.ir.nodes import argument, is_gradient_sink, source, value
+
+aten = torch.ops.aten
+
+
+def gradient_sinks(step: StepGraph) -> list[Any]:
+    return list(filter(is_gradient_sink, step.find(aten.add_.Tensor)))
+
+
+def place_accumulation(step: StepGraph) -> None:
+    """A weight used twice gets a sink for each use, so its gradient never has to cross a cut."""
+    for sink in gradient_sinks(step):
+        total, gradient = sink.args
+        for part in _parts(gradient):
+            with step.before(sink if source(part) else part.next, like=sink):
+                step.add(aten.add_.Tensor, total, part)
+        step.graph.erase_node(sink)
+
+
+def _parts(gradient: Any) -> Iterator[Node]:
+    inputs = [item for item in gradient.args if isinstance(item, Node)]
+    is_sum = gradient.target is aten.add.Tensor and len(inputs) == 2 and argument(gradient, "alpha") == 1
+    is_cast = gradient.target is aten._to_copy.default and value(inputs[0]).device == value(gradient).device
+    if (is_sum or is_cast) and all(_adds_exactly(value(item), value(gradient)) for item in inputs):
+        for item in inputs:
+            yield from _parts(item)
+    else:
+        yield gradient
+
+
+def _adds_exactly(part: torch.Tensor, whole: torch.Tensor) -> bool:
+    return same_sizes(part.shape, whole.shape) and torch.promote_types(part.dtype, whole.dtype) == whole.dtype
+
+
+def fuse_accumulation(step: StepGraph, device: str) -> None:
+    for sink in gradient_sinks(step):
+        total, part = sink.args
+        transposed = part.target is aten.t.default and len(part.users) == 1
+        maker = part.args[0] if transposed else part
+        if len(maker.users) > 1 or value(maker).dtype != value(total).dtype or source(maker):
+            continue
+        with step.before(sink, like=maker):
+            if maker.target is aten.mm.default:
+                operands = [step.add(aten.t.default, item) for item in maker.args[::-1]] if transposed else maker.args
+                fused = step.add(aten.addmm_.default, total, *operands)
+            elif maker.target is aten.embedding_dense_backward.default and not (transposed or maker.args[4]):
+                fused = _scatter(step, device, total, *maker.args[:4])
+            else:
+                continue
+        fused.meta["origin"] = origin(maker)
+        step.graph.erase_node(sink)
+
+
+def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> Node:
+    """Touches only the rows that were looked up."""
+    indices = step.add(aten.reshape.default, indices, [-1])
+    rows = step.add(aten.reshape.default, gradient, [-1, value(total).shape[1]])
+    if padding >= 0:
+        is_padding = step.add(aten.unsqueeze.default, step.add(aten.eq.Scalar, indices, padding), 1)
+        rows = step.add(aten.masked_fill.Scalar, rows, is_padding, 0)
+    if device == "cuda":  # where index_add_ sums in no fixed order
+        return step.add(aten.index_put_.default, total, [indices], rows, True)
+    return step.add(aten.index_add_.default, total, 0, indices, rows)

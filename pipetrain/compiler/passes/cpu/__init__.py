@@ -1,0 +1,1 @@
+"""Passes that only help on a CPU."""

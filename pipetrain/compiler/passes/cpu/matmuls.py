@@ -1,0 +1,135 @@
+"""Chooses how the CPU at hand multiplies matrices: by its features and by shapes, never by timing."""
+
+import functools
+import math
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.compiler.cost.costs import flops
+from pipetrain.ir.graph import StepGraph
+from pipetrain.ir.nodes import is_gradient_sink, symbols, tensors, value
+
+aten = torch.ops.aten
+
+_HALF_FEATURES = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"avx512_fp16", "amx_fp16"}}
+_ARITHMETIC = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
+_WIDE_ELEMENTS, _BLOCK_COLUMNS = 1 << 23, 1024
+_AMD_AVX512 = {"AuthenticAMD", "avx512f"}
+_FULL_WIDTH = "avx512_vp2intersect"  # marks Zen 5 and later; Zen 4 runs AVX-512 in two halves, and gains less
+_ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
+_USUAL_ROWS = 256  # stands for a size that changes, as its first value would differ in a resumed run
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The words of /proc/cpuinfo about the first core: its maker and its instruction sets."""
+    path = Path("/proc/cpuinfo")
+    return frozenset(path.read_text().partition("\n\n")[0].split() if path.exists() else ())
+
+
+def slow_dtypes() -> set[torch.dtype]:
+    return {dtype for dtype, features in _HALF_FEATURES.items() if not features & cpu_features()}
+
+
+def widen_matmuls(step: StepGraph) -> None:
+    """A CPU without half-precision instructions is many times faster in fp32.
+
+    Operands and results are still rounded to half precision, and half-precision kernels also sum in fp32.
+    """
+    slow = slow_dtypes()
+
+    def widen(item: Any) -> Node:
+        if value(item).dtype not in slow:
+            return item
+        if item.target is aten.t.default:  # so that a matrix and its transpose share one copy
+            return step.add(aten.t.default, widen(item.args[0]))
+        return step.add(aten._to_copy.default, item, dtype=torch.float32)
+
+    def narrow(old: Node, wide: Node) -> None:
+        # bf16 cannot overflow sooner than fp32, so a weight's gradient need not be rounded on its way to the buffer.
+        is_summed = all(map(is_gradient_sink, old.users))
+        keep = value(old).dtype == torch.float32 or (is_summed and value(old).dtype == torch.bfloat16)
+        step.replace(old, wide if keep else step.add(aten._to_copy.default, wide, dtype=value(old).dtype))
+
+    for node in list(step.find(*_ARITHMETIC)):
+        if any(tensor.dtype in slow for tensor in tensors(node)):
+            with step.before(node):
+                wide = step.add(node.target, *map_arg(node.args, widen), **map_arg(node.kwargs, widen))
+                if isinstance(value(node), torch.Tensor):
+                    narrow(node, wide)
+                else:
+                    for result in list(node.users):
+                        narrow(result, step.add(operator.getitem, wide, result.args[1]))
+
+
+def block_wide_matmuls(step: StepGraph) -> None:
+    """The default fp32 kernel slows down by a third on a weight far larger than the cache, such as a vocabulary's."""
+    node: Any
+    for node in list(step.find(aten.mm.default)):
+        columns = value(node.args[1])
+        is_wide = (
+            not symbols(columns.shape) and columns.numel() >= _WIDE_ELEMENTS and columns.shape[1] > columns.shape[0]
+        )
+        if is_wide and columns.dtype == torch.float32 and node.args[1].target is aten.t.default:
+            with step.before(node):
+                new = step.add(mm_in_blocks, *node.args)
+            new.meta["flops"] = flops(node)
+            step.replace(node, new)
+
+
+def mm_in_blocks(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    result = rows.new_empty(rows.shape[0], columns.shape[1])
+    if type(rows) is torch.Tensor:  # not being traced
+        for block, part in zip(columns.split(_BLOCK_COLUMNS, 1), result.split(_BLOCK_COLUMNS, 1)):
+            torch.mm(rows, block, out=part)
+    return result
+
+
+mm_in_blocks.opaque = True  # type: ignore[attr-defined]
+
+
+def onednn_matmuls(step: StepGraph) -> None:
+    """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
+    if not cpu_features() >= _AMD_AVX512:
+        return
+    is_full_width = _FULL_WIDTH in cpu_features()
+    smallest = _ONEDNN_SMALLEST * (1 if is_full_width else 4)
+    node: Any
+    for node in list(step.find(aten.mm.default, aten.addmm.default)) if torch.backends.mkldnn.is_available() else ():
+        *bias, rows, columns = node.args
+        has_plain_bias = not bias or tuple(value(bias[0]).shape) == (value(columns).shape[1],)
+        sizes = [_USUAL_ROWS if symbols(size) else size for size in (*value(rows).shape, value(columns).shape[1])]
+        is_large = 2 * math.prod(sizes) >= smallest
+        # For a weight's gradient it must copy the transposed rows, and cannot add to the buffer.
+        pays = is_large and (is_full_width or rows.target is not aten.t.default)
+        if value(node).dtype == torch.float32 and has_plain_bias and pays and not node.kwargs:
+            with step.before(node):
+                weight = step.add(aten.t.default, columns)
+                new = step.add(onednn_linear, rows, weight, *bias)
+            new.meta["flops"] = flops(node)
+            step.replace(node, new)
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if type(rows) is not torch.Tensor or not (rows.numel() and weight.numel()):  # being traced, or empty
+        return torch.nn.functional.linear(rows, weight, bias)
+    if not (weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+
+
+onednn_linear.opaque = True  # type: ignore[attr-defined]

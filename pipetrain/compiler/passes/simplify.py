@@ -1,0 +1,92 @@
+"""Removes ops that change nothing, and computes equal ops once."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.ir.graph import StepGraph, changed_buffers, origin, same_sizes, steady_nodes, unrepeatable
+from pipetrain.ir.nodes import argument, value
+
+aten = torch.ops.aten
+
+_ALIASES = {aten.detach.default, aten.alias.default}
+_VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+# These return their input whenever they keep its shape.
+_RESIZES = {
+    aten.reshape.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+    aten.slice_backward.default,
+    aten.repeat.default,
+}
+_TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar}
+
+
+def simplify(step: StepGraph) -> None:
+    changing = changed_buffers(step)
+    steady = steady_nodes(step)
+    seen: dict[Any, Node] = {}
+    for node in step.ops():
+        _normalise(node)
+        if (same := _unchanged_input(node)) is not None and same not in changing:
+            step.replace(node, same)
+            continue
+        if unrepeatable(node):
+            continue
+        place = origin(node)
+        # Sharing a result with backward would keep it in memory, and sharing across positions would move ops.
+        scope = place.position if place.backward and node not in steady else "forward"
+        twin = seen.setdefault((scope, node.target, repr((node.args, node.kwargs))), node)
+        if twin is not node:
+            step.replace(node, twin)
+
+
+def _normalise(node: Any) -> None:
+    if node.target in _VIEWS:
+        # A value that crosses a cut or comes from another kernel may not allow the view that was traced.
+        node.target, node.args = aten.reshape.default, node.args[:2]
+    if node.target is aten.reshape.default and node.args[0].target is aten.reshape.default:
+        node.update_arg(0, node.args[0].args[0])
+
+
+def _unchanged_input(node: Any) -> Node | None:
+    target = node.target
+    first: Any = node.args[0] if node.args else None
+    if target is aten.cat.default and len(first) == 1:
+        first = first[0]
+    elif target is aten.copy.default:
+        first = node.args[1]
+    if target is operator.getitem or not isinstance(first, Node) or not isinstance(value(first), torch.Tensor):
+        return None
+    undoes = target in (aten.t.default, aten.transpose.int) and first.target is target
+    if undoes and set(first.args[1:]) == set(node.args[1:]):
+        return first.all_input_nodes[0]
+    if target is aten._to_copy.default and first.target is target and _is_widening(first):
+        first = first.all_input_nodes[0]
+    if not _alike(value(first), value(node)):
+        return None
+    if target in (aten.clone.default, aten._to_copy.default):
+        return first if same_sizes(value(first).stride(), value(node).stride()) else None
+    if target in _TIMES_ONE:
+        return first if type(node.args[1]) in (int, float) and node.args[1] == 1 else None
+    if target is aten.slice_scatter.default:
+        return node.args[1] if _alike(value(node.args[1]), value(node)) and argument(node, "step") == 1 else None
+    return (
+        first if target in _ALIASES or target in _RESIZES or target in (aten.cat.default, aten.copy.default) else None
+    )
+
+
+def _is_widening(cast: Node) -> bool:
+    before, after = value(cast.args[0]), value(cast)
+    return before.dtype in (torch.bfloat16, torch.float16) and after.dtype == torch.float32
+
+
+def _alike(first: torch.Tensor, second: Any) -> bool:
+    is_tensor = isinstance(second, torch.Tensor)
+    return (
+        is_tensor
+        and (first.dtype, first.device) == (second.dtype, second.device)
+        and same_sizes(first.shape, second.shape)
+    )

@@ -1,0 +1,198 @@
+"""Describes a stage for the plan: its ops by role, its cost, its memory and its traffic."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from pipetrain.compiler.cost.costs import CostModel
+from pipetrain.compiler.cost.memory import footprints
+from pipetrain.compiler.parallel.report import collective_lines
+from pipetrain.compiler.planner.param_specs import local_bytes
+from pipetrain.config.schema import Config
+from pipetrain.distributed.devices import resolve_device
+from pipetrain.ir.graph import origin
+from pipetrain.ir.mesh import Mesh
+from pipetrain.ir.nodes import op_name, result_bytes
+from pipetrain.ir.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
+from pipetrain.ir.program import ParamSpecs, StagePrograms
+from pipetrain.schedule.layout import Layout
+
+_ROLES = {
+    Kind.FORWARD: Role.FORWARD,
+    Kind.BACKWARD_INPUT: Role.BACKWARD_INPUT,
+    Kind.BACKWARD_WEIGHT: Role.BACKWARD_WEIGHT,
+}
+
+
+class _Update(NamedTuple):
+    """What a stage's trained parameters need beyond their weights."""
+
+    gradients: int
+    optimizer: int
+    passing: int  # bytes that ZeRO-2 holds from a backward job until its reduction ends
+    per_step: float  # seconds of reduction and update
+    per_microbatch: float
+    copies: int = 0  # bytes of weights that DeepSpeed holds again
+    updating: int = 0  # bytes that it holds during the update only
+
+
+def describe_stage(
+    index: int,
+    stage: StagePrograms,
+    layout: Layout,
+    buckets: Sequence[Bucket],
+    holdings: ParamSpecs,
+    config: Config,
+    mesh: Mesh,
+    costs: CostModel,
+    sends_early: bool,
+    states: float,
+) -> Stage:
+    """`states` is the size of the optimizer's state over that of the weights."""
+    programs, placement = stage.programs, layout.placement
+    parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
+    kinds = {job.kind for job in layout.order[placement[index]] if job.stage == index}
+
+    def counts_here(stages: Sequence[int]) -> bool:
+        """Stages on one rank share a copy, which counts with the first of them."""
+        return index == min((at for at in stages if placement[at] == placement[index]), default=None)
+
+    def leaves_rank(size: int, peer: int) -> int:
+        return size if size and placement[peer] != placement[index] else 0
+
+    lasting = [held for held in (*holdings.parameters.values(), *holdings.buffers.values()) if counts_here(held.stages)]
+    own = [bucket for bucket in buckets if counts_here(bucket.stages)]
+    update = _update(own, holdings, placement, config, mesh, costs, states)
+    seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
+    forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
+    ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
+    (prepared,) = footprints([programs[Kind.PREPARE]])
+    forward, inputs, weights = footprints([programs[kind] for kind in _ROLES])
+    early = bool(back) and sends_early
+    backward = (inputs, weights) if early else footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1:]
+    working = {
+        Kind.FORWARD: forward.peak - forward.left,
+        Kind.BACKWARD: max(part.peak for part in backward) - forward.left,
+        Kind.BACKWARD_INPUT: inputs.peak - max(forward.left, inputs.left),
+        Kind.BACKWARD_WEIGHT: weights.peak - inputs.left,
+    }
+    working = {kind: size + update.passing for kind, size in working.items() if kind in kinds}
+    cost = Cost(
+        seconds[Kind.FORWARD] + costs.job(ahead),
+        seconds[Kind.BACKWARD_INPUT] + costs.job(back),
+        seconds[Kind.BACKWARD_WEIGHT] + update.per_microbatch,
+        activation_bytes=forward.left,
+        deferred_bytes=inputs.left,
+        latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
+        once=seconds[Kind.PREPARE] + update.per_step,
+        sends_early=early,
+    )
+    memory = Memory(
+        weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
+        gradients=update.gradients,
+        optimizer=update.optimizer,
+        working=max(working.values()),
+        working_by_kind=tuple(working.items()),
+        updating=update.updating,
+    )
+    ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
+    ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
+    optimizer = config.optim.target["_target_"].rpartition(".")[2].lower()
+    ops += [Op(optimizer, Role.OPTIMIZE, name.rpartition(".")[0]) for name, held in parameters.items() if held.changes]
+    return Stage(
+        placement[index],
+        cost,
+        {
+            name: ("replicate", "replicate" if held.shard_dim is None else f"shard:{held.shard_dim}")
+            for name, held in parameters.items()
+        },
+        sum(math.prod(held.shape) for held in parameters.values()),
+        tuple(op for op in ops if op.name != operator.getitem.__name__),
+        memory,
+        forward_bytes,
+        backward_bytes,
+        collective_lines(programs),
+    )
+
+
+def with_memory_of(stage: Stage, other: Stage) -> Stage:
+    """The stage with its own times, and with room for the microbatch that `other` was described for too."""
+
+    def larger(first: Any, second: Any, *fields: str) -> Any:
+        return dataclasses.replace(first, **{at: max(getattr(first, at), getattr(second, at)) for at in fields})
+
+    others = dict(other.memory.working_by_kind)
+    by_kind = tuple((kind, max(size, others[kind])) for kind, size in stage.memory.working_by_kind)
+    return dataclasses.replace(
+        larger(stage, other, "forward_bytes", "backward_bytes"),
+        cost=larger(stage.cost, other.cost, "activation_bytes", "deferred_bytes"),
+        memory=dataclasses.replace(larger(stage.memory, other.memory, "weights", "working"), working_by_kind=by_kind),
+    )
+
+
+def grown_units(units: Sequence[Cost], before: Sequence[Stage], after: Sequence[Stage]) -> list[Cost]:
+    """With their bytes grown as the stages' have, so that other schedules are compared on equal terms."""
+    old, new = (sum(stage.cost.activation_bytes for stage in stages) for stages in (before, after))
+    growth = new / old if old else 1.0
+    return [
+        dataclasses.replace(
+            at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth
+        )
+        for at in units
+    ]
+
+
+def _op(node: Node, role: Role) -> Op:
+    return Op(op_name(node), role, origin(node).module, node.meta.get("placement", "replicate"))
+
+
+def _update(
+    buckets: Sequence[Bucket],
+    holdings: ParamSpecs,
+    placement: Sequence[int],
+    config: Config,
+    mesh: Mesh,
+    costs: CostModel,
+    states: float,
+) -> _Update:
+    zero, on_deepspeed = config.mesh.zero if mesh.dp > 1 else 0, config.train.engine == "deepspeed"
+    gradients = updated = passing = 0
+    per_step = per_microbatch = 0.0
+    for bucket in buckets:
+        size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.dp
+        part, seconds = size // copies if zero or bucket.split else size, costs.reduction(size, copies)
+        updated += size // mesh.dp if on_deepspeed else part
+        if zero == 2 and len(bucket.stages) == 1:
+            gradients, passing = gradients + part, passing + 2 * size - part
+            per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
+        else:
+            gradients, per_step = gradients + size, per_step + seconds
+    is_offloaded = config.deepspeed.offload_optimizer and resolve_device(config) != "cpu"
+    per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
+    update = _Update(gradients, 0 if is_offloaded else round(updated * states), passing, per_step, per_microbatch)
+    if not (on_deepspeed and buckets):
+        return update
+    sizes = [local_bytes(holdings.parameters[name], mesh.tp) for bucket in buckets for name in bucket.parameters]
+    copies, updating = _deepspeed_bytes(sizes, config, mesh.dp, is_offloaded)
+    if zero:  # the engine spreads our part of a bucket over a whole one, and ZeRO-1 keeps them all
+        updating += (max if zero == 2 else sum)([bucket.bytes for bucket in buckets])
+    again = 1.5 * costs.reduction(sum(sizes), mesh.dp)  # it averages the gradients itself, and gathers the weights
+    return update._replace(copies=copies, updating=updating, per_step=per_step + again)
+
+
+def _deepspeed_bytes(sizes: Sequence[int], config: Config, dp: int, is_offloaded: bool) -> tuple[int, int]:
+    """What DeepSpeed holds on the device for parameters of `sizes` bytes: always, and during the update only."""
+    total, largest, bucket = sum(sizes), max(sizes), min(sum(sizes), int(config.mesh.bucket_mb * 2**20))
+    padded = sum(size for size in sizes if size % (8 * dp))  # it works on our memory, unless it must pad to align
+    if not config.deepspeed.offload_optimizer:
+        return padded + total // dp, bucket + total  # master weights; a copy of the gradients
+    on_host = 3 * total // dp + largest  # master weights, their gradients, and buffers for the transfers
+    return padded + largest + (0 if is_offloaded else on_host), bucket + (largest if largest > bucket else 0)
+
+
+def _size(nodes: Iterable[Node]) -> int:
+    return sum(map(result_bytes, nodes))

@@ -1,0 +1,71 @@
+"""Decides which stages hold each parameter and buffer, and which parameters share a flat buffer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import nn
+from torch.fx import Node
+
+from pipetrain.compiler.planner.locate import Locations
+from pipetrain.config.schema import Config
+from pipetrain.ir.graph import StepGraph, changed_buffers
+from pipetrain.ir.mesh import Mesh
+from pipetrain.ir.nodes import Source, input_name, value
+from pipetrain.ir.plan import Bucket
+from pipetrain.ir.program import ParamSpec, ParamSpecs
+
+_COPIED_BUFFER_BYTES = 1 << 20
+
+
+def placed_buffers(step: StepGraph, module: nn.Module) -> set[str]:
+    """Buffers that change or are large. Every stage holds the rest, and so can recompute what follows from them."""
+    large = {name for name, buffer in module.named_buffers() if buffer.nbytes > _COPIED_BUFFER_BYTES}
+    return large | {input_name(node) for node in changed_buffers(step)}
+
+
+def find_param_specs(
+    step: StepGraph, module: nn.Module, locations: Locations, stage_of: Mapping[Node, int], count: int
+) -> ParamSpecs:
+    users: dict[str, set[int]] = {}
+    for node, stage in stage_of.items():
+        for name in locations.holds[node]:
+            users.setdefault(name, set()).add(stage)
+    placed, changing = placed_buffers(step, module), {input_name(node) for node in changed_buffers(step)}
+    holdings = ParamSpecs({}, {})
+    stages: tuple[int, ...] = (0,)
+    for prefix, member in module.named_modules():
+        for kind, table, own in (
+            (Source.PARAMETER, holdings.parameters, member.named_parameters(prefix, recurse=False)),
+            (Source.BUFFER, holdings.buffers, member.named_buffers(prefix, recurse=False)),
+        ):
+            for name, tensor in own:
+                if (given := step.inputs.get(kind.key(name))) is None:
+                    continue  # another name for a tied tensor
+                if kind is Source.BUFFER and name not in placed:
+                    table[name] = ParamSpec(tuple(tensor.shape), tensor.dtype, tuple(range(count)))
+                    continue
+                # What this graph does not use stays beside its neighbour, where another graph will likely want it.
+                stages = tuple(sorted(users[name])) if name in users else stages[-1:]
+                changes = tensor.requires_grad or name in changing
+                shard_dim, statistic = given.meta.get("shard_dim"), step.statistics.get(name)
+                table[name] = ParamSpec(tuple(tensor.shape), value(given).dtype, stages, changes, shard_dim, statistic)
+    return holdings
+
+
+def local_bytes(holding: ParamSpec, tp: int) -> int:
+    return math.prod(holding.local_shape(tp)) * holding.dtype.itemsize
+
+
+def make_buckets(holdings: ParamSpecs, placement: Sequence[int], mesh: Mesh, config: Config) -> tuple[Bucket, ...]:
+    groups: dict[object, list[Bucket]] = {}
+    # Ranks that share a tied weight can each update a part, if the optimizer treats every element alone.
+    can_split = config.optim.kind != "custom" and config.train.engine == "native" and mesh.dp == 1
+    for name, held in holdings.parameters.items():
+        if held.changes:
+            size = local_bytes(held, mesh.tp)
+            group = groups.setdefault((held.stages, held.dtype, held.shard_dim is None), [])
+            if not group or group[-1].bytes + size > config.mesh.bucket_mb * 2**20:
+                group.append(Bucket(held.stages, (), 0, can_split and len({placement[at] for at in held.stages}) > 1))
+            group[-1] = replace(group[-1], parameters=(*group[-1].parameters, name), bytes=group[-1].bytes + size)
+    return tuple(bucket for group in groups.values() for bucket in group)

@@ -1,0 +1,149 @@
+"""Divides the pinned ops into units, the runs between possible cuts, and gives units to stages."""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from pipetrain.compiler.cost.costs import CostModel
+from pipetrain.compiler.planner.locate import Locations
+from pipetrain.ir.graph import StepGraph, origin
+from pipetrain.ir.nodes import is_sink, is_view, op_name, result_bytes, source, storage_owner
+from pipetrain.ir.plan import Cost, Role
+from pipetrain.utils.errors import RefusedError, suggest
+
+
+@dataclass(frozen=True)
+class Units:
+    locations: Locations
+    starts: list[float]  # the first position of each
+    index: dict[Node, int]
+
+    @classmethod
+    def of(cls, locations: Locations, *, finest: bool) -> "Units":
+        """Unless `finest`, views join the unit that follows, so that no stage is made of views alone."""
+        working: dict[float, bool] = {}
+        for node, position in locations.positions.items():
+            if locations.roles[node] is Role.FORWARD:
+                working[position] = working.get(position, False) or not (is_view(node) or is_sink(node))
+        order = sorted(working)
+        starts = [0.0] + [
+            position
+            for previous, position in itertools.pairwise(order)
+            if (finest or working[previous]) and not any(low < position <= high for low, high in locations.unbroken)
+        ]
+        index = {node: bisect.bisect_right(starts, position) - 1 for node, position in locations.positions.items()}
+        return cls(locations, starts, index)
+
+    def costs(self, model: CostModel, trained_bytes: Mapping[str, float], *, sends_early: bool) -> list[Cost]:
+        count, roles = len(self.starts), self.locations.roles
+        seconds = {role: [0.0] * count for role in Role}
+        crossing = {ahead: [0] * (count + 1) for ahead in (True, False)}  # as differences
+        stored: list[set[Node]] = [set() for _ in range(count)]
+        deferred: list[set[Node]] = [set() for _ in range(count)]
+        once, counted = [0.0] * count, set()
+        for node, unit in self.index.items():
+            seconds[roles[node]][unit] += model.op(node)
+            reach = [unit, *(self.index[user] for user in node.users)]
+            for ahead, (low, high) in ((True, (unit, max(reach))), (False, (min(reach), unit))):
+                if low < high:
+                    crossing[ahead][low] += result_bytes(node)
+                    crossing[ahead][high] -= result_bytes(node)
+            owner = storage_owner(node)
+            later = {roles[user] for user in node.users} - {Role.FORWARD}
+            if later and roles.get(owner) is Role.FORWARD:
+                stored[self.index[owner]].add(owner)
+            if Role.BACKWARD_WEIGHT in later and roles[node] is not Role.BACKWARD_WEIGHT and owner in self.index:
+                deferred[self.index[owner]].add(owner)
+            if roles[node] is Role.FORWARD:
+                for name in self.locations.holds[node]:
+                    # A second use nearby is on the same stage; one far away is a tied copy, which is updated too.
+                    if (name, 2 * unit // count) not in counted:
+                        counted.add((name, 2 * unit // count))
+                        once[unit] += model.update(trained_bytes.get(name, 0))
+        sizes = map(max, itertools.accumulate(crossing[True]), itertools.accumulate(crossing[False]))
+        return [
+            Cost(
+                forward=seconds[Role.FORWARD][unit],
+                backward_input=seconds[Role.BACKWARD_INPUT][unit],
+                backward_weight=seconds[Role.BACKWARD_WEIGHT][unit],
+                activation_bytes=sum(map(result_bytes, stored[unit])),
+                deferred_bytes=sum(map(result_bytes, deferred[unit])),
+                latency=model.message(size),
+                once=once[unit],
+                sends_early=sends_early,
+            )
+            for unit, size in zip(range(count), sizes)
+        ]
+
+    def cuts_at(self, step: StepGraph, modules: Sequence[str]) -> list[int]:
+        """The unit with which each named module begins."""
+        forward = sorted(at for node, at in self.locations.positions.items() if not origin(node).backward)
+        cuts: list[int] = []
+        for name in modules:
+            # A container such as a ModuleList is never called itself.
+            called = [at for module, at in step.module_starts.items() if f"{module}.".startswith(f"{name}.")]
+            if not called:
+                hint = suggest(name, step.module_starts)
+                raise RefusedError(f"pipeline.split: the model calls no module named '{name}'.{hint}")
+            first = bisect.bisect_left(forward, min(called))
+            if first in (0, len(forward)):
+                raise RefusedError(f"pipeline.split: a cut at '{name}' would leave a stage with nothing to compute.")
+            if forward[first] not in self.starts:
+                raise RefusedError(
+                    f"pipeline.split: no cut can fall at '{name}', because a buffer's update or a size that depends "
+                    "on values spans it. Name a module before or after."
+                )
+            cuts.append(self.starts.index(forward[first]))
+            if cuts[:-1] and cuts[-1] <= cuts[-2]:
+                raise RefusedError(
+                    f"pipeline.split: '{name}' does not begin after '{modules[len(cuts) - 2]}'. "
+                    "List the modules in the order in which they run."
+                )
+        return cuts
+
+    def landmarks(self) -> dict[Node, Hashable]:
+        """A name for each forward op that is likely the same in another graph of this model."""
+        seen: Counter[Hashable] = Counter()
+        names: dict[Node, Hashable] = {}
+        for node in self.index:
+            if not origin(node).backward and not is_view(node) and not source(node):
+                kind = origin(node).module, op_name(node)
+                names[node] = kind, seen[kind]
+                seen[kind] += 1
+        return names
+
+    def follow(
+        self,
+        earlier: Mapping[Hashable, int],
+        holders: Mapping[str, Sequence[int]],
+        stages: int,
+        loans: Mapping[Node, int],
+    ) -> list[int]:
+        """Each unit's stage, as near to an earlier graph's as can be, given that weights stay where they are."""
+        misfit = [[0.0] * stages for _ in self.starts]
+        for node, landmark in self.landmarks().items():
+            if landmark in earlier:
+                for stage in range(stages):
+                    misfit[self.index[node]][stage] += stage != earlier[landmark]
+        for node, unit in self.index.items():
+            if node in loans:
+                continue
+            for name in self.locations.holds[node]:
+                for stage in set(range(stages)).difference(holders[name]):
+                    misfit[unit][stage] += len(self.index) if stage > min(holders[name]) else math.inf
+            # A lent weight travels only ahead, and its gradient only back.
+            for other in (*node.all_input_nodes, *node.users) if loans else ():
+                if other in loans and origin(other).backward <= origin(node).backward:
+                    misfit[unit][: loans[other]] = [math.inf] * loans[other]
+        totals = [misfit[0]]
+        for row in misfit[1:]:
+            totals.append([own + best for own, best in zip(row, itertools.accumulate(totals[-1], min))])
+        chosen = [stages - 1]
+        for row in reversed(totals):
+            chosen.append(min(range(chosen[-1] + 1), key=row.__getitem__))
+        return chosen[:0:-1]

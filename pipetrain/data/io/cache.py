@@ -1,0 +1,197 @@
+"""Prepared data on disk: built once by whichever process comes first, then mapped by all.
+
+An entry is named after the contents of its files, so it never changes, and nodes with copies of their own share it.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from filelock import FileLock
+
+from pipetrain.data.io.files import unreadable
+from pipetrain.utils.errors import RefusedError
+
+_FORMAT = 3  # raise it whenever the same files and settings would be prepared differently
+_INDEX = "index.json"
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file system: a second write within it leaves the same times
+
+
+@dataclass(frozen=True)
+class Entry:
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    digest: str  # of the arrays
+
+
+class Writer:
+    """Appends to flat arrays without holding them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._streams: dict[str, tuple[IO[bytes], Any]] = {}
+        self.layout: dict[str, tuple[str, int]] = {}
+
+    def append(self, name: str, values: Any, dtype: str) -> int:
+        """Returns the array's new length."""
+        if name not in self._streams:
+            self._streams[name] = _create(self._folder / name), hashlib.sha256()
+        (stream, checksum), content = self._streams[name], np.ascontiguousarray(values, dtype).data
+        stream.write(content)
+        checksum.update(content)
+        self.layout[name] = dtype, self.length(name) + len(values)
+        return self.length(name)
+
+    def length(self, name: str) -> int:
+        return self.layout[name][1] if name in self.layout else 0
+
+    def digest(self) -> str:
+        return digest({name: checksum.hexdigest() for name, (_, checksum) in self._streams.items()})
+
+    def close(self) -> None:
+        for stream, _ in self._streams.values():
+            with stream:
+                stream.flush()
+                os.fsync(stream.fileno())
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+def cached(files: Sequence[Path], settings: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+    """What `build` makes of `files`. Their names are in the key because its notes quote them."""
+    stamps = _stamps(files)
+
+    def build_unchanged(writer: Writer) -> dict[str, Any]:
+        facts = build(writer)
+        _refuse_changed(files, stamps)
+        return facts
+
+    return _entry([list(map(str, files)), contents(files), settings], build_unchanged)
+
+
+def contents(files: Sequence[Path]) -> list[str]:
+    """A digest of each file. They are read again only when one has been written to."""
+    stamps = _stamps(files)
+
+    def read(_: object = None) -> dict[str, Any]:
+        digests = list(map(_file_digest, files))
+        _refuse_changed(files, stamps)
+        return {"digests": digests}
+
+    is_recent = any(abs(time.time() - changed / 1e9) < _CLOCK_TICK_SECONDS for *_, changed in stamps)
+    return (read() if is_recent else _entry(stamps, read).facts)["digests"]
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
+    """The change time moves on every write, even when a tool restores the size and the modification time."""
+    try:
+        stats = [(os.path.abspath(path), path.stat()) for path in files]
+    except OSError as error:
+        raise unreadable(error.filename, error) from None
+    return [(name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in stats]
+
+
+def _refuse_changed(files: Sequence[Path], stamps: Sequence[Any]) -> None:
+    for path, before, now in zip(files, stamps, _stamps(files)):
+        if before != now:
+            raise RefusedError(f"{path} changed while it was being read. Start again once it is complete.")
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _entry(key: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+    root = Path(os.environ.get("PIPETRAIN_CACHE") or _default_root()).expanduser()
+    try:
+        folder = _own_folder(root) / digest([_FORMAT, key])
+        with FileLock(folder.with_suffix(".lock"), mode=0o600):
+            entry = _open(folder)
+            if entry is None:
+                _build(folder, build)
+                entry = _open(folder)
+    except OSError as error:
+        raise RefusedError(
+            f"The data cache in {root} cannot be written: {error.strerror or error}. "
+            "Set the environment variable PIPETRAIN_CACHE to a writable folder with room."
+        ) from None
+    assert entry is not None
+    return entry
+
+
+def _default_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipetrain"
+
+
+def _own_folder(root: Path) -> Path:
+    """Token ids give the text away. The root may be a scratch folder that others use, so each user has one inside."""
+    folder = root / f"user-{os.getuid()}"
+    if not os.path.lexists(folder):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        for index in root.glob(f"{'[0-9a-f]' * 32}/{_INDEX}"):  # entries of format 1, which anyone could read
+            with suppress(PermissionError):
+                index.parent.chmod(0o700)
+        folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or (found.st_uid != os.getuid() and not _is_owner_mapped(root, found.st_uid)):
+        raise PermissionError(f"{folder.name} is not a folder of this user's")
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def _is_owner_mapped(root: Path, owner: int) -> bool:
+    """Whether this user's new files belong to `owner`, as root's do to nobody on NFS."""
+    with tempfile.TemporaryFile(dir=root) as file:
+        return os.fstat(file.fileno()).st_uid == owner
+
+
+def _create(path: Path) -> IO[bytes]:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(0o700)
+    writer = Writer(partial)
+    try:
+        try:
+            facts = build(writer)
+        finally:
+            writer.close()
+        with _create(partial / _INDEX) as stream:
+            stream.write(json.dumps({"facts": facts, "arrays": writer.layout, "digest": writer.digest()}).encode())
+        shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be there
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _open(folder: Path) -> Entry | None:
+    """None when the entry is missing or cut short."""
+    try:
+        index = json.loads((folder / _INDEX).read_text())
+        arrays = {
+            name: np.asarray(np.memmap(folder / name, dtype, "r", shape=(length,))) if length else np.empty(0, dtype)
+            for name, (dtype, length) in index["arrays"].items()
+        }
+        return Entry(index["facts"], arrays, index["digest"])
+    except (FileNotFoundError, ValueError, KeyError):
+        return None

@@ -1,0 +1,21 @@
+"""What reading changed or left out, for the user to see."""
+
+from collections import Counter
+
+
+class ReadStats:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, what: str, where: object) -> None:
+        """`what` is a plural that says what happened, such as "blank rows skipped"."""
+        self._counts[what] += 1
+        if what not in self._first:
+            self._first[what] = str(where)
+
+    def notes(self) -> list[str]:
+        return [
+            f"{what[0].upper()}{what[1:]}: {count:,} ({'first: ' if count > 1 else ''}{self._first[what]})"
+            for what, count in self._counts.items()
+        ]

@@ -1,0 +1,229 @@
+"""Reading records from JSON Lines, JSON, CSV, TSV and Parquet."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipetrain.config.schema import DataConfig
+from pipetrain.data.dataset import Context
+from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
+from pipetrain.data.io.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
+from pipetrain.data.io.files import find_files, suffix, unreadable
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.tables import read_table
+from pipetrain.data.splits import Splits, is_split_name, split_named
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
+
+_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+_MAX_JSON = 2**29  # characters in a file that must be parsed whole
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_Rows = Iterator[tuple[str, dict[str, Any], dict[str, Any]]]  # the fields of a `Record`
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    values: dict[str, Any]  # by role
+    unused: dict[str, Any] = field(default_factory=dict)  # the columns that have no role, by name
+
+    def text(self, role: str) -> str:
+        return as_text(self.values.get(role), f"{self.where}: the {role}")
+
+
+def as_text(value: Any, what: str) -> str:
+    """A missing value is empty, and a number is written out."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if not isinstance(value, str | int | float):
+        raise RefusedError(f"{what} is a {type(value).__name__} ({str(value)[:60]}), but must be text.")
+    text = str(value)
+    if len(text) > MAX_RECORD:
+        raise too_long(what)
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise RefusedError(f"{what} has half of a character ({half[0]!a}), as when text is cut in an emoji. Remove it.")
+    return text
+
+
+def is_records(path: Path) -> bool:
+    return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
+
+
+def find_record_files(config: DataConfig, context: Context, columns: Columns, tally: ReadStats) -> Splits:
+    columns.check(config)
+    files = find_files(config, context, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    evaluation = []
+    for path in files.eval:
+        try:
+            next(read_records(path, columns, config, ReadStats()), None)
+            evaluation.append(path)
+        except MissingColumns:  # a contest keeps the answers of its test file to itself
+            tally.add("held-out files left unused because they lack a column", path)
+    return Splits(files.train, evaluation)
+
+
+def read_records(path: Path, columns: Columns, config: DataConfig, tally: ReadStats) -> Iterator[Record]:
+    """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
+    if suffix(path) in _PARQUET:
+        rows = _read_parquet(path, columns, config)
+    else:
+        encoding = find_encoding(path, config.encoding, tally)
+        with open_text(path, encoding) as stream:
+            head = stream.read(4096).lstrip()
+        if suffix(path) in _JSON or (suffix(path) not in _TABLES and head.startswith(("{", "["))):
+            rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
+        else:
+            rows = read_table(path, encoding, columns, config, tally)
+    count, seen, split_columns, splits = 0, set[str](), list[str](), set[str]()
+    for where, values, unused in rows:
+        count += 1
+        if names := [name for name in unused if name and name not in seen]:
+            seen.update(names)
+            tally.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
+            split_columns += [name for name in names if columns.strict and plain(name) in _SPLIT_COLUMNS]
+        for name in split_columns:
+            if isinstance(split := unused.get(name), str) and split not in splits and is_split_name(split):
+                splits.add(split)
+                if set(map(split_named, splits)) > {"train"}:
+                    raise RefusedError(
+                        f"{where}: the column {name!r} marks records as {some(sorted(splits))}, but all of a file is "
+                        "trained on. Save each split in a file named for it, and name their folder in data.path. To "
+                        "train on all the records, remove the column."
+                    )
+        if not columns.strict:
+            values |= {role: text.replace("\r\n", "\n") for role, text in values.items() if isinstance(text, str)}
+        yield Record(where, values, unused)
+    if not count:
+        tally.add("files without records skipped", path)
+
+
+def _by_role(objects: Iterator[tuple[str, Any]], columns: Columns, config: DataConfig) -> _Rows:
+    names: list[str] | None = None
+    roles: dict[str, int] | None = None
+    for where, value in objects:
+        if not isinstance(value, dict):
+            raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
+        if list(value) != names:
+            names = list(value)
+            roles = columns.match(names, config, where)
+        assert names is not None
+        if roles is None:
+            raise columns.not_found(names, config, where)
+        yield where, *by_role(names, list(value.values()), roles)
+
+
+def _read_json(path: Path, encoding: str, head: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    """The content, not the suffix, tells JSON Lines from one JSON value: each is often saved under the other's name."""
+    if head.startswith("[") or (head.startswith("{") and not _has_record_lines(path, encoding)):
+        yield from _read_whole_json(path, encoding, columns, config)
+        return
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip():
+            try:
+                yield f"{path}, line {number}", _DECODER.decode(line.strip())
+            except (ValueError, RecursionError) as error:
+                raise _bad_json(path, number, error) from None
+
+
+def _has_record_lines(path: Path, encoding: str) -> bool:
+    """Whether there are several lines, of which the first or the second is a whole object."""
+    with open_text(path, encoding) as stream:
+        lines = filter(str.strip, iter(lambda: stream.readline(MAX_RECORD), ""))
+        first, second = next(lines, ""), next(lines, "")
+    if not first.endswith("\n") or not second:
+        return False
+    return first.rstrip().endswith("}") or (second.startswith("{") and not first.rstrip().endswith(("[", ":")))
+
+
+def _read_whole_json(path: Path, encoding: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    """A list of records, an object that holds one such list, or records one after another."""
+    with open_text(path, encoding) as stream:
+        text = "".join(block for _, block in zip(range(_MAX_JSON // 2**20), iter(lambda: stream.read(2**20), "")))
+        if stream.read(1):
+            raise RefusedError(f"{path} is too large to parse as one JSON value. Save it as JSON Lines.")
+    position, count = 0, 0
+    while start := re.compile(r"[^\s\x1a]").search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(path, getattr(error, "lineno", None), error) from None
+        if isinstance(value, dict) and columns.match(list(value), config, str(path)) is None:
+            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+            value = lists[0] if len(lists) == 1 else value
+        for item in value if isinstance(value, list) else [value]:
+            count += 1
+            yield f"{path}, record {count}", item
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"the key {key!r} has two different values")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def _bad_json(path: Path, line: int | None, error: Exception) -> RefusedError:
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    else:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return RefusedError(f"{path}{f', line {line}' if line else ''}: not valid JSON: {cause}. Repair or remove it.")
+
+
+def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise RefusedError(f"{path}: reading Parquet needs pyarrow. Run: pip install 'pipetrain[parquet]'") from None
+    try:
+        with parquet.ParquetFile(path) as table:
+            names = table.schema_arrow.names
+            roles = columns.match(names, config, str(path))
+            if roles is None:
+                raise columns.not_found(names, config, str(path))
+            # A column of images or sound that has no role is left unread.
+            texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
+            wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
+            rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
+            kinds = {column.name: column.type for column in table.schema_arrow if columns.strict}
+            for number, row in enumerate(rows, 1):
+                row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
+                yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
+    except (OSError, json.JSONDecodeError, pyarrow.ArrowException) as error:
+        raise unreadable(path, error) from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Parquet gives an object the keys of all others in its column, and `datasets` stores mixed values as JSON."""
+    if isinstance(value, dict):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    is_json = isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json else value
+
+
+def declared_classes(path: Path, columns: Columns, config: DataConfig, role: str) -> tuple[str, ...]:
+    """The names that Hugging Face's `datasets` stores in a Parquet file for a column of class numbers."""
+    if suffix(path) not in _PARQUET:
+        return ()
+    from pyarrow import parquet
+
+    schema = parquet.read_schema(path)
+    roles = columns.match(schema.names, config, str(path)) or {}
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[roles[role]]]
+        return tuple(map(str, feature["names"]))
+    except (KeyError, TypeError, ValueError):
+        return ()

@@ -1,0 +1,222 @@
+"""`data=images`: a folder of images for each class."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipetrain.config.paths import missing
+from pipetrain.config.schema import Config
+from pipetrain.data import classes, version_1
+from pipetrain.data.classes import model_settings
+from pipetrain.data.collate import stack
+from pipetrain.data.dataset import Batch, Context, Data
+from pipetrain.data.info import DataInfo
+from pipetrain.data.io import pixels
+from pipetrain.data.io.cache import cached, contents, digest
+from pipetrain.data.io.files import describe, patterns, unreadable, visible, walk
+from pipetrain.data.io.pixels import Image
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
+from pipetrain.utils.errors import RefusedError
+
+_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_DEFAULT_SIZE = 224
+_ByClass = dict[str, list[Path]]
+_Found = list[tuple[str, Path]]  # images, each with its class
+
+
+@dataclass(frozen=True)
+class _Resize:
+    """For a model that brings no image processor: a fixed size, and values from -1 to 1."""
+
+    height: int
+    width: int
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        values = np.asarray(image.resize((self.width, self.height), Image.Resampling.BILINEAR), np.float32)
+        return np.atleast_3d(values).transpose(2, 0, 1) / 127.5 - 1
+
+    def save(self, folder: Path) -> None:
+        settings = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": {"height": self.height, "width": self.width},
+            "resample": int(Image.Resampling.BILINEAR),
+            "image_mean": 0.5,
+            "image_std": 0.5,
+        }
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=2))
+
+
+@dataclass(frozen=True)
+class _Processor:
+    inner: Any
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(self.inner(images=image)["pixel_values"][0], np.float32)
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder)
+
+
+@dataclass(frozen=True)
+class _Images:
+    items: list[tuple[Path, int]]
+    mode: str
+    white: dict[str, float]
+    prepare: _Resize | _Processor
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Batch:
+        path, label = self.items[index]
+        return {
+            "pixel_values": self.prepare(pixels.open_image(path, self.mode, self.white)),
+            "labels": torch.tensor(label),
+        }
+
+
+def load(config: Config, context: Context) -> Data:
+    tally, source, settings = ReadStats(), describe(config.data), model_settings(config, context)
+    train, evaluation = _find(config, context, tally)
+    places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
+    names, numbers = classes.number_classes(places[0], config, context, source, evaluated=places[1])
+    train_items, eval_items = (
+        [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
+        for images, found in zip((train, evaluation), places)
+    )
+    files = [path for path, _ in train_items + eval_items]
+    survey = cached(files, ["images", context.version], lambda _: pixels.survey(files, context.version)).facts
+    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, context, settings)
+    train_set, eval_set = (
+        _Images([item for item in items if item[1] != classes.UNLABELLED], mode, survey["white"], prepare)
+        for items in (train_items, eval_items)
+    )
+    if unlabelled := len(files) - len(train_set) - len(eval_set):
+        survey["notes"].append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
+    notes = [
+        f"{source}: {len(files):,} images in {classes.describe(names)}",
+        *tally.notes(),
+        *survey["notes"],
+        f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation",
+    ]
+    samples = [contents(files)[: len(train_items)], [label for _, label in train_items], config.data.image_size]
+    # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
+    facts = DataInfo(class_names=names)
+    return Data(train_set, eval_set or None, stack, notes, facts, save=prepare.save, digest=digest(samples))
+
+
+def _find(config: Config, context: Context, tally: ReadStats) -> tuple[_ByClass, _ByClass]:
+    """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
+    train: _ByClass = defaultdict(list)
+    evaluation: _ByClass = defaultdict(list)
+    for root in (Path(pattern).expanduser() for pattern in patterns(config.data)):
+        if not root.is_dir():
+            raise _no_classes(root) if root.exists() else missing("data.path", root)
+        try:
+            folders = [entry for entry in visible(root) if entry.is_dir()]
+            splits = version_1.image_folders(folders) if context.version == 1 else _split_folders(root, folders)
+            trained, evaluated = ([*_in_classes(each, tally)] for each in (splits.train or [root], splits.eval))
+        except OSError as error:
+            raise unreadable(error.filename or root, error) from None
+        if not splits.train and context.version > 1:
+            trained, evaluated = _split_within_classes(root, trained, tally)
+        for images, found in ((train, trained), (evaluation, evaluated)):
+            for name, path in found:
+                images[name].append(path)
+        for folder in folders if splits.train else ():
+            if folder not in splits.all:
+                tally.add(f"folders beside {splits.train[0].name}/ left unused", folder)
+    if not evaluation:
+        for name, paths in train.items():
+            cut = len(paths) - held_out(len(paths), config.data.eval_fraction)
+            train[name], evaluation[name] = paths[:cut], paths[cut:]
+    return train, evaluation
+
+
+def _split_folders(root: Path, folders: list[Path]) -> Splits:
+    """No folders if they are classes, one of which may be trains."""
+    nested = [folder for folder in folders if any(entry.is_dir() for entry in visible(folder))]
+    train, validation, test = (
+        [folder for folder in nested if split_named(folder.name) == split] for split in ("train", "validation", "test")
+    )
+    if train and (validation or test or any(is_split_name(folder.name) for folder in train)):
+        return Splits(train, validation or test)
+    if any(is_split_name(folder.name) and split_named(folder.name) != "train" for folder in folders):
+        raise RefusedError(
+            f"data.path: {root} has a folder of held-out images, which would become a class. Give it a train folder "
+            "beside it, and each of them a folder for each class: train/cats/1.jpg."
+        )
+    return Splits([], [])
+
+
+def _split_within_classes(root: Path, found: _Found, tally: ReadStats) -> tuple[_Found, _Found]:
+    """For cats/train/1.jpg beside cats/test/2.jpg."""
+    by_split: dict[str, _Found] = defaultdict(list)
+    for name, path in found:
+        by_split[split_of_folder(path.relative_to(root / name)) or "train"].append((name, path))
+    for _, path in by_split["test"] if by_split["validation"] else ():
+        tally.add("test images left unused", path)
+    return by_split["train"], by_split["validation"] or by_split["test"]
+
+
+def _in_classes(roots: list[Path], tally: ReadStats) -> Iterator[tuple[str, Path]]:
+    for root in roots:
+        names = set()
+        for entry in visible(root):
+            for path in walk(entry):
+                if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+                    tally.add("files skipped because they are not images", path)
+                elif path == entry:
+                    tally.add("images skipped because they are in no class's folder", path)
+                else:
+                    names.add(entry.name)
+                    yield entry.name, path
+            if entry.is_dir() and entry.name not in names:
+                tally.add("folders without images skipped", entry)
+        if not names:
+            raise _no_classes(root)
+
+
+def _no_classes(root: Path) -> RefusedError:
+    return RefusedError(
+        f"data.path: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
+    )
+
+
+def _choose_preparation(config: Config, context: Context, settings: dict[str, Any]) -> _Resize | _Processor:
+    size = config.data.image_size or config.model.config.get("image_size")
+    name = config.model.name if config.model.kind == "hf" else next(iter(context.pretrained()), None)
+    if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, config.model.trust_remote_code)):
+        if size:
+            _resize_to(inner, size)
+        return _Processor(inner)
+    size = size or settings.get("image_size") or _DEFAULT_SIZE
+    return _Resize(*([size, size] if isinstance(size, int) else size))
+
+
+def _open_processor(name: str, trust_remote_code: bool) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor, get_image_processor_config
+
+    try:
+        if not get_image_processor_config(name):
+            return None
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise RefusedError(f"model.name={name}: its image processor cannot be loaded: {error}") from None
+
+
+def _resize_to(processor: Any, size: int) -> None:
+    """Scales the processor's sizes together, so that it still crops the same share."""
+    sizes = {key: dict(value) for key in ("size", "crop_size") if (value := getattr(processor, key, None))}
+    final = sizes["crop_size" if getattr(processor, "do_center_crop", False) and "crop_size" in sizes else "size"]
+    factor = size / min(length for length in final.values() if length)
+    for key, lengths in sizes.items():
+        scaled = {side: round(length * factor) for side, length in lengths.items() if length}
+        setattr(processor, key, type(getattr(processor, key))(**scaled))

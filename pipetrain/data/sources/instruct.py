@@ -1,0 +1,135 @@
+"""`data=instruct`: prompts with responses, or chats. Only the answers count in the loss."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetrain.config.schema import Config
+from pipetrain.data import version_1_chats
+from pipetrain.data.chat_samples import ChatSamples
+from pipetrain.data.collate import Pad
+from pipetrain.data.conversations import MEDIA, Chat, read_chat
+from pipetrain.data.dataset import IGNORED, Context, Data
+from pipetrain.data.io.cache import Writer, cached
+from pipetrain.data.io.columns import Columns
+from pipetrain.data.io.files import describe
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.records import find_record_files, read_records
+from pipetrain.data.preparing import (
+    Rows,
+    RowWriter,
+    extent_of,
+    find_alphabet,
+    fit,
+    in_groups,
+    longest,
+    name_limit,
+    reading_settings,
+)
+from pipetrain.data.splits import hold_out
+from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizer_choice import choose_tokenizer
+
+_EXTRAS: dict[str, tuple[str, ...]] = {
+    "history": (),
+    "tools": ("functions",),
+    "documents": (),
+    "chat_template_kwargs": (),
+    "label": ("kto_tag",),
+    "weight": (),
+    "train": ("training",),
+    "masked": (),
+    **MEDIA,
+}
+_COLUMNS = Columns(
+    forms=(("messages",), ("prompt", "response")),
+    optional=("response", "context", "system", *_EXTRAS),
+    pairs=(("source", "target"),),
+    aliases={
+        "messages": ("conversations", "conversation"),
+        "prompt": ("instruction", "question", "input", "source"),
+        "response": ("completion", "output", "answer", "target"),
+        "context": ("input",),
+        "system": ("system_prompt",),
+        **_EXTRAS,
+    },
+)
+
+
+def load(config: Config, context: Context) -> Data:
+    tally, notes, source, is_old = ReadStats(), list[str](), describe(config.data), context.version == 1
+    files = find_record_files(config.data, context, version_1_chats.COLUMNS if is_old else _COLUMNS, tally)
+    texts = (version_1_chats.texts if is_old else _texts)(config, files.all)
+    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
+    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
+    samples = ChatSamples(tokenizer, pairs=config.model.task == "seq2seq", day=context.day)
+    limit = context.limit(config.data)
+
+    def read(paths: Sequence[Path]) -> Rows:
+        settings = [reading_settings(config.data, context), name_limit(config.data, limit), samples.fingerprint]
+        build = version_1_chats.tokenise if is_old else _tokenise
+        return Rows(cached(paths, settings, functools.partial(build, config, paths, samples, limit)))
+
+    rows, evaluated = read(files.train).required(source), read(files.eval) if files.eval else None
+    parts = [rows] if evaluated is None else [rows, evaluated]
+    notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
+    notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
+    records = rows.entry.arrays.get("records")
+    train, evaluation = hold_out(rows, evaluated, config.data.eval_fraction, notes, records=records)
+    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
+    return Data(
+        train,
+        evaluation,
+        collate=Pad(tokenizer.padding_id(), extent.longest),
+        notes=notes,
+        facts=samples.facts(),
+        extent=extent,
+        save=tokenizer.save,
+        thread_safe=True,
+        digest=rows.entry.digest,
+        longest=longest(train),
+    )
+
+
+def _texts(config: Config, files: Sequence[Path]) -> Iterator[str]:
+    return (turn.get("content", "") + "\n" for chat in _read(config, files, ReadStats()) for turn in chat.turns)
+
+
+def _read(config: Config, files: Sequence[Path], tally: ReadStats) -> Iterator[Chat]:
+    for path in files:
+        for record in read_records(path, _COLUMNS, config.data, tally):
+            if chat := read_chat(record, tally):
+                yield chat
+
+
+def _tokenise(
+    config: Config, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
+) -> dict[str, Any]:
+    tally, rows, record, last = ReadStats(), RowWriter(writer), -1, None
+    with progress("Tokenising", files) as advance:
+        for group in in_groups(_read(config, files, tally), Chat.characters):
+            for where, ids, labels in samples.encode(group, tally):
+                if limit is not None and max(len(ids), len(labels)) > limit:
+                    # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
+                    source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
+                    ids, labels = source, labels[:limit]
+                    if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
+                        tally.add(
+                            f"records dropped because the prompt alone fills {name_limit(config.data, limit)}", where
+                        )
+                        continue
+                    tally.add(f"records cut to {name_limit(config.data, limit)}", where)
+                record, last = record + (where != last), where
+                rows.add(input_ids=ids, labels=labels)
+                writer.append("records", [record], "int64")
+            advance(sum(map(Chat.characters, group)))
+    return rows.finish(tally)
+
+
+def _cut_source(ids: np.ndarray, tokenizer: Tokenizer, limit: int) -> np.ndarray:
+    prefix, suffix = tokenizer.prefix, tokenizer.suffix
+    return fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, limit)[0]

@@ -1,0 +1,185 @@
+"""`data=labelled`: a text and its class."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipetrain.config.schema import Config, DataConfig
+from pipetrain.data import classes
+from pipetrain.data.collate import Pad
+from pipetrain.data.dataset import Batch, Context, Data, Subset
+from pipetrain.data.io.cache import Writer, cached, digest
+from pipetrain.data.io.columns import Columns, plain
+from pipetrain.data.io.files import describe
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
+from pipetrain.data.preparing import (
+    Rows,
+    RowWriter,
+    extent_of,
+    find_alphabet,
+    fit,
+    in_groups,
+    longest,
+    name_limit,
+    reading_settings,
+)
+from pipetrain.data.splits import hold_out
+from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizer_choice import choose_tokenizer
+from pipetrain.utils.errors import RefusedError
+
+_COLUMNS = Columns(
+    forms=(("text", "label"),),
+    aliases={
+        "text": ("sentence", "review", "content"),
+        "label": ("labels", "class", "category", "sentiment", "target"),
+    },
+)
+_NO_LABEL = {"", "nan", "null", "n/a", "#n/a"}  # how tools write a missing value; "none" and "NA" can be classes
+_MAX_CLASSES = 100_000
+_SECOND_TEXT = re.compile(
+    r"(text|sentence|question)(pair|[ab12])|question|query|premise|hypothesis|claim|context|passage|title|aspect"
+)
+_RECORDS_LOOKED_AT = 50  # of each file, for a second text
+
+
+@dataclass(frozen=True)
+class _Labelled(Rows):
+    labels: np.ndarray
+
+    def __getitem__(self, index: int) -> Batch:
+        return {"input_ids": self.sequence("input_ids", index), "labels": torch.tensor(int(self.labels[index]))}
+
+
+def load(config: Config, context: Context) -> Data:
+    tally, notes, source = ReadStats(), list[str](), describe(config.data)
+    columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
+    files = find_record_files(config.data, context, columns, tally)
+    texts = (text for _, text, _ in _read(config.data, columns, files.all, ReadStats()))
+    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
+    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
+    limit = context.limit(config.data)
+
+    def read(paths: Sequence[Path]) -> Rows:
+        settings = [
+            reading_settings(config.data, context),
+            name_limit(config.data, limit),
+            tokenizer.fingerprint,
+        ]
+        return Rows(
+            cached(paths, settings, functools.partial(_tokenise, config.data, columns, paths, tokenizer, limit))
+        )
+
+    parts = [read(files.train).required(source), *([read(files.eval)] if files.eval else [])]
+    met = [part.entry.facts["classes"] for part in parts]
+    declared = declared_classes(files.train[0], columns, config.data, "label")
+    names, numbers = classes.number_classes(met[0], config, context, source, declared, evaluated=met[-1])
+
+    def samples(rows: Rows, met: dict[str, str]) -> tuple[Subset, np.ndarray]:
+        """Those that have a class, and their classes."""
+        labels = np.array([numbers[name] for name in met], np.int64)[rows.entry.arrays.get("classes", [])]
+        kept = np.flatnonzero(labels != classes.UNLABELLED)
+        if marks := [name for name in met if numbers[name] == classes.UNLABELLED]:
+            count = len(labels) - len(kept)
+            notes.append(f"Records dropped because the label {marks[0]} means none: {count:,} (first: {met[marks[0]]})")
+        return Subset(_Labelled(rows.entry, labels), kept), labels[kept]
+
+    notes += [f"{source}: {sum(map(len, parts)):,} records in {classes.describe(names)} (tokenizer: {tokenizer.name})"]
+    notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
+    labelled, labels = samples(parts[0], met[0])
+    evaluated = samples(parts[1], met[1])[0] if files.eval else None
+    by_class = labels if context.version > 1 else None
+    train, evaluation = hold_out(labelled, evaluated, config.data.eval_fraction, notes, classes=by_class)
+    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
+    return Data(
+        train,
+        evaluation,
+        collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.version > 1),
+        notes=notes,
+        facts=dataclasses.replace(tokenizer.facts(), pad_token_id=tokenizer.padding_id(), class_names=names),
+        extent=extent,
+        save=tokenizer.save,
+        thread_safe=True,
+        digest=digest([parts[0].entry.digest, [numbers[name] for name in met[0]]]),
+        longest=longest(train),
+    )
+
+
+def _read(
+    config: DataConfig, columns: Columns, files: Sequence[Path], tally: ReadStats
+) -> Iterator[tuple[str, str, str]]:
+    for path in files:
+        records = read_records(path, columns, config, tally)
+        first = list(itertools.islice(records, _RECORDS_LOOKED_AT))
+        if columns.strict and "text" not in config.columns:
+            _refuse_second_text(first)
+        for record in itertools.chain(first, records):
+            text, label = record.text("text").strip(), classes.class_name(record.text("label"))
+            if not text:
+                tally.add("records dropped because they have no text", record.where)
+            elif label.casefold() in _NO_LABEL:
+                tally.add("records dropped because they have no label", record.where)
+            elif re.fullmatch(r"[+-]?([0-9]*[.,][0-9]+|inf|Infinity)|#[A-Z/0]+[!?]", label):
+                raise RefusedError(
+                    f"{record.where}: the label {label} is not a class. Use names or whole numbers; for a regression, "
+                    "give a dataset of your own in data.train."
+                )
+            else:
+                yield record.where, text, label
+
+
+def _refuse_second_text(records: Sequence[Record]) -> None:
+    """The label may be about both texts, and half of a pair would train without a sign of trouble."""
+    for name in dict.fromkeys(name for record in records for name in record.unused):
+        cells = {
+            cell: record for record in records if isinstance(cell := record.unused.get(name), str) and cell.strip()
+        }
+        is_prose = sum(map(_is_prose, cells)) > len(records) / 2  # a column of class names repeats itself
+        if cells and (is_prose or _SECOND_TEXT.fullmatch(plain(name))):
+            cell, record = next(iter(cells.items()))
+            raise RefusedError(
+                f"{record.where}: the column {name!r} holds a second text ({cell[:40]!r}), but data=labelled trains "
+                "on one. If one is enough, name it, as in data.columns.text=NAME. To train on both, join them in one "
+                "column, or give a dataset of your own in data.train."
+            )
+
+
+def _is_prose(cell: str) -> bool:
+    """Unlike an id, a name, a date or an address."""
+    words = cell.split()
+    spelt = [word for word in words if re.fullmatch(r"\W*[^\W\d_]+(\W[^\W\d_]+)?\W*", word)]
+    has_no_spaces = len(re.findall(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]", cell)) >= 6  # Thai, Japanese, Chinese
+    is_name = len(words) <= 4 and cell.istitle()
+    return has_no_spaces or (len(spelt) >= 3 and len(spelt) > len(words) / 2 and not is_name)
+
+
+def _tokenise(
+    config: DataConfig, columns: Columns, files: Sequence[Path], tokenizer: Tokenizer, limit: int | None, writer: Writer
+) -> dict[str, Any]:
+    tally, rows = ReadStats(), RowWriter(writer)
+    met: dict[str, tuple[int, str, str]] = {}
+    with progress("Tokenising", files) as advance:
+        for group in in_groups(_read(config, columns, files, tally), lambda record: len(record[1])):
+            for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
+                number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
+                if name != label:
+                    tally.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
+                if number >= _MAX_CLASSES:
+                    raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
+                ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
+                if cut:
+                    tally.add(f"records cut to {name_limit(config, limit)}", where)
+                rows.add(input_ids=ids)
+                writer.append("classes", [number], "int32")
+                advance(len(text))
+    return {**rows.finish(tally), "classes": {name: where for _, name, where in met.values()}}

@@ -1,0 +1,199 @@
+"""`data=text`: documents, tokenised and packed end to end."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipetrain.config.paths import PYTHON_DOCS
+from pipetrain.config.schema import Config, DataConfig
+from pipetrain.data.dataset import Context, Data
+from pipetrain.data.io import records
+from pipetrain.data.io.cache import Writer, cached
+from pipetrain.data.io.columns import Columns
+from pipetrain.data.io.decoding import find_encoding, is_text, open_text
+from pipetrain.data.io.files import describe, find_files
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.preparing import find_alphabet, in_groups, reading_settings
+from pipetrain.data.splits import Splits
+from pipetrain.data.tokenizer import Tokenizer, shared_length
+from pipetrain.data.tokenizer_choice import choose_tokenizer
+from pipetrain.data.windows import Tokens, packed_data
+from pipetrain.utils.errors import RefusedError
+
+_PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
+_OVERLAP = 2**9
+# Where to cut a long text, best first. Few tokenizers merge across these places.
+_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", r".*\n")]
+_COLUMNS = Columns(forms=(("text",),), aliases={"text": ("content", "document", "body")})
+
+
+@dataclass(frozen=True)
+class _Marks:
+    """The special tokens of a stream of documents."""
+
+    prefix: Sequence[int]
+    suffix: Sequence[int]
+    separator: Sequence[int]
+
+
+class _Piece(NamedTuple):
+    text: str
+    before: str  # the end of its document's previous piece; empty for the first
+
+
+def load(config: Config, context: Context) -> Data:
+    tally, notes = ReadStats(), list[str]()
+    _COLUMNS.check(config.data)
+    columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
+    if config.data.path == PYTHON_DOCS:
+        from pydoc_data import topics
+
+        files = Splits([Path(topics.__file__)], [])
+    else:
+        files = find_files(config.data, context, _is_readable, "text files", tally)
+
+    def pieces(paths: Sequence[Path], tally: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
+        return _pieces(_documents(config.data, columns, paths, tally), end_lines=end_lines)
+
+    texts = (piece.text for paths in (files.train, files.eval) for piece in pieces(paths, ReadStats(), end_lines=True))
+    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
+    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
+    marks = _choose_marks(config, context, tokenizer)
+    notes += tally.notes()
+
+    def read(paths: Sequence[Path]) -> Tokens:
+        def build(writer: Writer) -> dict[str, Any]:
+            tally = ReadStats()
+            found = pieces(paths, tally, end_lines=not tokenizer.separator)
+            with progress("Tokenising", paths) as advance:
+                facts = _write(found, tokenizer, marks, writer, advance, overlap=context.version > 1)
+            if facts["blank"] and paths is files.train:
+                raise RefusedError(f"{describe(config.data)} is empty: there is no text to train on.")
+            return facts | {"notes": tally.notes()}
+
+        settings = [reading_settings(config.data, context), config.data.path == PYTHON_DOCS, tokenizer.fingerprint]
+        entry = cached(paths, [*settings, repr(marks)], build)
+        notes.extend(entry.facts["notes"])
+        return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.facts["max_id"], entry.digest)
+
+    return packed_data(config, context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
+
+
+def _is_readable(path: Path) -> bool:
+    return records.is_records(path) or is_text(path)
+
+
+def _choose_marks(config: Config, context: Context, tokenizer: Tokenizer) -> _Marks:
+    prefix, suffix, separator = list(tokenizer.prefix), list(tokenizer.suffix), list(tokenizer.separator)
+    if context.version == 1 or config.model.task in ("masked_lm", "seq2seq"):  # which put them around each sample
+        return _Marks([], [], separator)
+    return _Marks(prefix, suffix, [] if separator in (suffix[-1:], prefix[:1]) else separator)
+
+
+def _write(
+    pieces: Iterable[_Piece],
+    tokenizer: Tokenizer,
+    marks: _Marks,
+    writer: Writer,
+    advance: Callable[[int], None],
+    *,
+    overlap: bool,
+) -> dict[str, Any]:
+    """With `overlap`, a piece is tokenised after the end of the one before, so that the cut leaves no trace."""
+    dtype = "uint8" if tokenizer.vocab_size <= 2**8 else "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+    max_id, blank = 0, True
+    held: np.ndarray | None = None  # the last piece's ids, whose end the next piece may change
+
+    def write(*runs: Sequence[int] | np.ndarray) -> None:
+        nonlocal max_id
+        for run in filter(len, runs):
+            writer.append("tokens", run, dtype)
+            max_id = max(max_id, int(np.max(run)))
+
+    for group in in_groups(pieces, lambda piece: len(piece.text)):
+        texts = [piece.before + piece.text if overlap else piece.text for piece in group]
+        for piece, ids in zip(group, tokenizer.encode(texts)):
+            if held is None:
+                write(marks.prefix)
+            elif not piece.before:
+                write(held, marks.suffix, marks.separator, marks.prefix)
+            else:
+                held, ids = _join(held, ids, piece, tokenizer) if overlap else (held, ids)
+                write(held)
+            held, blank = ids, blank and piece.text.isspace()
+            advance(len(piece.text))
+    if held is not None:
+        write(held, marks.suffix)
+    return {"max_id": max_id, "blank": blank}
+
+
+def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """The ids on either side of a cut. `both` are those of the overlap and the piece together."""
+    (alone,) = tokenizer.encode([piece.before])
+    shared = shared_length(alone, both)
+    kept = len(held) - (len(alone) - shared)
+    if kept >= 0 and np.array_equal(held[kept:], alone[shared:]):
+        return held[:kept], both[shared:]
+    return held, tokenizer.encode([piece.text])[0]  # one word fills the overlap, so it is cut in two
+
+
+def _documents(
+    config: DataConfig, columns: Columns, files: Sequence[Path], tally: ReadStats
+) -> Iterator[Iterable[str]]:
+    """Each document as blocks of text, so that none is held whole."""
+    if config.path == PYTHON_DOCS:
+        yield [_python_docs()]
+        return
+    for path in files:
+        if records.is_records(path):
+            for record in records.read_records(path, columns, config, tally):
+                if (text := record.text("text")).strip():
+                    yield [text]
+                else:
+                    tally.add("records dropped because they have no text", record.where)
+        else:
+            with open_text(path, find_encoding(path, config.encoding, tally)) as stream:
+                if first := stream.read(_PIECE):
+                    yield itertools.chain([first], iter(functools.partial(stream.read, _PIECE), ""))
+                else:
+                    tally.add("empty files skipped", path)
+
+
+def _python_docs() -> str:
+    """The language reference behind help(). Its topics overlap, and a repeat would leak into evaluation."""
+    from pydoc_data.topics import topics
+
+    return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
+
+
+def _pieces(documents: Iterable[Iterable[str]], *, end_lines: bool) -> Iterator[_Piece]:
+    """Text of bounded length. `end_lines` starts each document on a new line."""
+    last = ""
+    for document in documents:
+        for number, text in enumerate(_cut(document)):
+            if number == 0 and last and end_lines and not last.endswith("\n"):
+                text = "\n" + text
+            yield _Piece(text, last[-_OVERLAP:] if number else "")
+            last = text
+
+
+def _cut(blocks: Iterable[str]) -> Iterator[str]:
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > _PIECE:
+            matches = (cut.match(text, start, start + _PIECE) for cut in _CUTS)
+            end = next((match.end() for match in matches if match), start + _PIECE)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text

@@ -1,0 +1,71 @@
+"""`data=tokens`: token ids that are already in .bin or .npy files, mapped where they lie."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetrain.config.schema import Config
+from pipetrain.data import version_1
+from pipetrain.data.dataset import Context, Data
+from pipetrain.data.io import token_files
+from pipetrain.data.io.cache import cached, contents, digest
+from pipetrain.data.io.files import find_files
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.tokenizer_choice import known_tokenizer
+from pipetrain.data.windows import Tokens, packed_data
+from pipetrain.utils.errors import RefusedError
+
+_BLOCK = 2**22  # tokens
+_MAX_ID = 2**24  # far above any vocabulary
+_NOT_IDS = re.compile(r"(?<![a-z])(masks?|labels?|token_type_ids|position_ids|offsets|lengths)(?![a-z])")
+
+
+def load(config: Config, context: Context) -> Data:
+    if config.data.tokenizer == "char":
+        raise RefusedError(
+            "data.tokenizer=char needs text, and data=tokens has only ids. Name their tokenizer instead."
+        )
+    tally = ReadStats()
+    files = find_files(config.data, context, token_files.has_suffix, ".bin or .npy files", tally)
+    others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.version > 1 else []
+    if others and len(others) < len(files.all):
+        raise RefusedError(
+            f"{others[0]} seems to go with the token ids, but data=tokens would train on it as more of them. Name "
+            "only the files of ids in data.path. To use masks or labels, give a dataset of your own in data.train."
+        )
+
+    def read(paths: Sequence[Path]) -> Tokens:
+        opener = version_1.open_tokens if context.version == 1 else token_files.open_tokens
+        arrays = [opener(path, config.data.token_dtype, tally) for path in paths]
+        layout = [(array.dtype.str, array.shape) for array in arrays]
+        max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).facts["max_id"]
+        return Tokens(arrays, max_id, digest([contents(paths), layout]))
+
+    train, evaluation = read(files.train), read(files.eval) if files.eval else None
+    return packed_data(config, context, train, evaluation, known_tokenizer(config, context.pretrained()), tally.notes())
+
+
+def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Reads the files rather than their maps, which would keep every page in this process."""
+    max_id = 0
+    with progress("Checking", files) as advance:
+        for path, array in zip(files, arrays):
+            mapped: Any = array
+            while not isinstance(mapped, np.memmap):
+                mapped = mapped.base
+            for start in range(0, array.size, _BLOCK):
+                count = min(_BLOCK, array.size - start)
+                ids = np.fromfile(path, array.dtype, count, offset=mapped.offset + start * array.itemsize)
+                if int(ids.min()) < 0 or int(ids.max()) >= _MAX_ID:
+                    index = int(ids.argmin() if int(ids.min()) < 0 else ids.argmax())
+                    raise RefusedError(
+                        f"{path}: token {start + index:,} is {ids[index]}, which is in no vocabulary. Remove padding "
+                        f"and ignored labels from the file; if it does not hold {array.dtype}, set data.token_dtype."
+                    )
+                max_id = max(max_id, int(ids.max()))
+                advance(ids.nbytes)
+    return {"max_id": max_id}

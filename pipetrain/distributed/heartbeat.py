@@ -1,0 +1,62 @@
+"""Memory shared by an agent and its ranks. It can be read when a rank is stuck or dead."""
+
+import functools
+import mmap
+
+from pipetrain.ir.plan import Job
+
+TEXT_BYTES = 248
+
+
+class Heartbeat:
+    def __init__(self, ranks: int) -> None:
+        memory = memoryview(mmap.mmap(-1, 16 + ranks * (8 + TEXT_BYTES)))
+        numbers_end = 16 + ranks * 8
+        self._flags = memory[:16].cast("q")
+        self._counts = memory[16:numbers_end].cast("q")
+        self._texts = [memory[numbers_end + index * TEXT_BYTES :][:TEXT_BYTES] for index in range(ranks)]
+
+    @property
+    def signal(self) -> int:
+        """The signal that asked the ranks to stop, or 0."""
+        return self._flags[0]
+
+    @signal.setter
+    def signal(self, number: int) -> None:
+        self._flags[0] = number
+
+    @property
+    def heeded(self) -> bool:
+        """Whether the task has begun to look at `signal`, and so can be left to stop by itself."""
+        return bool(self._flags[1])
+
+    def heed(self) -> None:
+        self._flags[1] = 1
+
+    @property
+    def progress(self) -> int:
+        return sum(self._counts)
+
+    def post(self, index: int, activity: object) -> None:
+        self._texts[index][:] = _encode(activity if isinstance(activity, Job) else str(activity))
+        self._counts[index] += 1
+
+    def activities(self) -> list[str]:
+        return [bytes(text).rstrip(b"\0").decode(errors="ignore") or "starting" for text in self._texts]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _encode(activity: Job | str) -> bytes:
+    text = _describe(activity) if isinstance(activity, Job) else activity
+    return text.encode(errors="replace")[:TEXT_BYTES].ljust(TEXT_BYTES, b"\0")
+
+
+def _describe(job: Job) -> str:
+    parts = [
+        ("stage", job.stage),
+        ("job", job.kind),
+        ("microbatch", job.microbatch),
+        ("peer stage", job.peer),
+        ("bucket", job.bucket),
+    ]
+    return ", ".join(f"{label} {value}" for label, value in parts if value is not None)

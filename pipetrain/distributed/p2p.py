@@ -1,0 +1,48 @@
+"""Messages between stages. A send or receive only starts one."""
+
+from collections import defaultdict, deque
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.distributed import local_link, local_memory
+from pipetrain.distributed.groups import Wait, started
+from pipetrain.distributed.world import World
+
+_UNFINISHED_SENDS = 4  # for each peer; each holds its buffer
+
+
+class P2P:
+    """To the other ranks of this rank's pipeline, on a communicator that carries nothing else. Collective to make."""
+
+    def __init__(self, world: World, blocking: bool) -> None:
+        mesh, at = world.mesh, world.coordinate
+        self._group = world.new_group(range(mesh.size)) if mesh.size > 1 else None
+        self._blocking = blocking
+        self.device = torch.device("cpu") if world.backend == "gloo" else world.device  # gloo sends only from the CPU
+        self._sends: dict[int, deque[Wait]] = defaultdict(deque)
+        self._local: dict[int, local_link.LocalLink] = {}
+        peers = [] if blocking else [mesh.rank(pp, at.dp, at.tp) for pp in range(mesh.pp) if pp != at.pp]
+        if peers and (processes := local_memory.readable_processes(world, self._group, range(mesh.size))):
+            self._local = local_link.connect(world.rank, processes, peers, self._group)
+
+    def send(self, buffer: torch.Tensor, peer: int) -> None:
+        if self._local:
+            self._local[peer].send(buffer)
+            return
+        sends = self._sends[peer]
+        sends.append(started(self._blocking, dist.isend(buffer, peer, self._group), then=lambda: buffer))
+        if len(sends) > _UNFINISHED_SENDS:
+            sends.popleft()()
+
+    def finish_sends(self) -> None:
+        for link in self._local.values():
+            link.finish_sends()
+        for sends in self._sends.values():
+            while sends:
+                sends.popleft()()
+
+    def receive(self, buffer: torch.Tensor, peer: int) -> Wait:
+        if self._local:
+            return self._local[peer].receive(buffer)
+        return started(self._blocking, dist.irecv(buffer, peer, self._group))

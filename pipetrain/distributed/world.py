@@ -1,0 +1,63 @@
+"""What a rank knows of the run that it is part of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.distributed.heartbeat import Heartbeat
+from pipetrain.distributed.tuning import background_threads
+from pipetrain.ir.mesh import Coordinate, Mesh
+
+# The agents report a stall, with every rank's job. A backend that timed out first would blame a rank that only waits.
+BACKEND_TIMEOUT = timedelta(days=14)
+
+
+@dataclass(eq=False)
+class World:
+    rank: int
+    mesh: Mesh
+    device: torch.device
+    backend: str
+    run_dir: Path
+    local_size: int  # ranks on this node
+    restarts: int  # above 0, the run has been restarted and must resume from the run folder
+    control: dist.ProcessGroup  # all ranks over gloo, for small CPU values and objects
+    _board: Heartbeat = field(default_factory=lambda: Heartbeat(1), repr=False)
+    _index: int = 0
+    _activity: object = None
+
+    @property
+    def coordinate(self) -> Coordinate:
+        return self.mesh.coordinate(self.rank)
+
+    @property
+    def activity(self) -> object:
+        """What this rank is doing, a `Job` or a phrase such as "loading data". Setting it counts as progress."""
+        return self._activity
+
+    @activity.setter
+    def activity(self, activity: object) -> None:
+        self._activity = activity
+        self._board.post(self._index, activity)
+
+    @property
+    def stop_signal(self) -> int | None:
+        """The signal that asked this rank to finish the step and stop.
+
+        Until a task first reads this it has nothing to save, and a signal ends the run at once.
+        """
+        self._board.heed()
+        return self._board.signal or None
+
+    def new_group(self, ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
+        """Every rank calls this, in the same order, whether or not it is in `ranks`."""
+        return new_group(ranks, backend)
+
+
+def new_group(ranks: Sequence[int], backend: str | None) -> dist.ProcessGroup:
+    with background_threads():
+        return dist.new_group(list(ranks), timeout=BACKEND_TIMEOUT, backend=backend)

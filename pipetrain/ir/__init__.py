@@ -1,0 +1,1 @@
+"""The values that the compiler, the schedules and the runtime share."""

@@ -1,0 +1,195 @@
+"""One microbatch's whole step, forward and backward, as a single graph that passes rewrite."""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from pipetrain.ir.nodes import SYMBOLIC, Source, is_random, is_sink, key, source, symbols, value
+from pipetrain.ir.program import Statistic
+from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
+
+# Symbolic sizes stay in the arguments on purpose: codegen prints them.
+warnings.filterwarnings("ignore", message="Raw Sym", category=UserWarning)
+
+_UNKNOWN = re.compile(r"\b(u|zuf)\d+\b")
+
+
+class Origin(NamedTuple):
+    """The place in the forward pass that an op belongs to. Stages are ranges of positions."""
+
+    position: float | None  # None for a backward op that simply follows its inputs
+    module: str
+    backward: bool
+    line: str = ""  # the user's file and line
+    block: str = ""  # the repeated module that it is part of, such as `model.layers.3`
+    checkpoint: int = 0  # which of the model's own `torch.utils.checkpoint` calls it is inside, from 1
+
+
+def origin(node: Any) -> Origin:
+    return node.meta["origin"]
+
+
+@dataclass
+class StepGraph:
+    graph: Graph
+    mode: FakeTensorMode
+    device: torch.device
+    inputs: dict[str, Node] = field(default_factory=dict)  # by key
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the real values, by key
+    module_starts: dict[str, int] = field(default_factory=dict)  # the position at which each is first called
+    sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
+    size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
+    notes: list[str] = field(default_factory=list)  # for the user
+    statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
+    _origin: Origin | None = None
+
+    def ops(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    def find(self, *targets: Any) -> Iterator[Node]:
+        """The ops that call one of `targets`, in order, less those that are erased on the way."""
+        return (node for node in self.graph.nodes if node.target in targets)
+
+    def input(self, kind: Source, name: str, example: torch.Tensor) -> Node:
+        if kind.key(name) not in self.inputs:
+            with self.graph.inserting_before(None):
+                node = self.graph.placeholder(f"{kind}_{len(self.inputs)}")
+            node.meta.update(val=example, source=kind, key=kind.key(name))
+            self.inputs[key(node)] = node
+        return self.inputs[kind.key(name)]
+
+    def empty(self, shape: Iterable[Any], dtype: torch.dtype) -> torch.Tensor:
+        with self.mode:
+            return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    @contextmanager
+    def before(self, node: Node, like: Node | None = None, place: Origin | None = None) -> Iterator[None]:
+        """Makes `add` insert in front of `node`. The origin is `place`, or that of `like`, or else that of `node`."""
+        previous, self._origin = self._origin, place or origin(like or node)
+        with self.graph.inserting_before(node):
+            yield
+        self._origin = previous
+
+    def add(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
+        with self.mode, enable_python_dispatcher():
+            result = target(*map_arg(args, value), **map_arg(kwargs, value))
+        node.meta.update(val=result, origin=self._origin)
+        return node
+
+    def append(self, place: Origin, target: Any, *args: Any, **kwargs: Any) -> Node:
+        self._origin = place
+        return self.add(target, *args, **kwargs)
+
+    def replace(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)
+
+    def remove_dead(self, keep: Iterable[Node] = ()) -> None:
+        needed: set[str] = set()
+        kept, has_bindings = set(keep), any("binds" in node.meta for node in self.graph.nodes)
+        for node in reversed(self.ops()):
+            if node.users or node in kept or is_sink(node) or needed.intersection(node.meta.get("binds", ())):
+                needed |= symbols((node.args, node.kwargs)) if has_bindings else set()
+            else:
+                self.graph.erase_node(node)
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes and all that they are computed from."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def reads(nodes: Iterable[Node]) -> set[Source]:
+    return {kind for node in nodes if (kind := source(node))}
+
+
+def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
+    """A name for what each node computes, the same in any graph. `nodes` are in order and hold their own inputs."""
+    names: dict[Node, str] = {}
+    for node in nodes:
+        if source(node):
+            names[node] = key(node)
+        else:
+            args = node.args
+            if node.target is torch.ops.aten.copy.default:  # it reads none of the values that it replaces
+                args = (value(node).dtype, value(node).shape, value(node).stride(), *args[1:])
+            text = repr((str(node.target), map_arg((args, node.kwargs), names.__getitem__)))
+            text = without_unknowns(text)
+            names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
+    return names
+
+
+def without_unknowns(text: str) -> str:
+    """Numbers that depend on values get new names in each call."""
+    return _UNKNOWN.sub("?", text)
+
+
+def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    """Whether two shapes are equal for every microbatch. Comparing symbolic sizes with `==` would add a guard."""
+
+    def expressions(sizes: Iterable[Any]) -> list[Any]:
+        return [size.node.expr if isinstance(size, SYMBOLIC) else size for size in sizes]
+
+    return expressions(first) == expressions(second)
+
+
+def evaluate(step: StepGraph, node: Node) -> Any:
+    """The real value of a node that is computed from constants alone."""
+    needed, results = ancestors([node]), {}
+    for member in step.graph.nodes:
+        if member in needed and source(member):
+            results[member] = step.constants[key(member)]
+        elif member in needed:
+            args, kwargs = map_arg((member.args, member.kwargs), results.__getitem__)
+            results[member] = member.target(*args, **kwargs)
+    return results[node]
+
+
+def is_literal(node: Node) -> bool:
+    """Whether `evaluate` can compute it: it reads only constants, and has no random op or symbolic size."""
+    from_nodes = ancestors([node])
+    return reads(from_nodes) <= {Source.CONSTANT} and not any(
+        is_random(member) or symbols((member.args, member.kwargs)) for member in from_nodes
+    )
+
+
+def unrepeatable(node: Node) -> bool:
+    """Whether running it again, or elsewhere, could differ from running it once."""
+    return is_sink(node) or is_random(node) or "binds" in node.meta or "loan" in node.meta
+
+
+def changed_buffers(step: StepGraph) -> set[Node]:
+    buffers = (node for node in step.inputs.values() if source(node) is Source.BUFFER)
+    return {node for node in buffers if any(is_sink(user) and user.args[0] is node for user in node.users)}
+
+
+def steady_nodes(step: StepGraph) -> set[Node]:
+    """The inputs and ops whose values are the same for every microbatch of a step."""
+    lasting = (Source.PARAMETER, Source.BUFFER, Source.CONSTANT)
+    steady = {node for node in step.inputs.values() if source(node) in lasting} - changed_buffers(step)
+    for node in step.ops():
+        if steady.issuperset(node.all_input_nodes) and not unrepeatable(node) and not symbols((node.args, node.kwargs)):
+            steady.add(node)
+    return steady
+
+
+def detach_parameter_gradients(step: StepGraph) -> None:
+    """The backward of a steady op, such as a weight's cast, has no place of its own: it follows its gradient."""
+    steady = {origin(node).position for node in steady_nodes(step) if not source(node) and not origin(node).backward}
+    for node in step.ops():
+        if origin(node).backward and origin(node).position in steady:
+            node.meta["origin"] = origin(node)._replace(position=None)

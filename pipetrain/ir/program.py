@@ -1,0 +1,116 @@
+"""What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.ir.nodes import key
+from pipetrain.ir.plan import Kind
+
+
+@dataclass(frozen=True)
+class Program:
+    """Ops to run in order. The runtime calls it as `function(values, resident)`, which returns `sends`.
+
+    `values` belongs to one stage and microbatch, and also holds its symbolic sizes. `resident` lasts: parameters,
+    gradients, buffers, constants, totals and prepared values. Both are dictionaries by `nodes.key`.
+    """
+
+    nodes: tuple[Node, ...]
+    resident: frozenset[Node]  # inputs to find in `resident`; all others are in `values`
+    keeps: frozenset[Node] = frozenset()  # inputs and results that a later job needs in `values`
+    sends: tuple[Node, ...] = ()
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        """What it reads and does not compute, in the order of first use."""
+        own = set(self.nodes)
+        read = [*(item for node in self.nodes for item in node.all_input_nodes), *self.sends]
+        return tuple(dict.fromkeys(item for item in read if item not in own))
+
+    def split(self, runs: Sequence[Sequence[Node]]) -> list["Program"]:
+        """A program for each run of its nodes. Called in order they do what this one does, and the last one sends."""
+        parts: list[Program] = []
+        needed = set(self.keeps)
+        for run in reversed(runs):
+            sends = () if parts else self.sends
+            inputs = frozenset(Program(tuple(run), self.resident, sends=sends).inputs)
+            parts.append(Program(tuple(run), inputs & self.resident, inputs.union(run) & needed, sends))
+            needed |= inputs - self.resident
+        return parts[::-1]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of a program: one CUDA graph, or else ops that run between graphs for a `reason`."""
+
+    program: Program
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """How one microbatch updates a running statistic or the counter of a batch or instance norm."""
+
+    decay: float  # the share of the old value that is left
+    counter: str | None  # for a cumulative average, the buffer that counts its terms
+
+
+@dataclass(frozen=True)
+class StagePrograms:
+    programs: Mapping[Kind, Program]
+    receives: Mapping[Kind, tuple[Node, ...]]  # what arrives before the forward job and before the backward job
+    regions: Mapping[Kind, tuple[Region, ...]] = field(default_factory=dict)  # only with CUDA graphs
+    statistics: Mapping[str, Statistic] = field(default_factory=dict)  # those that the graph updates, on any stage
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The programs for all microbatches of one structure and family of shapes."""
+
+    stages: tuple[StagePrograms, ...]
+    constants: Mapping[str, torch.Tensor]
+    trained: frozenset[str]  # the parameters that it gives a gradient
+    weight: Program | None = None  # computes the counts that the loss weight follows from, on the CPU
+    late_weight: bool = False  # the loss weight is known only after the forward pass, as the total `weight`
+
+    @cached_property
+    def weight_constants(self) -> Mapping[str, torch.Tensor]:
+        return {key(node): self.constants[key(node)].cpu() for node in (self.weight.resident if self.weight else ())}
+
+
+@dataclass(frozen=True)
+class BoundMicrobatch:
+    """One microbatch, ready to run."""
+
+    variant: Variant
+    values: Mapping[str, Any]  # its tensors, on the CPU, and its symbolic sizes
+    index: int  # within the whole step
+    samples: int
+    tokens: int
+    weight: float | None = None  # given by the user's config; otherwise the variant's
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """Where a parameter or buffer lives."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stages: tuple[int, ...]
+    changes: bool = False  # a parameter that is trained, or a buffer that the model updates
+    shard_dim: int | None = None  # along tp, in equal parts
+    statistic: Statistic | None = None  # for a buffer that only a norm updates
+
+    def local_shape(self, tp: int) -> tuple[int, ...]:
+        return tuple(size // tp if dim == self.shard_dim else size for dim, size in enumerate(self.shape))
+
+
+@dataclass(frozen=True)
+class ParamSpecs:
+    parameters: dict[str, ParamSpec]
+    buffers: dict[str, ParamSpec]

@@ -1,0 +1,179 @@
+"""A fork server: a process that imports torch once and forks an agent for every launch.
+
+multiprocessing's own fork server would run the user's main module again, keep its first job's environment and
+output streams, and fail under joblib.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+
+from pipetrain.launch.messages import LaunchRequest
+from pipetrain.utils.redaction import concealing
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+IDLE_SERVERS = 2
+
+# Libraries read these when imported, so a server is reused only while they stay the same.
+READ_AT_IMPORT = re.compile("HF_|TRANSFORMERS_|(PY)?TORCH|CUDA_|G?OMP_|MKL_|ONEDNN_|LD_|HOME$|CXX$")
+SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
+UNLESS_SET = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # CUDA, once initialised, does not survive a fork
+    "GOMP_SPINCOUNT": "10000",  # at OpenMP's 300,000, threads on busy cores crawl
+}
+
+_idle: list["Server"] = []
+_lock = threading.Lock()
+
+
+class Server:
+    """The launcher's handle on a server process."""
+
+    def __init__(self) -> None:
+        self.key = _key()
+        self.imported: list[str] = []
+        self._socket, theirs = socket.socketpair()
+        path = [os.path.abspath(entry) for entry in sys.path]
+        code = f"import sys; sys.path[:] = {path!r}; from {__name__} import serve; serve({theirs.fileno()})"
+        # The server and its agents inherit the mask: a Ctrl-C or a scheduler's SIGTERM is the launcher's to handle.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            with theirs:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-c", code], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def submit(self, request: LaunchRequest) -> Connection:
+        """Have an agent forked for `request`, writing to this process's present streams. Returns the line to it."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._socket, [b"."], [theirs.fileno(), 1, 2])
+        channel = Connection(ours.detach())
+        channel.send(dataclasses.replace(request, preload=[*request.preload, *self.imported]))
+        return channel
+
+    def stop(self) -> None:
+        self._socket.close()
+        self.process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def borrow() -> Iterator[Server]:
+    """An idle server that suits the present environment, or a new one.
+
+    The last one used comes first: it has imported what the last launch needed, and its ranks start at the same size.
+    """
+    with _lock:
+        found = next((idle for idle in reversed(_idle) if idle.key == _key() and idle.process.poll() is None), None)
+        if found:
+            _idle.remove(found)
+    server = found or Server()
+    try:
+        yield server
+    except BaseException:
+        server.stop()
+        raise
+    with _lock:
+        _idle.append(server)
+        if len(_idle) > IDLE_SERVERS:
+            _idle.pop(0).stop()
+
+
+@atexit.register
+def _stop_idle() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _key() -> object:
+    environment = UNLESS_SET | dict(os.environ)
+    return {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name) and name != SET_BY_TORCH}
+
+
+# ---- in the server process
+
+
+def serve(descriptor: int) -> None:
+    launcher = os.getppid()
+    with socket.socket(fileno=descriptor) as requests:
+        while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+            line, *streams = descriptors
+            for target, stream in enumerate(streams, 1):
+                os.dup2(stream, target)
+                os.close(stream)
+            with Connection(line) as channel:
+                request = channel.recv()
+                _adopt(request)
+                with _ending_with(launcher):
+                    _preload(request.preload)
+                agent = os.fork()
+                if not agent:
+                    requests.close()
+                    _become_agent(request, channel)
+            os.waitpid(agent, 0)
+    os._exit(0)  # an orderly exit with torch loaded takes a second
+
+
+def _adopt(request: LaunchRequest) -> None:
+    os.environ.clear()
+    os.environ.update(UNLESS_SET | request.environment)
+    os.chdir(request.directory)
+    sys.path[:] = request.path
+    tempfile.tempdir = None
+    importlib.invalidate_caches()
+
+
+def _preload(modules: Sequence[str]) -> None:
+    gc.disable()  # imports make little garbage, and searching for it takes a fifth of their time
+    importlib.import_module("pipetrain.launch.agent")
+    importlib.import_module("torch").set_num_threads(1)  # nor does an OpenMP pool survive a fork
+    for module in modules:
+        with contextlib.suppress(Exception):  # a rank that needs it will fail in the same way, and report it
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def _ending_with(launcher: int) -> Iterator[None]:
+    """Notice the launcher's death during a long import, without a thread."""
+
+    def check(*_: object) -> None:
+        if os.getppid() != launcher:
+            os._exit(1)
+
+    signal.signal(signal.SIGALRM, check)
+    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def _become_agent(request: LaunchRequest, channel: Connection) -> None:
+    try:
+        with concealing(request.hidden):  # the ranks are forked inside
+            importlib.import_module("pipetrain.launch.agent").run(request, channel)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

@@ -1,0 +1,230 @@
+"""Runs the optimize role on a DeepSpeed engine, which shards the optimizer state over the replicas and may offload it.
+
+The norm, overflow and clipping are settled over the whole mesh beforehand, so DeepSpeed's own are off.
+"""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipetrain.checkpoint.reader import Checkpoint
+from pipetrain.config.schema import Config
+from pipetrain.distributed.world import World
+from pipetrain.ir.plan import Plan
+from pipetrain.ir.shard import Shard
+from pipetrain.optim.optimizer import inspect_optimizer, make_updater, start_state
+from pipetrain.optim.optimizer_state import OptimizerState, StateShard
+from pipetrain.runtime.buckets import FlatBucket
+from pipetrain.runtime.param_store import ParamStore
+from pipetrain.utils.errors import RefusedError, RunError
+
+_PLACEHOLDER = ""  # a rank with nothing to train still needs an engine, and an engine needs a parameter
+
+
+class _Delegate(torch.optim.Optimizer):
+    """What DeepSpeed takes for the optimizer. It passes each flat part on to `update`.
+
+    DeepSpeed replaces an optimizer's tensors and steps it once for each group, which few but torch's own survive.
+    """
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], update: Callable[[str, torch.Tensor], None]) -> None:
+        # DeepSpeed makes one tensor of each group.
+        super().__init__([{"params": [parameter], "name": name} for name, parameter in parameters.items()], {"lr": 0})
+        self._update = update
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            self._update(group["name"], group["params"][0].grad)
+
+
+class DeepSpeedOptimizer:
+    def __init__(self, config: Config, plan: Plan, store: ParamStore, world: World) -> None:
+        _check_types(plan, store)
+        deepspeed = _import_deepspeed(world)
+        self._config, self._plan, self._store, self._world = config, plan, store, world
+        self._replicas = world.mesh.dp
+        self._traits = inspect_optimizer(config)
+        self.peak_lr = self._lr = self._traits.peak_lr
+        self._trained: Container[str] = ()
+        # DeepSpeed moves these into buffers of its own, so the new weights are copied back after each update.
+        self._weights = {name: store.tensors[name] for bucket in store.buckets.values() for name in bucket.spans}
+        self._weights = {name: weights for name, weights in self._weights.items() if weights.numel()}
+        self._weights = self._weights or {_PLACEHOLDER: torch.zeros(1, device=world.device)}
+        self._parameters = {name: nn.Parameter(weights.detach()) for name, weights in self._weights.items()}
+        self._engine = deepspeed.initialize(
+            model=nn.ParameterList(self._parameters.values()),
+            optimizer=_Delegate(self._parameters, self._update),
+            mpu=_parallel_groups(world),
+            config=_settings(config, sum(parameter.numel() for parameter in self._parameters.values())),
+            dist_init_required=False,
+        )[0]
+        self._zero = self._engine.optimizer
+        self._pieces: dict[str, StateShard] = {}
+        self._state: OptimizerState | None = None
+
+    @torch.no_grad()
+    def _start(self) -> OptimizerState:
+        """The weights are set, or restored, only after the engine is made, and a constructor may copy them."""
+        if self._state is not None:
+            return self._state
+        for name, parameter in self._parameters.items():
+            parameter.copy_(self._weights[name])
+        self._zero.refresh_fp32_params()
+        store, at = self._store, self._world.coordinate
+        for group in self._zero.optimizer.param_groups:
+            name, (part,) = group["name"], group["params"]
+            start, size = at.dp * len(part), self._weights[name].numel()
+            if name != _PLACEHOLDER and start < size:
+                held, weights = store.holdings[name], part[: size - start]  # the rest is padding
+                updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
+                first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
+                self._pieces[name] = StateShard(
+                    updater, start, store.speaks_for(name, split=True) and at.pp == first_holder
+                )
+        self._state = start_state(self._config, store, self._pieces, part.device)
+        return self._state
+
+    @torch.no_grad()
+    def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
+        self._start()
+        self._lr, self._trained = lr, trained
+        self._hand_over_gradients(divisor)
+        self._engine.step()
+        if not self._engine.was_step_applied():
+            raise RunError("DeepSpeed skipped an update whose gradients were finite, so the ranks no longer agree.")
+        self._copy_back()
+
+    def _update(self, name: str, gradient: torch.Tensor) -> None:
+        """DeepSpeed gives zeros to what had no gradient, which would decay it and count as a step."""
+        if name in self._pieces:
+            updater = self._pieces[name].updater
+            gradients = {name: gradient[: len(updater.weights[name])]} if name in self._trained else {}
+            updater.step(gradients, self._lr, self.peak_lr)
+
+    def _copy_back(self) -> None:
+        for name, parameter in self._parameters.items():
+            self._weights[name].copy_(parameter.detach())
+
+    def _hand_over_gradients(self, divisor: float) -> None:
+        """Does for DeepSpeed what its hooks do in a backward pass."""
+        places = {name: place for place, name in enumerate(self._parameters)}
+
+        def hand_over(name: str, gradient: torch.Tensor) -> None:
+            self._parameters[name].grad = gradient.view_as(self._parameters[name])
+            self._zero.process_gradients(self._parameters[name], places[name])
+
+        self._zero.set_gradient_accumulation_boundary(True)
+        for bucket in self._store.buckets.values():
+            gradients = self._to_average(bucket).div_(divisor)
+            for name in filter(places.__contains__, bucket.spans):
+                hand_over(name, gradients[bucket.spans[name].start : bucket.spans[name].stop])
+        if _PLACEHOLDER in places:
+            hand_over(_PLACEHOLDER, torch.zeros_like(self._weights[_PLACEHOLDER]))
+        self._engine.allreduce_gradients()
+
+    def _to_average(self, bucket: FlatBucket) -> torch.Tensor:
+        """A tensor whose mean over the replicas, which DeepSpeed takes, is the bucket's reduced gradient."""
+        if not bucket.split:
+            return bucket.owned_gradients
+        whole = torch.zeros_like(bucket.weights)
+        whole[bucket.owned.start : bucket.owned.stop] = bucket.owned_gradients
+        if len(bucket.group.ranks) == self._replicas:
+            return whole.mul_(self._replicas)
+        bucket.group.all_gather(whole)()  # some parts of a tied weight are on another stage, outside DeepSpeed's group
+        return whole
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if not self._traits.has_eval_mode:
+            yield
+            return
+        self._start()
+        with ExitStack() as stack:
+            for piece in self._pieces.values():
+                stack.enter_context(piece.updater.evaluating())
+            self._gather()
+            yield
+        self._gather()
+
+    @torch.no_grad()
+    def _gather(self) -> None:
+        self._zero.update_lp_params()
+        self._copy_back()
+
+    def state_shards(self) -> dict[str, Shard]:
+        return self._start().shards()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self._start().load(checkpoint)
+
+
+def _check_types(plan: Plan, store: ParamStore) -> None:
+    for name in (bucket.parameters[0] for bucket in plan.buckets):
+        if (dtype := store.holdings[name].dtype) != torch.float32:
+            raise RefusedError(
+                f"train.engine=deepspeed: {name} is {dtype}, but DeepSpeed keeps its master weights in float32. "
+                "Use train.engine=native."
+            )
+
+
+def _import_deepspeed(world: World) -> Any:
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    os.environ["LOCAL_RANK"] = str(world.device.index or 0)  # DeepSpeed takes it for the device's index
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise RefusedError(f"train.engine=deepspeed: DeepSpeed cannot be imported ({error}). Install it.") from error
+    if (found := deepspeed.get_accelerator().device_name()) != world.device.type:
+        raise RefusedError(
+            f"train.engine=deepspeed: DeepSpeed was already set up for {found}, but this run is on "
+            f"{world.device.type}. Set DS_ACCELERATOR={world.device.type} in the environment."
+        )
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # about its call, not the user's
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # slow to build, and used only for inference
+    deepspeed.init_distributed(world.backend, verbose=False)
+    return deepspeed
+
+
+def _settings(config: Config, elements: int) -> dict[str, Any]:
+    bucket = max(1, min(elements, int(config.mesh.bucket_mb * 2**20) // 4))
+    zero = {"stage": max(1, config.mesh.zero), "reduce_bucket_size": bucket, "overlap_comm": False}
+    # Its norm is not used, but offload cannot do without it.
+    offload = {"offload_optimizer": {"device": "cpu"}}
+    extra = offload if config.deepspeed.offload_optimizer else {"compute_grad_norm": False}
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # it sees only each step's finished gradient
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero | extra,
+        "zero_allow_untested_optimizer": True,  # the planner has tried it on pieces of matrices
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _parallel_groups(world: World) -> SimpleNamespace:
+    """DeepSpeed's `mpu`. Without it, it would average the gradients of different stages.
+
+    Each rank is a whole model to it: it would otherwise meet the other stages once for each parameter group, and
+    they have different numbers of those.
+    """
+    mesh, at = world.mesh, world.coordinate
+    parts = [(pp, tp) for pp in range(mesh.pp) for tp in range(mesh.tp)]
+    copies = {(pp, tp): world.new_group([mesh.rank(pp, dp, tp) for dp in range(mesh.dp)]) for pp, tp in parts}
+    alone = [world.new_group([rank]) for rank in range(mesh.size)][world.rank]
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: copies[at.pp, at.tp],
+        get_data_parallel_rank=lambda: at.dp,
+        get_data_parallel_world_size=lambda: mesh.dp,
+        get_model_parallel_group=lambda: alone,
+        get_model_parallel_rank=lambda: 0,
+        get_model_parallel_world_size=lambda: 1,
+        get_tensor_model_parallel_rank=lambda: 0,
+    )

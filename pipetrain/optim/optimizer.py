@@ -1,0 +1,216 @@
+"""Runs any torch optimizer on this rank's parts of the flat buffers."""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from pipetrain.checkpoint.reader import Checkpoint
+from pipetrain.config import instantiate
+from pipetrain.config.schema import Config
+from pipetrain.data.seeding import globals_kept
+from pipetrain.ir.shard import Shard
+from pipetrain.optim.nested import tensors_in
+from pipetrain.optim.optimizer_state import OptimizerState, StateShard
+from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
+from pipetrain.runtime.param_store import ParamStore
+from pipetrain.utils.errors import RefusedError
+
+_SAMPLE_SHAPES = {"matrix": (5, 7), "vector": (11,)}
+_PRICED_SIDE = 256  # large enough for optimizers that factor or quantise only large matrices
+
+
+def build_optimizer(config: Config, parameters: Any, **extra: Any) -> torch.optim.Optimizer:
+    """`parameters` are tensors or groups. An optimizer that has modes is left in train mode."""
+    parameters = list(parameters)
+    if len(parameters) == 1 and isinstance(parameters[0], dict) and parameters[0].keys() == {"params"}:
+        parameters = parameters[0]["params"]  # as `model.parameters()` gives them, which is all that some take
+    try:
+        optimizer = instantiate.build("optim", config.optim.target, _copied(parameters), **extra)
+    except RefusedError as refusal:
+        try:
+            optimizer = instantiate.build("optim", config.optim.target, _of_both_kinds(parameters), **extra)
+        except RefusedError:
+            raise refusal from refusal.__cause__
+    if not is_optimizer(optimizer):
+        raise RefusedError(f"optim._target_ built a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+    if has_eval_mode(optimizer):
+        optimizer.train()
+    return optimizer
+
+
+def _copied(parameters: list[Any]) -> list[Any]:
+    """A constructor writes into the groups that it is given."""
+    return [dict(item) if isinstance(item, dict) else item for item in parameters]
+
+
+def _of_both_kinds(parameters: list[Any]) -> list[Any]:
+    """Adds an idle matrix and vector: an optimizer with a part for each may fail on a rank that holds one kind."""
+    is_grouped = isinstance(parameters[0], dict)
+    first = parameters[0]["params"][0] if is_grouped else parameters[0]
+    idle = [first.new_ones(shape).requires_grad_() for shape in _SAMPLE_SHAPES.values()]
+    for parameter in idle:
+        parameter.grad = torch.zeros_like(parameter)
+    return [*_copied(parameters), *([{"params": idle}] if is_grouped else idle)]
+
+
+def parameter_groups(config: Config, tensors: list[tuple[torch.Tensor, int]]) -> list[dict[str, Any]]:
+    """`tensors` pairs each with the number of dimensions of the parameter that it is part of."""
+    exempt = [tensor for tensor, dimensions in tensors if config.train.decay == "matrices" and dimensions < 2]
+    decayed = [tensor for tensor, dimensions in tensors if config.train.decay == "all" or dimensions >= 2]
+    return [group for group in ({"params": decayed}, {"params": exempt, "weight_decay": 0.0}) if group["params"]]
+
+
+def make_updater(
+    config: Config, weights: Mapping[str, torch.Tensor], shapes: Mapping[str, tuple[int, ...]], *, fused: bool = False
+) -> Updater:
+    """`weights` are parts of the parameters that have the whole `shapes`."""
+    parameters = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
+    groups = parameter_groups(config, [(parameter, len(shapes[name])) for name, parameter in parameters.items()])
+    optimizer = build_optimizer(config, groups, **{"fused": True} if fused else {})
+    return Updater(optimizer, parameters, trusted=config.optim.kind != "custom")
+
+
+class Traits(NamedTuple):
+    peak_lr: float  # 0 if it has no rate
+    can_fuse: bool  # whether it may be built with `fused=True`
+    has_eval_mode: bool
+    takes_vectors: bool
+
+
+def inspect_optimizer(config: Config) -> Traits:
+    tensors = [torch.ones(shape, requires_grad=True) for shape in _SAMPLE_SHAPES.values()]
+    with globals_kept():
+        try:
+            sample, takes_vectors = build_optimizer(config, tensors), True
+        except RefusedError:  # as Muon does
+            sample, takes_vectors = build_optimizer(config, tensors[:1]), False
+    rates = [at.get("lr") for at in (config.optim.target, getattr(sample, "defaults", {}), *sample.param_groups)]
+    is_adam = type(sample) in (torch.optim.Adam, torch.optim.AdamW)
+    is_chosen = {"fused", "foreach", "differentiable"} & set(config.optim.target)
+    can_fuse = is_adam and not is_chosen and config.optim.target["_target_"].startswith("torch.optim.")
+    return Traits(float(next(filter(None, rates), 0.0)), can_fuse, has_eval_mode(sample), takes_vectors)
+
+
+def start_state(
+    config: Config, store: ParamStore, pieces: Mapping[str, StateShard], device: torch.device
+) -> OptimizerState:
+    """For the `pieces` that this rank updates on `device`."""
+    if config.optim.kind == "custom":
+        with globals_kept():
+            _check_groups(config, store, pieces)
+    return OptimizerState(config, store, pieces, partial(_stepped_sample, config, device))
+
+
+def _stepped_sample(config: Config, device: torch.device) -> Updater:
+    takes_vectors = inspect_optimizer(config).takes_vectors
+    shapes = {name: shape for name, shape in _SAMPLE_SHAPES.items() if takes_vectors or len(shape) > 1}
+    generator = torch.Generator().manual_seed(0)
+    values = {name: torch.randn(2, *shape, generator=generator).to(device) for name, shape in shapes.items()}
+    with globals_kept():
+        sample = make_updater(config, {name: both[0].clone() for name, both in values.items()}, shapes)
+        sample.step({name: both[1] for name, both in values.items()}, 1.0, 1.0)
+    return sample
+
+
+def state_ratio(config: Config) -> float:
+    """The optimizer's state for each byte of weights, as one step on a matrix shows it."""
+    if config.optim.kind == "sgd":
+        return float(bool(config.optim.target.get("momentum")))
+    if config.optim.kind == "adamw":
+        return 2.0 + bool(config.optim.target.get("amsgrad"))
+    matrix = torch.eye(_PRICED_SIDE)
+    with globals_kept():
+        sample = make_updater(config, {"matrix": matrix}, {"matrix": matrix.shape})
+        sample.step({"matrix": matrix + 1}, 1.0, 1.0)
+    held = {id(tensor): tensor.nbytes for _, tensor in tensors_in(sample.state())}
+    return round(sum(held.values()) / matrix.nbytes, 2)
+
+
+def _check_groups(config: Config, store: ParamStore, pieces: Mapping[str, StateShard]) -> None:
+    """An optimizer may group by sizes that `check_optimizer` has not tried, so it is shown the model's own."""
+    shapes = {name: held.shape for name, held in store.holdings.items() if held.changes}
+    is_whole = all(piece.updater.weights[name].shape == shapes[name] for name, piece in pieces.items())
+    if is_whole and shapes.keys() <= store.tensors.keys():
+        return
+    try:
+        whole = make_updater(config, {name: torch.empty(at, device="meta") for name, at in shapes.items()}, shapes)
+    except Exception:  # its constructor needs values
+        return
+    for name, piece in pieces.items():
+        if (ours := piece.updater.settings(name)) != (wanted := whole.settings(name)):
+            raise RefusedError(
+                f"{config.optim.target['_target_']} gives {name} the settings {wanted} in the whole model, but {ours} "
+                "in one rank's part of it. Use mesh.zero=0, mesh.tp=1 and train.engine=native, and mesh.pp=1 if it "
+                "goes by a parameter's place in the model."
+            )
+
+
+class NativeOptimizer:
+    def __init__(self, config: Config, store: ParamStore) -> None:
+        self._config, self._store = config, store
+        self._traits = inspect_optimizer(config)
+        self.peak_lr = self._traits.peak_lr
+        self._starts: dict[str, tuple[int, bool]] = {}
+        weights: dict[str, torch.Tensor] = {}
+        self._gradients: dict[str, torch.Tensor] = {}
+        for bucket in store.buckets.values():
+            for name, start, weights[name], self._gradients[name] in bucket.pieces():
+                self._starts[name] = start, store.speaks_for(name, split=bucket.split)
+        self._weights = {name: weights[name] for name in store.holdings if name in weights}  # in the model's order
+        # The fused kernel also unscales and clips, in the same pass over memory.
+        self._fused = self._traits.can_fuse and not any(tensor.is_complex() for tensor in weights.values())
+
+    @cached_property
+    def _built(self) -> tuple[Updater, OptimizerState] | None:
+        """Made at first use, when the weights are set, because a constructor may copy them."""
+        if not self._weights:
+            return None
+        shapes = {name: self._store.holdings[name].shape for name in self._weights}
+        updater = make_updater(self._config, self._weights, shapes, fused=self._fused)
+        pieces = {name: StateShard(updater, *self._starts[name]) for name in self._weights}
+        return updater, start_state(self._config, self._store, pieces, self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(iter(self._weights.values())).device
+
+    def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
+        """Updates with the gradients divided by `divisor`. What is not in `trained` had none, and is left alone."""
+        if self._built is None:
+            return
+        updater = self._built[0]
+        if divisor != 1 and self._fused:
+            updater.optimizer.grad_scale = torch.full((), divisor, device=self._device)
+        elif divisor != 1:
+            for bucket in self._store.buckets.values():
+                bucket.owned_gradients.div_(divisor)
+        updater.step(
+            {name: gradient for name, gradient in self._gradients.items() if name in trained}, lr, self.peak_lr
+        )
+        if divisor != 1 and self._fused:
+            del updater.optimizer.grad_scale
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if not self._traits.has_eval_mode:
+            yield
+            return
+        with self._built[0].evaluating() if self._built else nullcontext():
+            self._gather()
+            yield
+        self._gather()
+
+    def _gather(self) -> None:
+        for bucket in self._store.buckets.values():
+            if bucket.split:
+                bucket.group.all_gather(bucket.weights)()
+
+    def state_shards(self) -> dict[str, Shard]:
+        return self._built[1].shards() if self._built else {}
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if self._built:
+            self._built[1].load(checkpoint)

@@ -1,0 +1,145 @@
+"""Times a graph's ops on made-up tensors, a window of neighbours at a time.
+
+An op repeated alone finds everything in the cache and seems faster than it is. So a window is timed as the runner
+would run it, and that time is divided among its ops. Windows that hold no new kind of op are skipped.
+"""
+
+import hashlib
+import operator
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.codegen.codegen import generate
+from pipetrain.ir.graph import StepGraph, steady_nodes
+from pipetrain.ir.nodes import (
+    depends_on_values,
+    is_collective,
+    is_sink,
+    is_view,
+    key,
+    op_name,
+    result_bytes,
+    storage_owner,
+    tensors,
+)
+from pipetrain.ir.program import Program
+from pipetrain.profile.stopwatch import Stopwatch
+
+_WINDOW_BYTES = 32 << 20
+
+
+def signature(node: Node) -> str:
+    """The same for ops that cost the same, in any process."""
+
+    def layout(item: Node) -> list[Any]:
+        return [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in tensors(item)]
+
+    text = repr((getattr(node.target, "__name__", ""), map_arg((node.args, node.kwargs), layout)))
+    return f"{op_name(node)}:{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def can_time(node: Node) -> bool:
+    is_assertion = is_sink(node) and not tensors(node)
+    return not (is_assertion or is_collective(node) or depends_on_values(node))
+
+
+def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: float) -> dict[str, float]:
+    """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op."""
+    steady = steady_nodes(step)
+    found: dict[str, list[float]] = defaultdict(list)
+
+    def time_window(nodes: Sequence[Node]) -> None:
+        for node, seconds in zip(nodes, _time_window(nodes, steady, watch)):
+            if node.target is not operator.getitem:
+                found[signature(node)].append(seconds)
+
+    for window in _windows(step, steady, weight_bytes):
+        nodes = [node for group in window for node in group]
+        size = sum(map(result_bytes, {item for node in nodes for item in (node, *node.all_input_nodes)}))
+        if size > room or all(signature(group[0]) in found for group in window):
+            continue
+        if not _runs(time_window, nodes) and len(window) > 1:
+            for group in window:
+                _runs(time_window, group)
+    return {name: statistics.mean(times) for name, times in found.items()}
+
+
+def _runs(function: Callable[[Sequence[Node]], None], nodes: Sequence[Node]) -> bool:
+    try:
+        function(nodes)
+    except Exception:  # an op may refuse made-up values in any way; the plan's notes name it
+        return False
+    return True
+
+
+def _windows(step: StepGraph, steady: set[Node], weight_bytes: float) -> Iterator[list[list[Node]]]:
+    """Runs of ops, each op with the nodes that pick its results."""
+    ops = [node for node in step.ops() if node.target is not operator.getitem and can_time(node)]
+    yield from ([_with_results(node)] for node in ops if node in steady)
+    window: list[list[Node]] = []
+    made: set[Node] = set()
+    read: set[Node] = set()
+    size = 0
+    for node in (node for node in ops if node not in steady):
+        weights = {storage_owner(item) for item in node.all_input_nodes if item in steady}
+        growth = sum(map(result_bytes, weights - read)) + (0 if is_view(node) else result_bytes(node))
+        # Whole numbers may be indices, so they always come from outside the window, as zeros.
+        is_indexed = any(item in made and _is_whole(item) for item in node.all_input_nodes)
+        is_full = size + growth > _WINDOW_BYTES or sum(map(result_bytes, read | weights)) > weight_bytes
+        if window and (is_indexed or is_full):
+            yield window
+            window, made, read, size = [], set(), set(), 0
+        window.append(_with_results(node))
+        made, read, size = made.union(window[-1]), read | weights, size + growth
+    if window:
+        yield window
+
+
+def _with_results(node: Node) -> list[Node]:
+    return [node, *(user for user in node.users if user.target is operator.getitem)]
+
+
+def _is_whole(node: Node) -> bool:
+    return any(not (at.is_floating_point() or at.is_complex() or at.dtype == torch.bool) for at in tensors(node))
+
+
+def _time_window(nodes: Sequence[Node], steady: set[Node], watch: Stopwatch) -> list[float]:
+    own = frozenset(nodes)
+    inputs = {node: _made_up(node, node in steady) for node in Program(tuple(nodes), frozenset()).inputs}
+    keeps = frozenset(node for node in nodes if not own.issuperset(node.users))
+    function = generate(Program(tuple(nodes), frozenset(inputs), keeps), "profile")
+    resident = {key(node): tensor for node, tensor in inputs.items()}
+    whole = watch.seconds(lambda: function({}, resident))
+    if len(nodes) == 1:
+        return [whole]
+    passes = [_one_by_one(nodes, inputs, watch) for _ in range(3)]
+    shares = [0.0 if node.target is operator.getitem else min(times) for node, *times in zip(nodes, *passes)]
+    return [whole * share / sum(shares) for share in shares]
+
+
+def _one_by_one(nodes: Sequence[Node], inputs: dict[Node, torch.Tensor], watch: Stopwatch) -> list[float]:
+    results, marks = dict(inputs), []
+    node: Any
+    for node in nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+        start = watch.clock.mark()
+        results[node] = node.target(*args, **kwargs)
+        marks.append((start, watch.clock.mark()))
+    watch.clock.wait_for(marks[-1][1])
+    return [watch.clock.between(*pair) for pair in marks]
+
+
+def _made_up(node: Node, is_weight: bool) -> torch.Tensor:
+    """Values that are valid as indices or probabilities, and that neither overflow nor turn subnormal."""
+    (example,) = tensors(node)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride()))
+    flat = torch.zeros(extent if example.numel() else 0, dtype=example.dtype, device=example.device)
+    if flat.is_floating_point():
+        flat.uniform_(*(-0.03, 0.03) if is_weight else (0.01, 0.99))
+    return flat.as_strided(example.shape, example.stride())

@@ -1,0 +1,105 @@
+"""Times all that a step does besides the model's ops: the update, messages, reduction and starting a job."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+
+from pipetrain.codegen.codegen import generate
+from pipetrain.config.schema import Config
+from pipetrain.distributed.groups import Group, Groups
+from pipetrain.distributed.p2p import P2P
+from pipetrain.distributed.world import World
+from pipetrain.ir.program import Program
+from pipetrain.optim.optimizer import build_optimizer, inspect_optimizer
+from pipetrain.profile.stopwatch import Stopwatch
+
+_LARGEST_BYTES = 32 << 20
+_SMALL_BYTES, _LARGE_BYTES = 1 << 10, 4 << 20
+_REPEATS = 9
+
+
+def time_update(config: Config, sizes: Sequence[int], ranks: int, device: torch.device, watch: Stopwatch) -> float:
+    """Seconds per byte for the run's optimizer, on matrices of the average of `sizes`, which are bytes."""
+    total = min(sum(sizes) / ranks, _LARGEST_BYTES * (8 if device.type == "cuda" else 1))
+    count = math.ceil(total * len(sizes) / sum(sizes))
+    side = math.ceil(math.sqrt(total / count / 4))
+    weights, gradients = torch.rand(2, count, side, side, device=device)
+    parameters = [matrix.detach().requires_grad_() for matrix in weights]
+    for parameter, gradient in zip(parameters, gradients):
+        parameter.grad = gradient
+    optimizer = build_optimizer(config, parameters, **{"fused": True} if inspect_optimizer(config)[1] else {})
+
+    def update() -> None:
+        torch.dot(gradients.view(-1), gradients.view(-1))
+        optimizer.step()
+        gradients.fill_(0.01)  # in place of clearing them, which would lead to slow subnormal numbers
+
+    return watch.seconds(update) / weights.nbytes
+
+
+def time_job(watch: Stopwatch) -> float:
+    """Seconds for what the runner does around a program: a job's own turn, and one each to send, receive and free."""
+    function = generate(Program((), frozenset()), "profile")
+
+    def job() -> None:
+        for _ in range(4):
+            with torch.inference_mode():
+                watch.clock.mark()
+                function({}, {})
+
+    return watch.seconds(job)
+
+
+def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, float]:
+    """Every rank exchanges with a neighbour at once. A rank without one learns nothing."""
+    mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
+    link = P2P(world, blocking=False)
+    rates: dict[str, float] = {}
+    if at.pp ^ 1 < mesh.pp:
+        peer = mesh.rank(at.pp ^ 1, at.dp, at.tp)
+        (short, short_effort), (long, long_effort) = (
+            _time_message(link, peer, world, watch, size) for size in (_SMALL_BYTES, _LARGE_BYTES)
+        )
+        rates |= {"latency": short, "message_per_byte": max(long - short, 0.0) / _LARGE_BYTES}
+        if world.device.type == "cpu":  # where sending takes the cores that would compute
+            rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}
+    # Without replicas, only tied weights are reduced, and those are usually at the two ends.
+    sets = [[pp] for pp in range(mesh.pp)] if mesh.dp > 1 else [[0, mesh.pp - 1]]
+    for group in [groups.copies(pp_ranks) for pp_ranks in sets]:
+        if group.index >= 0 and len(group.ranks) > 1:
+            rates["reduction_per_byte"] = _time_reduction(
+                group, world, watch, split=mesh.dp == 1 or config.mesh.zero > 0
+            )
+    return rates
+
+
+def _time_message(link: P2P, peer: int, world: World, watch: Stopwatch, size: int) -> tuple[float, float]:
+    """Seconds for one way, and this process's CPU seconds to send one and receive one."""
+    buffer = torch.zeros(size, dtype=torch.uint8, device=link.device)
+
+    def there_and_back() -> None:
+        for sends in (world.rank < peer, world.rank > peer):
+            if sends:
+                link.send(buffer, peer)
+                link.finish_sends()
+            else:
+                link.receive(buffer, peer)()
+
+    there_and_back()
+    before = time.process_time()
+    seconds = watch.seconds(there_and_back, _REPEATS)
+    return seconds / 2, min(seconds, (time.process_time() - before) / (_REPEATS + 1))
+
+
+def _time_reduction(group: Group, world: World, watch: Stopwatch, *, split: bool) -> float:
+    """Seconds for each byte that a rank sends."""
+    copies = len(group.ranks)
+    flat = torch.zeros(_LARGEST_BYTES // 4 // copies * copies, device=world.device)
+
+    def reduce() -> None:
+        for collective in (group.reduce_scatter, group.all_gather) if split else (group.all_reduce,):
+            collective(flat)()
+
+    return watch.seconds(reduce, 3) / (2 * flat.nbytes * (1 - 1 / copies))

@@ -1,0 +1,83 @@
+"""All the tensors that last on one rank: its parameters, gradients and buffers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pipetrain.distributed.groups import Groups
+from pipetrain.distributed.world import World
+from pipetrain.ir.nodes import Source
+from pipetrain.ir.plan import Plan
+from pipetrain.ir.program import ParamSpec, ParamSpecs
+from pipetrain.ir.shard import Shard
+from pipetrain.runtime.buckets import FlatBucket
+from pipetrain.runtime.statistics import SharedBuffers
+
+
+class ParamStore:
+    def __init__(self, plan: Plan, holdings: ParamSpecs, world: World, groups: Groups) -> None:
+        self.holdings = holdings.parameters | holdings.buffers
+        self.resident: dict[str, Any] = {}
+        self.buckets: dict[int, FlatBucket] = {}
+        self._plan, self._world = plan, world
+        mesh, here = world.mesh, world.coordinate.pp
+        for index, bucket in enumerate(plan.buckets):
+            group = groups.copies(self._pp_ranks(bucket.stages))
+            if here in self._pp_ranks(bucket.stages):
+                zero = plan.zero if mesh.dp > 1 else 0
+                self.buckets[index] = FlatBucket(
+                    {name: self.holdings[name].local_shape(mesh.tp) for name in bucket.parameters},
+                    self.holdings[bucket.parameters[0]].dtype,
+                    world.device,
+                    group,
+                    self.resident,
+                    split=bool(zero) or bucket.split,
+                    transient=zero == 2 and len(bucket.stages) == 1,
+                )
+        self.tensors: dict[str, torch.Tensor] = {}
+        for kind, table in ((Source.PARAMETER, holdings.parameters), (Source.BUFFER, holdings.buffers)):
+            for name, held in table.items():
+                if here in self._pp_ranks(held.stages):
+                    if kind.key(name) not in self.resident:
+                        shape = held.local_shape(mesh.tp)
+                        self.resident[kind.key(name)] = torch.empty(shape, dtype=held.dtype, device=world.device)
+                    self.tensors[name] = self.resident[kind.key(name)]
+        changing = [name for name, held in holdings.buffers.items() if held.changes]
+        replicas = [groups.copies([pp]) for pp in range(mesh.pp)] if changing and mesh.dp > 1 else None
+        own = {name: self.tensors[name] for name in changing if name in self.tensors}
+        self.shared_buffers = SharedBuffers(own, self.holdings, replicas[here]) if replicas and own else None
+
+    def _pp_ranks(self, stages: Iterable[int]) -> list[int]:
+        return sorted({self._plan.stages[stage].pp_rank for stage in stages})
+
+    def fill(self, materialize: Callable[[Iterable[str]], Iterator[tuple[str, torch.Tensor]]]) -> None:
+        for name, whole in materialize(list(self.tensors)):
+            dim = self.holdings[name].shard_dim
+            part = whole if dim is None else whole.chunk(self._world.mesh.tp, dim)[self._world.coordinate.tp]
+            self.tensors[name].copy_(part)
+
+    def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
+        """`data` as a range of this rank's part of a tensor that is laid out like `name`."""
+        held: ParamSpec = self.holdings[name]
+        sizes = held.local_shape(self._world.mesh.tp)
+        offsets = tuple(size * self._world.coordinate.tp * (dim == held.shard_dim) for dim, size in enumerate(sizes))
+        return Shard(data.view(-1), held.shape, offsets, sizes, start)
+
+    def speaks_for(self, name: str, *, split: bool = False) -> bool:
+        """Whether this rank, of all with the same values, is the one to save them. Parts of a `split` bucket differ."""
+        held, at = self.holdings[name], self._world.coordinate
+        is_first_copy = split or (at.pp, at.dp) == (self._pp_ranks(held.stages)[0], 0)
+        return is_first_copy and (at.tp == 0 or held.shard_dim is not None)
+
+    def weight_shards(self) -> dict[str, Shard]:
+        return {name: self.shard(name, tensor) for name, tensor in self.tensors.items() if self.speaks_for(name)}
+
+    def gradient_shards(self) -> dict[str, Shard]:
+        """Valid between the reduction and the update."""
+        return {
+            name: self.shard(name, gradient, start)
+            for bucket in self.buckets.values()
+            for name, start, _, gradient in bucket.pieces()
+            if self.speaks_for(name, split=bucket.split)
+        }

@@ -1,0 +1,236 @@
+"""What surrounds the jobs of a step: weighing microbatches, agreeing on overflow and the norm, and the update."""
+
+import math
+import resource
+import signal
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.checkpoint.reader import Checkpoint
+from pipetrain.codegen.weighing import Counter, Counts, check_agreement
+from pipetrain.config.schema import Config
+from pipetrain.distributed.world import World
+from pipetrain.ir.mesh import merge
+from pipetrain.ir.nodes import Source
+from pipetrain.ir.plan import Kind, Plan
+from pipetrain.ir.program import BoundMicrobatch
+from pipetrain.ir.shard import Shard
+from pipetrain.runtime.param_store import ParamStore
+from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.scaler import PATIENCE, Scaler
+from pipetrain.utils.errors import RunError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class OptimizerBackend(Protocol):
+    """What runs the optimize role."""
+
+    peak_lr: float
+
+    def step(self, lr: float, divisor: float, trained: Container[str]) -> None: ...
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Within it the weights are those to evaluate with. Collective."""
+        ...
+
+    def state_shards(self) -> dict[str, Shard]: ...
+
+    def load(self, checkpoint: Checkpoint) -> None: ...
+
+
+@dataclass
+class StepResult:
+    """The same on every rank."""
+
+    loss_scale: float = 1.0
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    skipped: bool = False
+    accuracy: float | None = None
+    outputs: dict[str, float] = field(default_factory=dict)
+    tokens: int = 0
+    peak_memory_bytes: int = 0
+    stop_signal: int | None = None
+    divisor: float = 1.0  # turns what is in the gradient buffers into the gradient of the step's loss
+    trained: frozenset[str] = frozenset()
+
+
+class _Weighed(NamedTuple):
+    work: BoundMicrobatch
+    weight: float  # its part of the step's total
+    factor: float  # of its loss
+
+
+class Stepper:
+    def __init__(
+        self, config: Config, plan: Plan, store: ParamStore, runner: Runner, engine: OptimizerBackend, world: World
+    ) -> None:
+        self.scaler = Scaler.start(config.amp)
+        self.before_update: Callable[[StepResult], None] | None = None  # may look at the reduced gradients
+        self.shares: dict[int, float] = {}  # of the latest step's weight, for this replica's microbatches by index
+        self._config, self._plan, self._store, self._runner = config, plan, store, runner
+        self._engine, self._world = engine, world
+        self._names = ["loss", "weight", "correct", "counted", "classified"]
+        self._names += [f"output.{name}" for name in config.log.outputs]
+        self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
+        store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
+        self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
+        self._count = Counter()
+        self._ranks = merge([world.mesh.sub_mesh(pp) for pp in range(world.mesh.pp)]).ranks
+
+    def train(self, step: int, works: Sequence[BoundMicrobatch], lr: float) -> StepResult:
+        weighed, expected, trained = self._weigh(works)
+        outcome = StepResult(loss_scale=self.scaler.scale, trained=trained)
+        self.shares = {work.index: factor / expected for work, _, factor in weighed}
+
+        def sync_scale() -> None:
+            squares, weight = self._agree(outcome, self._host_figures(works, weighed), with_gradients=True)
+            outcome.skipped = not (weight > 0 and math.isfinite(squares))
+            if weight > 0:
+                outcome.divisor = outcome.loss_scale * weight / expected
+                outcome.grad_norm = math.sqrt(squares) / outcome.divisor
+                self.scaler.update(self._config.amp, overflowed=outcome.skipped)
+            if self.scaler.hopeless_steps >= PATIENCE:
+                raise RunError(self._explain_overflow(step))
+
+        def optimize() -> None:
+            if self.before_update:
+                self.before_update(outcome)
+            if not outcome.skipped:
+                limit = self._config.train.clip_norm
+                clipping = 1.0 if limit is None else max(1.0, (outcome.grad_norm + 1e-6) / limit)
+                self._engine.step(lr, outcome.divisor * clipping, outcome.trained)
+            for bucket in self._store.buckets.values():
+                bucket.clear_gradients()
+
+        # A graph that finds its weight late multiplies its seed by that weight itself.
+        scalars = [
+            (outcome.loss_scale * (1.0 if work.variant.late_weight else factor) / expected, factor)
+            for work, _, factor in weighed
+        ]
+        closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
+        if buffers := self._store.shared_buffers:
+            buffers.begin()
+        self._runner.run(self._plan, step, [at.work for at in weighed], scalars, closing)
+        if buffers:
+            buffers.share(self._plan.microbatches * self._world.mesh.dp)
+        return outcome
+
+    def evaluate(self, plan: Plan, batches: Iterable[Sequence[BoundMicrobatch]]) -> StepResult:
+        figures = torch.zeros(3, dtype=torch.float64)
+        first = None
+        for number, works in enumerate(batches):
+            counted = [(work, self._count(work)) for work in works]
+            first = first or next((counts for _, counts in counted), None)
+            weighed = _weighed(counted, first)
+            figures += self._host_figures(works, weighed)
+            self._runner.run(plan, -number, [at.work for at in weighed], [(0.0, at.factor) for at in weighed], {})
+        outcome = StepResult()
+        self._world.activity = "finishing an evaluation"
+        self._agree(outcome, figures, with_gradients=False)
+        return outcome
+
+    def _weigh(self, works: Sequence[BoundMicrobatch]) -> tuple[list[_Weighed], float, frozenset[str]]:
+        """The microbatches that count, the step's total weight, which the loss scale needs from the start, and what
+        will get a gradient.
+        """
+        counted = [(work, self._count(work)) for work in works]
+        everyone = {work.index: counts for work, counts in counted}
+        must_compare = not all(counts.stands_alone(self._config.train.microbatch_size) for _, counts in counted)
+        weighed = _weighed(counted, None)
+        total = sum(at.weight for at in weighed)
+        trained = frozenset[str]().union(*{at.work.variant.trained for at in weighed})
+        if self._world.mesh.dp > 1:
+            self._world.activity = "weighing a step"
+            own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
+            agreed = torch.tensor(own, dtype=torch.float64)
+            dist.all_reduce(agreed, group=self._world.control)
+            total, must_compare, *flags = agreed.tolist()
+            trained = frozenset(name for name, flag in zip(self._trainable, flags) if flag)
+            if must_compare:
+                gathered: list = [None] * len(self._ranks)
+                dist.all_gather_object(gathered, everyone, group=self._world.control)
+                everyone = {index: counts for theirs in gathered for index, counts in theirs.items()}
+        if must_compare:
+            check_agreement(everyone.values())
+            weighed = _weighed(counted, everyone[0])
+            total = sum(counts.weight(everyone[0]) for counts in everyone.values())
+        return weighed if total else [], total, trained
+
+    def _leads_replica(self) -> bool:
+        return (self._world.coordinate.pp, self._world.coordinate.tp) == (0, 0)
+
+    def _host_figures(self, works: Sequence[BoundMicrobatch], weighed: Sequence[_Weighed]) -> torch.Tensor:
+        """The weight known early, all shares, and the tokens."""
+        early = sum(weight for work, weight, _ in weighed if not work.variant.late_weight)
+        figures = [early, sum(at.factor for at in weighed), sum(work.tokens for work in works)]
+        return torch.tensor(figures, dtype=torch.float64) * self._leads_replica()
+
+    def _agree(self, outcome: StepResult, host_figures: torch.Tensor, *, with_gradients: bool) -> tuple[float, float]:
+        """The step's one wait on the device and one collective over the merged mesh.
+
+        Returns the gradients' sum of squares, which is not finite if any rank overflowed, and the step's weight.
+        """
+        world, mesh = self._world, self._world.mesh
+        squares = self._totals.new_zeros(1)
+        for index, bucket in self._store.buckets.items() if with_gradients else ():
+            is_replicated = self._store.holdings[self._plan.buckets[index].parameters[0]].shard_dim is None
+            squares += torch.stack(list(bucket.squared_norms())).double().sum() / (mesh.tp if is_replicated else 1)
+        memory = torch.zeros(len(self._ranks), dtype=torch.float64)
+        memory[world.rank] = _peak_memory(world.device)
+        stops = torch.tensor([with_gradients and world.stop_signal == number for number in _SIGNALS])
+        parts = [squares, self._totals / mesh.tp, host_figures, memory, stops]
+        agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
+        self._totals.zero_()
+        if len(self._ranks) > 1:
+            dist.all_reduce(agreed, group=world.control)
+        (total_squares,), totals, (early, shares, tokens), peaks, stopped = (
+            part.tolist() for part in agreed.split([len(part) for part in parts])
+        )
+        named = dict(zip(self._names, totals))
+        weight = early + named["weight"]
+        if weight > 0:
+            outcome.loss = named["loss"] / weight
+        outcome.outputs = {name: named[f"output.{name}"] / (weight or math.nan) for name in self._config.log.outputs}
+        # A language model looks like a classifier on sequences of one token, but only on those.
+        if named["counted"] and math.isclose(named["classified"], shares):
+            outcome.accuracy = named["correct"] / named["counted"]
+        outcome.tokens, outcome.peak_memory_bytes = int(tokens), int(max(peaks))
+        outcome.stop_signal = next((int(number) for number, count in zip(_SIGNALS, stopped) if count), None)
+        return total_squares, weight
+
+    def _explain_overflow(self, step: int) -> str:
+        own = [
+            (self._store.holdings[name].stages[-1], self._trainable.index(name))
+            for bucket in self._store.buckets.values()
+            for name, _, _, gradient in bucket.pieces()
+            if not gradient.abs().square().sum().isfinite()
+        ]
+        everyone: list = [None] * len(self._ranks)
+        dist.all_gather_object(everyone, own, group=self._world.control)
+        found = [item for items in everyone for item in items]
+        # It spreads towards the first stage, so the last one is nearest to the cause.
+        stage, index = max(found, default=(0, None))
+        where = "" if index is None else f" The last stage affected is stage {stage}, at {self._trainable[index]}."
+        advice = "Lower optim.lr, and look for NaN in the data."
+        if self._config.amp.kind == "fp16":
+            advice = f"The loss scale is at amp.min_scale. Try amp=bf16 or amp.keep_fp32. {advice}"
+        return f"The gradients were not finite in {PATIENCE} steps in a row, up to step {step}.{where} {advice}"
+
+
+def _weighed(counted: Iterable[tuple[BoundMicrobatch, Counts]], first: Counts | None) -> list[_Weighed]:
+    """The microbatches that add to the loss."""
+    weights = ((work, counts, counts.weight(first)) for work, counts in counted)
+    return [_Weighed(work, weight, factor) for work, counts, weight in weights if (factor := counts.factor(weight))]
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

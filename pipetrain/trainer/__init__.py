@@ -1,0 +1,1 @@
+"""Building one rank's part of a job, and running it."""

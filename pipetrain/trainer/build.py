@@ -1,0 +1,130 @@
+"""From a config to a planner, which needs no ranks and no weights."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from pipetrain.compiler.capture.batch import FlatBatch
+from pipetrain.compiler.capture.gpu_kernels import gpu_attention
+from pipetrain.compiler.capture.loading_state import watch_loading
+from pipetrain.compiler.cost.costs import ESTIMATES
+from pipetrain.compiler.planner.planner import Planner
+from pipetrain.config.schema import Config
+from pipetrain.data import Context, Data, load_data, loader
+from pipetrain.data.info import DataInfo
+from pipetrain.data.survey import microbatch_of, survey
+from pipetrain.distributed.devices import resolve_device, resolve_mesh
+from pipetrain.distributed.world import World
+from pipetrain.ir.mesh import Mesh
+from pipetrain.ir.plan import Plan
+from pipetrain.models import Model, build_model
+from pipetrain.models.objective import Objective
+from pipetrain.optim.optimizer import state_ratio
+from pipetrain.optim.optimizer_probe import check_optimizer
+from pipetrain.profile import Profiler
+
+
+def check_model_config(config: Config) -> None:
+    """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
+    model = config.model
+    if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
+        from pipetrain.models.hf_config import load_config
+
+        load_config(model, DataInfo())
+
+
+def plan_job(
+    config: Config,
+    mesh: Mesh,
+    device: torch.device,
+    world: World | None = None,
+    *,
+    dropout: bool = True,
+    rules: Context | None = None,
+) -> tuple[Data, Model, Planner]:
+    """`device` is the one to trace for. Without a `world`, no rank is spoken to.
+
+    `rules` are those by which a resumed run began to make its samples.
+    """
+
+    def begin(activity: str) -> None:
+        if world:
+            world.activity = activity
+
+    check_optimizer(config, mesh)
+    data, model = _build(config, rules or Context(), begin)
+    begin("planning")
+    objective = Objective(model.module, config, device, dropout=dropout)
+    watch_loading(data, objective)
+    samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
+    example = FlatBatch.of(loader.example(data, config), samples)
+    # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
+    longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
+    rows = list(itertools.islice(itertools.cycle(longest), samples))
+    largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
+    microbatches = loader.microbatches_per_replica(config, mesh.dp)
+    wanted = resolve_device(config)
+    can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
+    costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]
+    planner = Planner(
+        objective, example, config, mesh, microbatches, device, costs, state_ratio(config), largest=largest
+    )
+    planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
+    return data, model, planner
+
+
+def _build(config: Config, rules: Context, begin: Callable[[str], None]) -> tuple[Data, Model]:
+    """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
+
+    @functools.cache
+    def own_model() -> Model:
+        begin("building the model")
+        model = build_model(config, DataInfo())
+        begin("loading the data")
+        return model
+
+    begin("loading the data")
+    if config.model.kind == "hf":
+        from pipetrain.models.positions import positions
+
+        data = load_data(config, dataclasses.replace(rules, positions=functools.partial(positions, config.model)))
+        begin("building the model")
+        model = build_model(config, data.facts)
+    else:
+        asking = dataclasses.replace(
+            rules,
+            positions=lambda: own_model().max_length,
+            pretrained=lambda: own_model().pretrained,
+            built_config=lambda: own_model().built_config,
+        )
+        data = load_data(config, asking)
+        model = own_model()
+    data.check_fits(model.vocab_size, model.max_length)
+    return data, model
+
+
+def _find_longest(data: Data, config: Config) -> tuple[int, ...]:
+    found = survey(data, config)
+    if found.samples < len(data.train):
+        data.notes.append(
+            f"Memory is planned for the largest of {found.samples:,} samples that were read, of {len(data.train):,}"
+        )
+    elements, index = found.largest
+    return (index,) if elements else ()
+
+
+def preview(config: Config) -> Plan:
+    wanted = resolve_device(config)
+    device = torch.device("cuda", 0) if wanted == "cuda" and torch.cuda.is_available() else torch.device("cpu")
+    with nullcontext() if device.type == wanted else gpu_attention():
+        plan = plan_job(config, resolve_mesh(config), device)[2].plan
+    if device.type != wanted:
+        note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
+        note += " Nothing could be timed." if config.pipeline.cost_model == "profile" else ""
+        plan = dataclasses.replace(plan, notes=(*plan.notes, note))
+    return plan

@@ -1,0 +1,246 @@
+"""`pipetrain check`: a few steps on the mesh and in plain PyTorch, side by side, with dropout off.
+
+Each step starts from the same weights. Gradients are compared tensor by tensor. The plain optimizer is then given the
+mesh's gradients, because Adam would turn the rounding noise of a near-zero gradient into a full-sized update.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.config.schema import Config
+from pipetrain.data.loader import Position
+from pipetrain.distributed.world import World
+from pipetrain.ir.shard import Shard
+from pipetrain.optim import lr_schedule
+from pipetrain.runtime.step import StepResult
+from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.reference import PlainLoop
+from pipetrain.utils.formatting import some
+
+_STEPS = 3
+_MOST_SKIPS = 20  # while fp16 looks for its scale
+_OTHER_DIGITS = 1.00002  # a loss scale that makes backward round differently
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def check(config: Config, world: World) -> bool:
+    training = TrainEngine(config, world, dropout=False)
+    training.start_afresh()
+    comparison = _Comparison(training) if world.rank == 0 else None
+    gradients: dict[str, torch.Tensor] = {}
+
+    def keep_gradients(outcome: StepResult) -> None:
+        gradients.clear()
+        for name, gradient in _gather(training.store.gradient_shards(), world).items():
+            if name in outcome.trained:
+                gradients[name] = gradient / outcome.divisor
+
+    training.stepper.before_update = keep_gradients
+    batches, updates = training.batches(Position()), 0
+    for step in range(1, _STEPS + _MOST_SKIPS + 1):
+        lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, max(training.total_steps, step))
+        outcome = training.step(step, next(batches), lr)
+        weights = _gather(training.store.weight_shards(), world)
+        shares = {
+            index: share for theirs in _collect(training.stepper.shares, world) for index, share in theirs.items()
+        }
+        if comparison:
+            world.activity = "running the plain PyTorch step"
+            comparison.add(step, lr, outcome, shares, gradients, weights)
+        updates += not outcome.skipped
+        if updates == _STEPS:
+            break
+    with training.engine.evaluating():
+        weights = _gather(training.store.weight_shards(), world)
+    dist.barrier(world.control)
+    return comparison.report(weights) if comparison else True
+
+
+def _collect(own: Any, world: World) -> list[Any]:
+    """Every rank's, on rank 0."""
+    everyone: Any = [None] * world.mesh.size if world.rank == 0 else None
+    dist.gather_object(own, everyone, dst=0, group=world.control)
+    return everyone or []
+
+
+def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor]:
+    """Whole tensors, on rank 0."""
+    world.activity = "gathering tensors to compare"
+    own = {name: dataclasses.replace(shard, data=shard.data.to("cpu", copy=True)) for name, shard in shards.items()}
+    wholes: dict[str, torch.Tensor] = {}
+    for name, shard in (item for theirs in _collect(own, world) for item in theirs.items()):
+        if name not in wholes:
+            wholes[name] = shard.data.new_zeros(shard.shape)
+        box = wholes[name][tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.sizes))]
+        flat = box.flatten()
+        flat[shard.start : shard.start + len(shard.data)] = shard.data
+        box.copy_(flat.view(shard.sizes))
+    return {name: whole.to(world.device) for name, whole in wholes.items()}
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(_widened(tensor)))
+
+
+def _relative(error: float, size: float) -> float:
+    return 0.0 if error <= 0 else error / size if size > 0 and math.isfinite(error) else math.inf
+
+
+def _on_cpu(tensors: Tensors) -> Tensors:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+class _Suspect(NamedTuple):
+    """A gradient that differs by more than the limit."""
+
+    plain: torch.Tensor
+    error: float
+    typical: float  # the norm of a gradient of its size whose elements are like all the step's
+
+
+class _Step(NamedTuple):
+    """What it takes to run a step of the plain loop again."""
+
+    scale: float
+    shares: Mapping[int, float]
+    weights: Tensors  # after it, if they changed
+    suspects: Mapping[str, _Suspect]
+
+
+class _Comparison:
+    def __init__(self, training: TrainEngine) -> None:
+        self._training = training
+        self._plain = PlainLoop(training.config, training.data, training.world.device)
+        self._start = _on_cpu(self._plain.tensors()) if self._plain.enter_eval_mode else {}
+        self._tolerance = 1e-3 if training.config.amp.kind == "fp32" else 5e-2
+        self._worst: dict[str, tuple[float, str]] = {}
+        self._steps: list[_Step] = []
+        self._noisy: set[str] = set()
+        self._differing_buffers: set[str] = set()  # other than the norms' statistics
+
+    def _note(self, measure: str, difference: float, place: str) -> None:
+        if measure not in self._worst or difference > self._worst[measure][0]:
+            self._worst[measure] = difference, place
+
+    def add(
+        self, step: int, lr: float, ours: StepResult, shares: Mapping[int, float], gradients: Tensors, weights: Tensors
+    ) -> None:
+        plain, place, suspects = self._plain, f"step {step}", {}
+        before = {name: tensor.clone() for name, tensor in plain.tensors().items()}
+        loss, expected = plain.next_gradients(ours.loss_scale, shares)
+        norm = math.hypot(*map(_norm, expected.values())) if expected else math.nan
+        print(
+            f"{place}: loss {ours.loss:.6g} (plain {loss:.6g}), gradient norm {ours.grad_norm:.6g} (plain {norm:.6g})"
+        )
+        if ours.skipped or not math.isfinite(norm):
+            # At the edge of fp16's range, rounding alone decides which side overflows.
+            if ours.skipped == math.isfinite(norm) and self._training.config.amp.kind != "fp16":
+                self._note("gradient norm", math.inf, f"{place}, which only one side skips")
+        else:
+            self._note("loss", _relative(abs(ours.loss - loss), abs(loss)), place)
+            self._note("gradient norm", _relative(abs(ours.grad_norm - norm), norm), place)
+            suspects = self._compare_gradients(gradients, expected, norm, place)
+        if not ours.skipped:
+            peak = self._training.engine.peak_lr
+            plain.update(gradients, lr / peak if peak else 1.0)
+        self._compare_updates(weights, before, place)  # a skipped step still moves the running statistics
+        plain.load(weights)
+        self._steps.append(_Step(ours.loss_scale, shares, {} if ours.skipped else _on_cpu(weights), suspects))
+
+    def _compare_gradients(self, ours: Tensors, expected: Tensors, norm: float, place: str) -> dict[str, _Suspect]:
+        suspects, elements = {}, sum(gradient.numel() for gradient in expected.values())
+        for name in sorted(ours.keys() | expected.keys()):
+            if name not in ours or name not in expected:
+                self._note("gradient", math.inf, f"{name}, which gets one on only one side, {place}")
+                continue
+            error, size = _norm(ours[name] - expected[name]), _norm(expected[name])
+            if error > self._tolerance * size:
+                typical = norm * math.sqrt(expected[name].numel() / elements)
+                suspects[name] = _Suspect(expected[name].cpu(), error, typical)
+            else:
+                self._note("gradient", _relative(error, size), f"{name}, {place}")
+        return suspects
+
+    def _compare_updates(self, ours: Tensors, before: Tensors, place: str) -> None:
+        self._note("update", 0.0, place)
+        for name, tensor in self._plain.tensors().items():
+            expected, got, start = (_widened(at.to(tensor.device)) for at in (tensor, ours[name], before[name]))
+            if not torch.allclose(expected, got, rtol=0, atol=0, equal_nan=True):
+                # Storing the new weight rounds it, which can be much beside a small update.
+                rounding = 2 * torch.finfo(torch.float32).eps * _norm(start) if tensor.is_floating_point() else 0.0
+                error = _norm(got - expected) - rounding
+                difference = _relative(error, _norm(expected - start))
+                self._note("update", difference, f"{name}, {place}")
+                held = self._training.planner.holdings.buffers.get(name)
+                if difference > self._tolerance and held and held.changes and not held.statistic:
+                    self._differing_buffers.add(name)
+
+    def _judge_suspects(self) -> None:
+        """A difference is rounding noise only if plain PyTorch shows as much when it rounds otherwise.
+
+        A repeat that rounds alike must show none, or else the model's state or its random draws could pass for noise.
+        """
+        config = self._training.config
+        alike = self._repeat(config, 1.0)
+        otherwise = self._repeat(
+            dataclasses.replace(config, amp=dataclasses.replace(config.amp, kind="fp32")), _OTHER_DIGITS
+        )
+        # A GPU's kernels sum in no fixed order, so there a gradient that should be 0 does not repeat.
+        jitter = self._tolerance if self._training.world.device.type == "cuda" else 0.0
+        for number, step in enumerate(self._steps, 1):
+            for name, (plain, error, typical) in step.suspects.items():
+                repeats = alike[number, name] <= self._tolerance * max(_norm(plain), jitter * typical)
+                if repeats and error <= 3 * otherwise[number, name] < math.inf:
+                    self._noisy.add(name)
+                else:
+                    self._note("gradient", _relative(error, _norm(plain)), f"{name}, step {number}")
+
+    def _repeat(self, config: Config, scale: float) -> dict[tuple[int, str], float]:
+        """Runs the plain steps again on a new model. For each step and suspect, how far the gradient then lies off."""
+        world, distances = self._training.world, {}
+        plain = PlainLoop(config, self._training.data, world.device)
+        for number, step in enumerate(self._steps, 1):
+            world.activity = f"repeating plain PyTorch's step {number}"
+            gradients = plain.next_gradients(step.scale * scale, step.shares)[1]
+            for name, suspect in step.suspects.items():
+                distances[number, name] = (
+                    _norm(gradients[name].cpu() - suspect.plain) if name in gradients else math.inf
+                )
+            plain.load(step.weights)
+        return distances
+
+    def report(self, weights: Tensors) -> bool:
+        """`weights` are those that the mesh evaluates with."""
+        if self._plain.enter_eval_mode:
+            self._plain.enter_eval_mode()
+            self._compare_updates(weights, self._start, "in the optimizer's eval mode")
+        del self._plain  # to make room for the repeats
+        if any(step.suspects for step in self._steps):
+            self._judge_suspects()
+        print(f"Largest relative differences from plain PyTorch (limit {self._tolerance:g}):")
+        for measure, (difference, place) in self._worst.items():
+            print(f"  {measure:<14} {difference:9.2e}" + (f"  {place}" if difference else ""))
+        if self._noisy:
+            print(
+                f"  {len(self._noisy)} gradients, such as {min(self._noisy)}, are left out as rounding noise: "
+                "plain PyTorch differs from itself about as much when it rounds otherwise."
+            )
+        is_equal = "loss" in self._worst and all(at <= self._tolerance for at, _ in self._worst.values())
+        if "loss" not in self._worst:
+            print("No step made an update, so nothing was compared.")
+        elif not is_equal and self._training.planner.is_random:
+            print("The model draws random numbers besides dropout, and the two sides draw different ones.")
+        if self._training.world.mesh.dp > 1 and (own := sorted(self._differing_buffers)):
+            print(f"The model's own code updates {some(own)}. With dp above 1, such a buffer is replica 0's.")
+        print("Equal." if is_equal else "NOT equal.", flush=True)
+        return is_equal

@@ -1,0 +1,110 @@
+"""One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from pipetrain.codegen.inductor import choose_builder
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import leaves
+from pipetrain.data import Context, loader
+from pipetrain.distributed import collectives
+from pipetrain.distributed.groups import Groups
+from pipetrain.distributed.p2p import P2P
+from pipetrain.distributed.world import World
+from pipetrain.ir.program import BoundMicrobatch
+from pipetrain.optim.deepspeed_engine import DeepSpeedOptimizer
+from pipetrain.optim.optimizer import NativeOptimizer
+from pipetrain.report import plan_view
+from pipetrain.report.memory import memory_per_rank, memory_warning
+from pipetrain.runtime.cuda_graph_cache import start_graphs
+from pipetrain.runtime.param_store import ParamStore
+from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
+from pipetrain.trainer.build import plan_job
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import notice
+
+_SHARED_SETTINGS = ("mesh", "pipeline", "amp", "optim", "lr_schedule", "train", "checkpoint")
+_MANY_VARIANTS = 12
+
+
+class TrainEngine:
+    """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
+
+    def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: Context | None = None) -> None:
+        self.config, self.world, self.rules = config, world, rules or Context()
+        self.data, self.model, self.planner = plan_job(
+            config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
+        )
+        self.plan = self.planner.plan
+        self.total_steps = loader.total_steps(self.data, config)
+        self._confirm_same_plan()
+        if world.rank == 0:
+            plan_view.print_summary(self.plan)
+            if warning := memory_warning(self.plan, memory_per_rank(world.device, world.local_size)):
+                notice(f"Warning: {warning}")
+        world.activity = "allocating the weights"
+        collectives.join(world)
+        links, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
+        self.store = ParamStore(self.plan, self.planner.holdings, world, groups)
+        build = choose_builder(config, world)
+        graphs = start_graphs(config.cuda_graph, world, self.store, build)
+        self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
+        self.engine: OptimizerBackend
+        if config.train.engine == "deepspeed":
+            world.activity = "starting DeepSpeed"
+            self.engine = DeepSpeedOptimizer(config, self.plan, self.store, world)
+        else:
+            self.engine = NativeOptimizer(config, self.store)
+        self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
+
+    def start_afresh(self) -> None:
+        self.world.activity = "making the starting weights"
+        self.store.fill(self.model.materialize)
+
+    def batches(self, start: loader.Position) -> Iterator[loader.StepBatch]:
+        return loader.train_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp, start)
+
+    def step(self, number: int, batch: loader.StepBatch, lr: float) -> StepResult:
+        return self.stepper.train(number, self._works(batch, training=True), lr)
+
+    def evaluate(self) -> StepResult:
+        batches = loader.eval_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp)
+        works = (self._works(batch, training=False) for batch in batches)
+        with self.engine.evaluating():
+            return self.stepper.evaluate(self.planner.evaluation_plan, works)
+
+    def _works(self, batch: loader.StepBatch, *, training: bool) -> list[BoundMicrobatch]:
+        self.world.activity = "planning for a batch"
+        before = self.planner.variants_planned
+        works = [self.planner.work(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
+        if before < _MANY_VARIANTS <= self.planner.variants_planned and self.world.rank == 0:
+            notice(
+                f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "
+                "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
+            )
+        return works
+
+    def _confirm_same_plan(self) -> None:
+        self.world.activity = "comparing plans"
+        settings = {name: dataclasses.asdict(getattr(self.config, name)) for name in _SHARED_SETTINGS}
+        facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
+        facts |= {f"the shape of {name}": held.shape for name, held in self.planner.holdings.parameters.items()}
+        facts["the number of training samples"] = len(self.data.train)
+        facts["the first microbatch"] = loader.fingerprint(dict(self.planner.example.batch))
+        for index, stage in enumerate(self.plan.stages):
+            facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
+            facts[f"stage {index}'s collectives"] = stage.collectives
+        facts["the job order"] = " ".join(map(str, self.plan.jobs[0]))
+        everyone: list[Any] = [None] * self.world.mesh.size
+        dist.all_gather_object(everyone, facts, group=self.world.control)
+        for rank, theirs in enumerate(everyone):
+            for name in everyone[0] | theirs:
+                if (first := everyone[0].get(name)) != theirs.get(name):
+                    raise RefusedError(
+                        f"Ranks 0 and {rank} hold different plans: {name} is {first!s:.200} on one and "
+                        f"{theirs.get(name)!s:.200} on the other. Give every node the same recipe, code and data."
+                    )

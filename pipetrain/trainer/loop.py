@@ -1,0 +1,119 @@
+"""The training loop, as each rank runs it."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from pipetrain.checkpoint import Checkpoints
+from pipetrain.config.record import settings_of
+from pipetrain.config.schema import Config
+from pipetrain.distributed.world import World
+from pipetrain.optim import lr_schedule
+from pipetrain.report import plan_view
+from pipetrain.report.run_logger import RunLogger
+from pipetrain.report.timings import Timings
+from pipetrain.runtime.step import StepResult
+from pipetrain.trainer import resuming
+from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.state import TrainState
+from pipetrain.trainer.summary import Summary
+from pipetrain.utils.run_folder import notice
+
+_RECENT_STEPS = 100  # that the summary's figures are taken from
+
+
+def train(config: Config, world: World) -> Summary:
+    checkpoints = Checkpoints(config, world, settings_of(config))
+    training, start = resuming.prepare(config, world, checkpoints)
+    step, position, total, offset = start.step, start.position, start.total_steps, start.schedule_start
+
+    def rate(step: int) -> float:
+        return lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step - offset, total - offset)
+
+    if step < total:
+        rate(total)  # it may refuse the schedule, and must do so before the run folder changes
+    snapshots = TrainState(training, checkpoints, start)
+    snapshots.restore()
+    batches = training.batches(position)
+    timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
+    recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
+    evaluation: dict[str, float] = {}
+    stop_signal = None
+    if world.rank == 0:
+        plan_view.write_plan(training.plan, world.run_dir)  # first, as it shows that the folder is a run's
+    with ExitStack() as stack:
+        recorder = stack.enter_context(RunLogger(config, world.run_dir, step + 1, total)) if world.rank == 0 else None
+        while step < total and stop_signal is None:
+            step, started = step + 1, time.perf_counter()
+            timings.begin(step)
+            world.activity = "waiting for data"
+            batch, lr = next(batches), rate(step)
+            outcome = training.step(step, batch, lr)
+            position, stop_signal = batch.next, outcome.stop_signal
+            recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))
+            timings.end()
+            if recorder:
+                recorder.record(recent[-1])
+            if step < total and _is_due(step, config.train.eval_every):
+                evaluation = _evaluate(training, step, recorder)
+            checkpoints.poll()
+            if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
+                snapshots.save(step, position, last=False)
+        snapshots.save(step, position, last=True)
+        if step >= total:  # after the save, so that a fault in evaluation loses no training
+            evaluation = _evaluate(training, step, recorder)
+    if step >= total:
+        snapshots.write_model()
+    timings.report()
+    summary = _summarise(step, recent, evaluation, stop_signal)
+    if world.rank == 0:
+        if recent and all(line["skipped"] for line in recent):
+            notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
+        print(f"{'Finished' if step >= total else 'Saved and stopped'} after step {step}. Run folder: {world.run_dir}")
+    return summary
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _evaluate(training: TrainEngine, step: int, recorder: RunLogger | None) -> dict[str, float]:
+    if training.data.eval is None or not len(training.data.eval):
+        return {}
+    outcome = training.evaluate()
+    figures = {"loss": outcome.loss, "accuracy": outcome.accuracy, **outcome.outputs}
+    evaluation = {f"eval_{name}": figure for name, figure in figures.items() if figure is not None}
+    if recorder:
+        recorder.amend(step, evaluation)
+    return evaluation
+
+
+def _metrics(step: int, lr: float, outcome: StepResult, samples: int, seconds: float) -> dict[str, Any]:
+    line = {
+        "step": step,
+        "loss": outcome.loss,
+        "grad_norm": outcome.grad_norm,
+        "lr": lr,
+        "loss_scale": outcome.loss_scale,
+        "skipped": outcome.skipped,
+        "step_seconds": seconds,
+        "samples_per_second": samples / seconds,
+        "tokens_per_second": outcome.tokens / seconds if outcome.tokens else None,
+        "peak_memory_bytes": outcome.peak_memory_bytes,
+    }
+    return line | {name: figure for name, figure in outcome.outputs.items() if name not in line}
+
+
+def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:
+    def median(name: str) -> float | None:
+        known = [line[name] for line in lines if line[name] is not None]
+        return statistics.median(known) if known else None
+
+    loss = next((line["loss"] for line in reversed(lines) if math.isfinite(line["loss"])), None)
+    return Summary(
+        steps, loss, evaluation.get("eval_loss"), median("samples_per_second"), median("tokens_per_second"), stop
+    )

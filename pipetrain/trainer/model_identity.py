@@ -1,0 +1,196 @@
+"""What tells one model from another, whatever its files are called and however it is run.
+
+All of it is digests, so no value from the environment reaches a checkpoint this way.
+"""
+
+import ast
+import inspect
+import json
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.compiler.capture.batch import FlatBatch, describe, rebuild
+from pipetrain.compiler.capture.capture import capture
+from pipetrain.config.schema import Config, TrainConfig
+from pipetrain.distributed.world import World
+from pipetrain.ir.graph import fingerprints
+from pipetrain.ir.nodes import is_sink
+from pipetrain.models import Model
+from pipetrain.models.builder import Builder
+from pipetrain.models.objective import Objective
+from pipetrain.models.tape import Step, View
+from pipetrain.models.weights import Stored
+from pipetrain.trainer.engine import TrainEngine
+from pipetrain.utils.bundled import PACKAGE
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import digest
+from pipetrain.utils.torch_private import tree_map_only
+
+# These keys of a transformers config do not change what the model computes.
+_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "gradient_checkpointing"}
+
+
+class ModelIdentity(TypedDict, total=False):
+    pretrained: str | None  # the tensors of model.name
+    init_from: str | None  # those of train.init_from; left out if that is gone
+    config: dict[str, str]  # each key of a transformers config
+    trained: str  # which parameters are
+    # The rest is only for a model or loss with code of the user's own.
+    built: str | None  # how the builder makes the starting weights, and those that it loads
+    graph: str | None  # one microbatch's forward and backward pass in fp32; None if they cannot be captured so
+    shapes: dict[str, list[int]]  # of that microbatch. A resumed run uses them again, whatever its own are.
+    code: str  # the source of the user's classes, without comments
+    conditions: str  # all else that `built` and `graph` may depend on, such as library versions
+
+
+def identify_model(training: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
+    """Collective. The ranks share the reading of weights, so that each is read once."""
+    config, model = training.config, training.model
+    builder = Builder(config, training.data.facts) if config.model.name or config.train.init_from else None
+    identity = ModelIdentity(
+        pretrained=_stored(training, ranks, builder.hf.stored if builder and builder.hf else None),
+        init_from=_stored(training, ranks, builder.start if builder else None),
+        config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
+        trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
+    )
+    if config.model.kind == "custom":
+        identity["built"] = None if config.train.init_from else built_weights(training, ranks, model)
+    if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target:
+        identity |= ranks.on_first(partial(_computation, training, earlier.get("shapes", {})))
+    return identity
+
+
+def built_weights(training: TrainEngine, ranks: Ranks, model: Model) -> str:
+    """Weights that were not made yet are told by the ops that will make them, so none has to be."""
+    return shared_digest(
+        training.world, ranks, {name: partial(_source, source) for name, source in model.sources.items()}
+    )
+
+
+def _stored(training: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] | None) -> str | None:
+    def read(tensor: Stored) -> str:
+        return _contents(tensor.read())
+
+    return (
+        shared_digest(training.world, ranks, {name: partial(read, each) for name, each in tensors.items()})
+        if tensors
+        else None
+    )
+
+
+def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Callable[[], str]]) -> str:
+    def share() -> Iterator[tuple[str, str]]:
+        for name in sorted(parts)[world.rank :: world.mesh.size]:
+            world.activity = "reading the starting weights"
+            yield name, parts[name]()
+
+    return digest(sorted(pair for pairs in ranks.on_all(lambda: list(share())) for pair in pairs))
+
+
+def _contents(tensor: torch.Tensor) -> str:
+    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return f"{tensor.dtype}{list(tensor.shape)}{zlib.crc32(data.data)}"
+
+
+def _source(source: View | torch.Tensor) -> str:
+    if isinstance(source, torch.Tensor):
+        return _contents(source)
+    steps: set[Step] = set()
+    waiting = [source.block.writer] if source.block.writer else []
+    while waiting:
+        if (step := waiting.pop()) not in steps:
+            steps.add(step)
+            waiting += step.needs
+    lines = []
+    for step in sorted(steps, key=lambda step: step.index):
+        start = step.draws_from if isinstance(step.draws_from, torch.Tensor) else None
+        given = tree_map_only(
+            View, lambda view: (view.shape, view.stride, view.offset), (step.args, step.kwargs, start)
+        )
+        name = getattr(step.function, "__name__", "")
+        lines.append((name, tree_map_only(torch.Tensor, _contents, given)))
+    return digest(lines)
+
+
+def _leaves(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, item in settings.items():
+        if key in _BOOKKEEPING or str(key).startswith("_"):
+            continue
+        if isinstance(item, dict) and key not in ("id2label", "label2id"):
+            yield from _leaves(item, f"{prefix}{key}.")
+        elif key not in ("id2label", "label2id"):  # the classes are compared with the data
+            yield f"{prefix}{key}", json.dumps(item, default=str)
+
+
+def _computation(training: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelIdentity:
+    config, module, device = training.config, training.model.module, training.world.device
+    training.world.activity = "identifying the model"
+    batch = _reshaped(training.planner.example, shapes)
+    plain = Config(loss=config.loss, train=TrainConfig(loss_weight=config.train.loss_weight))
+    objective, graph = Objective(module, plain, device), None
+    with suppress(RefusedError):  # as when the model runs only under autocast
+        step, figures = capture(objective, batch, device, training=True)
+        names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
+        # Assertions are sinks too, but store nothing.
+        stores = (node for node in step.ops() if is_sink(node) and not inputs.isdisjoint(node.all_input_nodes[:1]))
+        graph = digest(names[figures["loss"]], sorted(names[node] for node in stores))
+    parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
+    kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
+    kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}
+    packages = {"torch", *(str(kind.__module__).partition(".")[0] for kind in kinds)}
+    tracing = [file for part in ("compiler/capture", "models") for file in sorted(PACKAGE.glob(f"{part}/*.py"))]
+    conditions = (
+        sorted((name, str(getattr(sys.modules.get(name), "__version__", ""))) for name in packages),
+        [zlib.crc32(file.read_bytes()) for file in tracing],
+        (device.type, torch.cuda.is_available(), torch.backends.cpu.get_cpu_capability()),
+        (config.train.seed, config.train.loss_weight),
+        [(describe(path), tensor.dtype, tuple(tensor.shape)) for path, tensor in batch.tensors.items()],
+        [(describe(path), _shown(item)) for path, item in batch.others.items()],
+    )
+    return ModelIdentity(
+        graph=graph,
+        shapes={describe(path): list(tensor.shape) for path, tensor in batch.tensors.items()},
+        code=digest(sorted(map(_syntax, {file for kind in kinds if (file := _own_file(kind))}))),
+        conditions=digest(conditions),
+    )
+
+
+def _reshaped(example: FlatBatch, shapes: Mapping[str, list[int]]) -> FlatBatch:
+    if shapes.keys() != set(map(describe, example.tensors)):
+        return example
+
+    def replace(path: Any, leaf: Any) -> Any:
+        return leaf.new_zeros(shapes[describe(path)]) if path in example.tensors else leaf
+
+    return FlatBatch.of(rebuild(dict(example.batch), replace), example.samples)
+
+
+def _shown(item: Any) -> str:
+    return json.dumps(item, skipkeys=True, default=lambda other: type(other).__name__)
+
+
+def _own_file(kind: Any) -> Path | None:
+    """Where a class or function is defined, unless that is in an installed library."""
+    file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    is_library = kind.__module__ in sys.stdlib_module_names or {"site-packages", "dist-packages"} & {*file.parts}
+    return file if file.suffix == ".py" and not is_library and PACKAGE not in file.parents else None
+
+
+def _syntax(file: Path) -> str:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError):  # it was imported from an archive, or is being edited
+        return ""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.unparse(tree)

@@ -1,0 +1,115 @@
+"""The reference for `pipetrain check`: the whole model in one process, with eager autograd and no planner.
+
+It calls the model once for each microbatch, in order, so that all the model's state moves as in a user's own loop.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from pipetrain.compiler.capture.batch import FlatBatch, rebuild
+from pipetrain.config.schema import Config
+from pipetrain.data import Data, loader
+from pipetrain.models import build_whole
+from pipetrain.models.objective import Objective
+from pipetrain.optim.optimizer import build_optimizer, parameter_groups
+from pipetrain.optim.updater import with_wrapped
+from pipetrain.trainer.reference_weight import Denominators
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class PlainLoop:
+    def __init__(self, config: Config, data: Data, device: torch.device) -> None:
+        self._config, self._device = config, device
+        self._model = build_whole(config, data.facts).to(device)
+        self._objective = Objective(self._model, config, device, dropout=False)
+        self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
+        groups = parameter_groups(config, [(tensor, tensor.dim()) for tensor in self._trained.values()])
+        self._optimizer = build_optimizer(config, groups)
+        modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]
+        # Leaves the weights that an optimizer with modes means for use.
+        self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
+        if self.enter_eval_mode:
+            modes[0]()
+        self._batches = loader.train_batches(data, config, 0, 1, loader.Position())
+        torch.manual_seed(config.train.seed)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named = (*self._model.named_parameters(), *self._model.named_buffers())
+        return {name: tensor.detach() for name, tensor in named}
+
+    def load(self, tensors: Tensors) -> None:
+        for name, tensor in self.tensors().items():
+            tensor.copy_(tensors.get(name, tensor))
+
+    def next_gradients(self, scale: float, shares: Mapping[int, float]) -> tuple[float, Tensors]:
+        """The next step's loss and gradients.
+
+        Backward starts before the step's total weight is known, from a guess that is divided out again. `shares`,
+        by microbatch, only make that guess, so that fp16 and gradient hooks see values of the usual size.
+        """
+        step = next(self._batches)
+        self._model.zero_grad()
+        start = self._buffers()
+        loss_sum = total = guess = 0.0
+        first: tuple[FlatBatch, float] | None = None
+        for microbatch in step.microbatches:
+            buffers = self._buffers()
+            batch = FlatBatch.of(rebuild(microbatch.batch, self._on_device), microbatch.samples)
+            loss, weight, factor = self._call(batch, first)
+            first = first or (batch, weight)
+            if factor:
+                guess = guess or factor / shares.get(microbatch.index, microbatch.samples / step.samples)
+                (loss.float() * (scale * factor / guess)).backward()
+                loss_sum, total = loss_sum + loss.item() * factor, total + weight
+            else:
+                self.load(buffers)  # it adds nothing
+        if not total:
+            self.load(start)
+            return math.nan, {}
+        divisor = scale * total / guess
+        return loss_sum / total, {name: at.grad / divisor for name, at in self._trained.items() if at.grad is not None}
+
+    def _buffers(self) -> Tensors:
+        return {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+
+    def _on_device(self, _: Any, leaf: Any) -> Any:
+        return leaf.to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
+
+    def _call(self, batch: FlatBatch, first: tuple[FlatBatch, float] | None) -> tuple[torch.Tensor, float, float]:
+        """The loss, its weight, and what multiplies it. `first` is the step's first microbatch, with its weight."""
+        choice = self._config.train.loss_weight
+        weight: float = batch.samples
+        if choice not in ("auto", "samples"):
+            weight = float(torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum())
+        if choice != "auto":
+            return self._objective(batch.batch)["loss"], weight, weight
+        given = batch.samples, batch.tensors.values()
+        with Denominators(*given, guarded=True) as written, Denominators(*given) as watched:
+            loss = self._objective(batch.batch)["loss"]
+        weight = watched.weight(loss)
+        guard = written.weight(loss) - weight
+        if first and watched.by_shape and [at[1:] for at in batch.shapes()] == [at[1:] for at in first[0].shapes()]:
+            # A constant, or the number of pairs, counts nothing that the samples have.
+            own, full = batch.samples, first[0].samples
+            growths = 1, (own / full) ** 2, own * (own - 1) / max(1, full * (full - 1))
+            if any(math.isclose(weight, first[1] * growth) for growth in growths):
+                weight = first[1] * own / full
+        return loss, weight, weight + guard
+
+    def update(self, gradients: Tensors, factor: float) -> None:
+        """The schedule multiplies each group's own rate by `factor`."""
+        for name, parameter in self._trained.items():
+            parameter.grad = gradients[name].clone() if name in gradients else None
+        if self._config.train.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.clip_norm)
+        groups = {id(group): group for each in with_wrapped(self._optimizer) for group in each.param_groups}
+        rates = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
+        for group, rate in rates:
+            group["lr"] = rate * factor
+        self._optimizer.step()
+        for group, rate in rates:  # a change that the optimizer made to a rate lasts
+            group["lr"] = group["lr"] / factor if factor else rate

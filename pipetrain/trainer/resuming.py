@@ -1,0 +1,254 @@
+"""Where a run starts: afresh, further on in the same job, or with other data from a checkpoint that the user named.
+
+Whatever would not continue the same job is refused here, before anything in the run folder changes.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipetrain.checkpoint import Checkpoint, Checkpoints
+from pipetrain.config.schema import Config
+from pipetrain.data import VERSION, Context, Data, loader
+from pipetrain.data.identity import identify
+from pipetrain.data.loader import Position
+from pipetrain.distributed.world import World
+from pipetrain.models import build_model
+from pipetrain.trainer import differences
+from pipetrain.trainer.build import plan_job
+from pipetrain.trainer.differences import Changes
+from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.model_identity import ModelIdentity, built_weights, identify_model
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import RefusedError
+
+# With no step left, a change in one of these would be recorded as if the weights had been trained with it.
+_DECIDE_THE_RESULT = ("optim.", "lr_schedule.", "amp.", "train.", "data.shuffle")
+_DECIDE_NOTHING = ("train.steps", "train.epochs", "train.microbatch_size", "train.eval_every", "train.engine")
+_FROM_WEIGHTS = "export them and name them in train.init_from, with another run folder"
+
+
+@dataclass(frozen=True)
+class Start:
+    identity: dict[str, Any]  # of the model, the data and the classes, for checkpoints to record
+    total_steps: int
+    checkpoint: Checkpoint | None = None
+    step: int = 0  # those done
+    position: Position = field(default_factory=Position)
+    schedule_start: int = 0  # the rate schedule counts from the step after this one
+    notices: tuple[str, ...] = ()
+
+
+def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
+    """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
+    checkpoint, ranks = checkpoints.find(), checkpoints.ranks
+    rules, earlier, has_lost_start = Context(day=ranks.on_first(date.today)), ModelIdentity(), False
+    if checkpoint is not None:
+        earlier = checkpoint.state.get("identity", {}).get("model", earlier)
+        changes = Changes(checkpoint, checkpoints.settings)
+        if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
+            config = replace(config, train=replace(config.train, init_from=None))
+        rules = recorded_rules(checkpoint, rules.day)
+        if not ranks.on_first(
+            partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
+        ):
+            rules = Context(day=rules.day)
+    training = TrainEngine(config, world, rules=rules)
+    model = identify_model(training, ranks, earlier)
+    # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
+    if differences.built_differs(earlier, model) and not _builds_alike(training, checkpoints, model):
+        model["built"] = None
+    if has_lost_start:
+        del model["init_from"]
+    # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
+    reading = partial(identify, training.data, config)
+    data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
+    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    identity["files"] = ranks.on_first(partial(differences.data_files, config))
+    if config.data.tokenizer == "char":  # the only one that follows from the data
+        identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
+    if checkpoint is None:
+        return training, Start(identity, training.total_steps)
+    start = ranks.on_first(_Resume(training, checkpoints, checkpoint, identity).start)
+    return training, replace(start, checkpoint=checkpoint)
+
+
+def _has_lost_start(config: Config, changes: Changes) -> bool:
+    """Whether train.init_from is the checkpoint's own and is gone. The checkpoint has all the weights."""
+    path = config.train.init_from
+    return path is not None and not changes.lines("train.init_from") and not os.path.exists(os.path.expanduser(path))
+
+
+def _builds_alike(training: TrainEngine, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
+    again = build_model(training.config, training.data.facts)
+    return built_weights(training, checkpoints.ranks, again) == model["built"]
+
+
+def _vocabulary(data: Data) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        data.save_tokenizer(folder)
+        return differences.vocabulary_in(Path(folder))
+
+
+def record_rules(rules: Context) -> dict[str, Any]:
+    """How the run makes its samples, for a checkpoint's state."""
+    length = {"data_seq_len": rules.old_seq_len} if rules.version == 1 else {}
+    return {"data_version": rules.version, "data_day": rules.day.isoformat(), **length}
+
+
+def recorded_rules(checkpoint: Checkpoint, today: date) -> Context:
+    state = checkpoint.state
+    rules = Context(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
+    length = state.get("data_seq_len", checkpoint.index.settings.get("data.seq_len"))
+    return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
+
+
+def _keeps_rules(
+    config: Config, world: World, checkpoint: Checkpoint, changes: Changes, rules: Context, named: bool
+) -> bool:
+    """Whether the checkpoint's rules apply. They do unless the run goes on with other data."""
+    if rules.version == VERSION or not named:
+        return True
+    before, now = checkpoint.state.get("identity", {}).get("data"), {}
+    if before is not None:
+        try:
+            now = identify(plan_job(config, world.mesh, world.device, rules=rules)[0], config)
+        except RefusedError:  # the old rules took the checkpoint's data, so this is not it
+            return False
+    return not differences.of_data(before, now, changes)
+
+
+class _Resume:
+    def __init__(
+        self, training: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint, identity: dict[str, Any]
+    ) -> None:
+        self._training, self._checkpoint, self._identity = training, checkpoint, identity
+        self._named = checkpoints.named is not None
+        self._changes = Changes(checkpoint, checkpoints.settings)
+        self._before = checkpoint.state.get("identity", {})
+
+    def start(self) -> Start:
+        training, checkpoint, changes = self._training, self._checkpoint, self._changes
+        config, step, position = training.config, checkpoint.step, self._position()
+        before, now = self._before.get("model", {}), self._identity["model"]
+        self._check_state_fits()
+        model = differences.of_model(before, now, changes)
+        data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
+        data += differences.of_data_files(self._before, self._identity)
+        if training.rules.version != checkpoint.state.get("data_version", 1):
+            data = data or ["the training samples"]
+        if position.sample >= len(training.data.train):
+            data = data or ["the number of training samples"]
+        self._check_classes(is_other_data=bool(data))
+        # The digest of a built-in source is of its samples before they are collated.
+        collate = changes.lines("data.collate.") if training.data.digest else []
+        if not self._named and (model or data or collate):
+            kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data or collate))
+            raise self._refusal(
+                f"This run's {kinds} and that of {checkpoint.path} differ in",
+                [*model, *data, *(changes.lines("data.") if data else collate)],
+                "Start afresh in another folder with hydra.run.dir. To go on from these weights all the same, add "
+                f"checkpoint.resume={checkpoint.path} there.",
+            )
+        self._check_vocabulary(is_other_data=bool(data))
+        notices = self._changed_settings()
+        if model:
+            notices.append(f"The weights are the checkpoint's, though its model differs in: {'; '.join(model)}.")
+        schedule_start = checkpoint.state.get("schedule_start", 0)
+        if data:
+            position = Position()
+            # `steps` and `total_steps` are step numbers, and speak of a schedule over all the data.
+            goes_on = config.train.steps is not None or (config.lr_schedule.total_steps or 0) > step
+            schedule_start = schedule_start if goes_on else step
+            notices.append(
+                f"The data is not the checkpoint's, so epochs count from its start, at step {step + 1}. "
+                f"The rate schedule {'goes on' if goes_on else 'begins again'}."
+            )
+        elif position.order not in (None, (config.train.seed, config.data.shuffle)):
+            notices.append("The epoch that has begun ends in its own order. The new order starts with the next.")
+        total = loader.total_steps(training.data, config, step, position)
+        if total <= step:
+            self._check_nothing_is_passed_off([*model, *data, *collate], is_past=total < step)
+        if "init_from" in before and before["init_from"] and not now.get("init_from"):
+            now["init_from"] = before["init_from"]
+        return Start(self._identity, max(total, step), None, step, position, schedule_start, tuple(notices))
+
+    def _position(self) -> Position:
+        saved, settings = self._checkpoint.state["position"], self._checkpoint.index.settings
+        seed, shuffle = saved.get("order") or (settings["train.seed"], settings["data.shuffle"])
+        return Position(saved["epoch"], saved["sample"], (seed, shuffle) if saved["sample"] else None)
+
+    def _check_state_fits(self) -> None:
+        """These are refused however the checkpoint was chosen."""
+        training, checkpoint, changes = self._training, self._checkpoint, self._changes
+        lines = differences.of_tensors(checkpoint, {name: held.shape for name, held in training.store.holdings.items()})
+        if lines:
+            lines += changes.lines("model.", "data.")
+        elif training.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
+            lines = differences.of_pretrained(self._before.get("model", {}), self._identity["model"], changes)
+        if lines:
+            advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
+            raise self._refusal(f"The checkpoint {checkpoint.path} is of a different model", lines, advice)
+        saved, optimizer = checkpoint.state["optimizer"], training.config.optim.target["_target_"]
+        if saved != optimizer:
+            raise RefusedError(
+                f"{checkpoint.path} holds the state of {saved}, but optim is {optimizer}. "
+                f"To start again from its weights, {_FROM_WEIGHTS}."
+            )
+
+    def _check_classes(self, *, is_other_data: bool) -> None:
+        before, now = differences.classes_of(self._checkpoint), self._identity["classes"]
+        lines = differences.of_classes(before or (), now)
+        if before is None and now and is_other_data and self._named:
+            lines = ["the checkpoint is too old to say what its classes were"]
+        if lines:
+            raise self._refusal(
+                f"The classes would not keep the meaning that they have in {self._checkpoint.path}",
+                lines,
+                "Give the data its earlier labels, or start afresh in another folder with hydra.run.dir. "
+                f"To teach these weights other classes, {_FROM_WEIGHTS}.",
+            )
+
+    def _check_vocabulary(self, *, is_other_data: bool) -> None:
+        now = self._identity.get("vocabulary")
+        before = now and differences.vocabulary_of(self._checkpoint)
+        if now and now != before and (before or is_other_data):
+            raise RefusedError(
+                f"data.tokenizer=char gives this data's characters other ids than they have in {self._checkpoint.path}."
+                " Set data.tokenizer to that run's model/ folder, or to the folder that `pipetrain export` makes of it."
+            )
+
+    def _check_nothing_is_passed_off(self, lines: list[str], *, is_past: bool) -> None:
+        changes, step = self._changes, self._checkpoint.step
+
+        def is_harmless(key: str) -> bool:
+            return key in _DECIDE_NOTHING or (key == "train.init_from" and key in changes.now)
+
+        lines += changes.lines(*_DECIDE_THE_RESULT, unless=is_harmless)
+        lines += changes.lines("train.steps", "train.epochs") if is_past else []
+        if lines:
+            raise self._refusal(
+                f"No step is left to take after the {step} of {self._checkpoint.path}, which was not trained as this "
+                "run would say. It differs in",
+                lines,
+                f"To train further, raise train.epochs, or set train.steps above {step}: it counts the checkpoint's "
+                "steps too. To train anew, choose another folder with hydra.run.dir.",
+            )
+
+    def _changed_settings(self) -> list[str]:
+        """Unless the launcher has told them, as it does when it replaces the .hydra/ that the checkpoint goes with."""
+        world, run = self._training.world, self._checkpoint.index.run
+        last = run_folder.last_run(world.run_dir).config
+        was_told = last not in (None, run_folder.config_digest(world.run_dir)) and (
+            last == run.config or (run.id is None and not self._named)
+        )
+        lines = [] if was_told else self._changes.lines("")
+        return [f"Settings that differ from the checkpoint's: {'; '.join(lines)}."] if lines else []
+
+    @staticmethod
+    def _refusal(headline: str, lines: list[str], advice: str) -> RefusedError:
+        return RefusedError("\n  ".join([f"{headline}:", *dict.fromkeys(lines)]) + f"\n{advice}")

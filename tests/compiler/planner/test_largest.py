@@ -1,0 +1,56 @@
+"""A plan's memory is that of the run's largest microbatch, with its own optimizer's state."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from pipetrain.compiler.capture.batch import FlatBatch
+from pipetrain.compiler.cost.costs import ESTIMATES
+from pipetrain.compiler.planner.planner import Planner
+from pipetrain.ir.mesh import Mesh
+from pipetrain.models.objective import Objective
+from pipetrain.schedule import predict
+from tests import toys
+from tests.support import Scenario
+
+
+def rows(length):
+    return FlatBatch.of(toys.pad(toys.tokens(2, length=length), mask=False), 2)
+
+
+def planner(first, largest=None):
+    config, device = Scenario(toys.TinyLM, []).config("pipeline.split=[blocks.1]"), torch.device("cpu")
+    objective, mesh = Objective(toys.TinyLM(layers=2), config, device), Mesh(pp=2, dp=1, tp=1)
+    return Planner(
+        objective, rows(first), config, mesh, 4, device, lambda _: ESTIMATES["cpu"], 2.0, largest and rows(largest)
+    )
+
+
+def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
+    short, uneven, long = planner(4, 4), planner(4, 300), planner(300)
+    for few, ours, wanted in zip(*(predict(at.plan).memory for at in (short, uneven, long))):
+        assert 10 * few.activations < wanted.activations
+        assert 0.95 < ours.activations / wanted.activations < 1.05 and 0.95 < ours.total / wanted.total < 1.05
+    assert uneven.plan.jobs == short.plan.jobs
+    assert [stage.ops for stage in uneven.plan.stages] == [stage.ops for stage in short.plan.stages]
+    assert predict(uneven.plan).step_seconds == predict(short.plan).step_seconds
+
+    uneven.work(rows(77).batch, 2, 0, training=True)
+    assert (short.variants_planned, uneven.variants_planned) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors"),
+    [
+        ("optim=adamw", 2),
+        ("optim=adamw +optim.amsgrad=true", 3),
+        ("optim._target_=torch.optim.SGD", 0),
+        ("optim._target_=torch.optim.RMSprop +optim.centered=true +optim.momentum=0.9", 3),
+        ("optim._target_=torch.optim.Adafactor", 0.01),
+        ("optim._target_=tests.optim.optimizers.Lookahead", 2),
+    ],
+)
+def test_the_optimizers_state_is_priced_as_it_is(settings, tensors):
+    (stage,) = Scenario(partial(toys.TinyLM, layers=1), toys.tokens()).plan("mesh.pp=1", *settings.split()).stages
+    assert stage.memory.optimizer == pytest.approx(tensors * stage.memory.gradients, abs=1)
