@@ -75,7 +75,7 @@ def train(config: Config, world: World) -> dict[str, Any]:
     weigh = config.pipeline.cost_model == "profile"
     with _weighing_last_step(config) if weigh else contextlib.nullcontext([]) as weights:
         loop.train(config, world)
-    tensor_bytes: list[Any] = [None] * world.mesh.size
+    tensor_bytes: list[Any] = [None] * world.mesh.size()
     dist.all_gather_object(tensor_bytes, max(weights, default=None), group=world.control)
     if world.rank:
         return {}

@@ -202,7 +202,7 @@ def _measured(task: Callable, log: Path, config: Config, world: World) -> Record
     record = task(config, world)
     if world.stop_signal:
         raise Interrupted(world.stop_signal)
-    peaks: list[Any] = [None] * world.mesh.size
+    peaks: list[Any] = [None] * world.mesh.size()
     dist.all_gather_object(peaks, _resident("VmHWM") - before, group=world.control)
     return record | {"peak_bytes": peaks}
 

@@ -167,7 +167,7 @@ class Checkpoints:
                 verify_size(path / name, expected)
 
         def verify() -> None:
-            Checkpoint(path, self._posting("verifying a checkpoint")).verify(self._world.rank, self._world.mesh.size)
+            Checkpoint(path, self._posting("verifying a checkpoint")).verify(self._world.rank, self._world.mesh.size())
 
         def fault_of(work: Progress) -> str | None:
             try:
@@ -212,7 +212,7 @@ class Checkpoints:
 
     def _check_folder_is_shared(self) -> None:
         """Refuse now, not at the first save, when another node cannot see rank 0's folder."""
-        if self._world.local_size == self._world.mesh.size:
+        if self._world.local_size == self._world.mesh.size():
             return
 
         def leave_mark() -> Path:

@@ -15,7 +15,7 @@ class Ranks:
     def __init__(self, world: World) -> None:
         self._world = world
         # A gloo group used for nothing else, so that a background save's messages cannot cross training's.
-        self.group = world.new_group(list(range(world.mesh.size)), backend="gloo")
+        self.group = world.new_group(list(range(world.mesh.size())), backend="gloo")
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0's result."""
@@ -31,7 +31,7 @@ class Ranks:
             outcome = None, error
         except OSError as error:
             outcome = None, RunError(f"Could not prepare the run folder {self._world.run_dir}: {error}.")
-        outcomes: list[Any] = [None] * self._world.mesh.size
+        outcomes: list[Any] = [None] * self._world.mesh.size()
         dist.all_gather_object(outcomes, outcome, group=self.group)
         for _, failure in outcomes:
             if failure is not None:

@@ -138,7 +138,7 @@ def _memory_warning(plan: Plan, config: Config) -> str | None:
     from pipetrain.report.memory import memory_per_rank, memory_warning
 
     if resolve_device(config) == "cpu":
-        ranks = math.ceil(resolve_mesh(config).size / config.launch.nodes)
+        ranks = math.ceil(resolve_mesh(config).size() / config.launch.nodes)
         return memory_warning(plan, memory_per_rank(torch.device("cpu"), ranks))
     return memory_warning(plan, memory_per_rank(torch.device("cuda", 0), 1)) if torch.cuda.is_available() else None
 

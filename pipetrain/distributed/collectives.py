@@ -1,6 +1,6 @@
-"""The ops by which a program changes a tensor's placement along tp.
+"""The ops by which a program changes a tensor's placement along a mesh axis.
 
-The ranks of a tp group run the same jobs and programs, so they meet in the same order. Each collective is finished
+The ranks of such a group run the same jobs and programs, so they meet in the same order. Each collective is finished
 before the next op, on a communicator of its own. It waits only for ranks that are at the same point of the same job
 list, so a plan that is free of deadlock with every message blocking stays so.
 """
@@ -10,41 +10,29 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import leaves
 from pipetrain.utils.torch_private import schema_of
 
-_library = torch.library.Library("pipetrain_tp", "DEF")
-_mesh: DeviceMesh | None = None
+_library = torch.library.Library("pipetrain", "DEF")
+_groups: dict[str, dist.ProcessGroup] = {}
 
 
-def join(world: World) -> None:
-    """Makes the tp groups. Every rank calls it, before any program runs."""
-    global _mesh
-    tp = world.mesh.tp
-    for first in range(0, world.mesh.size, tp) if tp > 1 else ():
-        group = world.new_group(range(first, first + tp))
-        if first <= world.rank < first + tp:
-            _mesh = DeviceMesh.from_group(group, world.device.type, mesh_dim_names=("tp",))
+def join(world: World, axis: str) -> None:
+    """Makes the groups along an axis that shards tensors. Every rank calls it, before any program runs."""
+    if world.mesh.size(axis) > 1:
+        _groups[axis] = world.axis_group(axis)
 
 
-def _joined() -> DeviceMesh:
-    if _mesh is None:
-        raise RuntimeError("A collective ran before its tensor-parallel group was made.")
-    return _mesh
+def _index(axis: str) -> int:
+    """Until the groups are made there is only a plan, which is the same for all ranks."""
+    return _groups[axis].rank() if axis in _groups else 0
 
 
-def _index(tp: int) -> int:
-    """Ranks are numbered with tp fastest. Without ranks there is only a plan, which is the same for all."""
-    return dist.get_rank() % tp if dist.is_initialized() else 0
-
-
-def _all_reduce(term: torch.Tensor) -> torch.Tensor:
-    mesh = _joined()
-    group = mesh.get_group()
-    if term.is_cpu and mesh.size() == 2 and not term.is_complex():
+def _all_reduce(term: torch.Tensor, axis: str) -> torch.Tensor:
+    group = _groups[axis]
+    if term.is_cpu and group.size() == 2 and not term.is_complex():
         # One exchange in place of gloo's ring. Addition commutes, so both ranks get the same bits.
         term, peer = term.contiguous(), 1 - group.rank()
         total = torch.empty_like(term)
@@ -56,21 +44,21 @@ def _all_reduce(term: torch.Tensor) -> torch.Tensor:
     return total
 
 
-def _all_gather(part: torch.Tensor, dim: int, tp: int) -> torch.Tensor:
-    parts = part.new_empty(tp, *part.shape)
-    parts[_index(tp)] = part
-    rows = parts.view(tp, -1).view(torch.uint8).unbind()  # as bytes, which every backend takes
-    dist.all_gather(list(rows), rows[_index(tp)], group=_joined().get_group())
+def _all_gather(part: torch.Tensor, dim: int, axis: str, ranks: int) -> torch.Tensor:
+    parts = part.new_empty(ranks, *part.shape)
+    parts[_index(axis)] = part
+    rows = parts.view(ranks, -1).view(torch.uint8).unbind()  # as bytes, which every backend takes
+    dist.all_gather(list(rows), rows[_index(axis)], group=_groups[axis])
     return parts.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 
-def _gathered(part: torch.Tensor, dim: int, tp: int) -> torch.Tensor:
-    return part.new_empty([size * tp if at == dim else size for at, size in enumerate(part.shape)])
+def _gathered(part: torch.Tensor, dim: int, axis: str, ranks: int) -> torch.Tensor:
+    return part.new_empty([size * ranks if at == dim else size for at, size in enumerate(part.shape)])
 
 
-def _count_once(whole: torch.Tensor) -> torch.Tensor:
+def _count_once(whole: torch.Tensor, axis: str) -> torch.Tensor:
     """A replicated value as a partial one: the first rank has it and the others have zeros."""
-    return torch.zeros_like(whole) if _joined().get_local_rank() else whole.clone()
+    return torch.zeros_like(whole) if _groups[axis].rank() else whole.clone()
 
 
 def _define(signature: str, kernel: Any, fake: Any) -> Any:
@@ -78,18 +66,22 @@ def _define(signature: str, kernel: Any, fake: Any) -> Any:
     name = _library.define(signature)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_library.ns}::{name}", fake, lib=_library)
-    return getattr(torch.ops.pipetrain_tp, name).default
+    return getattr(torch.ops.pipetrain, name).default
 
 
-all_reduce = _define("all_reduce(Tensor term) -> Tensor", _all_reduce, lambda term: term.new_empty(term.shape))
-all_gather = _define("all_gather(Tensor part, int dim, int tp) -> Tensor", _all_gather, _gathered)
-count_once = _define("count_once(Tensor whole) -> Tensor", _count_once, lambda whole: torch.empty_like(whole))
+all_reduce = _define(
+    "all_reduce(Tensor term, str axis) -> Tensor", _all_reduce, lambda term, _: term.new_empty(term.shape)
+)
+all_gather = _define("all_gather(Tensor part, int dim, str axis, int ranks) -> Tensor", _all_gather, _gathered)
+count_once = _define(
+    "count_once(Tensor whole, str axis) -> Tensor", _count_once, lambda whole, _: torch.empty_like(whole)
+)
 
 
-def own_part(whole: torch.Tensor, dim: int, tp: int) -> torch.Tensor:
+def own_part(whole: torch.Tensor, dim: int, axis: str, ranks: int) -> torch.Tensor:
     """A view, so that an expanded or padded attention mask keeps the strides that its kernel needs."""
-    size = whole.shape[dim] // tp
-    return whole.narrow(dim, _index(tp) * size, size)
+    size = whole.shape[dim] // ranks
+    return whole.narrow(dim, _index(axis) * size, size)
 
 
 own_part.is_view = True  # type: ignore[attr-defined]
@@ -101,8 +93,8 @@ class OwnRandomness:
     It reads and seeds the generator on the host, so it cannot be part of a CUDA graph or of compiled code.
     """
 
-    def __init__(self, op: Any, tp: int) -> None:
-        self._run, self._tp = op, tp
+    def __init__(self, op: Any, axis: str) -> None:
+        self._run, self._axis = op, axis
         self.overloadpacket, self.tags, self._schema = op.overloadpacket, op.tags, schema_of(op)
         self.__name__ = op.__name__
 
@@ -114,7 +106,7 @@ class OwnRandomness:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         shared = generator.get_state()
         digest = hashlib.blake2b(shared.numpy().tobytes(), digest_size=7).digest()
-        generator.manual_seed(int.from_bytes(digest) + _index(self._tp))
+        generator.manual_seed(int.from_bytes(digest) + _index(self._axis))
         try:
             return self._run(*args, **kwargs)
         finally:

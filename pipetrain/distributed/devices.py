@@ -90,31 +90,33 @@ def resolve_backend(config: Config) -> Literal["gloo", "nccl"]:
 def resolve_mesh(config: Config) -> Mesh:
     """The mesh with `pp=auto` worked out. It need not fit this machine: `pipetrain plan` takes any size."""
     pp, dp, tp, nodes = config.mesh.pp, config.mesh.dp, config.mesh.tp, config.launch.nodes
-    if pp != "auto":
-        return Mesh(pp, dp, tp)
-    if outside := external_assignment():
-        return Mesh(max(1, outside.launchers // (dp * tp)), dp, tp)
-    if resolve_device(config) == "cuda" and _gpus():
-        return Mesh(max(1, nodes * _gpus() // (dp * tp)), dp, tp)
-    return Mesh(2 if nodes == 1 else nodes // math.gcd(nodes, dp), dp, tp)  # the fewest that fill all nodes alike
+    if pp == "auto":
+        if outside := external_assignment():
+            pp = max(1, outside.launchers // (dp * tp))
+        elif resolve_device(config) == "cuda" and _gpus():
+            pp = max(1, nodes * _gpus() // (dp * tp))
+        else:
+            pp = 2 if nodes == 1 else nodes // math.gcd(nodes, dp)  # the fewest that fill all nodes alike
+    return Mesh({"pp": pp, "dp": dp, "tp": tp})
 
 
 def assign_ranks(config: Config, mesh: Mesh) -> RankAssignment:
     """This launcher's ranks. Refuses a mesh that the ranks, nodes or GPUs cannot hold."""
-    needs = f"mesh.pp={mesh.pp} x mesh.dp={mesh.dp} x mesh.tp={mesh.tp} is {mesh.size} ranks"
+    needs = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.axes.items()) + f" is {mesh.size()} ranks"
     seats = external_assignment()
     if seats is None:
         seats = _own_assignment(config, mesh, needs)
-    elif seats.launchers != mesh.size:
+    elif seats.launchers != mesh.size():
         raise RefusedError(f"{needs}, but the launcher started {seats.launchers} (WORLD_SIZE). Change one of them.")
     if seats.local_size > MAX_RANKS_PER_MACHINE:
         raise RefusedError(
             f"{needs}, {seats.local_size} on this machine; the limit is {MAX_RANKS_PER_MACHINE}. "
             "Use a smaller mesh or more launch.nodes. `pipetrain plan` shows a mesh of any size."
         )
-    if seats.local_size % mesh.tp or (seats.ranks[0] - seats.first_local_rank) % mesh.tp:
+    tp = mesh.size("tp")
+    if seats.local_size % tp or (seats.ranks[0] - seats.first_local_rank) % tp:
         raise RefusedError(
-            f"mesh.tp={mesh.tp} would span nodes, as this node has {seats.local_size} of the {mesh.size} ranks. "
+            f"mesh.tp={tp} would span nodes, as this node has {seats.local_size} of the {mesh.size()} ranks. "
             "A tensor-parallel group must stay inside a node: give each node a multiple of mesh.tp ranks."
         )
     _check_devices(config, seats)
@@ -123,9 +125,9 @@ def assign_ranks(config: Config, mesh: Mesh) -> RankAssignment:
 
 def _own_assignment(config: Config, mesh: Mesh, needs: str) -> RankAssignment:
     nodes, node, address = config.launch.nodes, config.launch.node_rank, config.launch.address
-    if mesh.size % nodes:
+    if mesh.size() % nodes:
         raise RefusedError(f"{needs}, which launch.nodes={nodes} cannot share evenly. Change one of them.")
-    size = mesh.size // nodes
+    size = mesh.size() // nodes
     ranks = range(node * size, (node + 1) * size)
     if nodes == 1:
         return RankAssignment(0, 1, ranks, 0, size, None)

@@ -104,10 +104,10 @@ class Groups:
     def copies(self, pp_ranks: Sequence[int]) -> Group:
         """The ranks that hold the same part of a tensor as this one, among all replicas of these pipeline ranks."""
         mesh = self._world.mesh
-        for tp in range(mesh.tp):
-            ranks = tuple(mesh.rank(pp, dp, tp) for pp in sorted(set(pp_ranks)) for dp in range(mesh.dp))
+        for everyone in mesh.groups("pp", "dp"):
+            ranks = tuple(rank for rank in everyone if mesh.coordinate(rank)["pp"] in pp_ranks)
             if ranks not in self._made:
                 self._made[ranks] = Group(self._world, ranks, self._blocking)
-            if tp == self._world.coordinate.tp:
+            if self._world.rank in everyone:
                 mine = self._made[ranks]
         return mine

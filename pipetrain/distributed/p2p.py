@@ -17,13 +17,13 @@ class P2P:
 
     def __init__(self, world: World, blocking: bool) -> None:
         mesh, at = world.mesh, world.coordinate
-        self._group = world.new_group(range(mesh.size)) if mesh.size > 1 else None
+        self._group = world.new_group(range(mesh.size())) if mesh.size() > 1 else None
         self._blocking = blocking
         self.device = torch.device("cpu") if world.backend == "gloo" else world.device  # gloo sends only from the CPU
         self._sends: dict[int, deque[Wait]] = defaultdict(deque)
         self._local: dict[int, local_link.LocalLink] = {}
-        peers = [] if blocking else [mesh.rank(pp, at.dp, at.tp) for pp in range(mesh.pp) if pp != at.pp]
-        if peers and (processes := local_memory.readable_processes(world, self._group, range(mesh.size))):
+        peers = [] if blocking else [world.peer(pp=pp) for pp in range(mesh.size("pp")) if pp != at["pp"]]
+        if peers and (processes := local_memory.readable_processes(world, self._group, range(mesh.size()))):
             self._local = local_link.connect(world.rank, processes, peers, self._group)
 
     def send(self, buffer: torch.Tensor, peer: int) -> None:

@@ -1,8 +1,9 @@
 """What a rank knows of the run that it is part of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from pipetrain.distributed.heartbeat import Heartbeat
 from pipetrain.distributed.tuning import background_threads
-from pipetrain.ir.mesh import Coordinate, Mesh
+from pipetrain.ir.mesh import Mesh
 
 # The agents report a stall, with every rank's job. A backend that timed out first would blame a rank that only waits.
 BACKEND_TIMEOUT = timedelta(days=14)
@@ -30,9 +31,18 @@ class World:
     _index: int = 0
     _activity: object = None
 
-    @property
-    def coordinate(self) -> Coordinate:
+    @cached_property
+    def coordinate(self) -> Mapping[str, int]:
         return self.mesh.coordinate(self.rank)
+
+    def peer(self, **coordinate: int) -> int:
+        """The rank that differs from this one only along the given axes."""
+        return self.mesh.rank(**{**self.coordinate, **coordinate})
+
+    def axis_group(self, *axes: str) -> dist.ProcessGroup:
+        """The ranks that differ from this one only along `axes`. Collective over all ranks."""
+        made = {ranks: self.new_group(ranks) for ranks in self.mesh.groups(*axes)}
+        return next(group for ranks, group in made.items() if self.rank in ranks)
 
     @property
     def activity(self) -> object:

@@ -1,56 +1,48 @@
-"""The pp x dp x tp mesh, its sub-meshes, and how a tensor is placed on one."""
+"""A mesh of ranks with named axes, and how a tensor is placed along one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from pipetrain.utils.errors import RefusedError
-
-
-class Coordinate(NamedTuple):
-    pp: int
-    dp: int
-    tp: int
+AXES = ("pp", "dp", "tp")  # the last changes fastest with the rank, so a tensor-parallel group stays inside a node
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered with tp fastest, so that a tensor-parallel group stays inside a node."""
+    """As in `Mesh({"pp": 4, "dp": 2})`. An axis that is left out has size 1."""
 
-    pp: int
-    dp: int = 1
-    tp: int = 1
+    axes: Mapping[str, int]
 
-    @property
-    def size(self) -> int:
-        return self.pp * self.dp * self.tp
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "axes", {**dict.fromkeys(AXES, 1), **self.axes})
 
-    def rank(self, pp: int, dp: int, tp: int) -> int:
-        return (pp * self.dp + dp) * self.tp + tp
+    def __str__(self) -> str:
+        return " ".join(f"{axis}={size}" for axis, size in self.axes.items())
 
-    def coordinate(self, rank: int) -> Coordinate:
-        return Coordinate(rank // (self.dp * self.tp), rank // self.tp % self.dp, rank % self.tp)
+    def size(self, *axes: str) -> int:
+        """The number of ranks along these axes, or in the whole mesh."""
+        return math.prod(self.axes[axis] for axis in axes or self.axes)
 
-    def sub_mesh(self, pp: int) -> "SubMesh":
-        first = self.rank(pp, 0, 0)
-        return SubMesh(("dp", "tp"), (self.dp, self.tp), tuple(range(first, first + self.dp * self.tp)))
+    def rank(self, **coordinate: int) -> int:
+        rank = 0
+        for axis, size in self.axes.items():
+            rank = rank * size + coordinate[axis]
+        return rank
 
+    def coordinate(self, rank: int) -> dict[str, int]:
+        coordinate = {}
+        for axis, size in reversed(list(self.axes.items())):
+            rank, coordinate[axis] = divmod(rank, size)
+        return dict(reversed(coordinate.items()))
 
-@dataclass(frozen=True)
-class SubMesh:
-    axes: tuple[str, ...]
-    shape: tuple[int, ...]
-    ranks: tuple[int, ...]
-
-
-def merge(sub_meshes: Sequence[SubMesh]) -> SubMesh:
-    """The global mesh, over which the overflow flag and the gradient norm are reduced."""
-    first = sub_meshes[0]
-    for other in sub_meshes:
-        if (other.axes, other.shape) != (first.axes, first.shape):
-            raise RefusedError(f"Sub-meshes differ: {first.axes} {first.shape} and {other.axes} {other.shape}.")
-    ranks = tuple(rank for sub_mesh in sub_meshes for rank in sub_mesh.ranks)
-    return SubMesh(("pp", *first.axes), (len(sub_meshes), *first.shape), ranks)
+    def groups(self, *axes: str) -> list[tuple[int, ...]]:
+        """The sets of ranks that differ only along these axes. `groups("dp", "tp")` are the stages' sub-meshes."""
+        found: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(self.size()):
+            others = self.coordinate(rank) | dict.fromkeys(axes, 0)
+            found.setdefault(tuple(others.values()), []).append(rank)
+        return list(map(tuple, found.values()))
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Memory:
 class Stage:
     pp_rank: int
     cost: Cost
-    parameters: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # name to (dp, tp) placements
+    parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # name to (dp, tp) placements
     parameter_count: int = 0
     ops: tuple[Op, ...] = ()
     memory: Memory = Memory()

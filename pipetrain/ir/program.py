@@ -1,5 +1,6 @@
 """What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pipetrain.ir.mesh import Mesh, Placement
 from pipetrain.ir.nodes import key
 from pipetrain.ir.plan import Kind
 
@@ -103,11 +105,23 @@ class ParamSpec:
     dtype: torch.dtype
     stages: tuple[int, ...]
     changes: bool = False  # a parameter that is trained, or a buffer that the model updates
-    shard_dim: int | None = None  # along tp, in equal parts
+    placements: Mapping[str, Placement] = field(default_factory=dict)  # by mesh axis, for those that shard it
     statistic: Statistic | None = None  # for a buffer that only a norm updates
 
-    def local_shape(self, tp: int) -> tuple[int, ...]:
-        return tuple(size // tp if dim == self.shard_dim else size for dim, size in enumerate(self.shape))
+    def local_box(self, mesh: Mesh, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The offsets and sizes of the part that `rank` holds."""
+        offsets, sizes = [0] * len(self.shape), list(self.shape)
+        for axis, placement in self.placements.items():
+            assert placement.dim is not None
+            sizes[placement.dim] //= mesh.size(axis)
+            offsets[placement.dim] += sizes[placement.dim] * mesh.coordinate(rank)[axis]
+        return tuple(offsets), tuple(sizes)
+
+    def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        return self.local_box(mesh, 0)[1]
+
+    def local_bytes(self, mesh: Mesh) -> int:
+        return math.prod(self.local_shape(mesh)) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)

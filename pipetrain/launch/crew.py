@@ -42,7 +42,7 @@ class Crew:
         seats, meeting = self._attempt.seats, self._attempt.meeting
         values = {
             "RANK": seats.ranks[index],
-            "WORLD_SIZE": self._attempt.mesh.size,
+            "WORLD_SIZE": self._attempt.mesh.size(),
             "LOCAL_RANK": seats.first_local_rank + index,
             "LOCAL_WORLD_SIZE": seats.local_size,
             "MASTER_ADDR": meeting.host,

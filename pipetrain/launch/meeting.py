@@ -46,7 +46,7 @@ def meet(request: LaunchRequest, mesh: Mesh, seats: RankAssignment) -> Meeting:
     outside_restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if seats.outside else 0
     prefix = f"pipetrain/{outside_restarts}"
     host, port = seats.address or (LOOPBACK, 0)
-    one_machine = seats.local_size == mesh.size
+    one_machine = seats.local_size == mesh.size()
     if seats.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         connection = _connect(host, port)  # torchrun's store, which outlives a script's successive launches
         prefix += f"/{connection.add(f'{prefix}/launches{seats.launcher}', 1)}"
@@ -56,7 +56,7 @@ def meet(request: LaunchRequest, mesh: Mesh, seats: RankAssignment) -> Meeting:
         connection = _dial(host, port, prefix, deadline)
     store = dist.PrefixStore(prefix, connection)
     card = {
-        "mesh": f"pp={mesh.pp} dp={mesh.dp} tp={mesh.tp} on {seats.launchers} nodes",
+        "mesh": f"{mesh} on {seats.launchers} nodes",
         "run_dir": str(request.run_dir),
         "cpus": [socket.gethostname(), allowed_cpus()],
     }

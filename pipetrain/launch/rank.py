@@ -119,8 +119,8 @@ def _join(attempt: Attempt, index: int) -> World:
         torch.cuda.set_device(device)
     store = meeting.rank_store(attempt.restarts)
     with tuning.background_threads():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=mesh.size, timeout=BACKEND_TIMEOUT)
-    control = new_group(range(mesh.size), "gloo")
+        dist.init_process_group(backend, store=store, rank=rank, world_size=mesh.size(), timeout=BACKEND_TIMEOUT)
+    control = new_group(range(mesh.size()), "gloo")
     restarts = attempt.restarts + meeting.outside_restarts
     return World(
         rank, mesh, device, backend, meeting.run_dir, seats.local_size, restarts, control, attempt.board, index
@@ -139,7 +139,7 @@ def _explain(error: BaseException, attempt: Attempt, index: int) -> Failure:
         return Failure("echo", attempt.blame(index, f"lost contact with another rank: {error}"), now)
     if isinstance(error, LoadingError):  # samples are loaded ahead, so the rank's present job says nothing
         rank = attempt.seats.ranks[index]
-        stage = attempt.mesh.coordinate(rank).pp
+        stage = attempt.mesh.coordinate(rank)["pp"]
         return Failure("crashed", f"Rank {rank} (stage {stage}, waiting for data): {error}", now)
     if isinstance(error, RefusedError | RunError | Interrupted):
         return Failure.of(error, now)

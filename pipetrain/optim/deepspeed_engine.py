@@ -49,7 +49,7 @@ class DeepSpeedOptimizer:
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
         self._config, self._plan, self._store, self._world = config, plan, store, world
-        self._replicas = world.mesh.dp
+        self._replicas = world.mesh.size("dp")
         self._traits = inspect_optimizer(config)
         self.peak_lr = self._lr = self._traits.peak_lr
         self._trained: Container[str] = ()
@@ -80,13 +80,13 @@ class DeepSpeedOptimizer:
         store, at = self._store, self._world.coordinate
         for group in self._zero.optimizer.param_groups:
             name, (part,) = group["name"], group["params"]
-            start, size = at.dp * len(part), self._weights[name].numel()
+            start, size = at["dp"] * len(part), self._weights[name].numel()
             if name != _PLACEHOLDER and start < size:
-                held, weights = store.holdings[name], part[: size - start]  # the rest is padding
+                held, weights = store.param_specs[name], part[: size - start]  # the rest is padding
                 updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
                 first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
                 self._pieces[name] = StateShard(
-                    updater, start, store.speaks_for(name, split=True) and at.pp == first_holder
+                    updater, start, store.speaks_for(name, split=True) and at["pp"] == first_holder
                 )
         self._state = start_state(self._config, store, self._pieces, part.device)
         return self._state
@@ -167,7 +167,7 @@ class DeepSpeedOptimizer:
 
 def _check_types(plan: Plan, store: ParamStore) -> None:
     for name in (bucket.parameters[0] for bucket in plan.buckets):
-        if (dtype := store.holdings[name].dtype) != torch.float32:
+        if (dtype := store.param_specs[name].dtype) != torch.float32:
             raise RefusedError(
                 f"train.engine=deepspeed: {name} is {dtype}, but DeepSpeed keeps its master weights in float32. "
                 "Use train.engine=native."
@@ -216,13 +216,12 @@ def _parallel_groups(world: World) -> SimpleNamespace:
     they have different numbers of those.
     """
     mesh, at = world.mesh, world.coordinate
-    parts = [(pp, tp) for pp in range(mesh.pp) for tp in range(mesh.tp)]
-    copies = {(pp, tp): world.new_group([mesh.rank(pp, dp, tp) for dp in range(mesh.dp)]) for pp, tp in parts}
-    alone = [world.new_group([rank]) for rank in range(mesh.size)][world.rank]
+    replicas = world.axis_group("dp")
+    alone = [world.new_group([rank]) for rank in range(mesh.size())][world.rank]
     return SimpleNamespace(
-        get_data_parallel_group=lambda: copies[at.pp, at.tp],
-        get_data_parallel_rank=lambda: at.dp,
-        get_data_parallel_world_size=lambda: mesh.dp,
+        get_data_parallel_group=lambda: replicas,
+        get_data_parallel_rank=lambda: at["dp"],
+        get_data_parallel_world_size=lambda: mesh.size("dp"),
         get_model_parallel_group=lambda: alone,
         get_model_parallel_rank=lambda: 0,
         get_model_parallel_world_size=lambda: 1,

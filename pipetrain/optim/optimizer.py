@@ -131,7 +131,7 @@ def state_ratio(config: Config) -> float:
 
 def _check_groups(config: Config, store: ParamStore, pieces: Mapping[str, StateShard]) -> None:
     """An optimizer may group by sizes that `check_optimizer` has not tried, so it is shown the model's own."""
-    shapes = {name: held.shape for name, held in store.holdings.items() if held.changes}
+    shapes = {name: held.shape for name, held in store.param_specs.items() if held.changes}
     is_whole = all(piece.updater.weights[name].shape == shapes[name] for name, piece in pieces.items())
     if is_whole and shapes.keys() <= store.tensors.keys():
         return
@@ -159,7 +159,7 @@ class NativeOptimizer:
         for bucket in store.buckets.values():
             for name, start, weights[name], self._gradients[name] in bucket.pieces():
                 self._starts[name] = start, store.speaks_for(name, split=bucket.split)
-        self._weights = {name: weights[name] for name in store.holdings if name in weights}  # in the model's order
+        self._weights = {name: weights[name] for name in store.param_specs if name in weights}  # in the model's order
         # The fused kernel also unscales and clips, in the same pass over memory.
         self._fused = self._traits.can_fuse and not any(tensor.is_complex() for tensor in weights.values())
 
@@ -168,7 +168,7 @@ class NativeOptimizer:
         """Made at first use, when the weights are set, because a constructor may copy them."""
         if not self._weights:
             return None
-        shapes = {name: self._store.holdings[name].shape for name in self._weights}
+        shapes = {name: self._store.param_specs[name].shape for name in self._weights}
         updater = make_updater(self._config, self._weights, shapes, fused=self._fused)
         pieces = {name: StateShard(updater, *self._starts[name]) for name in self._weights}
         return updater, start_state(self._config, self._store, pieces, self._device)

@@ -32,9 +32,9 @@ def check_optimizer(config: Config, mesh: Mesh) -> None:
     if config.optim.kind != "custom":
         return
     cuts: list[Cut] = []
-    if mesh.tp > 1:
+    if mesh.size("tp") > 1:
         cuts += [lambda tensor: tensor.chunk(2, 0), lambda tensor: tensor.chunk(2, -1)]
-    if (config.mesh.zero and mesh.dp > 1) or config.train.engine == "deepspeed":
+    if (config.mesh.zero and mesh.size("dp") > 1) or config.train.engine == "deepspeed":
         cuts.append(lambda tensor: tensor.view(-1).chunk(2))
     with globals_kept():
         probe = _Probe(config, _SMALL)
@@ -99,9 +99,9 @@ class _Probe:
             self._refuse("regroups its parameters and decays the vectors too, so it needs train.decay=all.")
 
     def check_ranks(self, mesh: Mesh) -> None:
-        if mesh.size > 1 and not self._agrees(lambda: self._run(seed=1)[0]):
+        if mesh.size() > 1 and not self._agrees(lambda: self._run(seed=1)[0]):
             self._refuse(f"draws random numbers, which would differ between ranks. Use mesh.dp=1, {_WHOLE_MODEL}.")
-        is_spread = mesh.size > mesh.dp or (self._config.mesh.zero and mesh.dp > 1)
+        is_spread = mesh.size() > mesh.size("dp") or (self._config.mesh.zero and mesh.size("dp") > 1)
         if is_spread and not self._agrees(partial(self._in_pieces, _uncut)):
             self._refuse(f"mixes all parameters in each update, so it needs mesh.zero=0, {_WHOLE_MODEL}.")
 

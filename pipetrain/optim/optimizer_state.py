@@ -126,7 +126,7 @@ class OptimizerState:
             (key, _, kind), stored = entry.partition(":"), checkpoint.tensors[f"{_PREFIX}{name}/{entry}"]
             is_shared = key.startswith("@")
             is_fixed = kind or is_shared or (_STATE, key) in self._fixed
-            elementwise = not is_fixed and stored.shape == self._store.holdings[name].shape
+            elementwise = not is_fixed and stored.shape == self._store.param_specs[name].shape
             tensor = self._read_tensor(checkpoint, name, entry, elementwise)
             value = _FORMAT_1_NUMBERS[kind](tensor) if kind else tensor
             if is_shared:

@@ -80,7 +80,7 @@ class Profiler:
         found = self._shared(step, sorted(set(map(signature, ops)))) if self._world else self._measure(step)
         if missed := {op_name(node) for node in ops if signature(node) not in found["ops"] and not is_collective(node)}:
             step.notes.append(f"These ops could not be timed, and are estimated: {', '.join(sorted(missed))}.")
-        if not self._world and self._mesh.size > 1:
+        if not self._world and self._mesh.size() > 1:
             step.notes.append(
                 "Ops were timed in one process. Without ranks, messages and reductions could not be timed, and are "
                 "estimated; nor could ranks slow one another."
@@ -101,14 +101,14 @@ class Profiler:
         device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
         subject = {
             "device": device,
-            "mesh": [mesh.pp, mesh.dp, mesh.tp, self._config.mesh.zero],
+            "mesh": [mesh.size("pp"), mesh.size("dp"), mesh.size("tp"), self._config.mesh.zero],
             "optimizer": self._config.optim.target["_target_"],
             "ops": signatures,
         }
         stored = [self._stored(world.run_dir, subject) if world.rank == 0 else None]
         dist.broadcast_object_list(stored, src=0, group=world.control)
         if (found := stored[0]) is None:
-            everyone: list[Any] = [None] * mesh.size
+            everyone: list[Any] = [None] * mesh.size()
             dist.all_gather_object(everyone, self._measure(step), group=world.control)
             found = {part: _average([theirs[part] for theirs in everyone]) for part in ("ops", "rates")}
         path = world.run_dir / PROFILE
@@ -139,10 +139,10 @@ class Profiler:
         room = free / 2 / (world.local_size if world and device.type == "cpu" else 1)
         found = rates.time_links(self._config, world, watch) if world else {}
         with self._like_a_rank(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            found["update_per_byte"] = rates.time_update(self._config, trained, self._mesh.pp, device, watch)
+            found["update_per_byte"] = rates.time_update(self._config, trained, self._mesh.size("pp"), device, watch)
             found["job"] = rates.time_job(watch)
             with torch.inference_mode():
-                ops = time_ops(step, watch, weight_bytes=sum(weights) / self._mesh.pp / 2, room=room)
+                ops = time_ops(step, watch, weight_bytes=sum(weights) / self._mesh.size("pp") / 2, room=room)
         return {"ops": ops, "rates": found}
 
     @contextmanager
@@ -151,7 +151,7 @@ class Profiler:
         if not self._world:
             tuning.reuse_memory()
             torch.set_num_threads(
-                tuning.share_cores(0, max(1, self._mesh.size // self._config.launch.nodes), pin=False)
+                tuning.share_cores(0, max(1, self._mesh.size() // self._config.launch.nodes), pin=False)
             )
         try:
             yield

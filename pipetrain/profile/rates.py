@@ -57,8 +57,8 @@ def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, floa
     mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
     link = P2P(world, blocking=False)
     rates: dict[str, float] = {}
-    if at.pp ^ 1 < mesh.pp:
-        peer = mesh.rank(at.pp ^ 1, at.dp, at.tp)
+    if at["pp"] ^ 1 < mesh.size("pp"):
+        peer = world.peer(pp=at["pp"] ^ 1)
         (short, short_effort), (long, long_effort) = (
             _time_message(link, peer, world, watch, size) for size in (_SMALL_BYTES, _LARGE_BYTES)
         )
@@ -66,11 +66,11 @@ def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, floa
         if world.device.type == "cpu":  # where sending takes the cores that would compute
             rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}
     # Without replicas, only tied weights are reduced, and those are usually at the two ends.
-    sets = [[pp] for pp in range(mesh.pp)] if mesh.dp > 1 else [[0, mesh.pp - 1]]
+    sets = [[pp] for pp in range(mesh.size("pp"))] if mesh.size("dp") > 1 else [[0, mesh.size("pp") - 1]]
     for group in [groups.copies(pp_ranks) for pp_ranks in sets]:
         if group.index >= 0 and len(group.ranks) > 1:
             rates["reduction_per_byte"] = _time_reduction(
-                group, world, watch, split=mesh.dp == 1 or config.mesh.zero > 0
+                group, world, watch, split=mesh.size("dp") == 1 or config.mesh.zero > 0
             )
     return rates
 

@@ -66,7 +66,7 @@ class Timings:
                 notice(f"log.trace_steps: the run ended at step {self._step}, so it did not trace {missed}.")
 
     def _gather(self, own: Any) -> list[Any]:
-        everyone: list[Any] = [None] * self._world.mesh.size
+        everyone: list[Any] = [None] * self._world.mesh.size()
         dist.all_gather_object(everyone, own, group=self._world.control)
         return everyone
 
@@ -111,7 +111,7 @@ def _events(step: TimedStep, began: float, world: World) -> Iterator[dict[str, A
         times = {"ts": (began + start) * 1e6, "dur": (end - start) * 1e6}
         return {"name": name, "cat": kind, "ph": "X", "pid": rank, "tid": row, **times, "args": details}
 
-    title = f"rank {rank} (pp {at.pp}, dp {at.dp}, tp {at.tp})"
+    title = f"rank {rank} (pp {at['pp']}, dp {at['dp']}, tp {at['tp']})"
     yield {"name": "process_name", "ph": "M", "pid": rank, "args": {"name": title}}
     for row, name in enumerate(("steps", "computing", "jobs, with their waiting")):
         yield {"name": "thread_name", "ph": "M", "pid": rank, "tid": row, "args": {"name": name}}

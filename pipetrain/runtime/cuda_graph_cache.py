@@ -70,7 +70,7 @@ class CudaGraphCache:
                 continue
             if len(shapes) < self._config.max_shapes:
                 shapes[variant, sizes] = _Shape()
-            elif self._world.coordinate.pp == self._world.coordinate.tp == 0:
+            elif self._world.coordinate["pp"] == self._world.coordinate["tp"] == 0:
                 self._say_once(
                     "shapes",
                     f"Microbatches come in more than cuda_graph.max_shapes={len(shapes)} shapes. "

@@ -16,19 +16,19 @@ from pipetrain.runtime.statistics import SharedBuffers
 
 
 class ParamStore:
-    def __init__(self, plan: Plan, holdings: ParamSpecs, world: World, groups: Groups) -> None:
-        self.holdings = holdings.parameters | holdings.buffers
+    def __init__(self, plan: Plan, param_specs: ParamSpecs, world: World, groups: Groups) -> None:
+        self.param_specs = param_specs.parameters | param_specs.buffers
         self.resident: dict[str, Any] = {}
         self.buckets: dict[int, FlatBucket] = {}
         self._plan, self._world = plan, world
-        mesh, here = world.mesh, world.coordinate.pp
+        mesh, here = world.mesh, world.coordinate["pp"]
         for index, bucket in enumerate(plan.buckets):
             group = groups.copies(self._pp_ranks(bucket.stages))
             if here in self._pp_ranks(bucket.stages):
-                zero = plan.zero if mesh.dp > 1 else 0
+                zero = plan.zero if mesh.size("dp") > 1 else 0
                 self.buckets[index] = FlatBucket(
-                    {name: self.holdings[name].local_shape(mesh.tp) for name in bucket.parameters},
-                    self.holdings[bucket.parameters[0]].dtype,
+                    {name: self.param_specs[name].local_shape(mesh) for name in bucket.parameters},
+                    self.param_specs[bucket.parameters[0]].dtype,
                     world.device,
                     group,
                     self.resident,
@@ -36,39 +36,38 @@ class ParamStore:
                     transient=zero == 2 and len(bucket.stages) == 1,
                 )
         self.tensors: dict[str, torch.Tensor] = {}
-        for kind, table in ((Source.PARAMETER, holdings.parameters), (Source.BUFFER, holdings.buffers)):
+        for kind, table in ((Source.PARAMETER, param_specs.parameters), (Source.BUFFER, param_specs.buffers)):
             for name, held in table.items():
                 if here in self._pp_ranks(held.stages):
                     if kind.key(name) not in self.resident:
-                        shape = held.local_shape(mesh.tp)
+                        shape = held.local_shape(mesh)
                         self.resident[kind.key(name)] = torch.empty(shape, dtype=held.dtype, device=world.device)
                     self.tensors[name] = self.resident[kind.key(name)]
-        changing = [name for name, held in holdings.buffers.items() if held.changes]
-        replicas = [groups.copies([pp]) for pp in range(mesh.pp)] if changing and mesh.dp > 1 else None
+        changing = [name for name, held in param_specs.buffers.items() if held.changes]
+        replicas = [groups.copies([pp]) for pp in range(mesh.size("pp"))] if changing and mesh.size("dp") > 1 else None
         own = {name: self.tensors[name] for name in changing if name in self.tensors}
-        self.shared_buffers = SharedBuffers(own, self.holdings, replicas[here]) if replicas and own else None
+        self.shared_buffers = SharedBuffers(own, self.param_specs, replicas[here]) if replicas and own else None
 
     def _pp_ranks(self, stages: Iterable[int]) -> list[int]:
         return sorted({self._plan.stages[stage].pp_rank for stage in stages})
 
     def fill(self, materialize: Callable[[Iterable[str]], Iterator[tuple[str, torch.Tensor]]]) -> None:
         for name, whole in materialize(list(self.tensors)):
-            dim = self.holdings[name].shard_dim
-            part = whole if dim is None else whole.chunk(self._world.mesh.tp, dim)[self._world.coordinate.tp]
-            self.tensors[name].copy_(part)
+            offsets, sizes = self.param_specs[name].local_box(self._world.mesh, self._world.rank)
+            self.tensors[name].copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes))])
 
     def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
         """`data` as a range of this rank's part of a tensor that is laid out like `name`."""
-        held: ParamSpec = self.holdings[name]
-        sizes = held.local_shape(self._world.mesh.tp)
-        offsets = tuple(size * self._world.coordinate.tp * (dim == held.shard_dim) for dim, size in enumerate(sizes))
+        held: ParamSpec = self.param_specs[name]
+        offsets, sizes = held.local_box(self._world.mesh, self._world.rank)
         return Shard(data.view(-1), held.shape, offsets, sizes, start)
 
     def speaks_for(self, name: str, *, split: bool = False) -> bool:
         """Whether this rank, of all with the same values, is the one to save them. Parts of a `split` bucket differ."""
-        held, at = self.holdings[name], self._world.coordinate
-        is_first_copy = split or (at.pp, at.dp) == (self._pp_ranks(held.stages)[0], 0)
-        return is_first_copy and (at.tp == 0 or held.shard_dim is not None)
+        held, at = self.param_specs[name], self._world.coordinate
+        first = dict.fromkeys(at, 0) | {"pp": self._pp_ranks(held.stages)[0]}
+        differing = {*held.placements, *(("pp", "dp") if split else ())}
+        return all(at[axis] == first[axis] for axis in at if axis not in differing)
 
     def weight_shards(self) -> dict[str, Shard]:
         return {name: self.shard(name, tensor) for name, tensor in self.tensors.items() if self.speaks_for(name)}

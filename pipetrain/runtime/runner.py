@@ -72,8 +72,7 @@ class Runner:
         self._build, self._graphs = build, graphs
         self.clock = Clock(world.device)
         self._plan, self._store, self._world, self._links, self._seed = plan, store, world, links, seed
-        at = world.coordinate
-        self._ranks = [world.mesh.rank(stage.pp_rank, at.dp, at.tp) for stage in plan.stages]
+        self._ranks = [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
         self._transient = [
             [
@@ -105,10 +104,10 @@ class Runner:
         """
         self._step, self._microbatches = step, self._load(works, scalars)
         if self._graphs:
-            self._graphs.begin(plan.jobs[self._world.coordinate.pp], works)
+            self._graphs.begin(plan.jobs[self._world.coordinate["pp"]], works)
         self._jobs = deque(
             job
-            for job in plan.jobs[self._world.coordinate.pp]
+            for job in plan.jobs[self._world.coordinate["pp"]]
             if job.microbatch is None or job.microbatch < len(works) or job.kind is Kind.REDUCE
         )
         while self._jobs:

@@ -15,7 +15,6 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.codegen.weighing import Counter, Counts, check_agreement
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
-from pipetrain.ir.mesh import merge
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
@@ -82,7 +81,6 @@ class Stepper:
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
         self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
         self._count = Counter()
-        self._ranks = merge([world.mesh.sub_mesh(pp) for pp in range(world.mesh.pp)]).ranks
 
     def train(self, step: int, works: Sequence[BoundMicrobatch], lr: float) -> StepResult:
         weighed, expected, trained = self._weigh(works)
@@ -119,7 +117,7 @@ class Stepper:
             buffers.begin()
         self._runner.run(self._plan, step, [at.work for at in weighed], scalars, closing)
         if buffers:
-            buffers.share(self._plan.microbatches * self._world.mesh.dp)
+            buffers.share(self._plan.microbatches * self._world.mesh.size("dp"))
         return outcome
 
     def evaluate(self, plan: Plan, batches: Iterable[Sequence[BoundMicrobatch]]) -> StepResult:
@@ -146,7 +144,7 @@ class Stepper:
         weighed = _weighed(counted, None)
         total = sum(at.weight for at in weighed)
         trained = frozenset[str]().union(*{at.work.variant.trained for at in weighed})
-        if self._world.mesh.dp > 1:
+        if self._world.mesh.size("dp") > 1:
             self._world.activity = "weighing a step"
             own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
             agreed = torch.tensor(own, dtype=torch.float64)
@@ -154,7 +152,7 @@ class Stepper:
             total, must_compare, *flags = agreed.tolist()
             trained = frozenset(name for name, flag in zip(self._trainable, flags) if flag)
             if must_compare:
-                gathered: list = [None] * len(self._ranks)
+                gathered: list = [None] * self._world.mesh.size()
                 dist.all_gather_object(gathered, everyone, group=self._world.control)
                 everyone = {index: counts for theirs in gathered for index, counts in theirs.items()}
         if must_compare:
@@ -164,7 +162,7 @@ class Stepper:
         return weighed if total else [], total, trained
 
     def _leads_replica(self) -> bool:
-        return (self._world.coordinate.pp, self._world.coordinate.tp) == (0, 0)
+        return (self._world.coordinate["pp"], self._world.coordinate["tp"]) == (0, 0)
 
     def _host_figures(self, works: Sequence[BoundMicrobatch], weighed: Sequence[_Weighed]) -> torch.Tensor:
         """The weight known early, all shares, and the tokens."""
@@ -173,22 +171,23 @@ class Stepper:
         return torch.tensor(figures, dtype=torch.float64) * self._leads_replica()
 
     def _agree(self, outcome: StepResult, host_figures: torch.Tensor, *, with_gradients: bool) -> tuple[float, float]:
-        """The step's one wait on the device and one collective over the merged mesh.
+        """The step's one wait on the device and one collective over the whole mesh.
 
         Returns the gradients' sum of squares, which is not finite if any rank overflowed, and the step's weight.
         """
         world, mesh = self._world, self._world.mesh
         squares = self._totals.new_zeros(1)
         for index, bucket in self._store.buckets.items() if with_gradients else ():
-            is_replicated = self._store.holdings[self._plan.buckets[index].parameters[0]].shard_dim is None
-            squares += torch.stack(list(bucket.squared_norms())).double().sum() / (mesh.tp if is_replicated else 1)
-        memory = torch.zeros(len(self._ranks), dtype=torch.float64)
+            is_sharded = "tp" in self._store.param_specs[self._plan.buckets[index].parameters[0]].placements
+            copies = 1 if is_sharded else mesh.size("tp")
+            squares += torch.stack(list(bucket.squared_norms())).double().sum() / copies
+        memory = torch.zeros(self._world.mesh.size(), dtype=torch.float64)
         memory[world.rank] = _peak_memory(world.device)
         stops = torch.tensor([with_gradients and world.stop_signal == number for number in _SIGNALS])
-        parts = [squares, self._totals / mesh.tp, host_figures, memory, stops]
+        parts = [squares, self._totals / mesh.size("tp"), host_figures, memory, stops]
         agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
         self._totals.zero_()
-        if len(self._ranks) > 1:
+        if self._world.mesh.size() > 1:
             dist.all_reduce(agreed, group=world.control)
         (total_squares,), totals, (early, shares, tokens), peaks, stopped = (
             part.tolist() for part in agreed.split([len(part) for part in parts])
@@ -207,12 +206,12 @@ class Stepper:
 
     def _explain_overflow(self, step: int) -> str:
         own = [
-            (self._store.holdings[name].stages[-1], self._trainable.index(name))
+            (self._store.param_specs[name].stages[-1], self._trainable.index(name))
             for bucket in self._store.buckets.values()
             for name, _, _, gradient in bucket.pieces()
             if not gradient.abs().square().sum().isfinite()
         ]
-        everyone: list = [None] * len(self._ranks)
+        everyone: list = [None] * self._world.mesh.size()
         dist.all_gather_object(everyone, own, group=self._world.control)
         found = [item for items in everyone for item in items]
         # It spreads towards the first stage, so the last one is nearest to the cause.

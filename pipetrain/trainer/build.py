@@ -67,7 +67,7 @@ def plan_job(
     longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
     rows = list(itertools.islice(itertools.cycle(longest), samples))
     largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
-    microbatches = loader.microbatches_per_replica(config, mesh.dp)
+    microbatches = loader.microbatches_per_replica(config, mesh.size("dp"))
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
     costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]

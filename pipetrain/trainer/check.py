@@ -64,7 +64,7 @@ def check(config: Config, world: World) -> bool:
 
 def _collect(own: Any, world: World) -> list[Any]:
     """Every rank's, on rank 0."""
-    everyone: Any = [None] * world.mesh.size if world.rank == 0 else None
+    everyone: Any = [None] * world.mesh.size() if world.rank == 0 else None
     dist.gather_object(own, everyone, dst=0, group=world.control)
     return everyone or []
 
@@ -181,7 +181,7 @@ class _Comparison:
                 error = _norm(got - expected) - rounding
                 difference = _relative(error, _norm(expected - start))
                 self._note("update", difference, f"{name}, {place}")
-                held = self._training.planner.holdings.buffers.get(name)
+                held = self._training.planner.param_specs.buffers.get(name)
                 if difference > self._tolerance and held and held.changes and not held.statistic:
                     self._differing_buffers.add(name)
 
@@ -240,7 +240,7 @@ class _Comparison:
             print("No step made an update, so nothing was compared.")
         elif not is_equal and self._training.planner.is_random:
             print("The model draws random numbers besides dropout, and the two sides draw different ones.")
-        if self._training.world.mesh.dp > 1 and (own := sorted(self._differing_buffers)):
+        if self._training.world.mesh.size("dp") > 1 and (own := sorted(self._differing_buffers)):
             print(f"The model's own code updates {some(own)}. With dp above 1, such a buffer is replica 0's.")
         print("Equal." if is_equal else "NOT equal.", flush=True)
         return is_equal

@@ -36,6 +36,8 @@ class TrainEngine:
 
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: Context | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or Context()
+        self._replica = world.coordinate["dp"], world.mesh.size("dp")
+        collectives.join(world, "tp")
         self.data, self.model, self.planner = plan_job(
             config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
         )
@@ -47,9 +49,8 @@ class TrainEngine:
             if warning := memory_warning(self.plan, memory_per_rank(world.device, world.local_size)):
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
-        collectives.join(world)
         links, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
-        self.store = ParamStore(self.plan, self.planner.holdings, world, groups)
+        self.store = ParamStore(self.plan, self.planner.param_specs, world, groups)
         build = choose_builder(config, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
         self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
@@ -66,13 +67,13 @@ class TrainEngine:
         self.store.fill(self.model.materialize)
 
     def batches(self, start: loader.Position) -> Iterator[loader.StepBatch]:
-        return loader.train_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp, start)
+        return loader.train_batches(self.data, self.config, *self._replica, start)
 
     def step(self, number: int, batch: loader.StepBatch, lr: float) -> StepResult:
         return self.stepper.train(number, self._works(batch, training=True), lr)
 
     def evaluate(self) -> StepResult:
-        batches = loader.eval_batches(self.data, self.config, self.world.coordinate.dp, self.world.mesh.dp)
+        batches = loader.eval_batches(self.data, self.config, *self._replica)
         works = (self._works(batch, training=False) for batch in batches)
         with self.engine.evaluating():
             return self.stepper.evaluate(self.planner.evaluation_plan, works)
@@ -92,14 +93,14 @@ class TrainEngine:
         self.world.activity = "comparing plans"
         settings = {name: dataclasses.asdict(getattr(self.config, name)) for name in _SHARED_SETTINGS}
         facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
-        facts |= {f"the shape of {name}": held.shape for name, held in self.planner.holdings.parameters.items()}
+        facts |= {f"the shape of {name}": held.shape for name, held in self.planner.param_specs.parameters.items()}
         facts["the number of training samples"] = len(self.data.train)
         facts["the first microbatch"] = loader.fingerprint(dict(self.planner.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
             facts[f"stage {index}'s collectives"] = stage.collectives
         facts["the job order"] = " ".join(map(str, self.plan.jobs[0]))
-        everyone: list[Any] = [None] * self.world.mesh.size
+        everyone: list[Any] = [None] * self.world.mesh.size()
         dist.all_gather_object(everyone, facts, group=self.world.control)
         for rank, theirs in enumerate(everyone):
             for name in everyone[0] | theirs:

@@ -88,7 +88,7 @@ def _stored(training: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] |
 
 def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Callable[[], str]]) -> str:
     def share() -> Iterator[tuple[str, str]]:
-        for name in sorted(parts)[world.rank :: world.mesh.size]:
+        for name in sorted(parts)[world.rank :: world.mesh.size()]:
             world.activity = "reading the starting weights"
             yield name, parts[name]()
 

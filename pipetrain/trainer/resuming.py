@@ -185,7 +185,9 @@ class _Resume:
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
         training, checkpoint, changes = self._training, self._checkpoint, self._changes
-        lines = differences.of_tensors(checkpoint, {name: held.shape for name, held in training.store.holdings.items()})
+        lines = differences.of_tensors(
+            checkpoint, {name: held.shape for name, held in training.store.param_specs.items()}
+        )
         if lines:
             lines += changes.lines("model.", "data.")
         elif training.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on

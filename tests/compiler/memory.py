@@ -68,7 +68,7 @@ def weigh(config, world):
         training.step(2, batch, 1e-3)
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=held))
-    predicted, weights = predict(training.plan).peak_bytes[world.coordinate.pp], [None] * world.mesh.size
+    predicted, weights = predict(training.plan).peak_bytes[world.coordinate["pp"]], [None] * world.mesh.size()
     torch.distributed.all_gather_object(weights, Weight(predicted, peak, sends.most))
     return weights
 

@@ -17,14 +17,14 @@ def surround(monkeypatch, gpus=0, world_size=None, local_size=None):
 @pytest.mark.parametrize(
     ("machine", "settings", "mesh", "backend"),
     [
-        ({}, {}, Mesh(2), "gloo"),
-        ({}, {"dp": 2}, Mesh(2, 2), "gloo"),
-        ({}, {"nodes": 3}, Mesh(3), "gloo"),
-        ({}, {"nodes": 2, "dp": 2}, Mesh(1, 2), "gloo"),
-        ({"gpus": 1}, {}, Mesh(1), "nccl"),
-        ({"gpus": 8}, {"tp": 2, "nodes": 2}, Mesh(8, 1, 2), "nccl"),
-        ({"gpus": 8}, {"device": "cpu"}, Mesh(2), "gloo"),
-        ({"world_size": 6}, {"dp": 2}, Mesh(3, 2), "gloo"),
+        ({}, {}, Mesh({"pp": 2}), "gloo"),
+        ({}, {"dp": 2}, Mesh({"pp": 2, "dp": 2}), "gloo"),
+        ({}, {"nodes": 3}, Mesh({"pp": 3}), "gloo"),
+        ({}, {"nodes": 2, "dp": 2}, Mesh({"pp": 1, "dp": 2}), "gloo"),
+        ({"gpus": 1}, {}, Mesh({"pp": 1}), "nccl"),
+        ({"gpus": 8}, {"tp": 2, "nodes": 2}, Mesh({"pp": 8, "dp": 1, "tp": 2}), "nccl"),
+        ({"gpus": 8}, {"device": "cpu"}, Mesh({"pp": 2}), "gloo"),
+        ({"world_size": 6}, {"dp": 2}, Mesh({"pp": 3, "dp": 2}), "gloo"),
     ],
 )
 def test_auto(monkeypatch, machine, settings, mesh, backend):
@@ -56,7 +56,7 @@ def test_refusals(monkeypatch, machine, settings, words):
 
 def test_ranks_may_share_a_gpu_over_gloo(monkeypatch):
     surround(monkeypatch, gpus=1)
-    assert devices.assign_ranks(make_config(pp=4, device="cuda", backend="gloo"), Mesh(4)).ranks == range(4)
+    assert devices.assign_ranks(make_config(pp=4, device="cuda", backend="gloo"), Mesh({"pp": 4})).ranks == range(4)
 
 
 def test_only_the_first_launcher_owns_the_run_folder(monkeypatch):

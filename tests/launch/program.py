@@ -42,12 +42,12 @@ def total(world, value):
 
 
 def describe(config, world):
-    return {"sum": total(world, world.rank), "pp": world.mesh.pp, "run_dir": str(world.run_dir)}
+    return {"sum": total(world, world.rank), "pp": world.mesh.size("pp"), "run_dir": str(world.run_dir)}
 
 
 def steps(config, world):
     """Steps until asked to stop."""
-    world.activity = Job(Kind.FORWARD, world.coordinate.pp, 3)
+    world.activity = Job(Kind.FORWARD, world.coordinate["pp"], 3)
     while not total(world, world.stop_signal or 0):
         announce(world)
         time.sleep(0.05)
@@ -66,14 +66,14 @@ def endless_set_up(config, world):
 
 
 def last_rank_raises(config, world):
-    world.activity = Job(Kind.BACKWARD, world.coordinate.pp, 1)
-    if world.rank == world.mesh.size - 1:
+    world.activity = Job(Kind.BACKWARD, world.coordinate["pp"], 1)
+    if world.rank == world.mesh.size() - 1:
         raise ValueError("bad sample")
     total(world, 1)
 
 
 def last_rank_dies_once(config, world):
-    if world.restarts == 0 and world.rank == world.mesh.size - 1:
+    if world.restarts == 0 and world.rank == world.mesh.size() - 1:
         os.kill(os.getpid(), 9)
     return total(world, world.restarts)
 

@@ -19,7 +19,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="tuned for Linux only
 
 def on_every_rank(task, run_dir, **settings):
     def gather(config, world):
-        results = [None] * world.mesh.size
+        results = [None] * world.mesh.size()
         dist.all_gather_object(results, task(world), group=world.control)
         return results
 
@@ -28,10 +28,15 @@ def on_every_rank(task, run_dir, **settings):
 
 def test_ranks_are_processes_with_their_place_in_the_mesh(tmp_path):
     def task(world):
-        groups = [world.new_group(world.mesh.sub_mesh(pp).ranks) for pp in range(2)]
+        groups = [world.new_group(ranks) for ranks in world.mesh.groups("dp", "tp")]
         value = torch.tensor([world.rank])
-        dist.all_reduce(value, group=groups[world.coordinate.pp])
-        return os.getpid(), world.coordinate, value.item(), (world.run_dir, world.local_size, world.restarts)
+        dist.all_reduce(value, group=groups[world.coordinate["pp"]])
+        return (
+            os.getpid(),
+            tuple(world.coordinate.values()),
+            value.item(),
+            (world.run_dir, world.local_size, world.restarts),
+        )
 
     pids, coordinates, sums, rest = zip(*on_every_rank(task, tmp_path, pp=2, dp=2))
     assert len({*pids, os.getpid()}) == 5
@@ -114,7 +119,7 @@ def test_one_machine_listens_on_loopback_only(tmp_path):
 
 def test_launches_side_by_side_do_not_clash(tmp_path):
     def task(config, world):
-        (tmp_path / str(world.mesh.pp)).touch()
+        (tmp_path / str(world.mesh.size("pp"))).touch()
         wait_for(lambda: (tmp_path / "2").exists() and (tmp_path / "3").exists())
         return total(world, world.rank)
 

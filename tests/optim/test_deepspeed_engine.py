@@ -58,7 +58,7 @@ def state_bytes(config, world):
     found = [thing for thing in gc.get_objects() if type(thing) is torch.optim.AdamW]
     ours = [optimizer for optimizer in found if optimizer.defaults["lr"] == config.optim.target["lr"]]
     own = sum(item.nbytes for optimizer in ours for state in optimizer.state.values() for item in state.values())
-    everyone = [None] * world.mesh.size
+    everyone = [None] * world.mesh.size()
     torch.distributed.all_gather_object(
         everyone, (own, sum(tensor.nbytes for tensor in training.store.tensors.values()))
     )

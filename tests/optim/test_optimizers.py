@@ -191,7 +191,7 @@ def test_what_would_differ_is_refused_with_a_way_on(name, settings, words):
     def check(*settings):
         target = f"tests.{name}" if "." in name else f"{__name__}.{name}"
         config = load_config(["model=hf", f"optim._target_={target}", "optim.lr=0.1", *settings])
-        check_optimizer(config, Mesh(pp=1, dp=config.mesh.dp, tp=config.mesh.tp))
+        check_optimizer(config, Mesh({"dp": config.mesh.dp, "tp": config.mesh.tp}))
 
     with pytest.raises(RefusedError, match=f"{name}.*{words}"):
         check(*settings.split())

@@ -49,7 +49,7 @@ def watched(config, world, meddle=contextlib.nullcontext):
         meddle(),
     ):
         loop.train(config, world)
-    everyone = [None] * world.mesh.size
+    everyone = [None] * world.mesh.size()
     dist.all_gather_object(everyone, counts, group=world.control)
     return everyone
 

@@ -48,7 +48,7 @@ def watch_steps(config, world):
         before = copy.deepcopy(state())
         skipped = training.step(step, batch, 0.01).skipped
         seen.append((skipped, state() != before, training.stepper.scaler.scale))
-    everyone = [None] * world.mesh.size
+    everyone = [None] * world.mesh.size()
     dist.all_gather_object(everyone, seen)
     return everyone
 

@@ -75,7 +75,7 @@ def gradient_at_sends(config, world):
     if world.rank == 1:
         training.runner._links.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
     training.step(1, batch, 0.1)
-    everyone = [None] * world.mesh.size
+    everyone = [None] * world.mesh.size()
     torch.distributed.all_gather_object(everyone, seen)
     return everyone[1]
 

@@ -17,6 +17,7 @@ from pipetrain.utils.errors import RunError
 from pipetrain.utils.torch_private import enable_python_dispatcher
 
 aten = torch.ops.aten
+AXIS = "tp"
 
 
 def localize(
@@ -25,7 +26,7 @@ def localize(
     local = _Localizer(step, tp)
     for node, placement in inputs.items():
         shape = local.shape(value(node).shape, placement)
-        node.meta.update(val=step.empty(shape, value(node).dtype), shard_dim=placement.dim)
+        node.meta.update(val=step.empty(shape, value(node).dtype), placements={AXIS: placement})
         local.label(node, placement)
     for node in step.ops():
         local.rewrite(node, layouts.get(node))
@@ -58,7 +59,7 @@ class _Localizer:
         draws = is_random(node) and not origin(node).backward
         node.meta["own_randomness"] = draws or redraws_dropout(node)
         if draws:
-            node.target = collectives.OwnRandomness(node.target, self._tp)
+            node.target = collectives.OwnRandomness(node.target, AXIS)
 
     def _retrace(self, node: Any, layout: ShardingStrategy) -> None:
         shapes = [
@@ -87,9 +88,9 @@ class _Localizer:
             return whole
         with self._step.before(user):
             if wanted == PARTIAL:
-                return self._add(PARTIAL, collectives.count_once, whole)
+                return self._add(PARTIAL, collectives.count_once, whole, AXIS)
             grouped, dim = self._split_groups(whole, wanted)
-            part = self._add(Placement("shard", dim), collectives.own_part, grouped, dim, self._tp)
+            part = self._add(Placement("shard", dim), collectives.own_part, grouped, dim, AXIS, self._tp)
             return self._join_groups(part, wanted, wanted)
 
     def _make_whole(self, item: Node, user: Node) -> Node:
@@ -98,10 +99,11 @@ class _Localizer:
         if has != REPLICATE and item not in self._whole:
             with self._step.before(user) if source(item) else self._step.before(item.next, like=item):
                 if has == PARTIAL:
-                    self._whole[item] = reduced = self._add(REPLICATE, collectives.all_reduce, item)
+                    self._whole[item] = reduced = self._add(REPLICATE, collectives.all_reduce, item, AXIS)
                     reduced.meta["collective"] = "all-reduce"
                 else:
-                    gathered = self._add(REPLICATE, collectives.all_gather, *self._split_groups(item, has), self._tp)
+                    grouped, dim = self._split_groups(item, has)
+                    gathered = self._add(REPLICATE, collectives.all_gather, grouped, dim, AXIS, self._tp)
                     gathered.meta["collective"] = "all-gather"
                     self._whole[item] = self._join_groups(gathered, has, REPLICATE)
         return self._whole.get(item, item)

@@ -11,11 +11,10 @@ from torch.fx import Node
 from pipetrain.compiler.cost.costs import CostModel
 from pipetrain.compiler.cost.memory import footprints
 from pipetrain.compiler.parallel.report import collective_lines
-from pipetrain.compiler.planner.param_specs import local_bytes
 from pipetrain.config.schema import Config
 from pipetrain.distributed.devices import resolve_device
 from pipetrain.ir.graph import origin
-from pipetrain.ir.mesh import Mesh
+from pipetrain.ir.mesh import REPLICATE, Mesh
 from pipetrain.ir.nodes import op_name, result_bytes
 from pipetrain.ir.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
@@ -45,7 +44,7 @@ def describe_stage(
     stage: StagePrograms,
     layout: Layout,
     buckets: Sequence[Bucket],
-    holdings: ParamSpecs,
+    param_specs: ParamSpecs,
     config: Config,
     mesh: Mesh,
     costs: CostModel,
@@ -54,7 +53,7 @@ def describe_stage(
 ) -> Stage:
     """`states` is the size of the optimizer's state over that of the weights."""
     programs, placement = stage.programs, layout.placement
-    parameters = {name: held for name, held in holdings.parameters.items() if index in held.stages}
+    parameters = {name: held for name, held in param_specs.parameters.items() if index in held.stages}
     kinds = {job.kind for job in layout.order[placement[index]] if job.stage == index}
 
     def counts_here(stages: Sequence[int]) -> bool:
@@ -64,9 +63,11 @@ def describe_stage(
     def leaves_rank(size: int, peer: int) -> int:
         return size if size and placement[peer] != placement[index] else 0
 
-    lasting = [held for held in (*holdings.parameters.values(), *holdings.buffers.values()) if counts_here(held.stages)]
+    lasting = [
+        held for held in (*param_specs.parameters.values(), *param_specs.buffers.values()) if counts_here(held.stages)
+    ]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update = _update(own, holdings, placement, config, mesh, costs, states)
+    update = _update(own, param_specs, placement, config, mesh, costs, states)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
@@ -92,7 +93,7 @@ def describe_stage(
         sends_early=early,
     )
     memory = Memory(
-        weights=sum(local_bytes(held, mesh.tp) for held in lasting) + prepared.left + update.copies,
+        weights=sum(held.local_bytes(mesh) for held in lasting) + prepared.left + update.copies,
         gradients=update.gradients,
         optimizer=update.optimizer,
         working=max(working.values()),
@@ -107,7 +108,7 @@ def describe_stage(
         placement[index],
         cost,
         {
-            name: ("replicate", "replicate" if held.shard_dim is None else f"shard:{held.shard_dim}")
+            name: tuple(str(held.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp")
             for name, held in parameters.items()
         },
         sum(math.prod(held.shape) for held in parameters.values()),
@@ -152,20 +153,20 @@ def _op(node: Node, role: Role) -> Op:
 
 def _update(
     buckets: Sequence[Bucket],
-    holdings: ParamSpecs,
+    param_specs: ParamSpecs,
     placement: Sequence[int],
     config: Config,
     mesh: Mesh,
     costs: CostModel,
     states: float,
 ) -> _Update:
-    zero, on_deepspeed = config.mesh.zero if mesh.dp > 1 else 0, config.train.engine == "deepspeed"
+    zero, on_deepspeed = config.mesh.zero if mesh.size("dp") > 1 else 0, config.train.engine == "deepspeed"
     gradients = updated = passing = 0
     per_step = per_microbatch = 0.0
     for bucket in buckets:
-        size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.dp
+        size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.size("dp")
         part, seconds = size // copies if zero or bucket.split else size, costs.reduction(size, copies)
-        updated += size // mesh.dp if on_deepspeed else part
+        updated += size // mesh.size("dp") if on_deepspeed else part
         if zero == 2 and len(bucket.stages) == 1:
             gradients, passing = gradients + part, passing + 2 * size - part
             per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
@@ -176,11 +177,12 @@ def _update(
     update = _Update(gradients, 0 if is_offloaded else round(updated * states), passing, per_step, per_microbatch)
     if not (on_deepspeed and buckets):
         return update
-    sizes = [local_bytes(holdings.parameters[name], mesh.tp) for bucket in buckets for name in bucket.parameters]
-    copies, updating = _deepspeed_bytes(sizes, config, mesh.dp, is_offloaded)
+    sizes = [param_specs.parameters[name].local_bytes(mesh) for bucket in buckets for name in bucket.parameters]
+    copies, updating = _deepspeed_bytes(sizes, config, mesh.size("dp"), is_offloaded)
     if zero:  # the engine spreads our part of a bucket over a whole one, and ZeRO-1 keeps them all
         updating += (max if zero == 2 else sum)([bucket.bytes for bucket in buckets])
-    again = 1.5 * costs.reduction(sum(sizes), mesh.dp)  # it averages the gradients itself, and gathers the weights
+    # It averages the gradients itself, and gathers the weights.
+    again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
     return update._replace(copies=copies, updating=updating, per_step=per_step + again)
 
 

@@ -1,6 +1,5 @@
 """Decides which stages hold each parameter and buffer, and which parameters share a flat buffer."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -32,12 +31,12 @@ def find_param_specs(
         for name in locations.holds[node]:
             users.setdefault(name, set()).add(stage)
     placed, changing = placed_buffers(step, module), {input_name(node) for node in changed_buffers(step)}
-    holdings = ParamSpecs({}, {})
+    param_specs = ParamSpecs({}, {})
     stages: tuple[int, ...] = (0,)
     for prefix, member in module.named_modules():
         for kind, table, own in (
-            (Source.PARAMETER, holdings.parameters, member.named_parameters(prefix, recurse=False)),
-            (Source.BUFFER, holdings.buffers, member.named_buffers(prefix, recurse=False)),
+            (Source.PARAMETER, param_specs.parameters, member.named_parameters(prefix, recurse=False)),
+            (Source.BUFFER, param_specs.buffers, member.named_buffers(prefix, recurse=False)),
         ):
             for name, tensor in own:
                 if (given := step.inputs.get(kind.key(name))) is None:
@@ -48,23 +47,19 @@ def find_param_specs(
                 # What this graph does not use stays beside its neighbour, where another graph will likely want it.
                 stages = tuple(sorted(users[name])) if name in users else stages[-1:]
                 changes = tensor.requires_grad or name in changing
-                shard_dim, statistic = given.meta.get("shard_dim"), step.statistics.get(name)
-                table[name] = ParamSpec(tuple(tensor.shape), value(given).dtype, stages, changes, shard_dim, statistic)
-    return holdings
+                placements, statistic = given.meta.get("placements", {}), step.statistics.get(name)
+                table[name] = ParamSpec(tuple(tensor.shape), value(given).dtype, stages, changes, placements, statistic)
+    return param_specs
 
 
-def local_bytes(holding: ParamSpec, tp: int) -> int:
-    return math.prod(holding.local_shape(tp)) * holding.dtype.itemsize
-
-
-def make_buckets(holdings: ParamSpecs, placement: Sequence[int], mesh: Mesh, config: Config) -> tuple[Bucket, ...]:
+def make_buckets(param_specs: ParamSpecs, placement: Sequence[int], mesh: Mesh, config: Config) -> tuple[Bucket, ...]:
     groups: dict[object, list[Bucket]] = {}
     # Ranks that share a tied weight can each update a part, if the optimizer treats every element alone.
-    can_split = config.optim.kind != "custom" and config.train.engine == "native" and mesh.dp == 1
-    for name, held in holdings.parameters.items():
+    can_split = config.optim.kind != "custom" and config.train.engine == "native" and mesh.size("dp") == 1
+    for name, held in param_specs.parameters.items():
         if held.changes:
-            size = local_bytes(held, mesh.tp)
-            group = groups.setdefault((held.stages, held.dtype, held.shard_dim is None), [])
+            size = held.local_bytes(mesh)
+            group = groups.setdefault((held.stages, held.dtype, *held.placements), [])
             if not group or group[-1].bytes + size > config.mesh.bucket_mb * 2**20:
                 group.append(Bucket(held.stages, (), 0, can_split and len({placement[at] for at in held.stages}) > 1))
             group[-1] = replace(group[-1], parameters=(*group[-1].parameters, name), bytes=group[-1].bytes + size)

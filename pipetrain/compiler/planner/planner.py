@@ -68,7 +68,7 @@ class Planner:
         self._objective, self.example, self._config, self._mesh = objective, example, config, mesh
         self._device, self._capturer = device, Capturer(objective, device)
         self._estimate = ESTIMATES[resolve_device(config)]
-        self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.tp)
+        self._tensor_parallel = TensorParallel(objective.module, config.mesh.placements, mesh.size("tp"))
         self._variants: dict[Hashable, list[tuple[Guard, Mapping[Path, bytes], Variant]]] = {}
         self.variants_planned = 0
         self._weight_of(example)
@@ -83,7 +83,7 @@ class Planner:
         layout = schedule.choose(
             unit_costs,
             schedule=pipeline.schedule,
-            ranks=mesh.pp,
+            ranks=mesh.size("pp"),
             microbatches=microbatches,
             chunks=pipeline.chunks,
             activation_ratio=pipeline.activation_ratio,
@@ -92,22 +92,22 @@ class Planner:
         self._stage_count = count = len(layout.placement)
         stage_of = {node: sum(cut <= unit for cut in layout.cuts) for node, unit in units.index.items()}
         self._landmarks = {landmark: stage_of[node] for node, landmark in units.landmarks().items()}
-        self.holdings = find_param_specs(step, objective.module, units.locations, stage_of, count)
+        self.param_specs = find_param_specs(step, objective.module, units.locations, stage_of, count)
         variant = self._keep(example, True, traced, units, stage_of)
         if recomputes(step.ops(), pipeline.recompute):
             unit_costs = recomputed_units(unit_costs, units.index, variant.stages, costs)
-        buckets = make_buckets(self.holdings, layout.placement, mesh, config)
+        buckets = make_buckets(self.param_specs, layout.placement, mesh, config)
         early, states = unit_costs[0].sends_early, state_ratio
 
         def describe(variant: Variant, costs: CostModel) -> tuple[Stage, ...]:
             return tuple(
-                describe_stage(index, stage, layout, buckets, self.holdings, config, mesh, costs, early, states)
+                describe_stage(index, stage, layout, buckets, self.param_specs, config, mesh, costs, early, states)
                 for index, stage in enumerate(variant.stages)
             )
 
         stages, notes = describe(variant, costs), list(step.notes)
         stage_costs = [stage.cost for stage in stages]
-        jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.dp, zero=config.mesh.zero)
+        jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.size("dp"), zero=config.mesh.zero)
         if largest is not None and largest.shapes() != example.shapes():
             first = stages
             stages = tuple(map(with_memory_of, first, describe(self._variant(largest, True)[0], self._estimate)))
@@ -123,8 +123,8 @@ class Planner:
             stages,
             jobs,
             buckets,
-            mesh.dp,
-            mesh.tp,
+            mesh.size("dp"),
+            mesh.size("tp"),
             config.mesh.zero,
             notes=(*notes, *regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
             units=tuple(unit_costs),
@@ -169,7 +169,7 @@ class Planner:
     def _trace(self, batch: FlatBatch, *, training: bool, first: bool = False) -> _Traced:
         entries = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
         hidden, symbolic = set(entries), changing_sizes(batch, self.example)
-        buffers = self.holdings.buffers if training and not first else {}
+        buffers = self.param_specs.buffers if training and not first else {}
         while True:
             try:
                 step, figures = self._capturer.capture(
@@ -195,16 +195,16 @@ class Planner:
         detach_parameter_gradients(step)
         weigh = self._config.train.loss_weight == "auto"
         weight, late = add_figures(step, figures, batch.samples, weigh=weigh, training=training)
-        passes.run(step, self._config, self._mesh.pp, self._tensor_parallel.divide)
+        passes.run(step, self._config, self._mesh.size("pp"), self._tensor_parallel.divide)
         label_new_ops(step)
         return _Traced(step, weight, late, {path: batch.content(path) for path in batch.others if path not in hidden})
 
     def _plan_variant(self, batch: FlatBatch, training: bool) -> None:
         traced = self._trace(batch, training=training)
         for name in map(input_name, changed_buffers(traced.step)):
-            if not self.holdings.buffers[name].changes:
+            if not self.param_specs.buffers[name].changes:
                 raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
-        holders = {name: held.stages for name, held in (self.holdings.parameters | self.holdings.buffers).items()}
+        holders = {name: held.stages for name, held in (self.param_specs.parameters | self.param_specs.buffers).items()}
         locating = partial(locate, costs=self._estimate, placed_buffers=self._placed_buffers)
         units, stage_of = place_variant(traced.step, locating, self._landmarks, holders, self._stage_count)
         self._keep(batch, training, traced, units, stage_of)

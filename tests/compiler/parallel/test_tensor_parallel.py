@@ -185,7 +185,7 @@ def test_other_lengths_and_evaluation_cost_no_more_collectives(monkeypatch):
     job = Scenario(llama, tokens(), pad)
     monkeypatch.setattr(support, "_GIVEN", job.objects())
     config = job.config(*TP2, "data.prefetch=false")
-    planner = plan_job(config, Mesh(1, tp=2), torch.device("cpu"))[2]
+    planner = plan_job(config, Mesh({"pp": 1, "tp": 2}), torch.device("cpu"))[2]
     for training, expected in ((True, 8), (False, 4)):
         (stage,) = planner.work(pad(tokens(2, length=[5, 11])), 2, 0, training=training).variant.stages
         nodes = (*stage.programs[Kind.FORWARD].nodes, *stage.programs[Kind.BACKWARD].nodes)
@@ -286,8 +286,11 @@ def gradient_errors(config, world):
         def compare(outcome, training=training):
             for bucket in training.store.buckets.values():
                 for name, _, _, gradient in bucket.pieces():
-                    whole, dim = module.get_parameter(name).grad, training.store.holdings[name].shard_dim
-                    expected = whole if dim is None else whole.chunk(2, dim)[world.coordinate.tp]
+                    whole, shard = (
+                        module.get_parameter(name).grad,
+                        training.store.param_specs[name].placements.get("tp"),
+                    )
+                    expected = whole if shard is None else whole.chunk(2, shard.dim)[world.coordinate["tp"]]
                     errors.append(float((gradient / outcome.divisor - expected).norm() / (whole.norm() + 1e-4)))
 
         training.stepper.before_update = compare
@@ -296,7 +299,7 @@ def gradient_errors(config, world):
 
 
 def from_all_ranks(item, world):
-    everyone = [None] * world.mesh.size
+    everyone = [None] * world.mesh.size()
     dist.all_gather_object(everyone, item, group=world.control)
     return everyone
 

@@ -21,7 +21,7 @@ def rows(length):
 
 def planner(first, largest=None):
     config, device = Scenario(toys.TinyLM, []).config("pipeline.split=[blocks.1]"), torch.device("cpu")
-    objective, mesh = Objective(toys.TinyLM(layers=2), config, device), Mesh(pp=2, dp=1, tp=1)
+    objective, mesh = Objective(toys.TinyLM(layers=2), config, device), Mesh({"pp": 2, "dp": 1, "tp": 1})
     return Planner(
         objective, rows(first), config, mesh, 4, device, lambda _: ESTIMATES["cpu"], 2.0, largest and rows(largest)
     )

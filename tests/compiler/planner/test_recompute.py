@@ -25,7 +25,7 @@ def two_steps(config, world):
     training.start_afresh()
     batches = training.batches(Position())
     outcomes = [training.step(step, next(batches), 0.1) for step in (1, 2)]
-    weights = [None] * world.mesh.size
+    weights = [None] * world.mesh.size()
     torch.distributed.all_gather_object(weights, {name: at.clone() for name, at in training.store.tensors.items()})
     backward_ops = sum(op.role != "forward" for stage in training.plan.stages for op in stage.ops)
     return [(outcome.loss, outcome.grad_norm) for outcome in outcomes], weights, backward_ops
