@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _SAME_CALL = (
     "reshape.default t.default transpose.int permute.default unsqueeze.default expand.default clone.default "
     "mm.default bmm.default addmm.default addmm_.default baddbmm.default sum.dim_IntList mean.dim amax.default "
-    "neg.default rsqrt.default tanh.default addcmul.default pow.Tensor_Scalar "
+    "neg.default rsqrt.default tanh.default pow.Tensor_Scalar "
     "add.Tensor add_.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar"
 )
 _METHODS = {operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0]) for op in _SAME_CALL.split()}

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _OVERWRITING = {
     operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".")[0] + "_")
     for op in [
-        *("add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "addcmul.default"),
+        *("add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar"),
         *("neg.default", "exp.default", "tanh.default", "rsqrt.default", "relu.default", "scatter_add.default"),
     ]
 }

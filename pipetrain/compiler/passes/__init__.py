@@ -6,9 +6,8 @@ from functools import partial
 from pipetrain.compiler.passes.accumulate import fuse_accumulation, place_accumulation
 from pipetrain.compiler.passes.convolutions import split_convolutions
 from pipetrain.compiler.passes.cpu.attention import attention_by_matmuls
-from pipetrain.compiler.passes.cpu.matmuls import block_wide_matmuls, onednn_matmuls, widen_matmuls
+from pipetrain.compiler.passes.cpu.matmuls import onednn_matmuls, widen_matmuls
 from pipetrain.compiler.passes.head import fuse_head
-from pipetrain.compiler.passes.pointwise import merge_pointwise
 from pipetrain.compiler.passes.simplify import simplify
 from pipetrain.compiler.passes.strides import guard_layouts, pin_strides
 from pipetrain.config.schema import Config
@@ -20,10 +19,10 @@ Rewrite = Callable[[StepGraph], None]
 
 # The names that `pipeline.disabled_passes` takes.
 OPTIONAL = (
-    *("causal_mask", "fuse_head", "spread_head", "attention", "widen_matmuls", "pointwise", "onednn", "wide_matmuls"),
+    *("causal_mask", "fuse_head", "spread_head", "attention", "widen_matmuls", "onednn"),
     *("fuse_accumulation", "early_send"),
 )
-_FOR_CPUS = ("attention", "widen_matmuls", "onednn", "wide_matmuls")
+_FOR_CPUS = ("attention", "widen_matmuls", "onednn")
 
 
 def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
@@ -42,9 +41,7 @@ def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
         ("fuse_head", partial(fuse_head, ranks=1 if "spread_head" in disabled else ranks, device=device)),
         ("attention", partial(attention_by_matmuls, compiled=config.compile.enabled)),
         ("widen_matmuls", widen_matmuls),
-        ("pointwise", merge_pointwise),
         ("onednn", onednn_matmuls),
-        ("wide_matmuls", block_wide_matmuls),
         ("fuse_accumulation", partial(fuse_accumulation, device=device)),
         (None, simplify),
         (None, guard_layouts),

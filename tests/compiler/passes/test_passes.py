@@ -29,7 +29,6 @@ def train_on(features, config, world):
     from pipetrain.trainer import loop
 
     matmuls.cpu_features, matmuls._ONEDNN_SMALLEST = lambda: features, 0
-    matmuls._WIDE_ELEMENTS, matmuls._BLOCK_COLUMNS = 0, 20
     attention._SMALLEST_HALF = 0
     return loop.train(config, world)
 
@@ -38,7 +37,6 @@ def train_on(features, config, world):
 def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(matmuls, "cpu_features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(matmuls, "_ONEDNN_SMALLEST", 0)
-    monkeypatch.setattr(matmuls, "_WIDE_ELEMENTS", 0)
     job = Scenario(MODEL, tokens())
     amp = "amp=bf16" if name in ("widen_matmuls", "attention") else "amp=fp32"
     assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")

@@ -27,7 +27,6 @@ _ARITHMETIC = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
-_WIDE_ELEMENTS, _BLOCK_COLUMNS = 1 << 23, 1024
 _AMD_AVX512 = {"AuthenticAMD", "avx512f"}
 _FULL_WIDTH = "avx512_vp2intersect"  # marks Zen 5 and later; Zen 4 runs AVX-512 in two halves, and gains less
 _ONEDNN_SMALLEST = 1 << 22  # flops; a call to it has a high fixed cost
@@ -74,32 +73,6 @@ def widen_matmuls(step: StepGraph) -> None:
                 else:
                     for result in list(node.users):
                         narrow(result, step.add(operator.getitem, wide, result.args[1]))
-
-
-def block_wide_matmuls(step: StepGraph) -> None:
-    """The default fp32 kernel slows down by a third on a weight far larger than the cache, such as a vocabulary's."""
-    node: Any
-    for node in list(step.find(aten.mm.default)):
-        columns = value(node.args[1])
-        is_wide = (
-            not symbols(columns.shape) and columns.numel() >= _WIDE_ELEMENTS and columns.shape[1] > columns.shape[0]
-        )
-        if is_wide and columns.dtype == torch.float32 and node.args[1].target is aten.t.default:
-            with step.before(node):
-                new = step.add(mm_in_blocks, *node.args)
-            new.meta["flops"] = flops(node)
-            step.replace(node, new)
-
-
-def mm_in_blocks(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    result = rows.new_empty(rows.shape[0], columns.shape[1])
-    if type(rows) is torch.Tensor:  # not being traced
-        for block, part in zip(columns.split(_BLOCK_COLUMNS, 1), result.split(_BLOCK_COLUMNS, 1)):
-            torch.mm(rows, block, out=part)
-    return result
-
-
-mm_in_blocks.opaque = True  # type: ignore[attr-defined]
 
 
 def onednn_matmuls(step: StepGraph) -> None:
