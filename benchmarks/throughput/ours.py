@@ -92,8 +92,8 @@ def train(config: Config, world: World) -> dict[str, Any]:
 
 def shares_of_step(config: Config, world: World) -> dict[str, Any]:
     """Where the time goes, as the mean over ranks and steps. Uncompiled only, as it times each kernel's call."""
-    from pipetrain.codegen import bindings
-    from pipetrain.compiler.cost.costs import flops
+    from pipetrain.codegen import op_calls
+    from pipetrain.compiler.cost.cost_model import flops
     from pipetrain.data.loader import Position
     from pipetrain.ir.nodes import op_name
     from pipetrain.ir.plan import Kind
@@ -101,8 +101,8 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
 
     seconds: Counter[str] = Counter()
 
-    def timed_call(node: Any) -> bindings.Call:
-        call, part = bindings.quickest_call(node), "attention" if "scaled_dot" in op_name(node) else "matmuls"
+    def timed_call(node: Any) -> op_calls.Call:
+        call, part = op_calls.quickest_call(node), "attention" if "scaled_dot" in op_name(node) else "matmuls"
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             start, result = time.perf_counter(), call.function(*args, **kwargs)

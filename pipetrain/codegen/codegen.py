@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.codegen.bindings import quickest_call
 from pipetrain.codegen.inplace import overwrites
+from pipetrain.codegen.op_calls import quickest_call
 from pipetrain.ir.nodes import SYMBOLIC, key, op_name, symbols
 from pipetrain.ir.program import Program
 from pipetrain.utils.torch_private import python_source

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.codegen.bindings import Call
+from pipetrain.codegen.op_calls import Call
 from pipetrain.ir.nodes import SYMBOLIC, is_view, storage_owner, value
 from pipetrain.ir.program import Program
 

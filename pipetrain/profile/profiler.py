@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import ESTIMATES, Estimate
+from pipetrain.compiler.cost.cost_model import ESTIMATES, Estimate
 from pipetrain.config.schema import Config
 from pipetrain.distributed import tuning
 from pipetrain.distributed.world import World

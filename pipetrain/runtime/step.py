@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.codegen.weighing import Counter, Counts, check_agreement
+from pipetrain.codegen.microbatch_weight import Counter, Counts, check_agreement
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source

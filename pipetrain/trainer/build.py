@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from pipetrain.compiler.capture.batch import FlatBatch
-from pipetrain.compiler.capture.gpu_kernels import gpu_attention
-from pipetrain.compiler.capture.loading_state import watch_loading
-from pipetrain.compiler.cost.costs import ESTIMATES
+from pipetrain.compiler.capture.gpu_attention import gpu_attention
+from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
+from pipetrain.compiler.cost.cost_model import ESTIMATES
 from pipetrain.compiler.planner.planner import Planner
 from pipetrain.config.schema import Config
 from pipetrain.data import Context, Data, load_data, loader

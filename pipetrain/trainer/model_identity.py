@@ -147,7 +147,7 @@ def _computation(training: TrainEngine, shapes: Mapping[str, list[int]]) -> Mode
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}
     packages = {"torch", *(str(kind.__module__).partition(".")[0] for kind in kinds)}
-    tracing = [file for part in ("compiler/capture", "models") for file in sorted(PACKAGE.glob(f"{part}/*.py"))]
+    tracing = [file for part in ("compiler/capture", "models") for file in sorted((PACKAGE / part).rglob("*.py"))]
     conditions = (
         sorted((name, str(getattr(sys.modules.get(name), "__version__", ""))) for name in packages),
         [zlib.crc32(file.read_bytes()) for file in tracing],

@@ -10,11 +10,12 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from pipetrain.compiler.capture import hazards, probes
+from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.batch import FlatBatch, Path
 from pipetrain.compiler.capture.blocks import label_blocks
-from pipetrain.compiler.capture.carried_state import Effects, check_repeats, check_sequence
-from pipetrain.compiler.capture.trace import ON_VALUE, Call, Results, Trace
+from pipetrain.compiler.capture.fake_run import ON_VALUE, Call, Results, Trace
+from pipetrain.compiler.capture.side_effects import instrumentation
+from pipetrain.compiler.capture.side_effects.between_calls import Effects, check_repeats, check_sequence
 from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.graph import StepGraph
 from pipetrain.models.objective import Objective
@@ -80,9 +81,9 @@ class Capturer:
     def _run(self, trace: Trace, call: Call) -> tuple[Results, Effects]:
         trace.begin(call)
         before = trace.start if call.training else trace.start.renewed()
-        randomness, unseeded = hazards.random_state(before.generators), list[str]()
+        randomness, unseeded = user_code.random_state(before.generators), list[str]()
         random_before = randomness()
-        with probes.entropy_noted(unseeded):
+        with instrumentation.entropy_noted(unseeded):
             results = trace.call()
         if unseeded or randomness() != random_before:
             raise _Draws(
@@ -136,12 +137,12 @@ def _explained(batch: FlatBatch) -> Iterator[None]:
     except RefusedError:
         raise
     except Uncapturable as error:
-        raise RefusedError(f"{hazards.failing_line(error)} {error}.") from None
+        raise RefusedError(f"{user_code.failing_line(error)} {error}.") from None
     except _VALUE_ERRORS as error:
-        raise RefusedError(f"{hazards.failing_line(error)} {ON_VALUE}.") from None
+        raise RefusedError(f"{user_code.failing_line(error)} {ON_VALUE}.") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".strip()
         raise RefusedError(
-            f"{hazards.failing_line(error)} failed while being captured: {cause}\n"
+            f"{user_code.failing_line(error)} failed while being captured: {cause}\n"
             f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
         ) from error

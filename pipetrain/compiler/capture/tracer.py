@@ -14,8 +14,8 @@ from torch.fx.node import map_aggregate
 from pipetrain.compiler.capture.assertions import CheckingShapeEnv, required_outcome
 from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import decide_by_sizes
-from pipetrain.compiler.capture.hazards import current_line
 from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
+from pipetrain.compiler.capture.user_code import current_line
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.ir.nodes import Source, is_random, is_sink, leaves, symbols, typical
 from pipetrain.utils.torch_private import (

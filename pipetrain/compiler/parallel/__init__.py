@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from pipetrain.compiler.parallel.globs import match_globs
-from pipetrain.compiler.parallel.localize import localize
-from pipetrain.compiler.parallel.pairs import find_pairs
+from pipetrain.compiler.parallel.auto_placements import find_pairs
+from pipetrain.compiler.parallel.plan_notes import placement_notes
 from pipetrain.compiler.parallel.propagation import propagate
-from pipetrain.compiler.parallel.report import placement_notes
+from pipetrain.compiler.parallel.shard_graph import localize
+from pipetrain.compiler.parallel.user_placements import match_globs
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.mesh import Placement
 from pipetrain.ir.nodes import Source, input_name, source

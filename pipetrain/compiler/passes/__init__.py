@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from pipetrain.compiler.passes.accumulate import fuse_accumulation, place_accumulation
 from pipetrain.compiler.passes.convolutions import split_convolutions
 from pipetrain.compiler.passes.cpu.attention import attention_by_matmuls
 from pipetrain.compiler.passes.cpu.matmuls import onednn_matmuls, widen_matmuls
-from pipetrain.compiler.passes.head import fuse_head
+from pipetrain.compiler.passes.fuse_head import fuse_head
+from pipetrain.compiler.passes.gradient_accumulation import fuse_accumulation, place_accumulation
 from pipetrain.compiler.passes.simplify import simplify
 from pipetrain.compiler.passes.strides import guard_layouts, pin_strides
 from pipetrain.config.schema import Config

@@ -3,9 +3,9 @@
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES
 from pipetrain.compiler.passes.loss_weight import find_weight
-from pipetrain.compiler.passes.statistics import find_statistics
-from pipetrain.compiler.passes.terms import CROSS_ENTROPIES
+from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.ir.graph import StepGraph, ancestors, origin, same_sizes
 from pipetrain.ir.nodes import Source, argument, source, value
 from pipetrain.ir.program import Program

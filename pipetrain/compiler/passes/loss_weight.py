@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from pipetrain.codegen import weighing
-from pipetrain.compiler.passes.terms import CROSS_ENTROPIES, MEAN, Term, Terms, divisor_of
+from pipetrain.codegen import microbatch_weight as weights
+from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, MEAN, Term, Terms, divisor_of
 from pipetrain.ir.graph import StepGraph, ancestors, fingerprints, origin, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, is_random, is_sink, op_name, source, symbols, value
 from pipetrain.ir.program import Program
@@ -29,7 +29,7 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
     if program := _counting(step, means, terms.binders):
         return program, None
     if len({_identity(step, term, terms.binders) for term in means}) > 1:
-        raise weighing.ambiguous([origin(term.node).line for term in means])
+        raise weights.ambiguous([origin(term.node).line for term in means])
     for division in {division for term in means for division in term.divisions}:
         _spare_zero(step, division)
     return _estimating(step, means[0], terms.binders), _add_weight(step, means[0])
@@ -106,13 +106,13 @@ def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node
             if "device" in node.kwargs:
                 copies[node].update_kwarg("device", torch.device("cpu"))
         elif node in picking and (mask := _mask(node)):  # it picks from activations, but the mask tells how many
-            picked = graph.call_function(weighing.picked, (copies[mask[0]], mask[1]))
+            picked = graph.call_function(weights.picked, (copies[mask[0]], mask[1]))
             picked.meta["binds"] = {picking[node]: None}
 
     def copy(count: Node) -> Node:
         if count.target not in CROSS_ENTROPIES:
             return copies[count]
-        return graph.call_function(weighing.labels_counted, tuple(copies.get(at, at) for at in _arguments(count)))
+        return graph.call_function(weights.labels_counted, tuple(copies.get(at, at) for at in _arguments(count)))
 
     results = []
     for term in means:
@@ -120,9 +120,9 @@ def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node
         by_shape = Source.BATCH not in reads(inputs)
         factors = (*map(copy, term.counts), *term.divisors)
         guards = tuple((copies[guard], inside) for guard, inside in term.guards)
-        guarded = graph.call_function(weighing.guarded, (guards, term.divisors, term.multipliers)) if guards else None
+        guarded = graph.call_function(weights.guarded, (guards, term.divisors, term.multipliers)) if guards else None
         line = origin(term.node).line
-        results.append(graph.call_function(weighing.count, (factors, term.multipliers, by_shape, line, guarded)))
+        results.append(graph.call_function(weights.count, (factors, term.multipliers, by_shape, line, guarded)))
     return Program(
         tuple(node for node in graph.nodes if not source(node)),
         resident=frozenset(node for node in graph.nodes if source(node) is Source.CONSTANT),
@@ -141,7 +141,7 @@ def _estimating(step: StepGraph, term: Term, binders: Mapping[str, Node]) -> Pro
         sizes += _counted_shape(argument(count, "target") if count.target in CROSS_ENTROPIES else count, known)
     if not symbols((sizes, term.multipliers)) <= known:
         return None
-    estimate = Graph().call_function(weighing.count, (tuple(sizes), term.multipliers, False, ""))
+    estimate = Graph().call_function(weights.count, (tuple(sizes), term.multipliers, False, ""))
     return Program((estimate,), frozenset(), sends=(estimate,))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import nn
 from torch.fx import Node
 
-from pipetrain.compiler.planner.locate import Locations
+from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.config.schema import Config
 from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.mesh import Mesh

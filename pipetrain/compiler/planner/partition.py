@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
-from pipetrain.compiler.planner.locate import Locations
+from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, ancestors, fingerprints
 from pipetrain.ir.nodes import Source, source
 from pipetrain.ir.plan import Kind, Role

@@ -12,20 +12,20 @@ from pipetrain import schedule
 from pipetrain.compiler import passes
 from pipetrain.compiler.capture.batch import EntryRead, FlatBatch, Path
 from pipetrain.compiler.capture.capture import Capturer
-from pipetrain.compiler.capture.carried_state import CarriesState
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
-from pipetrain.compiler.cost.costs import ESTIMATES, CostModel
+from pipetrain.compiler.capture.side_effects.between_calls import CarriesState
+from pipetrain.compiler.cost.cost_model import ESTIMATES, CostModel
 from pipetrain.compiler.parallel import TensorParallel
-from pipetrain.compiler.parallel.report import label_new_ops
+from pipetrain.compiler.parallel.plan_notes import label_new_ops
 from pipetrain.compiler.passes.figures import add_figures
-from pipetrain.compiler.planner import regions
-from pipetrain.compiler.planner.describe import describe_stage, grown_units, with_memory_of
-from pipetrain.compiler.planner.locate import locate
+from pipetrain.compiler.planner import cuda_graph_regions
+from pipetrain.compiler.planner.op_positions import locate
 from pipetrain.compiler.planner.param_specs import find_param_specs, make_buckets, placed_buffers
 from pipetrain.compiler.planner.partition import partition
 from pipetrain.compiler.planner.recompute import recompute, recomputed_units, recomputes
-from pipetrain.compiler.planner.units import Units
-from pipetrain.compiler.planner.variants import place_variant
+from pipetrain.compiler.planner.split_points import Units
+from pipetrain.compiler.planner.stage_summary import describe_stage, grown_units, with_memory_of
+from pipetrain.compiler.planner.variant_stages import place_variant
 from pipetrain.config.schema import Config
 from pipetrain.distributed.devices import resolve_device
 from pipetrain.ir.graph import StepGraph, changed_buffers, detach_parameter_gradients, origin
@@ -126,11 +126,11 @@ class Planner:
             mesh.size("dp"),
             mesh.size("tp"),
             config.mesh.zero,
-            notes=(*notes, *regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
+            notes=(*notes, *cuda_graph_regions.check_blacklist(config.cuda_graph.blacklist, step.ops())),
             units=tuple(unit_costs),
         )
         if config.cuda_graph.enabled:
-            self.plan = regions.describe_regions(self.plan, variant.stages)
+            self.plan = cuda_graph_regions.describe_regions(self.plan, variant.stages)
         schedule.verify(self.plan)
         evaluation = schedule.lower_evaluation(layout.placement, stage_costs, microbatches)
         self.evaluation_plan = dataclasses.replace(self.plan, jobs=evaluation)
@@ -216,7 +216,10 @@ class Planner:
         stages = partition(step, units.locations, stage_of, self._stage_count)
         stages = [recompute(stage, self._config.pipeline.recompute) for stage in stages]
         if self._config.cuda_graph.enabled:
-            stages = [regions.mark_regions(stage, self._config.cuda_graph.blacklist, self._device) for stage in stages]
+            stages = [
+                cuda_graph_regions.mark_regions(stage, self._config.cuda_graph.blacklist, self._device)
+                for stage in stages
+            ]
         variant = Variant(
             tuple(stages),
             step.constants,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import CostModel, flops
+from pipetrain.compiler.cost.cost_model import CostModel, flops
 from pipetrain.ir.graph import origin, unrepeatable
 from pipetrain.ir.nodes import depends_on_values, is_collective, is_sink, is_view, result_bytes, storage_owner
 from pipetrain.ir.plan import Cost, Kind

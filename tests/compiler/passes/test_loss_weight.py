@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pipetrain.codegen.weighing import Counter, check_agreement
+from pipetrain.codegen.microbatch_weight import Counter, check_agreement
 from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.compiler.capture.guards import Guard, changing_sizes

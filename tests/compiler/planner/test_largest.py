@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pipetrain.compiler.capture.batch import FlatBatch
-from pipetrain.compiler.cost.costs import ESTIMATES
+from pipetrain.compiler.cost.cost_model import ESTIMATES
 from pipetrain.compiler.planner.planner import Planner
 from pipetrain.ir.mesh import Mesh
 from pipetrain.models.objective import Objective

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipetrain.compiler.cost.costs import flops
+from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import is_gradient_sink, symbols, tensors, value
 

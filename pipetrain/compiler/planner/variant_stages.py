@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import torch
 from torch.fx import Node
 
-from pipetrain.compiler.planner.locate import Locations
-from pipetrain.compiler.planner.units import Units
+from pipetrain.compiler.planner.op_positions import Locations
+from pipetrain.compiler.planner.split_points import Units
 from pipetrain.ir.graph import Origin, StepGraph, changed_buffers
 from pipetrain.ir.nodes import Source, input_name, is_gradient_sink, storage_owner
 from pipetrain.utils.errors import RefusedError

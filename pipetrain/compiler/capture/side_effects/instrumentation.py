@@ -15,9 +15,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from pipetrain.compiler.capture import hazards
-from pipetrain.compiler.capture.holders import CONTAINERS
-from pipetrain.compiler.capture.python_state import PythonState
+from pipetrain.compiler.capture import user_code
+from pipetrain.compiler.capture.side_effects.python_state import PythonState
+from pipetrain.compiler.capture.side_effects.snapshots import CONTAINERS
 
 _READS = ("__len__", "__iter__", "__reversed__", "__eq__", "__ne__", "copy", "keys", "values", "items", "popitem")
 _READS_BY_PLACE = ("__getitem__", "__contains__", "count", "index", "pop", "popleft")  # not of a dict's entry by key
@@ -32,7 +32,7 @@ def reporting(container: Any, lines: list[str]) -> Any:
 
     def noting(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            lines.append(hazards.current_place())
+            lines.append(user_code.current_place())
             return getattr(kind, name)(self, *args, **kwargs)
 
         return method
@@ -65,9 +65,9 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
     thread = threading.get_ident()
 
     def read(clock: Callable[..., Any], shift: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or not hazards.is_users(sys._getframe(1).f_code.co_filename):
+        if threading.get_ident() != thread or not user_code.is_users(sys._getframe(1).f_code.co_filename):
             return clock(*args, **kwargs)
-        lines.append(hazards.current_place())
+        lines.append(user_code.current_place())
         return clock(*args, **kwargs) + shift
 
     clocks = {name: partial(read, getattr(time, name), seconds * 10 ** (9 * name.endswith("_ns"))) for name in _CLOCKS}
@@ -94,8 +94,8 @@ def entropy_noted(lines: list[str]) -> Iterator[None]:
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))][1:]
         caller = next((file for file in files if file not in drawing and "/numpy/" not in file), "<")
         is_import = any(file.startswith("<frozen importlib") for file in files)
-        if threading.get_ident() == thread and hazards.is_users(caller) and not is_import:
-            lines.append(hazards.current_place())
+        if threading.get_ident() == thread and user_code.is_users(caller) and not is_import:
+            lines.append(user_code.current_place())
 
     def draw(size: int) -> bytes:
         note()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import CostModel
+from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.cost.memory import footprints
-from pipetrain.compiler.parallel.report import collective_lines
+from pipetrain.compiler.parallel.plan_notes import collective_lines
 from pipetrain.config.schema import Config
 from pipetrain.distributed.devices import resolve_device
 from pipetrain.ir.graph import origin

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-from pipetrain.compiler.capture import holders
-from pipetrain.compiler.capture.code import naming_line
-from pipetrain.compiler.capture.holders import ABSENT, Change, Group
-from pipetrain.compiler.capture.python_state import Owner, PythonState
+from pipetrain.compiler.capture.side_effects import snapshots
+from pipetrain.compiler.capture.side_effects.bytecode import naming_line
+from pipetrain.compiler.capture.side_effects.python_state import Owner, PythonState
+from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change, Group
 from pipetrain.data import Data
 from pipetrain.models.objective import Objective
 from pipetrain.utils.errors import RefusedError
@@ -24,7 +24,7 @@ def watch_loading(data: Data, objective: Objective) -> None:
         {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}, longest=_LONGEST
     )
     held = [(group.holders, group.access) for group, owner in model.groups.items() if owner < Owner.LIBRARY]
-    held += [(model.tensors, holders.TENSOR)]
+    held += [(model.tensors, snapshots.TENSOR)]
     groups = [Group(shared, access) for some, access in held if (shared := [at for at in some if at in loading])]
     if not groups:
         return
@@ -38,7 +38,7 @@ def watch_loading(data: Data, objective: Objective) -> None:
         if not (written.issuperset(labels) and (reader := naming_line(readers, labels)) and read.issuperset(labels)):
             return
         writer = naming_line([code for code in writers if code not in readers], labels)
-        is_filling = (change.old is ABSENT or change.old is None) and holders.number(change.new) is None
+        is_filling = (change.old is ABSENT or change.old is None) and snapshots.number(change.new) is None
         if writer or not is_filling:  # a function that both call may fill its cache
             raise RefusedError(
                 f"{writer or naming_line(writers, labels)} changes {name} while data is loaded, and the model reads "

@@ -22,10 +22,10 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from pipetrain.compiler.capture import holders
-from pipetrain.compiler.capture.code import Code
-from pipetrain.compiler.capture.hazards import GENERATORS, is_users
-from pipetrain.compiler.capture.holders import ABSENT, Access, Change, Group
+from pipetrain.compiler.capture.side_effects import snapshots
+from pipetrain.compiler.capture.side_effects.bytecode import Code
+from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Access, Change, Group
+from pipetrain.compiler.capture.user_code import GENERATORS, is_users
 from pipetrain.utils.torch_private import FunctionalTensor
 
 _COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
@@ -116,7 +116,7 @@ class PythonState:
         """A library keeps what it has imported or registered, and the flags that say so."""
         if self.groups[change.group] < Owner.LIBRARY:
             return True
-        is_value = holders.number(change.new) is not None and type(change.new) is not bool
+        is_value = snapshots.number(change.new) is not None and type(change.new) is not bool
         return is_value or issubclass(type(change.new), torch.Tensor)
 
     def restore(self) -> None:
@@ -184,7 +184,7 @@ class PythonState:
             for kind, alike in by_kind.items():
                 self._open(kind, alike, owner)
         if self.large_arrays and "at" in self.code.live_names():  # `numpy.add.at` writes even to read-only arrays
-            self._watch(self.large_arrays, holders.ARRAY, Owner.USER)
+            self._watch(self.large_arrays, snapshots.ARRAY, Owner.USER)
             self.large_arrays = []
 
     def _owner(self, module_name: Any) -> Owner:
@@ -223,7 +223,7 @@ class PythonState:
             self.generators += alike if kind is not random.SystemRandom else ()
         elif issubclass(kind, threading.Thread):  # it changes by itself, as the monitor of tqdm's bars does
             return
-        elif holders.number(alike[0]) is None:
+        elif snapshots.number(alike[0]) is None:
             self._open_objects(kind, alike, owner)
 
     def _open_objects(self, kind: Any, alike: list[Any], owner: Owner) -> None:
@@ -232,7 +232,7 @@ class PythonState:
             self._empty_caches += [cache for cache in own if not cache.cache_info().currsize]
         elif kind is types.MethodType:
             self.code.entries |= {getattr(method.__func__, "__name__", "") for method in alike}
-        for access in holders.accesses(kind):
+        for access in snapshots.accesses(kind):
             if owner is Owner.LIBRARY and kind is itertools.count:  # a logger numbers its records or styles so
                 continue
             is_limited = self._longest and not access.view
@@ -246,12 +246,12 @@ class PythonState:
             if maker is Owner.CORE and owner is not Owner.USER:
                 return
             owner = Owner(min(owner + 1, Owner.LIBRARY))
-        for access in holders.attributes(kind, parts or ()):
+        for access in snapshots.attributes(kind, parts or ()):
             self._watch(alike, access, owner)
         self._waiting[owner].append(kind)
 
     def _open_arrays(self, alike: list[Any], owner: Owner) -> None:
-        self._watch([item for item in alike if item.dtype == object], holders.OBJECT_ARRAY, owner)
+        self._watch([item for item in alike if item.dtype == object], snapshots.OBJECT_ARRAY, owner)
         copied = []
         for item in (item for item in alike if item.flags.writeable and not item.dtype.hasobject):
             if item.nbytes > self._array_bytes:
@@ -261,18 +261,18 @@ class PythonState:
                     continue
             self._array_bytes -= item.nbytes
             copied.append(item)
-        self._watch(copied, holders.ARRAY, owner, follow=False)
+        self._watch(copied, snapshots.ARRAY, owner, follow=False)
 
     def _open_namespace(self, item: Any) -> None:
         """Of a library's class or module, only the members that some code names are followed."""
         is_class = issubclass(type(item), type)
-        members = holders.CLASS.contents(item) if is_class else dict(vars(item))
+        members = snapshots.CLASS.contents(item) if is_class else dict(vars(item))
         home = vars(item).get("__module__" if is_class else "__name__")
         if (owner := self._owner(home)) is Owner.CORE:
             return
         if is_class:
             self._names.setdefault(id(item), item.__name__)
-            self._watch([item], holders.CLASS, owner, follow=False)
+            self._watch([item], snapshots.CLASS, owner, follow=False)
             self._waiting[owner] += item.__bases__
         else:
             members = {key: member for key, member in members.items() if not str(key).startswith("__")}
@@ -297,7 +297,7 @@ class PythonState:
         if id(table) not in self._watched_keys:
             self._watched_keys[id(table)], self._names[id(table)] = set(), str(table.get("__name__"))
             self._seen[id(table)] = table
-            self._watch([table], holders.NAMESPACE, owner, follow=False)
+            self._watch([table], snapshots.NAMESPACE, owner, follow=False)
 
     def _open_functions(self, functions: list[Any], reached_by: Owner) -> None:
         by_owner = defaultdict(list)
@@ -318,7 +318,7 @@ class PythonState:
                 self._names.setdefault(id(cell), f"{function.__name__}.{variable}")
                 self._waiting[owner].append(cell)
         for owner, alike in by_owner.items():
-            for access in holders.attributes(types.FunctionType, ("__defaults__", "__kwdefaults__")):
+            for access in snapshots.attributes(types.FunctionType, ("__defaults__", "__kwdefaults__")):
                 self._watch(alike, access, owner)
 
 
@@ -333,7 +333,7 @@ def observer(changes: Iterable[Change]) -> Callable[[], Any]:
             contents = change.group.access.contents(change.holder)
             alive.append(item := contents.get(change.key, ABSENT))
             found.append(
-                (len(contents) * (change.old is ABSENT or change.new is ABSENT), holders.number(item) or id(item))
+                (len(contents) * (change.old is ABSENT or change.new is ABSENT), snapshots.number(item) or id(item))
             )
         return found
 

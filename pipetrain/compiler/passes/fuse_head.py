@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import flops
+from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.ir.graph import StepGraph, ancestors, origin, reads, same_sizes, steady_nodes, unrepeatable
 from pipetrain.ir.nodes import Source, argument, is_gradient_sink, symbols, value
 

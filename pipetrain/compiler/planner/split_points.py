@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import CostModel
-from pipetrain.compiler.planner.locate import Locations
+from pipetrain.compiler.cost.cost_model import CostModel
+from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import is_sink, is_view, op_name, result_bytes, source, storage_owner
 from pipetrain.ir.plan import Cost, Role

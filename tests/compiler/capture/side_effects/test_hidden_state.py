@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import Capturer
-from pipetrain.compiler.capture.loading_state import watch_loading
+from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.config.load import load_config
 from pipetrain.data import Data, loader
 from pipetrain.models.objective import Objective

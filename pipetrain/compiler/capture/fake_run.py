@@ -16,12 +16,12 @@ from torch.fx import Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.compiler.capture import hazards
+from pipetrain.compiler.capture import user_code
+from pipetrain.compiler.capture.activation_checkpoint import CheckpointCalls
 from pipetrain.compiler.capture.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.compiler.capture.causal_mask import is_causal_mask
-from pipetrain.compiler.capture.checkpointing import CheckpointCalls
-from pipetrain.compiler.capture.python_state import PythonState
 from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
+from pipetrain.compiler.capture.side_effects.python_state import PythonState
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
 from pipetrain.ir.graph import Origin, origin
@@ -156,7 +156,7 @@ class Trace(TorchFunctionMode):
         nodes = {name: self.node(figure) for name, figure in figures.items()}
         if not self.training:  # what evaluation changes is dropped
             return Results(nodes, {}, {}, {})
-        kept = {name: self.node(tensor) for name, tensor in hazards.traced_tensors(self.module).items()}
+        kept = {name: self.node(tensor) for name, tensor in user_code.traced_tensors(self.module).items()}
         stores = self.changed_buffers()
         self.refuse_counting_on_parameters()
         gradients = self.backward(figures["loss"]) if backward else {}
@@ -181,7 +181,7 @@ class Trace(TorchFunctionMode):
             if self.training:
                 self.backward(loss)
 
-        return hazards.changing_line(call, observe)
+        return user_code.changing_line(call, observe)
 
     def place_stand_ins(self) -> None:
         self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
@@ -292,7 +292,7 @@ class Trace(TorchFunctionMode):
         trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
         changing = {self.inputs[name] for name in (*self.stored, *trained)}
         changing.update(*(inputs.values() for inputs in self.batches.values()))
-        return hazards.reuses_changing_value(results, earlier, changing)
+        return user_code.reuses_changing_value(results, earlier, changing)
 
     def add_sinks(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
         step, stores = self.recorder.step, dict(stores)

@@ -13,11 +13,12 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipetrain.compiler.capture import hazards, holders, probes
-from pipetrain.compiler.capture.code import naming_line
-from pipetrain.compiler.capture.holders import ABSENT, Change
-from pipetrain.compiler.capture.python_state import PythonState, observer
-from pipetrain.compiler.capture.trace import Call, Results, Trace
+from pipetrain.compiler.capture import user_code
+from pipetrain.compiler.capture.fake_run import Call, Results, Trace
+from pipetrain.compiler.capture.side_effects import instrumentation, snapshots
+from pipetrain.compiler.capture.side_effects.bytecode import naming_line
+from pipetrain.compiler.capture.side_effects.python_state import PythonState, observer
+from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change
 from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.graph import StepGraph, ancestors, evaluate, fingerprints, is_literal, without_unknowns
 from pipetrain.ir.nodes import Source, is_random, key, source, value
@@ -46,7 +47,7 @@ def check_repeats(trace: Trace, first: Results, before: PythonState, *, twice: b
     changes = before.changes()
     if stuck := [change for change in changes if not change.group.access.write]:
         raise CarriesState(*_carried(before, stuck, trace.next_line(observer(stuck))).args)
-    reads_clock = probes.may_read_clock(before)
+    reads_clock = instrumentation.may_read_clock(before)
     if not (twice or changes or reads_clock):
         return Effects()
     between, earlier = before.renewed(), set(trace.recorder.step.graph.nodes)
@@ -76,14 +77,14 @@ def check_repeats(trace: Trace, first: Results, before: PythonState, *, twice: b
             raise _carried(between, [], trace.next_line(partial(_node, trace, tensor)))
     lines: list[str] = []
     if growing := _growing(later):
-        with between.renewed().replaced([(item, probes.reporting(item, lines)) for item, _ in growing]):
+        with between.renewed().replaced([(item, instrumentation.reporting(item, lines)) for item, _ in growing]):
             has_differed = differs()
         if lines or has_differed:
             changed = [change for _, change in growing]
             place = lines[0] if lines else trace.next_line(observer(changed))
             raise _carried(between, changed, place)
     for seconds in _LATER if reads_clock else ():
-        with probes.clocks_ahead(between, seconds, lines):
+        with instrumentation.clocks_ahead(between, seconds, lines):
             has_differed = differs()
         if not lines:
             break
@@ -114,7 +115,7 @@ def check_sequence(trace: Trace, start: Sequence[Call], writer: Call, effects: E
         trace.call_again(backward=True)
         growing, state = _growing(state.changes()), state.renewed()
     earlier = set(trace.recorder.step.graph.nodes)
-    with state.replaced([(item, probes.reporting(item, lines)) for item, _ in growing]):
+    with state.replaced([(item, instrumentation.reporting(item, lines)) for item, _ in growing]):
         used = read()
     trace.start.restore()
     trace.begin(writer)
@@ -160,7 +161,7 @@ def _summary(item: Any, trace: Trace, known: Mapping[Node, str], depth: int = 4)
         return [_summary(part, trace, known, depth - 1) for part in (item.items() if kind is dict else item)]
     if kind is FunctionType:
         return item.__code__
-    return item if item is None else holders.number(item) or object()
+    return item if item is None else snapshots.number(item) or object()
 
 
 def _carried(state: PythonState, changes: list[Change], place: str) -> RefusedError:
@@ -173,22 +174,22 @@ def _carried(state: PythonState, changes: list[Change], place: str) -> RefusedEr
 
 def _or_naming(place: str, state: PythonState, names: list[str]) -> str:
     """A change may not happen again, as when an iterator is at its end."""
-    labels = reversed(names[0].split(".")) if place == hazards.NOWHERE and names else ()
+    labels = reversed(names[0].split(".")) if place == user_code.NOWHERE and names else ()
     return next(filter(None, (naming_line(state.code.live(), [label]) for label in labels)), place)
 
 
 def _pairs(old: Any, new: Any, visited: set[int]) -> Iterator[tuple[Any, Any]]:
     """A value and the one that took its place, and likewise all that they hold."""
-    if holders.is_same(old, new) or old is ABSENT or new is ABSENT or id(new) in visited:
+    if snapshots.is_same(old, new) or old is ABSENT or new is ABSENT or id(new) in visited:
         return
     yield old, new
     kind = type(new)
-    if kind is not type(old) or issubclass(kind, torch.Tensor | type) or holders.number(new) is not None:
+    if kind is not type(old) or issubclass(kind, torch.Tensor | type) or snapshots.number(new) is not None:
         return
     visited.add(id(new))
-    is_opened = hazards.is_users_class(kind) or issubclass(kind, nn.Module) or kind.__module__ == "types"
-    ways = [holders.ARRAY] if kind.__name__ == "ndarray" else holders.accesses(kind)
-    for access in ways + (holders.attributes(kind) if is_opened else []):
+    is_opened = user_code.is_users_class(kind) or issubclass(kind, nn.Module) or kind.__module__ == "types"
+    ways = [snapshots.ARRAY] if kind.__name__ == "ndarray" else snapshots.accesses(kind)
+    for access in ways + (snapshots.attributes(kind) if is_opened else []):
         then, now = access.contents(old), access.contents(new)
         for name in then.keys() & now.keys():
             yield from _pairs(then[name], now[name], visited)
@@ -204,7 +205,7 @@ def _counts(change: Change, state: PythonState, trace: Trace) -> bool:
             # One that was held elsewhere is moving through a queue, and is read only after many calls.
             if new in state or _has_moved(trace, _node(trace, old), _node(trace, new)):
                 return True
-        elif holders.number(new) is not None or new in state:
+        elif snapshots.number(new) is not None or new in state:
             return True
     is_removed = change.new is ABSENT and change.group.access.base not in (list, deque)  # a look-up by key shows it
     return is_removed or not change.group.access.write
@@ -240,7 +241,7 @@ def _growing(changes: Iterable[Change]) -> list[tuple[Any, Change]]:
         if (change.old is ABSENT or change.new is ABSENT) and change.group.access.view is None:
             found[id(change.holder)] = change.holder, change
         for old, new in _pairs(change.old, change.new, set()):
-            if type(old) is type(new) and issubclass(type(new), holders.CONTAINERS) and len(old) != len(new):
+            if type(old) is type(new) and issubclass(type(new), snapshots.CONTAINERS) and len(old) != len(new):
                 found[id(new)] = new, change
     return list(found.values())
 

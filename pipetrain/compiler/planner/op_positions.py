@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from pipetrain.compiler.cost.costs import CostModel
+from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.ir.graph import StepGraph, origin, steady_nodes, unrepeatable
 from pipetrain.ir.nodes import Source, input_name, is_gradient, is_sink, result_bytes, source, symbols, tensors
 from pipetrain.ir.plan import Role
