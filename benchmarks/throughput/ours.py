@@ -94,7 +94,6 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
     """Where the time goes, as the mean over ranks and steps. Uncompiled only, as it times each kernel's call."""
     from pipetrain.codegen import op_calls
     from pipetrain.compiler.cost.cost_model import flops
-    from pipetrain.data.loader import Position
     from pipetrain.ir.nodes import op_name
     from pipetrain.ir.plan import Kind
     from pipetrain.trainer.engine import TrainEngine
@@ -115,7 +114,7 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
     training.start_afresh()
     clock = training.runner.clock
     with mock.patch("pipetrain.codegen.codegen.quickest_call", timed_call):
-        for step, batch in zip(range(1, training.total_steps + 1), training.batches(Position())):
+        for step, batch in zip(range(1, training.loader.total_steps() + 1), training.loader):
             clock.begin(step, detailed=False)
             training.step(step, batch, LR)
             clock.end()

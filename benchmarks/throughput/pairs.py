@@ -61,10 +61,9 @@ def _training(config: Config, world: World) -> Any:
 
 
 def _started(training: Any) -> Step:
-    from pipetrain.data.loader import Position
 
     training.start_afresh()
-    batches = enumerate(training.batches(Position()), 1)
+    batches = enumerate(training.loader, 1)
     return lambda: training.step(*next(batches), LR).loss / RANKS
 
 

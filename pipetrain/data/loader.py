@@ -1,10 +1,11 @@
 """Cutting a dataset into steps and microbatches, the same way on every mesh."""
 
+import copy
 import functools
 import hashlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import DataConfig, TrainConfig
 from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data, Extent
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
@@ -22,15 +23,6 @@ from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 _STEPS_AHEAD = 2
 _workers: weakref.WeakKeyDictionary[Data, Worker] = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Position:
-    """How far training has come: `sample` samples into the order of `epoch`, both from 0."""
-
-    epoch: int = 0
-    sample: int = 0
-    order: tuple[int, bool] | None = None  # the seed and data.shuffle of an epoch that has begun; it ends with them
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,15 @@ class Microbatch:
 class StepBatch:
     microbatches: list[Microbatch]  # this replica's; a short step has fewer, or none
     samples: int  # of the whole step
-    next: Position
+
+
+@dataclass(frozen=True)
+class _Position:
+    """`sample` samples into the order of `epoch`, both from 0. It is the same on every mesh."""
+
+    epoch: int = 0
+    sample: int = 0
+    order: tuple[int, bool] | None = None  # the seed and data.shuffle of an epoch that has begun; it ends with them
 
 
 @dataclass(frozen=True)
@@ -57,53 +57,93 @@ class BatchRequest:
     shuffle: bool
     spans: dict[int, range]
     samples: int
-    next: Position
 
 
-def microbatches_per_replica(config: Config, replicas: int) -> int:
-    return len(range(0, config.train.batch_size, config.train.microbatch_size * replicas))
+class Loader(Iterator[StepBatch]):
+    """One replica's training batches, without end. Replicas take a step's microbatches in turn."""
 
+    def __init__(self, data: Data, config: DataConfig, train: TrainConfig, replica: int = 0, replicas: int = 1) -> None:
+        self._data, self._prefetch, self._train = data, config.prefetch, train
+        self._order = train.seed, config.shuffle
+        self._replica, self._replicas = replica, replicas
+        self._position = _Position()  # after the batches that were consumed
+        self._ahead: Iterator[StepBatch] | None = None
 
-def total_steps(data: Data, config: Config, done: int = 0, position: Position = Position()) -> int:
-    """The run's last step, when `done` steps, of any batch size, have led to `position`."""
-    if config.train.steps is not None:
-        return config.train.steps
-    epochs = 1 if config.train.epochs is None else config.train.epochs
-    size, batch_size = len(data.train), config.train.batch_size
-    rest_of_epoch, whole_epoch = (len(range(start, size, batch_size)) for start in (position.sample, 0))
-    return done + rest_of_epoch + (epochs - position.epoch - 1) * whole_epoch
+    def __next__(self) -> StepBatch:
+        if self._ahead is None:
+            self._ahead = _load_ahead(self._data, self._prefetch, copy.copy(self)._requests())
+        batch = next(self._ahead)
+        self._advance()
+        return batch
 
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values, which a checkpoint stores as they are."""
+        position = self._position
+        return {"epoch": position.epoch, "sample": position.sample, "order": position.order and list(position.order)}
 
-def train_batches(data: Data, config: Config, replica: int, replicas: int, start: Position) -> Iterator[StepBatch]:
-    """Every step from `start` on, without end. Replicas take a step's microbatches in turn."""
-    size = len(data.train)
-    if start.sample >= size:
-        raise RefusedError(
-            f"The run stopped {start.sample} samples into an epoch, but the data now has only {size}. "
-            "Resume with the same data, or start a new run from these weights with train.init_from."
-        )
+    def can_load(self, state: Mapping[str, Any]) -> bool:
+        return state["sample"] < len(self._data.train)
 
-    def requests(position: Position) -> Iterator[BatchRequest]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` may come from any mesh and any batch size."""
+        if not self.can_load(state):
+            raise RefusedError(
+                f"The run stopped {state['sample']} samples into an epoch, but the data now has only "
+                f"{len(self._data.train)}. Resume with the same data, or start a new run from these weights with "
+                "train.init_from."
+            )
+        order = tuple(state["order"]) if state["sample"] else None
+        self._position, self._ahead = _Position(state["epoch"], state["sample"], order), None
+
+    @property
+    def finishes_other_order(self) -> bool:
+        """Whether the current epoch began with another seed or data.shuffle."""
+        return self._position.order not in (None, self._order)
+
+    def total_steps(self, done: int = 0) -> int:
+        """The run's last step, when `done` steps, of any batch size, have led to the current state."""
+        if self._train.steps is not None:
+            return self._train.steps
+        epochs = 1 if self._train.epochs is None else self._train.epochs
+        size, batch_size = len(self._data.train), self._train.batch_size
+        rest_of_epoch, whole_epoch = (len(range(start, size, batch_size)) for start in (self._position.sample, 0))
+        return done + rest_of_epoch + (epochs - self._position.epoch - 1) * whole_epoch
+
+    def eval_batches(self) -> Iterator[StepBatch]:
+        """Each evaluation sample once, in order, in the same number of steps on every replica."""
+        size, order = 0 if self._data.eval is None else len(self._data.eval), (self._train.seed, False)
+        starts = (_Position(0, sample, order) for sample in range(0, size, self._train.batch_size))
+        return _load_ahead(self._data, self._prefetch, (self._request("eval", size, start) for start in starts))
+
+    def example(self) -> Batch:
+        """The run's first microbatch."""
+        size = min(len(self._data.train), self._train.batch_size, self._train.microbatch_size)
+        request = BatchRequest("train", self._order[0], 0, self._order[1], {0: range(size)}, size)
+        (step,) = _load_ahead(self._data, self._prefetch, [request])
+        return step.microbatches[0].batch
+
+    def _requests(self) -> Iterator[BatchRequest]:
+        """Advances the state, so prefetching calls it on a copy."""
         while True:
-            request = _request(config, "train", size, position, replica, replicas)
-            position = request.next
-            yield request
+            yield self._request("train", len(self._data.train), self._position)
+            self._advance()
 
-    return _load_ahead(data, config, requests(start))
+    def _advance(self) -> None:
+        epoch, sample = self._position.epoch, self._position.sample + self._train.batch_size
+        order = self._position.order or self._order
+        self._position = _Position(epoch, sample, order) if sample < len(self._data.train) else _Position(epoch + 1)
+
+    def _request(self, split: str, size: int, start: _Position) -> BatchRequest:
+        positions = range(start.sample, min(start.sample + self._train.batch_size, size))
+        length = self._train.microbatch_size
+        offsets = range(self._replica * length, len(positions), self._replicas * length)
+        spans = {offset // length: positions[offset : offset + length] for offset in offsets}
+        seed, shuffle = start.order or self._order
+        return BatchRequest(split, seed, start.epoch, shuffle, spans, len(positions))
 
 
-def eval_batches(data: Data, config: Config, replica: int, replicas: int) -> Iterator[StepBatch]:
-    """Each evaluation sample once, in order, in the same number of steps on every replica."""
-    size = 0 if data.eval is None else len(data.eval)
-    starts = (Position(0, sample) for sample in range(0, size, config.train.batch_size))
-    return _load_ahead(data, config, (_request(config, "eval", size, start, replica, replicas) for start in starts))
-
-
-def example(data: Data, config: Config) -> Batch:
-    """The run's first microbatch."""
-    request = _request(config, "train", len(data.train), Position(), 0, replicas=config.train.batch_size)
-    (step,) = _load_ahead(data, config, [request])
-    return step.microbatches[0].batch
+def microbatches_per_replica(train: TrainConfig, replicas: int) -> int:
+    return len(range(0, train.batch_size, train.microbatch_size * replicas))
 
 
 def fingerprint(batch: Batch) -> str:
@@ -116,24 +156,10 @@ def fingerprint(batch: Batch) -> str:
     return digest.hexdigest()
 
 
-def _request(config: Config, split: str, size: int, start: Position, replica: int, replicas: int) -> BatchRequest:
-    positions = range(start.sample, min(start.sample + config.train.batch_size, size))
-    length = config.train.microbatch_size
-    spans = {
-        offset // length: positions[offset : offset + length]
-        for offset in range(replica * length, len(positions), replicas * length)
-    }
-    seed, shuffle = start.order or (config.train.seed, config.data.shuffle and split == "train")
-    after = (
-        Position(start.epoch, positions.stop, (seed, shuffle)) if positions.stop < size else Position(start.epoch + 1)
-    )
-    return BatchRequest(split, seed, start.epoch, shuffle, spans, len(positions), after)
-
-
-def _load_ahead(data: Data, config: Config, requests: Iterable[BatchRequest]) -> Iterator[StepBatch]:
+def _load_ahead(data: Data, prefetch: bool, requests: Iterable[BatchRequest]) -> Iterator[StepBatch]:
     """An error in a step that is loaded early is raised only when that step is asked for."""
     pending: deque[Callable[[], StepBatch]] = deque()
-    with _starter(data, config) as start:
+    with _starter(data, prefetch) as start:
         for request in requests:
             pending.append(start(request))
             if len(pending) > _STEPS_AHEAD:
@@ -143,9 +169,9 @@ def _load_ahead(data: Data, config: Config, requests: Iterable[BatchRequest]) ->
 
 
 @contextmanager
-def _starter(data: Data, config: Config) -> Iterator[Callable[[BatchRequest], Callable[[], StepBatch]]]:
+def _starter(data: Data, prefetch: bool) -> Iterator[Callable[[BatchRequest], Callable[[], StepBatch]]]:
     """Yields a function that starts a request and returns the function that waits for it."""
-    if not config.data.prefetch:
+    if not prefetch:
         yield lambda request: functools.partial(_load_here, data, request)
     elif data.thread_safe:
         thread = ThreadPoolExecutor(1, "pipetrain-loader")
@@ -187,7 +213,7 @@ def _load(data: Data, request: BatchRequest) -> StepBatch:
     for index, span in request.spans.items():
         samples = [call(dataset.__getitem__, order[position], "sample", position) for position in span]
         microbatches.append(Microbatch(index, as_batch(call(data.collate, samples, "collate", span.start)), len(span)))
-    return StepBatch(microbatches, request.samples, request.next)
+    return StepBatch(microbatches, request.samples)
 
 
 def _checked(data: Data, step: StepBatch) -> StepBatch:

@@ -15,8 +15,9 @@ from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.compiler.cost.cost_model import ESTIMATES
 from pipetrain.compiler.planner.planner import Planner
 from pipetrain.config.schema import Config
-from pipetrain.data import Context, Data, load_data, loader
+from pipetrain.data import Context, Data, load_data
 from pipetrain.data.info import DataInfo
+from pipetrain.data.loader import Loader, microbatches_per_replica
 from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.distributed.devices import resolve_device, resolve_mesh
 from pipetrain.distributed.world import World
@@ -62,12 +63,12 @@ def plan_job(
     objective = Objective(model.module, config, device, dropout=dropout)
     watch_loading(data, objective)
     samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
-    example = FlatBatch.of(loader.example(data, config), samples)
+    example = FlatBatch.of(Loader(data, config.data, config.train).example(), samples)
     # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
     longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
     rows = list(itertools.islice(itertools.cycle(longest), samples))
     largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
-    microbatches = loader.microbatches_per_replica(config, mesh.size("dp"))
+    microbatches = microbatches_per_replica(config.train, mesh.size("dp"))
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
     costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]

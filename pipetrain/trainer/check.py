@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.config.schema import Config
-from pipetrain.data.loader import Position
 from pipetrain.distributed.world import World
 from pipetrain.ir.shard import Shard
 from pipetrain.optim import lr_schedule
@@ -42,10 +41,10 @@ def check(config: Config, world: World) -> bool:
                 gradients[name] = gradient / outcome.divisor
 
     training.stepper.before_update = keep_gradients
-    batches, updates = training.batches(Position()), 0
+    total, updates = training.loader.total_steps(), 0
     for step in range(1, _STEPS + _MOST_SKIPS + 1):
-        lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, max(training.total_steps, step))
-        outcome = training.step(step, next(batches), lr)
+        lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, max(total, step))
+        outcome = training.step(step, next(training.loader), lr)
         weights = _gather(training.store.weight_shards(), world)
         shares = {
             index: share for theirs in _collect(training.stepper.shares, world) for index, share in theirs.items()

@@ -1,7 +1,6 @@
 """One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +8,8 @@ import torch.distributed as dist
 from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
-from pipetrain.data import Context, loader
+from pipetrain.data import Context
+from pipetrain.data.loader import Loader, StepBatch, fingerprint
 from pipetrain.distributed import collectives
 from pipetrain.distributed.groups import Groups
 from pipetrain.distributed.p2p import P2P
@@ -36,13 +36,12 @@ class TrainEngine:
 
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: Context | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or Context()
-        self._replica = world.coordinate["dp"], world.mesh.size("dp")
         collectives.join(world, "tp")
         self.data, self.model, self.planner = plan_job(
             config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
         )
         self.plan = self.planner.plan
-        self.total_steps = loader.total_steps(self.data, config)
+        self.loader = Loader(self.data, config.data, config.train, world.coordinate["dp"], world.mesh.size("dp"))
         self._confirm_same_plan()
         if world.rank == 0:
             plan_view.print_summary(self.plan)
@@ -66,19 +65,16 @@ class TrainEngine:
         self.world.activity = "making the starting weights"
         self.store.fill(self.model.materialize)
 
-    def batches(self, start: loader.Position) -> Iterator[loader.StepBatch]:
-        return loader.train_batches(self.data, self.config, *self._replica, start)
-
-    def step(self, number: int, batch: loader.StepBatch, lr: float) -> StepResult:
+    def step(self, number: int, batch: StepBatch, lr: float) -> StepResult:
         return self.stepper.train(number, self._works(batch, training=True), lr)
 
     def evaluate(self) -> StepResult:
-        batches = loader.eval_batches(self.data, self.config, *self._replica)
+        batches = self.loader.eval_batches()
         works = (self._works(batch, training=False) for batch in batches)
         with self.engine.evaluating():
             return self.stepper.evaluate(self.planner.evaluation_plan, works)
 
-    def _works(self, batch: loader.StepBatch, *, training: bool) -> list[BoundMicrobatch]:
+    def _works(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
         self.world.activity = "planning for a batch"
         before = self.planner.variants_planned
         works = [self.planner.work(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
@@ -95,7 +91,7 @@ class TrainEngine:
         facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
         facts |= {f"the shape of {name}": held.shape for name, held in self.planner.param_specs.parameters.items()}
         facts["the number of training samples"] = len(self.data.train)
-        facts["the first microbatch"] = loader.fingerprint(dict(self.planner.example.batch))
+        facts["the first microbatch"] = fingerprint(dict(self.planner.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
             facts[f"stage {index}'s collectives"] = stage.collectives

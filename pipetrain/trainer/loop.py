@@ -29,7 +29,7 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 def train(config: Config, world: World) -> Summary:
     checkpoints = Checkpoints(config, world, settings_of(config))
     training, start = resuming.prepare(config, world, checkpoints)
-    step, position, total, offset = start.step, start.position, start.total_steps, start.schedule_start
+    step, total, offset = start.step, start.total_steps, start.schedule_start
 
     def rate(step: int) -> float:
         return lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step - offset, total - offset)
@@ -38,7 +38,6 @@ def train(config: Config, world: World) -> Summary:
         rate(total)  # it may refuse the schedule, and must do so before the run folder changes
     snapshots = TrainState(training, checkpoints, start)
     snapshots.restore()
-    batches = training.batches(position)
     timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
     recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
     evaluation: dict[str, float] = {}
@@ -51,9 +50,9 @@ def train(config: Config, world: World) -> Summary:
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
             world.activity = "waiting for data"
-            batch, lr = next(batches), rate(step)
+            batch, lr = next(training.loader), rate(step)
             outcome = training.step(step, batch, lr)
-            position, stop_signal = batch.next, outcome.stop_signal
+            stop_signal = outcome.stop_signal
             recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))
             timings.end()
             if recorder:
@@ -62,8 +61,8 @@ def train(config: Config, world: World) -> Summary:
                 evaluation = _evaluate(training, step, recorder)
             checkpoints.poll()
             if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
-                snapshots.save(step, position, last=False)
-        snapshots.save(step, position, last=True)
+                snapshots.save(step, last=False)
+        snapshots.save(step, last=True)
         if step >= total:  # after the save, so that a fault in evaluation loses no training
             evaluation = _evaluate(training, step, recorder)
     if step >= total:

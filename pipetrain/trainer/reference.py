@@ -11,7 +11,8 @@ import torch
 
 from pipetrain.compiler.capture.batch import FlatBatch, rebuild
 from pipetrain.config.schema import Config
-from pipetrain.data import Data, loader
+from pipetrain.data import Data
+from pipetrain.data.loader import Loader
 from pipetrain.models import build_whole
 from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
@@ -34,7 +35,7 @@ class PlainLoop:
         self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
         if self.enter_eval_mode:
             modes[0]()
-        self._batches = loader.train_batches(data, config, 0, 1, loader.Position())
+        self._batches = Loader(data, config.data, config.train)
         torch.manual_seed(config.train.seed)
 
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -13,9 +13,8 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.config.schema import Config
-from pipetrain.data import VERSION, Context, Data, loader
+from pipetrain.data import VERSION, Context, Data
 from pipetrain.data.identity import identify
-from pipetrain.data.loader import Position
 from pipetrain.distributed.world import World
 from pipetrain.models import build_model
 from pipetrain.trainer import differences
@@ -38,7 +37,7 @@ class Start:
     total_steps: int
     checkpoint: Checkpoint | None = None
     step: int = 0  # those done
-    position: Position = field(default_factory=Position)
+    loader_state: dict[str, Any] = field(default_factory=dict)  # to go on from, where there is a checkpoint
     schedule_start: int = 0  # the rate schedule counts from the step after this one
     notices: tuple[str, ...] = ()
 
@@ -72,7 +71,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
     if checkpoint is None:
-        return training, Start(identity, training.total_steps)
+        return training, Start(identity, training.loader.total_steps())
     start = ranks.on_first(_Resume(training, checkpoints, checkpoint, identity).start)
     return training, replace(start, checkpoint=checkpoint)
 
@@ -133,7 +132,7 @@ class _Resume:
 
     def start(self) -> Start:
         training, checkpoint, changes = self._training, self._checkpoint, self._changes
-        config, step, position = training.config, checkpoint.step, self._position()
+        config, step, loader, saved = training.config, checkpoint.step, training.loader, self._loader_state()
         before, now = self._before.get("model", {}), self._identity["model"]
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
@@ -141,7 +140,7 @@ class _Resume:
         data += differences.of_data_files(self._before, self._identity)
         if training.rules.version != checkpoint.state.get("data_version", 1):
             data = data or ["the training samples"]
-        if position.sample >= len(training.data.train):
+        if not loader.can_load(saved):
             data = data or ["the number of training samples"]
         self._check_classes(is_other_data=bool(data))
         # The digest of a built-in source is of its samples before they are collated.
@@ -160,7 +159,6 @@ class _Resume:
             notices.append(f"The weights are the checkpoint's, though its model differs in: {'; '.join(model)}.")
         schedule_start = checkpoint.state.get("schedule_start", 0)
         if data:
-            position = Position()
             # `steps` and `total_steps` are step numbers, and speak of a schedule over all the data.
             goes_on = config.train.steps is not None or (config.lr_schedule.total_steps or 0) > step
             schedule_start = schedule_start if goes_on else step
@@ -168,19 +166,21 @@ class _Resume:
                 f"The data is not the checkpoint's, so epochs count from its start, at step {step + 1}. "
                 f"The rate schedule {'goes on' if goes_on else 'begins again'}."
             )
-        elif position.order not in (None, (config.train.seed, config.data.shuffle)):
+        else:
+            loader.load_state_dict(saved)
+        if loader.finishes_other_order:
             notices.append("The epoch that has begun ends in its own order. The new order starts with the next.")
-        total = loader.total_steps(training.data, config, step, position)
+        total = loader.total_steps(step)
         if total <= step:
             self._check_nothing_is_passed_off([*model, *data, *collate], is_past=total < step)
         if "init_from" in before and before["init_from"] and not now.get("init_from"):
             now["init_from"] = before["init_from"]
-        return Start(self._identity, max(total, step), None, step, position, schedule_start, tuple(notices))
+        return Start(self._identity, max(total, step), None, step, loader.state_dict(), schedule_start, tuple(notices))
 
-    def _position(self) -> Position:
-        saved, settings = self._checkpoint.state["position"], self._checkpoint.index.settings
-        seed, shuffle = saved.get("order") or (settings["train.seed"], settings["data.shuffle"])
-        return Position(saved["epoch"], saved["sample"], (seed, shuffle) if saved["sample"] else None)
+    def _loader_state(self) -> dict[str, Any]:
+        """Format 1 has the epoch's order only among its settings."""
+        settings = self._checkpoint.index.settings
+        return {"order": [settings["train.seed"], settings["data.shuffle"]], **self._checkpoint.state["position"]}
 
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""

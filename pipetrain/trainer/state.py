@@ -1,10 +1,9 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
-import dataclasses
+from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
 from pipetrain.checkpoint.reader import MODEL_PREFIX
-from pipetrain.data.loader import Position
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.resuming import Start, record_rules
@@ -33,19 +32,20 @@ class TrainState:
         training.world.activity = "loading a checkpoint"
         checkpoint.load({MODEL_PREFIX + name: store.shard(name, tensor) for name, tensor in store.tensors.items()})
         training.engine.load(checkpoint)
+        training.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == training.config.amp.kind:
-            training.stepper.scaler = Scaler(**checkpoint.state["scaler"])
+            training.stepper.scaler = _scaler_from(checkpoint.state["scaler"])
 
-    def save(self, step: int, position: Position, *, last: bool) -> None:
+    def save(self, step: int, *, last: bool) -> None:
         training = self._training
         shards = {MODEL_PREFIX + name: shard for name, shard in training.store.weight_shards().items()}
         state = {
-            "position": dataclasses.asdict(position),
+            "position": training.loader.state_dict(),
             "schedule_start": self._start.schedule_start,
             **record_rules(training.rules),
             "identity": self._start.identity,
             "amp": training.config.amp.kind,
-            "scaler": dataclasses.asdict(training.stepper.scaler),
+            "scaler": _scaler_state(training.stepper.scaler),
             "optimizer": training.config.optim.target["_target_"],
             **export.describe(training.model, training.data),
         }
@@ -66,3 +66,16 @@ class TrainState:
                 export.write_model(training.model, training.data, checkpoint, world.run_dir / MODEL, progress)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong
+
+
+def _scaler_state(scaler: Scaler) -> dict[str, Any]:
+    return {
+        "scale": scaler.scale,
+        "hysteresis": scaler.hysteresis,
+        "good_steps": scaler.good_steps,
+        "hopeless_steps": scaler.hopeless_steps,
+    }
+
+
+def _scaler_from(state: dict[str, Any]) -> Scaler:
+    return Scaler(state["scale"], state["hysteresis"], state["good_steps"], state["hopeless_steps"])

@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 
 from pipetrain.compiler.passes.cpu import matmuls
-from pipetrain.data.loader import Position
 from pipetrain.schedule import predict
 from pipetrain.trainer.engine import TrainEngine
 
@@ -61,7 +60,7 @@ def weigh(config, world):
         training = TrainEngine(config, world)
     sends = Sends(training.runner._links)
     training.start_afresh()
-    batches = training.batches(Position())
+    batches = training.loader
     training.step(1, next(batches), 1e-3)
     batch, held = next(batches), tensor_bytes() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

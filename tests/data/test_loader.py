@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import json
 import os
 import random
 import signal
@@ -16,15 +17,7 @@ import torch
 from pipetrain.config.schema import Config, DataConfig, TrainConfig
 from pipetrain.data import Data, load_data
 from pipetrain.data.collate import as_batch, stack
-from pipetrain.data.loader import (
-    Position,
-    eval_batches,
-    example,
-    fingerprint,
-    microbatches_per_replica,
-    total_steps,
-    train_batches,
-)
+from pipetrain.data.loader import Loader, fingerprint, microbatches_per_replica
 from pipetrain.data.seeding import Shuffle
 from pipetrain.utils.errors import RefusedError, RunError
 
@@ -55,20 +48,27 @@ def configure(batch_size=6, microbatch_size=2, seed=0, **data):
     return Config(train=train, data=DataConfig(kind="custom", **data))
 
 
-def run(config, steps, replicas=1, start=Position()):  # noqa: B008
-    """Each step's microbatches in order, gathered from replicas that share nothing."""
-    streams = [
-        train_batches(Data(Rows(13, noisy), None, noisy_collate), config, replica, replicas, start)
-        for replica in range(replicas)
-    ]
+def loader_of(data, config, *replica):
+    return Loader(data, config.data, config.train, *replica)
+
+
+def example(data, config):
+    return loader_of(data, config).example()
+
+
+def run(config, steps, replicas=1, start=None):
+    """Each step's microbatches in order, gathered from replicas that share nothing, and the state after it."""
+    streams = [loader_of(Data(Rows(13, noisy), None, noisy_collate), config, at, replicas) for at in range(replicas)]
+    for stream in streams if start else ():
+        stream.load_state_dict(json.loads(json.dumps(start)))
     result = []
     for shares in itertools.islice(zip(*streams), steps):
         parts = sorted((part for share in shares for part in share.microbatches), key=lambda part: part.index)
         assert [part.index for part in parts] == list(range(len(parts)))
         assert {share.samples for share in shares} == {sum(part.samples for part in parts)}
-        assert max(len(share.microbatches) for share in shares) <= microbatches_per_replica(config, replicas)
+        assert max(len(share.microbatches) for share in shares) <= microbatches_per_replica(config.train, replicas)
         batches = [{key: value.tolist() for key, value in part.batch.items()} for part in parts]
-        result.append((batches, shares[0].next))
+        result.append((batches, streams[-1].state_dict()))
     return result
 
 
@@ -81,9 +81,9 @@ def test_steps_take_consecutive_samples_and_the_short_batch_is_a_step():
     steps = [[batch["id"] for batch in batches] for batches, _ in run(config, 4)]
     assert steps == [[[0, 1], [2, 3], [4]], [[5, 6], [7, 8], [9]], [[10, 11], [12]], [[0, 1], [2, 3], [4]]]
     data = Data(Rows(13, noisy), None, stack)
-    assert total_steps(data, config) == 3
+    assert loader_of(data, config).total_steps() == 3
     config.train.epochs = 2
-    assert total_steps(data, config) == 6
+    assert loader_of(data, config).total_steps() == 6
 
 
 def test_each_epoch_has_every_sample_in_an_order_of_its_own():
@@ -120,9 +120,21 @@ def test_resuming_with_another_batch_size_loses_no_sample():
     assert ids(first + run(configure(batch_size=4), 2, start=first[0][1])) == ids(run(configure(), 3))
 
 
+def test_the_state_counts_consumed_batches_and_loading_it_drops_the_prefetched():
+    loader = loader_of(Data(Rows(13, noisy), None, stack), configure())
+    assert loader.state_dict() == {"epoch": 0, "sample": 0, "order": None}
+    next(loader)
+    state = loader.state_dict()
+    assert state == {"epoch": 0, "sample": 6, "order": [0, True]}
+    second = next(loader).microbatches[0].batch
+    loader.load_state_dict(state)
+    assert loader.total_steps(done=1) == 3
+    assert fingerprint(next(loader).microbatches[0].batch) == fingerprint(second)
+
+
 def test_resuming_past_the_end_of_shrunken_data_is_refused():
     with pytest.raises(RefusedError, match="now has only 13"):
-        run(configure(), 1, start=Position(0, 18))
+        run(configure(), 1, start={"epoch": 0, "sample": 18, "order": [0, True]})
 
 
 def test_random_draws_differ_by_sample_epoch_and_generator():
@@ -149,9 +161,9 @@ def test_example_is_the_first_microbatch():
 
 def test_evaluation_counts_each_sample_once_and_leaves_training_unchanged():
     config, data = configure(), Data(Rows(13, noisy), Rows(13, noisy), noisy_collate)
-    training = train_batches(data, config, 0, 1, Position())
+    training = loader_of(data, config)
     steps = [next(training)]
-    shares = [list(eval_batches(data, config, replica, 2)) for replica in range(2)]
+    shares = [list(loader_of(data, config, replica, 2).eval_batches()) for replica in range(2)]
     steps.append(next(training))
     assert [len(share) for share in shares] == [3, 3]
     assert shares[1][-1].microbatches == []
@@ -175,7 +187,7 @@ def test_the_next_step_loads_without_being_asked_for(tmp_path, thread_safe):
         return {"id": index}
 
     data = Data(Rows(100, load), None, stack, thread_safe=thread_safe)
-    steps = train_batches(data, configure(shuffle=False), 0, 1, Position())
+    steps = loader_of(data, configure(shuffle=False))
     next(steps)
     wait_until((tmp_path / "11").exists)
 
@@ -187,7 +199,7 @@ def test_shapes_types_and_other_values_arrive_intact():
         return {**values, "scalar": grid.sum(), "empty": grid[:0], "same": grid, "again": grid, "name": "x"}
 
     lengths = [5, 9, 1, 12]
-    step = next(train_batches(Data(lengths, None, collate), configure(4, 1, shuffle=False), 0, 1, Position()))
+    step = next(loader_of(Data(lengths, None, collate), configure(4, 1, shuffle=False)))
     assert len(step.microbatches) == 4
     for part, length in zip(step.microbatches, lengths):
         expected = collate([length])
@@ -203,7 +215,7 @@ def test_an_error_in_the_dataset_comes_at_its_own_step_with_its_traceback(prefet
         return {"x": 1 / (index - 7)}
 
     data = Data(Rows(13, divide), None, stack)
-    steps = train_batches(data, configure(shuffle=False, prefetch=prefetch), 0, 1, Position())
+    steps = loader_of(data, configure(shuffle=False, prefetch=prefetch))
     next(steps)
     with pytest.raises(RunError, match=r"(?s)sample 7 of data.train failed: ZeroDivisionError.*test_loader.py.*divide"):
         next(steps)

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.data.loader import Position
 from pipetrain.trainer import check, loop
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.errors import RefusedError
@@ -53,7 +52,7 @@ def state_bytes(config, world):
     """The bytes in all optimizers of all ranks after a step, and in the parameters that they hold."""
     training = TrainEngine(config, world)
     training.start_afresh()
-    training.step(1, next(training.batches(Position())), 0.01)
+    training.step(1, next(training.loader), 0.01)
     gc.collect()
     found = [thing for thing in gc.get_objects() if type(thing) is torch.optim.AdamW]
     ours = [optimizer for optimizer in found if optimizer.defaults["lr"] == config.optim.target["lr"]]

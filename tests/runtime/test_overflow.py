@@ -33,7 +33,6 @@ def spiked(spikes):
 
 def watch_steps(config, world):
     """For each rank and step: whether it skipped, whether its state changed, and its next scale."""
-    from pipetrain.data.loader import Position
     from pipetrain.trainer.engine import TrainEngine
 
     training = TrainEngine(config, world)
@@ -44,7 +43,7 @@ def watch_steps(config, world):
         return {name: shard.data.tolist() for name, shard in shards.items()}
 
     seen = []
-    for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
+    for step, batch in zip(range(1, config.train.steps + 1), training.loader):
         before = copy.deepcopy(state())
         skipped = training.step(step, batch, 0.01).skipped
         seen.append((skipped, state() != before, training.stepper.scaler.scale))

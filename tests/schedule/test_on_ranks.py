@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 
-from pipetrain.data.loader import Position
 from pipetrain.schedule import predict
 from pipetrain.trainer.engine import TrainEngine
 from tests.compiler.memory import each, weigh
@@ -70,7 +69,7 @@ def gradient_at_sends(config, world):
     """At each of rank 1's sends in a step, whether the head has a gradient yet."""
     training, seen = TrainEngine(config, world), []
     training.start_afresh()
-    batch, gradient = next(training.batches(Position())), training.store.resident.get("gradient:head.weight")
+    batch, gradient = next(training.loader), training.store.resident.get("gradient:head.weight")
     send = training.runner._links.send
     if world.rank == 1:
         training.runner._links.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))

@@ -345,12 +345,11 @@ def test_any_value_crosses_a_cut(tmp_path):
 
 
 def count_variants_and_bytes(config, world):
-    from pipetrain.data.loader import Position
     from pipetrain.trainer.engine import TrainEngine
 
     training, held = TrainEngine(config, world), []
     training.start_afresh()
-    for step, batch in zip(range(1, config.train.steps + 1), training.batches(Position())):
+    for step, batch in zip(range(1, config.train.steps + 1), training.loader):
         training.step(step, batch, 0.01)
         if step in (50, 200):  # the same length, after all have been seen
             held.append(tensor_bytes())

@@ -16,7 +16,6 @@ from torch.fx import Graph
 from torch.nn import functional
 
 from pipetrain.compiler.parallel import rules
-from pipetrain.data.loader import Position
 from pipetrain.ir.mesh import PARTIAL, Mesh, Placement
 from pipetrain.ir.nodes import is_collective, leaves
 from pipetrain.ir.plan import Kind, Role
@@ -279,7 +278,7 @@ def gradient_errors(config, world):
         )
         training.start_afresh()
         module.load_state_dict(dict(training.model.materialize(list(shapes))), strict=False)
-        batch = next(training.batches(Position()))
+        batch = next(training.loader)
         module.zero_grad()
         module(**batch.microbatches[0].batch).loss.backward()
 
@@ -341,7 +340,7 @@ def dropped(config, world):
     training.stepper.before_update = look
     runs = []
     for _ in range(2):
-        training.step(1, next(training.batches(Position())), 0.0)
+        training.step(1, next(training.loader), 0.0)
         runs.append(dict(masks))
     return from_all_ranks(runs, world)
 
@@ -375,7 +374,7 @@ def watch_overflow(config, world):
     training.stepper.before_update = lambda _: seen.append(
         [not all(at.owned_gradients.isfinite().all() for at in buckets)]
     )
-    for step, batch in zip(range(1, 4), training.batches(Position())):
+    for step, batch in zip(range(1, 4), training.loader):
         before = torch.cat([bucket.weights for bucket in buckets])
         skipped = training.step(step, batch, 0.1).skipped
         changed = not torch.equal(before, torch.cat([bucket.weights for bucket in buckets]))

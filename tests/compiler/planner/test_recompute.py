@@ -9,7 +9,6 @@ from torch.utils.data import default_collate
 from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.config.load import load_config
-from pipetrain.data.loader import Position
 from pipetrain.ir.graph import origin
 from pipetrain.models.objective import Objective
 from pipetrain.trainer.engine import TrainEngine
@@ -23,7 +22,7 @@ MODES = ("none", "selective", "full")
 def two_steps(config, world):
     training = TrainEngine(config, world)
     training.start_afresh()
-    batches = training.batches(Position())
+    batches = training.loader
     outcomes = [training.step(step, next(batches), 0.1) for step in (1, 2)]
     weights = [None] * world.mesh.size()
     torch.distributed.all_gather_object(weights, {name: at.clone() for name, at in training.store.tensors.items()})

@@ -12,7 +12,7 @@ import torch
 from pipetrain.config.schema import Config
 from pipetrain.data import Context
 from pipetrain.data.io.cache import cached
-from pipetrain.data.loader import example
+from pipetrain.data.loader import Loader
 from pipetrain.utils.errors import RefusedError
 
 TEXT = "Un café très naïf,\nfor 5 € — “cheap”.\n\nThe end.\n" * 4
@@ -270,14 +270,14 @@ def test_masked_lm_hides_a_share_of_the_ordinary_tokens(load, write, word_tokeni
     data = load("text", write("a.txt", "a b c d " * 2500), task="masked_lm", seq_len=102, tokenizer=word_tokenizer())
     config = Config()
     config.train.batch_size = config.train.microbatch_size = 100
-    batch = example(data, config)
+    batch = Loader(data, config.data, config.train).example()
     ids, labels = batch["input_ids"], batch["labels"]
     chosen, original = labels != -100, torch.tensor([2, *[5, 6, 7, 8] * 25, 3]).expand(100, -1)
     assert torch.equal(torch.where(chosen, labels, ids), original)
     assert chosen.sum(1).tolist() == [15] * 100
     assert not chosen[:, [0, -1]].any()
     assert 0.75 < (ids[chosen] == 4).float().mean() < 0.85
-    assert torch.equal(example(data, config)["input_ids"], ids)
+    assert torch.equal(Loader(data, config.data, config.train).example()["input_ids"], ids)
 
 
 def test_seq2seq_continues_the_text(load, write, word_tokenizer):

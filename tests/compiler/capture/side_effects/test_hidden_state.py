@@ -24,7 +24,8 @@ from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.config.load import load_config
-from pipetrain.data import Data, loader
+from pipetrain.data import Data
+from pipetrain.data.loader import Loader
 from pipetrain.models.objective import Objective
 from pipetrain.utils.errors import RefusedError
 from tests.toys import vectors
@@ -424,7 +425,7 @@ def test_a_global_that_the_dataset_sets_is_refused_if_the_model_reads_it(monkeyp
     config, data = watched.config, Data(Subset(ConcatDataset([Rows(vectors(8))]), range(8)), None, default_collate)
     config.data.prefetch, config.data.shuffle, config.train.batch_size = prefetch, False, 4
     watch_loading(data, watched)
-    steps = loader.train_batches(data, config, 0, 1, loader.Position())
+    steps = Loader(data, config.data, config.train)
     next(steps)
     with refused_at(Rows.__getitem__, r"changes .*SHARED\.scale while data is loaded"):
         next(steps)
