@@ -1,4 +1,4 @@
-"""Runs programs through Inductor, a piece at a time. Equal pieces share one compilation."""
+"""Runs programs through Inductor, a subgraph at a time. Equal subgraphs share one compilation."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -17,7 +17,7 @@ from pipetrain.ir.program import Program
 from pipetrain.utils import torch_private
 from pipetrain.utils.run_folder import notice
 
-Call = Callable[..., Sequence[torch.Tensor]]  # from a piece's sizes and inputs to its results
+_Compiled = Callable[..., Sequence[torch.Tensor]]  # from a subgraph's sizes and inputs to its results
 
 _REMEMBERED_LAYOUTS = 4096
 
@@ -31,10 +31,10 @@ def choose_builder(config: Config, world: World) -> Build:
         return generate
     if world.rank == 0:
         notice("Compiling during the first step. Later runs reuse the result.")
-    return Compiler().build
+    return InductorCompiler().build
 
 
-class Compiler:
+class InductorCompiler:
     def __init__(self) -> None:
         self._compilations: dict[Hashable, _Compilation] = {}
 
@@ -42,14 +42,14 @@ class Compiler:
         parts = subgraphs.cut(program)
         return chain([self._function(part, title) if compiled else generate(part, title) for part, compiled in parts])
 
-    def _function(self, piece: Program, title: str) -> Function:
-        signature = subgraphs.signature(piece)
+    def _function(self, subgraph: Program, title: str) -> Function:
+        signature = subgraphs.signature(subgraph)
         if signature not in self._compilations:
-            self._compilations[signature] = _Compilation(piece, title)
+            self._compilations[signature] = _Compilation(subgraph, title)
         compilation = self._compilations[signature]
-        inputs = [(key(node), node in piece.resident) for node in piece.inputs]
-        spent = [key(node) for node in piece.inputs if node not in piece.resident and node not in piece.keeps]
-        results = [key(node) for node in piece.nodes if node in piece.keeps]
+        inputs = [(key(node), node in subgraph.resident) for node in subgraph.inputs]
+        spent = [key(node) for node in subgraph.inputs if node not in subgraph.resident and node not in subgraph.keeps]
+        results = [key(node) for node in subgraph.nodes if node in subgraph.keeps]
 
         def run(values: dict[str, Any], resident: dict[str, Any]) -> tuple[()]:
             tensors = [resident[name] if is_resident else values[name] for name, is_resident in inputs]
@@ -63,21 +63,21 @@ class Compiler:
 
 
 class _Compilation:
-    """A piece's compiled forms. Each holds for some sizes and strides of its inputs, which are checked at each call."""
+    """A subgraph's compiled forms. Each holds for some input sizes and strides, which are checked at each call."""
 
-    def __init__(self, piece: Program, title: str) -> None:
-        self._examples = [value(node) for node in piece.inputs]
+    def __init__(self, subgraph: Program, title: str) -> None:
+        self._examples = [value(node) for node in subgraph.inputs]
         shapes = [example.shape for example in self._examples]
-        self.sizes = sorted(symbols([shapes, [(node.args, node.kwargs) for node in piece.nodes]]))
+        self.sizes = sorted(symbols([shapes, [(node.args, node.kwargs) for node in subgraph.nodes]]))
         self._shapes, self._title = shape_function(shapes), title
-        self._keys = [*self.sizes, *map(key, piece.inputs)]
-        results = tuple(node for node in piece.nodes if node in piece.keeps)
+        self._keys = [*self.sizes, *map(key, subgraph.inputs)]
+        results = tuple(node for node in subgraph.nodes if node in subgraph.keeps)
         # Keeping every result stops the generated code from working in place, which Inductor would have to undo.
-        self._function = generate(dataclasses.replace(piece, keeps=frozenset(piece.nodes), sends=results), title)
-        self._forms: list[tuple[Callable[[list[int]], bool], Call]] = []
-        self._by_layout: dict[Hashable, Call] = {}
+        self._function = generate(dataclasses.replace(subgraph, keeps=frozenset(subgraph.nodes), sends=results), title)
+        self._forms: list[tuple[Callable[[list[int]], bool], _Compiled]] = []
+        self._by_layout: dict[Hashable, _Compiled] = {}
 
-    def find(self, sizes: list[int], tensors: list[torch.Tensor]) -> Call:
+    def find(self, sizes: list[int], tensors: list[torch.Tensor]) -> _Compiled:
         layout = (*sizes, *map(torch.Tensor.stride, tensors))
         if (call := self._by_layout.get(layout)) is None:
             numbers = [*sizes, *(stride for tensor in tensors for stride in tensor.stride())]
@@ -91,17 +91,17 @@ class _Compilation:
         named = dict(zip(self._keys, arguments))
         return self._function(named, named)
 
-    def _add(self, sizes: list[int], tensors: list[torch.Tensor]) -> Call:
+    def _add(self, sizes: list[int], tensors: list[torch.Tensor]) -> _Compiled:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 self._forms.append(self._compile(sizes, tensors))
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".strip()[:500]
-            notice(f"Warning: a piece of {self._title} could not be compiled, and runs uncompiled. {cause}")
+            notice(f"Warning: a subgraph of {self._title} could not be compiled, and runs uncompiled. {cause}")
             self._forms.append((lambda _: True, self._uncompiled))
         return self._forms[-1][1]
 
-    def _compile(self, sizes: list[int], tensors: list[torch.Tensor]) -> tuple[Callable[[list[int]], bool], Call]:
+    def _compile(self, sizes: list[int], tensors: list[torch.Tensor]) -> tuple[Callable[[list[int]], bool], _Compiled]:
         environment = ShapeEnv()
         mode = torch_private.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
         unknowns = [torch_private.new_size(environment, size, f"n{index}") for index, size in enumerate(sizes)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.codegen.op_calls import Call
+from pipetrain.codegen.op_calls import OpCall
 from pipetrain.ir.nodes import SYMBOLIC, is_view, storage_owner, value
 from pipetrain.ir.program import Program
 
@@ -29,7 +29,7 @@ _FRESH = {
 }
 
 
-def overwrites(program: Program) -> dict[Node, Call]:
+def overwrites(program: Program) -> dict[Node, OpCall]:
     """For each such op, its in-place form."""
     last_use: dict[Node, Node | None] = {}
     for node in program.nodes:
@@ -52,7 +52,7 @@ def overwrites(program: Program) -> dict[Node, Call]:
             owner = storage_owner(first)
             is_fresh = owner in own and owner.target in _FRESH and last_use[owner] is node
             if is_fresh and not any(isinstance(item, Node) and storage_owner(item) is owner for item in arguments[1:]):
-                found[node] = Call(_OVERWRITING[node.target], arguments, node.kwargs)
+                found[node] = OpCall(_OVERWRITING[node.target], arguments, node.kwargs)
                 break
     return found
 

@@ -51,20 +51,22 @@ class Counts(NamedTuple):
         return len(self.counts) == 1 and not (self.counts[0].by_shape and self.samples < microbatch_size)
 
 
-class Counter:
+class WeightCounter:
     def __init__(self) -> None:
         self._functions: weakref.WeakKeyDictionary[Variant, Function] = weakref.WeakKeyDictionary()
 
-    def __call__(self, work: BoundMicrobatch) -> Counts:
+    def __call__(self, microbatch: BoundMicrobatch) -> Counts:
         """A weight that comes late is an estimate for now."""
-        variant = work.variant
+        variant = microbatch.variant
         if variant.weight is None:
-            return Counts(work.samples, (), (Count(work.samples if work.weight is None else work.weight),))
+            return Counts(
+                microbatch.samples, (), (Count(microbatch.samples if microbatch.weight is None else microbatch.weight),)
+            )
         if variant not in self._functions:
             self._functions[variant] = generate(variant.weight, "loss weight")
-        counts = self._functions[variant](dict(work.values), dict(variant.weight_constants))
-        shapes = tuple(item.shape[1:] for item in work.values.values() if isinstance(item, torch.Tensor))
-        return Counts(work.samples, shapes, counts)
+        counts = self._functions[variant](dict(microbatch.values), dict(variant.weight_constants))
+        shapes = tuple(item.shape[1:] for item in microbatch.values.values() if isinstance(item, torch.Tensor))
+        return Counts(microbatch.samples, shapes, counts)
 
 
 def check_agreement(microbatches: Iterable[Counts]) -> None:

@@ -21,23 +21,23 @@ _METHODS = {operator.attrgetter(op)(aten): getattr(torch.Tensor, op.partition(".
 _CASTS = {torch.float32: torch.Tensor.float, torch.bfloat16: torch.Tensor.bfloat16, torch.float16: torch.Tensor.half}
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def quickest_call(node: Any) -> Call:
+def quickest_call(node: Any) -> OpCall:
     target, args, kwargs = node.target, node.args, node.kwargs
     if target is aten.cat.default:
-        return Call(torch.cat, args, kwargs)
+        return OpCall(torch.cat, args, kwargs)
     if target is aten.reshape.default and args[1]:
-        return Call(torch.Tensor.reshape, (args[0], *args[1]), {})
+        return OpCall(torch.Tensor.reshape, (args[0], *args[1]), {})
     if target is aten._to_copy.default and _only_casts(node):
-        return Call(_CASTS[value(node).dtype], args, {})
+        return OpCall(_CASTS[value(node).dtype], args, {})
     if target in _METHODS and isinstance(args[0], Node):
-        return Call(_METHODS[target], args, kwargs)
-    return Call(fast_call(target), args, kwargs)
+        return OpCall(_METHODS[target], args, kwargs)
+    return OpCall(fast_call(target), args, kwargs)
 
 
 def _only_casts(node: Node) -> bool:

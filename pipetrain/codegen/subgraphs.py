@@ -1,4 +1,4 @@
-"""Cuts a program into pieces for the compiler, so that repeated blocks become equal pieces."""
+"""Cuts a program into subgraphs for Inductor, so that repeated blocks become equal subgraphs."""
 
 import itertools
 import operator
@@ -11,10 +11,10 @@ from torch.fx.node import map_arg
 
 from pipetrain.ir.nodes import (
     depends_on_values,
+    has_side_effect,
+    is_accumulation,
     is_collective,
-    is_gradient_sink,
     is_random,
-    is_sink,
     is_view,
     op_name,
     source,
@@ -26,8 +26,8 @@ from pipetrain.ir.program import Program
 aten = torch.ops.aten
 
 _SMALLEST_BLOCK = 8  # ops; smaller neighbours are fused together
-# Inductor writes these in place. For other sinks, such as `addmm_`, it would copy the whole gradient out and back.
-_FUSED_SINKS = (aten.add_.Tensor, aten.copy_.default)
+# Inductor writes these in place. For others, such as `addmm_`, it would copy the whole gradient out and back.
+_FUSED_IN_PLACE = (aten.add_.Tensor, aten.copy_.default)
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
@@ -53,7 +53,7 @@ def cut(program: Program) -> list[Subgraph]:
 
 
 def signature(program: Program) -> Hashable:
-    """Equal for pieces that differ only in which tensors they are given."""
+    """Equal for subgraphs that differ only in which tensors they are given."""
     names = {node: f"%{number}" for number, node in enumerate((*program.inputs, *program.nodes))}
     inputs = [(value(node).dtype, value(node).device, str(value(node).shape)) for node in program.inputs]
     ops = [
@@ -94,7 +94,7 @@ def _runs(block: Sequence[Node], leaving: Container[Node], here: set[Node]) -> I
         else:
             takes[node] = _is_compilable(node) and (isinstance(value(node), torch.Tensor) or node not in leaving)
     # Nothing waits for these, so they need not divide the block.
-    late = [node for node in block if not (takes[node] or node.users or is_collective(node)) and is_gradient_sink(node)]
+    late = [node for node in block if not (takes[node] or node.users or is_collective(node)) and is_accumulation(node)]
     for compiled, group in itertools.groupby((node for node in block if node not in late), takes.__getitem__):
         run = list(group)
         work = [node for node in run if not is_view(node) and node.target is not operator.getitem]
@@ -111,9 +111,9 @@ def _is_compilable(node: Node) -> bool:
     """Random ops stay as they are, so that they draw the same numbers, in the same order, as without the compiler."""
     if getattr(node.target, "opaque", False) or is_collective(node) or is_random(node):
         return False
-    if is_sink(node):
+    if has_side_effect(node):
         # Not through a view: Inductor would not know that two of its inputs overlap.
-        return node.target in _FUSED_SINKS and bool(source(node.all_input_nodes[0])) and not depends_on_values(node)
+        return node.target in _FUSED_IN_PLACE and bool(source(node.all_input_nodes[0])) and not depends_on_values(node)
     nearby = [node, *node.all_input_nodes]
     return not (
         depends_on_values(node)

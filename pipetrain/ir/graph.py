@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from pipetrain.ir.nodes import SYMBOLIC, Source, is_random, is_sink, key, source, symbols, value
+from pipetrain.ir.nodes import SYMBOLIC, Source, has_side_effect, is_random, key, source, symbols, value
 from pipetrain.ir.program import Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
@@ -97,7 +97,7 @@ class StepGraph:
         needed: set[str] = set()
         kept, has_bindings = set(keep), any("binds" in node.meta for node in self.graph.nodes)
         for node in reversed(self.ops()):
-            if node.users or node in kept or is_sink(node) or needed.intersection(node.meta.get("binds", ())):
+            if node.users or node in kept or has_side_effect(node) or needed.intersection(node.meta.get("binds", ())):
                 needed |= symbols((node.args, node.kwargs)) if has_bindings else set()
             else:
                 self.graph.erase_node(node)
@@ -167,29 +167,35 @@ def is_literal(node: Node) -> bool:
     )
 
 
-def unrepeatable(node: Node) -> bool:
+def must_run_once(node: Node) -> bool:
     """Whether running it again, or elsewhere, could differ from running it once."""
-    return is_sink(node) or is_random(node) or "binds" in node.meta or "loan" in node.meta
+    return has_side_effect(node) or is_random(node) or "binds" in node.meta or "on_owner" in node.meta
 
 
 def changed_buffers(step: StepGraph) -> set[Node]:
     buffers = (node for node in step.inputs.values() if source(node) is Source.BUFFER)
-    return {node for node in buffers if any(is_sink(user) and user.args[0] is node for user in node.users)}
+    return {node for node in buffers if any(has_side_effect(user) and user.args[0] is node for user in node.users)}
 
 
-def steady_nodes(step: StepGraph) -> set[Node]:
+def invariant_nodes(step: StepGraph) -> set[Node]:
     """The inputs and ops whose values are the same for every microbatch of a step."""
     lasting = (Source.PARAMETER, Source.BUFFER, Source.CONSTANT)
-    steady = {node for node in step.inputs.values() if source(node) in lasting} - changed_buffers(step)
+    invariant = {node for node in step.inputs.values() if source(node) in lasting} - changed_buffers(step)
     for node in step.ops():
-        if steady.issuperset(node.all_input_nodes) and not unrepeatable(node) and not symbols((node.args, node.kwargs)):
-            steady.add(node)
-    return steady
+        if (
+            invariant.issuperset(node.all_input_nodes)
+            and not must_run_once(node)
+            and not symbols((node.args, node.kwargs))
+        ):
+            invariant.add(node)
+    return invariant
 
 
 def detach_parameter_gradients(step: StepGraph) -> None:
-    """The backward of a steady op, such as a weight's cast, has no place of its own: it follows its gradient."""
-    steady = {origin(node).position for node in steady_nodes(step) if not source(node) and not origin(node).backward}
+    """The backward of an invariant op, such as a weight's cast, has no place of its own: it follows its gradient."""
+    invariant = {
+        origin(node).position for node in invariant_nodes(step) if not source(node) and not origin(node).backward
+    }
     for node in step.ops():
-        if origin(node).backward and origin(node).position in steady:
+        if origin(node).backward and origin(node).position in invariant:
             node.meta["origin"] = origin(node)._replace(position=None)

@@ -1,8 +1,8 @@
-"""Facts about one node of a captured graph, shared by the planner and the runtime.
+"""Questions about one node of a captured graph, shared by the planner and the runtime.
 
 A node calls an ATen op, or `getitem` on an op's results. `meta["val"]` is its result as a fake tensor. Sizes that
-change between microbatches stand in its arguments as symbolic numbers. Graphs are functional, except for *sinks*:
-in-place ops whose first argument is a gradient or a view of one, a buffer or a running total.
+change between microbatches stand in its arguments as symbolic numbers. Graphs are functional, except for assertions
+and for in-place ops whose first argument is a gradient or a view of one, a buffer or a running total.
 """
 
 import math
@@ -25,7 +25,7 @@ class Source(StrEnum):
     GRADIENT = "gradient"
     BUFFER = "buffer"
     CONSTANT = "constant"
-    TOTAL = "total"  # a figure summed over the step, such as the loss
+    TOTAL = "total"  # a scalar summed over the step, such as the loss
     BATCH = "batch"
     SCALAR = "scalar"  # `seed`, the gradient of this microbatch's loss, or `share`, its weight in the totals
 
@@ -67,7 +67,7 @@ def argument(node: Node, name: str) -> Any:
     raise KeyError(name)
 
 
-def is_sink(node: Node) -> bool:
+def has_side_effect(node: Node) -> bool:
     """Whether it runs for its effect: it writes to state, or asserts."""
     declared = schema(node)
     return declared is not None and (declared.is_mutable or not declared.returns)
@@ -78,9 +78,10 @@ def is_gradient(node: Node) -> bool:
     return source(storage_owner(node)) is Source.GRADIENT
 
 
-def is_gradient_sink(node: Node) -> bool:
+def is_accumulation(node: Node) -> bool:
+    """Whether it adds to a parameter's gradient."""
     inputs = node.all_input_nodes
-    return is_sink(node) and bool(inputs) and is_gradient(inputs[0])
+    return has_side_effect(node) and bool(inputs) and is_gradient(inputs[0])
 
 
 def is_collective(node: Node) -> bool:

@@ -16,11 +16,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.ir.graph import StepGraph, steady_nodes
+from pipetrain.ir.graph import StepGraph, invariant_nodes
 from pipetrain.ir.nodes import (
     depends_on_values,
+    has_side_effect,
     is_collective,
-    is_sink,
     is_view,
     key,
     op_name,
@@ -45,21 +45,21 @@ def signature(node: Node) -> str:
 
 
 def can_time(node: Node) -> bool:
-    is_assertion = is_sink(node) and not tensors(node)
+    is_assertion = has_side_effect(node) and not tensors(node)
     return not (is_assertion or is_collective(node) or depends_on_values(node))
 
 
 def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: float) -> dict[str, float]:
     """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op."""
-    steady = steady_nodes(step)
+    invariant = invariant_nodes(step)
     found: dict[str, list[float]] = defaultdict(list)
 
     def time_window(nodes: Sequence[Node]) -> None:
-        for node, seconds in zip(nodes, _time_window(nodes, steady, watch)):
+        for node, seconds in zip(nodes, _time_window(nodes, invariant, watch)):
             if node.target is not operator.getitem:
                 found[signature(node)].append(seconds)
 
-    for window in _windows(step, steady, weight_bytes):
+    for window in _windows(step, invariant, weight_bytes):
         nodes = [node for group in window for node in group]
         size = sum(map(result_bytes, {item for node in nodes for item in (node, *node.all_input_nodes)}))
         if size > room or all(signature(group[0]) in found for group in window):
@@ -78,16 +78,16 @@ def _runs(function: Callable[[Sequence[Node]], None], nodes: Sequence[Node]) -> 
     return True
 
 
-def _windows(step: StepGraph, steady: set[Node], weight_bytes: float) -> Iterator[list[list[Node]]]:
+def _windows(step: StepGraph, invariant: set[Node], weight_bytes: float) -> Iterator[list[list[Node]]]:
     """Runs of ops, each op with the nodes that pick its results."""
     ops = [node for node in step.ops() if node.target is not operator.getitem and can_time(node)]
-    yield from ([_with_results(node)] for node in ops if node in steady)
+    yield from ([_with_results(node)] for node in ops if node in invariant)
     window: list[list[Node]] = []
     made: set[Node] = set()
     read: set[Node] = set()
     size = 0
-    for node in (node for node in ops if node not in steady):
-        weights = {storage_owner(item) for item in node.all_input_nodes if item in steady}
+    for node in (node for node in ops if node not in invariant):
+        weights = {storage_owner(item) for item in node.all_input_nodes if item in invariant}
         growth = sum(map(result_bytes, weights - read)) + (0 if is_view(node) else result_bytes(node))
         # Whole numbers may be indices, so they always come from outside the window, as zeros.
         is_indexed = any(item in made and _is_whole(item) for item in node.all_input_nodes)
@@ -109,9 +109,9 @@ def _is_whole(node: Node) -> bool:
     return any(not (at.is_floating_point() or at.is_complex() or at.dtype == torch.bool) for at in tensors(node))
 
 
-def _time_window(nodes: Sequence[Node], steady: set[Node], watch: Stopwatch) -> list[float]:
+def _time_window(nodes: Sequence[Node], invariant: set[Node], watch: Stopwatch) -> list[float]:
     own = frozenset(nodes)
-    inputs = {node: _made_up(node, node in steady) for node in Program(tuple(nodes), frozenset()).inputs}
+    inputs = {node: _made_up(node, node in invariant) for node in Program(tuple(nodes), frozenset()).inputs}
     keeps = frozenset(node for node in nodes if not own.issuperset(node.users))
     function = generate(Program(tuple(nodes), frozenset(inputs), keeps), "profile")
     resident = {key(node): tensor for node, tensor in inputs.items()}

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.codegen.microbatch_weight import Counter, Counts, check_agreement
+from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agreement
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source
@@ -80,7 +80,7 @@ class Stepper:
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
         self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
-        self._count = Counter()
+        self._count = WeightCounter()
 
     def train(self, step: int, works: Sequence[BoundMicrobatch], lr: float) -> StepResult:
         weighed, expected, trained = self._weigh(works)

@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 from pipetrain.ir.plan import Cost, Kind
 from pipetrain.schedule.layout import per_rank
-from pipetrain.schedule.orders import Slot
+from pipetrain.schedule.orders import Action
 
 _FIRST = -1e9  # below this, an urgency is the first microbatch's
 
@@ -58,7 +58,7 @@ class Greedy:
     def fits(self) -> bool:
         return all(self._spare(hops) >= 0 for hops in self._hops)
 
-    def run(self, policy: Policy) -> tuple[float, list[list[Slot]]]:
+    def run(self, policy: Policy) -> tuple[float, list[list[Action]]]:
         """The step's seconds and each rank's order."""
         costs, path, stages, microbatches = self.costs, self._path, len(self.costs), self.microbatches
         quotas = self._quotas(policy.cushion)
@@ -67,7 +67,7 @@ class Greedy:
         free = per_rank(self.placement, [cost.once for cost in costs])
         held = [0.0] * len(free)
         deferred: list[deque[int]] = [deque() for _ in free]
-        slots: list[list[Slot]] = [[] for _ in free]
+        actions: list[list[Action]] = [[] for _ in free]
         alarms = list(free)  # when each rank next decides
         heap = sorted((time, rank) for rank, time in enumerate(alarms))
         while heap:
@@ -104,11 +104,11 @@ class Greedy:
                 if weight:
                     stage = deferred[rank].popleft()
                     held[rank] -= costs[stage].deferred_bytes
-                    slots[rank].append((Kind.BACKWARD_WEIGHT, stage))
+                    actions[rank].append((Kind.BACKWARD_WEIGHT, stage))
                 else:
                     done[chosen] += 1
                     held[rank] += self._growth[chosen]
-                    slots[rank].append((Kind.FORWARD if chosen < stages else Kind.BACKWARD_INPUT, path[chosen]))
+                    actions[rank].append((Kind.FORWARD if chosen < stages else Kind.BACKWARD_INPUT, path[chosen]))
                     if chosen >= stages:
                         deferred[rank].append(path[chosen])
                     if chosen + 1 < len(path):
@@ -121,7 +121,7 @@ class Greedy:
             alarms[rank] = alarm
             if alarm < math.inf:
                 heapq.heappush(heap, (alarm, rank))
-        return max(free), slots
+        return max(free), actions
 
     def _spare(self, hops: Sequence[int]) -> float:
         """A rank's memory beyond one microbatch on each stage, less what an input gradient may add to it."""

@@ -12,23 +12,23 @@ from itertools import pairwise
 from pipetrain.ir.plan import Job, Kind
 from pipetrain.schedule.layout import Order, looped, zigzag
 
-Slot = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
+Action = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
 
 
-def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     return _alternate([rank] * microbatches, [rank] * microbatches, lead=microbatches)
 
 
-def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     return _alternate([rank] * microbatches, [rank] * microbatches, lead=ranks - 1 - rank)
 
 
-def eager_one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def eager_one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """Twice 1F1B's lead, so that a message has a whole job's time to arrive."""
     return _alternate([rank] * microbatches, [rank] * microbatches, lead=2 * (ranks - 1 - rank))
 
 
-def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """Groups of microbatches visit each chunk in turn. A remainder is spread over the groups: a short one stalls."""
     groups = max(1, microbatches // ranks)
     sizes = [stop - start for start, stop in pairwise(microbatches * group // groups for group in range(groups + 1))]
@@ -38,22 +38,22 @@ def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[S
     return _alternate(forwards, backwards, lead=(chunks - 1) * max(sizes) + 2 * (ranks - 1 - rank))
 
 
-def zb_h1(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def zb_h1(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """1F1B with each rank's weight gradients put off by `rank` microbatches, into the idle time at the end."""
-    slots: list[Slot] = []
+    actions: list[Action] = []
     backwards = 0
     for kind, stage in one_f_one_b(rank, ranks, microbatches, chunks):
         if kind is Kind.FORWARD:
-            slots.append((kind, stage))
+            actions.append((kind, stage))
             continue
-        slots.append((Kind.BACKWARD_INPUT, stage))
+        actions.append((Kind.BACKWARD_INPUT, stage))
         backwards += 1
         if backwards > rank:
-            slots.append((Kind.BACKWARD_WEIGHT, stage))
-    return slots + [(Kind.BACKWARD_WEIGHT, rank)] * min(rank, microbatches)
+            actions.append((Kind.BACKWARD_WEIGHT, stage))
+    return actions + [(Kind.BACKWARD_WEIGHT, rank)] * min(rank, microbatches)
 
 
-def zb_v(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
+def zb_v(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """The V of Qi et al. (arXiv 2401.10241): a rank has one stage on the way down and one on the way up."""
     kinds = (Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
     forward_down, input_down, weight_down = ((kind, rank) for kind in kinds)
@@ -71,36 +71,36 @@ def zb_v(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Slot]:
     ]
 
 
-def _alternate(forwards: Sequence[int], backwards: Sequence[int], lead: int) -> list[Slot]:
+def _alternate(forwards: Sequence[int], backwards: Sequence[int], lead: int) -> list[Action]:
     """`lead` forwards, then a forward and a backward in turn, then the backwards that are left."""
-    slots: list[Slot] = [(Kind.FORWARD, stage) for stage in forwards[:lead]]
+    actions: list[Action] = [(Kind.FORWARD, stage) for stage in forwards[:lead]]
     for index, stage in enumerate(backwards):
         if lead + index < len(forwards):
-            slots.append((Kind.FORWARD, forwards[lead + index]))
-        slots.append((Kind.BACKWARD, stage))
-    return slots
+            actions.append((Kind.FORWARD, forwards[lead + index]))
+        actions.append((Kind.BACKWARD, stage))
+    return actions
 
 
-def number(slots: Iterable[Slot], microbatches: int) -> tuple[Job, ...]:
-    """Gives each slot its microbatch. Slots past the last microbatch are dropped, so a pattern may overshoot."""
-    seen: Counter[Slot] = Counter()
+def number(actions: Iterable[Action], microbatches: int) -> tuple[Job, ...]:
+    """Gives each action its microbatch. Actions past the last microbatch are dropped, so a pattern may overshoot."""
+    seen: Counter[Action] = Counter()
     jobs = []
-    for slot in slots:
-        if seen[slot] < microbatches:
-            jobs.append(Job(*slot, seen[slot]))
-            seen[slot] += 1
+    for action in actions:
+        if seen[action] < microbatches:
+            jobs.append(Job(*action, seen[action]))
+            seen[action] += 1
     return tuple(jobs)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    slots: Callable[[int, int, int, int], list[Slot]]
+    actions: Callable[[int, int, int, int], list[Action]]
     placement: Callable[[int, int], tuple[int, ...]] = looped
     chunks: int = 1
     any_chunks: bool = False
 
     def order(self, ranks: int, microbatches: int, chunks: int) -> Order:
-        return tuple(number(self.slots(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
+        return tuple(number(self.actions(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
 
 
 # Simplest first: `auto` keeps the earlier of two that tie.

@@ -113,7 +113,7 @@ class Search:
     def _refine(self, greedy: Greedy, allowed: int) -> tuple[Order, int]:
         """Changes one policy value at a time while the step shortens. Returns the order and the runs it took."""
         policy, before = Policy(), None
-        seconds, slots = greedy.run(policy)
+        seconds, actions = greedy.run(policy)
         tried = {policy}
         while policy != before:
             before = policy
@@ -124,8 +124,8 @@ class Search:
                         tried.add(trial)
                         result = greedy.run(trial)
                         if result[0] < seconds:
-                            policy, (seconds, slots) = trial, result
-        return tuple(number(rank_slots, self.microbatches) for rank_slots in slots), len(tried)
+                            policy, (seconds, actions) = trial, result
+        return tuple(number(rank_actions, self.microbatches) for rank_actions in actions), len(tried)
 
     def _serial(self, placement: Sequence[int]) -> Order:
         """One microbatch at a time: the least memory that a placement can need."""

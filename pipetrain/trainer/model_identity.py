@@ -22,7 +22,7 @@ from pipetrain.compiler.capture.capture import capture
 from pipetrain.config.schema import Config, TrainConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.graph import fingerprints
-from pipetrain.ir.nodes import is_sink
+from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model
 from pipetrain.models.builder import Builder
 from pipetrain.models.objective import Objective
@@ -138,11 +138,13 @@ def _computation(training: TrainEngine, shapes: Mapping[str, list[int]]) -> Mode
     plain = Config(loss=config.loss, train=TrainConfig(loss_weight=config.train.loss_weight))
     objective, graph = Objective(module, plain, device), None
     with suppress(RefusedError):  # as when the model runs only under autocast
-        step, figures = capture(objective, batch, device, training=True)
+        step, outputs = capture(objective, batch, device, training=True)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
-        # Assertions are sinks too, but store nothing.
-        stores = (node for node in step.ops() if is_sink(node) and not inputs.isdisjoint(node.all_input_nodes[:1]))
-        graph = digest(names[figures["loss"]], sorted(names[node] for node in stores))
+        # Assertions have side effects too, but store nothing.
+        stores = (
+            node for node in step.ops() if has_side_effect(node) and not inputs.isdisjoint(node.all_input_nodes[:1])
+        )
+        graph = digest(names[outputs["loss"]], sorted(names[node] for node in stores))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}

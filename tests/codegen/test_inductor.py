@@ -67,7 +67,7 @@ def test_without_a_compiler_it_says_so_once(tmp_path, capfd):
     assert capfd.readouterr().err.count("found no C++ compiler") == 1
 
 
-def test_a_failure_is_reported_and_the_piece_runs_uncompiled(tmp_path):
+def test_a_failure_is_reported_and_the_subgraph_runs_uncompiled(tmp_path):
     def fail(*_):
         raise RuntimeError("no lowering")
 
@@ -93,7 +93,7 @@ def test_kernels_are_traced_unless_opaque_and_strides_are_checked(opaque):
         chain.append(graph.call_function(target, (chain[-1],)))
     for node in chain:
         node.meta.update(val=torch.empty(3, 3), origin=Origin(0, "", backward=False))
-    function = inductor.Compiler().build(Program(tuple(chain[1:]), frozenset(), sends=(chain[-1],)), "test")
+    function = inductor.InductorCompiler().build(Program(tuple(chain[1:]), frozenset(), sends=(chain[-1],)), "test")
     square = torch.arange(9.0).view(3, 3)
     for x in (square, square.t()):
         assert torch.equal(function({"x": x}, {})[0], x * 2)

@@ -21,8 +21,8 @@ _TWICE = "inside torch.utils.checkpoint, which runs that code a second time duri
 
 
 class CheckpointCalls:
-    def __init__(self, recorder: Tracer, buffers: Callable[[], dict[str, Node | None]]) -> None:
-        self._recorder, self._buffers = recorder, buffers
+    def __init__(self, tracer: Tracer, buffers: Callable[[], dict[str, Node | None]]) -> None:
+        self._tracer, self._buffers = tracer, buffers
         self._count = 0
         self._reentrant: list[int] = []  # the autograd sequence numbers at which such calls begin and end
         self._updated: dict[str, Node | None] = {}
@@ -45,7 +45,7 @@ class CheckpointCalls:
 
     @contextmanager
     def _region(self, call: Callable[[], Any]) -> Iterator[None]:
-        recorder, saved = self._recorder, []
+        tracer, saved = self._tracer, []
         if not torch.is_grad_enabled():
             yield
             return
@@ -56,9 +56,9 @@ class CheckpointCalls:
             is_traced = isinstance(tensor, FunctionalTensor)
             return FunctionalTensor.to_functional(tensor.from_functional()) if is_traced else tensor
 
-        before, outer = self._buffers(), recorder.checkpoint
+        before, outer = self._buffers(), tracer.checkpoint
         self._count += 1
-        recorder.checkpoint = outer or self._count
+        tracer.checkpoint = outer or self._count
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
                 yield
@@ -66,14 +66,14 @@ class CheckpointCalls:
             if changed and saved:
                 self._update_again(call, changed)
         finally:
-            recorder.checkpoint = outer
+            tracer.checkpoint = outer
 
     def _update_again(self, call: Callable[[], Any], changed: dict[str, Node | None]) -> None:
         """Running statistics move twice in plain PyTorch. That can be done at once if nothing else depends on when."""
         with torch.no_grad():
             results = [item for item in torch_private.tree_leaves(call()) if isinstance(item, FunctionalTensor)]
         with DisableTorchFunction():
-            read = _read_by([self._recorder.node(result.from_functional()) for result in results])
+            read = _read_by([self._tracer.node(result.from_functional()) for result in results])
         now = self._buffers()
         for name, node in changed.items():
             if name in self._updated or node in read:

@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.batch import FlatBatch, Path
 from pipetrain.compiler.capture.blocks import label_blocks
-from pipetrain.compiler.capture.fake_run import ON_VALUE, Call, Results, Trace
+from pipetrain.compiler.capture.fake_run import ON_VALUE, CallResults, FakeRun, ModelCall
 from pipetrain.compiler.capture.side_effects import instrumentation
-from pipetrain.compiler.capture.side_effects.between_calls import Effects, check_repeats, check_sequence
+from pipetrain.compiler.capture.side_effects.between_calls import SideEffects, check_repeats, check_sequence
 from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.graph import StepGraph
 from pipetrain.models.objective import Objective
@@ -44,9 +44,9 @@ class Capturer:
     def __init__(self, objective: Objective, device: torch.device) -> None:
         self._objective, self._device = objective, device
         self._copy_arrays = False
-        self._first: Call | None = None
-        self._calls: deque[tuple[Call, Effects]] = deque(maxlen=_KEPT_CALLS)
-        self._writers: list[tuple[Call, Effects]] = []
+        self._first: ModelCall | None = None
+        self._calls: deque[tuple[ModelCall, SideEffects]] = deque(maxlen=_KEPT_CALLS)
+        self._writers: list[tuple[ModelCall, SideEffects]] = []
 
     def capture(
         self,
@@ -57,47 +57,47 @@ class Capturer:
         hidden: Collection[Path] = (),
         changing: Collection[str] = (),
     ) -> tuple[StepGraph, dict[str, Node]]:
-        """The graph, with sinks for gradients and buffers, and the node of each of the objective's figures.
+        """The graph, with the ops that store gradients and buffers, and the node of each of the objective's outputs.
 
         `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the
         model. `changing` names the buffers that other microbatches of the step may change.
         """
-        call, imported = Call(batch, training), len(sys.modules)
-        trace = Trace(self._objective, [batch], self._device, symbolic, hidden, copy_arrays=self._copy_arrays)
+        call, imported = ModelCall(batch, training), len(sys.modules)
+        run = FakeRun(self._objective, [batch], self._device, symbolic, hidden, copy_arrays=self._copy_arrays)
         try:
-            with _explained(batch), trace.modes():
-                results, effects = self._run(trace, call)
+            with _explained(batch), run.modes():
+                results, effects = self._run(run, call)
         except RefusedError as error:
-            if trace.start.large_arrays and "read-only" in str(error.__cause__):
+            if run.start.large_arrays and "read-only" in str(error.__cause__):
                 self._copy_arrays = True  # it writes to one, which may be harmless
             elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
                 raise
             return self.capture(batch, training=training, symbolic=symbolic, hidden=hidden, changing=changing)
         self._check_against_others(call, effects)
-        trace.add_sinks(results.stores, results.gradients, changing)
-        label_blocks(trace.recorder.step, self._objective.module)
-        return trace.recorder.step, results.figures
+        run.add_stores(results.stores, results.gradients, changing)
+        label_blocks(run.tracer.step, self._objective.module)
+        return run.tracer.step, results.outputs
 
-    def _run(self, trace: Trace, call: Call) -> tuple[Results, Effects]:
-        trace.begin(call)
-        before = trace.start if call.training else trace.start.renewed()
-        randomness, unseeded = user_code.random_state(before.generators), list[str]()
+    def _run(self, run: FakeRun, call: ModelCall) -> tuple[CallResults, SideEffects]:
+        run.begin(call)
+        before = run.start if call.training else run.start.renewed()
+        randomness, unseeded = instrumentation.random_state(before.generators), list[str]()
         random_before = randomness()
         with instrumentation.entropy_noted(unseeded):
-            results = trace.call()
+            results = run.call()
         if unseeded or randomness() != random_before:
             raise _Draws(
-                f"{unseeded[0] if unseeded else trace.first_line(randomness)} draws or seeds random numbers outside "
+                f"{unseeded[0] if unseeded else run.first_line(randomness)} draws or seeds random numbers outside "
                 "torch's ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
             )
-        graph = trace.recorder.step.graph
+        graph = run.tracer.step.graph
         last = next(iter(reversed(graph.nodes)))
-        effects = check_repeats(trace, results, before, twice=self._first is None)
+        effects = check_repeats(run, results, before, twice=self._first is None)
         while (node := next(iter(reversed(graph.nodes)))) is not last:
             graph.erase_node(node)
         return results, effects
 
-    def _check_against_others(self, call: Call, effects: Effects) -> None:
+    def _check_against_others(self, call: ModelCall, effects: SideEffects) -> None:
         first = self._first or call
         alike = [
             at.sets for other, at in self._writers if (other.training, set(at.sets)) == (call.training, {*effects.sets})
@@ -106,7 +106,7 @@ class Capturer:
         pairs = [(writer, (call, effects)) for writer in self._writers]
         if is_new_writer:
             # The other mode is tried on this batch, so that a refusal comes before training.
-            readers = [(Call(call.batch, not call.training), Effects()), *self._calls]
+            readers = [(ModelCall(call.batch, not call.training), SideEffects()), *self._calls]
             pairs += [((call, effects), reader) for reader in readers]
         for (writer, written), (reader, own) in pairs:
             # The reader's own second call has shown that what it sets alike, or sets each time, does not matter.
@@ -114,14 +114,14 @@ class Capturer:
             if is_new and self._may_follow(writer, reader):
                 start = [first] if writer is not first and self._writers and self._writers[0][0] is first else []
                 batches = [at.batch for at in (*start, writer, reader)]
-                trace = Trace(self._objective, batches, self._device, copy_arrays=self._copy_arrays)
-                with _explained(writer.batch), trace.modes():
-                    check_sequence(trace, start, writer, written, reader)
+                run = FakeRun(self._objective, batches, self._device, copy_arrays=self._copy_arrays)
+                with _explained(writer.batch), run.modes():
+                    check_sequence(run, start, writer, written, reader)
         self._first = first
         self._calls.append((call, effects))
         self._writers += [(call, effects)] if is_new_writer else []
 
-    def _may_follow(self, earlier: Call, later: Call) -> bool:
+    def _may_follow(self, earlier: ModelCall, later: ModelCall) -> bool:
         config = self._objective.config
         if earlier.training == later.training:
             return True

@@ -1,4 +1,4 @@
-"""Calls the unedited model and its backward pass on fake tensors, while a recorder writes down each op.
+"""Calls the unedited model and its backward pass on fake tensors, while a tracer writes down each op.
 
 Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do what they do in plain PyTorch.
 """
@@ -24,8 +24,8 @@ from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
 from pipetrain.compiler.capture.side_effects.python_state import PythonState
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
-from pipetrain.ir.graph import Origin, origin
-from pipetrain.ir.nodes import Source, source, value
+from pipetrain.ir.graph import Origin, ancestors, origin
+from pipetrain.ir.nodes import Source, is_random, op_name, source, storage_owner, value
 from pipetrain.models.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
@@ -40,19 +40,27 @@ ON_VALUE = (
 )
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     batch: FlatBatch
     training: bool
 
 
-class Results(NamedTuple):
-    figures: dict[str, Node]
+class CallResults(NamedTuple):
+    outputs: dict[str, Node]
     gradients: dict[str, Node]
     stores: dict[str, Node]  # the new value of each buffer that changed
     kept: dict[str, Node]  # the tensors in buffers and plain attributes
 
 
-class Trace(TorchFunctionMode):
+class StateRef(NamedTuple):
+    """Where a module holds a parameter or buffer. A tied one has several."""
+
+    table: dict[str, Any]  # the module's `_parameters` or `_buffers`
+    attribute: str
+    name: str  # the tensor's first name in the model
+
+
+class FakeRun(TorchFunctionMode):
     def __init__(
         self,
         objective: Objective,
@@ -69,49 +77,49 @@ class Trace(TorchFunctionMode):
         self.fold_masks = "causal_mask" not in objective.config.pipeline.disabled_passes
         self.parameters = dict(self.module.named_parameters())
         self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
-        self.recorder = recorder = Tracer(device, self.originals)
+        self.tracer = tracer = Tracer(device, self.originals)
         self.inputs: dict[Any, Node] = {}
         for name, tensor in self.originals.items():
             kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
-            self.inputs[name] = recorder.input(kind, name, tensor.shape, tensor.dtype)
+            self.inputs[name] = tracer.input(kind, name, tensor.shape, tensor.dtype)
         self.batches: dict[int, dict[Path, Node]] = {}  # the inputs for each, by its id
         for batch in {id(batch): batch for batch in batches}.values():
             self.add_batch(batch)
-        self.seed = recorder.input(Source.SCALAR, "seed", (), torch.float32)
+        self.seed = tracer.input(Source.SCALAR, "seed", (), torch.float32)
         names = {id(tensor): name for name, tensor in self.originals.items()}
-        self.slots: list[tuple[Any, str, str]] = [
-            (table, slot, names[id(tensor)])
+        self.state_refs = [
+            StateRef(table, attribute, names[id(tensor)])
             for member in self.module.modules()
             for table in (member._parameters, member._buffers)
-            for slot, tensor in table.items()
+            for attribute, tensor in table.items()
             if tensor is not None
         ]
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
         self.stored: set[str] = set()  # the buffers that any call has changed
-        self.checkpoints = CheckpointCalls(recorder, self.buffers)
+        self.checkpoints = CheckpointCalls(tracer, self.buffers)
         roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
         self.in_training = {member: member.training for root in roots for member in root.modules()}
         self.start = PythonState.of_model(self.module, objective.loss, copy_arrays=copy_arrays)
 
     def add_batch(self, batch: FlatBatch) -> None:
-        recorder, inputs, prefix = self.recorder, {}, "'" * len(self.batches)
+        tracer, inputs, prefix = self.tracer, {}, "'" * len(self.batches)
         for index, (path, tensor) in enumerate(batch.tensors.items()):
             shape: list[Any] = list(tensor.shape)
             for dimension in (dimension for dimension in range(tensor.dim()) if (index, dimension) in self.symbolic):
-                shape[dimension] = torch_private.new_size(recorder.shape_env, shape[dimension], f"{index}_{dimension}")
-                recorder.step.sizes[index, dimension] = str(shape[dimension].node.expr)
-            inputs[path] = recorder.input(Source.BATCH, f"{prefix}{index}", shape, tensor.dtype)
+                shape[dimension] = torch_private.new_size(tracer.shape_env, shape[dimension], f"{index}_{dimension}")
+                tracer.step.sizes[index, dimension] = str(shape[dimension].node.expr)
+            inputs[path] = tracer.input(Source.BATCH, f"{prefix}{index}", shape, tensor.dtype)
         self.batches[id(batch)] = inputs
 
     @contextmanager
     def modes(self) -> Iterator[None]:
-        recorder, names = self.recorder, {member: name for name, member in self.module.named_modules()}
+        tracer, names = self.tracer, {member: name for name, member in self.module.named_modules()}
 
         def enter(member: nn.Module, _: Any) -> None:
-            recorder.enter_module(names.get(member, recorder.modules[-1]))
+            tracer.enter_module(names.get(member, tracer.modules[-1]))
 
         def leave(*_: Any) -> None:
-            recorder.modules.pop()
+            tracer.modules.pop()
 
         with ExitStack() as stack:
             stack.callback(self.start.restore)  # no fake tensor may stay behind
@@ -130,11 +138,11 @@ class Trace(TorchFunctionMode):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.checkpoints.marked())
-            for mode in (torch_private.tracing(), recorder, Functionalization(), recorder.recording()):
+            for mode in (torch_private.tracing(), tracer, Functionalization(), tracer.recording()):
                 stack.enter_context(mode)
             yield
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: ModelCall) -> None:
         if call.training and not self.training:
             self.leave_evaluation()
         self.batch, self.training = call
@@ -151,20 +159,25 @@ class Trace(TorchFunctionMode):
                 if member.training != mode:
                     member.train(mode)
 
-    def call(self, *, backward: bool = True) -> Results:
-        figures = self.forward()
-        nodes = {name: self.node(figure) for name, figure in figures.items()}
+    def call(self, *, backward: bool = True) -> CallResults:
+        outputs = self.forward()
+        nodes = {name: self.node(output) for name, output in outputs.items()}
         if not self.training:  # what evaluation changes is dropped
-            return Results(nodes, {}, {}, {})
-        kept = {name: self.node(tensor) for name, tensor in user_code.traced_tensors(self.module).items()}
+            return CallResults(nodes, {}, {}, {})
+        kept = {
+            f"{prefix}.{name}".lstrip("."): self.node(item)
+            for prefix, member in self.module.named_modules()
+            for name, item in (vars(member) | member._buffers).items()
+            if isinstance(item, FunctionalTensor)
+        }
         stores = self.changed_buffers()
         self.refuse_counting_on_parameters()
-        gradients = self.backward(figures["loss"]) if backward else {}
+        gradients = self.backward(outputs["loss"]) if backward else {}
         if self.changed_buffers() != stores:
             raise Uncapturable("changes a buffer during backward. Change it in the forward pass")
-        return Results(nodes, gradients, stores, kept)
+        return CallResults(nodes, gradients, stores, kept)
 
-    def call_again(self, *, backward: bool) -> Results:
+    def call_again(self, *, backward: bool) -> CallResults:
         if self.training:
             self.place_stand_ins()
         return self.call(backward=backward)
@@ -172,7 +185,7 @@ class Trace(TorchFunctionMode):
     def first_line(self, observe: Callable[[], Any]) -> str:
         """Makes the first call again, to find the user's line that changes what `observe` gives."""
         self.start.restore()
-        self.begin(Call(self.batch, self.training))
+        self.begin(ModelCall(self.batch, self.training))
         return self.next_line(observe)
 
     def next_line(self, observe: Callable[[], Any]) -> str:
@@ -185,11 +198,11 @@ class Trace(TorchFunctionMode):
 
     def place_stand_ins(self) -> None:
         self.stand_ins = {id(tensor): self.stand_in(name, tensor) for name, tensor in self.originals.items()}
-        for table, slot, name in self.slots:
-            table[slot] = self.stand_ins[id(self.originals[name])]
+        for table, attribute, name in self.state_refs:
+            table[attribute] = self.stand_ins[id(self.originals[name])]
 
     def forward(self) -> dict[str, torch.Tensor]:
-        self.recorder.backward = False
+        self.tracer.backward = False
 
         def fake(path: Path, leaf: Any) -> Any:
             if path in self.batch.tensors:
@@ -197,9 +210,9 @@ class Trace(TorchFunctionMode):
             return unread(path) if path in self.hidden else leaf
 
         with self:
-            figures = self.objective(rebuild(dict(self.batch.batch), fake))
+            outputs = self.objective(rebuild(dict(self.batch.batch), fake))
         self.checkpoints.end_forward()
-        return figures
+        return outputs
 
     def stand_in(self, name: str, original: torch.Tensor) -> torch.Tensor:
         tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
@@ -232,7 +245,7 @@ class Trace(TorchFunctionMode):
         if function is functional.scaled_dot_product_attention and self.fold_masks:
             named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
             lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
-            if mask is not None and is_causal_mask(self.recorder.step, self.node(mask), *lengths):
+            if mask is not None and is_causal_mask(self.tracer.step, self.node(mask), *lengths):
                 return function(**named | {"attn_mask": None, "is_causal": True})
         return function(*with_numbers(function, args), **kwargs)
 
@@ -240,19 +253,19 @@ class Trace(TorchFunctionMode):
         if not loss.requires_grad:
             raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
         seed = FunctionalTensor.to_functional(value(self.seed))
-        self.recorder.backward = True
+        self.tracer.backward = True
         loss.backward(seed.to(loss.dtype))
         gradients = {name: self.stand_ins[id(parameter)].grad for name, parameter in self.parameters.items()}
         return {name: self.node(gradient) for name, gradient in gradients.items() if gradient is not None}
 
     def node(self, tensor: torch.Tensor) -> Node:
-        return self.recorder.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
+        return self.tracer.node(tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor)
 
     def changed_buffers(self) -> dict[str, Node]:
         """The new value of each buffer that was changed in place or assigned."""
         stores = {}
-        for table, slot, name in self.slots:
-            before, now = self.inputs[name], table.get(slot)
+        for table, attribute, name in self.state_refs:
+            before, now = self.inputs[name], table.get(attribute)
             if now is not None and self.node(now) is before:
                 continue
             if name in self.parameters:
@@ -262,7 +275,7 @@ class Trace(TorchFunctionMode):
             else:
                 stores[name] = self.node(now)
                 continue
-            raise RefusedError(f"{self.first_line(partial(self.held, table, slot))} {problem}.")
+            raise RefusedError(f"{self.first_line(partial(self.held, table, attribute))} {problem}.")
         self.stored.update(stores)
         return stores
 
@@ -278,24 +291,41 @@ class Trace(TorchFunctionMode):
         return vars(self.stand_ins[id(parameter)]).get(key)
 
     def buffers(self) -> dict[str, Node | None]:
-        return {name: self.held(table, slot) for table, slot, name in self.slots if name not in self.parameters}
+        return {
+            name: self.held(table, attribute)
+            for table, attribute, name in self.state_refs
+            if name not in self.parameters
+        }
 
     def has_changed_weights(self) -> bool:
-        weights = ((table, slot, name) for table, slot, name in self.slots if name in self.parameters)
-        return any(self.held(table, slot) is not self.inputs[name] for table, slot, name in weights)
+        weights = ((table, attribute, name) for table, attribute, name in self.state_refs if name in self.parameters)
+        return any(self.held(table, attribute) is not self.inputs[name] for table, attribute, name in weights)
 
-    def held(self, table: dict[str, Any], slot: str) -> Any:
+    def held(self, table: dict[str, Any], attribute: str) -> Any:
         with DisableTorchFunction():
-            return self.node(table[slot]) if isinstance(table.get(slot), FunctionalTensor) else None
+            return self.node(table[attribute]) if isinstance(table.get(attribute), FunctionalTensor) else None
 
     def reuses_changing_value(self, results: Iterable[Node], earlier: set[Node], training: bool) -> bool:
+        """Whether a call reads what an `earlier` one worked out from random numbers or from inputs that change."""
         trained = [name for name, parameter in self.parameters.items() if training and parameter.requires_grad]
         changing = {self.inputs[name] for name in (*self.stored, *trained)}
         changing.update(*(inputs.values() for inputs in self.batches.values()))
-        return user_code.reuses_changing_value(results, earlier, changing)
+        own = [node for node in ancestors(results) if node not in earlier]
+        waiting = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
+        # A view of a parameter or buffer follows it as it changes.
+        waiting = [item for item in waiting if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            if node in changing or is_random(node):
+                return True
+            if not (op_name(node).startswith("new_") or op_name(node).endswith("_like")):  # these read no values
+                waiting += set(node.all_input_nodes) - seen
+                seen.update(node.all_input_nodes)
+        return False
 
-    def add_sinks(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
-        step, stores = self.recorder.step, dict(stores)
+    def add_stores(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
+        step, stores = self.tracer.step, dict(stores)
         for name, new in stores.items():
             if source(new):  # another buffer, which may be stored first
                 stores[name] = step.append(Origin(0, "", backward=False), aten.clone.default, new)

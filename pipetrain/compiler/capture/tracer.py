@@ -17,7 +17,7 @@ from pipetrain.compiler.capture.guards import decide_by_sizes
 from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
 from pipetrain.compiler.capture.user_code import current_line
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
-from pipetrain.ir.nodes import Source, is_random, is_sink, leaves, symbols, typical
+from pipetrain.ir.nodes import Source, has_side_effect, is_random, leaves, symbols, typical
 from pipetrain.utils.torch_private import (
     FakeTensor,
     disable_current_modes,
@@ -159,7 +159,7 @@ class Tracer(CachingFakeMode):
                 number = torch.tensor(args[0], dtype=result.dtype)
             args = (self._constant(number), *args[1:])
         node = self.step.graph.call_function(op, args, kwargs)
-        if is_sink(node) and op._schema.is_mutable:
+        if has_side_effect(node) and op._schema.is_mutable:
             raise Uncapturable(f"changes a tensor in place ({op}) that is not a buffer. Register it as a buffer")
         if self.backward and is_random(node) and "backward" not in str(op):
             raise Uncapturable(

@@ -1,12 +1,11 @@
-"""Finds what a graph would freeze silently: kept tensors and Python randomness. Names the user's line."""
+"""Tells the user's code from that of libraries, and finds the user's line for an error message."""
 
 import functools
 import linecache
-import random
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -14,13 +13,8 @@ from typing import Any
 import numpy
 import sympy
 import torch
-from torch import nn
-from torch.fx import Node
 
-from pipetrain.ir.graph import ancestors
-from pipetrain.ir.nodes import Source, is_random, op_name, source, storage_owner
 from pipetrain.utils.bundled import PACKAGE
-from pipetrain.utils.torch_private import DisableTorchFunction, FunctionalTensor, disable_current_modes
 
 _LIBRARIES = (
     *(f"{library.__path__[0]}/" for library in (torch, sympy, numpy)),
@@ -29,7 +23,6 @@ _LIBRARIES = (
 )
 _RECIPES = str(PACKAGE / "recipes")
 NOWHERE = "The model"  # stands for a line that was not found
-GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 
 
 @functools.cache
@@ -87,47 +80,3 @@ def changing_line(call: Callable[[], Any], observe: Callable[[], Any]) -> str:
     finally:
         sys.settrace(previous)
     return found[0] if found else NOWHERE
-
-
-def random_state(own: Iterable[Any]) -> Callable[[], Any]:
-    """An observer of every generator that a graph cannot hold. Fake tensors never advance torch's own."""
-
-    def state(generator: Any) -> Any:
-        if isinstance(generator, numpy.random.Generator):
-            return repr(generator.bit_generator.state)
-        if hasattr(generator, "getstate"):
-            return generator.getstate()
-        return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in generator.get_state()]
-
-    def observe() -> Any:
-        with disable_current_modes(), DisableTorchFunction():
-            return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
-
-    return observe
-
-
-def traced_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers and plain attributes that hold a tensor of the trace."""
-    return {
-        f"{prefix}.{name}".lstrip("."): item
-        for prefix, member in module.named_modules()
-        for name, item in (vars(member) | member._buffers).items()
-        if isinstance(item, FunctionalTensor)
-    }
-
-
-def reuses_changing_value(results: Iterable[Node], earlier: Container[Node], changing: Container[Node]) -> bool:
-    """Whether a call reads what an `earlier` one worked out from random numbers or from `changing` inputs."""
-    own = [node for node in ancestors(results) if node not in earlier]
-    waiting = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
-    # A view of a parameter or buffer follows it as it changes.
-    waiting = [item for item in waiting if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if node in changing or is_random(node):
-            return True
-        if not (op_name(node).startswith("new_") or op_name(node).endswith("_like")):  # these read no values
-            waiting += set(node.all_input_nodes) - seen
-            seen.update(node.all_input_nodes)
-    return False

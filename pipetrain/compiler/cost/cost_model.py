@@ -41,7 +41,7 @@ class CostModel(Protocol):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Round figures for a kind of device. Only their ratios matter for cuts, and they are the same everywhere."""
+    """Round numbers for a kind of device. Only their ratios matter for cuts, and they are the same everywhere."""
 
     flops: float
     half_flops: float

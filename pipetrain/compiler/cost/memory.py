@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from pipetrain.codegen.inplace import overwrites
-from pipetrain.ir.nodes import is_sink, is_view, leaves, result_bytes, source, stored_bytes, value
+from pipetrain.ir.nodes import has_side_effect, is_view, leaves, result_bytes, source, stored_bytes, value
 from pipetrain.ir.program import Program
 
 
@@ -19,7 +19,7 @@ class Footprint(NamedTuple):
 
 
 @dataclass
-class _Block:
+class _Allocation:
     size: int
     first: int
     last: int
@@ -27,18 +27,18 @@ class _Block:
 
 def footprints(programs: Sequence[Program]) -> list[Footprint]:
     """One for each of the programs, which run in this order. Weights and prepared values are not counted."""
-    blocks: list[_Block] = []
-    memory: dict[Node, Any] = {}  # a block, None, or a list of those for an op with several results
+    allocations: list[_Allocation] = []
+    memory: dict[Node, Any] = {}  # an allocation, None, or a list of those for an op with several results
     moment, spans = 0, []
 
-    def allocate(size: int) -> _Block:
-        blocks.append(_Block(size, moment, moment))
-        return blocks[-1]
+    def allocate(size: int) -> _Allocation:
+        allocations.append(_Allocation(size, moment, moment))
+        return allocations[-1]
 
     def use(nodes: Sequence[Node]) -> None:
-        for block in leaves([memory.get(node) for node in nodes]):
-            if block:
-                block.last = moment
+        for allocation in leaves([memory.get(node) for node in nodes]):
+            if allocation:
+                allocation.last = moment
 
     node: Any
     for program in programs:
@@ -57,7 +57,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
             elif isinstance(value(node), tuple | list):
                 memory[node] = [allocate(stored_bytes(at)) if hasattr(at, "stride") else None for at in value(node)]
             else:
-                memory[node] = None if is_sink(node) else allocate(result_bytes(node))
+                memory[node] = None if has_side_effect(node) else allocate(result_bytes(node))
             moment += 1
         use(program.sends)
         moment += 1
@@ -65,8 +65,8 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
         spans.append((start, moment))
         moment += 1
     changes = [0] * (moment + 1)
-    for block in blocks:
-        changes[block.first] += block.size
-        changes[block.last + 1] -= block.size
+    for allocation in allocations:
+        changes[allocation.first] += allocation.size
+        changes[allocation.last + 1] -= allocation.size
     live = list(itertools.accumulate(changes))
     return [Footprint(max(live[start:end]), live[end]) for start, end in spans]

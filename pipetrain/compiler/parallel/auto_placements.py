@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.parallel.rules import MATMULS, follow, operands
-from pipetrain.ir.graph import StepGraph, ancestors, origin, steady_nodes
+from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin
 from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
 from pipetrain.ir.nodes import Source, input_name, op_name, source, value
 
@@ -25,7 +25,7 @@ class _Stuck(Exception):
 
 def find_pairs(step: StepGraph, tp: int) -> tuple[dict[str, int], dict[str, str]]:
     """The dimension along which to divide each parameter, and why the weights of other matmuls stay whole."""
-    steady = steady_nodes(step)
+    invariant = invariant_nodes(step)
     weighted = {node for node in step.inputs.values() if source(node) is Source.PARAMETER}
     for node in step.ops():
         if weighted.intersection(node.all_input_nodes):
@@ -34,7 +34,7 @@ def find_pairs(step: StepGraph, tp: int) -> tuple[dict[str, int], dict[str, str]
     reasons: dict[str, str] = {}
     for node in step.find(aten.mm.default, aten.addmm.default):
         *_, activation, weight = operands(node)
-        if origin(node).backward or node in placed or activation in steady or weight not in steady:
+        if origin(node).backward or node in placed or activation in invariant or weight not in invariant:
             continue
         try:
             placed |= _block(node, placed, weighted, tp)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from pipetrain.ir.graph import StepGraph
-from pipetrain.ir.nodes import is_collective, is_sink, result_bytes
+from pipetrain.ir.nodes import has_side_effect, is_collective, result_bytes
 from pipetrain.ir.plan import Kind
 from pipetrain.ir.program import Program
 from pipetrain.utils.formatting import collapse, counted, size, some
@@ -35,7 +35,7 @@ def label_new_ops(step: StepGraph) -> None:
         if "placement" not in node.meta:
             given = [item.meta.get("placement", "replicate") for item in node.all_input_nodes]
             is_whole = set(given) <= {"replicate"}
-            node.meta["placement"] = "replicate" if is_whole else given[0] if is_sink(node) else "local"
+            node.meta["placement"] = "replicate" if is_whole else given[0] if has_side_effect(node) else "local"
 
 
 def collective_lines(programs: Mapping[Kind, Program]) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.ir.graph import same_sizes
 from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
-from pipetrain.ir.nodes import argument, is_sink, leaves, op_name, schema, value
+from pipetrain.ir.nodes import argument, has_side_effect, leaves, op_name, schema, value
 from pipetrain.utils.torch_private import dtensor_strategies
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def operands(node: Node) -> list[Node]:
 
 def follow(node: Node, index: int, shard: Placement, tp: int) -> ShardingStrategy | None:
     """How the op runs if entry `index` of its inputs and results is `shard`, or None if it cannot."""
-    if is_sink(node) or "binds" in node.meta:
+    if has_side_effect(node) or "binds" in node.meta:
         return None
     if redraws_dropout(node) and operands(node)[index : index + 1] != [argument(node, "out")]:
         return None  # it finds the forward op's mask only if both are divided alike

@@ -9,7 +9,7 @@ from pipetrain.compiler.passes.cpu.matmuls import onednn_matmuls, widen_matmuls
 from pipetrain.compiler.passes.fuse_head import fuse_head
 from pipetrain.compiler.passes.gradient_accumulation import fuse_accumulation, place_accumulation
 from pipetrain.compiler.passes.simplify import simplify
-from pipetrain.compiler.passes.strides import guard_layouts, pin_strides
+from pipetrain.compiler.passes.strides import guard_layouts, restore_strides
 from pipetrain.config.schema import Config
 from pipetrain.distributed.devices import resolve_device
 from pipetrain.ir.graph import StepGraph
@@ -33,7 +33,7 @@ def run(step: StepGraph, config: Config, ranks: int, divide: Rewrite) -> None:
     device = resolve_device(config)  # not the graph's: without a GPU, a GPU plan is traced for the CPU
     skipped = {*disabled, *(() if device == "cpu" else _FOR_CPUS)}
     passes: list[tuple[str | None, Rewrite]] = [  # `causal_mask` has run during capture
-        (None, pin_strides),
+        (None, restore_strides),
         (None, simplify),
         (None, divide),
         (None, split_convolutions),

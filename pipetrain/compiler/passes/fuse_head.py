@@ -13,8 +13,8 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import flops
-from pipetrain.ir.graph import StepGraph, ancestors, origin, reads, same_sizes, steady_nodes, unrepeatable
-from pipetrain.ir.nodes import Source, argument, is_gradient_sink, symbols, value
+from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, must_run_once, origin, reads, same_sizes
+from pipetrain.ir.nodes import Source, argument, is_accumulation, symbols, value
 
 aten = torch.ops.aten
 
@@ -32,10 +32,10 @@ class _Head:
     entropy: Any
     entropy_backward: Any = None
     input_gradient: Node | None = None
-    sinks: dict[str, Any] = field(default_factory=dict)  # of the "weight" and the "bias", where they are trained
+    additions: dict[str, Any] = field(default_factory=dict)  # to the gradients of the "weight" and the "bias"
 
 
-class _Block(NamedTuple):
+class _Chunk(NamedTuple):
     words: range
     position: float
     weight: Node
@@ -70,7 +70,7 @@ def _match(step: StepGraph, entropy: Any) -> _Head | None:
     if logits.dtype != torch.float32 or logits.dim() != 2 or log_softmax.args[1] not in (1, -1):
         return None
     labelling = ancestors([target])
-    if not reads(labelling) <= {Source.BATCH, Source.CONSTANT} or any(map(unrepeatable, labelling)):
+    if not reads(labelling) <= {Source.BATCH, Source.CONSTANT} or any(map(must_run_once, labelling)):
         return None
     matmul = log_softmax.args[0]
     while len(matmul.users) == 1 and (matmul.target is aten.reshape.default or _is_cast_to_fp32(matmul)):
@@ -80,7 +80,7 @@ def _match(step: StepGraph, entropy: Any) -> _Head | None:
     *bias, _, columns = matmul.args
     is_linear = columns.target is aten.t.default and all(value(item).shape == logits.shape[1:] for item in bias)
     is_alike = same_sizes(value(matmul).shape, logits.shape) and value(matmul).device == logits.device
-    if not (is_linear and is_alike and steady_nodes(step).issuperset([*bias, columns])):
+    if not (is_linear and is_alike and invariant_nodes(step).issuperset([*bias, columns])):
         return None
     head = _Head(matmul, entropy)
     return head if len(log_softmax.users) == 1 or _match_backward(head, log_softmax) else None
@@ -100,14 +100,17 @@ def _match_backward(head: _Head, log_softmax: Any) -> bool:
         if user.target is aten.mm.default and user.args == (gradient, columns.args[0]):
             head.input_gradient = user
         elif user.target is aten.t.default and reader.target is aten.mm.default and reader.args == (user, rows):
-            head.sinks["weight"] = _only_user(reader)
+            head.additions["weight"] = _only_user(reader)
         elif user.target is aten.sum.dim_IntList and list(user.args[1]) == [0]:
-            head.sinks["bias"] = _only_user(_relabelled(user))
+            head.additions["bias"] = _only_user(_relabelled(user))
     shapes = {"weight": value(columns.args[0]).shape, "bias": value(columns).shape[1:]}
     return (
         same_sizes(value(gradient).shape, value(head.matmul).shape)
-        and len(gradient.users) == len(head.sinks) + bool(head.input_gradient)
-        and all(is_gradient_sink(sink) and value(sink).shape == shapes[role] for role, sink in head.sinks.items())
+        and len(gradient.users) == len(head.additions) + bool(head.input_gradient)
+        and all(
+            is_accumulation(addition) and value(addition).shape == shapes[role]
+            for role, addition in head.additions.items()
+        )
     )
 
 
@@ -137,7 +140,7 @@ class _Rewriter:
         add, entropy, first = self.add, self.head.entropy, self.start.position or 0
         for node in ancestors([self.target]).intersection(self.step.ops()):  # every block needs the labels
             node.meta["origin"] = origin(node)._replace(position=min(first, origin(node).position or 0))
-        blocks: list[_Block] = []
+        blocks: list[_Chunk] = []
         picked = log_sum = None  # the target's logit, and the log of the sum of all exponentials, so far
         for index, words in enumerate(parts):
             position = first + spread * index / len(parts)
@@ -151,7 +154,7 @@ class _Rewriter:
         if self.head.entropy_backward:
             self._backward(blocks, log_sum)
 
-    def _forward(self, words: range, position: float) -> tuple[_Block, Node]:
+    def _forward(self, words: range, position: float) -> tuple[_Chunk, Node]:
         add, weight = self.add, self._part(self.weight, words)
         if self.bias is None:
             logits = add(aten.mm.default, self.rows, add(aten.t.default, weight))
@@ -169,7 +172,7 @@ class _Rewriter:
         log_sum = add(aten.sub.Tensor, largest, add(aten.log.default, its_share))
         offset = add(aten.sub.Tensor, self._cast(add(aten.unsqueeze.default, self.target, 1), torch.int64), words.start)
         place = add(aten.clamp.default, offset, 0, len(words) - 1)
-        block = _Block(words, position, weight, softmax, log_sum, place, add(aten.eq.Tensor, place, offset))
+        block = _Chunk(words, position, weight, softmax, log_sum, place, add(aten.eq.Tensor, place, offset))
         return block, add(aten.gather.default, logits, 1, place)
 
     def _narrow_entropy(self, log_probability: Node, words: int) -> None:
@@ -181,7 +184,7 @@ class _Rewriter:
         target = add(aten.masked_fill.Scalar, add(aten.masked_fill.Scalar, labels, is_word, 0), is_ignored, ignored)
         entropy.args = log_probability, target, None, argument(entropy, "reduction"), ignored
 
-    def _backward(self, blocks: list[_Block], log_sum: Node | None) -> None:
+    def _backward(self, blocks: list[_Chunk], log_sum: Node | None) -> None:
         add, old = self.add, self.head.entropy_backward
         with self.step.before(old):
             of_target = add(old.target, old.args[0], *self.head.entropy.args, old.args[-1])
@@ -197,19 +200,19 @@ class _Rewriter:
                 if self.head.input_gradient:
                     term = self._cast(add(aten.mm.default, gradient, block.weight), torch.float32)
                     of_rows = term if of_rows is None else add(aten.add.Tensor, term, of_rows)
-                for sink, part in self._parameter_gradients(gradient):
-                    add(aten.add_.Tensor, self._part(sink.args[0], block.words), part)
+                for addition, part in self._parameter_gradients(gradient):
+                    add(aten.add_.Tensor, self._part(addition.args[0], block.words), part)
         if self.head.input_gradient and of_rows:
             with self.step.before(self.head.input_gradient):
                 self.step.replace(self.head.input_gradient, self._cast(of_rows, value(self.rows).dtype))
-        for sink in self.head.sinks.values():
-            self.step.graph.erase_node(sink)
+        for addition in self.head.additions.values():
+            self.step.graph.erase_node(addition)
 
     def _parameter_gradients(self, gradient: Node) -> Iterator[tuple[Any, Node]]:
-        if sink := self.head.sinks.get("weight"):
-            yield sink, self.add(aten.mm.default, self.add(aten.t.default, gradient), self.rows)
-        if sink := self.head.sinks.get("bias"):
-            yield sink, self.add(aten.sum.dim_IntList, gradient, [0])
+        if addition := self.head.additions.get("weight"):
+            yield addition, self.add(aten.mm.default, self.add(aten.t.default, gradient), self.rows)
+        if addition := self.head.additions.get("bias"):
+            yield addition, self.add(aten.sum.dim_IntList, gradient, [0])
 
     def _part(self, whole: Any, words: range) -> Node:
         """A weight is cut before it is cast, so that each stage casts only its own blocks."""

@@ -7,23 +7,23 @@ import torch
 from torch.fx import Node
 
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
-from pipetrain.ir.nodes import argument, is_gradient_sink, source, value
+from pipetrain.ir.nodes import argument, is_accumulation, source, value
 
 aten = torch.ops.aten
 
 
-def gradient_sinks(step: StepGraph) -> list[Any]:
-    return list(filter(is_gradient_sink, step.find(aten.add_.Tensor)))
+def accumulations(step: StepGraph) -> list[Any]:
+    return list(filter(is_accumulation, step.find(aten.add_.Tensor)))
 
 
 def place_accumulation(step: StepGraph) -> None:
-    """A weight used twice gets a sink for each use, so its gradient never has to cross a cut."""
-    for sink in gradient_sinks(step):
-        total, gradient = sink.args
+    """A weight used twice gets an accumulation for each use, so its gradient never has to cross a cut."""
+    for addition in accumulations(step):
+        total, gradient = addition.args
         for part in _parts(gradient):
-            with step.before(sink if source(part) else part.next, like=sink):
+            with step.before(addition if source(part) else part.next, like=addition):
                 step.add(aten.add_.Tensor, total, part)
-        step.graph.erase_node(sink)
+        step.graph.erase_node(addition)
 
 
 def _parts(gradient: Any) -> Iterator[Node]:
@@ -42,13 +42,13 @@ def _adds_exactly(part: torch.Tensor, whole: torch.Tensor) -> bool:
 
 
 def fuse_accumulation(step: StepGraph, device: str) -> None:
-    for sink in gradient_sinks(step):
-        total, part = sink.args
+    for addition in accumulations(step):
+        total, part = addition.args
         transposed = part.target is aten.t.default and len(part.users) == 1
         maker = part.args[0] if transposed else part
         if len(maker.users) > 1 or value(maker).dtype != value(total).dtype or source(maker):
             continue
-        with step.before(sink, like=maker):
+        with step.before(addition, like=maker):
             if maker.target is aten.mm.default:
                 operands = [step.add(aten.t.default, item) for item in maker.args[::-1]] if transposed else maker.args
                 fused = step.add(aten.addmm_.default, total, *operands)
@@ -57,7 +57,7 @@ def fuse_accumulation(step: StepGraph, device: str) -> None:
             else:
                 continue
         fused.meta["origin"] = origin(maker)
-        step.graph.erase_node(sink)
+        step.graph.erase_node(addition)
 
 
 def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> Node:

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from pipetrain.codegen import microbatch_weight as weights
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, MEAN, Term, Terms, divisor_of
 from pipetrain.ir.graph import StepGraph, ancestors, fingerprints, origin, reads, same_sizes
-from pipetrain.ir.nodes import Source, argument, is_random, is_sink, op_name, source, symbols, value
+from pipetrain.ir.nodes import Source, argument, has_side_effect, is_random, op_name, source, symbols, value
 from pipetrain.ir.program import Program
 
 aten = torch.ops.aten
@@ -95,7 +95,9 @@ def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node
         if needed.issuperset(unknowns.values()):
             break
         wanted.update(unknowns.values())
-    if not reads(needed) <= {Source.BATCH, Source.CONSTANT} or any(is_random(at) or is_sink(at) for at in needed):
+    if not reads(needed) <= {Source.BATCH, Source.CONSTANT} or any(
+        is_random(at) or has_side_effect(at) for at in needed
+    ):
         return None
     graph = Graph()
     copies: dict[Any, Node] = {}

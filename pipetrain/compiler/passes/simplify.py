@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.ir.graph import StepGraph, changed_buffers, origin, same_sizes, steady_nodes, unrepeatable
+from pipetrain.ir.graph import StepGraph, changed_buffers, invariant_nodes, must_run_once, origin, same_sizes
 from pipetrain.ir.nodes import argument, value
 
 aten = torch.ops.aten
@@ -26,18 +26,18 @@ _TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 def simplify(step: StepGraph) -> None:
     changing = changed_buffers(step)
-    steady = steady_nodes(step)
+    invariant = invariant_nodes(step)
     seen: dict[Any, Node] = {}
     for node in step.ops():
         _normalise(node)
         if (same := _unchanged_input(node)) is not None and same not in changing:
             step.replace(node, same)
             continue
-        if unrepeatable(node):
+        if must_run_once(node):
             continue
         place = origin(node)
         # Sharing a result with backward would keep it in memory, and sharing across positions would move ops.
-        scope = place.position if place.backward and node not in steady else "forward"
+        scope = place.position if place.backward and node not in invariant else "forward"
         twin = seen.setdefault((scope, node.target, repr((node.args, node.kwargs))), node)
         if twin is not node:
             step.replace(node, twin)

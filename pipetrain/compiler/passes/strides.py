@@ -44,7 +44,7 @@ def guard_layouts(step: StepGraph) -> None:
                 node.replace_input_with(item, step.add(guard, item))
 
 
-def pin_strides(step: StepGraph) -> None:
+def restore_strides(step: StepGraph) -> None:
     for node in step.find(aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default):
         viewed = node.all_input_nodes[0]
         base, scatters = storage_owner(viewed), node.target is aten.as_strided_scatter.default
@@ -54,6 +54,6 @@ def pin_strides(step: StepGraph) -> None:
         offset = argument(node, "storage_offset")
         offset = value(viewed).storage_offset() if offset is None else offset
         with step.before(node):
-            pinned = step.add(with_strides, base, list(value(base).stride()))
+            laid_out = step.add(with_strides, base, list(value(base).stride()))
         middle = (argument(node, name) for name in (("src",) if scatters else ()) + ("size", "stride"))
-        node.args, node.kwargs = (pinned, *middle, offset - value(base).storage_offset()), {}
+        node.args, node.kwargs = (laid_out, *middle, offset - value(base).storage_offset()), {}

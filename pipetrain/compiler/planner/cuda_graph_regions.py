@@ -9,7 +9,16 @@ import torch
 from torch.fx import Node
 
 from pipetrain.ir.graph import origin
-from pipetrain.ir.nodes import depends_on_values, is_collective, is_random, is_sink, is_view, leaves, op_name, tensors
+from pipetrain.ir.nodes import (
+    depends_on_values,
+    has_side_effect,
+    is_collective,
+    is_random,
+    is_view,
+    leaves,
+    op_name,
+    tensors,
+)
 from pipetrain.ir.plan import Kind, Plan, assign_slots
 from pipetrain.ir.program import Program, Region, StagePrograms
 from pipetrain.utils.errors import RefusedError, suggest
@@ -120,7 +129,11 @@ def _reason(node: Node, banned: set[str], device: torch.device) -> str | None:
     if is_random(node) and getattr(node.target, "namespace", None) != "aten":
         return "it sets the random generator on the host"
     nearby = [tensor for item in (node, *node.all_input_nodes) for tensor in tensors(item)]
-    if not nearby or not (tensors(node) or is_sink(node)) or any(at.device.type != device.type for at in nearby):
+    if (
+        not nearby
+        or not (tensors(node) or has_side_effect(node))
+        or any(at.device.type != device.type for at in nearby)
+    ):
         return "it works on the host"
     if any(tensor.layout != torch.strided for tensor in nearby):
         return "a sparse tensor has no fixed size"

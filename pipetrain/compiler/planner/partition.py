@@ -10,12 +10,12 @@ from pipetrain.ir.nodes import Source, source
 from pipetrain.ir.plan import Kind, Role
 from pipetrain.ir.program import Program, StagePrograms
 
-Job = tuple[Kind, Sequence[Node], Sequence[Node]]  # its pinned ops, and what it sends
+_Contents = tuple[Kind, Sequence[Node], Sequence[Node]]  # a job's ops that have a position, and what it sends
 
 
 def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int) -> list[StagePrograms]:
     # Named by content, so that all variants share one copy of each prepared value.
-    for node, name in fingerprints(node for node in step.graph.nodes if node in locations.steady).items():
+    for node, name in fingerprints(node for node in step.graph.nodes if node in locations.invariant).items():
         node.meta["key"] = name if source(node) else f"prepared:{name}"
     members: list[list[Node]] = [[] for _ in range(count)]
     # Entry s is what crosses the cut before stage s. A value that skips a stage is relayed by it.
@@ -49,23 +49,23 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
 class _Builder:
     def __init__(self, step: StepGraph, locations: Locations) -> None:
         self._order = {node: index for index, node in enumerate(step.graph.nodes)}
-        self._pinned = locations.positions
+        self._positions = locations.positions
         passing = (Source.BATCH, Source.SCALAR)
-        self._resident = locations.steady | {node for node in step.inputs.values() if source(node) not in passing}
+        self._resident = locations.invariant | {node for node in step.inputs.values() if source(node) not in passing}
 
     def _sorted(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         return tuple(sorted(nodes, key=self._order.__getitem__))
 
-    def sequence(self, jobs: Sequence[Job]) -> dict[Kind, Program]:
-        """Programs for jobs that follow one another. A floating op goes to the first that needs it."""
+    def sequence(self, jobs: Sequence[_Contents]) -> dict[Kind, Program]:
+        """Programs for jobs that follow one another. A duplicated op goes to the first that needs it."""
         done: set[Node] = set()
         contents = []
-        for _, pinned, _ in jobs:
-            nodes, waiting = set(pinned), list(pinned)
+        for _, own, _ in jobs:
+            nodes, waiting = set(own), list(own)
             while waiting:
                 for item in waiting.pop().all_input_nodes:
-                    is_floating = not (source(item) or item in self._pinned or item in self._resident)
-                    if is_floating and item not in done and item not in nodes:
+                    is_duplicated = not (source(item) or item in self._positions or item in self._resident)
+                    if is_duplicated and item not in done and item not in nodes:
                         nodes.add(item)
                         waiting.append(item)
             done |= nodes

@@ -91,7 +91,7 @@ class Planner:
         )
         self._stage_count = count = len(layout.placement)
         stage_of = {node: sum(cut <= unit for cut in layout.cuts) for node, unit in units.index.items()}
-        self._landmarks = {landmark: stage_of[node] for node, landmark in units.landmarks().items()}
+        self._stage_by_op = {op_id: stage_of[node] for node, op_id in units.op_ids().items()}
         self.param_specs = find_param_specs(step, objective.module, units.locations, stage_of, count)
         variant = self._keep(example, True, traced, units, stage_of)
         if recomputes(step.ops(), pipeline.recompute):
@@ -206,7 +206,7 @@ class Planner:
                 raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
         holders = {name: held.stages for name, held in (self.param_specs.parameters | self.param_specs.buffers).items()}
         locating = partial(locate, costs=self._estimate, placed_buffers=self._placed_buffers)
-        units, stage_of = place_variant(traced.step, locating, self._landmarks, holders, self._stage_count)
+        units, stage_of = place_variant(traced.step, locating, self._stage_by_op, holders, self._stage_count)
         self._keep(batch, training, traced, units, stage_of)
 
     def _keep(

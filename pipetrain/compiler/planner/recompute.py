@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import CostModel, flops
-from pipetrain.ir.graph import origin, unrepeatable
-from pipetrain.ir.nodes import depends_on_values, is_collective, is_sink, is_view, result_bytes, storage_owner
+from pipetrain.ir.graph import must_run_once, origin
+from pipetrain.ir.nodes import depends_on_values, has_side_effect, is_collective, is_view, result_bytes, storage_owner
 from pipetrain.ir.plan import Cost, Kind
 from pipetrain.ir.program import Program, StagePrograms
 
@@ -50,14 +50,14 @@ def recompute(stage: StagePrograms, mode: str) -> StagePrograms:
 def _run_once(forward: Program, mode: str) -> set[Node]:
     """The ops that must not run again, or are not worth it."""
     own, inputs = set(forward.nodes), set(forward.inputs)
-    written = {item for item in inputs if any(is_sink(user) and item in user.args[:1] for user in item.users)}
+    written = {item for item in inputs if any(has_side_effect(user) and item in user.args[:1] for user in item.users)}
     once = set() if mode == "none" else _block_edges(forward)
     for node in forward.nodes:
         checkpoint = origin(node).checkpoint
         if mode != "full" and checkpoint:
             once.update(item for item in node.all_input_nodes if item in own and origin(item).checkpoint != checkpoint)
         if (
-            unrepeatable(node)
+            must_run_once(node)
             or is_collective(node)
             or depends_on_values(node)
             or any(storage_owner(item) in written for item in node.all_input_nodes)

@@ -1,4 +1,4 @@
-"""Divides the pinned ops into units, the runs between possible cuts, and gives units to stages."""
+"""Divides the ops into units, the runs between possible cuts, and gives units to stages."""
 
 import bisect
 import itertools
@@ -12,7 +12,7 @@ from torch.fx import Node
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, origin
-from pipetrain.ir.nodes import is_sink, is_view, op_name, result_bytes, source, storage_owner
+from pipetrain.ir.nodes import has_side_effect, is_view, op_name, result_bytes, source, storage_owner
 from pipetrain.ir.plan import Cost, Role
 from pipetrain.utils.errors import RefusedError, suggest
 
@@ -29,7 +29,7 @@ class Units:
         working: dict[float, bool] = {}
         for node, position in locations.positions.items():
             if locations.roles[node] is Role.FORWARD:
-                working[position] = working.get(position, False) or not (is_view(node) or is_sink(node))
+                working[position] = working.get(position, False) or not (is_view(node) or has_side_effect(node))
         order = sorted(working)
         starts = [0.0] + [
             position
@@ -106,8 +106,8 @@ class Units:
                 )
         return cuts
 
-    def landmarks(self) -> dict[Node, Hashable]:
-        """A name for each forward op that is likely the same in another graph of this model."""
+    def op_ids(self) -> dict[Node, Hashable]:
+        """An id for each forward op that is likely the same in another graph of this model."""
         seen: Counter[Hashable] = Counter()
         names: dict[Node, Hashable] = {}
         for node in self.index:
@@ -122,24 +122,24 @@ class Units:
         earlier: Mapping[Hashable, int],
         holders: Mapping[str, Sequence[int]],
         stages: int,
-        loans: Mapping[Node, int],
+        on_owner: Mapping[Node, int],
     ) -> list[int]:
         """Each unit's stage, as near to an earlier graph's as can be, given that weights stay where they are."""
         misfit = [[0.0] * stages for _ in self.starts]
-        for node, landmark in self.landmarks().items():
-            if landmark in earlier:
+        for node, op_id in self.op_ids().items():
+            if op_id in earlier:
                 for stage in range(stages):
-                    misfit[self.index[node]][stage] += stage != earlier[landmark]
+                    misfit[self.index[node]][stage] += stage != earlier[op_id]
         for node, unit in self.index.items():
-            if node in loans:
+            if node in on_owner:
                 continue
             for name in self.locations.holds[node]:
                 for stage in set(range(stages)).difference(holders[name]):
                     misfit[unit][stage] += len(self.index) if stage > min(holders[name]) else math.inf
-            # A lent weight travels only ahead, and its gradient only back.
-            for other in (*node.all_input_nodes, *node.users) if loans else ():
-                if other in loans and origin(other).backward <= origin(node).backward:
-                    misfit[unit][: loans[other]] = [math.inf] * loans[other]
+            # A weight that is sent travels only ahead, and its gradient only back.
+            for other in (*node.all_input_nodes, *node.users) if on_owner else ():
+                if other in on_owner and origin(other).backward <= origin(node).backward:
+                    misfit[unit][: on_owner[other]] = [math.inf] * on_owner[other]
         totals = [misfit[0]]
         for row in misfit[1:]:
             totals.append([own + best for own, best in zip(row, itertools.accumulate(totals[-1], min))])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pipetrain.codegen.microbatch_weight import Counter, check_agreement
+from pipetrain.codegen.microbatch_weight import WeightCounter, check_agreement
 from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
@@ -123,7 +123,7 @@ def weights(loss, microbatches):
         values = {f"batch:{at}": item for at, item in enumerate(batch.tensors.values())}
         variant = Variant((), step.constants, frozenset(), program)
         found.append(
-            Counter()(BoundMicrobatch(variant, values | Guard.of(step, batch).bind(batch), 0, batch.samples, 0))
+            WeightCounter()(BoundMicrobatch(variant, values | Guard.of(step, batch).bind(batch), 0, batch.samples, 0))
         )
     plain = []
     for batch in batches:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pipetrain.compiler.capture import user_code
-from pipetrain.compiler.capture.fake_run import Call, Results, Trace
+from pipetrain.compiler.capture.fake_run import CallResults, FakeRun, ModelCall
 from pipetrain.compiler.capture.side_effects import instrumentation, snapshots
 from pipetrain.compiler.capture.side_effects.bytecode import naming_line
 from pipetrain.compiler.capture.side_effects.python_state import PythonState, observer
@@ -34,7 +34,7 @@ class CarriesState(RefusedError):
     """No other way of capturing the batch would help, and an iterator may have been used up."""
 
 
-class Effects(NamedTuple):
+class SideEffects(NamedTuple):
     """What a call leaves behind for later ones, by name."""
 
     sets: Mapping[str, Any] = {}  # with a summary of the value
@@ -42,46 +42,46 @@ class Effects(NamedTuple):
     grows: bool = False
 
 
-def check_repeats(trace: Trace, first: Results, before: PythonState, *, twice: bool) -> Effects:
+def check_repeats(run: FakeRun, first: CallResults, before: PythonState, *, twice: bool) -> SideEffects:
     """Makes sure that further calls would compute what the `first` did, which began in the state `before`."""
     changes = before.changes()
     if stuck := [change for change in changes if not change.group.access.write]:
-        raise CarriesState(*_carried(before, stuck, trace.next_line(observer(stuck))).args)
+        raise CarriesState(*_carried(before, stuck, run.next_line(observer(stuck))).args)
     reads_clock = instrumentation.may_read_clock(before)
     if not (twice or changes or reads_clock):
-        return Effects()
-    between, earlier = before.renewed(), set(trace.recorder.step.graph.nodes)
+        return SideEffects()
+    between, earlier = before.renewed(), set(run.tracer.step.graph.nodes)
     # A model that rescales or merges its weights for evaluation keeps a flag only to undo that, as `restore` does.
-    lasting = [] if trace.has_changed_weights() else list(filter(before.is_undone, changes))
-    known = fingerprints(trace.recorder.step.graph.nodes) if lasting else {}
-    sets = {name: _summary(values, trace, known) for name, values in _by_name(before, lasting).items()}
+    lasting = [] if run.has_changed_weights() else list(filter(before.is_undone, changes))
+    known = fingerprints(run.tracer.step.graph.nodes) if lasting else {}
+    sets = {name: _summary(values, run, known) for name, values in _by_name(before, lasting).items()}
 
     def differs() -> bool:
         backward = bool(changes) or reads_clock  # the backward pass may read it too
-        again = trace.call_again(backward=backward)
+        again = run.call_again(backward=backward)
         if backward and again.gradients.keys() != first.gradients.keys():
             return True
-        names = fingerprints(trace.recorder.step.graph.nodes)
+        names = fingerprints(run.tracer.step.graph.nodes)
         is_same = all(names[one] == names[other] for one, other in _matched(first, again))
-        return not is_same or trace.reuses_changing_value(again.figures.values(), earlier, trace.training)
+        return not is_same or run.reuses_changing_value(again.outputs.values(), earlier, run.training)
 
-    held = [(tensor, _node(trace, tensor)) for tensor in between.traced]
+    held = [(tensor, _node(run, tensor)) for tensor in between.traced]
     has_differed, later = differs(), between.changes()
-    suspects = [change for change in later if _counts(change, between, trace)] or (later if has_differed else [])
+    suspects = [change for change in later if _counts(change, between, run)] or (later if has_differed else [])
     if suspects:
-        raise _carried(between, suspects, trace.next_line(observer(suspects)))
+        raise _carried(between, suspects, run.next_line(observer(suspects)))
     if has_differed:
-        raise _carried(before, changes, trace.first_line(observer(changes)))
+        raise _carried(before, changes, run.first_line(observer(changes)))
     for tensor, node in held:
-        if _has_moved(trace, node, _node(trace, tensor)):
-            raise _carried(between, [], trace.next_line(partial(_node, trace, tensor)))
+        if _has_moved(run, node, _node(run, tensor)):
+            raise _carried(between, [], run.next_line(partial(_node, run, tensor)))
     lines: list[str] = []
     if growing := _growing(later):
         with between.renewed().replaced([(item, instrumentation.reporting(item, lines)) for item, _ in growing]):
             has_differed = differs()
         if lines or has_differed:
             changed = [change for _, change in growing]
-            place = lines[0] if lines else trace.next_line(observer(changed))
+            place = lines[0] if lines else run.next_line(observer(changed))
             raise _carried(between, changed, place)
     for seconds in _LATER if reads_clock else ():
         with instrumentation.clocks_ahead(between, seconds, lines):
@@ -92,44 +92,46 @@ def check_repeats(trace: Trace, first: Results, before: PythonState, *, twice: b
             raise RefusedError(
                 f"{lines[0]} reads the clock, and the result depends on it. {_REPEATS} Pass it in the batch."
             )
-    return Effects(sets, frozenset(_by_name(between, later)), bool(growing))
+    return SideEffects(sets, frozenset(_by_name(between, later)), bool(growing))
 
 
-def check_sequence(trace: Trace, start: Sequence[Call], writer: Call, effects: Effects, reader: Call) -> None:
+def check_sequence(
+    run: FakeRun, start: Sequence[ModelCall], writer: ModelCall, effects: SideEffects, reader: ModelCall
+) -> None:
     """Each graph is captured from the model as it was built, so `reader` must compute the same after `writer`."""
     lines: list[str] = []
 
-    def read() -> Results | None:
+    def read() -> CallResults | None:
         try:
-            trace.begin(reader)
-            return trace.call()._replace(kept={})
+            run.begin(reader)
+            return run.call()._replace(kept={})
         except Exception:  # if it fails either way, its own capture says why
             return None
 
     for call in (*start, writer):
-        trace.begin(call)
-        before = trace.start.renewed()
-        trace.call()
+        run.begin(call)
+        before = run.start.renewed()
+        run.call()
     changes, state, growing = before.changes(), before.renewed(), []
     if effects.grows:
-        trace.call_again(backward=True)
+        run.call_again(backward=True)
         growing, state = _growing(state.changes()), state.renewed()
-    earlier = set(trace.recorder.step.graph.nodes)
+    earlier = set(run.tracer.step.graph.nodes)
     with state.replaced([(item, instrumentation.reporting(item, lines)) for item, _ in growing]):
         used = read()
-    trace.start.restore()
-    trace.begin(writer)
+    run.start.restore()
+    run.begin(writer)
     fresh = read()
     if used is None or fresh is None:
         is_same = used is fresh
     else:
-        is_same = list(map(set, used)) == list(map(set, fresh)) and _are_equal(trace, _matched(used, fresh))
+        is_same = list(map(set, used)) == list(map(set, fresh)) and _are_equal(run, _matched(used, fresh))
         is_training = writer.training or reader.training
-        is_same = is_same and not trace.reuses_changing_value(used.figures.values(), earlier, is_training)
+        is_same = is_same and not run.reuses_changing_value(used.outputs.values(), earlier, is_training)
     if is_same and not lines:
         return
-    trace.begin(writer)
-    place, names = trace.first_line(observer(changes)), ", ".join(list(effects.sets)[:3])
+    run.begin(writer)
+    place, names = run.first_line(observer(changes)), ", ".join(list(effects.sets)[:3])
     if writer.training == reader.training:
         when = f"for a batch of {writer.batch.describe()}, and a batch of {reader.batch.describe()}"
     else:
@@ -140,7 +142,7 @@ def check_sequence(trace: Trace, start: Sequence[Call], writer: Call, effects: E
     )
 
 
-def _matched(first: Results, second: Results) -> list[tuple[Node, Node]]:
+def _matched(first: CallResults, second: CallResults) -> list[tuple[Node, Node]]:
     return [(one[name], other[name]) for one, other in zip(first, second) for name in one if name in other]
 
 
@@ -152,13 +154,13 @@ def _by_name(state: PythonState, changes: Iterable[Change]) -> dict[str, list[An
     return {state.name(some[0]): [change.new for change in some] for some in alike.values()}
 
 
-def _summary(item: Any, trace: Trace, known: Mapping[Node, str], depth: int = 4) -> Any:
+def _summary(item: Any, run: FakeRun, known: Mapping[Node, str], depth: int = 4) -> Any:
     """Equal for the values of two captures only if these are alike, such as one table or one hook."""
     kind = type(item)
     if kind is FunctionalTensor:
-        return known.get(trace.node(item), object())
+        return known.get(run.node(item), object())
     if kind in (list, tuple, dict) and depth:
-        return [_summary(part, trace, known, depth - 1) for part in (item.items() if kind is dict else item)]
+        return [_summary(part, run, known, depth - 1) for part in (item.items() if kind is dict else item)]
     if kind is FunctionType:
         return item.__code__
     return item if item is None else snapshots.number(item) or object()
@@ -195,7 +197,7 @@ def _pairs(old: Any, new: Any, visited: set[int]) -> Iterator[tuple[Any, Any]]:
             yield from _pairs(then[name], now[name], visited)
 
 
-def _counts(change: Change, state: PythonState, trace: Trace) -> bool:
+def _counts(change: Change, state: PythonState, run: FakeRun) -> bool:
     """Whether it moved in a way that a later call could branch on."""
     for old, new in _pairs(change.old, change.new, set()):
         if issubclass(type(new), torch.Tensor):
@@ -203,7 +205,7 @@ def _counts(change: Change, state: PythonState, trace: Trace) -> bool:
                 if issubclass(type(old), torch.Tensor) and _known_sizes(old) != _known_sizes(new):
                     return True
             # One that was held elsewhere is moving through a queue, and is read only after many calls.
-            if new in state or _has_moved(trace, _node(trace, old), _node(trace, new)):
+            if new in state or _has_moved(run, _node(run, old), _node(run, new)):
                 return True
         elif snapshots.number(new) is not None or new in state:
             return True
@@ -211,17 +213,17 @@ def _counts(change: Change, state: PythonState, trace: Trace) -> bool:
     return is_removed or not change.group.access.write
 
 
-def _node(trace: Trace, item: Any) -> Node | None:
+def _node(run: FakeRun, item: Any) -> Node | None:
     with DisableTorchFunction(), suppress(Uncapturable):  # an earlier capture's
-        return trace.node(item) if type(item) in (FunctionalTensor, FakeTensor) else None
+        return run.node(item) if type(item) in (FunctionalTensor, FakeTensor) else None
     return None
 
 
-def _has_moved(trace: Trace, old: Node | None, new: Node | None) -> bool:
+def _has_moved(run: FakeRun, old: Node | None, new: Node | None) -> bool:
     """Whether it is a counter in a tensor. Capture decides a branch on such a value, so no op shows that it is read."""
     if old is None or new is None or old is new or not (is_literal(old) and is_literal(new)):
         return False
-    step, needed = trace.recorder.step, ancestors([old, new])
+    step, needed = run.tracer.step, ancestors([old, new])
     names = fingerprints(node for node in step.graph.nodes if node in needed)
     if names[old] == names[new]:  # though `torch.empty` gives other values each time
         return False
@@ -246,9 +248,9 @@ def _growing(changes: Iterable[Change]) -> list[tuple[Any, Change]]:
     return list(found.values())
 
 
-def _are_equal(trace: Trace, pairs: list[tuple[Node, Node]]) -> bool:
+def _are_equal(run: FakeRun, pairs: list[tuple[Node, Node]]) -> bool:
     """Tables are compared by value, since a cache that was filled for a longer batch gives the same by other ops."""
-    step = trace.recorder.step
+    step = run.tracer.step
     names, fixed, visited = fingerprints(step.graph.nodes), set[Node](), set()
     for node in step.graph.nodes:
         kind = source(node)

@@ -11,7 +11,7 @@ from pipetrain.compiler.capture.user_code import place
 _ENTRIES = ("forward", "backward", "setup_context", "train", "__call__", "__getitem__", "__getattr__", "__next__")
 
 
-class Code:
+class ReachableCode:
     def __init__(self) -> None:
         self.names, self.entries = set(_ENTRIES), set(_ENTRIES)
         self._own: dict[CodeType, None] = {}

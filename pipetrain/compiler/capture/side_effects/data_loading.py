@@ -6,7 +6,7 @@ from typing import Any
 from pipetrain.compiler.capture.side_effects import snapshots
 from pipetrain.compiler.capture.side_effects.bytecode import naming_line
 from pipetrain.compiler.capture.side_effects.python_state import Owner, PythonState
-from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change, Group
+from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change, Snapshot
 from pipetrain.data import Data
 from pipetrain.models.objective import Objective
 from pipetrain.utils.errors import RefusedError
@@ -25,7 +25,7 @@ def watch_loading(data: Data, objective: Objective) -> None:
     )
     held = [(group.holders, group.access) for group, owner in model.groups.items() if owner < Owner.LIBRARY]
     held += [(model.tensors, snapshots.TENSOR)]
-    groups = [Group(shared, access) for some, access in held if (shared := [at for at in some if at in loading])]
+    groups = [Snapshot(shared, access) for some, access in held if (shared := [at for at in some if at in loading])]
     if not groups:
         return
     readers, writers = model.code.live(), loading.code.live()
@@ -51,7 +51,7 @@ def watch_loading(data: Data, objective: Objective) -> None:
             if count % (1 + len(group.items) // _CHECKED) == 0 and (changes := model.changes([group])):
                 for change in changes:
                     refuse_if_read(change)
-                groups[index] = Group(group.holders, group.access)
+                groups[index] = Snapshot(group.holders, group.access)
         return batch
 
     data.collate = watched

@@ -1,4 +1,4 @@
-"""Stand-ins that tell whether a call looks at a growing container, at the clock, or at the system's randomness."""
+"""Tells whether a call looks at a growing container, at the clock, or at random numbers outside torch's ops."""
 
 import datetime
 import os
@@ -10,14 +10,18 @@ import time
 import traceback
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy
+import torch
+
 from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.side_effects.python_state import PythonState
 from pipetrain.compiler.capture.side_effects.snapshots import CONTAINERS
+from pipetrain.utils.torch_private import DisableTorchFunction, disable_current_modes
 
 _READS = ("__len__", "__iter__", "__reversed__", "__eq__", "__ne__", "copy", "keys", "values", "items", "popitem")
 _READS_BY_PLACE = ("__getitem__", "__contains__", "count", "index", "pop", "popleft")  # not of a dict's entry by key
@@ -82,6 +86,23 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
     pairs += [(datetime, types.SimpleNamespace(**vars(datetime) | dates))]
     with state.replaced(pairs), _patched([(time, name, clock) for name, clock in clocks.items()]):
         yield
+
+
+def random_state(own: Iterable[Any]) -> Callable[[], Any]:
+    """An observer of every generator that a graph cannot hold. Fake tensors never advance torch's own."""
+
+    def state(generator: Any) -> Any:
+        if isinstance(generator, numpy.random.Generator):
+            return repr(generator.bit_generator.state)
+        if hasattr(generator, "getstate"):
+            return generator.getstate()
+        return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in generator.get_state()]
+
+    def observe() -> Any:
+        with disable_current_modes(), DisableTorchFunction():
+            return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
+
+    return observe
 
 
 @contextmanager

@@ -23,14 +23,15 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from pipetrain.compiler.capture.side_effects import snapshots
-from pipetrain.compiler.capture.side_effects.bytecode import Code
-from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Access, Change, Group
-from pipetrain.compiler.capture.user_code import GENERATORS, is_users
+from pipetrain.compiler.capture.side_effects.bytecode import ReachableCode
+from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Access, Change, Snapshot
+from pipetrain.compiler.capture.user_code import is_users
 from pipetrain.utils.torch_private import FunctionalTensor
 
 _COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
 _LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, types.CodeType, types.FrameType))
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CACHE = type(functools.cache(len))
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -63,8 +64,8 @@ class PythonState:
         kinds = {kind for item in roots.values() for kind in type(item).__mro__}
         self._packages = {str(kind.__module__).partition(".")[0] for kind in kinds} - _LIBRARIES
         self._longest, self._array_bytes = longest, float("inf") if copy_arrays else _COPIED_BYTES
-        self.code = Code()
-        self.groups: dict[Group, Owner] = {}
+        self.code = ReachableCode()
+        self.groups: dict[Snapshot, Owner] = {}
         self.generators: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.traced: list[torch.Tensor] = []  # the stand-ins, and what calls have made of them
@@ -93,7 +94,7 @@ class PythonState:
         for name, item in vars(self).items():
             setattr(state, name, copy.copy(item))
         state.groups = {
-            Group(at.holders, at.access) if at in changed else at: owner for at, owner in self.groups.items()
+            Snapshot(at.holders, at.access) if at in changed else at: owner for at, owner in self.groups.items()
         }
         for group, changes in changed.items():
             state._follow([change.new for change in changes], self.groups[group])
@@ -102,10 +103,10 @@ class PythonState:
     def __contains__(self, item: Any) -> bool:
         return id(item) in self._seen or id(item) in self._watched_keys
 
-    def changes(self, groups: Iterable[Group] | None = None) -> list[Change]:
+    def changes(self, groups: Iterable[Snapshot] | None = None) -> list[Change]:
         return [change for group in (self.groups if groups is None else groups) for change in self._changes_in(group)]
 
-    def _changes_in(self, group: Group, *, tables: bool = False) -> list[Change]:
+    def _changes_in(self, group: Snapshot, *, tables: bool = False) -> list[Change]:
         found = (changes for holder, _, changes in group.changed() if tables or id(holder) not in self._tables)
         return list(filter(self._is_watched, itertools.chain.from_iterable(found)))
 
@@ -202,7 +203,7 @@ class PythonState:
 
     def _watch(self, alike: list[Any], access: Access, owner: Owner, *, follow: bool = True) -> None:
         if alike:
-            group = Group(alike, access)
+            group = Snapshot(alike, access)
             self.groups[group] = owner
             self._waiting[owner] += group.items if follow else ()
 
@@ -219,7 +220,7 @@ class PythonState:
             self.traced += alike if kind is FunctionalTensor else ()
             if kind is nn.Parameter:
                 self._waiting[owner] += [part for item in alike for part in (item._backward_hooks, vars(item)) if part]
-        elif issubclass(kind, GENERATORS):
+        elif issubclass(kind, _GENERATORS):
             self.generators += alike if kind is not random.SystemRandom else ()
         elif issubclass(kind, threading.Thread):  # it changes by itself, as the monitor of tqdm's bars does
             return
@@ -340,11 +341,11 @@ def observer(changes: Iterable[Change]) -> Callable[[], Any]:
     return observe
 
 
-def _put(group: Group, holder: Any, key: Any, item: Any) -> None:
+def _put(group: Snapshot, holder: Any, key: Any, item: Any) -> None:
     _write(group, holder, group.access.contents(holder) | {key: item})
 
 
-def _write(group: Group, holder: Any, contents: dict[Any, Any]) -> None:
+def _write(group: Snapshot, holder: Any, contents: dict[Any, Any]) -> None:
     assert group.access.write
     group.access.write(holder, {key: item for key, item in contents.items() if item is not ABSENT})
 

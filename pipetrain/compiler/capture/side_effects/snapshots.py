@@ -48,7 +48,7 @@ class Access(NamedTuple):
 
 
 class Change(NamedTuple):
-    group: "Group"
+    group: "Snapshot"
     holder: Any
     key: Any
     old: Any
@@ -61,7 +61,7 @@ class Change(NamedTuple):
         return type(self.key) is str and self.group.access.write is not None and not is_unnamed
 
 
-class Group:
+class Snapshot:
     """What some objects of one type held when it was made."""
 
     def __init__(self, holders: list[Any], access: Access) -> None:

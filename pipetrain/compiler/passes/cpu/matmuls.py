@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.ir.graph import StepGraph
-from pipetrain.ir.nodes import is_gradient_sink, symbols, tensors, value
+from pipetrain.ir.nodes import is_accumulation, symbols, tensors, value
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ def widen_matmuls(step: StepGraph) -> None:
 
     def narrow(old: Node, wide: Node) -> None:
         # bf16 cannot overflow sooner than fp32, so a weight's gradient need not be rounded on its way to the buffer.
-        is_summed = all(map(is_gradient_sink, old.users))
+        is_summed = all(map(is_accumulation, old.users))
         keep = value(old).dtype == torch.float32 or (is_summed and value(old).dtype == torch.bfloat16)
         step.replace(old, wide if keep else step.add(aten._to_copy.default, wide, dtype=value(old).dtype))
 
