@@ -8,5 +8,5 @@ import os
 
 from pipetrain.distributed import devices
 
-devices._check_devices = lambda config, seats: None
+devices._check_devices = lambda config, assignment: None
 os.register_at_fork(after_in_child=lambda: os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_NET="Socket"))

@@ -26,6 +26,10 @@ class RankAssignment:
     outside: bool = False
 
     @property
+    def world_size(self) -> int:
+        return self.launchers * len(self.ranks)
+
+    @property
     def name(self) -> str:
         return self.name_of(self.launcher)
 
@@ -103,24 +107,26 @@ def resolve_mesh(config: Config) -> Mesh:
 def assign_ranks(config: Config, mesh: Mesh) -> RankAssignment:
     """This launcher's ranks. Refuses a mesh that the ranks, nodes or GPUs cannot hold."""
     needs = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.axes.items()) + f" is {mesh.size()} ranks"
-    seats = external_assignment()
-    if seats is None:
-        seats = _own_assignment(config, mesh, needs)
-    elif seats.launchers != mesh.size():
-        raise RefusedError(f"{needs}, but the launcher started {seats.launchers} (WORLD_SIZE). Change one of them.")
-    if seats.local_size > MAX_RANKS_PER_MACHINE:
+    assignment = external_assignment()
+    if assignment is None:
+        assignment = _own_assignment(config, mesh, needs)
+    elif assignment.launchers != mesh.size():
         raise RefusedError(
-            f"{needs}, {seats.local_size} on this machine; the limit is {MAX_RANKS_PER_MACHINE}. "
+            f"{needs}, but the launcher started {assignment.launchers} (WORLD_SIZE). Change one of them."
+        )
+    if assignment.local_size > MAX_RANKS_PER_MACHINE:
+        raise RefusedError(
+            f"{needs}, {assignment.local_size} on this machine; the limit is {MAX_RANKS_PER_MACHINE}. "
             "Use a smaller mesh or more launch.nodes. `pipetrain plan` shows a mesh of any size."
         )
     tp = mesh.size("tp")
-    if seats.local_size % tp or (seats.ranks[0] - seats.first_local_rank) % tp:
+    if assignment.local_size % tp or (assignment.ranks[0] - assignment.first_local_rank) % tp:
         raise RefusedError(
-            f"mesh.tp={tp} would span nodes, as this node has {seats.local_size} of the {mesh.size()} ranks. "
+            f"mesh.tp={tp} would span nodes, as this node has {assignment.local_size} of the {mesh.size()} ranks. "
             "A tensor-parallel group must stay inside a node: give each node a multiple of mesh.tp ranks."
         )
-    _check_devices(config, seats)
-    return seats
+    _check_devices(config, assignment)
+    return assignment
 
 
 def _own_assignment(config: Config, mesh: Mesh, needs: str) -> RankAssignment:
@@ -137,21 +143,21 @@ def _own_assignment(config: Config, mesh: Mesh, needs: str) -> RankAssignment:
     return RankAssignment(node, nodes, ranks, 0, size, (host.strip("[]"), int(port)))
 
 
-def _check_devices(config: Config, seats: RankAssignment) -> None:
+def _check_devices(config: Config, assignment: RankAssignment) -> None:
     device, backend = resolve_device(config), resolve_backend(config)
     if device == "cpu":
         if backend == "nccl":
             raise RefusedError("launch.backend=nccl needs GPUs, and the device is cpu. Use launch.backend=gloo.")
     elif not _gpus():
         raise RefusedError("launch.device=cuda, but torch sees no GPU. Use launch.device=cpu or a CUDA build of torch.")
-    elif backend == "nccl" and seats.local_size > _gpus():
+    elif backend == "nccl" and assignment.local_size > _gpus():
         raise RefusedError(
-            f"The mesh puts {seats.local_size} ranks on this machine, which has {_gpus()} GPU(s), and NCCL needs one "
-            "each. Use a smaller mesh, or launch.backend=gloo to let ranks share a GPU."
+            f"The mesh puts {assignment.local_size} ranks on this machine, which has {_gpus()} GPU(s), and NCCL "
+            "needs one each. Use a smaller mesh, or launch.backend=gloo to let ranks share a GPU."
         )
 
 
 def _gpus() -> int:
     import torch
 
-    return torch.cuda.device_count()  # asks NVML, so CUDA stays uninitialised and this process can still fork
+    return torch.cuda.device_count()

@@ -1,4 +1,4 @@
-"""Memory shared by an agent and its ranks. It can be read when a rank is stuck or dead."""
+"""Memory shared by a watchdog and its ranks. It can be read when a rank is stuck or dead."""
 
 import functools
 import mmap
@@ -10,11 +10,12 @@ TEXT_BYTES = 248
 
 class Heartbeat:
     def __init__(self, ranks: int) -> None:
-        memory = memoryview(mmap.mmap(-1, 16 + ranks * (8 + TEXT_BYTES)))
+        memory = memoryview(mmap.mmap(-1, 16 + ranks * (8 + TEXT_BYTES + 1)))
         numbers_end = 16 + ranks * 8
         self._flags = memory[:16].cast("q")
         self._counts = memory[16:numbers_end].cast("q")
         self._texts = [memory[numbers_end + index * TEXT_BYTES :][:TEXT_BYTES] for index in range(ranks)]
+        self.waiting = memory[-ranks:]  # for each rank, whether it is waiting for other ranks or for its GPU
 
     @property
     def signal(self) -> int:

@@ -13,7 +13,7 @@ from pipetrain.distributed.heartbeat import Heartbeat
 from pipetrain.distributed.tuning import background_threads
 from pipetrain.ir.mesh import Mesh
 
-# The agents report a stall, with every rank's job. A backend that timed out first would blame a rank that only waits.
+# The watchdog reports a stall with every rank's job. A backend that timed out first would blame a rank that only waits.
 BACKEND_TIMEOUT = timedelta(days=14)
 
 
@@ -26,8 +26,8 @@ class World:
     run_dir: Path
     local_size: int  # ranks on this node
     restarts: int  # above 0, the run has been restarted and must resume from the run folder
-    control: dist.ProcessGroup  # all ranks over gloo, for small CPU values and objects
-    _board: Heartbeat = field(default_factory=lambda: Heartbeat(1), repr=False)
+    control: dist.ProcessGroup  # all ranks over gloo, for small CPU values
+    _heartbeat: Heartbeat = field(default_factory=lambda: Heartbeat(1), repr=False)
     _index: int = 0
     _activity: object = None
 
@@ -52,7 +52,7 @@ class World:
     @activity.setter
     def activity(self, activity: object) -> None:
         self._activity = activity
-        self._board.post(self._index, activity)
+        self._heartbeat.post(self._index, activity)
 
     @property
     def stop_signal(self) -> int | None:
@@ -60,8 +60,8 @@ class World:
 
         Until a task first reads this it has nothing to save, and a signal ends the run at once.
         """
-        self._board.heed()
-        return self._board.signal or None
+        self._heartbeat.heed()
+        return self._heartbeat.signal or None
 
     def new_group(self, ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
         """Every rank calls this, in the same order, whether or not it is in `ranks`."""

@@ -1,196 +1,133 @@
-"""The agent: starts one launcher's ranks, watches them until there is a verdict, and restarts them if allowed."""
+"""The agent: runs torch's elastic launcher, which starts this launcher's ranks and restarts them after a failure."""
 
-import contextlib
-import dataclasses
-import itertools
-import logging
 import os
 import pkgutil
-import signal
-import sys
+import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo, rendezvous_handler_registry
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from pipetrain.distributed import tuning
-from pipetrain.distributed.devices import RankAssignment, assign_ranks, resolve_mesh
-from pipetrain.distributed.heartbeat import Heartbeat
-from pipetrain.ir.mesh import Mesh
-from pipetrain.launch import processes
-from pipetrain.launch.crew import Crew
-from pipetrain.launch.link import Link
-from pipetrain.launch.meeting import Meeting, meet
-from pipetrain.launch.messages import ABORT, STARTED, Failure, LaunchRequest, LaunchResult
-from pipetrain.launch.rank import Attempt
-from pipetrain.launch.verdict import Judge, Status, Verdict, listing
+from pipetrain.distributed.devices import assign_ranks, resolve_mesh
+from pipetrain.launch import processes, rank
+from pipetrain.launch.messages import ABORT, STARTED, Failure, LaunchRequest, LaunchResult, notify, receive_signal
+from pipetrain.launch.rendezvous import Membership, join
+from pipetrain.launch.watchdog import SILENT_SECONDS, TICK_SECONDS, Watchdog
+from pipetrain.utils import torch_private
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 
-TICK_SECONDS = 0.1
-BUSY_EFFORT = 0.05  # per second; see `processes.effort`
+NAME = "pipetrain"
 
 
 def run(request: LaunchRequest, launcher: Connection) -> None:
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
+    """Never returns: the process ends once the launcher has its result."""
     processes.adopt_orphans()
-    with contextlib.suppress(ConnectionError):  # a dead launcher needs no answer
-        launcher.send(STARTED)
-        try:
-            outcome = _attempts(request, launcher)
-        except (RefusedError, RunError, Interrupted) as error:
-            outcome = LaunchResult(Failure.of(error, time.time()))
-        launcher.send(outcome)
+    _guarded(launcher, lambda: _launch(request, launcher))
 
 
-def _attempts(request: LaunchRequest, launcher: Connection) -> LaunchResult:
-    mesh = resolve_mesh(request.config)
-    seats = assign_ranks(request.config, mesh)
+def _launch(request: LaunchRequest, launcher: Connection) -> None:
+    launcher.send(STARTED)
+    assignment = assign_ranks(request.config, resolve_mesh(request.config))
     if request.precheck:
         pkgutil.resolve_name(request.precheck)(request.config)
-    with _store_muted():
-        meeting = _meet(request, mesh, seats, launcher)
-    if meeting.first_sharer == 0 and (warning := tuning.crowding_warning(meeting.sharers)):
-        _say(warning)
-    allowed = request.config.launch.max_restarts
-    for restarts in itertools.count():
-        board = Heartbeat(len(seats.ranks))
-        attempt = Attempt(request, mesh, seats, meeting, board, restarts)
-        crew = Crew(attempt, launcher)
-        with _store_muted():
-            outcome = Watch(attempt, crew, launcher).outcome()
-        if not (outcome.failure and outcome.failure.restartable and restarts < allowed) or board.signal:
-            break
-        _say(f"{outcome.failure.message}\n\nRestarting from the newest checkpoint ({restarts + 1} of {allowed}).")
-    return outcome
-
-
-def _meet(request: LaunchRequest, mesh: Mesh, seats: RankAssignment, launcher: Connection) -> Meeting:
-    """Meet the other agents, unless the launcher is interrupted or killed first."""
-    pool = ThreadPoolExecutor(1)
-    meeting = pool.submit(meet, request, mesh, seats)
-    while not wait([meeting], TICK_SECONDS).done:
+    # Elastic logs the rank that it blames, and TCPStore a backtrace when its host goes. Both would hide the cause.
+    stderr = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    joining = ThreadPoolExecutor(1).submit(join, request, assignment, lambda text: notify(launcher, text))
+    while not wait([joining], TICK_SECONDS).done:
         if launcher.poll():
-            raise Interrupted(_receive(launcher) or ABORT)
-    pool.shutdown()
-    return meeting.result()
-
-
-class Watch:
-    """One attempt, from the ranks' start to their end."""
-
-    def __init__(self, attempt: Attempt, crew: Crew, launcher: Connection) -> None:
-        self._attempt, self._crew, self._launcher = attempt, crew, launcher
-        self._link = Link(attempt.meeting.store, attempt.seats, attempt.restarts)
-        self._judge = Judge(attempt.seats, attempt.request.config.launch.timeout)
-        self._own_failure: Failure | None = None
-        self._announced = False
-        self._effort, self._effort_total, self._effort_time = 0, 0.0, 0.0
-
-    def outcome(self) -> LaunchResult:
-        crew, link = self._crew, self._link
-        try:
-            failure = self._await_verdict().failure
-            if failure is None:
-                crew.dismiss()
-            elif failure.kind == "stalled":
-                failure = dataclasses.replace(failure, message=failure.message + crew.stacks())
-        finally:
-            crew.kill()
-        link.close()
-        if failure is None:
-            imported = dict.fromkeys(name for outcome in crew.outcomes.values() for name in outcome.imported)
-            return LaunchResult(None, crew.outcomes[0].result, list(imported))
-        if not link.speaks:
-            time.sleep(1.0)  # torchrun and deepspeed end all ranks when the first exits: let the cause be shown
-            failure = dataclasses.replace(
-                failure, message=f"Rank {self._attempt.seats.launcher} stopped, for the cause above."
-            )
-        return LaunchResult(failure)
-
-    def _await_verdict(self) -> Verdict:
-        link, clock, beats = self._link, 0.0, itertools.count(1)
-        while link.verdict is None:
-            before = time.monotonic()
-            self._crew.watch(TICK_SECONDS, *([] if self._own_failure else [self._launcher]))
-            self._heed_launcher()
-            clock += min(time.monotonic() - before, 1.0)  # time spent suspended, as by Ctrl-Z, is no stall
-            link.status = self._status(next(beats), clock)
-            if verdict := self._decide(link.status, clock):
-                link.verdict = verdict
-        return link.verdict
-
-    def _decide(self, status: Status, clock: float) -> Verdict | None:
-        judge, link, seats = self._judge, self._link, self._attempt.seats
-        if link.broken:
-            causes = [failure for failure in status.failures if failure.kind != "echo"]
-            host = 0 if seats.launcher else seats.launchers - 1
-            return link.verdict or Verdict(causes[0] if causes else judge.lost(host, link.others[host]))
-        if seats.launcher > 0:
-            # Agent 0 decides, unless it has fallen silent.
-            echoes = [failure for failure in status.failures if failure.kind == "echo"]
-            failure = judge.first_cause({0: dataclasses.replace(link.others[0], failures=echoes)}, clock)
-            return Verdict(failure) if failure and failure.kind == "lost" else None
-        noticed = judge.notice
-        verdict = judge.decide({0: status} | link.others, clock)
-        if judge.notice and not noticed:
-            _say(judge.notice)
-        return verdict
-
-    def _heed_launcher(self) -> None:
-        board, seats = self._attempt.board, self._attempt.seats
-        if self._own_failure:
-            return
-        if self._launcher.poll():
-            number = _receive(self._launcher)
-            if number is None:
-                jobs = listing(board.activities(), seats.ranks[0])
-                self._abandon(
-                    Failure("lost", f"The launcher of {seats.name} was killed. Last seen:{jobs}", time.time())
-                )
-                return
-            if number == ABORT:
-                self._abandon(Failure("interrupted", "", time.time(), signal.SIGINT))
-                return
-            board.signal = board.signal or number
-        if board.signal and not board.heeded:
-            self._abandon(Failure("interrupted", "", time.time(), board.signal))
-        elif board.signal and not self._announced and seats.first_local_rank == 0:
-            self._announced = True
-            _say("\nStopping: finishing this step and saving. Press Ctrl-C to exit at once, without saving.")
-
-    def _abandon(self, failure: Failure) -> None:
-        self._own_failure = failure
-        self._crew.kill()
-
-    def _status(self, beat: int, clock: float) -> Status:
-        board, crew = self._attempt.board, self._crew
-        if not board.heeded and clock - self._effort_time >= min(1.0, self._attempt.request.config.launch.timeout / 2):
-            total = processes.effort()
-            self._effort += abs(total - self._effort_total) > BUSY_EFFORT * (clock - self._effort_time)
-            self._effort_total, self._effort_time = total, clock
-        failures = [self._own_failure] if self._own_failure else crew.failures
-        return Status(beat, board.activities(), board.progress, self._effort, crew.finished, failures)
-
-
-def _receive(launcher: Connection) -> int | None:
-    """A signal to pass on, ABORT, or None when the launcher is dead."""
+            raise Interrupted(receive_signal(launcher) or ABORT)
+    membership = joining.result()
+    if membership.first_sharer == 0 and (warning := tuning.crowding_warning(membership.sharers)):
+        notify(launcher, warning)
+    attempts = _Attempts(request, membership, launcher)
+    rendezvous_handler_registry.register(NAME, lambda _: attempts)
+    config = LaunchConfig(
+        min_nodes=assignment.launchers,
+        max_nodes=assignment.launchers,
+        nproc_per_node=len(assignment.ranks),
+        run_id=NAME,
+        rdzv_backend=NAME,
+        max_restarts=request.config.launch.max_restarts,
+        start_method="fork",
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+        signals_to_handle="SIGTERM",  # which is blocked here; the default list would undo nohup
+    )
+    torch_private.skip_elastic_name_lookups()
     try:
-        return launcher.recv()
-    except (EOFError, ConnectionError):
-        return None
+        elastic_launch(config, attempts.run_rank)(stderr)
+    except (ChildFailedError, dist.DistError):
+        time.sleep(2 * SILENT_SECONDS)  # the watchdog ends this process first, with the real cause
+        raise
 
 
-@contextlib.contextmanager
-def _store_muted() -> Iterator[None]:
-    """TCPStore prints a C++ backtrace when its host goes, which would come before the cause. Python's stderr stays."""
-    with open(os.dup(2), "w") as real, open(os.devnull, "w") as null, contextlib.redirect_stderr(real):
-        os.dup2(null.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(real.fileno(), 2)
+class _Attempts(StaticTCPRendezvous):
+    """Gives each start of the ranks its own keys in the store and its own watchdog, which may refuse a restart."""
+
+    def __init__(self, request: LaunchRequest, membership: Membership, launcher: Connection) -> None:
+        assignment = membership.assignment
+        super().__init__(membership.host, membership.port, assignment.launcher, assignment.launchers, NAME, 0)
+        self._request, self._membership, self._launcher = request, membership, launcher
+        self._started = 0
+        self._restart_due, self._ranks_stopped = threading.Event(), threading.Event()
+
+    def get_backend(self) -> str:
+        return NAME
+
+    def num_nodes_waiting(self) -> int:
+        """Makes elastic restart even if it has seen no failure, as when a lone rank exits with status 0."""
+        return int(self._restart_due.is_set())
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        if self._started:
+            self._ranks_stopped.set()
+            self._thread.join()
+            self._restart_due.clear()
+            self._ranks_stopped.clear()
+        self._attempt = rank.Attempt(self._request, self._membership, self._started)
+        self._started += 1
+        self._thread: threading.Thread = threading.Thread(target=_guarded, args=(self._launcher, self._supervise))
+        self._thread.start()
+        address = RendezvousStoreInfo(self.master_addr, self.master_port)
+        return RendezvousInfo(self._attempt.connect("elastic"), self.rank, self.world_size, address)
+
+    def run_rank(self, stderr: int) -> None:
+        self._launcher.close()
+        os.dup2(stderr, 2)
+        rank.main(self._attempt, int(os.environ["LOCAL_RANK"]))
+
+    def _supervise(self) -> None:
+        """Returns only if the ranks are to start again."""
+        if result := Watchdog(self._attempt, self._launcher).watch():
+            _finish(self._launcher, result)
+        self._restart_due.set()
+        while not self._ranks_stopped.wait(TICK_SECONDS):
+            processes.kill_descendants()  # elastic may still have been starting them
 
 
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not stop the watching
-        print(text, file=sys.stderr, flush=True)
+def _guarded(launcher: Connection, function: Callable[[], None]) -> None:
+    try:
+        function()
+    except (RefusedError, RunError, Interrupted) as error:
+        _finish(launcher, LaunchResult(Failure.of(error)))
+    except BaseException:
+        _finish(launcher, LaunchResult(Failure("error", f"Could not run the ranks.\n\n{traceback.format_exc()}")))
+
+
+def _finish(launcher: Connection, result: LaunchResult) -> NoReturn:
+    """Leaves from any thread, as elastic may be waiting for a node that has gone."""
+    try:
+        processes.kill_descendants()
+        launcher.send(result)
+    finally:
+        os._exit(0)

@@ -17,15 +17,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
 from pipetrain.launch.messages import LaunchRequest
+from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.utils.redaction import concealing
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 IDLE_SERVERS = 2
+AGENT = "pipetrain.launch.agent"  # it imports torch, so only the server imports it
 
 # Libraries read these when imported, so a server is reused only while they stay the same.
 READ_AT_IMPORT = re.compile("HF_|TRANSFORMERS_|(PY)?TORCH|CUDA_|G?OMP_|MKL_|ONEDNN_|LD_|HOME$|CXX$")
@@ -128,7 +128,8 @@ def serve(descriptor: int) -> None:
                 agent = os.fork()
                 if not agent:
                     requests.close()
-                    _become_agent(request, channel)
+                    with concealing(request.hidden):  # the ranks are forked inside
+                        sys.modules[AGENT].run(request, channel)
             os.waitpid(agent, 0)
     os._exit(0)  # an orderly exit with torch loaded takes a second
 
@@ -144,7 +145,8 @@ def _adopt(request: LaunchRequest) -> None:
 
 def _preload(modules: Sequence[str]) -> None:
     gc.disable()  # imports make little garbage, and searching for it takes a fifth of their time
-    importlib.import_module("pipetrain.launch.agent")
+    importlib.import_module("pipetrain.utils.torch_private").count_gpus_without_cuda()
+    importlib.import_module(AGENT)
     importlib.import_module("torch").set_num_threads(1)  # nor does an OpenMP pool survive a fork
     for module in modules:
         with contextlib.suppress(Exception):  # a rank that needs it will fail in the same way, and report it
@@ -167,13 +169,3 @@ def _ending_with(launcher: int) -> Iterator[None]:
     yield
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-
-def _become_agent(request: LaunchRequest, channel: Connection) -> None:
-    try:
-        with concealing(request.hidden):  # the ranks are forked inside
-            importlib.import_module("pipetrain.launch.agent").run(request, channel)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)

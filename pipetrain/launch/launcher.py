@@ -1,4 +1,4 @@
-"""`launch`: run a task on every rank of a config's mesh. This side never imports torch."""
+"""`launch`: run a task on every rank of a run. This side never imports torch."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ import cloudpickle
 from pipetrain.config.schema import Config
 from pipetrain.launch import fork_server
 from pipetrain.launch.messages import ABORT, STARTED, LaunchRequest, LaunchResult
+from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.utils.errors import Interrupted, RunError
 from pipetrain.utils.redaction import now_hidden
 
@@ -36,7 +37,7 @@ def launch(
     preload: Sequence[str] = (),
     precheck: str | None = None,
 ) -> Any:
-    """Call `task(config, world)` on every rank and return rank 0's result.
+    """Call `task(config, world)` on every rank and return the result of the first rank that this launcher started.
 
     `task` is a callable or its dotted name. Its module and those in `preload` are imported once, and the function that
     `precheck` names is called with the config, before the ranks are forked.
@@ -56,21 +57,24 @@ def launch(
     )
     sys.stdout.flush()
     sys.stderr.flush()
-    with _caught_signals() as signals, fork_server.borrow() as helper, helper.submit(request) as channel:
-        outcome = _await_outcome(channel, signals)
-        helper.imported = outcome.imported
-    if outcome.failure:
-        raise outcome.failure.exception()
-    return pickle.loads(outcome.result)
+    with _caught_signals() as signals, fork_server.borrow() as server, server.submit(request) as channel:
+        ended = _await_result(channel, signals)
+        server.imported = ended.imported
+    if ended.failure:
+        raise ended.failure.exception()
+    return pickle.loads(ended.result)
 
 
-def _await_outcome(channel: Connection, signals: list[int]) -> LaunchResult:
+def _await_result(channel: Connection, signals: list[int]) -> LaunchResult:
     started, forwarded = False, False
     try:
         while True:
             if channel.poll(0.05):
-                if (message := channel.recv()) != STARTED:
+                if isinstance(message := channel.recv(), LaunchResult):
                     return message
+                if message is not STARTED:
+                    with contextlib.suppress(OSError):  # a closed terminal must not end the run
+                        print(message, file=sys.stderr, flush=True)
                 started = True
             if signals and not started:
                 raise Interrupted(signals[0])
@@ -79,7 +83,8 @@ def _await_outcome(channel: Connection, signals: list[int]) -> LaunchResult:
                 forwarded = True
             if signal.SIGINT in signals[1:]:
                 channel.send(ABORT)
-                channel.poll(ABORT_SECONDS)  # the run folder is not free until the ranks are dead
+                while channel.poll(ABORT_SECONDS) and not isinstance(channel.recv(), LaunchResult):
+                    pass  # the run folder is not free until the ranks are dead
                 raise Interrupted(signal.SIGINT)
     except (EOFError, ConnectionError):
         if signals:
@@ -104,7 +109,7 @@ def _caught_signals() -> Iterator[list[int]]:
             received.append(number)
         last = time.monotonic()
 
-    previous = {number: signal.signal(number, catch) for number in fork_server.STOP_SIGNALS}
+    previous = {number: signal.signal(number, catch) for number in STOP_SIGNALS}
     try:
         yield received
     finally:

@@ -1,7 +1,10 @@
 """What passes between a launcher and its agent, and between an agent and its ranks."""
 
+import contextlib
 import signal
+import time
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +12,7 @@ from pipetrain.config.schema import Config
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 from pipetrain.utils.tracebacks import message_of
 
-STARTED = "started"  # the agent's first message; an Outcome is its last
+STARTED = None  # the agent's first message; notices follow as text, and a LaunchResult is the last
 ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means: end the ranks now
 
 
@@ -28,22 +31,22 @@ class LaunchRequest:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run ended early. An echo is a rank's complaint that another has gone, and never the first cause."""
+    """Why a run ended early. A lost-peer error is a symptom of another rank's failure, not the root cause."""
 
-    kind: Literal["refused", "error", "crashed", "stalled", "lost", "interrupted", "echo"]
+    kind: Literal["refused", "error", "crashed", "stalled", "lost", "interrupted", "lost_peer"]
     message: str
-    time: float
     signal: int = 0
+    time: float = field(default_factory=time.time)
 
     @classmethod
-    def of(cls, error: RefusedError | RunError | Interrupted, time: float) -> "Failure":
+    def of(cls, error: RefusedError | RunError | Interrupted) -> "Failure":
         if isinstance(error, Interrupted):
-            return cls("interrupted", "", time, error.signal)
-        return cls("refused" if isinstance(error, RefusedError) else "error", message_of(error), time)
+            return cls("interrupted", "", error.signal)
+        return cls("refused" if isinstance(error, RefusedError) else "error", message_of(error))
 
     @property
     def restartable(self) -> bool:
-        return self.kind in ("crashed", "stalled", "echo")
+        return self.kind in ("crashed", "stalled", "lost_peer")
 
     def exception(self) -> Exception:
         if self.kind == "interrupted":
@@ -56,3 +59,17 @@ class LaunchResult:
     failure: Failure | None = None
     result: bytes = b""  # pickled
     imported: list[str] = field(default_factory=list)  # library modules worth preloading for the next launch
+
+
+def notify(launcher: Connection, text: str) -> None:
+    """Has the launcher print `text`, if it is alive."""
+    with contextlib.suppress(ConnectionError):
+        launcher.send(text)
+
+
+def receive_signal(launcher: Connection) -> int | None:
+    """A signal to pass on, ABORT, or None when the launcher is dead."""
+    try:
+        return launcher.recv()
+    except (EOFError, ConnectionError):
+        return None

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import signal
+from collections.abc import Container
 
 import psutil
 
 from pipetrain.distributed.tuning import LINUX
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
 
@@ -29,10 +31,12 @@ def kill_descendants() -> None:
             process.kill()
 
 
-def effort() -> float:
+def effort(ignored: Container[int | None]) -> float:
     """Work done so far by this process's descendants: seconds of CPU time plus megabytes read and written."""
     total = 0.0
     for process in psutil.Process().children(recursive=True):
+        if process.pid in ignored:
+            continue
         with contextlib.suppress(psutil.Error):
             total += sum(process.cpu_times()[:4])
             if LINUX:

@@ -57,8 +57,9 @@ def check(config: Config, world: World) -> bool:
             break
     with training.engine.evaluating():
         weights = _gather(training.store.weight_shards(), world)
-    dist.barrier(world.control)
-    return comparison.report(weights) if comparison else True
+    is_equal = torch.tensor(comparison.report(weights) if comparison else True)
+    dist.broadcast(is_equal, 0, world.control)  # every launcher exits with its own ranks' result
+    return bool(is_equal)
 
 
 def _collect(own: Any, world: World) -> list[Any]:

@@ -39,12 +39,16 @@ def test_a_lost_node_is_named(start, port, lost):
     assert survivor.err.startswith(f"Lost node {lost}")
 
 
-def test_nodes_with_different_meshes_are_refused(start, tmp_path, port):
-    settings = nodes(port)
-    other = start("describe", pp=1, dp=2, node_rank=1, **settings)
-    with pytest.raises(RefusedError, match=r"node 0 has pp=2 dp=1 .* node 1 has pp=1 dp=2"):
-        launch(f"{MODULE}.describe", make_config(**settings), tmp_path)
-    assert other.finish() == 2
+def test_a_node_of_another_job_is_turned_away_and_the_run_waits_for_its_own(start, tmp_path, port):
+    def node_one(**settings):
+        return launch(f"{MODULE}.describe", make_config(**nodes(port, node_rank=1, **settings)), tmp_path / "other")
+
+    run = start("describe", **nodes(port))
+    with pytest.raises(RefusedError, match=r"node 1 has another job than node 0: they differ in mesh\.pp, mesh\.dp\."):
+        node_one(pp=1, dp=2)
+    assert node_one(timeout=100) == {"sum": 1, "pp": 2, "run_dir": str(tmp_path)}
+    assert run.finish() == 0
+    assert run.err.startswith("Turned a launcher away, and still waiting.")
 
 
 @pytest.mark.parametrize(("node", "words"), [(0, "Missing: node 1"), (1, "Could not join node 0")])

@@ -24,8 +24,7 @@ from pipetrain.config.load import load_config
 from pipetrain.config.overrides import Override
 from pipetrain.distributed.devices import SLURM_TASKS
 from pipetrain.launch import submitit_jobs
-from pipetrain.launch.fork_server import STOP_SIGNALS
-from pipetrain.launch.processes import die_with_parent
+from pipetrain.launch.processes import STOP_SIGNALS, die_with_parent
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.files import write_whole, writing
 from pipetrain.utils.redaction import conceal, concealing, hidden_values, variables_in
