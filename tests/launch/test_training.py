@@ -22,14 +22,14 @@ def signalled(number, at_step):
     """Training in which the last rank gets a signal as it begins a step, unless the run has been restarted."""
 
     def task(config, world):
-        plain_step = loop.Training.step
+        plain_step = loop.TrainEngine.step
 
         def step(training, step, *rest):
             if (step, world.rank, world.restarts) == (at_step, 1, 0):
                 os.kill(os.getpid(), number)
             return plain_step(training, step, *rest)
 
-        loop.Training.step = step
+        loop.TrainEngine.step = step
         return loop.train(config, world)
 
     return task
