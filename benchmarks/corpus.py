@@ -35,7 +35,7 @@ def prepare(path: str, tokenizer: str, steps: int) -> None:
     from pipetrain.config.schema import Config, DataConfig
     from pipetrain.data import load_data
     from pipetrain.data.loader import Loader
-    from pipetrain.data.tokenizer_choice import known_tokenizer
+    from pipetrain.data.tokenizers.choice import known_tokenizer
 
     config = Config(data=DataConfig(path=path, tokenizer=tokenizer))
     known_tokenizer(config)  # keeps the imports, which would flatter the ratio, out of the time

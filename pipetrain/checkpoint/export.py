@@ -16,7 +16,7 @@ from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.data import Data
-from pipetrain.data.classes import are_named
+from pipetrain.data.class_labels import are_named
 from pipetrain.models.model import Model
 from pipetrain.models.model_folder import replace_model, rivals
 from pipetrain.models.names import named_tensors, state_keys
@@ -73,13 +73,13 @@ def export(checkpoint: Path, out: Path) -> Path:
 
 def _saved(model: Model, data: Data) -> SavedModel:
     if model.saved is None:
-        model.saved = SavedModel.of(_with_classes(model, data), data.save_tokenizer, data.facts.end_token_ids)
+        model.saved = SavedModel.of(_with_classes(model, data), data.save_tokenizer, data.info.end_token_ids)
     return model.saved
 
 
 def _with_classes(model: Model, data: Data) -> Model:
     """A builder makes its classifier without the data, so its config may not say what each output was trained for."""
-    names, known = data.facts.class_names or (), getattr(model.hf_config, "id2label", None) or {}
+    names, known = data.info.class_names or (), getattr(model.hf_config, "id2label", None) or {}
     # Names that the model has give way only to words by which a built-in source numbered the classes.
     are_words = data.digest is not None and not all(name.lstrip("-").isdigit() for name in names)
     if not names or len(names) != len(known) or (are_named(known.values()) and not are_words):

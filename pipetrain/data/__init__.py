@@ -5,8 +5,8 @@ import importlib
 
 from pipetrain.config.rules import check_task
 from pipetrain.config.schema import Config
-from pipetrain.data import version_1
 from pipetrain.data.dataset import VERSION, Context, Data
+from pipetrain.data.legacy import version_1
 from pipetrain.data.sources.custom import build_collate
 
 __all__ = ["VERSION", "Context", "Data", "load_data"]

@@ -66,7 +66,7 @@ class Data:
     eval: Dataset | None
     collate: Callable[[list[Any]], Any]
     notes: list[str] = field(default_factory=list)
-    facts: DataInfo = field(default_factory=DataInfo)
+    info: DataInfo = field(default_factory=DataInfo)
     extent: Extent | None = None  # None when the tokens are not known in advance
     save: Callable[[Path], None] | None = None
     thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them

@@ -17,7 +17,7 @@ def identify(data: Data, config: Config) -> dict[str, Any]:
     return {
         "the number of training samples": str(len(data.train)),
         _SAMPLES: data.digest or [list(part) for part in survey(data, config).checksums],
-        "the classes": ", ".join(data.facts.class_names or ()),
+        "the classes": ", ".join(data.info.class_names or ()),
     }
 
 

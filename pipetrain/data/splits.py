@@ -58,7 +58,7 @@ def _rest(name: str) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
 
 
-def sort_files(names: Mapping[Path, PurePath | None], tally: ReadStats) -> Splits:
+def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> Splits:
     """`names` has each file's path below the folder or glob that found it, or None if the user named it outright."""
     outright = [path for path, name in names.items() if name is None]
     stems = _data_stems({path: name for path, name in names.items() if name and not _is_about_the_data(name)})
@@ -84,7 +84,7 @@ def sort_files(names: Mapping[Path, PurePath | None], tally: ReadStats) -> Split
             "all the same, name each file in data.path."
         )
     for path in names.keys() - wanted - set(held):
-        tally.add("test files left unused" if path in marks else "files skipped because they are in no split", path)
+        stats.add("test files left unused" if path in marks else "files skipped because they are in no split", path)
     return Splits([path for path in names if path in wanted], held)
 
 

@@ -38,13 +38,13 @@ class Built:
 class Builder:
     """Making one does the imports and opens the files, so that calling it does the same thing every time."""
 
-    def __init__(self, config: Config, facts: DataInfo) -> None:
+    def __init__(self, config: Config, info: DataInfo) -> None:
         self.config = config
         self.hf = None
         if config.model.kind == "hf":
             from pipetrain.models.hf import HfBuilder
 
-            self.hf = HfBuilder(config.model, facts)
+            self.hf = HfBuilder(config.model, info)
         else:
             with suppress(Exception):  # calling the target reports it
                 get_object((config.model.target or {})["_target_"])

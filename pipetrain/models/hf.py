@@ -33,9 +33,9 @@ AUTO_CLASSES = {
 class HfBuilder:
     """Making one resolves the config and finds the files. Calling it builds the model."""
 
-    def __init__(self, model: ModelConfig, facts: DataInfo) -> None:
+    def __init__(self, model: ModelConfig, info: DataInfo) -> None:
         self.settings = model
-        self.config = load_config(model, facts)
+        self.config = load_config(model, info)
         self.key = f"model.name={model.name}" if model.name else "model.config"
         self.stored = self._open_weights() if model.name and model.pretrained else None
         self.new_weights: list[str] = []  # those that the pretrained files do not supply

@@ -1,4 +1,4 @@
-"""The transformers config of `model=hf`: the named model's or a bare one, the user's keys, and facts from the data."""
+"""The transformers config of `model=hf`: the named model's or a bare one, the user's keys, and the data's sizes."""
 
 import inspect
 import re
@@ -18,7 +18,7 @@ from pipetrain.utils.errors import RefusedError, suggest
 CLASSIFIERS = ("text_classification", "image_classification")
 
 
-def load_config(model: ModelConfig, facts: DataInfo) -> Any:
+def load_config(model: ModelConfig, info: DataInfo) -> Any:
     given = dict(model.config)
     kind, stored = _named(model, model.name) if model.name else (_bare(given), {})
     if given.pop("model_type", kind.model_type) != kind.model_type:
@@ -39,11 +39,11 @@ def load_config(model: ModelConfig, facts: DataInfo) -> Any:
     # The config without the user's keys. One that only joins two others cannot be made without its parts.
     parts = {key: value for key, value in given.items() if kind.sub_configs.get(key) is AutoConfig}
     plain = _construct(kind, stored or parts)
-    config = _construct(kind, _merge(_merge(stored, _from_data(model, facts, plain, given)), given))
+    config = _construct(kind, _merge(_merge(stored, _from_data(model, info, plain, given)), given))
     _refuse_unknown("model.config", given, config, plain)
-    if facts.class_names and model.task in CLASSIFIERS and config.num_labels < len(facts.class_names):
+    if info.class_names and model.task in CLASSIFIERS and config.num_labels < len(info.class_names):
         raise RefusedError(
-            f"model.config gives {config.num_labels} labels, but the data has {len(facts.class_names)} classes."
+            f"model.config gives {config.num_labels} labels, but the data has {len(info.class_names)} classes."
         )
     config.architectures = config.architectures or []  # the Auto classes look through it
     config.name_or_path = locate(model.name) if model.name else ""
@@ -100,9 +100,9 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _from_data(model: ModelConfig, facts: DataInfo, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _from_data(model: ModelConfig, info: DataInfo, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    names = facts.class_names
+    names = info.class_names
     if (
         names
         and model.task in CLASSIFIERS
@@ -113,15 +113,15 @@ def _from_data(model: ModelConfig, facts: DataInfo, plain: Any, given: dict[str,
         values["label2id"] = {name: index for index, name in enumerate(names)}
         values["problem_type"] = "single_label_classification"
     if not model.name and hasattr(plain, "vocab_size"):
-        values["vocab_size"] = size = given.get("vocab_size") or facts.vocab_size or plain.vocab_size
+        values["vocab_size"] = size = given.get("vocab_size") or info.vocab_size or plain.vocab_size
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # defaults for the family's own tokenizer
             if isinstance(token := getattr(plain, key, None), int) and token >= size:
                 values[key] = None
     # Elsewhere a pad id is left unset, as it stops that token's embedding from training. A classifier needs it to
     # find each text's last token.
     has_default = not model.name and getattr(plain, "pad_token_id", None) is not None
-    if facts.pad_token_id is not None and (has_default or model.task == "text_classification"):
-        values["pad_token_id"] = facts.pad_token_id
+    if info.pad_token_id is not None and (has_default or model.task == "text_classification"):
+        values["pad_token_id"] = info.pad_token_id
     if model.task == "seq2seq":
         pad = given.get("pad_token_id", values.get("pad_token_id", getattr(plain, "pad_token_id", None)))
         if getattr(plain, "decoder_start_token_id", None) is None:

@@ -51,8 +51,8 @@ class Model:
             yield name, _value(self.sources[name])
 
 
-def build_model(config: Config, facts: DataInfo) -> Model:
-    builder = Builder(config, facts)
+def build_model(config: Config, info: DataInfo) -> Model:
+    builder = Builder(config, info)
     outcome = _defer(builder)
     if isinstance(outcome, str):
         built, views = _build_now(builder), dict[str, View]()
@@ -66,9 +66,9 @@ def build_model(config: Config, facts: DataInfo) -> Model:
     return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources)
 
 
-def build_whole(config: Config, facts: DataInfo) -> nn.Module:
+def build_whole(config: Config, info: DataInfo) -> nn.Module:
     """An ordinary module with the same starting weights, made without recording or replay."""
-    return _build_now(Builder(config, facts)).module
+    return _build_now(Builder(config, info)).module
 
 
 def _build_now(builder: Builder) -> Built:

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from pipetrain.data.vocabulary import keep_class
+from pipetrain.data.tokenizers.save import keep_class
 from pipetrain.models.adapters import ADAPTER_CONFIG, BASE, Adapters
 from pipetrain.models.hf_modules import adapted_base, has_adapters
 from pipetrain.models.model import Model

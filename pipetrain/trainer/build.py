@@ -95,7 +95,7 @@ def _build(config: Config, rules: Context, begin: Callable[[str], None]) -> tupl
 
         data = load_data(config, dataclasses.replace(rules, positions=functools.partial(positions, config.model)))
         begin("building the model")
-        model = build_model(config, data.facts)
+        model = build_model(config, data.info)
     else:
         asking = dataclasses.replace(
             rules,

@@ -66,7 +66,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
     # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
     reading = partial(identify, training.data, config)
     data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
-    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.facts.class_names or ())}
+    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.info.class_names or ())}
     identity["files"] = ranks.on_first(partial(differences.data_files, config))
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
@@ -83,7 +83,7 @@ def _has_lost_start(config: Config, changes: Changes) -> bool:
 
 
 def _builds_alike(training: TrainEngine, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
-    again = build_model(training.config, training.data.facts)
+    again = build_model(training.config, training.data.info)
     return built_weights(training, checkpoints.ranks, again) == model["built"]
 
 

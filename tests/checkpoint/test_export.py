@@ -118,7 +118,7 @@ def moved(module):
 
 def described(config, ends=(2,)):
     """A model, its data, and its tensors after some training."""
-    data = Data([], None, list, facts=DataInfo(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
+    data = Data([], None, list, info=DataInfo(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
     return build(config), data, tensors_of(moved(build_whole(config, DataInfo())))
 
 

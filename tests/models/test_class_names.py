@@ -25,6 +25,6 @@ def classifier(names):
     ],
 )
 def test_a_builders_classifier_is_saved_with_the_classes_that_it_was_trained_on(built, trained, digest, saved):
-    data = Data([], None, list, facts=DataInfo(class_names=tuple(trained.split())), digest=digest)
+    data = Data([], None, list, info=DataInfo(class_names=tuple(trained.split())), digest=digest)
     files = describe(build(custom(classifier, names=built.split())), data)["saved_model"]["files"]
     assert list(json.loads(unpack(files["config.json"]))["id2label"].values()) == saved.split()

@@ -5,7 +5,7 @@ import transformers
 from safetensors.torch import load_file, load_model
 from torch import nn
 
-from pipetrain.data.tokenizer import Bytes
+from pipetrain.data.tokenizers.tokenizer import Bytes
 from pipetrain.models.save import SavedModel, unpack
 from pipetrain.models.weights import write_safetensors
 from tests.models import builders

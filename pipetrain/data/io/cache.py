@@ -22,14 +22,14 @@ from filelock import FileLock
 from pipetrain.data.io.files import unreadable
 from pipetrain.utils.errors import RefusedError
 
-_FORMAT = 3  # raise it whenever the same files and settings would be prepared differently
+_FORMAT = 4  # raise it whenever the same files and settings would be prepared differently
 _INDEX = "index.json"
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file system: a second write within it leaves the same times
 
 
 @dataclass(frozen=True)
 class Entry:
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     arrays: dict[str, np.ndarray]
     digest: str  # of the arrays
 
@@ -74,9 +74,9 @@ def cached(files: Sequence[Path], settings: Any, build: Callable[[Writer], dict[
     stamps = _stamps(files)
 
     def build_unchanged(writer: Writer) -> dict[str, Any]:
-        facts = build(writer)
+        metadata = build(writer)
         _refuse_changed(files, stamps)
-        return facts
+        return metadata
 
     return _entry([list(map(str, files)), contents(files), settings], build_unchanged)
 
@@ -91,7 +91,7 @@ def contents(files: Sequence[Path]) -> list[str]:
         return {"digests": digests}
 
     is_recent = any(abs(time.time() - changed / 1e9) < _CLOCK_TICK_SECONDS for *_, changed in stamps)
-    return (read() if is_recent else _entry(stamps, read).facts)["digests"]
+    return (read() if is_recent else _entry(stamps, read).metadata)["digests"]
 
 
 def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
@@ -173,11 +173,13 @@ def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
     writer = Writer(partial)
     try:
         try:
-            facts = build(writer)
+            metadata = build(writer)
         finally:
             writer.close()
         with _create(partial / _INDEX) as stream:
-            stream.write(json.dumps({"facts": facts, "arrays": writer.layout, "digest": writer.digest()}).encode())
+            stream.write(
+                json.dumps({"metadata": metadata, "arrays": writer.layout, "digest": writer.digest()}).encode()
+            )
         shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be there
         partial.rename(folder)
     finally:
@@ -192,6 +194,6 @@ def _open(folder: Path) -> Entry | None:
             name: np.asarray(np.memmap(folder / name, dtype, "r", shape=(length,))) if length else np.empty(0, dtype)
             for name, (dtype, length) in index["arrays"].items()
         }
-        return Entry(index["facts"], arrays, index["digest"])
+        return Entry(index["metadata"], arrays, index["digest"])
     except (FileNotFoundError, ValueError, KeyError):
         return None

@@ -26,24 +26,24 @@ def describe(config: DataConfig) -> str:
 
 
 def find_files(
-    config: DataConfig, context: Context, wanted: Callable[[Path], bool], noun: str, tally: ReadStats
+    config: DataConfig, context: Context, wanted: Callable[[Path], bool], noun: str, stats: ReadStats
 ) -> Splits:
     """The files in the order given, and by name within a folder or glob. A file named outright is always trained on."""
     found: dict[Path, tuple[Path, PurePath | None]] = {}
     for pattern in patterns(config):
-        named, paths = Path(pattern).expanduser(), _expand(pattern, wanted, noun, tally)
+        named, paths = Path(pattern).expanduser(), _expand(pattern, wanted, noun, stats)
         root = next(folder for folder in (named, *named.parents) if folder.exists())
         # `test-*` alone is as plain a wish to train on those files as their names would be.
         is_outright = root.is_file() or (root != named and len(patterns(config)) == 1 and is_split_name(named.stem))
         for path in paths:
             if path.resolve() in found:
-                tally.add("files named more than once, read once", path)
+                stats.add("files named more than once, read once", path)
             found.setdefault(path.resolve(), (path, None if is_outright else path.relative_to(root)))
     names = dict(found.values())
-    return Splits(list(names), []) if context.version == 1 else sort_files(names, tally)
+    return Splits(list(names), []) if context.version == 1 else sort_files(names, stats)
 
 
-def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, tally: ReadStats) -> list[Path]:
+def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> list[Path]:
     named = Path(pattern).expanduser()
     try:
         if named.is_file():
@@ -56,7 +56,7 @@ def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, tally: Read
             if path.is_file() and wanted(path):
                 files.append(path)
             else:
-                tally.add(f"files skipped because they are not {noun}", path)
+                stats.add(f"files skipped because they are not {noun}", path)
     except OSError as error:
         raise unreadable(error.filename or named, error) from None
     if not files:

@@ -11,10 +11,10 @@ from typing import Any
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.dataset import Context
 from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
-from pipetrain.data.io.decoding import MAX_RECORD, find_encoding, open_text, read_lines, too_long
 from pipetrain.data.io.files import find_files, suffix, unreadable
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.tables import read_table
+from pipetrain.data.io.text_files import MAX_RECORD, find_encoding, open_text, read_lines, too_long
 from pipetrain.data.splits import Splits, is_split_name, split_named
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
@@ -54,37 +54,37 @@ def is_records(path: Path) -> bool:
     return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
 
 
-def find_record_files(config: DataConfig, context: Context, columns: Columns, tally: ReadStats) -> Splits:
+def find_record_files(config: DataConfig, context: Context, columns: Columns, stats: ReadStats) -> Splits:
     columns.check(config)
-    files = find_files(config, context, is_records, "JSON, CSV, TSV or Parquet files", tally)
+    files = find_files(config, context, is_records, "JSON, CSV, TSV or Parquet files", stats)
     evaluation = []
     for path in files.eval:
         try:
             next(read_records(path, columns, config, ReadStats()), None)
             evaluation.append(path)
         except MissingColumns:  # a contest keeps the answers of its test file to itself
-            tally.add("held-out files left unused because they lack a column", path)
+            stats.add("held-out files left unused because they lack a column", path)
     return Splits(files.train, evaluation)
 
 
-def read_records(path: Path, columns: Columns, config: DataConfig, tally: ReadStats) -> Iterator[Record]:
+def read_records(path: Path, columns: Columns, config: DataConfig, stats: ReadStats) -> Iterator[Record]:
     """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
     if suffix(path) in _PARQUET:
         rows = _read_parquet(path, columns, config)
     else:
-        encoding = find_encoding(path, config.encoding, tally)
+        encoding = find_encoding(path, config.encoding, stats)
         with open_text(path, encoding) as stream:
             head = stream.read(4096).lstrip()
         if suffix(path) in _JSON or (suffix(path) not in _TABLES and head.startswith(("{", "["))):
             rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
         else:
-            rows = read_table(path, encoding, columns, config, tally)
+            rows = read_table(path, encoding, columns, config, stats)
     count, seen, split_columns, splits = 0, set[str](), list[str](), set[str]()
     for where, values, unused in rows:
         count += 1
         if names := [name for name in unused if name and name not in seen]:
             seen.update(names)
-            tally.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
+            stats.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
             split_columns += [name for name in names if columns.strict and plain(name) in _SPLIT_COLUMNS]
         for name in split_columns:
             if isinstance(split := unused.get(name), str) and split not in splits and is_split_name(split):
@@ -99,7 +99,7 @@ def read_records(path: Path, columns: Columns, config: DataConfig, tally: ReadSt
             values |= {role: text.replace("\r\n", "\n") for role, text in values.items() if isinstance(text, str)}
         yield Record(where, values, unused)
     if not count:
-        tally.add("files without records skipped", path)
+        stats.add("files without records skipped", path)
 
 
 def _by_role(objects: Iterator[tuple[str, Any]], columns: Columns, config: DataConfig) -> _Rows:

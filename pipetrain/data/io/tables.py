@@ -9,9 +9,9 @@ from typing import Any
 
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.io.columns import Columns, by_role
-from pipetrain.data.io.decoding import MAX_RECORD, read_lines
 from pipetrain.data.io.files import suffix
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.text_files import MAX_RECORD, read_lines
 from pipetrain.utils.errors import RefusedError
 
 _DELIMITERS = ",;\t|"
@@ -32,10 +32,10 @@ class _Header:
 
 
 def read_table(
-    path: Path, encoding: str, columns: Columns, config: DataConfig, tally: ReadStats
+    path: Path, encoding: str, columns: Columns, config: DataConfig, stats: ReadStats
 ) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    header = _find_header(path, encoding, columns, config, tally)
+    header = _find_header(path, encoding, columns, config, stats)
     if header is None:
         return
     quoted = header.delimiter != "\t" or _uses_quotes(path, encoding, header)
@@ -44,9 +44,9 @@ def read_table(
     for line, cells in _rows(path, encoding, header, quoted):
         where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
         if not any(stripped):
-            tally.add("blank rows skipped", where)
+            stats.add("blank rows skipped", where)
         elif stripped == header.names:
-            tally.add("repeats of the header skipped", where)
+            stats.add("repeats of the header skipped", where)
         elif any(stripped[width:]) or len(cells) < fewest:
             raise RefusedError(
                 f"{where}: the row has {len(cells)} fields, but the header on line {header.line} has {width}. Put "
@@ -57,7 +57,7 @@ def read_table(
             yield where, *by_role(header.names, cells, header.roles)
 
 
-def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig, tally: ReadStats) -> _Header | None:
+def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig, stats: ReadStats) -> _Header | None:
     """The header is the first line that, split by some delimiter, names the columns. None for a blank file."""
     lines = itertools.islice(
         filter(lambda item: item[1].strip(), enumerate(read_lines(path, encoding), 1)), _HEADER_WITHIN
@@ -71,7 +71,7 @@ def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig
             names = [cell.strip() for cell in cells]
             if roles := columns.match(names, config, f"{path}, line {number}"):
                 for skipped, _ in above:
-                    tally.add("lines above the header skipped", f"{path}, line {skipped}")
+                    stats.add("lines above the header skipped", f"{path}, line {skipped}")
                 return _Header(number, delimiter, names, roles, padded=f"{delimiter} " in line)
         above.append((number, widest_first[0][1]))
     if not above:

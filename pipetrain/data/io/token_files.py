@@ -30,7 +30,7 @@ def read_head(path: Path) -> bytes:
     return head
 
 
-def open_tokens(path: Path, setting: str, tally: ReadStats) -> np.ndarray:
+def open_tokens(path: Path, setting: str, stats: ReadStats) -> np.ndarray:
     """Running text in one dimension, or a sample in each row. `setting` is `data.token_dtype`."""
     head = read_head(path)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -50,7 +50,7 @@ def open_tokens(path: Path, setting: str, tally: ReadStats) -> np.ndarray:
             f"{path} has no header, and its contents do not settle how wide its ids are. Set data.token_dtype to "
             "uint8, uint16, uint32 or int64."
         )
-    tally.add(f"files read as {dtype}; data.token_dtype names another type", path)
+    stats.add(f"files read as {dtype}; data.token_dtype names another type", path)
     return map_bare(path, dtype)
 
 

@@ -13,7 +13,7 @@ from pipetrain.config.schema import Config, Target
 from pipetrain.data.collate import stack
 from pipetrain.data.dataset import Context, Data, Dataset
 from pipetrain.data.seeding import globals_kept, seed_globals
-from pipetrain.data.tokenizer_choice import known_tokenizer
+from pipetrain.data.tokenizers.choice import known_tokenizer
 from pipetrain.utils.errors import RefusedError
 
 
@@ -29,10 +29,10 @@ def load(config: Config, context: Context) -> Data:
         if not len(data.eval):
             raise RefusedError(f"data.eval ({config.data.eval['_target_']}) is empty. Set data.eval=null for none.")
     if config.data.tokenizer != "auto" and (tokenizer := known_tokenizer(config)):
-        data.facts = tokenizer.facts()
+        data.info = tokenizer.info()
     classes = getattr(train, "classes", None)  # torchvision's convention
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
-        data.facts = dataclasses.replace(data.facts, class_names=tuple(classes) or None)
+        data.info = dataclasses.replace(data.info, class_names=tuple(classes) or None)
     return data
 
 

@@ -12,16 +12,17 @@ import torch
 
 from pipetrain.config.paths import missing
 from pipetrain.config.schema import Config
-from pipetrain.data import classes, version_1
-from pipetrain.data.classes import model_settings
+from pipetrain.data import class_labels
+from pipetrain.data.class_labels import model_settings
 from pipetrain.data.collate import stack
 from pipetrain.data.dataset import Batch, Context, Data
 from pipetrain.data.info import DataInfo
-from pipetrain.data.io import pixels
+from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
 from pipetrain.data.io.files import describe, patterns, unreadable, visible, walk
-from pipetrain.data.io.pixels import Image
+from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.legacy import version_1
 from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
 from pipetrain.utils.errors import RefusedError
 
@@ -77,42 +78,42 @@ class _Images:
     def __getitem__(self, index: int) -> Batch:
         path, label = self.items[index]
         return {
-            "pixel_values": self.prepare(pixels.open_image(path, self.mode, self.white)),
+            "pixel_values": self.prepare(image_files.open_image(path, self.mode, self.white)),
             "labels": torch.tensor(label),
         }
 
 
 def load(config: Config, context: Context) -> Data:
-    tally, source, settings = ReadStats(), describe(config.data), model_settings(config, context)
-    train, evaluation = _find(config, context, tally)
+    stats, source, settings = ReadStats(), describe(config.data), model_settings(config, context)
+    train, evaluation = _find(config, context, stats)
     places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
-    names, numbers = classes.number_classes(places[0], config, context, source, evaluated=places[1])
+    names, numbers = class_labels.number_classes(places[0], config, context, source, evaluated=places[1])
     train_items, eval_items = (
         [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
         for images, found in zip((train, evaluation), places)
     )
     files = [path for path, _ in train_items + eval_items]
-    survey = cached(files, ["images", context.version], lambda _: pixels.survey(files, context.version)).facts
+    survey = cached(files, ["images", context.version], lambda _: image_files.survey(files, context.version)).metadata
     mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, context, settings)
     train_set, eval_set = (
-        _Images([item for item in items if item[1] != classes.UNLABELLED], mode, survey["white"], prepare)
+        _Images([item for item in items if item[1] != class_labels.UNLABELLED], mode, survey["white"], prepare)
         for items in (train_items, eval_items)
     )
     if unlabelled := len(files) - len(train_set) - len(eval_set):
         survey["notes"].append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
     notes = [
-        f"{source}: {len(files):,} images in {classes.describe(names)}",
-        *tally.notes(),
+        f"{source}: {len(files):,} images in {class_labels.describe(names)}",
+        *stats.notes(),
         *survey["notes"],
         f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation",
     ]
     samples = [contents(files)[: len(train_items)], [label for _, label in train_items], config.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
-    facts = DataInfo(class_names=names)
-    return Data(train_set, eval_set or None, stack, notes, facts, save=prepare.save, digest=digest(samples))
+    info = DataInfo(class_names=names)
+    return Data(train_set, eval_set or None, stack, notes, info, save=prepare.save, digest=digest(samples))
 
 
-def _find(config: Config, context: Context, tally: ReadStats) -> tuple[_ByClass, _ByClass]:
+def _find(config: Config, context: Context, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
     """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
     train: _ByClass = defaultdict(list)
     evaluation: _ByClass = defaultdict(list)
@@ -122,17 +123,17 @@ def _find(config: Config, context: Context, tally: ReadStats) -> tuple[_ByClass,
         try:
             folders = [entry for entry in visible(root) if entry.is_dir()]
             splits = version_1.image_folders(folders) if context.version == 1 else _split_folders(root, folders)
-            trained, evaluated = ([*_in_classes(each, tally)] for each in (splits.train or [root], splits.eval))
+            trained, evaluated = ([*_in_classes(each, stats)] for each in (splits.train or [root], splits.eval))
         except OSError as error:
             raise unreadable(error.filename or root, error) from None
         if not splits.train and context.version > 1:
-            trained, evaluated = _split_within_classes(root, trained, tally)
+            trained, evaluated = _split_within_classes(root, trained, stats)
         for images, found in ((train, trained), (evaluation, evaluated)):
             for name, path in found:
                 images[name].append(path)
         for folder in folders if splits.train else ():
             if folder not in splits.all:
-                tally.add(f"folders beside {splits.train[0].name}/ left unused", folder)
+                stats.add(f"folders beside {splits.train[0].name}/ left unused", folder)
     if not evaluation:
         for name, paths in train.items():
             cut = len(paths) - held_out(len(paths), config.data.eval_fraction)
@@ -156,30 +157,30 @@ def _split_folders(root: Path, folders: list[Path]) -> Splits:
     return Splits([], [])
 
 
-def _split_within_classes(root: Path, found: _Found, tally: ReadStats) -> tuple[_Found, _Found]:
+def _split_within_classes(root: Path, found: _Found, stats: ReadStats) -> tuple[_Found, _Found]:
     """For cats/train/1.jpg beside cats/test/2.jpg."""
     by_split: dict[str, _Found] = defaultdict(list)
     for name, path in found:
         by_split[split_of_folder(path.relative_to(root / name)) or "train"].append((name, path))
     for _, path in by_split["test"] if by_split["validation"] else ():
-        tally.add("test images left unused", path)
+        stats.add("test images left unused", path)
     return by_split["train"], by_split["validation"] or by_split["test"]
 
 
-def _in_classes(roots: list[Path], tally: ReadStats) -> Iterator[tuple[str, Path]]:
+def _in_classes(roots: list[Path], stats: ReadStats) -> Iterator[tuple[str, Path]]:
     for root in roots:
         names = set()
         for entry in visible(root):
             for path in walk(entry):
                 if path.suffix.lower() not in _SUFFIXES or not path.is_file():
-                    tally.add("files skipped because they are not images", path)
+                    stats.add("files skipped because they are not images", path)
                 elif path == entry:
-                    tally.add("images skipped because they are in no class's folder", path)
+                    stats.add("images skipped because they are in no class's folder", path)
                 else:
                     names.add(entry.name)
                     yield entry.name, path
             if entry.is_dir() and entry.name not in names:
-                tally.add("folders without images skipped", entry)
+                stats.add("folders without images skipped", entry)
         if not names:
             raise _no_classes(root)
 

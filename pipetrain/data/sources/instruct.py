@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from pipetrain.config.schema import Config
-from pipetrain.data import version_1_chats
-from pipetrain.data.chat_samples import ChatSamples
+from pipetrain.data.chat.parsing import MEDIA, Chat, read_chat
+from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.collate import Pad
-from pipetrain.data.conversations import MEDIA, Chat, read_chat
 from pipetrain.data.dataset import IGNORED, Context, Data
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.columns import Columns
@@ -19,7 +18,9 @@ from pipetrain.data.io.files import describe
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import find_record_files, read_records
-from pipetrain.data.preparing import (
+from pipetrain.data.legacy import version_1_chats
+from pipetrain.data.splits import hold_out
+from pipetrain.data.token_rows import (
     Rows,
     RowWriter,
     extent_of,
@@ -30,9 +31,8 @@ from pipetrain.data.preparing import (
     name_limit,
     reading_settings,
 )
-from pipetrain.data.splits import hold_out
-from pipetrain.data.tokenizer import Tokenizer
-from pipetrain.data.tokenizer_choice import choose_tokenizer
+from pipetrain.data.tokenizers.choice import choose_tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer
 
 _EXTRAS: dict[str, tuple[str, ...]] = {
     "history": (),
@@ -61,8 +61,8 @@ _COLUMNS = Columns(
 
 
 def load(config: Config, context: Context) -> Data:
-    tally, notes, source, is_old = ReadStats(), list[str](), describe(config.data), context.version == 1
-    files = find_record_files(config.data, context, version_1_chats.COLUMNS if is_old else _COLUMNS, tally)
+    stats, notes, source, is_old = ReadStats(), list[str](), describe(config.data), context.version == 1
+    files = find_record_files(config.data, context, version_1_chats.COLUMNS if is_old else _COLUMNS, stats)
     texts = (version_1_chats.texts if is_old else _texts)(config, files.all)
     alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
     tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
@@ -77,7 +77,7 @@ def load(config: Config, context: Context) -> Data:
     rows, evaluated = read(files.train).required(source), read(files.eval) if files.eval else None
     parts = [rows] if evaluated is None else [rows, evaluated]
     notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
-    notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
+    notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     records = rows.entry.arrays.get("records")
     train, evaluation = hold_out(rows, evaluated, config.data.eval_fraction, notes, records=records)
     extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
@@ -86,7 +86,7 @@ def load(config: Config, context: Context) -> Data:
         evaluation,
         collate=Pad(tokenizer.padding_id(), extent.longest),
         notes=notes,
-        facts=samples.facts(),
+        info=samples.info(),
         extent=extent,
         save=tokenizer.save,
         thread_safe=True,
@@ -99,35 +99,35 @@ def _texts(config: Config, files: Sequence[Path]) -> Iterator[str]:
     return (turn.get("content", "") + "\n" for chat in _read(config, files, ReadStats()) for turn in chat.turns)
 
 
-def _read(config: Config, files: Sequence[Path], tally: ReadStats) -> Iterator[Chat]:
+def _read(config: Config, files: Sequence[Path], stats: ReadStats) -> Iterator[Chat]:
     for path in files:
-        for record in read_records(path, _COLUMNS, config.data, tally):
-            if chat := read_chat(record, tally):
+        for record in read_records(path, _COLUMNS, config.data, stats):
+            if chat := read_chat(record, stats):
                 yield chat
 
 
 def _tokenise(
     config: Config, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
-    tally, rows, record, last = ReadStats(), RowWriter(writer), -1, None
+    stats, rows, record, last = ReadStats(), RowWriter(writer), -1, None
     with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(config, files, tally), Chat.characters):
-            for where, ids, labels in samples.encode(group, tally):
+        for group in in_groups(_read(config, files, stats), Chat.characters):
+            for where, ids, labels in samples.encode(group, stats):
                 if limit is not None and max(len(ids), len(labels)) > limit:
                     # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
                     source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
                     ids, labels = source, labels[:limit]
                     if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                        tally.add(
+                        stats.add(
                             f"records dropped because the prompt alone fills {name_limit(config.data, limit)}", where
                         )
                         continue
-                    tally.add(f"records cut to {name_limit(config.data, limit)}", where)
+                    stats.add(f"records cut to {name_limit(config.data, limit)}", where)
                 record, last = record + (where != last), where
                 rows.add(input_ids=ids, labels=labels)
                 writer.append("records", [record], "int64")
             advance(sum(map(Chat.characters, group)))
-    return rows.finish(tally)
+    return rows.finish(stats)
 
 
 def _cut_source(ids: np.ndarray, tokenizer: Tokenizer, limit: int) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pipetrain.config.schema import Config, DataConfig
-from pipetrain.data import classes
+from pipetrain.data import class_labels
 from pipetrain.data.collate import Pad
 from pipetrain.data.dataset import Batch, Context, Data, Subset
 from pipetrain.data.io.cache import Writer, cached, digest
@@ -22,7 +22,8 @@ from pipetrain.data.io.files import describe
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
-from pipetrain.data.preparing import (
+from pipetrain.data.splits import hold_out
+from pipetrain.data.token_rows import (
     Rows,
     RowWriter,
     extent_of,
@@ -33,9 +34,8 @@ from pipetrain.data.preparing import (
     name_limit,
     reading_settings,
 )
-from pipetrain.data.splits import hold_out
-from pipetrain.data.tokenizer import Tokenizer
-from pipetrain.data.tokenizer_choice import choose_tokenizer
+from pipetrain.data.tokenizers.choice import choose_tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _COLUMNS = Columns(
@@ -62,9 +62,9 @@ class _Labelled(Rows):
 
 
 def load(config: Config, context: Context) -> Data:
-    tally, notes, source = ReadStats(), list[str](), describe(config.data)
+    stats, notes, source = ReadStats(), list[str](), describe(config.data)
     columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
-    files = find_record_files(config.data, context, columns, tally)
+    files = find_record_files(config.data, context, columns, stats)
     texts = (text for _, text, _ in _read(config.data, columns, files.all, ReadStats()))
     alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
     tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
@@ -81,21 +81,23 @@ def load(config: Config, context: Context) -> Data:
         )
 
     parts = [read(files.train).required(source), *([read(files.eval)] if files.eval else [])]
-    met = [part.entry.facts["classes"] for part in parts]
+    met = [part.entry.metadata["classes"] for part in parts]
     declared = declared_classes(files.train[0], columns, config.data, "label")
-    names, numbers = classes.number_classes(met[0], config, context, source, declared, evaluated=met[-1])
+    names, numbers = class_labels.number_classes(met[0], config, context, source, declared, evaluated=met[-1])
 
     def samples(rows: Rows, met: dict[str, str]) -> tuple[Subset, np.ndarray]:
         """Those that have a class, and their classes."""
         labels = np.array([numbers[name] for name in met], np.int64)[rows.entry.arrays.get("classes", [])]
-        kept = np.flatnonzero(labels != classes.UNLABELLED)
-        if marks := [name for name in met if numbers[name] == classes.UNLABELLED]:
+        kept = np.flatnonzero(labels != class_labels.UNLABELLED)
+        if marks := [name for name in met if numbers[name] == class_labels.UNLABELLED]:
             count = len(labels) - len(kept)
             notes.append(f"Records dropped because the label {marks[0]} means none: {count:,} (first: {met[marks[0]]})")
         return Subset(_Labelled(rows.entry, labels), kept), labels[kept]
 
-    notes += [f"{source}: {sum(map(len, parts)):,} records in {classes.describe(names)} (tokenizer: {tokenizer.name})"]
-    notes += tally.notes() + [note for part in parts for note in part.entry.facts["notes"]]
+    notes += [
+        f"{source}: {sum(map(len, parts)):,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"
+    ]
+    notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     labelled, labels = samples(parts[0], met[0])
     evaluated = samples(parts[1], met[1])[0] if files.eval else None
     by_class = labels if context.version > 1 else None
@@ -106,7 +108,7 @@ def load(config: Config, context: Context) -> Data:
         evaluation,
         collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.version > 1),
         notes=notes,
-        facts=dataclasses.replace(tokenizer.facts(), pad_token_id=tokenizer.padding_id(), class_names=names),
+        info=dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names),
         extent=extent,
         save=tokenizer.save,
         thread_safe=True,
@@ -116,19 +118,19 @@ def load(config: Config, context: Context) -> Data:
 
 
 def _read(
-    config: DataConfig, columns: Columns, files: Sequence[Path], tally: ReadStats
+    config: DataConfig, columns: Columns, files: Sequence[Path], stats: ReadStats
 ) -> Iterator[tuple[str, str, str]]:
     for path in files:
-        records = read_records(path, columns, config, tally)
+        records = read_records(path, columns, config, stats)
         first = list(itertools.islice(records, _RECORDS_LOOKED_AT))
         if columns.strict and "text" not in config.columns:
             _refuse_second_text(first)
         for record in itertools.chain(first, records):
-            text, label = record.text("text").strip(), classes.class_name(record.text("label"))
+            text, label = record.text("text").strip(), class_labels.class_name(record.text("label"))
             if not text:
-                tally.add("records dropped because they have no text", record.where)
+                stats.add("records dropped because they have no text", record.where)
             elif label.casefold() in _NO_LABEL:
-                tally.add("records dropped because they have no label", record.where)
+                stats.add("records dropped because they have no label", record.where)
             elif re.fullmatch(r"[+-]?([0-9]*[.,][0-9]+|inf|Infinity)|#[A-Z/0]+[!?]", label):
                 raise RefusedError(
                     f"{record.where}: the label {label} is not a class. Use names or whole numbers; for a regression, "
@@ -166,20 +168,20 @@ def _is_prose(cell: str) -> bool:
 def _tokenise(
     config: DataConfig, columns: Columns, files: Sequence[Path], tokenizer: Tokenizer, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
-    tally, rows = ReadStats(), RowWriter(writer)
+    stats, rows = ReadStats(), RowWriter(writer)
     met: dict[str, tuple[int, str, str]] = {}
     with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(config, columns, files, tally), lambda record: len(record[1])):
+        for group in in_groups(_read(config, columns, files, stats), lambda record: len(record[1])):
             for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
                 number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
                 if name != label:
-                    tally.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
+                    stats.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
                 if number >= _MAX_CLASSES:
                     raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
                 ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
                 if cut:
-                    tally.add(f"records cut to {name_limit(config, limit)}", where)
+                    stats.add(f"records cut to {name_limit(config, limit)}", where)
                 rows.add(input_ids=ids)
                 writer.append("classes", [number], "int32")
                 advance(len(text))
-    return {**rows.finish(tally), "classes": {name: where for _, name, where in met.values()}}
+    return {**rows.finish(stats), "classes": {name: where for _, name, where in met.values()}}

@@ -17,15 +17,15 @@ from pipetrain.data.dataset import Context, Data
 from pipetrain.data.io import records
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.columns import Columns
-from pipetrain.data.io.decoding import find_encoding, is_text, open_text
 from pipetrain.data.io.files import describe, find_files
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.preparing import find_alphabet, in_groups, reading_settings
+from pipetrain.data.io.text_files import find_encoding, is_text, open_text
 from pipetrain.data.splits import Splits
-from pipetrain.data.tokenizer import Tokenizer, shared_length
-from pipetrain.data.tokenizer_choice import choose_tokenizer
-from pipetrain.data.windows import Tokens, packed_data
+from pipetrain.data.token_rows import find_alphabet, in_groups, reading_settings
+from pipetrain.data.token_windows import Tokens, packed_data
+from pipetrain.data.tokenizers.choice import choose_tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer, shared_length
 from pipetrain.utils.errors import RefusedError
 
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
@@ -50,7 +50,7 @@ class _Piece(NamedTuple):
 
 
 def load(config: Config, context: Context) -> Data:
-    tally, notes = ReadStats(), list[str]()
+    stats, notes = ReadStats(), list[str]()
     _COLUMNS.check(config.data)
     columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
     if config.data.path == PYTHON_DOCS:
@@ -58,31 +58,31 @@ def load(config: Config, context: Context) -> Data:
 
         files = Splits([Path(topics.__file__)], [])
     else:
-        files = find_files(config.data, context, _is_readable, "text files", tally)
+        files = find_files(config.data, context, _is_readable, "text files", stats)
 
-    def pieces(paths: Sequence[Path], tally: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
-        return _pieces(_documents(config.data, columns, paths, tally), end_lines=end_lines)
+    def pieces(paths: Sequence[Path], stats: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
+        return _pieces(_documents(config.data, columns, paths, stats), end_lines=end_lines)
 
     texts = (piece.text for paths in (files.train, files.eval) for piece in pieces(paths, ReadStats(), end_lines=True))
     alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
     tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
     marks = _choose_marks(config, context, tokenizer)
-    notes += tally.notes()
+    notes += stats.notes()
 
     def read(paths: Sequence[Path]) -> Tokens:
         def build(writer: Writer) -> dict[str, Any]:
-            tally = ReadStats()
-            found = pieces(paths, tally, end_lines=not tokenizer.separator)
+            stats = ReadStats()
+            found = pieces(paths, stats, end_lines=not tokenizer.separator)
             with progress("Tokenising", paths) as advance:
-                facts = _write(found, tokenizer, marks, writer, advance, overlap=context.version > 1)
-            if facts["blank"] and paths is files.train:
+                metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.version > 1)
+            if metadata["blank"] and paths is files.train:
                 raise RefusedError(f"{describe(config.data)} is empty: there is no text to train on.")
-            return facts | {"notes": tally.notes()}
+            return metadata | {"notes": stats.notes()}
 
         settings = [reading_settings(config.data, context), config.data.path == PYTHON_DOCS, tokenizer.fingerprint]
         entry = cached(paths, [*settings, repr(marks)], build)
-        notes.extend(entry.facts["notes"])
-        return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.facts["max_id"], entry.digest)
+        notes.extend(entry.metadata["notes"])
+        return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest)
 
     return packed_data(config, context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
 
@@ -146,7 +146,7 @@ def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenize
 
 
 def _documents(
-    config: DataConfig, columns: Columns, files: Sequence[Path], tally: ReadStats
+    config: DataConfig, columns: Columns, files: Sequence[Path], stats: ReadStats
 ) -> Iterator[Iterable[str]]:
     """Each document as blocks of text, so that none is held whole."""
     if config.path == PYTHON_DOCS:
@@ -154,17 +154,17 @@ def _documents(
         return
     for path in files:
         if records.is_records(path):
-            for record in records.read_records(path, columns, config, tally):
+            for record in records.read_records(path, columns, config, stats):
                 if (text := record.text("text")).strip():
                     yield [text]
                 else:
-                    tally.add("records dropped because they have no text", record.where)
+                    stats.add("records dropped because they have no text", record.where)
         else:
-            with open_text(path, find_encoding(path, config.encoding, tally)) as stream:
+            with open_text(path, find_encoding(path, config.encoding, stats)) as stream:
                 if first := stream.read(_PIECE):
                     yield itertools.chain([first], iter(functools.partial(stream.read, _PIECE), ""))
                 else:
-                    tally.add("empty files skipped", path)
+                    stats.add("empty files skipped", path)
 
 
 def _python_docs() -> str:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from pipetrain.config.schema import Config
-from pipetrain.data import version_1
 from pipetrain.data.dataset import Context, Data
 from pipetrain.data.io import token_files
 from pipetrain.data.io.cache import cached, contents, digest
 from pipetrain.data.io.files import find_files
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.tokenizer_choice import known_tokenizer
-from pipetrain.data.windows import Tokens, packed_data
+from pipetrain.data.legacy import version_1
+from pipetrain.data.token_windows import Tokens, packed_data
+from pipetrain.data.tokenizers.choice import known_tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _BLOCK = 2**22  # tokens
@@ -29,8 +29,8 @@ def load(config: Config, context: Context) -> Data:
         raise RefusedError(
             "data.tokenizer=char needs text, and data=tokens has only ids. Name their tokenizer instead."
         )
-    tally = ReadStats()
-    files = find_files(config.data, context, token_files.has_suffix, ".bin or .npy files", tally)
+    stats = ReadStats()
+    files = find_files(config.data, context, token_files.has_suffix, ".bin or .npy files", stats)
     others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.version > 1 else []
     if others and len(others) < len(files.all):
         raise RefusedError(
@@ -40,13 +40,13 @@ def load(config: Config, context: Context) -> Data:
 
     def read(paths: Sequence[Path]) -> Tokens:
         opener = version_1.open_tokens if context.version == 1 else token_files.open_tokens
-        arrays = [opener(path, config.data.token_dtype, tally) for path in paths]
+        arrays = [opener(path, config.data.token_dtype, stats) for path in paths]
         layout = [(array.dtype.str, array.shape) for array in arrays]
-        max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).facts["max_id"]
+        max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).metadata["max_id"]
         return Tokens(arrays, max_id, digest([contents(paths), layout]))
 
     train, evaluation = read(files.train), read(files.eval) if files.eval else None
-    return packed_data(config, context, train, evaluation, known_tokenizer(config, context.pretrained()), tally.notes())
+    return packed_data(config, context, train, evaluation, known_tokenizer(config, context.pretrained()), stats.notes())
 
 
 def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]:

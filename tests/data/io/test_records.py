@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pipetrain.data import Context
-from pipetrain.data.io.decoding import MAX_RECORD
+from pipetrain.data.io.text_files import MAX_RECORD
 from pipetrain.utils.errors import RefusedError
 
 ROWS = [("Très bon, café", "1"), ('He said "no"', "0"), ("two\nlines", "1")]
@@ -40,7 +40,7 @@ SAVED = {
 
 def rows(data):
     samples = [data.train[index] for index in range(len(data.train))]
-    return [(bytes(row["input_ids"].tolist()).decode(), data.facts.class_names[row["labels"]]) for row in samples]
+    return [(bytes(row["input_ids"].tolist()).decode(), data.info.class_names[row["labels"]]) for row in samples]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -146,10 +146,10 @@ def test_all_that_is_left_out_is_counted_also_from_the_cache(load, write):
 
 
 def test_class_order(load, write):
-    assert load("labelled", write("a.csv", "text,label\na,10\nb,2\nc,-3\n")).facts.class_names == ("-3", "2", "10")
+    assert load("labelled", write("a.csv", "text,label\na,10\nb,2\nc,-3\n")).info.class_names == ("-3", "2", "10")
     folder = write("model/config.json", '{"model_type": "bert", "id2label": {"0": "YES", "1": "NO"}}').parent
     data = load("labelled", write("b.csv", "text,label\na,no\nb,yes\n"), model={"name": str(folder)})
-    assert data.facts.class_names == ("yes", "no")
+    assert data.info.class_names == ("yes", "no")
 
 
 def test_labelled_text_keeps_its_special_tokens_and_is_padded(load, write, word_tokenizer):
@@ -221,7 +221,7 @@ def test_pairs_for_seq2seq(load, write, word_tokenizer):
 
 def test_characters_get_special_tokens_for_instructions(load, write):
     data = load("instruct", write("a.csv", "prompt,response\na,b\n"), tokenizer="char")
-    assert (data.train[0]["input_ids"].tolist(), data.facts.vocab_size) == ([1, 0, 2, 4], 6)
+    assert (data.train[0]["input_ids"].tolist(), data.info.vocab_size) == ([1, 0, 2, 4], 6)
 
 
 def test_an_unknown_speaker_is_refused(load, write):

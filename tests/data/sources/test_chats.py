@@ -8,11 +8,11 @@ import tokenizers
 import transformers
 
 from pipetrain.data import Context
-from pipetrain.data.chat_samples import ChatSamples
-from pipetrain.data.conversations import read_chat
+from pipetrain.data.chat.parsing import read_chat
+from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record
-from pipetrain.data.tokenizer import Bytes, Pretrained
+from pipetrain.data.tokenizers.tokenizer import Bytes, Pretrained
 from pipetrain.utils.errors import RefusedError
 
 CONTROL = ["<open>", "<close>", "<user>", "<bot>", "<think>", "</think>"]
@@ -115,12 +115,12 @@ def bot(text, **more):
     return {"role": "assistant", "content": text, **more}
 
 
-def encode(made, values, tally=None, **settings):
-    tally = tally or ReadStats()
+def encode(made, values, stats=None, **settings):
+    stats = stats or ReadStats()
     samples = ChatSamples(
         Pretrained("made", made) if made else Bytes(), **{"pairs": False, "day": datetime.date.today(), **settings}
     )
-    return list(samples.encode([read_chat(Record("a.jsonl, line 7", values), tally)], tally))
+    return list(samples.encode([read_chat(Record("a.jsonl, line 7", values), stats)], stats))
 
 
 def counted(made, sample):
@@ -291,9 +291,9 @@ def test_source_is_a_prompt_only_beside_target(load, write):
 
 
 def test_a_key_that_the_template_does_not_read_is_noted():
-    tally = ReadStats()
-    encode(make(chatml()), {"messages": [user("q", name="Ann"), bot("a")]}, tally)
-    assert tally.notes() == ["Records with a turn whose 'name' the chat template does not use: 1 (a.jsonl, line 7)"]
+    stats = ReadStats()
+    encode(make(chatml()), {"messages": [user("q", name="Ann"), bot("a")]}, stats)
+    assert stats.notes() == ["Records with a turn whose 'name' the chat template does not use: 1 (a.jsonl, line 7)"]
 
 
 def test_a_template_is_told_the_day_that_is_given_and_not_today():
@@ -323,8 +323,8 @@ def test_without_a_template_the_ids_are_those_of_the_whole_text():
 )
 def test_the_end_tokens_are_those_that_close_an_answer(family, ends):
     made = make(FAMILIES[family][0] if family else None)
-    facts = ChatSamples(Pretrained("made", made), pairs=False, day=datetime.date.today()).facts()
-    assert made.convert_ids_to_tokens(list(facts.end_token_ids)) == ends
+    info = ChatSamples(Pretrained("made", made), pairs=False, day=datetime.date.today()).info()
+    assert made.convert_ids_to_tokens(list(info.end_token_ids)) == ends
 
 
 def test_every_answer_of_a_chat_is_a_target_for_seq2seq():

@@ -34,7 +34,7 @@ def test_folders_are_classes_and_each_has_a_share_held_out(load, draw, write):
     write("images/cats/notes.txt", "")
     write("images/cats/._0.png", "")
     data = load("images", root, eval_fraction=0.25, image_size=8)
-    assert data.facts.class_names == ("cats", "dogs")
+    assert data.info.class_names == ("cats", "dogs")
     assert (labels(data.train), labels(data.eval)) == ([0, 0, 0, 1, 1, 1], [0, 1])
     assert any("not images: 1" in note for note in data.notes)
 
@@ -127,12 +127,12 @@ def test_splits_under_other_names_are_no_classes(load, draw, names):
     for name in (f"{names[0]}/a/0.png", f"{names[0]}/b/0.png", f"{names[1]}/b/0.png"):
         root = draw(name)
     data = load("images", root)
-    assert (data.facts.class_names, labels(data.train), labels(data.eval)) == (("a", "b"), [0, 1], [1])
+    assert (data.info.class_names, labels(data.train), labels(data.eval)) == (("a", "b"), [0, 1], [1])
 
 
 def test_a_train_is_a_class_unless_a_test_folder_stands_beside_it(load, draw):
     draw("train/0.png")
-    assert load("images", draw("truck/0.png")).facts.class_names == ("train", "truck")
+    assert load("images", draw("truck/0.png")).info.class_names == ("train", "truck")
     with pytest.raises(RefusedError, match="would become a class"):
         load("images", draw("test/0.png"))
 

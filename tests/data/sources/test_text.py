@@ -245,12 +245,12 @@ def test_saved_tokenizers_open_with_transformers_and_again_here(load, write, tmp
 
     path, folder = write("a.txt", TEXT), write("model/config.json", json.dumps({"model_type": model_type})).parent
     data = load("text", path, seq_len=4, tokenizer=name)
-    assert data.facts.vocab_size == (256 if name == "bytes" else len(set(TEXT)))
+    assert data.info.vocab_size == (256 if name == "bytes" else len(set(TEXT)))
     data.save_tokenizer(folder)
     opened = (PreTrainedTokenizerFast if model_type == "qwen2" else AutoTokenizer).from_pretrained(folder)
     assert opened(TEXT)["input_ids"] == tokens(data.train)
     assert opened.decode(tokens(data.train)) == TEXT
-    assert len(opened) == data.facts.vocab_size
+    assert len(opened) == data.info.vocab_size
     assert tokens(load("text", path, seq_len=4, model={"name": str(folder)}).train) == tokens(data.train)
     if name == "char":
         with pytest.raises(RefusedError, match="never seen"):

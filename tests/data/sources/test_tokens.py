@@ -29,7 +29,7 @@ def test_token_files(load, write, dtype, top):
     for name, content in [("a.bin", ids.tobytes()), ("a.npy", npy(ids)), ("b.npy", npy(ids.reshape(-1, 8)))]:
         data = load("tokens", write(name, content), seq_len=8)
         assert tokens(data.train) == ids.tolist()
-        assert data.facts.vocab_size == ids.max() + 1
+        assert data.info.vocab_size == ids.max() + 1
         with pytest.raises(RefusedError, match="beyond the model's vocabulary"):
             data.check_fits(int(ids.max()), None)
 

@@ -84,7 +84,7 @@ def digest_of(name, load, write, word_tokenizer, **more):
         settings = settings | {"tokenizer": word_tokenizer(chat_template=settings["tokenizer"], padding_side="left")}
     data = load(kind, folder, eval_fraction=0.25, **settings, **more)
     batches = [[data.collate([part[index]]) for index in range(len(part))] for part in (data.train, data.eval)]
-    text = json.dumps([batches, data.facts.class_names, data.facts.vocab_size], default=lambda tensor: tensor.tolist())
+    text = json.dumps([batches, data.info.class_names, data.info.vocab_size], default=lambda tensor: tensor.tolist())
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

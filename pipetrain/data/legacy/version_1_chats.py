@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from pipetrain.config.schema import Config
-from pipetrain.data.chat_samples import ChatSamples
+from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, as_text, read_records
-from pipetrain.data.preparing import RowWriter, fit
-from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.token_rows import RowWriter, fit
+from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 COLUMNS = Columns(

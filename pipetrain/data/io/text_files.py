@@ -52,7 +52,7 @@ def _declared(head: bytes) -> str | None:
     return None
 
 
-def find_encoding(path: Path, setting: str, tally: ReadStats) -> str:
+def find_encoding(path: Path, setting: str, stats: ReadStats) -> str:
     """An encoding in which the whole file is valid. `setting` is `data.encoding`."""
     if setting == "auto" and not is_text(path):
         raise RefusedError(
@@ -73,7 +73,7 @@ def find_encoding(path: Path, setting: str, tally: ReadStats) -> str:
     if declared or setting != "auto":
         raise RefusedError(f"{fault} is not valid {encoding}. Repair the file, or correct data.encoding.")
     if _looks_western(path) and _first_fault(path, "cp1252") is None:
-        tally.add("files read as Windows-1252 because they are not UTF-8; data.encoding names another", path)
+        stats.add("files read as Windows-1252 because they are not UTF-8; data.encoding names another", path)
         return "cp1252"
     raise RefusedError(
         f"{fault} is not valid UTF-8, and the file does not look like Windows-1252 either. Repair it or save it as "

@@ -39,33 +39,33 @@ class Chat:
         return sum(len(turn.get("content", "")) + len(reasoning(turn)) for turn in self.turns)
 
 
-def read_chat(record: Record, tally: ReadStats) -> Chat | None:
-    """None for a record with nothing to train on; the tally says why."""
+def read_chat(record: Record, stats: ReadStats) -> Chat | None:
+    """None for a record with nothing to train on; the stats says why."""
     where = record.where
     _refuse_media(record.values, where)
-    if not _is_wanted(record, tally):
-        tally.add("records dropped because they are marked not to be trained on", where)
+    if not _is_wanted(record, stats):
+        stats.add("records dropped because they are marked not to be trained on", where)
         return None
     turns, answers, marked = [], [], False
-    for number, given in enumerate(_given_turns(record, tally)):
+    for number, given in enumerate(_given_turns(record, stats)):
         turn, wanted = _read_turn(given, f"{where}: turn {number + 1}")
         turns.append(turn)
         if turn["role"] != "assistant":
             if wanted:
-                tally.add("prompts left out of the loss although they are marked to be trained on", where)
+                stats.add("prompts left out of the loss although they are marked to be trained on", where)
         elif wanted is False:
-            tally.add("answers left out of the loss because they are marked so", where)
+            stats.add("answers left out of the loss because they are marked so", where)
             marked = True
         elif turn.get("content", "").strip() or turn.get("tool_calls") or reasoning(turn):
             answers.append(number)
         elif "messages" in record.values:
-            tally.add("empty answers left out of the loss", where)
+            stats.add("empty answers left out of the loss", where)
     if not answers:
         reason = "are marked not to be trained on" if marked else "have no response"
-        tally.add(f"records dropped because they {reason}", where)
+        stats.add(f"records dropped because they {reason}", where)
         return None
     if not any(turn["content"].strip() for turn in turns if turn["role"] != "assistant"):
-        tally.add("records dropped because they have no prompt", where)
+        stats.add("records dropped because they have no prompt", where)
         return None
     return Chat(where, turns, answers, _settings(record))
 
@@ -74,12 +74,12 @@ def reasoning(turn: Turn) -> str:
     return next((turn[key] for key in REASONING if turn.get(key, "").strip()), "")
 
 
-def _given_turns(record: Record, tally: ReadStats) -> list[Any]:
+def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
     values, where = record.values, record.where
     if "messages" in values or isinstance(values["prompt"], list):
         turns = _structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", _TURNS)
         if not _is_missing(values.get("context")):
-            tally.add("records whose context is not used, because they have messages", where)
+            stats.add("records whose context is not used, because they have messages", where)
     else:
         prompt = "\n\n".join(text for role in ("prompt", "context") if (text := record.text(role)).strip())
         turns = [{"role": "user", "content": prompt}]
@@ -88,7 +88,7 @@ def _given_turns(record: Record, tally: ReadStats) -> list[Any]:
         not turns or _read_turn(turns[-1], f"{where}: turn {len(turns)}")[0]["role"] == "assistant"
     ):
         if not _is_missing(response):
-            tally.add("records whose response is not used, because their messages end with an answer", where)
+            stats.add("records whose response is not used, because their messages end with an answer", where)
     elif isinstance(response, list):
         turns = [*turns, *response]
     elif "response" in values:
@@ -180,7 +180,7 @@ def _settings(record: Record) -> dict[str, Any]:
     return settings
 
 
-def _is_wanted(record: Record, tally: ReadStats) -> bool:
+def _is_wanted(record: Record, stats: ReadStats) -> bool:
     """A `label` is a verdict on the response only when it is true or false: a number or a name may be a class."""
     flags = [_flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
     label = "" if _is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()
@@ -190,7 +190,7 @@ def _is_wanted(record: Record, tally: ReadStats) -> bool:
             "which responses to train on, or rename the column to train on all."
         )
     if label not in ("", "true", "false", "1", "1.0"):
-        tally.add("records whose label is not used, because it is neither true nor false", record.where)
+        stats.add("records whose label is not used, because it is neither true nor false", record.where)
     return label != "false" and False not in flags
 
 

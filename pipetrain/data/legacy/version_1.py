@@ -13,7 +13,7 @@ from pipetrain.data.io import token_files
 from pipetrain.data.io.files import visible
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.splits import Splits
-from pipetrain.data.tokenizer_choice import known_tokenizer
+from pipetrain.data.tokenizers.choice import known_tokenizer
 
 NOTE = (
     "This run keeps the samples that an earlier release made for it, with records cut at data.seq_len and every file "
@@ -38,7 +38,7 @@ def image_folders(folders: list[Path]) -> Splits:
     return Splits([named["train"]], held[:1])
 
 
-def open_tokens(path: Path, setting: str, tally: ReadStats) -> np.ndarray:
+def open_tokens(path: Path, setting: str, stats: ReadStats) -> np.ndarray:
     """Rows were joined, and the width of bare ids was the widest that left most of them small."""
     head = token_files.read_head(path)[: 2**16]
     if head.startswith(np.lib.format.MAGIC_PREFIX):

@@ -12,9 +12,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from pipetrain.data.conversations import REASONING, Chat, Turn, reasoning
+from pipetrain.data.chat.parsing import REASONING, Chat, Turn, reasoning
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.tokenizer import Passage, Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Passage, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -76,7 +76,7 @@ class ChatTemplate:
         ends = "|".join(re.escape(token) for token in (*self.end_tokens, tokenizer.end_text) if token) or "(?!)"
         self._to_end = re.compile(rf".*?(?:{ends})(?:\s|{ends})*", re.DOTALL)
 
-    def passages(self, chat: Chat, tally: ReadStats) -> list[Passage]:
+    def passages(self, chat: Chat, stats: ReadStats) -> list[Passage]:
         """The whole chat. An answer that the template does not keep whole there gets a passage of its own."""
         chat, text = self._accepted(chat)
         turns, marks = self._marked(chat, text)
@@ -96,14 +96,14 @@ class ChatTemplate:
             elif not lost:
                 own.append(Passage(so_far.text, [self._span(chat, turns, number, so_far, so_far)]))
             elif lost[0].part == "reasoning" and _CLOSE in self._source(chat):
-                return self.passages(dataclasses.replace(chat, turns=list(map(_reasoning_in_text, chat.turns))), tally)
+                return self.passages(dataclasses.replace(chat, turns=list(map(_reasoning_in_text, chat.turns))), stats)
             else:
                 own.append(self._as_generated(chat, turns, needed, lost, so_far))
-        self._check_rest(chat, text, tally)
+        self._check_rest(chat, text, stats)
         if chat.answers[-1] == len(turns) - 1 and marks and not text[whole.places.get(marks[-1], 0) :].strip():
-            tally.add("records whose last answer the chat template closes with no end token", chat.where)
+            stats.add("records whose last answer the chat template closes with no end token", chat.where)
         for _ in own:
-            tally.add("answers given a sample of their own, to keep reasoning that the chat template cuts", chat.where)
+            stats.add("answers given a sample of their own, to keep reasoning that the chat template cuts", chat.where)
         return [Passage(text, spans)] * bool(spans) + own[::-1]
 
     def _probe(self) -> None:
@@ -242,7 +242,7 @@ class ChatTemplate:
         end = closed.end() if (closed := self._to_end.match(closing)) else len(closing)
         return Passage(prompt + answer + closing, [(len(prompt), len(prompt) + len(answer) + end)])
 
-    def _check_rest(self, chat: Chat, text: str, tally: ReadStats) -> None:
+    def _check_rest(self, chat: Chat, text: str, stats: ReadStats) -> None:
         """What has no marks: the tools, the documents and the turns' other keys."""
         for key in ("tools", "documents"):
             others = {name: value for name, value in chat.settings.items() if name != key}
@@ -251,7 +251,7 @@ class ChatTemplate:
         source = self._source(chat)
         for key in sorted({key for turn in chat.turns for key in turn} - {"role", "content", "tool_calls", *REASONING}):
             if not re.search(rf"[.'\"]{re.escape(key)}\b", source):
-                tally.add(f"records with a turn whose {key[:40]!r} the chat template does not use", chat.where)
+                stats.add(f"records with a turn whose {key[:40]!r} the chat template does not use", chat.where)
 
     def _leaves_out(self, chat: Chat, what: str) -> RefusedError:
         return RefusedError(

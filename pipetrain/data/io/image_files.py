@@ -29,7 +29,7 @@ class _Range(NamedTuple):
 
 def survey(files: Sequence[Path], version: int) -> dict[str, Any]:
     """The value of white for each kind of deep image, and notes. Of other images only the headers are read."""
-    tally, ranges = ReadStats(), dict[str, list[_Range]]()
+    stats, ranges = ReadStats(), dict[str, list[_Range]]()
     with progress("Checking", files) as advance:
         for path in files:
             try:
@@ -38,19 +38,19 @@ def survey(files: Sequence[Path], version: int) -> dict[str, Any]:
                         values = np.asarray(image.convert("RGB") if kind == _COLOUR else image)
                         ranges.setdefault(kind, []).append(_Range(path, float(values.min()), float(values.max())))
                     if getattr(image, "is_animated", False) and image.format != "MPO":  # a photo with its thumbnail
-                        tally.add("images with several frames, of which the first is used", path)
+                        stats.add("images with several frames, of which the first is used", path)
             except Exception as error:
                 raise _broken(path, error) from None
             advance(path.stat().st_size)
     if version == 1:
-        return {"white": {"integer": 2**16 - 1, "float": 2**8 - 1}, "notes": tally.notes()}
+        return {"white": {"integer": 2**16 - 1, "float": 2**8 - 1}, "notes": stats.notes()}
     white = {kind: _white(kind, found) for kind, found in ranges.items()}
     notes = [
         f"Deep {kind} images, read with {value:,} as white: {len(ranges[kind]):,} (first: {ranges[kind][0].path})"
         for kind, value in white.items()
         if kind != _COLOUR
     ]
-    return {"white": white, "notes": tally.notes() + notes}
+    return {"white": white, "notes": stats.notes() + notes}
 
 
 def _deep_kind(image: Any) -> str | None:

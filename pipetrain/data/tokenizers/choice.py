@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import Config, ModelConfig
-from pipetrain.data.tokenizer import Bytes, Characters, Pretrained, Tokenizer
-from pipetrain.data.vocabulary import OWN_MARK
+from pipetrain.data.tokenizers.save import OWN_MARK
+from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")

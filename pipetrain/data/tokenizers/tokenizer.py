@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipetrain.data.info import DataInfo
-from pipetrain.data.vocabulary import keep_class, save_vocabulary
+from pipetrain.data.tokenizers.save import keep_class, save_vocabulary
 from pipetrain.utils.errors import RefusedError
 
 
@@ -88,7 +88,7 @@ class Tokenizer(ABC):
         """Padding is masked out, so any token will do where the tokenizer has none for it."""
         return (self.eos_id or 0) if self.pad_id is None else self.pad_id
 
-    def facts(self) -> DataInfo:
+    def info(self) -> DataInfo:
         return DataInfo(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
 
 

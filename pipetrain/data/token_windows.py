@@ -15,7 +15,7 @@ from pipetrain.data.info import DataInfo
 from pipetrain.data.io.cache import digest
 from pipetrain.data.io.files import describe
 from pipetrain.data.splits import hold_out
-from pipetrain.data.tokenizer import Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _MASKED_SHARE = 0.15
@@ -163,7 +163,7 @@ def packed_data(
         *hold_out(windows, Windows(evaluation.arrays, task) if evaluation else None, config.data.eval_fraction, notes),
         collate=stack,
         notes=notes,
-        facts=tokenizer.facts() if tokenizer else DataInfo(max_id + 1),
+        info=tokenizer.info() if tokenizer else DataInfo(max_id + 1),
         extent=Extent(source, max_id, seq_len),
         save=tokenizer.save if tokenizer else None,
         thread_safe=not masks,

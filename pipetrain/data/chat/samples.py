@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipetrain.data.chat_template import ChatTemplate
-from pipetrain.data.conversations import Chat, reasoning
+from pipetrain.data.chat.parsing import Chat, reasoning
+from pipetrain.data.chat.template import ChatTemplate
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.tokenizer import Passage, Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Passage, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 
@@ -34,23 +34,23 @@ class ChatSamples:
         is_dated = self._template is not None and self._template.prints_date
         self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None]
 
-    def facts(self) -> DataInfo:
-        facts = self.tokenizer.facts()
+    def info(self) -> DataInfo:
+        info = self.tokenizer.info()
         if self._template is None or not self._template.end_tokens:
-            return facts
+            return info
         ends = [int(ids[-1]) for ids in self.tokenizer.encode(self._template.end_tokens)]
-        return dataclasses.replace(facts, end_token_ids=tuple(dict.fromkeys((*facts.end_token_ids, *ends))))
+        return dataclasses.replace(info, end_token_ids=tuple(dict.fromkeys((*info.end_token_ids, *ends))))
 
-    def encode(self, chats: Sequence[Chat], tally: ReadStats) -> Iterator[Sample]:
+    def encode(self, chats: Sequence[Chat], stats: ReadStats) -> Iterator[Sample]:
         """One sample or more for each chat, in order, with all their special tokens. None is cut."""
         if self._template:
-            return self._templated(chats, self._template, tally)
+            return self._templated(chats, self._template, stats)
         for chat in chats:
-            self._check_plain(chat, tally)
+            self._check_plain(chat, stats)
         return self._pairs(chats) if self.pairs else self._plain(chats)
 
-    def _templated(self, chats: Sequence[Chat], template: ChatTemplate, tally: ReadStats) -> Iterator[Sample]:
-        passages = [(chat.where, passage) for chat in chats for passage in template.passages(chat, tally)]
+    def _templated(self, chats: Sequence[Chat], template: ChatTemplate, stats: ReadStats) -> Iterator[Sample]:
+        passages = [(chat.where, passage) for chat in chats for passage in template.passages(chat, stats)]
         encoded = self.tokenizer.encode_passages([passage for _, passage in passages])
         for (where, _), (ids, counted) in zip(passages, encoded):
             yield _sample(where, ids, counted)
@@ -80,7 +80,7 @@ class ChatSamples:
             ids = np.concatenate([tokenizer.prefix, source, tokenizer.suffix])
             yield Sample(chat.where, ids.astype(np.int32), np.concatenate([prefix, target, suffix]).astype(np.int32))
 
-    def _check_plain(self, chat: Chat, tally: ReadStats) -> None:
+    def _check_plain(self, chat: Chat, stats: ReadStats) -> None:
         extras: list[str] = [key for key in ("tools", "documents") if key in chat.settings]
         extras += ["tool calls" for turn in chat.turns if "tool_calls" in turn]
         extras += ["reasoning" for number in chat.answers if reasoning(chat.turns[number])]
@@ -95,7 +95,7 @@ class ChatSamples:
                 f"{chat.where}: the chat opens with an answer, which has no source. Give it 'weight': 0."
             )
         for key in sorted({key for turn in chat.turns for key in turn} - {"role", "content"}):
-            tally.add(f"records with a turn whose {key[:40]!r} is not used without a chat template", chat.where)
+            stats.add(f"records with a turn whose {key[:40]!r} is not used without a chat template", chat.where)
 
 
 def _exchanges(chat: Chat, end_text: str) -> Iterator[Passage]:

@@ -6,8 +6,8 @@ import transformers
 
 from pipetrain.config.schema import Config, DataConfig, ModelConfig
 from pipetrain.data.collate import Pad
-from pipetrain.data.tokenizer import Bytes, Characters, Pretrained
-from pipetrain.data.tokenizer_choice import choose_tokenizer, known_tokenizer
+from pipetrain.data.tokenizers.choice import choose_tokenizer, known_tokenizer
+from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained
 from pipetrain.utils.errors import RefusedError
 
 TEXT = "Hello  wörld, ă e\u0301 日本 🙂\r\n\t."

@@ -48,7 +48,7 @@ def find_alphabet(config: DataConfig, context: Context, files: Sequence[Path], t
                 advance(len(text))
         return {"alphabet": "".join(sorted(alphabet))}
 
-    return cached(files, ["alphabet", reading_settings(config, context)], build).facts["alphabet"]
+    return cached(files, ["alphabet", reading_settings(config, context)], build).metadata["alphabet"]
 
 
 def name_limit(config: DataConfig, limit: int | None) -> str:
@@ -75,9 +75,9 @@ class RowWriter:
             self._writer.append(f"{name}.ends", [self._writer.append(name, ids, "int32")], "int64")
             self._max_id, self._width = max(self._max_id, int(ids.max(initial=0))), max(self._width, len(ids))
 
-    def finish(self, tally: ReadStats) -> dict[str, Any]:
-        """The facts to keep in the cache."""
-        return {"max_id": self._max_id, "width": self._width, "notes": tally.notes()}
+    def finish(self, stats: ReadStats) -> dict[str, Any]:
+        """The metadata to keep in the cache."""
+        return {"max_id": self._max_id, "width": self._width, "notes": stats.notes()}
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,16 @@ class Rows:
 
     @property
     def max_id(self) -> int:
-        return self.entry.facts["max_id"]
+        return self.entry.metadata["max_id"]
 
     @property
     def width(self) -> int:
         """Of the longest sequence."""
-        return self.entry.facts["width"]
+        return self.entry.metadata["width"]
 
     def required(self, source: str) -> "Rows":
         if not len(self):
-            lines = [f"{source} is empty: it has no record to train on.", *self.entry.facts["notes"]]
+            lines = [f"{source} is empty: it has no record to train on.", *self.entry.metadata["notes"]]
             raise RefusedError("\n".join(lines))
         return self
 

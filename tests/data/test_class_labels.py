@@ -17,7 +17,7 @@ def classes(load, write):
         model = {"name": str(write("model/config.json", json.dumps(stored)).parent), "config": config}
         path = write("a.csv", "text,label\n" + "".join(f"t,{label}\n" for label in labels))
         data = load("labelled", path, model=model, tokenizer="bytes")
-        return data.facts.class_names, [int(data.train[index]["labels"]) for index in range(len(data.train))]
+        return data.info.class_names, [int(data.train[index]["labels"]) for index in range(len(data.train))]
 
     return find
 
@@ -63,7 +63,7 @@ def test_the_class_names_of_a_parquet_file_are_used(load, write, tmp_path, known
     datasets.Dataset.from_dict({"text": list("abc"), "label": [2, -1, 0]}, features).to_parquet(tmp_path / "a.parquet")
     model = {"config": {"model_type": "bert"} | ({"id2label": dict(enumerate(known))} if known else {})}
     data = load("labelled", tmp_path / "a.parquet", model=model)
-    assert data.facts.class_names == (known or MOODS)
+    assert data.info.class_names == (known or MOODS)
     assert [int(data.train[index]["labels"]) for index in range(len(data.train))] == expected
 
 
@@ -72,7 +72,7 @@ def test_the_classes_of_a_builders_model_keep_their_outputs(load, write, labels)
     path = write("a.csv", "text,label\n" + "".join(f"t,{label}\n" for label in labels))
     context = Context(built_config=lambda: {"id2label": dict(enumerate(MOODS))})
     data = load("labelled", path, model={"kind": "custom"}, context=context)
-    assert (data.facts.class_names, [int(data.train[index]["labels"]) for index in (0, 1)]) == (MOODS, [2, 1])
+    assert (data.info.class_names, [int(data.train[index]["labels"]) for index in (0, 1)]) == (MOODS, [2, 1])
 
 
 def test_a_column_of_names_is_no_second_text(load, write):

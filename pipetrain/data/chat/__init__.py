@@ -1,0 +1,1 @@
+"""From the records of `data=instruct` to token ids and labels."""

@@ -1,0 +1,1 @@
+"""How earlier releases made samples, for resuming the runs that they began."""

@@ -1,0 +1,1 @@
+"""Choosing, running and saving a tokenizer."""
