@@ -33,14 +33,14 @@ def write_corpus(path: Path, megabytes: float) -> None:
 
 def prepare(path: str, tokenizer: str, steps: int) -> None:
     from pipetrain.config.schema import Config, DataConfig
-    from pipetrain.data import load_data
+    from pipetrain.data import SourceContext, load_data
     from pipetrain.data.loader import Loader
     from pipetrain.data.tokenizers.choice import known_tokenizer
 
     config = Config(data=DataConfig(path=path, tokenizer=tokenizer))
-    known_tokenizer(config)  # keeps the imports, which would flatter the ratio, out of the time
+    known_tokenizer(config.data, config.model)  # keeps the imports, which would flatter the ratio, out of the time
     start = time.perf_counter()
-    data = load_data(config)
+    data = load_data(SourceContext(config.data))
     for _ in itertools.islice(Loader(data, config.data, config.train), steps):
         pass
     print(json.dumps({"seconds": time.perf_counter() - start, "samples": len(data.train)}))

@@ -2,22 +2,22 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
 from pipetrain.config.schema import Config
 from pipetrain.utils.errors import RefusedError, suggest
 
-PYTHON_DOCS = "python:docs"
 _MOST_NEIGHBOURS = 1000  # that are compared for the nearest name
 
 
 def check_paths(config: Config, *, may_resume: bool = False) -> None:
     """Only that they exist: whatever opens them checks their contents. A resume needs no starting weights."""
     data, model = config.data, config.model
-    if data.path and (data.kind, data.path) != ("text", PYTHON_DOCS):
-        for pattern in [data.path] if isinstance(data.path, str) else data.path:
-            if _is_absent(pattern) and not any(glob.iglob(os.path.expanduser(pattern), recursive=True)):
-                raise missing("data.path", pattern)
+    for pattern in filter(None, [data.path] if isinstance(data.path, str) else data.path or ()):
+        is_file_name = not re.match(r"\w+:", pattern)  # a scheme, as in python:docs, is for the source to interpret
+        if is_file_name and _is_absent(pattern) and not any(glob.iglob(os.path.expanduser(pattern), recursive=True)):
+            raise missing("data.path", pattern)
     if config.train.init_from and not may_resume and _is_absent(config.train.init_from):
         raise missing("train.init_from", config.train.init_from)
     for key, name in (("model.name", model.name), ("data.tokenizer", data.tokenizer)):

@@ -6,9 +6,8 @@ from functools import reduce
 from typing import Any
 
 from pipetrain.config import limits
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import Config, DataConfig
 from pipetrain.config.typed import SettingError
-from pipetrain.utils.errors import RefusedError
 
 _AT_LEAST = {
     1: """mesh.pp mesh.dp mesh.tp pipeline.chunks amp.growth_interval amp.growth_factor amp.hysteresis
@@ -31,13 +30,6 @@ _AT_MOST = {
     "launch.timeout": 10**9,
 }
 _BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
-_TASKS_OF_DATA = {
-    "text": ("causal_lm", "masked_lm", "seq2seq"),
-    "tokens": ("causal_lm", "masked_lm", "seq2seq"),
-    "instruct": ("causal_lm", "seq2seq"),
-    "labelled": ("text_classification",),
-    "images": ("image_classification",),
-}
 _FIXED_CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
 
 
@@ -51,19 +43,8 @@ def check_trainable(config: Config) -> None:
     model, data = config.model, config.data
     if model.kind == "hf" and not model.name and "model_type" not in model.config:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
-    if data.kind != "custom" and not data.path:
+    if data.kind == DataConfig.kind and not data.path:  # any other source says itself whether it needs files
         raise SettingError("data.path", f"data={data.kind} needs files. Set data.path, or data.train._target_.")
-    check_task(config)
-
-
-def check_task(config: Config) -> None:
-    kind, task = config.data.kind, config.model.task
-    if kind in _TASKS_OF_DATA and config.model.kind == "hf" and task not in _TASKS_OF_DATA[kind]:
-        sources = " or ".join(f"data={name}" for name, tasks in _TASKS_OF_DATA.items() if task in tasks)
-        raise RefusedError(
-            f"data={kind} does not fit model.task={task}. Set model.task to {' or '.join(_TASKS_OF_DATA[kind])}, "
-            f"or use {sources}."
-        )
 
 
 def _require(holds: Any, key: str, problem: str) -> None:

@@ -6,27 +6,11 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from pipetrain.config.schema import Config
-from pipetrain.data.dataset import Context
+from pipetrain.data.context import SourceContext
 from pipetrain.utils.errors import RefusedError
 
 UNLABELLED = -1
 _MARKS = ("-1", "-100")  # of a record without a label
-
-
-def model_settings(config: Config, context: Context) -> dict[str, Any]:
-    """The named model's config.json under `model.config`, or the config of the model that a builder returns."""
-    if config.model.kind != "hf":
-        return context.built_config()
-    saved: dict[str, Any] = {}
-    if config.model.name:
-        from transformers import PretrainedConfig
-
-        try:
-            saved = PretrainedConfig.get_config_dict(config.model.name)[0]
-        except (OSError, ValueError) as error:
-            raise RefusedError(f"model.name={config.model.name} cannot be opened: {error}") from None
-    return {**saved, **config.model.config}
 
 
 def class_name(text: str) -> str:
@@ -40,8 +24,7 @@ def class_name(text: str) -> str:
 
 def number_classes(
     met: Mapping[str, str],
-    config: Config,
-    context: Context,
+    context: SourceContext,
     source: str,
     declared: tuple[str, ...] = (),
     evaluated: Mapping[str, str] | None = None,
@@ -51,18 +34,18 @@ def number_classes(
     `met` and `evaluated` give the first place of each label in the training and the evaluation files. `declared` are
     the names that the files give to class numbers.
     """
-    settings = model_settings(config, context)
+    settings = context.model_settings()
     own = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
     known = tuple(own[number] for number in sorted(own))
-    if context.version == 1:
+    if context.rules.version == 1:
         names = spellings = _in_order(met, known, source)
     else:
-        marks = _unlabelled(met, known, declared, config.model.config)
+        marks = _unlabelled(met, known, declared, context.model.config)
         labels = {label: where for label, where in met.items() if label not in marks}
         # A builder's head is never replaced, so the data may use only some of its classes.
         fits = _folded(labels) <= _folded(known) or set(labels) <= set(map(str, own))
-        is_kept = config.model.kind != "hf" and fits and are_named(known)
-        given = known if is_kept or "id2label" in config.model.config else ()
+        is_kept = context.model.kind != "hf" and fits and are_named(known)
+        given = known if is_kept or "id2label" in context.model.config else ()
         names, spellings = _name_classes(labels, known, declared, given, source)
     numbers = {spelling.casefold(): number for number, spelling in enumerate(spellings)}
     numbers |= {spelling: number for number, spelling in enumerate(spellings)}  # folders may differ only in case

@@ -1,6 +1,5 @@
 """What every source of data gives to the trainer."""
 
-import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,29 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipetrain.config.schema import DataConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.utils.errors import RefusedError
 
 Batch = dict[str, Any]
-VERSION = 2  # of the rules that turn files into samples
 IGNORED = -100  # the label that cross-entropy leaves out
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a source needs besides the config. Asking about the model may build it, so a source asks only in need."""
-
-    version: int = VERSION
-    day: datetime.date = field(default_factory=datetime.date.today)  # for a chat template that prints the date
-    old_seq_len: int = 128  # what a run of version 1 cut its samples at
-    positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
-    pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
-    built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
-
-    def limit(self, config: DataConfig) -> int | None:
-        """The most tokens in a sample."""
-        return config.seq_len or self.positions()
 
 
 class Dataset(Protocol):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import DataConfig
 from pipetrain.data.dataset import Data
 from pipetrain.data.survey import survey
 
@@ -12,7 +12,7 @@ _SAMPLES = "the training samples"
 _ROUNDING = 1e-5  # another CPU or library may compute a sample's floats with other last digits
 
 
-def identify(data: Data, config: Config) -> dict[str, Any]:
+def identify(data: Data, config: DataConfig) -> dict[str, Any]:
     """Each aspect of the data, named in words for a message, with a value that JSON can hold."""
     return {
         "the number of training samples": str(len(data.train)),

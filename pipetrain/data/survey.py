@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import DataConfig
 from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
@@ -37,11 +37,11 @@ class Survey:
     largest: tuple[int, int] = (0, 0)  # the most elements in a sample, and its index
 
 
-def survey(data: Data, config: Config) -> Survey:
+def survey(data: Data, config: DataConfig) -> Survey:
     """Reads samples from all over the dataset for a few seconds. One that fails is left for training to report."""
     count, found, is_repeatable = len(data.train), Survey(), True
     with _apart(config, functools.partial(_read, data), _SECONDS) as read, suppress(TimeoutError, RunError):
-        while found.samples < (count if config.data.prefetch else min(count, _WITHOUT_FORK)):
+        while found.samples < (count if config.prefetch else min(count, _WITHOUT_FORK)):
             part = range(found.samples, min(max(2 * found.samples, FIRST_PART), count))
             checksum, largest = read(part)
             found.samples, found.largest = part.stop, max(found.largest, largest)
@@ -51,18 +51,18 @@ def survey(data: Data, config: Config) -> Survey:
     return found
 
 
-def microbatch_of(data: Data, config: Config, indices: Sequence[int]) -> Batch:
+def microbatch_of(data: Data, config: DataConfig, indices: Sequence[int], timeout: float) -> Batch:
     """These training samples, collated."""
     if data.thread_safe:
         return as_batch(data.collate([data.train[index] for index in indices]))
-    with _apart(config, functools.partial(_collate, data), config.launch.timeout) as collate:
+    with _apart(config, functools.partial(_collate, data), timeout) as collate:
         return collate(indices)
 
 
 @contextmanager
-def _apart(config: Config, function: Callable[[Any], Any], seconds: float) -> Iterator[Callable[[Any], Any]]:
+def _apart(config: DataConfig, function: Callable[[Any], Any], seconds: float) -> Iterator[Callable[[Any], Any]]:
     """`function` in a process of its own, where loading leaves no trace in the dataset that training uses."""
-    if not config.data.prefetch:
+    if not config.prefetch:
         with globals_kept():
             yield function
         return

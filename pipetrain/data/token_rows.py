@@ -1,54 +1,17 @@
-"""Steps of tokenising that the sources of text share."""
+"""Tokenised records of varying length, as the cache holds them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.dataset import Batch, Context, Extent, Subset
-from pipetrain.data.io.cache import Entry, Writer, cached
-from pipetrain.data.io.progress import progress
+from pipetrain.data.dataset import Batch, Extent, Subset
+from pipetrain.data.io.cache import Entry, Writer
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.utils.errors import RefusedError
-
-T = TypeVar("T")
-_GROUP_CHARACTERS = 2**18
-_GROUP_ITEMS = 1024
-
-
-def in_groups(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
-    """Enough at a time for a tokenizer's threads, and little enough for memory to stay flat."""
-    group: list[T] = []
-    size = 0
-    for item in items:
-        group.append(item)
-        size += characters(item)
-        if size >= _GROUP_CHARACTERS or len(group) >= _GROUP_ITEMS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def reading_settings(config: DataConfig, context: Context) -> list[Any]:
-    """The settings that decide what text comes out of the files."""
-    return [config.kind, config.encoding, config.columns, context.version]
-
-
-def find_alphabet(config: DataConfig, context: Context, files: Sequence[Path], texts: Iterable[str]) -> str:
-    def build(_: Writer) -> dict[str, Any]:
-        alphabet: set[str] = set()
-        with progress("Finding the characters of", files) as advance:
-            for text in texts:
-                alphabet.update(text)
-                advance(len(text))
-        return {"alphabet": "".join(sorted(alphabet))}
-
-    return cached(files, ["alphabet", reading_settings(config, context)], build).metadata["alphabet"]
 
 
 def name_limit(config: DataConfig, limit: int | None) -> str:

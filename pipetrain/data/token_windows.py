@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pipetrain.config.schema import Config
 from pipetrain.data.collate import stack
-from pipetrain.data.dataset import IGNORED, Batch, Context, Data, Extent
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import IGNORED, Batch, Data, Extent
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io.cache import digest
 from pipetrain.data.io.files import describe
@@ -97,13 +97,13 @@ class _Masking(_Task):
         return self._unpadded(ids, labels)
 
 
-def _choose_task(config: Config, context: Context, seq_len: int, row: int | None, tokenizer: Tokenizer | None) -> _Task:
+def _choose_task(context: SourceContext, seq_len: int, row: int | None, tokenizer: Tokenizer | None) -> _Task:
     """Rows, of `row` tokens, are samples already: they have their special tokens, and may be padded."""
-    task = config.model.task
+    task = context.model.task
     prefix, suffix = (tokenizer.prefix, tokenizer.suffix) if tokenizer and not row else ((), ())
     pad_id = tokenizer.pad_id if tokenizer and row and tokenizer.pad_id != tokenizer.eos_id else None
     target = _Task(0, prefix, suffix)
-    if task == "seq2seq" and tokenizer and not row and context.version > 1:
+    if task == "seq2seq" and tokenizer and not row and context.rules.version > 1:
         target = _Task(0, tokenizer.target_prefix, tokenizer.target_suffix)
     specials = max(len(prefix) + len(suffix), len(target.prefix) + len(target.suffix))
     room = seq_len - specials if task in ("masked_lm", "seq2seq") else seq_len
@@ -120,31 +120,30 @@ def _choose_task(config: Config, context: Context, seq_len: int, row: int | None
     return _Masking(room, prefix, suffix, pad_id, tokenizer=tokenizer)
 
 
-def _sample_length(config: Config, context: Context, arrays: Sequence[np.ndarray]) -> tuple[int, int | None]:
+def _sample_length(context: SourceContext, arrays: Sequence[np.ndarray]) -> tuple[int, int | None]:
     """The tokens in a sample, and those in the arrays' shortest row if they have rows."""
-    rows, limit = {array.shape[1] for array in arrays if array.ndim == 2}, context.limit(config.data)
+    rows, limit = {array.shape[1] for array in arrays if array.ndim == 2}, context.max_tokens()
     if not rows:
-        return config.data.seq_len or min(_RUNNING_TEXT, limit or _RUNNING_TEXT), None
+        return context.data.seq_len or min(_RUNNING_TEXT, limit or _RUNNING_TEXT), None
     lengths = {min(row, limit or row) for row in rows}
     if len(lengths) > 1:
         raise RefusedError(
-            f"{describe(config.data)} has rows of {min(rows):,} and of {max(rows):,} tokens, but samples must be of "
+            f"{describe(context.data)} has rows of {min(rows):,} and of {max(rows):,} tokens, but samples must be of "
             f"one length. Save the arrays alike, or cut the longer rows with data.seq_len={min(rows)}."
         )
     return lengths.pop(), min(rows)
 
 
 def packed_data(
-    config: Config,
-    context: Context,
+    context: SourceContext,
     train: Tokens,
     evaluation: Tokens | None,
     tokenizer: Tokenizer | None,
     notes: list[str],
 ) -> Data:
-    parts, source = [train, *([evaluation] if evaluation else [])], describe(config.data)
-    seq_len, row = _sample_length(config, context, [array for part in parts for array in part.arrays])
-    task = _choose_task(config, context, seq_len, row, tokenizer)
+    parts, source = [train, *([evaluation] if evaluation else [])], describe(context.data)
+    seq_len, row = _sample_length(context, [array for part in parts for array in part.arrays])
+    task = _choose_task(context, seq_len, row, tokenizer)
     windows, total = Windows(train.arrays, task), sum(array.size for array in train.arrays)
     if not len(windows):
         raise RefusedError(
@@ -154,13 +153,13 @@ def packed_data(
     notes.append(f"{source}: {total:,} tokens" + (f" (tokenizer: {tokenizer.name})" if tokenizer else ""))
     if left := total - len(windows) * task.width:
         notes.append(f"Tokens dropped at the end{' of rows' if row else ''}, too few to fill a sample: {left:,}")
-    if config.loss.target is not None and type(task) is _Task:
+    if context.loss.target is not None and type(task) is _Task:
         notes.append("The labels equal the inputs: to predict the next token, the loss must shift them by one")
     masks = isinstance(task, _Masking)
     ids = [part.max_id for part in parts]
     max_id = max([*ids, *task.prefix, *task.suffix, tokenizer.vocab_size - 1 if tokenizer and masks else 0])
     return Data(
-        *hold_out(windows, Windows(evaluation.arrays, task) if evaluation else None, config.data.eval_fraction, notes),
+        *hold_out(windows, Windows(evaluation.arrays, task) if evaluation else None, context.data.eval_fraction, notes),
         collate=stack,
         notes=notes,
         info=tokenizer.info() if tokenizer else DataInfo(max_id + 1),

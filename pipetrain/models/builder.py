@@ -14,7 +14,7 @@ from hydra.utils import get_object
 from torch import nn
 
 from pipetrain.config import instantiate
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models import lora
 from pipetrain.models.hf_modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
@@ -38,35 +38,35 @@ class Built:
 class Builder:
     """Making one does the imports and opens the files, so that calling it does the same thing every time."""
 
-    def __init__(self, config: Config, info: DataInfo) -> None:
-        self.config = config
+    def __init__(self, model: ModelConfig, train: TrainConfig, info: DataInfo) -> None:
+        self._model, self._train = model, train
         self.hf = None
-        if config.model.kind == "hf":
+        if model.kind == "hf":
             from pipetrain.models.hf import HfBuilder
 
-            self.hf = HfBuilder(config.model, info)
+            self.hf = HfBuilder(model, info)
         else:
             with suppress(Exception):  # calling the target reports it
-                get_object((config.model.target or {})["_target_"])
-        if config.model.lora.rank:
+                get_object((model.target or {})["_target_"])
+        if model.lora.rank:
             lora.import_peft()
-        path = config.train.init_from
+        path = train.init_from
         self.start = open_weights("train.init_from", Path(path).expanduser()) if path else None
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
-        with _seeded(self.config.train.seed), without_hub_kernels():
+        with _seeded(self._train.seed), without_hub_kernels():
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
             _make_masters(module, notes)
             kept = left_in_eval(module)  # before adapters freeze the rest
             # Starting weights may be those of the base model, or those of an earlier run with its adapters.
-            adapted = bool(self.config.model.lora.rank)
+            adapted = bool(self._model.lora.rank)
             start_has_adapters = adapted and any(key.startswith(lora.PEFT_PREFIX) for key in self.start or ())
             if not start_has_adapters:
                 self._load_start(module, load)
             if adapted:
-                module = lora.add_adapters(module, self.config.model, self.hf.new_weights if self.hf else ())
+                module = lora.add_adapters(module, self._model, self.hf.new_weights if self.hf else ())
             if start_has_adapters:
                 self._load_start(module, load)
         base = adapted_base(module)
@@ -76,7 +76,7 @@ class Builder:
         return Built(module, notes, hf_config)
 
     def _call_target(self, notes: list[str]) -> nn.Module:
-        spec = self.config.model.target or {}
+        spec = self._model.target or {}
         result = instantiate.build("model", spec)
         if isinstance(result, list | tuple) and result:
             try:
@@ -97,7 +97,7 @@ class Builder:
 
     def _load_start(self, module: nn.Module, load: Load) -> None:
         if self.start is not None:
-            load_into(module, self.start, load, str(self.config.train.init_from))
+            load_into(module, self.start, load, str(self._train.init_from))
 
 
 @contextmanager

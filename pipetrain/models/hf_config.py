@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from pipetrain.config.schema import ModelConfig
+from pipetrain.data.context import stored_config
 from pipetrain.data.info import DataInfo
 from pipetrain.models.hf_modules import locate
 from pipetrain.utils.errors import RefusedError, suggest
@@ -62,7 +63,7 @@ def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
     if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~"))):
         raise RefusedError(f"model.name={name} is not a folder. Name a model on the hub, or a folder with config.json.")
     try:
-        stored, _ = PreTrainedConfig.get_config_dict(locate(name))
+        stored = stored_config(name)
         known = stored.get("model_type") in transformers.CONFIG_MAPPING
         if "AutoConfig" in stored.get("auto_map", {}) and not known and not model.trust_remote_code:
             raise RefusedError(

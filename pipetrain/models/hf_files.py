@@ -1,4 +1,4 @@
-"""The files of a saved transformers model, besides its weights and its tokenizer."""
+"""The files of a saved transformers model, besides its weights and its vocabulary."""
 
 import copy
 import json
@@ -15,6 +15,15 @@ from pipetrain.models.pretrained import base_file
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # How a model was stored or trained, which says nothing of what it computes in use.
 _INCIDENTAL = ("_", "architectures", "dtype", "transformers_version", "use_cache")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_PLAIN_TOKENIZER = '''"""Reads tokenizer.json as it is, whatever tokenizer the model's family usually has."""
+
+from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    pass
+'''
 
 
 def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Sequence[int]) -> set[str]:
@@ -48,6 +57,29 @@ def copy_processor(module: Any, folder: Path) -> None:
     for file in (*PROCESSOR_FILES, *template):
         if found := base_file(module.name_or_path, file):
             shutil.copyfile(found, folder / file)
+
+
+def keep_tokenizer_class(folder: Path) -> None:
+    """Stops AutoTokenizer from opening the saved tokenizer as the class of the model's family.
+
+    For a few families it overrides `tokenizer_class`, unless the tokenizer has an `auto_map`. It then uses
+    `tokenizer_class`, and runs the code that the map names only under `trust_remote_code=True`.
+    """
+    if not all((folder / name).is_file() for name in ("config.json", _TOKENIZER_CONFIG)):
+        return
+    from transformers.models.auto.tokenization_auto import (
+        MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+        TOKENIZER_MAPPING_NAMES,
+    )
+
+    family = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("model_type")
+    settings = json.loads((folder / _TOKENIZER_CONFIG).read_text(encoding="utf-8"))
+    is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    is_forced = family in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+    if is_generic and is_forced and TOKENIZER_MAPPING_NAMES[family] != "TokenizersBackend":
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
+        (folder / "tokenization_plain.py").write_text(_PLAIN_TOKENIZER)
+        (folder / _TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
 def _changes(name: str, config: Any, settings: Any) -> set[str]:

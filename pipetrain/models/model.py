@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models.builder import Builder, Built
 from pipetrain.models.deferred_init import CannotDefer, InitRecorder
@@ -51,8 +51,8 @@ class Model:
             yield name, _value(self.sources[name])
 
 
-def build_model(config: Config, info: DataInfo) -> Model:
-    builder = Builder(config, info)
+def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model:
+    builder = Builder(model, train, info)
     outcome = _defer(builder)
     if isinstance(outcome, str):
         built, views = _build_now(builder), dict[str, View]()
@@ -66,9 +66,9 @@ def build_model(config: Config, info: DataInfo) -> Model:
     return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources)
 
 
-def build_whole(config: Config, info: DataInfo) -> nn.Module:
+def build_whole(model: ModelConfig, train: TrainConfig, info: DataInfo) -> nn.Module:
     """An ordinary module with the same starting weights, made without recording or replay."""
-    return _build_now(Builder(config, info)).module
+    return _build_now(Builder(model, train, info)).module
 
 
 def _build_now(builder: Builder) -> Built:

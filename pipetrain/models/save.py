@@ -13,7 +13,6 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from pipetrain.data.tokenizers.save import keep_class
 from pipetrain.models.adapters import ADAPTER_CONFIG, BASE, Adapters
 from pipetrain.models.hf_modules import adapted_base, has_adapters
 from pipetrain.models.model import Model
@@ -125,5 +124,5 @@ def _write_configs(model: Model, folder: Path, ends: Sequence[int]) -> set[str]:
         files = {name: contents for name, contents in files.items() if name == hf_files.GENERATION_FILE}
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
-    keep_class(folder)  # only the config tells whether the tokenizer needs it
+    hf_files.keep_tokenizer_class(folder)
     return changes

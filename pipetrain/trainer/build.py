@@ -15,9 +15,10 @@ from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.compiler.cost.cost_model import ESTIMATES
 from pipetrain.compiler.planner.planner import Planner
 from pipetrain.config.schema import Config
-from pipetrain.data import Context, Data, load_data
+from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.loader import Loader, microbatches_per_replica
+from pipetrain.data.sources import find_source
 from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.distributed.devices import resolve_device, resolve_mesh
 from pipetrain.distributed.world import World
@@ -31,8 +32,9 @@ from pipetrain.profile import Profiler
 
 
 def check_model_config(config: Config) -> None:
-    """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
+    """Refuses a slip in `model.task` or `model.config`. It runs before the fork, so downloads and builds nothing."""
     model = config.model
+    find_source(config.data, model)
     if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
         from pipetrain.models.hf_config import load_config
 
@@ -46,7 +48,7 @@ def plan_job(
     world: World | None = None,
     *,
     dropout: bool = True,
-    rules: Context | None = None,
+    rules: DataRules | None = None,
 ) -> tuple[Data, Model, Planner]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
@@ -58,7 +60,7 @@ def plan_job(
             world.activity = activity
 
     check_optimizer(config, mesh)
-    data, model = _build(config, rules or Context(), begin)
+    data, model = _build(config, rules or DataRules(), begin)
     begin("planning")
     objective = Objective(model.module, config, device, dropout=dropout)
     watch_loading(data, objective)
@@ -67,7 +69,7 @@ def plan_job(
     # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
     longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
     rows = list(itertools.islice(itertools.cycle(longest), samples))
-    largest = FlatBatch.of(microbatch_of(data, config, rows), samples) if rows else None
+    largest = FlatBatch.of(microbatch_of(data, config.data, rows, config.launch.timeout), samples) if rows else None
     microbatches = microbatches_per_replica(config.train, mesh.size("dp"))
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
@@ -79,38 +81,39 @@ def plan_job(
     return data, model, planner
 
 
-def _build(config: Config, rules: Context, begin: Callable[[str], None]) -> tuple[Data, Model]:
+def _build(config: Config, rules: DataRules, begin: Callable[[str], None]) -> tuple[Data, Model]:
     """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
 
     @functools.cache
     def own_model() -> Model:
         begin("building the model")
-        model = build_model(config, DataInfo())
+        model = build_model(config.model, config.train, DataInfo())
         begin("loading the data")
         return model
 
     begin("loading the data")
+    context = SourceContext(config.data, config.model, config.loss, config.train.seed, rules)
     if config.model.kind == "hf":
         from pipetrain.models.positions import positions
 
-        data = load_data(config, dataclasses.replace(rules, positions=functools.partial(positions, config.model)))
+        data = load_data(dataclasses.replace(context, positions=functools.partial(positions, config.model)))
         begin("building the model")
-        model = build_model(config, data.info)
+        model = build_model(config.model, config.train, data.info)
     else:
         asking = dataclasses.replace(
-            rules,
+            context,
             positions=lambda: own_model().max_length,
             pretrained=lambda: own_model().pretrained,
             built_config=lambda: own_model().built_config,
         )
-        data = load_data(config, asking)
+        data = load_data(asking)
         model = own_model()
     data.check_fits(model.vocab_size, model.max_length)
     return data, model
 
 
 def _find_longest(data: Data, config: Config) -> tuple[int, ...]:
-    found = survey(data, config)
+    found = survey(data, config.data)
     if found.samples < len(data.train):
         data.notes.append(
             f"Memory is planned for the largest of {found.samples:,} samples that were read, of {len(data.train):,}"

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
-from pipetrain.data import Context
+from pipetrain.data import DataRules
 from pipetrain.data.loader import Loader, StepBatch, fingerprint
 from pipetrain.distributed import collectives
 from pipetrain.distributed.groups import Groups
@@ -34,8 +34,8 @@ _MANY_VARIANTS = 12
 class TrainEngine:
     """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
 
-    def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: Context | None = None) -> None:
-        self.config, self.world, self.rules = config, world, rules or Context()
+    def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: DataRules | None = None) -> None:
+        self.config, self.world, self.rules = config, world, rules or DataRules()
         collectives.join(world, "tp")
         self.data, self.model, self.planner = plan_job(
             config, world.mesh, world.device, world, dropout=dropout, rules=self.rules

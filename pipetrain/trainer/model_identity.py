@@ -54,7 +54,9 @@ class ModelIdentity(TypedDict, total=False):
 def identify_model(training: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
     """Collective. The ranks share the reading of weights, so that each is read once."""
     config, model = training.config, training.model
-    builder = Builder(config, training.data.info) if config.model.name or config.train.init_from else None
+    builder = (
+        Builder(config.model, config.train, training.data.info) if config.model.name or config.train.init_from else None
+    )
     identity = ModelIdentity(
         pretrained=_stored(training, ranks, builder.hf.stored if builder and builder.hf else None),
         init_from=_stored(training, ranks, builder.start if builder else None),

@@ -25,7 +25,7 @@ Tensors = Mapping[str, torch.Tensor]
 class PlainLoop:
     def __init__(self, config: Config, data: Data, device: torch.device) -> None:
         self._config, self._device = config, device
-        self._model = build_whole(config, data.info).to(device)
+        self._model = build_whole(config.model, config.train, data.info).to(device)
         self._objective = Objective(self._model, config, device, dropout=False)
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         groups = parameter_groups(config, [(tensor, tensor.dim()) for tensor in self._trained.values()])

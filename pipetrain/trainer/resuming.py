@@ -13,7 +13,8 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.config.schema import Config
-from pipetrain.data import VERSION, Context, Data
+from pipetrain.data import Data, DataRules
+from pipetrain.data.context import VERSION
 from pipetrain.data.identity import identify
 from pipetrain.distributed.world import World
 from pipetrain.models import build_model
@@ -45,7 +46,7 @@ class Start:
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
-    rules, earlier, has_lost_start = Context(day=ranks.on_first(date.today)), ModelIdentity(), False
+    rules, earlier, has_lost_start = DataRules(day=ranks.on_first(date.today)), ModelIdentity(), False
     if checkpoint is not None:
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
@@ -55,7 +56,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         if not ranks.on_first(
             partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
         ):
-            rules = Context(day=rules.day)
+            rules = DataRules(day=rules.day)
     training = TrainEngine(config, world, rules=rules)
     model = identify_model(training, ranks, earlier)
     # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
@@ -64,7 +65,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
     if has_lost_start:
         del model["init_from"]
     # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
-    reading = partial(identify, training.data, config)
+    reading = partial(identify, training.data, config.data)
     data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
     identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.info.class_names or ())}
     identity["files"] = ranks.on_first(partial(differences.data_files, config))
@@ -83,7 +84,7 @@ def _has_lost_start(config: Config, changes: Changes) -> bool:
 
 
 def _builds_alike(training: TrainEngine, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
-    again = build_model(training.config, training.data.info)
+    again = build_model(training.config.model, training.config.train, training.data.info)
     return built_weights(training, checkpoints.ranks, again) == model["built"]
 
 
@@ -93,21 +94,21 @@ def _vocabulary(data: Data) -> str | None:
         return differences.vocabulary_in(Path(folder))
 
 
-def record_rules(rules: Context) -> dict[str, Any]:
+def record_rules(rules: DataRules) -> dict[str, Any]:
     """How the run makes its samples, for a checkpoint's state."""
     length = {"data_seq_len": rules.old_seq_len} if rules.version == 1 else {}
     return {"data_version": rules.version, "data_day": rules.day.isoformat(), **length}
 
 
-def recorded_rules(checkpoint: Checkpoint, today: date) -> Context:
+def recorded_rules(checkpoint: Checkpoint, today: date) -> DataRules:
     state = checkpoint.state
-    rules = Context(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
+    rules = DataRules(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
     length = state.get("data_seq_len", checkpoint.index.settings.get("data.seq_len"))
     return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
 
 
 def _keeps_rules(
-    config: Config, world: World, checkpoint: Checkpoint, changes: Changes, rules: Context, named: bool
+    config: Config, world: World, checkpoint: Checkpoint, changes: Changes, rules: DataRules, named: bool
 ) -> bool:
     """Whether the checkpoint's rules apply. They do unless the run goes on with other data."""
     if rules.version == VERSION or not named:
@@ -115,7 +116,7 @@ def _keeps_rules(
     before, now = checkpoint.state.get("identity", {}).get("data"), {}
     if before is not None:
         try:
-            now = identify(plan_job(config, world.mesh, world.device, rules=rules)[0], config)
+            now = identify(plan_job(config, world.mesh, world.device, rules=rules)[0], config.data)
         except RefusedError:  # the old rules took the checkpoint's data, so this is not it
             return False
     return not differences.of_data(before, now, changes)

@@ -13,17 +13,19 @@ HEAD_BYTES = 2**23  # the first accent may come late
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Each further code page is one more that short Western text can be mistaken for.
 CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "gb18030", "cp932", "cp949", "big5")
-_BEYOND_ASCII = re.compile(rb"[^\x01-\x7f]")
+_NOT_PLAIN = re.compile(rb"[^\t-\r\x1a\x1b -\x7f]")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
 
 
 def detect_encoding(head: bytes, code_pages: Sequence[str] = CODE_PAGES) -> str | None:
     """The codec of a file that begins with `head`, or None if it is not text."""
-    first = _BEYOND_ASCII.search(head)
-    if first is None:  # loading chardet would add a tenth of a second to every start
-        return "utf-8"
+    if not _NOT_PLAIN.search(head) and not head.startswith(b"%PDF-"):
+        return "utf-8"  # loading chardet would add a tenth of a second to every start
     import chardet
 
-    sample = head[max(first.start() - 256, 0) :]  # chardet scores only the first 16 KB that it is given
+    # chardet scores only the first 16 KB that it is given. An even offset keeps UTF-16's pairs of bytes.
+    first = _NOT_ASCII.search(head)
+    sample = head[max(first.start() // 2 * 2 - 256, 0) :] if first else head
     found = chardet.detect(sample, max_bytes=len(sample), include_encodings=[*UNICODE, *code_pages], compat_names=False)
     return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
 

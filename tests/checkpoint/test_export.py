@@ -14,9 +14,8 @@ from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
 from pipetrain.ir.shard import Shard
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
-from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of
+from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of, whole
 from tests.models.test_adapters import TOKENS, assert_computes_as
 from tests.models.test_generation import PLAIN, tokenizer
 from tests.models.test_hf import AUTO, stock
@@ -119,7 +118,7 @@ def moved(module):
 def described(config, ends=(2,)):
     """A model, its data, and its tensors after some training."""
     data = Data([], None, list, info=DataInfo(end_token_ids=ends), save=tokenizer(PLAIN).save_pretrained)
-    return build(config), data, tensors_of(moved(build_whole(config, DataInfo())))
+    return build(config), data, tensors_of(moved(whole(config)))
 
 
 def files(folder):

@@ -1,7 +1,7 @@
 import pytest
 
-from pipetrain.config.schema import Config, DataConfig, ModelConfig
-from pipetrain.data import load_data
+from pipetrain.config.schema import DataConfig, ModelConfig
+from pipetrain.data import SourceContext, load_data
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def load():
         task = task or {"labelled": "text_classification", "images": "image_classification"}.get(kind, "causal_lm")
         path = [str(one) for one in path] if isinstance(path, list) else str(path)
         data = DataConfig(kind=kind, path=path, eval_fraction=eval_fraction, **settings)
-        return load_data(Config(data=data, model=ModelConfig(task=task, **(model or {}))), context)
+        return load_data(SourceContext(data, ModelConfig(task=task, **(model or {})), **(context or {})))
 
     return load
 

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from pipetrain.data import Context
 from pipetrain.utils.errors import RefusedError
 
 MOODS = ("sad", "calm", "glad")
@@ -70,7 +69,7 @@ def test_the_class_names_of_a_parquet_file_are_used(load, write, tmp_path, known
 @pytest.mark.parametrize("labels", [["glad", "calm", "sad"], ["glad", "calm"], [2, 1]])
 def test_the_classes_of_a_builders_model_keep_their_outputs(load, write, labels):
     path = write("a.csv", "text,label\n" + "".join(f"t,{label}\n" for label in labels))
-    context = Context(built_config=lambda: {"id2label": dict(enumerate(MOODS))})
+    context = {"built_config": lambda: {"id2label": dict(enumerate(MOODS))}}
     data = load("labelled", path, model={"kind": "custom"}, context=context)
     assert (data.info.class_names, [int(data.train[index]["labels"]) for index in (0, 1)]) == (MOODS, [2, 1])
 

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from pipetrain.config.schema import Config, DataConfig
+from pipetrain.config.schema import DataConfig
 from pipetrain.data import Data
 from pipetrain.data.collate import stack
 from pipetrain.data.identity import differences, identify
@@ -20,7 +20,7 @@ def no_hurry(monkeypatch):
 
 def identity(data, **settings):
     data = data if isinstance(data, Data) else Data(data, None, stack)
-    return json.loads(json.dumps(identify(data, Config(data=DataConfig(**settings)))))
+    return json.loads(json.dumps(identify(data, DataConfig(**settings))))
 
 
 def rows(count=50):
@@ -70,7 +70,7 @@ def test_a_survey_that_read_less_still_agrees(monkeypatch):
 
 def test_the_largest_sample_is_found():
     samples = [{"x": torch.ones(9 if index == 33 else 2)} for index in range(40)]
-    assert survey(Data(samples, None, stack), Config()).largest == (9, 33)
+    assert survey(Data(samples, None, stack), DataConfig()).largest == (9, 33)
 
 
 def test_files_are_told_apart_by_their_samples(load, write):

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from pipetrain.config.schema import Config, DataConfig, TrainConfig
-from pipetrain.data import Data, load_data
+from pipetrain.data import Data, SourceContext, load_data
 from pipetrain.data.collate import as_batch, stack
 from pipetrain.data.loader import Loader, fingerprint, microbatches_per_replica
 from pipetrain.data.seeding import Shuffle
@@ -306,15 +306,15 @@ def task(tmp_path, monkeypatch):
 
 def test_a_dataset_built_at_random_is_the_same_on_every_rank(task):
     config = configure(train=task("rows", count=4), eval=task("rows", count=4))
-    first = load_data(config)
+    first = load_data(SourceContext(config.data))
     torch.rand(1)
-    assert torch.equal(first.train[0]["input_ids"], load_data(config).train[0]["input_ids"])
+    assert torch.equal(first.train[0]["input_ids"], load_data(SourceContext(config.data)).train[0]["input_ids"])
     assert not torch.equal(first.train[0]["input_ids"], first.eval[0]["input_ids"])
 
 
 def test_a_partial_collate_may_return_any_mapping(task):
     config = configure(train=task("rows", count=4), collate=task("encode", extra=10, _partial_=True))
-    batch = example(load_data(config), config)
+    batch = example(load_data(SourceContext(config.data)), config)
     assert type(batch) is dict
     assert batch == {"count": 12}
 
@@ -328,13 +328,13 @@ def test_unusable_targets_are_refused(task):
         ({"train": task("rows", count=2), "collate": task("absent", _partial_=True)}, "data.collate.*absent"),
     ]:
         with pytest.raises(RefusedError, match=message):
-            load_data(configure(**settings))
+            load_data(SourceContext(configure(**settings).data))
 
 
 @pytest.mark.parametrize(("limits", "message"), [((10, 8), "vocabulary of 10"), ((50, 7), "8 tokens.*the 7 positions")])
 def test_a_users_tokens_are_checked_as_they_load(task, limits, message):
     config = configure(train=task("rows", count=4))
-    data = load_data(config)
+    data = load_data(SourceContext(config.data))
     data.check_fits(50, 8)
     example(data, config)
     data.check_fits(*limits)
@@ -346,5 +346,5 @@ def test_a_hugging_face_dataset_works():
     pytest.importorskip("datasets")
     mapping = {"input_ids": [[1, 2, 3], [4, 5, 6]], "text": ["a", "b"]}
     config = configure(train={"_target_": "datasets.Dataset.from_dict", "mapping": mapping}, shuffle=False)
-    batch = example(load_data(config), config)
+    batch = example(load_data(SourceContext(config.data)), config)
     assert {"input_ids": batch["input_ids"].tolist(), "text": batch["text"]} == mapping

@@ -4,7 +4,7 @@ import torch
 
 from pipetrain.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
-from pipetrain.models import build_model
+from pipetrain.models import build_model, build_whole
 from pipetrain.models.model_folder import replace_model
 from pipetrain.models.save import SavedModel
 from pipetrain.models.weights import Stored
@@ -39,8 +39,12 @@ def hf(name=None, *, init_from=None, lora=None, **settings):
     return Config(model=model, train=TrainConfig(seed=SEED, init_from=init_from and str(init_from)))
 
 
-def build(config, **facts):
-    return build_model(config, DataInfo(**facts))
+def build(config, **info):
+    return build_model(config.model, config.train, DataInfo(**info))
+
+
+def whole(config, **info):
+    return build_whole(config.model, config.train, DataInfo(**info))
 
 
 def tensors_of(module):

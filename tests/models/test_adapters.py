@@ -8,10 +8,21 @@ import transformers
 from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
-from tests.models.helpers import BERT, GPT2, LLAMA, MIXTRAL, RESNET, VIT, build, custom, hf, save_model, tensors_of
+from tests.models.helpers import (
+    BERT,
+    GPT2,
+    LLAMA,
+    MIXTRAL,
+    RESNET,
+    VIT,
+    build,
+    custom,
+    hf,
+    save_model,
+    tensors_of,
+    whole,
+)
 from tests.models.test_generation import BART, PLAIN, tokenizer
 from tests.models.test_hf import AUTO, stock
 
@@ -23,7 +34,7 @@ DISTILBERT = {"model_type": "distilbert", "vocab_size": 300, "dim": 16, "hidden_
 
 def train(config, batch, folder, **facts):
     """Two steps of plain PyTorch, saved. Returns the trained module, in eval mode."""
-    module = build_whole(config, DataInfo(**facts))
+    module = whole(config, **facts)
     optimizer = torch.optim.Adam([each for each in module.parameters() if each.requires_grad], lr=0.05)
     for _ in range(2):
         optimizer.zero_grad()

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
-from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, tensors_of
+from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, tensors_of, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 
@@ -43,7 +41,7 @@ def test_deferred_weights_have_the_bits_of_a_plain_build(builder):
     assert model.notes == []
     assert is_deferred(model)
     assert_starts_as(model, plainly(builder))
-    assert_starts_as(model, build_whole(custom(builder), DataInfo()))
+    assert_starts_as(model, whole(custom(builder)))
 
 
 def test_any_share_of_the_weights_starts_the_same_and_no_two_layers_alike():
@@ -132,7 +130,7 @@ def test_unusable_models_are_refused(builder, message):
 MEASURE = """
 import re
 from tests.models import builders
-from tests.models.helpers import build, custom
+from tests.models.helpers import whole, build, custom
 
 def megabytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) // 1024

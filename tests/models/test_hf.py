@@ -7,8 +7,6 @@ import transformers
 from safetensors.torch import load_file, save_file, save_model
 
 from pipetrain.config.load import load_config
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import (
@@ -27,6 +25,7 @@ from tests.models.helpers import (
     is_deferred,
     save_trained,
     tensors_of,
+    whole,
 )
 
 AUTO = {
@@ -80,7 +79,7 @@ def test_a_sharded_bf16_folder_loads_as_from_pretrained_and_the_result_opens_wit
     assert is_deferred(model)
     assert all(module.training for module in model.module.modules())
     assert_starts_as(model, pretrained(task, tmp_path / "in"))
-    assert_starts_as(model, build_whole(hf(tmp_path / "in", task=task), DataInfo()))
+    assert_starts_as(model, whole(hf(tmp_path / "in", task=task)))
 
     values = save_trained(model, tmp_path / "out")
     opened, report = AUTO[task].from_pretrained(tmp_path / "out", output_loading_info=True)
@@ -253,7 +252,7 @@ def test_the_data_supplies_what_a_bare_config_leaves_out():
 
 def test_max_length_allows_for_positions_that_start_after_the_padding_row():
     config = hf(config={**BERT, "model_type": "roberta", "max_position_embeddings": 12}, task="masked_lm")
-    length, module = build(config).max_length, build_whole(config, DataInfo())
+    length, module = build(config).max_length, whole(config)
     assert module(torch.full((1, length), 7)).logits.shape[1] == length
     with pytest.raises((IndexError, RuntimeError)):
         module(torch.full((1, length + 1), 7))

@@ -4,11 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
-from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred
+from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, whole
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(state, left_out, 
     assert model.notes == []
     assert is_deferred(model)
     assert_starts_as(model, loaded(state))
-    assert_starts_as(model, build_whole(config, DataInfo()))
+    assert_starts_as(model, whole(config))
 
 
 @pytest.mark.parametrize("indexed", [True, False])

@@ -6,16 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
-from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred
+from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, whole
 from tests.support import Scenario
 
 
 def test_a_list_of_specs_computes_what_its_layers_do_under_deepspeeds_names():
-    module = build_whole(custom(builders.layer_specs), DataInfo())
+    module = whole(custom(builders.layer_specs))
     torch.manual_seed(SEED)
     embed, first, second = nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     tokens, mask = torch.randint(20, (2, 5)), torch.rand(2, 5) > 0.3
@@ -57,7 +55,7 @@ def train_on_deepspeed(settings, samples, steps, config, world):
         return losses[-1]
 
     module = deepspeed.PipelineModule(builders.layer_specs(), 2, loss_fn=recorded_loss, partition_method="uniform")
-    start = build_whole(config, DataInfo()).state_dict()
+    start = whole(config).state_dict()
     module.load_state_dict({name: start[name] for name in module.state_dict()})
     optimizer = torch.optim.SGD(module.parameters(), **settings["optimizer"]["params"])
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]

@@ -3,11 +3,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipetrain.data.info import DataInfo
-from pipetrain.models import build_whole
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
-from tests.models.helpers import BERT, GPT2, LLAMA, VIT, assert_starts_as, build, custom, hf, save_trained
+from tests.models.helpers import BERT, GPT2, LLAMA, VIT, assert_starts_as, build, custom, hf, save_trained, whole
 from tests.models.test_hf import pretrained, stock
 
 TOKENS = {"input_ids": torch.tensor([[5, 6, 7, 8]])}
@@ -35,9 +33,9 @@ def test_adapters_start_as_peft_starts_them_on_a_deferred_base(tmp_path):
 def test_the_result_opens_with_peft_and_as_init_from(saved_as, task, config, batch, tmp_path):
     stock(saved_as, config, seed=50).save_pretrained(tmp_path / "base")
     model = build(hf(tmp_path / "base", task=task, lora={"rank": 2}))
-    before = build_whole(hf(tmp_path / "base", task=task, lora={"rank": 2}), DataInfo()).eval()
+    before = whole(hf(tmp_path / "base", task=task, lora={"rank": 2})).eval()
     values = save_trained(model, tmp_path / "out")
-    trained = build_whole(hf(tmp_path / "base", task=task, lora={"rank": 2}, init_from=tmp_path / "out"), DataInfo())
+    trained = whole(hf(tmp_path / "base", task=task, lora={"rank": 2}, init_from=tmp_path / "out"))
     assert all(torch.equal(parameter, values[name]) for name, parameter in trained.named_parameters())
 
     base = type(trained.get_base_model()).from_pretrained(tmp_path / "base")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.dataset import Context
+from pipetrain.data.context import SourceContext
 from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
 from pipetrain.data.io.files import find_files, suffix, unreadable
 from pipetrain.data.io.read_stats import ReadStats
@@ -54,25 +54,26 @@ def is_records(path: Path) -> bool:
     return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
 
 
-def find_record_files(config: DataConfig, context: Context, columns: Columns, stats: ReadStats) -> Splits:
-    columns.check(config)
-    files = find_files(config, context, is_records, "JSON, CSV, TSV or Parquet files", stats)
+def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats) -> Splits:
+    columns.check(context.data)
+    files = find_files(context, is_records, "JSON, CSV, TSV or Parquet files", stats)
     evaluation = []
     for path in files.eval:
         try:
-            next(read_records(path, columns, config, ReadStats()), None)
+            next(read_records(path, columns, context, ReadStats()), None)
             evaluation.append(path)
         except MissingColumns:  # a contest keeps the answers of its test file to itself
             stats.add("held-out files left unused because they lack a column", path)
     return Splits(files.train, evaluation)
 
 
-def read_records(path: Path, columns: Columns, config: DataConfig, stats: ReadStats) -> Iterator[Record]:
+def read_records(path: Path, columns: Columns, context: SourceContext, stats: ReadStats) -> Iterator[Record]:
     """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
+    config = context.data
     if suffix(path) in _PARQUET:
         rows = _read_parquet(path, columns, config)
     else:
-        encoding = find_encoding(path, config.encoding, stats)
+        encoding = find_encoding(path, context, stats)
         with open_text(path, encoding) as stream:
             head = stream.read(4096).lstrip()
         if suffix(path) in _JSON or (suffix(path) not in _TABLES and head.startswith(("{", "["))):

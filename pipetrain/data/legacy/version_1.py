@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.config.schema import Config
+from pipetrain.data.context import SourceContext
 from pipetrain.data.io import token_files
 from pipetrain.data.io.files import visible
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.splits import Splits
-from pipetrain.data.tokenizers.choice import known_tokenizer
 
 NOTE = (
     "This run keeps the samples that an earlier release made for it, with records cut at data.seq_len and every file "
@@ -21,12 +20,10 @@ NOTE = (
 )
 
 
-def settings(config: Config, seq_len: int) -> Config:
-    """The config with that version's defaults written out."""
-    data = dataclasses.replace(config.data, seq_len=config.data.seq_len or seq_len)
-    if data.kind in ("text", "instruct", "labelled") and data.tokenizer == "auto" and not known_tokenizer(config):
-        data.tokenizer = "bytes"
-    return dataclasses.replace(config, data=data)
+def context(now: SourceContext) -> SourceContext:
+    """With that version's length written out. It asked a built model nothing."""
+    data = dataclasses.replace(now.data, seq_len=now.data.seq_len or now.rules.old_seq_len)
+    return SourceContext(data, now.model, now.loss, now.seed, now.rules)
 
 
 def image_folders(folders: list[Path]) -> Splits:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.config.schema import Config
 from pipetrain.data.chat.samples import ChatSamples
+from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
@@ -35,16 +35,16 @@ _SPEAKERS = {"developer": "system", "human": "user", "gpt": "assistant", "bot": 
 _Messages = list[dict[str, str]]
 
 
-def texts(config: Config, files: Sequence[Path]) -> Iterator[str]:
-    return (turn["content"] + "\n" for messages in _chats(config, files) for turn in messages)
+def texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
+    return (turn["content"] + "\n" for messages in _chats(context, files) for turn in messages)
 
 
 def tokenise(
-    config: Config, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
+    context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
     rows, tokenizer, pairs = RowWriter(writer), samples.tokenizer, samples.pairs
     with progress("Tokenising", files) as advance:
-        for messages in _chats(config, files):
+        for messages in _chats(context, files):
             is_templated = tokenizer.has_chat_template and not pairs
             parts = _template_parts(messages, tokenizer) if is_templated else _plain_parts(messages)
             advance(sum(map(len, parts)))
@@ -62,9 +62,9 @@ def tokenise(
     return rows.finish(ReadStats())
 
 
-def _chats(config: Config, files: Sequence[Path]) -> Iterator[_Messages]:
+def _chats(context: SourceContext, files: Sequence[Path]) -> Iterator[_Messages]:
     for path in files:
-        for messages in map(_messages, read_records(path, COLUMNS, config.data, ReadStats())):
+        for messages in map(_messages, read_records(path, COLUMNS, context, ReadStats())):
             if _answers(messages) and any(turn["content"].strip() for turn in messages if turn["role"] != "assistant"):
                 yield messages
 

@@ -9,26 +9,27 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from pipetrain.config import instantiate
-from pipetrain.config.schema import Config, Target
+from pipetrain.config.schema import Target
 from pipetrain.data.collate import stack
-from pipetrain.data.dataset import Context, Data, Dataset
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Data, Dataset
 from pipetrain.data.seeding import globals_kept, seed_globals
 from pipetrain.data.tokenizers.choice import known_tokenizer
 from pipetrain.utils.errors import RefusedError
 
 
-def load(config: Config, context: Context) -> Data:
-    if config.data.train is None:
+def load(context: SourceContext) -> Data:
+    if context.data.train is None:
         raise RefusedError("data.train is not set. Give it a `_target_` that returns the dataset to train on.")
-    train = _build_dataset("data.train", config.data.train, config.train.seed)
+    train = _build_dataset("data.train", context.data.train, context.seed)
     if not len(train):
-        raise RefusedError(f"data.train ({config.data.train['_target_']}) is empty: there is nothing to train on.")
-    data = Data(train, None, stack, save=functools.partial(_save_tokenizer, config, context))
-    if config.data.eval is not None:
-        data.eval = _build_dataset("data.eval", config.data.eval, config.train.seed)
+        raise RefusedError(f"data.train ({context.data.train['_target_']}) is empty: there is nothing to train on.")
+    data = Data(train, None, stack, save=functools.partial(_save_tokenizer, context))
+    if context.data.eval is not None:
+        data.eval = _build_dataset("data.eval", context.data.eval, context.seed)
         if not len(data.eval):
-            raise RefusedError(f"data.eval ({config.data.eval['_target_']}) is empty. Set data.eval=null for none.")
-    if config.data.tokenizer != "auto" and (tokenizer := known_tokenizer(config)):
+            raise RefusedError(f"data.eval ({context.data.eval['_target_']}) is empty. Set data.eval=null for none.")
+    if context.data.tokenizer != "auto" and (tokenizer := known_tokenizer(context.data, context.model)):
         data.info = tokenizer.info()
     classes = getattr(train, "classes", None)  # torchvision's convention
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
@@ -36,11 +37,9 @@ def load(config: Config, context: Context) -> Data:
     return data
 
 
-def build_collate(config: Config) -> Callable[[list[Any]], Any]:
-    spec = config.data.collate
-    assert spec is not None
+def build_collate(spec: Target, seed: int) -> Callable[[list[Any]], Any]:
     try:
-        collate = _build_seeded("data.collate", spec, config.train.seed)
+        collate = _build_seeded("data.collate", spec, seed)
     except RefusedError as error:
         if isinstance(error.__cause__, TypeError) and not spec.get("_partial_"):
             raise RefusedError(f"{error}\nIf it is the collate function itself, add `_partial_: true`.") from error
@@ -73,8 +72,8 @@ def _build_dataset(key: str, spec: Target, seed: int) -> Dataset:
     return dataset
 
 
-def _save_tokenizer(config: Config, context: Context, folder: Path) -> None:
+def _save_tokenizer(context: SourceContext, folder: Path) -> None:
     """The dataset did its own tokenising, so a model of several pretrained ones is saved with no tokenizer."""
     pretrained = context.pretrained()
-    if tokenizer := known_tokenizer(config, pretrained if len(pretrained) == 1 else ()):
+    if tokenizer := known_tokenizer(context.data, context.model, pretrained if len(pretrained) == 1 else ()):
         tokenizer.save(folder)

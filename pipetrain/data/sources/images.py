@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from pipetrain.config.paths import missing
-from pipetrain.config.schema import Config
 from pipetrain.data import class_labels
-from pipetrain.data.class_labels import model_settings
 from pipetrain.data.collate import stack
-from pipetrain.data.dataset import Batch, Context, Data
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
@@ -26,6 +25,7 @@ from pipetrain.data.legacy import version_1
 from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
 from pipetrain.utils.errors import RefusedError
 
+TASKS = ("image_classification",)
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _ByClass = dict[str, list[Path]]
@@ -83,18 +83,20 @@ class _Images:
         }
 
 
-def load(config: Config, context: Context) -> Data:
-    stats, source, settings = ReadStats(), describe(config.data), model_settings(config, context)
-    train, evaluation = _find(config, context, stats)
+def load(context: SourceContext) -> Data:
+    stats, source, settings = ReadStats(), describe(context.data), context.model_settings()
+    train, evaluation = _find(context, stats)
     places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
-    names, numbers = class_labels.number_classes(places[0], config, context, source, evaluated=places[1])
+    names, numbers = class_labels.number_classes(places[0], context, source, evaluated=places[1])
     train_items, eval_items = (
         [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
         for images, found in zip((train, evaluation), places)
     )
     files = [path for path, _ in train_items + eval_items]
-    survey = cached(files, ["images", context.version], lambda _: image_files.survey(files, context.version)).metadata
-    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(config, context, settings)
+    survey = cached(
+        files, ["images", context.rules.version], lambda _: image_files.survey(files, context.rules.version)
+    ).metadata
+    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(context, settings)
     train_set, eval_set = (
         _Images([item for item in items if item[1] != class_labels.UNLABELLED], mode, survey["white"], prepare)
         for items in (train_items, eval_items)
@@ -107,26 +109,26 @@ def load(config: Config, context: Context) -> Data:
         *survey["notes"],
         f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation",
     ]
-    samples = [contents(files)[: len(train_items)], [label for _, label in train_items], config.data.image_size]
+    samples = [contents(files)[: len(train_items)], [label for _, label in train_items], context.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
     info = DataInfo(class_names=names)
     return Data(train_set, eval_set or None, stack, notes, info, save=prepare.save, digest=digest(samples))
 
 
-def _find(config: Config, context: Context, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
+def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
     """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
     train: _ByClass = defaultdict(list)
     evaluation: _ByClass = defaultdict(list)
-    for root in (Path(pattern).expanduser() for pattern in patterns(config.data)):
+    for root in (Path(pattern).expanduser() for pattern in patterns(context.data)):
         if not root.is_dir():
             raise _no_classes(root) if root.exists() else missing("data.path", root)
         try:
             folders = [entry for entry in visible(root) if entry.is_dir()]
-            splits = version_1.image_folders(folders) if context.version == 1 else _split_folders(root, folders)
+            splits = version_1.image_folders(folders) if context.rules.version == 1 else _split_folders(root, folders)
             trained, evaluated = ([*_in_classes(each, stats)] for each in (splits.train or [root], splits.eval))
         except OSError as error:
             raise unreadable(error.filename or root, error) from None
-        if not splits.train and context.version > 1:
+        if not splits.train and context.rules.version > 1:
             trained, evaluated = _split_within_classes(root, trained, stats)
         for images, found in ((train, trained), (evaluation, evaluated)):
             for name, path in found:
@@ -136,7 +138,7 @@ def _find(config: Config, context: Context, stats: ReadStats) -> tuple[_ByClass,
                 stats.add(f"folders beside {splits.train[0].name}/ left unused", folder)
     if not evaluation:
         for name, paths in train.items():
-            cut = len(paths) - held_out(len(paths), config.data.eval_fraction)
+            cut = len(paths) - held_out(len(paths), context.data.eval_fraction)
             train[name], evaluation[name] = paths[:cut], paths[cut:]
     return train, evaluation
 
@@ -191,10 +193,10 @@ def _no_classes(root: Path) -> RefusedError:
     )
 
 
-def _choose_preparation(config: Config, context: Context, settings: dict[str, Any]) -> _Resize | _Processor:
-    size = config.data.image_size or config.model.config.get("image_size")
-    name = config.model.name if config.model.kind == "hf" else next(iter(context.pretrained()), None)
-    if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, config.model.trust_remote_code)):
+def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> _Resize | _Processor:
+    size = context.data.image_size or context.model.config.get("image_size")
+    name = context.model.name if context.model.kind == "hf" else next(iter(context.pretrained()), None)
+    if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, context.model.trust_remote_code)):
         if size:
             _resize_to(inner, size)
         return _Processor(inner)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.config.schema import Config
 from pipetrain.data.chat.parsing import MEDIA, Chat, read_chat
 from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.collate import Pad
-from pipetrain.data.dataset import IGNORED, Context, Data
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import IGNORED, Data
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.files import describe
@@ -20,20 +20,11 @@ from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import find_record_files, read_records
 from pipetrain.data.legacy import version_1_chats
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import (
-    Rows,
-    RowWriter,
-    extent_of,
-    find_alphabet,
-    fit,
-    in_groups,
-    longest,
-    name_limit,
-    reading_settings,
-)
+from pipetrain.data.token_rows import Rows, RowWriter, extent_of, fit, longest, name_limit
 from pipetrain.data.tokenizers.choice import choose_tokenizer
-from pipetrain.data.tokenizers.tokenizer import Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 
+TASKS = ("causal_lm", "seq2seq")
 _EXTRAS: dict[str, tuple[str, ...]] = {
     "history": (),
     "tools": ("functions",),
@@ -60,27 +51,26 @@ _COLUMNS = Columns(
 )
 
 
-def load(config: Config, context: Context) -> Data:
-    stats, notes, source, is_old = ReadStats(), list[str](), describe(config.data), context.version == 1
-    files = find_record_files(config.data, context, version_1_chats.COLUMNS if is_old else _COLUMNS, stats)
-    texts = (version_1_chats.texts if is_old else _texts)(config, files.all)
-    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
-    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
-    samples = ChatSamples(tokenizer, pairs=config.model.task == "seq2seq", day=context.day)
-    limit = context.limit(config.data)
+def load(context: SourceContext) -> Data:
+    stats, notes, source, is_old = ReadStats(), list[str](), describe(context.data), context.rules.version == 1
+    files = find_record_files(context, version_1_chats.COLUMNS if is_old else _COLUMNS, stats)
+    texts = (version_1_chats.texts if is_old else _texts)(context, files.all)
+    tokenizer = choose_tokenizer(context, files.all, texts, notes)
+    samples = ChatSamples(tokenizer, pairs=context.model.task == "seq2seq", day=context.rules.day)
+    limit = context.max_tokens()
 
     def read(paths: Sequence[Path]) -> Rows:
-        settings = [reading_settings(config.data, context), name_limit(config.data, limit), samples.fingerprint]
+        settings = [context.reading_settings(), name_limit(context.data, limit), samples.fingerprint]
         build = version_1_chats.tokenise if is_old else _tokenise
-        return Rows(cached(paths, settings, functools.partial(build, config, paths, samples, limit)))
+        return Rows(cached(paths, settings, functools.partial(build, context, paths, samples, limit)))
 
     rows, evaluated = read(files.train).required(source), read(files.eval) if files.eval else None
     parts = [rows] if evaluated is None else [rows, evaluated]
     notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     records = rows.entry.arrays.get("records")
-    train, evaluation = hold_out(rows, evaluated, config.data.eval_fraction, notes, records=records)
-    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
+    train, evaluation = hold_out(rows, evaluated, context.data.eval_fraction, notes, records=records)
+    extent = extent_of(parts, source, context.data.seq_len, tokenizer.padding_id())
     return Data(
         train,
         evaluation,
@@ -95,23 +85,23 @@ def load(config: Config, context: Context) -> Data:
     )
 
 
-def _texts(config: Config, files: Sequence[Path]) -> Iterator[str]:
-    return (turn.get("content", "") + "\n" for chat in _read(config, files, ReadStats()) for turn in chat.turns)
+def _texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
+    return (turn.get("content", "") + "\n" for chat in _read(context, files, ReadStats()) for turn in chat.turns)
 
 
-def _read(config: Config, files: Sequence[Path], stats: ReadStats) -> Iterator[Chat]:
+def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[Chat]:
     for path in files:
-        for record in read_records(path, _COLUMNS, config.data, stats):
+        for record in read_records(path, _COLUMNS, context, stats):
             if chat := read_chat(record, stats):
                 yield chat
 
 
 def _tokenise(
-    config: Config, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
+    context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
     stats, rows, record, last = ReadStats(), RowWriter(writer), -1, None
     with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(config, files, stats), Chat.characters):
+        for group in in_groups(_read(context, files, stats), Chat.characters):
             for where, ids, labels in samples.encode(group, stats):
                 if limit is not None and max(len(ids), len(labels)) > limit:
                     # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
@@ -119,10 +109,10 @@ def _tokenise(
                     ids, labels = source, labels[:limit]
                     if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
                         stats.add(
-                            f"records dropped because the prompt alone fills {name_limit(config.data, limit)}", where
+                            f"records dropped because the prompt alone fills {name_limit(context.data, limit)}", where
                         )
                         continue
-                    stats.add(f"records cut to {name_limit(config.data, limit)}", where)
+                    stats.add(f"records cut to {name_limit(context.data, limit)}", where)
                 record, last = record + (where != last), where
                 rows.add(input_ids=ids, labels=labels)
                 writer.append("records", [record], "int64")

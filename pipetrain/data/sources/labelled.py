@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipetrain.config.schema import Config, DataConfig
 from pipetrain.data import class_labels
 from pipetrain.data.collate import Pad
-from pipetrain.data.dataset import Batch, Context, Data, Subset
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Batch, Data, Subset
 from pipetrain.data.io.cache import Writer, cached, digest
 from pipetrain.data.io.columns import Columns, plain
 from pipetrain.data.io.files import describe
@@ -23,21 +23,12 @@ from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import (
-    Rows,
-    RowWriter,
-    extent_of,
-    find_alphabet,
-    fit,
-    in_groups,
-    longest,
-    name_limit,
-    reading_settings,
-)
+from pipetrain.data.token_rows import Rows, RowWriter, extent_of, fit, longest, name_limit
 from pipetrain.data.tokenizers.choice import choose_tokenizer
-from pipetrain.data.tokenizers.tokenizer import Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 from pipetrain.utils.errors import RefusedError
 
+TASKS = ("text_classification",)
 _COLUMNS = Columns(
     forms=(("text", "label"),),
     aliases={
@@ -61,29 +52,22 @@ class _Labelled(Rows):
         return {"input_ids": self.sequence("input_ids", index), "labels": torch.tensor(int(self.labels[index]))}
 
 
-def load(config: Config, context: Context) -> Data:
-    stats, notes, source = ReadStats(), list[str](), describe(config.data)
-    columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
-    files = find_record_files(config.data, context, columns, stats)
-    texts = (text for _, text, _ in _read(config.data, columns, files.all, ReadStats()))
-    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
-    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
-    limit = context.limit(config.data)
+def load(context: SourceContext) -> Data:
+    stats, notes, source = ReadStats(), list[str](), describe(context.data)
+    columns = dataclasses.replace(_COLUMNS, strict=context.rules.version > 1)
+    files = find_record_files(context, columns, stats)
+    texts = (text for _, text, _ in _read(context, columns, files.all, ReadStats()))
+    tokenizer = choose_tokenizer(context, files.all, texts, notes)
+    limit = context.max_tokens()
 
     def read(paths: Sequence[Path]) -> Rows:
-        settings = [
-            reading_settings(config.data, context),
-            name_limit(config.data, limit),
-            tokenizer.fingerprint,
-        ]
-        return Rows(
-            cached(paths, settings, functools.partial(_tokenise, config.data, columns, paths, tokenizer, limit))
-        )
+        settings = [context.reading_settings(), name_limit(context.data, limit), tokenizer.fingerprint]
+        return Rows(cached(paths, settings, functools.partial(_tokenise, context, columns, paths, tokenizer, limit)))
 
     parts = [read(files.train).required(source), *([read(files.eval)] if files.eval else [])]
     met = [part.entry.metadata["classes"] for part in parts]
-    declared = declared_classes(files.train[0], columns, config.data, "label")
-    names, numbers = class_labels.number_classes(met[0], config, context, source, declared, evaluated=met[-1])
+    declared = declared_classes(files.train[0], columns, context.data, "label")
+    names, numbers = class_labels.number_classes(met[0], context, source, declared, evaluated=met[-1])
 
     def samples(rows: Rows, met: dict[str, str]) -> tuple[Subset, np.ndarray]:
         """Those that have a class, and their classes."""
@@ -100,13 +84,13 @@ def load(config: Config, context: Context) -> Data:
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     labelled, labels = samples(parts[0], met[0])
     evaluated = samples(parts[1], met[1])[0] if files.eval else None
-    by_class = labels if context.version > 1 else None
-    train, evaluation = hold_out(labelled, evaluated, config.data.eval_fraction, notes, classes=by_class)
-    extent = extent_of(parts, source, config.data.seq_len, tokenizer.padding_id())
+    by_class = labels if context.rules.version > 1 else None
+    train, evaluation = hold_out(labelled, evaluated, context.data.eval_fraction, notes, classes=by_class)
+    extent = extent_of(parts, source, context.data.seq_len, tokenizer.padding_id())
     return Data(
         train,
         evaluation,
-        collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.version > 1),
+        collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.rules.version > 1),
         notes=notes,
         info=dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names),
         extent=extent,
@@ -118,12 +102,12 @@ def load(config: Config, context: Context) -> Data:
 
 
 def _read(
-    config: DataConfig, columns: Columns, files: Sequence[Path], stats: ReadStats
+    context: SourceContext, columns: Columns, files: Sequence[Path], stats: ReadStats
 ) -> Iterator[tuple[str, str, str]]:
     for path in files:
-        records = read_records(path, columns, config, stats)
+        records = read_records(path, columns, context, stats)
         first = list(itertools.islice(records, _RECORDS_LOOKED_AT))
-        if columns.strict and "text" not in config.columns:
+        if columns.strict and "text" not in context.data.columns:
             _refuse_second_text(first)
         for record in itertools.chain(first, records):
             text, label = record.text("text").strip(), class_labels.class_name(record.text("label"))
@@ -166,12 +150,17 @@ def _is_prose(cell: str) -> bool:
 
 
 def _tokenise(
-    config: DataConfig, columns: Columns, files: Sequence[Path], tokenizer: Tokenizer, limit: int | None, writer: Writer
+    context: SourceContext,
+    columns: Columns,
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    limit: int | None,
+    writer: Writer,
 ) -> dict[str, Any]:
     stats, rows = ReadStats(), RowWriter(writer)
     met: dict[str, tuple[int, str, str]] = {}
     with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(config, columns, files, stats), lambda record: len(record[1])):
+        for group in in_groups(_read(context, columns, files, stats), lambda record: len(record[1])):
             for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
                 number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
                 if name != label:
@@ -180,7 +169,7 @@ def _tokenise(
                     raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
                 ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
                 if cut:
-                    stats.add(f"records cut to {name_limit(config, limit)}", where)
+                    stats.add(f"records cut to {name_limit(context.data, limit)}", where)
                 rows.add(input_ids=ids)
                 writer.append("classes", [number], "int32")
                 advance(len(text))

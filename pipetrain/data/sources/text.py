@@ -1,7 +1,6 @@
 """`data=text`: documents, tokenised and packed end to end."""
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,23 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetrain.config.paths import PYTHON_DOCS
-from pipetrain.config.schema import Config, DataConfig
-from pipetrain.data.dataset import Context, Data
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Data
 from pipetrain.data.io import records
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.files import describe, find_files
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.io.text_files import find_encoding, is_text, open_text
+from pipetrain.data.io.text_files import find_encoding, is_text, read_blocks
 from pipetrain.data.splits import Splits
-from pipetrain.data.token_rows import find_alphabet, in_groups, reading_settings
 from pipetrain.data.token_windows import Tokens, packed_data
 from pipetrain.data.tokenizers.choice import choose_tokenizer
-from pipetrain.data.tokenizers.tokenizer import Tokenizer, shared_length
+from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups, shared_length
 from pipetrain.utils.errors import RefusedError
 
+TASKS = ("causal_lm", "masked_lm", "seq2seq")
+PYTHON_DOCS = "python:docs"
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
 _OVERLAP = 2**9
 # Where to cut a long text, best first. Few tokenizers merge across these places.
@@ -49,24 +48,23 @@ class _Piece(NamedTuple):
     before: str  # the end of its document's previous piece; empty for the first
 
 
-def load(config: Config, context: Context) -> Data:
+def load(context: SourceContext) -> Data:
     stats, notes = ReadStats(), list[str]()
-    _COLUMNS.check(config.data)
-    columns = dataclasses.replace(_COLUMNS, strict=context.version > 1)
-    if config.data.path == PYTHON_DOCS:
+    _COLUMNS.check(context.data)
+    columns = dataclasses.replace(_COLUMNS, strict=context.rules.version > 1)
+    if context.data.path == PYTHON_DOCS:
         from pydoc_data import topics
 
         files = Splits([Path(topics.__file__)], [])
     else:
-        files = find_files(config.data, context, _is_readable, "text files", stats)
+        files = find_files(context, _is_readable, "text files", stats)
 
     def pieces(paths: Sequence[Path], stats: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
-        return _pieces(_documents(config.data, columns, paths, stats), end_lines=end_lines)
+        return _pieces(_documents(context, columns, paths, stats), end_lines=end_lines)
 
     texts = (piece.text for paths in (files.train, files.eval) for piece in pieces(paths, ReadStats(), end_lines=True))
-    alphabet = functools.partial(find_alphabet, config.data, context, files.all, texts)
-    tokenizer = choose_tokenizer(config, alphabet, notes, context.pretrained())
-    marks = _choose_marks(config, context, tokenizer)
+    tokenizer = choose_tokenizer(context, files.all, texts, notes, specials=context.model.task != "causal_lm")
+    marks = _choose_marks(context, tokenizer)
     notes += stats.notes()
 
     def read(paths: Sequence[Path]) -> Tokens:
@@ -74,26 +72,29 @@ def load(config: Config, context: Context) -> Data:
             stats = ReadStats()
             found = pieces(paths, stats, end_lines=not tokenizer.separator)
             with progress("Tokenising", paths) as advance:
-                metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.version > 1)
+                metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.rules.version > 1)
             if metadata["blank"] and paths is files.train:
-                raise RefusedError(f"{describe(config.data)} is empty: there is no text to train on.")
+                raise RefusedError(f"{describe(context.data)} is empty: there is no text to train on.")
             return metadata | {"notes": stats.notes()}
 
-        settings = [reading_settings(config.data, context), config.data.path == PYTHON_DOCS, tokenizer.fingerprint]
+        settings = [context.reading_settings(), context.data.path == PYTHON_DOCS, tokenizer.fingerprint]
         entry = cached(paths, [*settings, repr(marks)], build)
         notes.extend(entry.metadata["notes"])
         return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest)
 
-    return packed_data(config, context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
+    return packed_data(context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
 
 
 def _is_readable(path: Path) -> bool:
     return records.is_records(path) or is_text(path)
 
 
-def _choose_marks(config: Config, context: Context, tokenizer: Tokenizer) -> _Marks:
+def _choose_marks(context: SourceContext, tokenizer: Tokenizer) -> _Marks:
     prefix, suffix, separator = list(tokenizer.prefix), list(tokenizer.suffix), list(tokenizer.separator)
-    if context.version == 1 or config.model.task in ("masked_lm", "seq2seq"):  # which put them around each sample
+    if context.rules.version == 1 or context.model.task in (
+        "masked_lm",
+        "seq2seq",
+    ):  # which put them around each sample
         return _Marks([], [], separator)
     return _Marks(prefix, suffix, [] if separator in (suffix[-1:], prefix[:1]) else separator)
 
@@ -146,25 +147,25 @@ def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenize
 
 
 def _documents(
-    config: DataConfig, columns: Columns, files: Sequence[Path], stats: ReadStats
+    context: SourceContext, columns: Columns, files: Sequence[Path], stats: ReadStats
 ) -> Iterator[Iterable[str]]:
     """Each document as blocks of text, so that none is held whole."""
-    if config.path == PYTHON_DOCS:
+    if context.data.path == PYTHON_DOCS:
         yield [_python_docs()]
         return
     for path in files:
         if records.is_records(path):
-            for record in records.read_records(path, columns, config, stats):
+            for record in records.read_records(path, columns, context, stats):
                 if (text := record.text("text")).strip():
                     yield [text]
                 else:
                     stats.add("records dropped because they have no text", record.where)
         else:
-            with open_text(path, find_encoding(path, config.encoding, stats)) as stream:
-                if first := stream.read(_PIECE):
-                    yield itertools.chain([first], iter(functools.partial(stream.read, _PIECE), ""))
-                else:
-                    stats.add("empty files skipped", path)
+            blocks = read_blocks(path, find_encoding(path, context, stats), _PIECE)
+            if first := next(blocks, ""):
+                yield itertools.chain([first], blocks)
+            else:
+                stats.add("empty files skipped", path)
 
 
 def _python_docs() -> str:

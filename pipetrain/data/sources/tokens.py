@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.config.schema import Config
-from pipetrain.data.dataset import Context, Data
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Data
 from pipetrain.data.io import token_files
 from pipetrain.data.io.cache import cached, contents, digest
 from pipetrain.data.io.files import find_files
@@ -19,19 +19,20 @@ from pipetrain.data.token_windows import Tokens, packed_data
 from pipetrain.data.tokenizers.choice import known_tokenizer
 from pipetrain.utils.errors import RefusedError
 
+TASKS = ("causal_lm", "masked_lm", "seq2seq")
 _BLOCK = 2**22  # tokens
 _MAX_ID = 2**24  # far above any vocabulary
 _NOT_IDS = re.compile(r"(?<![a-z])(masks?|labels?|token_type_ids|position_ids|offsets|lengths)(?![a-z])")
 
 
-def load(config: Config, context: Context) -> Data:
-    if config.data.tokenizer == "char":
+def load(context: SourceContext) -> Data:
+    if context.data.tokenizer == "char":
         raise RefusedError(
             "data.tokenizer=char needs text, and data=tokens has only ids. Name their tokenizer instead."
         )
     stats = ReadStats()
-    files = find_files(config.data, context, token_files.has_suffix, ".bin or .npy files", stats)
-    others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.version > 1 else []
+    files = find_files(context, token_files.has_suffix, ".bin or .npy files", stats)
+    others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.rules.version > 1 else []
     if others and len(others) < len(files.all):
         raise RefusedError(
             f"{others[0]} seems to go with the token ids, but data=tokens would train on it as more of them. Name "
@@ -39,14 +40,16 @@ def load(config: Config, context: Context) -> Data:
         )
 
     def read(paths: Sequence[Path]) -> Tokens:
-        opener = version_1.open_tokens if context.version == 1 else token_files.open_tokens
-        arrays = [opener(path, config.data.token_dtype, stats) for path in paths]
+        opener = version_1.open_tokens if context.rules.version == 1 else token_files.open_tokens
+        arrays = [opener(path, context.data.token_dtype, stats) for path in paths]
         layout = [(array.dtype.str, array.shape) for array in arrays]
         max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).metadata["max_id"]
         return Tokens(arrays, max_id, digest([contents(paths), layout]))
 
     train, evaluation = read(files.train), read(files.eval) if files.eval else None
-    return packed_data(config, context, train, evaluation, known_tokenizer(config, context.pretrained()), stats.notes())
+    return packed_data(
+        context, train, evaluation, known_tokenizer(context.data, context.model, context.pretrained()), stats.notes()
+    )
 
 
 def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]:

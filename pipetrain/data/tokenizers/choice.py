@@ -1,11 +1,14 @@
 """Which tokenizer a config means, and opening it."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.schema import Config, ModelConfig
+from pipetrain.config.schema import DataConfig, ModelConfig
+from pipetrain.data.context import SourceContext, stored_config
+from pipetrain.data.io.cache import Writer, cached
+from pipetrain.data.io.progress import progress
 from pipetrain.data.tokenizers.save import OWN_MARK
 from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
@@ -14,12 +17,12 @@ _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
 _MAX_BYTES_VOCABULARY = 1024  # models of bytes round 256 up and add special tokens; vocabularies of subwords are larger
 
 
-def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokenizer | None:
+def known_tokenizer(data: DataConfig, model: ModelConfig, pretrained: tuple[str, ...] = ()) -> Tokenizer | None:
     """The tokenizer that the config names or the model brings, if that is settled without reading any text.
 
     `pretrained` says where the transformers models inside a `model._target_` were loaded from.
     """
-    setting, model = config.data.tokenizer, config.model
+    setting = data.tokenizer
     if setting == "char":
         return None
     if setting == "bytes":
@@ -32,7 +35,7 @@ def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokeniz
             )
         return tokenizer
     key = "model.name" if model.kind == "hf" else "model"
-    opened = (_open(key, name, model.trust_remote_code) for name in _model_names(config, pretrained))
+    opened = (_open(key, name, model.trust_remote_code) for name in _model_names(model, pretrained))
     found = list({tokenizer.fingerprint: tokenizer for tokenizer in opened if tokenizer}.values())
     if len(found) > 1:
         raise RefusedError(
@@ -43,41 +46,56 @@ def known_tokenizer(config: Config, pretrained: tuple[str, ...] = ()) -> Tokeniz
 
 
 def choose_tokenizer(
-    config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...] = ()
+    context: SourceContext, files: Sequence[Path], texts: Iterable[str], notes: list[str], *, specials: bool = True
 ) -> Tokenizer:
-    """`alphabet` reads the data for its characters, and is called only for `char`."""
-    tokenizer = _choose(config, alphabet, notes, pretrained)
-    if config.model.task == "text_classification" and (reads_last := _reads_last_position(config.model)) is not None:
+    """Only `char` reads `texts`, those of `files`. It has padding, end and mask tokens only with `specials`."""
+    tokenizer: Tokenizer
+    if context.data.tokenizer == "char":
+        tokenizer = Characters(_find_alphabet(context, files, texts), specials)
+    else:
+        tokenizer = known_tokenizer(context.data, context.model, context.pretrained()) or _bytes(context, notes)
+    if context.model.task == "text_classification" and (reads_last := _reads_last_position(context)) is not None:
         tokenizer.pads_left = reads_last
     return tokenizer
 
 
-def _reads_last_position(model: ModelConfig) -> bool | None:
+def _find_alphabet(context: SourceContext, files: Sequence[Path], texts: Iterable[str]) -> str:
+    def build(_: Writer) -> dict[str, Any]:
+        alphabet: set[str] = set()
+        with progress("Finding the characters of", files) as advance:
+            for text in texts:
+                alphabet.update(text)
+                advance(len(text))
+        return {"alphabet": "".join(sorted(alphabet))}
+
+    return cached(files, ["alphabet", context.reading_settings()], build).metadata["alphabet"]
+
+
+def _reads_last_position(context: SourceContext) -> bool | None:
     """Whether a classifier needs its padding on the left; None for one that is not transformers' own.
 
     The others read the first token or the last that is not padding. Many have absolute positions, which padding on
     the left would shift, although their tokenizers ask for it for the sake of generating.
     """
-    if model.kind != "hf":
+    if context.model.kind != "hf":
         return None
     from transformers import CONFIG_MAPPING
 
-    settings = (_stored_config(model.name) if model.name else {}) | dict(model.config)
+    settings = context.model_settings()
     if (family := str(settings.get("model_type"))) not in CONFIG_MAPPING:
         return None
     return settings.get("summary_type", getattr(CONFIG_MAPPING[family], "summary_type", None)) == "last"
 
 
-def _choose(config: Config, alphabet: Callable[[], str], notes: list[str], pretrained: tuple[str, ...]) -> Tokenizer:
-    if config.data.tokenizer == "char":
-        plain = config.data.kind == "text" and config.model.task == "causal_lm"
-        return Characters(alphabet(), specials=not plain)
-    if tokenizer := known_tokenizer(config, pretrained):
-        return tokenizer
-    for name in _model_names(config, pretrained):
-        stored = _stored_config(name)
+def _bytes(context: SourceContext, notes: list[str]) -> Bytes:
+    """For a model without a tokenizer, unless it was trained with one."""
+    pretrained = context.pretrained()
+    for name in _model_names(context.model, pretrained) if context.rules.version > 1 else ():
+        stored = {}
+        with suppress(RefusedError):  # a builder may give its model any name
+            stored = stored_config(name)
         size = (stored.get("text_config") or stored).get("vocab_size") or 0
-        if (pretrained or config.model.pretrained) and size > _MAX_BYTES_VOCABULARY:
+        if (pretrained or context.model.pretrained) and size > _MAX_BYTES_VOCABULARY:
             raise RefusedError(
                 f"{name} was trained with a vocabulary of {size:,} tokens, but has no tokenizer files. Name the "
                 "tokenizer that it was trained with in data.tokenizer, or set data.tokenizer=bytes."
@@ -86,19 +104,8 @@ def _choose(config: Config, alphabet: Callable[[], str], notes: list[str], pretr
     return Bytes()
 
 
-def _model_names(config: Config, pretrained: tuple[str, ...]) -> list[str]:
-    model = config.model
+def _model_names(model: ModelConfig, pretrained: tuple[str, ...]) -> list[str]:
     return [model.name] if model.kind == "hf" and model.name else list(dict.fromkeys(pretrained))
-
-
-def _stored_config(name: str) -> dict[str, Any]:
-    """Empty if config.json cannot be read: building the model says why."""
-    from transformers import PreTrainedConfig
-
-    try:
-        return PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0]
-    except (OSError, ValueError):
-        return {}
 
 
 def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:

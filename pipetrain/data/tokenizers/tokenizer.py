@@ -6,15 +6,19 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pipetrain.data.info import DataInfo
-from pipetrain.data.tokenizers.save import keep_class, save_vocabulary
+from pipetrain.data.tokenizers.save import save_vocabulary
 from pipetrain.utils.errors import RefusedError
+
+T = TypeVar("T")
+_GROUP_CHARACTERS = 2**18
+_GROUP_ITEMS = 1024
 
 
 class Passage(NamedTuple):
@@ -90,6 +94,20 @@ class Tokenizer(ABC):
 
     def info(self) -> DataInfo:
         return DataInfo(self.vocab_size, self.pad_id, end_token_ids=tuple(self.ending()))
+
+
+def in_groups(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+    """Enough at a time for a tokenizer's threads, and little enough for memory to stay flat."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += characters(item)
+        if size >= _GROUP_CHARACTERS or len(group) >= _GROUP_ITEMS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -248,4 +266,3 @@ class Pretrained(Tokenizer):
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
-        keep_class(folder)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipetrain.data import Context
+from pipetrain.data import DataRules
 from pipetrain.data.io.text_files import MAX_RECORD
 from pipetrain.utils.errors import RefusedError
 
@@ -235,7 +235,7 @@ def test_an_unknown_speaker_is_refused(load, write):
 )
 def test_records_stay_whole_up_to_the_models_positions(load, write, positions, expected):
     path = write("a.csv", f"prompt,response\nhi,{'x' * 300}\n")
-    data = load("instruct", path, context=Context(positions=lambda: positions))
+    data = load("instruct", path, context={"positions": lambda: positions})
     data.check_fits(256, positions)
     assert data.collate([data.train[0]])["labels"].tolist() == [[-100] * 3 + list(expected)]
     assert any(f"cut to the model's {positions} positions" in note for note in data.notes) == (len(expected) < 301)
@@ -265,5 +265,5 @@ def test_a_template_is_told_the_day_on_which_the_run_began(load, write, word_tok
     template = "{{ strftime_now('%a')[0] | lower }} {% for m in messages %}{{ m.content }} [SEP] {% endfor %}"
     path, folder = write("a.jsonl", json.dumps(chat("a", "b"))), word_tokenizer(chat_template=template)
     for day, letter in [(5, "m"), (9, "f")]:
-        data = load("instruct", path, tokenizer=folder, context=Context(day=datetime.date(2026, 1, day)))
+        data = load("instruct", path, tokenizer=folder, context={"rules": DataRules(day=datetime.date(2026, 1, day))})
         assert data.train[0]["input_ids"][0] == 5 + ord(letter) - ord("a")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipetrain.data import Context
+from pipetrain.data import DataRules
 from pipetrain.trainer.resuming import record_rules, recorded_rules
 
 TEMPLATE = (
@@ -90,7 +90,7 @@ def digest_of(name, load, write, word_tokenizer, **more):
 
 @pytest.mark.parametrize("name", CASES)
 def test_version_1_makes_the_samples_that_it_made(name, load, write, word_tokenizer):
-    assert digest_of(name, load, write, word_tokenizer, context=Context(version=1)) == DIGESTS[name]
+    assert digest_of(name, load, write, word_tokenizer, context={"rules": DataRules(version=1)}) == DIGESTS[name]
 
 
 def test_an_old_run_keeps_the_length_that_its_recipe_no_longer_sets(load, write):
@@ -98,4 +98,7 @@ def test_an_old_run_keeps_the_length_that_its_recipe_no_longer_sets(load, write)
     later = SimpleNamespace(state=record_rules(recorded_rules(first, date.today())), index=SimpleNamespace(settings={}))
     path = write("a.jsonl", json.dumps(RECORDS[0]))
     for checkpoint in (first, later):
-        assert len(load("instruct", path, context=recorded_rules(checkpoint, date.today())).train[0]["labels"]) == 200
+        assert (
+            len(load("instruct", path, context={"rules": recorded_rules(checkpoint, date.today())}).train[0]["labels"])
+            == 200
+        )

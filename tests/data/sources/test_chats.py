@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import transformers
 
-from pipetrain.data import Context
+from pipetrain.data import DataRules
 from pipetrain.data.chat.parsing import read_chat
 from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.io.read_stats import ReadStats
@@ -376,5 +376,5 @@ def test_calls_in_parquet_have_only_their_own_arguments(load, word_tokenizer, tm
 def test_line_ends_inside_a_json_string_are_its_text(load, write, version, expected):
     turns = [{"role": "user", "content": "p\r\nq"}, {"role": "assistant", "content": "a\r\nb"}]
     for record in ({"messages": turns}, {"prompt": "p\r\nq", "response": "a\r\nb"}):
-        data = load("instruct", write("a.jsonl", json.dumps(record)), context=Context(version))
+        data = load("instruct", write("a.jsonl", json.dumps(record)), context={"rules": DataRules(version)})
         assert bytes(data.train[0]["input_ids"].tolist()) == expected

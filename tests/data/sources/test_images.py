@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from pipetrain.data import Context
 from pipetrain.utils.errors import RefusedError
 
 Image = pytest.importorskip("PIL.Image")
@@ -151,7 +150,7 @@ def test_a_pretrained_model_from_a_builder_gets_its_own_processor(load, draw, wr
     root = draw("b/0.png")
     settings = '{"image_processor_type": "ConvNextImageProcessor", "size": 16, "image_mean": [0.1, 0.2, 0.3]}'
     folder = str(write("model/preprocessor_config.json", settings).parent)
-    data = load("images", root, model={"kind": "custom"}, context=Context(pretrained=lambda: (folder,)))
+    data = load("images", root, model={"kind": "custom"}, context={"pretrained": lambda: (folder,)})
     with Image.open(root / "a/0.png") as image:
         theirs = AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(data.collate([data.train[0]])["pixel_values"], theirs)

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import random
+import re
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data import Context
+from pipetrain.data import DataRules
 from pipetrain.data.io.cache import cached
 from pipetrain.data.loader import Loader
 from pipetrain.utils.errors import RefusedError
@@ -35,15 +36,45 @@ def test_text_is_packed_and_its_end_held_out(load, write):
 def test_text_reads_the_same_however_it_was_saved(load, write, encoding, newline):
     data = load("text", write("é b.txt", TEXT.replace("\n", newline).encode(encoding)), seq_len=4)
     assert bytes(tokens(data.train)) == TEXT.encode()
-    assert any("Windows-1252" in note for note in data.notes) == (encoding == "cp1252")
+    assert any("Files read as cp1252" in note for note in data.notes) == (encoding == "cp1252")
 
 
-def test_another_code_page_must_be_named(load, write):
+def test_a_code_page_is_detected_and_announced_also_from_the_cache(load, write):
     text = "ok\nПривет, большой мир!\n"  # noqa: RUF001
     path = write("a.txt", text.encode("cp1251"))
-    with pytest.raises(RefusedError, match=r"a.txt, line 2: byte 0xCF .*data.encoding"):
-        load("text", path, seq_len=2)
-    assert bytes(tokens(load("text", path, seq_len=2, encoding="cp1251").train)) == text.encode()
+    for _ in range(2):
+        data = load("text", path, seq_len=2)
+        assert bytes(tokens(data.train)) == text.encode()
+        (note,) = (note for note in data.notes if "cp1251" in note)
+        assert "data.encoding" in note and "a.txt, line 2: 'Привет, большой мир!'" in note
+    assert bytes(tokens(load("text", path, seq_len=2, encoding="cp1252").train)).startswith("ok\nÏðèâåò".encode())
+
+
+def test_damaged_utf_8_is_announced_with_a_garbled_line_and_refused_once_named(load, write):
+    path = write("a.txt", b"caf\xe9\n" + "Un café très naïf.\n".encode() * 4)
+    assert re.search(r"data.encoding.*line 2: .Un caf.© tr.¨s", "\n".join(load("text", path, seq_len=2).notes))
+    with pytest.raises(RefusedError, match=r"a.txt, line 1: byte 0xE9 is not valid utf-8.*data.encoding"):
+        load("text", path, seq_len=2, encoding="utf-8")
+
+
+def test_a_byte_beyond_the_head_that_does_not_decode_is_refused(load, write, monkeypatch):
+    monkeypatch.setattr("pipetrain.data.io.text_files.HEAD_BYTES", 100)
+    with pytest.raises(RefusedError, match=r"a.txt.gz, line 20001: byte 0xE9 is not valid utf-8.*data.encoding"):
+        load("text", write("a.txt.gz", gzip.compress(b"plain\n" * 20_000 + b"caf\xe9\n")))
+
+
+def test_a_byte_order_mark_wins_over_the_setting(load, write):
+    path = write("a.txt", TEXT.encode("utf-16"))
+    assert bytes(tokens(load("text", path, seq_len=4, encoding="cp1251").train)) == TEXT.encode()
+    with pytest.raises(RefusedError, match=r"data.encoding=hex is not an encoding"):
+        load("text", write("b.txt", TEXT), encoding="hex")
+
+
+@pytest.mark.parametrize(("version", "encoding"), [(1, "cp1252"), (2, "cp1252"), (3, "cp1250")])
+def test_a_run_that_began_with_windows_1252_keeps_it(load, write, version, encoding):
+    raw = "Dziękuję, proszę usiąść. Właśnie skończyłem pracę.\n".encode("cp1250") * 2
+    data = load("text", write("a.txt", raw), seq_len=2, context={"rules": DataRules(version)})
+    assert bytes(tokens(data.train)) == raw.decode(encoding).encode()
 
 
 def test_folders_globs_records_and_archives(load, write, tmp_path):
@@ -66,8 +97,8 @@ def test_folders_globs_records_and_archives(load, write, tmp_path):
         (b" \n\n" * 100, "is empty"),
         (b"short", "5 tokens.*data.seq_len=128"),
         (bytes(range(256)), "not a text file"),
-        (TEXT.encode() + b"\xff" + TEXT.encode(), "line 17: byte 0xFF is not valid UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
+        (b"%PDF-1.4\n" + b"1 0 obj\n" * 50, "not a text file"),
+        (TEXT.encode("utf-16")[:-1], "line 16: byte 0x0A is not valid utf-16.*data.encoding"),
     ],
 )
 def test_unusable_text_is_refused(load, write, cache, content, message):
@@ -234,7 +265,7 @@ def test_documents_have_the_ids_that_sentencepiece_gives_them(load, write, tmp_p
 
 @pytest.mark.parametrize(("positions", "length"), [(None, 128), (1024, 128), (48, 48)])
 def test_running_text_is_cut_into_128_tokens_or_the_models_positions(load, write, positions, length):
-    data = load("text", write("a.txt", "a" * 300), context=Context(positions=lambda: positions))
+    data = load("text", write("a.txt", "a" * 300), context={"positions": lambda: positions})
     assert len(data.train[0]["input_ids"]) == length
 
 

@@ -4,7 +4,6 @@ import json
 import numpy as np
 import pytest
 
-from pipetrain.data import Context
 from pipetrain.utils.errors import RefusedError
 
 
@@ -108,9 +107,7 @@ def test_bytes_that_are_no_ids_are_refused(load, write, name, content, message):
 )
 def test_a_sample_never_joins_two_rows(load, write, seq_len, positions, expected):
     path = write("a.npy", npy(np.arange(10).reshape(2, 5)))
-    assert (
-        samples(load("tokens", path, seq_len=seq_len, context=Context(positions=lambda: positions)).train) == expected
-    )
+    assert samples(load("tokens", path, seq_len=seq_len, context={"positions": lambda: positions}).train) == expected
 
 
 def test_one_row_is_running_text_and_rows_must_be_alike(load, write):

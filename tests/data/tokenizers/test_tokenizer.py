@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 
-from pipetrain.config.schema import Config, DataConfig, ModelConfig
+from pipetrain.config.schema import DataConfig, ModelConfig
+from pipetrain.data import SourceContext
 from pipetrain.data.collate import Pad
 from pipetrain.data.tokenizers.choice import choose_tokenizer, known_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained
+from pipetrain.models.hf_files import keep_tokenizer_class
 from pipetrain.utils.errors import RefusedError
 
 TEXT = "Hello  wörld, ă e\u0301 日本 🙂\r\n\t."
@@ -15,8 +17,8 @@ LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
 def choose(pretrained=(), tokenizer="auto", **model):
-    config = Config(data=DataConfig(tokenizer=tokenizer), model=ModelConfig(**model))
-    return choose_tokenizer(config, str, [], pretrained)
+    context = SourceContext(DataConfig(tokenizer=tokenizer), ModelConfig(**model), pretrained=lambda: pretrained)
+    return choose_tokenizer(context, [], [], [])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3_5", "t5"])
@@ -27,6 +29,7 @@ def test_autotokenizer_reads_our_tokenizers_whatever_the_family(write, tokenizer
     choose(tokenizer=str(first)).save(second)
     ids = tokenizer.encode([TEXT])[0].tolist()
     for folder in (first, second):
+        keep_tokenizer_class(folder)
         opened = transformers.AutoTokenizer.from_pretrained(folder)
         assert opened(TEXT)["input_ids"] == ids
         assert opened.decode([*ids, tokenizer.eos_id], skip_special_tokens=True) == TEXT
@@ -66,7 +69,7 @@ def test_a_built_model_gets_the_tokenizer_of_its_pretrained_parts(write, word_to
     first, same, other = word_tokenizer("a"), word_tokenizer("b"), word_tokenizer("c", letters="xyz")
     vision = str(write("vision/config.json", '{"model_type": "vit"}').parent)
     assert choose((vision, first, same), kind="custom").encode(["a b"])[0].tolist() == [5, 6]
-    assert known_tokenizer(Config(model=ModelConfig(kind="custom")), (vision,)) is None
+    assert known_tokenizer(DataConfig(), ModelConfig(kind="custom"), (vision,)) is None
     with pytest.raises(RefusedError, match=r"tokenizers differ.*data\.tokenizer="):
         choose((first, other), kind="custom")
 
@@ -76,7 +79,10 @@ def test_a_pretrained_vocabulary_of_subwords_is_not_read_as_bytes(write):
     for arguments in ({"name": folder}, {"pretrained": (folder,), "kind": "custom"}):
         with pytest.raises(RefusedError, match=r"50,257 tokens.*data\.tokenizer=bytes"):
             choose(**arguments)
-    assert choose_tokenizer(Config(model=ModelConfig(name=folder, pretrained=False)), str, []).name == "bytes"
+    assert (
+        choose_tokenizer(SourceContext(DataConfig(), ModelConfig(name=folder, pretrained=False)), [], [], []).name
+        == "bytes"
+    )
 
 
 SIZES = {

@@ -1,0 +1,60 @@
+"""All that a source of data is given."""
+
+import datetime
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
+from pipetrain.utils.errors import RefusedError
+
+# 1: release 0.1.0. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
+VERSION = 3
+
+
+@dataclass(frozen=True)
+class DataRules:
+    """How files become samples. A checkpoint records this, so that a resumed run keeps its samples."""
+
+    version: int = VERSION
+    day: datetime.date = field(default_factory=datetime.date.today)  # for a chat template that prints the date
+    old_seq_len: int = 128  # what a run of version 1 cut its samples at
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    """The three functions may build the model, so a source calls them only when it needs their answer."""
+
+    data: DataConfig
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    seed: int = 0
+    rules: DataRules = field(default_factory=DataRules)
+    positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
+    pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
+    built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
+
+    def max_tokens(self) -> int | None:
+        """The most tokens in a sample."""
+        return self.data.seq_len or self.positions()
+
+    def model_settings(self) -> dict[str, Any]:
+        """The named model's config.json under `model.config`, or the config of the model that a builder returns."""
+        if self.model.kind != "hf":
+            return self.built_config()
+        return (stored_config(self.model.name) if self.model.name else {}) | self.model.config
+
+    def reading_settings(self) -> list[Any]:
+        """Those that decide what text comes out of the files, for a cache key."""
+        return [self.data.kind, self.data.encoding, self.data.columns, self.rules.version]
+
+
+def stored_config(name: str) -> dict[str, Any]:
+    """The config.json of a transformers model, by hub name or folder."""
+    from transformers import PreTrainedConfig
+
+    try:
+        return PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0]
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"model.name={name} could not be opened: {error}") from error
