@@ -6,7 +6,8 @@ from functools import reduce
 from typing import Any
 
 from pipetrain.config import limits
-from pipetrain.config.schema import Config, DataConfig
+from pipetrain.config.data_sources import check_source
+from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
 
 _AT_LEAST = {
@@ -43,8 +44,7 @@ def check_trainable(config: Config) -> None:
     model, data = config.model, config.data
     if model.kind == "hf" and not model.name and "model_type" not in model.config:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
-    if data.kind == DataConfig.kind and not data.path:  # any other source says itself whether it needs files
-        raise SettingError("data.path", f"data={data.kind} needs files. Set data.path, or data.train._target_.")
+    check_source(data, model)
 
 
 def _require(holds: Any, key: str, problem: str) -> None:

@@ -18,7 +18,6 @@ from pipetrain.config.schema import Config
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.loader import Loader, microbatches_per_replica
-from pipetrain.data.sources import find_source
 from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.distributed.devices import resolve_device, resolve_mesh
 from pipetrain.distributed.world import World
@@ -32,9 +31,8 @@ from pipetrain.profile import Profiler
 
 
 def check_model_config(config: Config) -> None:
-    """Refuses a slip in `model.task` or `model.config`. It runs before the fork, so downloads and builds nothing."""
+    """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
     model = config.model
-    find_source(config.data, model)
     if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
         from pipetrain.models.hf_config import load_config
 

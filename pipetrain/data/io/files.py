@@ -17,7 +17,7 @@ _SYSTEM_NAMES = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini"}
 
 def patterns(config: DataConfig) -> list[str]:
     if not config.path:
-        raise RefusedError(f"data={config.kind} needs files. Set data.path to a file, a folder, a glob or a list.")
+        raise RefusedError(f"data={config.kind} needs data.path: a file, a folder, a glob or a list of them.")
     return [config.path] if isinstance(config.path, str) else list(config.path)
 
 

@@ -26,6 +26,7 @@ from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, 
 from pipetrain.utils.errors import RefusedError
 
 TASKS = ("image_classification",)
+NEEDS_PATH = True
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _ByClass = dict[str, list[Path]]

@@ -25,6 +25,7 @@ from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 
 TASKS = ("causal_lm", "seq2seq")
+NEEDS_PATH = True
 _EXTRAS: dict[str, tuple[str, ...]] = {
     "history": (),
     "tools": ("functions",),

@@ -29,6 +29,7 @@ from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 from pipetrain.utils.errors import RefusedError
 
 TASKS = ("text_classification",)
+NEEDS_PATH = True
 _COLUMNS = Columns(
     forms=(("text", "label"),),
     aliases={

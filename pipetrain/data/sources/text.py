@@ -26,6 +26,7 @@ from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups, shared_len
 from pipetrain.utils.errors import RefusedError
 
 TASKS = ("causal_lm", "masked_lm", "seq2seq")
+NEEDS_PATH = True
 PYTHON_DOCS = "python:docs"
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
 _OVERLAP = 2**9

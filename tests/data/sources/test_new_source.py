@@ -1,10 +1,12 @@
 """A source is one module in data/sources/."""
 
+import shutil
 import sys
 
 import pytest
 import torch
 
+from pipetrain.config import data_sources
 from pipetrain.config.paths import check_paths
 from pipetrain.config.rules import check_trainable
 from pipetrain.config.schema import Config, DataConfig, ModelConfig
@@ -32,6 +34,8 @@ def load(context):
 def add_source(write, monkeypatch):
     def add(text):
         folder = write("sources/counting.py", text).parent
+        shutil.copytree(data_sources.FOLDER, folder, dirs_exist_ok=True)
+        monkeypatch.setattr(data_sources, "FOLDER", folder)
         monkeypatch.setattr(sources, "__path__", [*sources.__path__, str(folder)])
 
     yield add
@@ -39,12 +43,14 @@ def add_source(write, monkeypatch):
 
 
 @pytest.mark.parametrize("path", [None, "counting:upwards"])
-def test_a_source_needs_no_files(add_source, path):
+def test_a_source_needs_files_only_if_it_says_so(add_source, path):
     add_source(COUNTING)
     config = Config(data=DataConfig(kind="counting", path=path), model=ModelConfig(name="gpt2"))
     check_trainable(config)
     check_paths(config)
-    assert sources.find_source(config.data, config.model).load
+    add_source(COUNTING + "NEEDS_PATH: bool = True\n")
+    with pytest.raises(RefusedError, match="data=counting needs files"):
+        check_trainable(Config(data=DataConfig(kind="counting"), model=config.model))
 
 
 def test_a_source_with_only_load_is_planned_and_loaded(add_source):
@@ -57,7 +63,9 @@ def test_a_source_with_only_load_is_planned_and_loaded(add_source):
 
 def test_a_source_may_name_its_tasks(add_source, load):
     add_source(COUNTING + 'TASKS = ("text_classification",)\n')
-    with pytest.raises(RefusedError, match=r"data=counting does not fit model.task=causal_lm.*or use data=text"):
+    with pytest.raises(
+        RefusedError, match=r"data=counting does not fit model.task=causal_lm.*or use data=instruct or data=text"
+    ):
         load("counting", "any")
     with pytest.raises(RefusedError, match="or use data=counting"):
         load("text", "any", task="text_classification")
