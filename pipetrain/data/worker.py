@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 import torch
 
 from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.tracebacks import LoadingError
 
 
 class Worker:
@@ -77,7 +78,7 @@ class Worker:
             else:
                 future.set_result(reply)
         self._replies.close()
-        ended = RunError(
+        ended = LoadingError(
             f"The process that loads the data {self._reap()}. If the dataset cannot be used after a fork, "
             "set data.prefetch=false."
         )

@@ -27,6 +27,7 @@ from pipetrain.launch.messages import Failure, LaunchRequest, LaunchResult
 from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.launch.rendezvous import Membership
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem
+from pipetrain.utils.streams import outlive_reader
 from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 STACK_SIGNAL = signal.SIGUSR1
@@ -67,6 +68,8 @@ def main(attempt: Attempt, index: int) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # What a killed rank printed must not be lost, and an accent must not end a run on an ASCII terminal.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    outlive_reader(sys.__stdout__)
+    outlive_reader(sys.__stderr__)
     try:
         result = _run(attempt, index)
     except BaseException as error:

@@ -135,7 +135,7 @@ def _admit(
         if leads:
             store.set(keys[0], json.dumps(node))
             if store.check(keys):
-                store.set("closed", "")
+                store.add("closed", 1)
             if refusals < (refusals := store.add("refusals", 0)):
                 notify(f"Turned a launcher away, and still waiting. {json.loads(store.get('refusal'))}")
         is_closed = store.check(["closed"])

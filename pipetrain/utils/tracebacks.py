@@ -14,7 +14,7 @@ _OP_ORIGIN = re.compile(r"  # (?P<module>[^,]+), (?P<file>.+):(?P<line>\d+)$")  
 
 
 class LoadingError(RunError):
-    """A dataset or collate function raised. The traceback is in the message, as frames cannot be pickled."""
+    """A dataset or collate function raised, or its process died. The message holds any traceback, as text."""
 
 
 def format_traceback(error: BaseException) -> str:

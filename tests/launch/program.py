@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -54,6 +55,15 @@ def steps(config, world):
     return "saved"
 
 
+def talkative_steps(config, world):
+    steps(config, world)
+    for stream in (sys.stdout, sys.stderr):
+        print("saving", file=stream, flush=True)
+    (world.run_dir / f"saved{world.rank}").touch()
+    total(world, 0)
+    raise Interrupted(signal.SIGINT)
+
+
 def endless_step(config, world):
     assert world.stop_signal is None
     total(world, 0)  # no rank announces itself before all have looked
@@ -76,6 +86,15 @@ def last_rank_dies_once(config, world):
     if world.restarts == 0 and world.rank == world.mesh.size() - 1:
         os.kill(os.getpid(), 9)
     return total(world, world.restarts)
+
+
+def last_launcher_dies_once(config, world):
+    """The last rank's launcher is killed, which only its own torchrun sees."""
+    if total(world, world.restarts) == 0:
+        if world.rank == world.mesh.size() - 1:
+            os.kill(psutil.Process().parents()[2].pid, 9)
+        time.sleep(PATIENCE)
+    return world.restarts
 
 
 def main(run_dir, settings, *tasks):

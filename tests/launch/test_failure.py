@@ -1,10 +1,12 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -122,11 +124,27 @@ def test_busy_set_up_outlasts_the_timeout_with_a_notice(tmp_path, capfd):
     assert "still busy:\n  rank 0: tokenising" in capfd.readouterr().err
 
 
+def test_a_rank_that_spins_inside_a_send_as_nccl_does_is_stalled_and_not_busy(tmp_path, capfd):
+    def task(config, world):
+        spin, held = ctypes.CDLL(None).pthread_spin_lock, ctypes.c_int()
+        ctypes.CDLL(None).pthread_spin_init(ctypes.byref(held), 0)
+        spin(ctypes.byref(held))
+        spin.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 3]
+        torch.distributed.ProcessGroup.send = staticmethod(partial(spin, ctypes.byref(held)))
+        world.activity = "connecting"
+        torch.distributed.isend(torch.zeros(1), 0)
+
+    message = failure_of(task, tmp_path, pp=1, timeout=SHORT_TIMEOUT)
+    assert int(re.match(r"The run stalled: no rank moved on for (\d+) s", message)[1]) < 2 * SHORT_TIMEOUT
+    assert "in isend" in message
+
+
 def test_restarts(tmp_path, capfd):
     assert launch(program.last_rank_dies_once, make_config(max_restarts=2), tmp_path) == 2
     assert "Rank 1 (starting) was killed" in capfd.readouterr().err
     assert "bad sample" in failure_of(program.last_rank_raises, tmp_path, max_restarts=2)
     assert capfd.readouterr().err.count("Restarting") == 2
+    assert launch(lambda config, world: world.restarts or os._exit(0), make_config(pp=1, max_restarts=1), tmp_path) == 1
 
 
 def test_a_killed_launcher_leaves_nothing_running(start):

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import subprocess
@@ -115,6 +116,31 @@ def test_one_machine_listens_on_loopback_only(tmp_path):
 
     for rank, agent in on_every_rank(task, tmp_path):
         assert set(rank) == set(agent) == {"127.0.0.1"}
+
+
+def test_the_store_holds_no_pickle_and_nothing_is_left_in_the_temporary_folder(tmp_path, monkeypatch):
+    def task(config, world):
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return {key: store.get(key) for key in store.list_keys() if "/ranks/" not in key}  # gloo's addresses aside
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    stored = launch(task, make_config(), tmp_path)
+    assert any("elastic" in key for key in stored) and any("watchdog" in key for key in stored)
+    for value in stored.values():
+        json.loads(value)
+    assert [path for path in tmp_path.iterdir() if "torchinductor" not in path.name] == []
+
+
+def test_gpus_that_nvml_cannot_count_are_counted_in_another_process(tmp_path):
+    def task(config, world):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "MIG-first,MIG-second"
+        torch.cuda._is_compiled = lambda: True
+        torch._C._cuda_getDeviceCount = lambda: (tmp_path / f"initialised_by_{os.getpid()}").touch() or 2
+        return os.getpid(), torch.cuda.device_count(), torch.cuda.is_available()
+
+    process, *answers = launch(task, make_config(pp=1), tmp_path)  # a rank counts as the server that forked it does
+    [initialised] = tmp_path.iterdir()
+    assert answers == [2, True] and initialised.name != f"initialised_by_{process}"
 
 
 def test_launches_side_by_side_do_not_clash(tmp_path):

@@ -65,6 +65,15 @@ def test_under_torchrun(start, tmp_path, port):
     assert run.err.count("Rank 1 (stage 1, job backward, microbatch 1) raised ValueError") == 1
 
 
+def test_two_torchruns_restart_together_though_they_count_restarts_apart(start, port):
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=2"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", "-m"]
+    runs = [start("last_launcher_dies_once", under=torchrun, timeout=60) for _ in range(2)]
+    for run in runs:
+        assert run.finish() == 0, run.err
+        assert run.results == [1]
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 def test_under_the_deepspeed_launcher(start, tmp_path, port):
     (tmp_path / "hosts").write_text("localhost slots=2\n")

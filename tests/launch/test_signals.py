@@ -24,6 +24,16 @@ def test_each_way_of_asking_lets_the_step_finish(start, tmp_path):
     assert "Traceback" not in run.err
 
 
+def test_ranks_save_though_ctrl_c_has_ended_the_reader_of_their_output(start, tmp_path):
+    run = start("talkative_steps")
+    run.rank_process(1)
+    run.process.stdout.close()
+    run.process.stderr.close()
+    os.killpg(run.process.pid, signal.SIGINT)
+    assert run.process.wait(30) == 130
+    assert {path.name for path in tmp_path.glob("saved*")} == {"saved0", "saved1"}
+
+
 def test_a_second_ctrl_c_exits_at_once(start):
     run = start("endless_step")
     run.rank_process(1)
