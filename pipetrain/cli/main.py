@@ -72,6 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {message_of(error)}", file=sys.stderr)
         return 2 if isinstance(error, RefusedError) else 1
     except (Interrupted, KeyboardInterrupt) as error:
+        from pipetrain.utils.streams import outlive_reader
+
+        outlive_reader(sys.__stderr__)
         number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
         print(f"Stopped by {signal.Signals(number).name}.", file=sys.stderr)
         return 128 + number
