@@ -31,14 +31,11 @@ def load(context):
 
 
 @pytest.fixture
-def add_source(write, monkeypatch):
-    def add(text):
-        folder = write("sources/counting.py", text).parent
-        shutil.copytree(data_sources.FOLDER, folder, dirs_exist_ok=True)
-        monkeypatch.setattr(data_sources, "FOLDER", folder)
-        monkeypatch.setattr(sources, "__path__", [*sources.__path__, str(folder)])
-
-    yield add
+def add_source(tmp_path, monkeypatch):
+    folder = shutil.copytree(data_sources.FOLDER, tmp_path / "sources")
+    monkeypatch.setattr(data_sources, "FOLDER", folder)
+    monkeypatch.setattr(sources, "__path__", [str(folder)])
+    yield (folder / "counting.py").write_text
     sys.modules.pop("pipetrain.data.sources.counting", None)
 
 
