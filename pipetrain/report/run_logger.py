@@ -57,6 +57,6 @@ class RunLogger:
             notice(f"{self._metrics.path} was moved or replaced during the run, and the later lines went with it.")
             return
         try:
-            path.write_text(draw_curves(read_lines(self._metrics.path)))
-        except OSError as error:  # not worth failing a finished run, or hiding why one failed
-            notice(f"Could not write {path}: {error.strerror}.")
+            path.write_bytes(draw_curves(read_lines(self._metrics.path)))
+        except Exception as error:  # not worth failing a finished run, or hiding why one failed
+            notice(f"Could not write {path}: {getattr(error, 'strerror', None) or error}.")

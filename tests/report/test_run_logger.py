@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -12,7 +13,7 @@ import pytest
 
 from pipetrain.config.schema import Config, LogConfig
 from pipetrain.report import progress
-from pipetrain.report.curves import MAX_POINTS, draw_curves
+from pipetrain.report.curves import draw_curves
 from pipetrain.report.run_logger import RunLogger
 from pipetrain.utils.errors import RefusedError, RunError
 
@@ -165,25 +166,50 @@ def test_missing_tensorboard_names_the_extra(tmp_path, monkeypatch):
 
 
 def curves(svg):
-    found = ElementTree.fromstring(svg).iter(f"{SVG}polyline")
-    return [[tuple(map(float, point.split(","))) for point in each.get("points").split()] for each in found]
+    """The points of each figure's line."""
+    groups = (each for each in ElementTree.fromstring(svg).iter(f"{SVG}g") if each.get("id") in [*line(1), "eval_loss"])
+    paths = {group.get("id"): re.findall(r"[ML] (\S+) (\S+)", group.find(f"{SVG}path").get("d")) for group in groups}
+    return {name: [(float(x), float(y)) for x, y in points] for name, points in paths.items()}
 
 
 def test_the_picture_covers_the_whole_run(tmp_path):
     run(tmp_path, 1, 3)
     run(tmp_path, 4, 6)
-    loss, evaluation, rate, scale, throughput = curves((tmp_path / "curves.svg").read_text())
-    assert [len(curve) for curve in (loss, evaluation, rate, scale, throughput)] == [6, 2, 6, 6, 6]
-    assert [y for _, y in loss] == sorted(y for _, y in loss)  # it falls, and y points down
+    svg = (tmp_path / "curves.svg").read_text()
+    lengths = {name: len(points) for name, points in curves(svg).items()}
+    assert lengths == {"loss": 6, "eval_loss": 2, "lr": 6, "loss_scale": 6, "samples_per_second": 6}
+    heights = [y for _, y in curves(svg)["loss"]]
+    assert heights == sorted(heights)  # it falls, and y points down
+    assert ">Throughput, samples per second</text>" in svg
 
 
 def test_a_long_run_is_thinned_but_keeps_its_spike():
-    loss = curves(draw_curves({"step": step, "loss": 9 if step == 7777 else 1} for step in range(1, 20001)))[0]
-    assert len(loss) <= MAX_POINTS
+    loss = curves(draw_curves({"step": step, "loss": 9 if step == 7777 else 1} for step in range(1, 20001)))["loss"]
+    assert len(loss) <= 800
     assert len({y for _, y in loss}) == 2
 
 
 @pytest.mark.parametrize("values", [[], [None], [0.0, 0.0], [-2.0], [1e-320, 0], [1e38, -1e38], ["text", 1]])
 def test_odd_values_are_drawn_inside_the_picture(values):
     lines = [{"step": step, "loss": value, "lr": value, "loss_scale": value} for step, value in enumerate(values, 1)]
-    assert all(0 <= x <= 480 and 0 <= y <= 290 for curve in curves(draw_curves(lines)) for x, y in curve)
+    points = [point for curve in curves(draw_curves(lines)).values() for point in curve]
+    assert bool(points) == (values not in ([], [None]))
+    assert all(0 <= x <= 720 and 0 <= y <= 432 for x, y in points)
+
+
+def test_matplotlib_loads_after_the_last_step_and_says_nothing(tmp_path):
+    script = (
+        "import sys; from tests.report.test_run_logger import *\n"
+        f"with RunLogger(Config(), {str(tmp_path)!r}, 1, 1) as logger:\n"
+        "    logger.record(line(1)); assert 'matplotlib' not in sys.modules"
+    )
+    unusable = {**os.environ, "MPLCONFIGDIR": os.devnull, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=unusable, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "curves.svg").exists()
+
+
+def test_a_failure_to_draw_does_not_end_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    run(tmp_path, 1, 2)
+    assert re.search(r"Could not write .*curves.svg: .*matplotlib", "".join(capsys.readouterr()))
