@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.files import select
 
 FORMAT = 2
 INDEX = "index.json"
@@ -19,7 +20,12 @@ MAX_INDEX_BYTES = 1 << 30
 
 Progress = Callable[[], None]  # called for each block, so that slow work is not taken for a stall
 
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES = {dtype_name(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class DamagedError(RefusedError):
@@ -27,9 +33,6 @@ class DamagedError(RefusedError):
 
     def __init__(self, checkpoint: Path, fault: str) -> None:
         super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}.")
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return RefusedError, (str(self),)
 
 
 class DataFile(NamedTuple):
@@ -74,15 +77,15 @@ class Index:
         body = {
             "format": FORMAT,
             "step": self.step,
-            "run": self.run._asdict(),
+            "run": select(self.run, "id", "keep", "origin", "config"),
             "state": self.state,
             "settings": self.settings,
-            "files": {name: file._asdict() for name, file in self.files.items()},
+            "files": {name: select(file, "size", "crc32") for name, file in self.files.items()},
             "tensors": {
                 key: {
                     "shape": tensor.shape,
-                    "dtype": str(tensor.dtype).removeprefix("torch."),
-                    "chunks": [chunk._asdict() for chunk in tensor.chunks],
+                    "dtype": dtype_name(tensor.dtype),
+                    "chunks": [select(chunk, "file", "position", "offsets", "sizes") for chunk in tensor.chunks],
                 }
                 for key, tensor in self.tensors.items()
             },
@@ -90,7 +93,7 @@ class Index:
         return json.dumps({**body, "crc32": _checksum(body)})
 
     def check(self) -> None:
-        """Raise ValueError unless the chunks lie inside their tensors and files and add up to the tensors."""
+        """Raise ValueError unless the chunks lie inside their tensors and files and cover each tensor once."""
         for name in self.files:
             if Path(name).name != name:
                 raise ValueError(f"the file {name} is outside the checkpoint")
@@ -102,6 +105,8 @@ class Index:
             stored = sum(math.prod(chunk.sizes) for chunk in chunks)
             if stored != math.prod(shape):
                 raise ValueError(f"{key} has {math.prod(shape)} elements, but its chunks hold {stored}")
+            if _overlap(chunks):
+                raise ValueError(f"two chunks of {key} overlap")
 
 
 def read_index(checkpoint: Path) -> Index:
@@ -160,6 +165,18 @@ def verify_file(path: Path, expected: DataFile, progress: Progress) -> None:
 def _stored_tensor(shape: list[int], dtype: str, chunks: list[dict[str, Any]]) -> StoredTensor:
     stored = (Chunk(each["file"], each["position"], tuple(each["offsets"]), tuple(each["sizes"])) for each in chunks)
     return StoredTensor(tuple(shape), DTYPES[dtype], tuple(stored))
+
+
+def _overlap(chunks: Iterable[Chunk]) -> bool:
+    earlier: list[Chunk] = []  # those that reach as far along the first dimension as this one begins
+    for chunk in sorted(chunks, key=lambda chunk: chunk.offsets):
+        earlier = [at for at in earlier if not at.sizes or at.offsets[0] + at.sizes[0] > chunk.offsets[0]]
+        for other in earlier:
+            sides = zip(chunk.offsets, chunk.sizes, other.offsets, other.sizes)
+            if all(start < begin + extent and begin < start + size for start, size, begin, extent in sides):
+                return True
+        earlier.append(chunk)
+    return False
 
 
 def _checksum(body: dict[str, Any]) -> int:

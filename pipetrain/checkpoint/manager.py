@@ -48,7 +48,7 @@ class Checkpoints:
         self._world.activity = "looking for a checkpoint"
         self._check_folder_is_shared()
         choose = partial(resume.choose, self._run_dir, self._config.resume, restarted=self._world.restarts > 0)
-        paths, self.named = self.ranks.on_first(choose)
+        paths, self.named = self.ranks.on_first(choose, resume.Choice)
         for path in paths:
             if not (fault := self._damage(path)):
                 self._found = Checkpoint(path, self._posting("loading a checkpoint"))
@@ -70,7 +70,7 @@ class Checkpoints:
         """Make the folder ready to go on from what `find` found. Collective."""
         dist.barrier(self.ranks.group)  # every rank has read the checkpoint, which may be about to move
         self.confirm_place()
-        self._run, self._newest = self.ranks.on_first(self._adopt)
+        self._run, self._newest = self.ranks.on_first(self._adopt, tuple[Run, Path | None])
 
     def save(self, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool = False) -> None:
         """Copy the shards, and write them in the background. Collective; `state` is rank 0's.
@@ -87,7 +87,7 @@ class Checkpoints:
             self._start(path, step, shards, state, wait=wait)
             if not wait:
                 return
-        refuge = self.ranks.on_first(lambda: self._place.refuge() if self._place else Path())
+        refuge = self.ranks.on_first(lambda: self._place.refuge() if self._place else Path(), Path)
         rescued = refuge / CHECKPOINTS / path.name
         if path != self._newest or not self.ranks.on_first(rescued.exists):
             self._start(rescued, step, shards, state, wait=True)
@@ -221,7 +221,7 @@ class Checkpoints:
             mark.touch()
             return mark
 
-        mark = self.ranks.on_first(leave_mark)
+        mark = self.ranks.on_first(leave_mark, Path)
         seen = self.ranks.on_all(mark.exists)
         self.ranks.on_first(mark.unlink)
         if not all(seen):

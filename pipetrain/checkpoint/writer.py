@@ -1,32 +1,34 @@
-"""One save, as a planner and a storage plug-in for torch.distributed.checkpoint.
-
-Its own storage pickles the index, so this one writes the format of `index.py` instead.
-"""
+"""One save: each rank writes a data file, and rank 0 then writes the index and gives the folder its name."""
 
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
 
 from pipetrain.checkpoint import retention
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
-from pipetrain.checkpoint.index import INDEX, Chunk, DataFile, Index, Progress, Run, StoredTensor
+from pipetrain.checkpoint.index import DTYPES, INDEX, Chunk, DataFile, Index, Progress, Run, StoredTensor, dtype_name
+from pipetrain.distributed.exchange import all_gather_json, gather_json
 from pipetrain.ir.shard import Shard
 from pipetrain.utils.errors import RunError
 from pipetrain.utils.run_folder import METRICS, notice, place_aside, sync
 
 
-class Save(dcp.StorageWriter):
+class _Written(NamedTuple):
+    """A rank's data file, and the shape, dtype and chunks of each tensor that has a part in it."""
+
+    file: DataFile
+    tensors: dict[str, tuple[tuple[int, ...], str, list[Chunk]]]
+
+
+class Save:
     """Writes `path` from this rank's shards. The folder has another name until every rank's data is on disk."""
 
     def __init__(
@@ -42,75 +44,58 @@ class Save(dcp.StorageWriter):
         self._path, self._rank, self._step, self._settings, self._run = path, rank, step, settings, run
         self._state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
         self._unfinished = path.with_name(retention.UNFINISHED + path.name)
-        self._file = f"rank_{rank}.bin"
         self._shards = dict(shards)
-        self._chunks: dict[MetadataIndex, Chunk] = {}
 
     def run(self, blocks: Iterable[torch.Tensor], group: dist.ProcessGroup, progress: Progress) -> None:
         """Collective over `group`. `blocks` are the bytes of the shards' data, in order.
 
         No rank but 0 looks up a name before it exists: an NFS client would remember that it does not.
         """
-        self._blocks, self._progress = blocks, progress
+        self._group, self._progress = group, progress
+        self._together(lambda: self._make_folder() if self._rank == 0 else None)
+        everyone = gather_json(self._together(lambda: self._write(blocks)), group, _Written)
+        self._together(lambda: self._finish(everyone) if self._rank == 0 else None)
+
+    def _together(self, work: Callable[[], Any]) -> Any:
+        """This rank's result. If any rank fails, all raise, and only once all have stopped writing."""
+        result = fault = None
         try:
-            dcp.save({}, storage_writer=self, planner=_Planner(self), process_group=group)
-        except dcp.CheckpointException as failure:  # raised on every rank, after all have stopped writing
+            result = work()
+        except Exception as error:
+            advice = " Make room or mend the disk, then run the same command again." * isinstance(error, OSError)
+            fault = f"rank {self._rank}: {error}. Earlier checkpoints are unharmed.{advice}"
+        if fault := next(filter(None, all_gather_json(fault, self._group)), None):
             if self._rank == 0:
                 shutil.rmtree(self._unfinished, ignore_errors=True)
-            rank, (error, _) = min(failure.failures.items())
-            advice = " Make room or mend the disk, then run the same command again."
-            raise RunError(
-                f"Could not save the checkpoint {self._path}: rank {rank}: {error}. "
-                f"Earlier checkpoints are unharmed.{advice if isinstance(error, OSError) else ''}"
-            ) from None
+            raise RunError(f"Could not save the checkpoint {self._path}: {fault}")
+        return result
 
-    def items(self) -> list[WriteItem]:
-        """Describe the shards as boxes, and note where in this rank's file each will lie."""
-        items, position = [], 0
-        for key, shard in self._shards.items():
-            shape, properties = torch.Size(shard.shape), TensorProperties(shard.data.dtype)
-            boxes = [(box.offsets, box.data.shape) for box in boxes_of(shard)]
-            if shape.numel() == 0:  # it has no elements, but its name and shape must be listed
-                boxes = [((0,) * len(shape), shape)]
-            for offsets, sizes in boxes:
-                index = MetadataIndex(key, offsets)
-                data = TensorWriteData(ChunkStorageMetadata(torch.Size(offsets), sizes), properties, shape)
-                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._chunks[index] = Chunk(self._file, position, offsets, tuple(sizes))
-                position += sizes.numel() * properties.dtype.itemsize
-        return items
-
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+    def _make_folder(self) -> None:
         self._path.parent.mkdir(exist_ok=True)  # but never the run folder, which may have been moved
         retention.remove(self._unfinished, self._progress)
         self._unfinished.mkdir()
-        return plans
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        has_data = any(shard.data.numel() for shard in self._shards.values())  # a plain replica has none
-        path = self._unfinished / self._file
-        file = write_data_file(path, self._blocks, self._progress) if has_data else DataFile(0, 0)
-        tensors = [
-            (item.index.fqn, tuple(data.size), data.properties.dtype, self._chunks[item.index])
-            for item in plan.items
-            if (data := item.tensor_data)
-        ]
-        written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
-        written.set_result([WriteResult(MetadataIndex(self._file), file.size, (file, tensors))])
-        return written
+    def _write(self, blocks: Iterable[torch.Tensor]) -> _Written:
+        name, tensors, position = _file_name(self._rank), {}, 0
+        for key, shard in self._shards.items():
+            chunks = []
+            for box in boxes_of(shard):
+                chunks.append(Chunk(name, position, box.offsets, tuple(box.data.shape)))
+                position += box.data.nbytes
+            if chunks or not math.prod(shard.shape):  # a tensor without elements still has its name and shape listed
+                tensors[key] = tuple(shard.shape), dtype_name(shard.data.dtype), chunks
+        # A plain replica has nothing to write.
+        file = write_data_file(self._unfinished / name, blocks, self._progress) if position else DataFile(0, 0)
+        return _Written(file, tensors)
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        files: dict[str, DataFile] = {}
+    def _finish(self, everyone: list[_Written]) -> None:
+        files = {_file_name(rank): written.file for rank, written in enumerate(everyone) if written.file.size}
         tensors: dict[str, StoredTensor] = {}
-        for (result,) in results:
-            file, written = result.storage_data
-            if file.size:
-                files[result.index.fqn] = file
-            for key, shape, dtype, chunk in written:
-                known = tensors.get(key, StoredTensor(shape, dtype, ()))
-                if (known.shape, known.dtype) != (shape, dtype):
-                    raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
-                tensors[key] = known._replace(chunks=known.chunks if 0 in shape else (*known.chunks, chunk))
+        for key, (shape, dtype, chunks) in (item for written in everyone for item in written.tensors.items()):
+            known = tensors.get(key, StoredTensor(shape, DTYPES[dtype], ()))
+            if (known.shape, known.dtype) != (shape, DTYPES[dtype]):
+                raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
+            tensors[key] = known._replace(chunks=(*known.chunks, *chunks))
         index = Index(self._step, self._state, self._settings, files, tensors, self._run)
         index.check()
         (self._unfinished / INDEX).write_text(index.to_json())
@@ -129,26 +114,6 @@ class Save(dcp.StorageWriter):
         sync(folder)
         retention.remove_old(folder, self._run, self._progress)
 
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def reset(self, checkpoint_id: str | os.PathLike | None = None) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
-        return False  # never chosen from a path
-
-
-class _Planner(dcp.DefaultSavePlanner):
-    """The default planner drops repeated boxes and refuses overlapping or missing ones."""
-
-    def __init__(self, save: Save) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._save = save
-
-    def create_local_plan(self) -> SavePlan:
-        return SavePlan(self._save.items())
+def _file_name(rank: int) -> str:
+    return f"rank_{rank}.bin"

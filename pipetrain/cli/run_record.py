@@ -1,6 +1,5 @@
 """What the launcher records in a run folder: the config in `.hydra/`, and `summary.json`."""
 
-import dataclasses
 import json
 import math
 import shutil
@@ -121,7 +120,7 @@ def _restore_references(earlier: Path, references: Mapping[str, str]) -> None:
 
 def write_summary(summary: Summary, folder: Path) -> None:
     # As in metrics.jsonl, null is a figure that is not finite, and one that was never taken is left out.
-    values = dataclasses.asdict(summary).items()
+    values = summary.to_json().items()
     figures = {key: value if math.isfinite(value) else None for key, value in values if value is not None}
     with suppress(OSError, ValueError):
         earlier = json.loads((folder / SUMMARY).read_text())

@@ -26,7 +26,7 @@ class Counts(NamedTuple):
     """A microbatch's count for each mean that decides its weight."""
 
     samples: int
-    row_shapes: tuple[torch.Size, ...]
+    row_shapes: tuple[tuple[int, ...], ...]
     counts: tuple[Count, ...]
 
     def weight(self, first: "Counts | None" = None) -> float:

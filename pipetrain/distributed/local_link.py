@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.distributed import local_memory
+from pipetrain.distributed.exchange import all_gather_json
 
 _ADDRESS_BYTES = 8
 
@@ -68,8 +69,8 @@ class LocalLink:
 def connect(rank: int, processes: Sequence[int], peers: Sequence[int], group: Any) -> dict[int, LocalLink]:
     """A link to each of `peers`, which must name this rank in turn. Collective over all of `processes`."""
     pipes = {peer: (os.pipe(), os.pipe()) for peer in peers}
-    everyone: list[Any] = [None] * len(processes)
-    dist.all_gather_object(everyone, {peer: [end for _, end in pair] for peer, pair in pipes.items()}, group=group)
+    ends = {peer: [end for _, end in pair] for peer, pair in pipes.items()}
+    everyone = all_gather_json(ends, group, dict[int, list[int]])
     links = {}
     for peer, pair in pipes.items():
         writing = [os.open(f"/proc/{processes[peer]}/fd/{end}", os.O_WRONLY) for end in everyone[peer][rank]]

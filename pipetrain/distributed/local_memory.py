@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -39,8 +40,7 @@ def readable_processes(world: World, group: Any, ranks: Sequence[int]) -> list[i
     if world.device.type != "cpu" or len({rank // world.local_size for rank in ranks}) > 1:
         return None
     mark = torch.tensor([secrets.randbits(63)])
-    cards: list[Any] = [None] * len(ranks)
-    dist.all_gather_object(cards, (os.getpid(), mark.data_ptr(), int(mark)), group=group)
+    marks = all_gather_json((os.getpid(), mark.data_ptr(), int(mark)), group)
 
     def shows_mark(process: int, address: int, expected: int) -> bool:
         try:
@@ -48,9 +48,9 @@ def readable_processes(world: World, group: Any, ranks: Sequence[int]) -> list[i
         except (dist.DistNetworkError, AttributeError):
             return False
 
-    allowed = torch.tensor(int(all(shows_mark(*card) for card in cards)))
+    allowed = torch.tensor(int(all(shows_mark(*theirs) for theirs in marks)))
     dist.all_reduce(allowed, dist.ReduceOp.MIN, group=group)
-    return [process for process, _, _ in cards] if allowed else None
+    return [process for process, _, _ in marks] if allowed else None
 
 
 def read(process: int, address: int, into: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from pipetrain.ir.bucket_policy import BucketPolicy
+
 
 class Role(StrEnum):
     FORWARD = "forward"
@@ -90,7 +92,7 @@ class Bucket:
     stages: tuple[int, ...]  # those that hold it; several for tied weights
     parameters: tuple[str, ...]
     bytes: int
-    split: bool = False  # its holders each update a part and then gather, also without ZeRO
+    policy: BucketPolicy
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,6 @@ class Plan:
     buckets: tuple[Bucket, ...] = ()
     dp: int = 1
     tp: int = 1
-    zero: int = 0
+    zero: int = 0  # as the user gave it, to show; the buckets' policies say what follows
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
     units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts

@@ -62,7 +62,7 @@ class DeepSpeedOptimizer:
             model=nn.ParameterList(self._parameters.values()),
             optimizer=_Delegate(self._parameters, self._update),
             mpu=_parallel_groups(world),
-            config=_settings(config, sum(parameter.numel() for parameter in self._parameters.values())),
+            config=_settings(config, plan, sum(parameter.numel() for parameter in self._parameters.values())),
             dist_init_required=False,
         )[0]
         self._zero = self._engine.optimizer
@@ -86,7 +86,7 @@ class DeepSpeedOptimizer:
                 updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
                 first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
                 self._pieces[name] = StateShard(
-                    updater, start, store.speaks_for(name, split=True) and at["pp"] == first_holder
+                    updater, start, store.speaks_for(name, sharded=True) and at["pp"] == first_holder
                 )
         self._state = start_state(self._config, store, self._pieces, part.device)
         return self._state
@@ -131,7 +131,7 @@ class DeepSpeedOptimizer:
 
     def _to_average(self, bucket: FlatBucket) -> torch.Tensor:
         """A tensor whose mean over the replicas, which DeepSpeed takes, is the bucket's reduced gradient."""
-        if not bucket.split:
+        if not bucket.policy.shard_optimizer:
             return bucket.owned_gradients
         whole = torch.zeros_like(bucket.weights)
         whole[bucket.owned.start : bucket.owned.stop] = bucket.owned_gradients
@@ -193,9 +193,10 @@ def _import_deepspeed(world: World) -> Any:
     return deepspeed
 
 
-def _settings(config: Config, elements: int) -> dict[str, Any]:
+def _settings(config: Config, plan: Plan, elements: int) -> dict[str, Any]:
     bucket = max(1, min(elements, int(config.mesh.bucket_mb * 2**20) // 4))
-    zero = {"stage": max(1, config.mesh.zero), "reduce_bucket_size": bucket, "overlap_comm": False}
+    stage = 2 if any(each.policy.shard_gradients for each in plan.buckets) else 1
+    zero = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": False}
     # Its norm is not used, but offload cannot do without it.
     offload = {"offload_optimizer": {"device": "cpu"}}
     extra = offload if config.deepspeed.offload_optimizer else {"compute_grad_norm": False}

@@ -158,7 +158,7 @@ class NativeOptimizer:
         self._gradients: dict[str, torch.Tensor] = {}
         for bucket in store.buckets.values():
             for name, start, weights[name], self._gradients[name] in bucket.pieces():
-                self._starts[name] = start, store.speaks_for(name, split=bucket.split)
+                self._starts[name] = start, store.speaks_for(name, sharded=bucket.policy.shard_optimizer)
         self._weights = {name: weights[name] for name in store.param_specs if name in weights}  # in the model's order
         # The fused kernel also unscales and clips, in the same pass over memory.
         self._fused = self._traits.can_fuse and not any(tensor.is_complex() for tensor in weights.values())
@@ -205,7 +205,7 @@ class NativeOptimizer:
 
     def _gather(self) -> None:
         for bucket in self._store.buckets.values():
-            if bucket.split:
+            if bucket.policy.gather_after_update:
                 bucket.group.all_gather(bucket.weights)()
 
     def state_shards(self) -> dict[str, Shard]:

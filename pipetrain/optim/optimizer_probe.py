@@ -11,6 +11,7 @@ import torch
 
 from pipetrain.config.schema import Config
 from pipetrain.data.seeding import globals_kept, seed_globals
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
 from pipetrain.optim.optimizer import inspect_optimizer, make_updater
@@ -34,13 +35,14 @@ def check_optimizer(config: Config, mesh: Mesh) -> None:
     cuts: list[Cut] = []
     if mesh.size("tp") > 1:
         cuts += [lambda tensor: tensor.chunk(2, 0), lambda tensor: tensor.chunk(2, -1)]
-    if (config.mesh.zero and mesh.size("dp") > 1) or config.train.engine == "deepspeed":
+    is_sharded = bucket_policy(mesh, config.mesh.zero).shard_optimizer
+    if is_sharded or config.train.engine == "deepspeed":
         cuts.append(lambda tensor: tensor.view(-1).chunk(2))
     with globals_kept():
         probe = _Probe(config, _SMALL)
         probe.check_resume()
         probe.check_settings()
-        probe.check_ranks(mesh)
+        probe.check_ranks(mesh, is_sharded)
         probe.check_cuts(cuts)
         if cuts:  # only now, as a preconditioner for a long flat piece would take minutes
             _Probe(config, _LARGE).check_cuts(cuts)
@@ -98,10 +100,10 @@ class _Probe:
         if self._config.train.decay == "matrices" and any(group.get("weight_decay") for group in innermost):
             self._refuse("regroups its parameters and decays the vectors too, so it needs train.decay=all.")
 
-    def check_ranks(self, mesh: Mesh) -> None:
+    def check_ranks(self, mesh: Mesh, is_sharded: bool) -> None:
         if mesh.size() > 1 and not self._agrees(lambda: self._run(seed=1)[0]):
             self._refuse(f"draws random numbers, which would differ between ranks. Use mesh.dp=1, {_WHOLE_MODEL}.")
-        is_spread = mesh.size() > mesh.size("dp") or (self._config.mesh.zero and mesh.size("dp") > 1)
+        is_spread = mesh.size() > mesh.size("dp") or is_sharded
         if is_spread and not self._agrees(partial(self._in_pieces, _uncut)):
             self._refuse(f"mixes all parameters in each update, so it needs mesh.zero=0, {_WHOLE_MODEL}.")
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import ESTIMATES, Estimate
 from pipetrain.config.schema import Config
 from pipetrain.distributed import tuning
+from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.mesh import Mesh
@@ -105,11 +105,9 @@ class Profiler:
             "optimizer": self._config.optim.target["_target_"],
             "ops": signatures,
         }
-        stored = [self._stored(world.run_dir, subject) if world.rank == 0 else None]
-        dist.broadcast_object_list(stored, src=0, group=world.control)
-        if (found := stored[0]) is None:
-            everyone: list[Any] = [None] * mesh.size()
-            dist.all_gather_object(everyone, self._measure(step), group=world.control)
+        stored = self._stored(world.run_dir, subject) if world.rank == 0 else None
+        if (found := all_gather_json(stored, world.control)[0]) is None:
+            everyone = all_gather_json(self._measure(step), world.control)
             found = {part: _average([theirs[part] for theirs in everyone]) for part in ("ops", "rates")}
         path = world.run_dir / PROFILE
         if world.rank == 0 and not path.exists():

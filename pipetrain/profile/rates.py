@@ -11,6 +11,7 @@ from pipetrain.config.schema import Config
 from pipetrain.distributed.groups import Group, Groups
 from pipetrain.distributed.p2p import P2P
 from pipetrain.distributed.world import World
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.program import Program
 from pipetrain.optim.optimizer import build_optimizer, inspect_optimizer
 from pipetrain.profile.stopwatch import Stopwatch
@@ -67,11 +68,10 @@ def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, floa
             rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}
     # Without replicas, only tied weights are reduced, and those are usually at the two ends.
     sets = [[pp] for pp in range(mesh.size("pp"))] if mesh.size("dp") > 1 else [[0, mesh.size("pp") - 1]]
+    is_sharded = bucket_policy(mesh, config.mesh.zero, sets[0], elementwise=True).shard_optimizer
     for group in [groups.copies(pp_ranks) for pp_ranks in sets]:
         if group.index >= 0 and len(group.ranks) > 1:
-            rates["reduction_per_byte"] = _time_reduction(
-                group, world, watch, split=mesh.size("dp") == 1 or config.mesh.zero > 0
-            )
+            rates["reduction_per_byte"] = _time_reduction(group, world, watch, sharded=is_sharded)
     return rates
 
 
@@ -93,13 +93,13 @@ def _time_message(link: P2P, peer: int, world: World, watch: Stopwatch, size: in
     return seconds / 2, min(seconds, (time.process_time() - before) / (_REPEATS + 1))
 
 
-def _time_reduction(group: Group, world: World, watch: Stopwatch, *, split: bool) -> float:
+def _time_reduction(group: Group, world: World, watch: Stopwatch, *, sharded: bool) -> float:
     """Seconds for each byte that a rank sends."""
     copies = len(group.ranks)
     flat = torch.zeros(_LARGEST_BYTES // 4 // copies * copies, device=world.device)
 
     def reduce() -> None:
-        for collective in (group.reduce_scatter, group.all_gather) if split else (group.all_reduce,):
+        for collective in (group.reduce_scatter, group.all_gather) if sharded else (group.all_reduce,):
             collective(flat)()
 
     return watch.seconds(reduce, 3) / (2 * flat.nbytes * (1 - 1 / copies))

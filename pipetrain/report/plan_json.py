@@ -1,13 +1,19 @@
 """plan.json."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
-from pipetrain.ir.plan import Job, Plan, Stage
+from pipetrain.ir.plan import Bucket, Job, Plan, Stage
 from pipetrain.schedule import Prediction
+from pipetrain.utils.files import select
 
 FORMAT = 1
+_RANK_MEMORY = "weights", "gradients", "optimizer", "activations", "working", "total"
+_STAGE_MEMORY = "weights", "gradients", "optimizer", "working", "working_by_kind", "updating"
+_COST = (
+    *("forward", "backward_input", "backward_weight", "activation_bytes", "deferred_bytes"),
+    *("latency", "once", "sends_early"),
+)
 
 
 def render_json(plan: Plan, prediction: Prediction) -> str:
@@ -19,10 +25,10 @@ def render_json(plan: Plan, prediction: Prediction) -> str:
         "mesh": {"pp": len(plan.jobs), "dp": plan.dp, "tp": plan.tp, "zero": plan.zero},
         "bubble": prediction.bubble,
         "step_seconds": prediction.step_seconds,
-        "memory": [{**asdict(memory), "total": memory.total} for memory in prediction.memory],
+        "memory": [select(memory, *_RANK_MEMORY) for memory in prediction.memory],
         "notes": plan.notes,
         "stages": [_stage(stage, busy) for stage, busy in zip(plan.stages, prediction.stage_seconds, strict=True)],
-        "buckets": [asdict(bucket) for bucket in plan.buckets],
+        "buckets": [_bucket(bucket, plan) for bucket in plan.buckets],
         "jobs": [[_job(job) for job in jobs] for jobs in plan.jobs],
     }
     # A line for each key: the figures can be read with `head`, and a large plan is not mostly indentation.
@@ -34,17 +40,23 @@ def _stage(stage: Stage, busy_seconds: float) -> dict[str, Any]:
     return {
         "pp_rank": stage.pp_rank,
         "busy_seconds": busy_seconds,
-        "cost": asdict(stage.cost),
-        "memory": asdict(stage.memory),
+        "cost": select(stage.cost, *_COST),
+        "memory": select(stage.memory, *_STAGE_MEMORY),
         "forward_bytes": stage.forward_bytes,
         "backward_bytes": stage.backward_bytes,
         "collectives": stage.collectives,
         "regions": stage.regions,
         "parameter_count": stage.parameter_count,
         "parameters": dict(stage.parameters),
-        "ops": [vars(op) for op in stage.ops],
+        "ops": [select(op, "name", "role", "module", "placement") for op in stage.ops],
     }
 
 
 def _job(job: Job) -> dict[str, Any]:
-    return {key: value for key, value in vars(job).items() if value is not None or key in ("stage", "microbatch")}
+    optional = {key: value for key, value in select(job, "peer", "bucket").items() if value is not None}
+    return select(job, "kind", "stage", "microbatch") | optional
+
+
+def _bucket(bucket: Bucket, plan: Plan) -> dict[str, Any]:
+    """`split` marks a tied weight whose holders each update a part."""
+    return select(bucket, "stages", "parameters", "bytes") | {"split": bucket.policy.shard_optimizer and plan.dp == 1}

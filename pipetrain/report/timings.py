@@ -7,8 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
+from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.report.plan_text import duration
@@ -45,7 +44,7 @@ class Timings:
         self._recent.extend(map(_totals, steps))
         if self._step in self._traced:
             self._world.activity = "writing the trace"
-            everyone = self._gather(list(_events(steps[-1], now - steps[-1].seconds, self._world)))
+            everyone = gather_json(list(_events(steps[-1], now - steps[-1].seconds, self._world)), self._world.control)
             if self._world.rank == 0:
                 self._write_trace([event for events in everyone for event in events])
 
@@ -56,7 +55,8 @@ class Timings:
             return
         self._world.activity = "comparing times"
         keys = {key for step in steps for key in step}
-        everyone = self._gather({key: statistics.median(step.get(key, 0.0) for step in steps) for key in keys})
+        medians = [(key, statistics.median(step.get(key, 0.0) for step in steps)) for key in keys]
+        everyone = list(map(dict, gather_json(medians, self._world.control)))
         if self._world.rank == 0:
             print(f"Planned against measured time, over {counted(len(steps), 'step')}:")
             print(*(f"  {line}" for line in compare(self._plan, everyone)), sep="\n")
@@ -64,11 +64,6 @@ class Timings:
                 print(f"Trace: {self._world.run_dir / TRACE}. Open it in Perfetto or chrome://tracing.")
             if missed := sorted(step for step in self._traced if step > self._step):
                 notice(f"log.trace_steps: the run ended at step {self._step}, so it did not trace {missed}.")
-
-    def _gather(self, own: Any) -> list[Any]:
-        everyone: list[Any] = [None] * self._world.mesh.size()
-        dist.all_gather_object(everyone, own, group=self._world.control)
-        return everyone
 
     def _write_trace(self, events: list[dict[str, Any]]) -> None:
         path = self._world.run_dir / TRACE

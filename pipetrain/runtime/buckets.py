@@ -7,6 +7,7 @@ import torch
 
 from pipetrain.distributed import local_memory
 from pipetrain.distributed.groups import Group, Wait
+from pipetrain.ir.bucket_policy import BucketPolicy
 from pipetrain.ir.nodes import Source
 
 _ALIGNMENT = 64  # elements
@@ -14,7 +15,7 @@ _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits
 
 
 class FlatBucket:
-    """`split`: each rank of `group` updates one part. `transient`: between jobs it keeps only that part's gradient."""
+    """One rank's copy of a bucket. `group` are the ranks that hold one."""
 
     def __init__(
         self,
@@ -23,11 +24,9 @@ class FlatBucket:
         device: torch.device,
         group: Group,
         resident: dict[str, torch.Tensor],
-        *,
-        split: bool,
-        transient: bool,
+        policy: BucketPolicy,
     ) -> None:
-        self.shapes, self.group, self.split, self.transient = shapes, group, split, transient
+        self.shapes, self.group, self.policy = shapes, group, policy
         self._resident = resident
         self.spans: dict[str, range] = {}
         end = 0
@@ -37,13 +36,13 @@ class FlatBucket:
         size = _round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
         part = size // len(group.ranks)
         self._part = range(group.index * part, (group.index + 1) * part)
-        self.owned = self._part if split else range(size)
+        self.owned = self._part if policy.shard_optimizer else range(size)
         self.weights = local_memory.zeros(size, dtype, device)
         self._publish(Source.PARAMETER, self.weights)
         self._gradients: torch.Tensor | None = None
         self._lasting: torch.Tensor | None = None
         self._reducing: Wait | None = None
-        if transient:
+        if policy.shard_gradients:
             self.owned_gradients = torch.zeros(part, dtype=dtype, device=device)
         else:
             self._gradients = local_memory.zeros(size, dtype, device)
@@ -55,8 +54,8 @@ class FlatBucket:
             self._resident[kind.key(name)] = _cut(flat, span).view(self.shapes[name])
 
     def fix_addresses(self) -> None:
-        """Gives transient gradients the same memory for every job, which CUDA graphs need."""
-        if self.transient:
+        """Gives the whole gradients of a sharded bucket the same memory for every job, which CUDA graphs need."""
+        if self.policy.shard_gradients:
             self._lasting = torch.empty_like(self.weights)
 
     def open(self) -> torch.Tensor:
@@ -68,8 +67,8 @@ class FlatBucket:
         return self._gradients
 
     def start_reduction(self) -> None:
-        if self.split:
-            self._reducing = self.group.reduce_scatter(self.open(), together=not self.transient)
+        if self.policy.shard_optimizer:
+            self._reducing = self.group.reduce_scatter(self.open(), together=not self.policy.shard_gradients)
         else:
             self._reducing = self.group.all_reduce(self.open())
 
@@ -78,7 +77,7 @@ class FlatBucket:
             return
         self._reducing()
         self._reducing = None
-        if self.transient:
+        if self.policy.shard_gradients:
             assert self._gradients is not None
             self.owned_gradients += _cut(self._gradients, self.owned)
             self._gradients = None
@@ -87,7 +86,7 @@ class FlatBucket:
 
     def squared_norms(self) -> Iterator[torch.Tensor]:
         """Of this rank's part of the reduced gradients. The parts of all copies make up the bucket once."""
-        own = self.owned_gradients if self.split else _cut(self.owned_gradients, self._part)
+        own = self.owned_gradients if self.policy.shard_optimizer else _cut(self.owned_gradients, self._part)
         own = torch.view_as_real(own).flatten() if own.is_complex() else own
         if own.is_cpu:
             return (torch.dot(chunk, chunk) for chunk in own.split(_NORM_CHUNK))
@@ -98,7 +97,7 @@ class FlatBucket:
         for name, span in self.spans.items():
             piece = range(max(span.start, self.owned.start), min(span.stop, self.owned.stop))
             if piece or (not span and self.group.index == 0):
-                shape = (len(piece),) if self.split else self.shapes[name]
+                shape = (len(piece),) if self.policy.shard_optimizer else self.shapes[name]
                 gradient = self.owned_gradients[piece.start - self.owned.start :][: len(piece)]
                 yield name, piece.start - span.start, _cut(self.weights, piece).view(shape), gradient.view(shape)
 

@@ -25,15 +25,13 @@ class ParamStore:
         for index, bucket in enumerate(plan.buckets):
             group = groups.copies(self._pp_ranks(bucket.stages))
             if here in self._pp_ranks(bucket.stages):
-                zero = plan.zero if mesh.size("dp") > 1 else 0
                 self.buckets[index] = FlatBucket(
                     {name: self.param_specs[name].local_shape(mesh) for name in bucket.parameters},
                     self.param_specs[bucket.parameters[0]].dtype,
                     world.device,
                     group,
                     self.resident,
-                    split=bool(zero) or bucket.split,
-                    transient=zero == 2 and len(bucket.stages) == 1,
+                    bucket.policy,
                 )
         self.tensors: dict[str, torch.Tensor] = {}
         for kind, table in ((Source.PARAMETER, param_specs.parameters), (Source.BUFFER, param_specs.buffers)):
@@ -62,11 +60,11 @@ class ParamStore:
         offsets, sizes = held.local_box(self._world.mesh, self._world.rank)
         return Shard(data.view(-1), held.shape, offsets, sizes, start)
 
-    def speaks_for(self, name: str, *, split: bool = False) -> bool:
-        """Whether this rank, of all with the same values, is the one to save them. Parts of a `split` bucket differ."""
+    def speaks_for(self, name: str, *, sharded: bool = False) -> bool:
+        """Whether this rank is the one to save a tensor, of all that hold it. The parts of a `sharded` one differ."""
         held, at = self.param_specs[name], self._world.coordinate
         first = dict.fromkeys(at, 0) | {"pp": self._pp_ranks(held.stages)[0]}
-        differing = {*held.placements, *(("pp", "dp") if split else ())}
+        differing = {*held.placements, *(("pp", "dp") if sharded else ())}
         return all(at[axis] == first[axis] for axis in at if axis not in differing)
 
     def weight_shards(self) -> dict[str, Shard]:
@@ -78,5 +76,5 @@ class ParamStore:
             name: self.shard(name, gradient, start)
             for bucket in self.buckets.values()
             for name, start, _, gradient in bucket.pieces()
-            if self.speaks_for(name, split=bucket.split)
+            if self.speaks_for(name, sharded=bucket.policy.shard_optimizer)
         }

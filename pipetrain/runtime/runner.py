@@ -78,7 +78,7 @@ class Runner:
             [
                 bucket
                 for index, bucket in store.buckets.items()
-                if bucket.transient and stage in plan.buckets[index].stages
+                if bucket.policy.shard_gradients and stage in plan.buckets[index].stages
             ]
             for stage in range(len(plan.stages))
         ]

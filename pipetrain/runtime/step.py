@@ -14,6 +14,7 @@ import torch.distributed as dist
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agreement
 from pipetrain.config.schema import Config
+from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
@@ -152,8 +153,7 @@ class Stepper:
             total, must_compare, *flags = agreed.tolist()
             trained = frozenset(name for name, flag in zip(self._trainable, flags) if flag)
             if must_compare:
-                gathered: list = [None] * self._world.mesh.size()
-                dist.all_gather_object(gathered, everyone, group=self._world.control)
+                gathered = all_gather_json(everyone, self._world.control, dict[int, Counts])
                 everyone = {index: counts for theirs in gathered for index, counts in theirs.items()}
         if must_compare:
             check_agreement(everyone.values())
@@ -211,9 +211,7 @@ class Stepper:
             for name, _, _, gradient in bucket.pieces()
             if not gradient.abs().square().sum().isfinite()
         ]
-        everyone: list = [None] * self._world.mesh.size()
-        dist.all_gather_object(everyone, own, group=self._world.control)
-        found = [item for items in everyone for item in items]
+        found = [tuple(item) for items in all_gather_json(own, self._world.control) for item in items]
         # It spreads towards the first stage, so the last one is nearest to the cause.
         stage, index = max(found, default=(0, None))
         where = "" if index is None else f" The last stage affected is stage {stage}, at {self._trainable[index]}."

@@ -16,9 +16,7 @@ from pipetrain.schedule.timing import DIRECTION, Replay, address
 CONTRIBUTING = (Kind.BACKWARD, Kind.BACKWARD_WEIGHT)  # the jobs that add to parameter gradients
 
 
-def lower(
-    layout: Layout, costs: Sequence[Cost], buckets: Sequence[Bucket] = (), *, dp: int = 1, zero: int = 0
-) -> Order:
+def lower(layout: Layout, costs: Sequence[Cost], buckets: Sequence[Bucket] = ()) -> Order:
     """Every rank's jobs for one training step. `costs` has one entry per stage."""
     placement = layout.placement
     replay = Replay(layout.order, placement)
@@ -28,7 +26,7 @@ def lower(
 
     held: list[list[int]] = [[] for _ in placement]
     for index, bucket in enumerate(buckets):
-        if is_reduced(bucket, placement, dp):
+        if bucket.policy.copies > 1:
             for stage in set(bucket.stages):
                 held[stage].append(index)
     contributions = Counter(job.stage for job in sequence if job.kind in CONTRIBUTING)
@@ -42,7 +40,7 @@ def lower(
         contributions[stage] -= 1
         for index in held[stage]:
             bucket = buckets[index]
-            if is_reduced_each_microbatch(bucket, dp, zero):
+            if bucket.policy.reduce_each_microbatch:
                 lists[placement[stage]].append(Job(Kind.REDUCE, stage, microbatch, bucket=index))
             elif not any(contributions[holder] for holder in bucket.stages):
                 for rank in holders(bucket, placement):
@@ -50,7 +48,7 @@ def lower(
     for jobs in lists:
         jobs += [Job(Kind.SYNC_SCALE), Job(Kind.OPTIMIZE)]
     for index, bucket in enumerate(buckets):
-        if bucket.split or (zero >= 1 and dp > 1):
+        if bucket.policy.gather_after_update:
             for rank in holders(bucket, placement):
                 lists[rank].append(Job(Kind.GATHER, bucket=index))
     return tuple(_receive_early(jobs) for jobs in lists)
@@ -77,14 +75,6 @@ def lower_evaluation(placement: Sequence[int], costs: Sequence[Cost], microbatch
 
 def holders(bucket: Bucket, placement: Sequence[int]) -> list[int]:
     return sorted({placement[stage] for stage in bucket.stages})
-
-
-def is_reduced(bucket: Bucket, placement: Sequence[int], dp: int) -> bool:
-    return dp > 1 or len(holders(bucket, placement)) > 1
-
-
-def is_reduced_each_microbatch(bucket: Bucket, dp: int, zero: int) -> bool:
-    return zero == 2 and dp > 1 and len(set(bucket.stages)) == 1
 
 
 def _prepared(placement: Sequence[int]) -> list[list[Job]]:

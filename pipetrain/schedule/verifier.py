@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from pipetrain.ir.plan import Job, Kind, Plan
-from pipetrain.schedule.lowering import holders, is_reduced, is_reduced_each_microbatch
+from pipetrain.schedule.lowering import holders
 from pipetrain.schedule.timing import address
 from pipetrain.utils.errors import RunError
 
@@ -93,14 +93,14 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
 
     held = [(index, bucket) for index, bucket in enumerate(plan.buckets) if rank in holders(bucket, placement)]
     for index, bucket in held:
-        if is_reduced_each_microbatch(bucket, plan.dp, plan.zero):
+        if bucket.policy.reduce_each_microbatch:
             stage = bucket.stages[0]
             for microbatch in range(plan.microbatches):
                 reduce = Job(Kind.REDUCE, stage, microbatch, bucket=index)
                 needs[reduce] = [backward(stage, microbatch, Kind.BACKWARD_WEIGHT)]
                 if microbatch + 1 < plan.microbatches:
                     needs[backward(stage, microbatch + 1, Kind.BACKWARD_WEIGHT)].append(reduce)
-        elif is_reduced(bucket, placement, plan.dp):
+        elif plan.dp * len(holders(bucket, placement)) > 1:
             needs[Job(Kind.REDUCE, bucket=index)] = [
                 backward(stage, plan.microbatches - 1, Kind.BACKWARD_WEIGHT)
                 for stage in bucket.stages
@@ -109,7 +109,7 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
     needs[Job(Kind.SYNC_SCALE)] = list(needs)
     needs[Job(Kind.OPTIMIZE)] = [Job(Kind.SYNC_SCALE)]
     for index, bucket in held:
-        if bucket.split or (plan.zero >= 1 and plan.dp > 1):
+        if bucket.policy.gather_after_update:
             needs[Job(Kind.GATHER, bucket=index)] = [Job(Kind.OPTIMIZE)]
     return needs
 

@@ -7,12 +7,15 @@ mesh's gradients, because Adam would turn the rounding noise of a near-zero grad
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from pipetrain.checkpoint.boxes import boxes_of
+from pipetrain.checkpoint.index import DTYPES, dtype_name
 from pipetrain.config.schema import Config
+from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.shard import Shard
 from pipetrain.optim import lr_schedule
@@ -46,9 +49,8 @@ def check(config: Config, world: World) -> bool:
         lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, max(total, step))
         outcome = training.step(step, next(training.loader), lr)
         weights = _gather(training.store.weight_shards(), world)
-        shares = {
-            index: share for theirs in _collect(training.stepper.shares, world) for index, share in theirs.items()
-        }
+        everyone = gather_json(training.stepper.shares, world.control, dict[int, float])
+        shares = {index: share for theirs in everyone for index, share in theirs.items()}
         if comparison:
             world.activity = "running the plain PyTorch step"
             comparison.add(step, lr, outcome, shares, gradients, weights)
@@ -62,25 +64,26 @@ def check(config: Config, world: World) -> bool:
     return bool(is_equal)
 
 
-def _collect(own: Any, world: World) -> list[Any]:
-    """Every rank's, on rank 0."""
-    everyone: Any = [None] * world.mesh.size() if world.rank == 0 else None
-    dist.gather_object(own, everyone, dst=0, group=world.control)
-    return everyone or []
-
-
 def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor]:
     """Whole tensors, on rank 0."""
     world.activity = "gathering tensors to compare"
-    own = {name: dataclasses.replace(shard, data=shard.data.to("cpu", copy=True)) for name, shard in shards.items()}
+    flats = [shard.data.cpu() for shard in shards.values()]
+    own = [
+        (name, dtype_name(at.data.dtype), at.shape, at.offsets, at.sizes, at.start, len(at.data))
+        for name, at in shards.items()
+    ]
     wholes: dict[str, torch.Tensor] = {}
-    for name, shard in (item for theirs in _collect(own, world) for item in theirs.items()):
-        if name not in wholes:
-            wholes[name] = shard.data.new_zeros(shard.shape)
-        box = wholes[name][tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.sizes))]
-        flat = box.flatten()
-        flat[shard.start : shard.start + len(shard.data)] = shard.data
-        box.copy_(flat.view(shard.sizes))
+    for rank, theirs in enumerate(gather_json(own, world.control)):
+        for index, (name, dtype, shape, offsets, sizes, start, count) in enumerate(theirs):
+            data = torch.empty(count, dtype=DTYPES[dtype]) if rank else flats[index]
+            if rank and count:
+                dist.recv(data.view(torch.uint8), rank, world.control)
+            if name not in wholes:
+                wholes[name] = data.new_zeros(shape)
+            for box in boxes_of(Shard(data, shape, offsets, sizes, start)):
+                wholes[name][tuple(slice(at, at + size) for at, size in zip(box.offsets, box.data.shape))] = box.data
+    for data in filter(len, flats if world.rank else ()):
+        dist.send(data.view(torch.uint8), 0, world.control)
     return {name: whole.to(world.device) for name, whole in wholes.items()}
 
 

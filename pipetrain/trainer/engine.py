@@ -3,14 +3,13 @@
 import dataclasses
 from typing import Any
 
-import torch.distributed as dist
-
 from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
 from pipetrain.data import DataRules
 from pipetrain.data.loader import Loader, StepBatch, fingerprint
 from pipetrain.distributed import collectives
+from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.groups import Groups
 from pipetrain.distributed.p2p import P2P
 from pipetrain.distributed.world import World
@@ -96,8 +95,7 @@ class TrainEngine:
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
             facts[f"stage {index}'s collectives"] = stage.collectives
         facts["the job order"] = " ".join(map(str, self.plan.jobs[0]))
-        everyone: list[Any] = [None] * self.world.mesh.size()
-        dist.all_gather_object(everyone, facts, group=self.world.control)
+        everyone = all_gather_json({name: str(fact) for name, fact in facts.items()}, self.world.control)
         for rank, theirs in enumerate(everyone):
             for name in everyone[0] | theirs:
                 if (first := everyone[0].get(name)) != theirs.get(name):

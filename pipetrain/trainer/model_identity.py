@@ -94,7 +94,7 @@ def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Callable[[], s
             world.activity = "reading the starting weights"
             yield name, parts[name]()
 
-    return digest(sorted(pair for pairs in ranks.on_all(lambda: list(share())) for pair in pairs))
+    return digest(sorted(tuple(pair) for pairs in ranks.on_all(lambda: list(share())) for pair in pairs))
 
 
 def _contents(tensor: torch.Tensor) -> str:

@@ -46,7 +46,7 @@ class Start:
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
-    rules, earlier, has_lost_start = DataRules(day=ranks.on_first(date.today)), ModelIdentity(), False
+    rules, earlier, has_lost_start = DataRules(day=ranks.on_first(date.today, date)), ModelIdentity(), False
     if checkpoint is not None:
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
@@ -73,8 +73,8 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
     if checkpoint is None:
         return training, Start(identity, training.loader.total_steps())
-    start = ranks.on_first(_Resume(training, checkpoints, checkpoint, identity).start)
-    return training, replace(start, checkpoint=checkpoint)
+    fields = ranks.on_first(lambda: vars(_Resume(training, checkpoints, checkpoint, identity).start()))
+    return training, replace(Start(**fields), checkpoint=checkpoint)
 
 
 def _has_lost_start(config: Config, changes: Changes) -> bool:

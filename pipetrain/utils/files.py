@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pipetrain.utils.errors import RunError
 
@@ -24,3 +25,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from None
+
+
+def select(value: object, *names: str) -> dict[str, Any]:
+    """These attributes, for a file. Each is named, so that a new or renamed field cannot change a format unnoticed."""
+    return {name: getattr(value, name) for name in names}

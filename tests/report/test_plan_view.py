@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pipetrain.ir.plan import Bucket, Cost, Memory, Op, Role
+from pipetrain.ir.plan import Cost, Memory, Op, Role
 from pipetrain.report.memory import memory_warning
 from pipetrain.report.plan_view import print_plan, print_summary, write_plan
 from pipetrain.utils.formatting import collapse
@@ -16,8 +16,7 @@ ODD_NAME = "[bold]<b>a&b</b>:smile:[/x]"
 
 def model_plan(schedule="1f1b", ranks=2, microbatches=4, activations=MIB):
     units = [Cost(0.001, 0.001, 0.001, activations, activations / 2)] * (2 * ranks)
-    tied = Bucket((0, ranks - 1), ("embed.weight",), MIB)
-    plan = make_plan(units, buckets=[tied], schedule=schedule, ranks=ranks, microbatches=microbatches)
+    plan = make_plan(units, buckets=[(0, ranks - 1)], schedule=schedule, ranks=ranks, microbatches=microbatches)
     stages = []
     for index, stage in enumerate(plan.stages):
         modules = [f"layers.{2 * index}.mlp", f"layers.{2 * index + 1}.mlp", ODD_NAME]

@@ -2,7 +2,10 @@
 
 import dataclasses
 import random
+from functools import partial
 
+from pipetrain.ir.bucket_policy import bucket_policy
+from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
 from pipetrain.schedule import choose, lower, stage_costs
 
@@ -20,14 +23,17 @@ def random_units(rng, count):
     return [dataclasses.replace(unit, sends_early=sends_early) for unit in units]
 
 
-def make_plan(units, *, buckets=(), dp=1, zero=0, **settings):
+def make_plan(units, *, buckets=(), dp=1, zero=0, elementwise=False, **settings):
+    """`buckets` has the stages that hold each."""
     layout = choose(units, **settings)
     costs = [
         cost if stage and layout.placement[stage - 1] != rank else dataclasses.replace(cost, sends_early=False)
         for stage, (rank, cost) in enumerate(zip(layout.placement, stage_costs(units, layout.cuts)))
     ]
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
-    jobs = lower(layout, costs, buckets, dp=dp, zero=zero)
+    policy = partial(bucket_policy, Mesh({"dp": dp}), zero, elementwise=elementwise)
+    buckets = [Bucket(held, ("embed.weight",), 4, policy([layout.placement[at] for at in held])) for held in buckets]
+    jobs = lower(layout, costs, buckets)
     return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), dp=dp, zero=zero)
 
 
@@ -38,16 +44,17 @@ def random_plan(seed):
     ranks = rng.randint(1, 5)
     chunks = {"interleaved": rng.randint(1, 3), "auto": rng.randint(1, 3), "zb_v": 2}.get(schedule, 1)
     stages = ranks * chunks
-    buckets = [Bucket((stage,), (f"own{stage}",), 4) for stage in range(stages)]
-    for name in ("tied", "reused"):
+    buckets = [(stage,) for stage in range(stages)]
+    for _ in ("tied", "reused"):
         holders = tuple(sorted(rng.sample(range(stages), min(stages, rng.randint(2, 3)))))
-        buckets.append(Bucket(holders, (name,), 4, split=rng.random() < 0.5))
+        buckets.append(holders)
     rng.shuffle(buckets)
     return make_plan(
         random_units(rng, stages + rng.randint(0, 4)),
         buckets=buckets,
         dp=rng.randint(1, 2),
         zero=rng.randint(0, 2),
+        elementwise=rng.random() < 0.5,
         schedule=schedule,
         ranks=ranks,
         microbatches=rng.randint(1, 11),

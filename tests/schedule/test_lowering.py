@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pipetrain.ir.plan import Bucket, Cost, Job, Kind, Memory
+from pipetrain.ir.plan import Cost, Job, Kind, Memory
 from pipetrain.schedule import lower_evaluation, predict, verify
 from tests.schedule import reference
 from tests.schedule.reference import make_plan, random_plan
@@ -69,7 +69,7 @@ def test_memory_is_flat_in_the_microbatch_count(schedule, seed):
 
 
 def test_shared_buckets_are_reduced_once_and_in_one_order_on_their_holders():
-    buckets = [Bucket((1, 2), ("block",), 4), Bucket((0, 3), ("embedding",), 4), Bucket((0, 2), ("local",), 4)]
+    buckets = [(1, 2), (0, 3), (0, 2)]
     plan = make_plan([Cost(1, 1, 1)] * 4, buckets=buckets, schedule="interleaved", ranks=2, microbatches=3)
     for jobs in plan.jobs:
         assert [job.bucket for job in jobs if job.kind is Kind.REDUCE] == [0, 1]
@@ -84,7 +84,7 @@ def test_shared_buckets_are_reduced_once_and_in_one_order_on_their_holders():
     ],
 )
 def test_replicas_reduce_and_gather_by_zero_level(zero, expected):
-    buckets = [Bucket((0,), ("weight",), 4)]
+    buckets = [(0,)]
     plan = make_plan([Cost(1, 1, 1)], buckets=buckets, dp=2, zero=zero, schedule="1f1b", ranks=1, microbatches=2)
     assert " ".join(map(str, plan.jobs[0])) == f"0prepare {expected}"
 

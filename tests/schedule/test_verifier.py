@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pipetrain.ir.plan import Bucket, Cost, Job, Kind
+from pipetrain.ir.plan import Cost, Job, Kind
 from pipetrain.schedule import PlanError, verify
 from tests.schedule.reference import make_plan, random_plan, run_blocking
 
@@ -89,7 +89,7 @@ def test_crossed_sends_are_rejected_though_they_finish_on_gloo():
 
 
 def test_reductions_must_follow_their_contributions_and_agree_in_order():
-    plan = two_ranks("gpipe", buckets=[Bucket((0, 1), ("embedding",), 4), Bucket((0, 1), ("block",), 4)])
+    plan = two_ranks("gpipe", buckets=[(0, 1), (0, 1)])
     with pytest.raises(PlanError, match=r"runs reduce\[0\] before 0B2"):
         verify(moved(plan, 0, "reduce[0]", "0B2"))
     with pytest.raises(PlanError, match=r"rank 0 waits in reduce\[1\]; rank 1 waits in reduce\[0\]"):

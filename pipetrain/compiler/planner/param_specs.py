@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.config.schema import Config
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import Source, input_name, value
@@ -54,13 +55,14 @@ def find_param_specs(
 
 def make_buckets(param_specs: ParamSpecs, placement: Sequence[int], mesh: Mesh, config: Config) -> tuple[Bucket, ...]:
     groups: dict[object, list[Bucket]] = {}
-    # Ranks that share a tied weight can each update a part, if the optimizer treats every element alone.
-    can_split = config.optim.kind != "custom" and config.train.engine == "native" and mesh.size("dp") == 1
+    elementwise = config.optim.kind != "custom" and config.train.engine == "native"
     for name, held in param_specs.parameters.items():
         if held.changes:
             size = held.local_bytes(mesh)
             group = groups.setdefault((held.stages, held.dtype, *held.placements), [])
             if not group or group[-1].bytes + size > config.mesh.bucket_mb * 2**20:
-                group.append(Bucket(held.stages, (), 0, can_split and len({placement[at] for at in held.stages}) > 1))
+                pp_ranks = [placement[stage] for stage in held.stages]
+                policy = bucket_policy(mesh, config.mesh.zero, pp_ranks, elementwise=elementwise)
+                group.append(Bucket(held.stages, (), 0, policy))
             group[-1] = replace(group[-1], parameters=(*group[-1].parameters, name), bytes=group[-1].bytes + size)
     return tuple(bucket for group in groups.values() for bucket in group)

@@ -107,7 +107,7 @@ class Planner:
 
         stages, notes = describe(variant, costs), list(step.notes)
         stage_costs = [stage.cost for stage in stages]
-        jobs = schedule.lower(layout, stage_costs, buckets, dp=mesh.size("dp"), zero=config.mesh.zero)
+        jobs = schedule.lower(layout, stage_costs, buckets)
         if largest is not None and largest.shapes() != example.shapes():
             first = stages
             stages = tuple(map(with_memory_of, first, describe(self._variant(largest, True)[0], self._estimate)))

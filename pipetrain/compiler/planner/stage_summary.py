@@ -67,7 +67,7 @@ def describe_stage(
         held for held in (*param_specs.parameters.values(), *param_specs.buffers.values()) if counts_here(held.stages)
     ]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update = _update(own, param_specs, placement, config, mesh, costs, states)
+    update = _update(own, param_specs, config, mesh, costs, states)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
@@ -154,20 +154,19 @@ def _op(node: Node, role: Role) -> Op:
 def _update(
     buckets: Sequence[Bucket],
     param_specs: ParamSpecs,
-    placement: Sequence[int],
     config: Config,
     mesh: Mesh,
     costs: CostModel,
     states: float,
 ) -> _Update:
-    zero, on_deepspeed = config.mesh.zero if mesh.size("dp") > 1 else 0, config.train.engine == "deepspeed"
+    on_deepspeed = config.train.engine == "deepspeed"
     gradients = updated = passing = 0
     per_step = per_microbatch = 0.0
     for bucket in buckets:
-        size, copies = bucket.bytes, len({placement[at] for at in bucket.stages}) * mesh.size("dp")
-        part, seconds = size // copies if zero or bucket.split else size, costs.reduction(size, copies)
+        size, copies = bucket.bytes, bucket.policy.copies
+        part, seconds = size // copies if bucket.policy.shard_optimizer else size, costs.reduction(size, copies)
         updated += size // mesh.size("dp") if on_deepspeed else part
-        if zero == 2 and len(bucket.stages) == 1:
+        if bucket.policy.shard_gradients:
             gradients, passing = gradients + part, passing + 2 * size - part
             per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
         else:
@@ -179,8 +178,9 @@ def _update(
         return update
     sizes = [param_specs.parameters[name].local_bytes(mesh) for bucket in buckets for name in bucket.parameters]
     copies, updating = _deepspeed_bytes(sizes, config, mesh.size("dp"), is_offloaded)
-    if zero:  # the engine spreads our part of a bucket over a whole one, and ZeRO-1 keeps them all
-        updating += (max if zero == 2 else sum)([bucket.bytes for bucket in buckets])
+    # The engine spreads our part of a bucket over a whole one, and keeps them all unless it shards gradients.
+    spread = [bucket.bytes for bucket in buckets if bucket.policy.shard_optimizer] or [0]
+    updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) else sum)(spread)
     # It averages the gradients itself, and gathers the weights.
     again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
     return update._replace(copies=copies, updating=updating, per_step=per_step + again)
