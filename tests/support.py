@@ -75,8 +75,8 @@ class Scenario:
         with gpus.shown_to(config) as preload:
             return launch(work, config, Path(run_dir), preload=["pipetrain.trainer.loop", "tests.warm_up", *preload])
 
-    def train(self, run_dir, *overrides):
-        self.launch(run_dir, *overrides)
+    def train(self, run_dir, *overrides, task=None):
+        self.launch(run_dir, *overrides, task=task)
         return Result.read(run_dir)
 
     def plan(self, *overrides):

@@ -16,7 +16,7 @@ from pipetrain.checkpoint.place import Place
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.reader import Checkpoint, open_numbered
 from pipetrain.checkpoint.writer import Save
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import CheckpointConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.shard import Shard
 from pipetrain.utils import run_folder
@@ -27,8 +27,8 @@ from pipetrain.utils.run_folder import CHECKPOINTS, MODEL, notice
 class Checkpoints:
     """Every rank makes one. It calls `find`, then `adopt` once nothing can refuse the run, and then any `save`."""
 
-    def __init__(self, config: Config, world: World, settings: dict[str, Any]) -> None:
-        self._config, self._world, self.settings = config.checkpoint, world, settings
+    def __init__(self, config: CheckpointConfig, world: World, settings: dict[str, Any]) -> None:
+        self._config, self._world, self.settings = config, world, settings
         self._run_dir = Path(world.run_dir)
         self._folder = self._run_dir / CHECKPOINTS
         self.ranks = Ranks(world)

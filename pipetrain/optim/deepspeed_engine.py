@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import DeepSpeedConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.shard import Shard
 from pipetrain.optim.optimizer import inspect_optimizer, make_updater, start_state
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.runtime.buckets import FlatBucket
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.utils.errors import RefusedError, RunError
@@ -45,7 +46,15 @@ class _Delegate(torch.optim.Optimizer):
 
 
 class DeepSpeedOptimizer:
-    def __init__(self, config: Config, plan: Plan, store: ParamStore, world: World) -> None:
+    def __init__(
+        self,
+        config: OptimizerSettings,
+        own: DeepSpeedConfig,
+        bucket_mb: float,
+        plan: Plan,
+        store: ParamStore,
+        world: World,
+    ) -> None:
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
         self._config, self._plan, self._store, self._world = config, plan, store, world
@@ -62,7 +71,7 @@ class DeepSpeedOptimizer:
             model=nn.ParameterList(self._parameters.values()),
             optimizer=_Delegate(self._parameters, self._update),
             mpu=_parallel_groups(world),
-            config=_settings(config, plan, sum(parameter.numel() for parameter in self._parameters.values())),
+            config=_settings(own, bucket_mb, plan, sum(parameter.numel() for parameter in self._parameters.values())),
             dist_init_required=False,
         )[0]
         self._zero = self._engine.optimizer
@@ -161,8 +170,8 @@ class DeepSpeedOptimizer:
     def state_shards(self) -> dict[str, Shard]:
         return self._start().shards()
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        self._start().load(checkpoint)
+    def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+        self._start().load(checkpoint, settings)
 
 
 def _check_types(plan: Plan, store: ParamStore) -> None:
@@ -193,13 +202,13 @@ def _import_deepspeed(world: World) -> Any:
     return deepspeed
 
 
-def _settings(config: Config, plan: Plan, elements: int) -> dict[str, Any]:
-    bucket = max(1, min(elements, int(config.mesh.bucket_mb * 2**20) // 4))
+def _settings(own: DeepSpeedConfig, bucket_mb: float, plan: Plan, elements: int) -> dict[str, Any]:
+    bucket = max(1, min(elements, int(bucket_mb * 2**20) // 4))
     stage = 2 if any(each.policy.shard_gradients for each in plan.buckets) else 1
     zero = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": False}
     # Its norm is not used, but offload cannot do without it.
     offload = {"offload_optimizer": {"device": "cpu"}}
-    extra = offload if config.deepspeed.offload_optimizer else {"compute_grad_norm": False}
+    extra = offload if own.offload_optimizer else {"compute_grad_norm": False}
     return {
         "train_micro_batch_size_per_gpu": 1,  # it sees only each step's finished gradient
         "gradient_accumulation_steps": 1,

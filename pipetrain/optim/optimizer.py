@@ -9,11 +9,11 @@ import torch
 
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config import instantiate
-from pipetrain.config.schema import Config
 from pipetrain.data.seeding import globals_kept
 from pipetrain.ir.shard import Shard
 from pipetrain.optim.nested import tensors_in
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.utils.errors import RefusedError
@@ -22,7 +22,7 @@ _SAMPLE_SHAPES = {"matrix": (5, 7), "vector": (11,)}
 _PRICED_SIDE = 256  # large enough for optimizers that factor or quantise only large matrices
 
 
-def build_optimizer(config: Config, parameters: Any, **extra: Any) -> torch.optim.Optimizer:
+def build_optimizer(config: OptimizerSettings, parameters: Any, **extra: Any) -> torch.optim.Optimizer:
     """`parameters` are tensors or groups. An optimizer that has modes is left in train mode."""
     parameters = list(parameters)
     if len(parameters) == 1 and isinstance(parameters[0], dict) and parameters[0].keys() == {"params"}:
@@ -56,15 +56,19 @@ def _of_both_kinds(parameters: list[Any]) -> list[Any]:
     return [*_copied(parameters), *([{"params": idle}] if is_grouped else idle)]
 
 
-def parameter_groups(config: Config, tensors: list[tuple[torch.Tensor, int]]) -> list[dict[str, Any]]:
+def parameter_groups(config: OptimizerSettings, tensors: list[tuple[torch.Tensor, int]]) -> list[dict[str, Any]]:
     """`tensors` pairs each with the number of dimensions of the parameter that it is part of."""
-    exempt = [tensor for tensor, dimensions in tensors if config.train.decay == "matrices" and dimensions < 2]
-    decayed = [tensor for tensor, dimensions in tensors if config.train.decay == "all" or dimensions >= 2]
+    exempt = [tensor for tensor, dimensions in tensors if config.decay == "matrices" and dimensions < 2]
+    decayed = [tensor for tensor, dimensions in tensors if config.decay == "all" or dimensions >= 2]
     return [group for group in ({"params": decayed}, {"params": exempt, "weight_decay": 0.0}) if group["params"]]
 
 
 def make_updater(
-    config: Config, weights: Mapping[str, torch.Tensor], shapes: Mapping[str, tuple[int, ...]], *, fused: bool = False
+    config: OptimizerSettings,
+    weights: Mapping[str, torch.Tensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    *,
+    fused: bool = False,
 ) -> Updater:
     """`weights` are parts of the parameters that have the whole `shapes`."""
     parameters = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
@@ -80,7 +84,7 @@ class Traits(NamedTuple):
     takes_vectors: bool
 
 
-def inspect_optimizer(config: Config) -> Traits:
+def inspect_optimizer(config: OptimizerSettings) -> Traits:
     tensors = [torch.ones(shape, requires_grad=True) for shape in _SAMPLE_SHAPES.values()]
     with globals_kept():
         try:
@@ -90,12 +94,12 @@ def inspect_optimizer(config: Config) -> Traits:
     rates = [at.get("lr") for at in (config.optim.target, getattr(sample, "defaults", {}), *sample.param_groups)]
     is_adam = type(sample) in (torch.optim.Adam, torch.optim.AdamW)
     is_chosen = {"fused", "foreach", "differentiable"} & set(config.optim.target)
-    can_fuse = is_adam and not is_chosen and config.optim.target["_target_"].startswith("torch.optim.")
+    can_fuse = is_adam and not is_chosen and config.name.startswith("torch.optim.")
     return Traits(float(next(filter(None, rates), 0.0)), can_fuse, has_eval_mode(sample), takes_vectors)
 
 
 def start_state(
-    config: Config, store: ParamStore, pieces: Mapping[str, StateShard], device: torch.device
+    config: OptimizerSettings, store: ParamStore, pieces: Mapping[str, StateShard], device: torch.device
 ) -> OptimizerState:
     """For the `pieces` that this rank updates on `device`."""
     if config.optim.kind == "custom":
@@ -104,7 +108,7 @@ def start_state(
     return OptimizerState(config, store, pieces, partial(_stepped_sample, config, device))
 
 
-def _stepped_sample(config: Config, device: torch.device) -> Updater:
+def _stepped_sample(config: OptimizerSettings, device: torch.device) -> Updater:
     takes_vectors = inspect_optimizer(config).takes_vectors
     shapes = {name: shape for name, shape in _SAMPLE_SHAPES.items() if takes_vectors or len(shape) > 1}
     generator = torch.Generator().manual_seed(0)
@@ -115,7 +119,7 @@ def _stepped_sample(config: Config, device: torch.device) -> Updater:
     return sample
 
 
-def state_ratio(config: Config) -> float:
+def state_ratio(config: OptimizerSettings) -> float:
     """The optimizer's state for each byte of weights, as one step on a matrix shows it."""
     if config.optim.kind == "sgd":
         return float(bool(config.optim.target.get("momentum")))
@@ -129,7 +133,7 @@ def state_ratio(config: Config) -> float:
     return round(sum(held.values()) / matrix.nbytes, 2)
 
 
-def _check_groups(config: Config, store: ParamStore, pieces: Mapping[str, StateShard]) -> None:
+def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: Mapping[str, StateShard]) -> None:
     """An optimizer may group by sizes that `check_optimizer` has not tried, so it is shown the model's own."""
     shapes = {name: held.shape for name, held in store.param_specs.items() if held.changes}
     is_whole = all(piece.updater.weights[name].shape == shapes[name] for name, piece in pieces.items())
@@ -142,14 +146,14 @@ def _check_groups(config: Config, store: ParamStore, pieces: Mapping[str, StateS
     for name, piece in pieces.items():
         if (ours := piece.updater.settings(name)) != (wanted := whole.settings(name)):
             raise RefusedError(
-                f"{config.optim.target['_target_']} gives {name} the settings {wanted} in the whole model, but {ours} "
+                f"{config.name} gives {name} the settings {wanted} in the whole model, but {ours} "
                 "in one rank's part of it. Use mesh.zero=0, mesh.tp=1 and train.engine=native, and mesh.pp=1 if it "
                 "goes by a parameter's place in the model."
             )
 
 
 class NativeOptimizer:
-    def __init__(self, config: Config, store: ParamStore) -> None:
+    def __init__(self, config: OptimizerSettings, store: ParamStore) -> None:
         self._config, self._store = config, store
         self._traits = inspect_optimizer(config)
         self.peak_lr = self._traits.peak_lr
@@ -211,6 +215,6 @@ class NativeOptimizer:
     def state_shards(self) -> dict[str, Shard]:
         return self._built[1].shards() if self._built else {}
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         if self._built:
-            self._built[1].load(checkpoint)
+            self._built[1].load(checkpoint, settings)

@@ -9,13 +9,14 @@ from functools import partial
 
 import torch
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import LrScheduleConfig
 from pipetrain.data.seeding import globals_kept, seed_globals
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
 from pipetrain.optim.optimizer import inspect_optimizer, make_updater
 from pipetrain.optim.optimizer_state import unsavable
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater
 from pipetrain.utils.errors import RefusedError
 
@@ -29,19 +30,19 @@ Tensors = dict[str, torch.Tensor]
 Cut = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 
-def check_optimizer(config: Config, mesh: Mesh) -> None:
+def check_optimizer(config: OptimizerSettings, schedule: LrScheduleConfig, mesh: Mesh, zero: int, engine: str) -> None:
     if config.optim.kind != "custom":
         return
     cuts: list[Cut] = []
     if mesh.size("tp") > 1:
         cuts += [lambda tensor: tensor.chunk(2, 0), lambda tensor: tensor.chunk(2, -1)]
-    is_sharded = bucket_policy(mesh, config.mesh.zero).shard_optimizer
-    if is_sharded or config.train.engine == "deepspeed":
+    is_sharded = bucket_policy(mesh, zero).shard_optimizer
+    if is_sharded or engine == "deepspeed":
         cuts.append(lambda tensor: tensor.view(-1).chunk(2))
     with globals_kept():
         probe = _Probe(config, _SMALL)
         probe.check_resume()
-        probe.check_settings()
+        probe.check_settings(schedule)
         probe.check_ranks(mesh, is_sharded)
         probe.check_cuts(cuts)
         if cuts:  # only now, as a preconditioner for a long flat piece would take minutes
@@ -53,8 +54,8 @@ def _uncut(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 class _Probe:
-    def __init__(self, config: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._config, self._name = config, config.optim.target["_target_"]
+    def __init__(self, config: OptimizerSettings, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._config, self._name = config, config.name
         self._traits = inspect_optimizer(config)
         self._shapes = {name: shape for name, shape in shapes.items() if self._traits.takes_vectors or len(shape) > 1}
         generator = torch.Generator().manual_seed(0)
@@ -70,7 +71,7 @@ class _Probe:
             self._whole, self._updater = self._run()
         except Exception as error:
             cause = error if isinstance(error, RefusedError) else f"{type(error).__name__}: {error}"
-            advice = " It may need train.decay=all, which gives it no groups." if config.train.decay != "all" else ""
+            advice = " It may need train.decay=all, which gives it no groups." if config.decay != "all" else ""
             raise RefusedError(f"{self._name} cannot take a plain step(): {cause}{advice}") from error
 
     def check_resume(self) -> None:
@@ -87,8 +88,7 @@ class _Probe:
         if self._traits.has_eval_mode and not self._agrees(lambda: self._run(pause=_evaluated)[0]):
             self._refuse("trains otherwise after eval() and train(). Keep what they change in optimizer.state.")
 
-    def check_settings(self) -> None:
-        schedule = self._config.lr_schedule
+    def check_settings(self, schedule: LrScheduleConfig) -> None:
         moves = any(not torch.equal(self._whole[name], start) for name, start in self._start.items())
         is_scheduled = schedule.kind != "constant" or schedule.warmup_steps
         if is_scheduled and moves and self._agrees(lambda: self._run(share=0.5)[0]):
@@ -97,7 +97,7 @@ class _Probe:
                 "Use lr_schedule=constant and lr_schedule.warmup_steps=0."
             )
         innermost = self._updater.settings("bias")[-1:] if self._traits.takes_vectors else []
-        if self._config.train.decay == "matrices" and any(group.get("weight_decay") for group in innermost):
+        if self._config.decay == "matrices" and any(group.get("weight_decay") for group in innermost):
             self._refuse("regroups its parameters and decays the vectors too, so it needs train.decay=all.")
 
     def check_ranks(self, mesh: Mesh, is_sharded: bool) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from pipetrain.checkpoint.reader import EVALUATION_PREFIX, Checkpoint
-from pipetrain.config.record import differences, settings_of
-from pipetrain.config.schema import Config
+from pipetrain.config.record import differences
 from pipetrain.ir.shard import Shard
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import State, Updater, has_eval_mode
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.utils.errors import RefusedError, RunError
@@ -35,9 +35,9 @@ def describe(path: Path) -> str:
     return "/".join(map(str, keys if place == _STATE and keys else [".".join(map(str, place)), *keys]))
 
 
-def unsavable(config: Config, error: UnsavableError) -> str:
+def unsavable(config: OptimizerSettings, error: UnsavableError) -> str:
     return (
-        f"{config.optim.target['_target_']} keeps a {error} in its state, at {describe(error.path)!r}. A checkpoint "
+        f"{config.name} keeps a {error} in its state, at {describe(error.path)!r}. A checkpoint "
         "holds dense tensors, numbers, text and None, in lists, tuples and dicts, so the run could not be saved."
     )
 
@@ -46,7 +46,11 @@ class OptimizerState:
     """`make_sample` gives the same optimizer after a step on small tensors, which shows what state it keeps."""
 
     def __init__(
-        self, config: Config, store: ParamStore, pieces: Mapping[str, StateShard], make_sample: Callable[[], Updater]
+        self,
+        config: OptimizerSettings,
+        store: ParamStore,
+        pieces: Mapping[str, StateShard],
+        make_sample: Callable[[], Updater],
     ) -> None:
         self._config, self._store, self._pieces, self._make_sample = config, store, pieces, make_sample
         self._updaters = list(dict.fromkeys(piece.updater for piece in pieces.values()))
@@ -101,7 +105,7 @@ class OptimizerState:
             shards[_STRUCTURE] = Shard.whole(torch.frombuffer(bytearray(structure), dtype=torch.uint8))
         return {f"{_PREFIX}{name}/{key}": shard for key, shard in shards.items()}
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         entries: dict[str, list[str]] = {}
         for key in checkpoint.tensors:
             name, _, entry = key.removeprefix(_PREFIX).rpartition("/")
@@ -111,7 +115,7 @@ class OptimizerState:
             name: self._read(checkpoint, name) if _STRUCTURE in found else self._read_format_1(checkpoint, name, found)
             for name, found in entries.items()
         }
-        self._check_complete(checkpoint, states)
+        self._check_complete(checkpoint, settings, states)
         for name, state in states.items():
             self._pieces[name].updater.restore({name: state})
 
@@ -150,9 +154,9 @@ class OptimizerState:
             return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
         return tensor
 
-    def _check_complete(self, checkpoint: Checkpoint, states: Mapping[str, State]) -> None:
+    def _check_complete(self, checkpoint: Checkpoint, settings: Mapping[str, Any], states: Mapping[str, State]) -> None:
         """New settings may need state that the old ones did not. Some optimizers then make it, and some fail."""
-        keys = [key for key, _, _ in differences(checkpoint.index.settings, settings_of(self._config))]
+        keys = [key for key, _, _ in differences(checkpoint.index.settings, settings)]
         changed = [key for key in keys if key.startswith("optim.") and key not in ("optim.kind", "optim.lr")]
         sample = self._make_sample()
         samples = sample.state()
@@ -167,7 +171,7 @@ class OptimizerState:
             sample.step({name: torch.ones_like(at) for name, at in sample.weights.items()}, 1.0, 1.0)
         except Exception as error:
             raise RefusedError(
-                f"{', '.join(changed)}: after this change {self._config.optim.target['_target_']} needs the state "
+                f"{', '.join(changed)}: after this change {self._config.name} needs the state "
                 f"{', '.join(sorted(map(describe, missing)))}, which {checkpoint.path} lacks. Undo it, or export the "
                 "checkpoint and name its weights in train.init_from, with another run folder."
             ) from error

@@ -14,6 +14,7 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.program import Program
 from pipetrain.optim.optimizer import build_optimizer, inspect_optimizer
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.stopwatch import Stopwatch
 
 _LARGEST_BYTES = 32 << 20
@@ -30,7 +31,8 @@ def time_update(config: Config, sizes: Sequence[int], ranks: int, device: torch.
     parameters = [matrix.detach().requires_grad_() for matrix in weights]
     for parameter, gradient in zip(parameters, gradients):
         parameter.grad = gradient
-    optimizer = build_optimizer(config, parameters, **{"fused": True} if inspect_optimizer(config)[1] else {})
+    settings = OptimizerSettings(config.optim)
+    optimizer = build_optimizer(settings, parameters, **{"fused": True} if inspect_optimizer(settings).can_fuse else {})
 
     def update() -> None:
         torch.dot(gradients.view(-1), gradients.view(-1))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import LogConfig
 from pipetrain.report.curves import draw_curves
 from pipetrain.report.loggers import Loggers
 from pipetrain.report.metrics_file import MetricsFile, read_lines, strict
@@ -19,9 +19,9 @@ class RunLogger:
     Record and amend a step before saving it, so that no checkpoint is ahead of the metrics.
     """
 
-    def __init__(self, config: Config, run_dir: Path, first_step: int, total_steps: int) -> None:
+    def __init__(self, config: LogConfig, run_dir: Path, first_step: int, total_steps: int) -> None:
         self._run_dir, self._first_step, self._total_steps = Path(run_dir), first_step, total_steps
-        self._loggers = Loggers(config.log)
+        self._loggers = Loggers(config)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -3,23 +3,24 @@
 import math
 import resource
 import signal
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agreement
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import AmpConfig, TrainConfig
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.ir.shard import Shard
+from pipetrain.metrics import selection
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
@@ -41,7 +42,9 @@ class OptimizerBackend(Protocol):
 
     def state_shards(self) -> dict[str, Shard]: ...
 
-    def load(self, checkpoint: Checkpoint) -> None: ...
+    def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+        """`settings` are this run's, as a checkpoint records them."""
+        ...
 
 
 @dataclass
@@ -52,8 +55,7 @@ class StepResult:
     loss: float = math.nan
     grad_norm: float = math.nan
     skipped: bool = False
-    accuracy: float | None = None
-    outputs: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     tokens: int = 0
     peak_memory_bytes: int = 0
     stop_signal: int | None = None
@@ -62,89 +64,98 @@ class StepResult:
 
 
 class _Weighed(NamedTuple):
-    work: BoundMicrobatch
+    bound: BoundMicrobatch
     weight: float  # its part of the step's total
     factor: float  # of its loss
 
 
 class Stepper:
     def __init__(
-        self, config: Config, plan: Plan, store: ParamStore, runner: Runner, engine: OptimizerBackend, world: World
+        self,
+        plan: Plan,
+        store: ParamStore,
+        runner: Runner,
+        optimizer: OptimizerBackend,
+        world: World,
+        *,
+        amp: AmpConfig,
+        train: TrainConfig,
+        outputs: Sequence[str],
     ) -> None:
-        self.scaler = Scaler.start(config.amp)
+        self.scaler = Scaler.start(amp)
         self.before_update: Callable[[StepResult], None] | None = None  # may look at the reduced gradients
         self.shares: dict[int, float] = {}  # of the latest step's weight, for this replica's microbatches by index
-        self._config, self._plan, self._store, self._runner = config, plan, store, runner
-        self._engine, self._world = engine, world
-        self._names = ["loss", "weight", "correct", "counted", "classified"]
-        self._names += [f"output.{name}" for name in config.log.outputs]
+        self._plan, self._store, self._runner, self._optimizer = plan, store, runner, optimizer
+        self._world, self._amp, self._train = world, amp, train
+        self._metrics = {training: selection.select_metrics(outputs, training=training) for training in (True, False)}
+        self._names = ["loss", "weight", *selection.total_names(self._metrics[False])]
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
         self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
         self._count = WeightCounter()
 
-    def train(self, step: int, works: Sequence[BoundMicrobatch], lr: float) -> StepResult:
-        weighed, expected, trained = self._weigh(works)
-        outcome = StepResult(loss_scale=self.scaler.scale, trained=trained)
-        self.shares = {work.index: factor / expected for work, _, factor in weighed}
+    def train(self, step: int, microbatches: Sequence[BoundMicrobatch], lr: float) -> StepResult:
+        weighed, expected, trained = self._weigh(microbatches)
+        result = StepResult(loss_scale=self.scaler.scale, trained=trained)
+        self.shares = {bound.index: factor / expected for bound, _, factor in weighed}
 
         def sync_scale() -> None:
-            squares, weight = self._agree(outcome, self._host_figures(works, weighed), with_gradients=True)
-            outcome.skipped = not (weight > 0 and math.isfinite(squares))
+            squares, weight = self._agree(result, self._host_totals(microbatches, weighed), training=True)
+            result.skipped = not (weight > 0 and math.isfinite(squares))
             if weight > 0:
-                outcome.divisor = outcome.loss_scale * weight / expected
-                outcome.grad_norm = math.sqrt(squares) / outcome.divisor
-                self.scaler.update(self._config.amp, overflowed=outcome.skipped)
+                result.divisor = result.loss_scale * weight / expected
+                result.grad_norm = math.sqrt(squares) / result.divisor
+                self.scaler.update(self._amp, overflowed=result.skipped)
             if self.scaler.hopeless_steps >= PATIENCE:
                 raise RunError(self._explain_overflow(step))
 
         def optimize() -> None:
             if self.before_update:
-                self.before_update(outcome)
-            if not outcome.skipped:
-                limit = self._config.train.clip_norm
-                clipping = 1.0 if limit is None else max(1.0, (outcome.grad_norm + 1e-6) / limit)
-                self._engine.step(lr, outcome.divisor * clipping, outcome.trained)
+                self.before_update(result)
+            if not result.skipped:
+                limit = self._train.clip_norm
+                clipping = 1.0 if limit is None else max(1.0, (result.grad_norm + 1e-6) / limit)
+                self._optimizer.step(lr, result.divisor * clipping, result.trained)
             for bucket in self._store.buckets.values():
                 bucket.clear_gradients()
 
         # A graph that finds its weight late multiplies its seed by that weight itself.
         scalars = [
-            (outcome.loss_scale * (1.0 if work.variant.late_weight else factor) / expected, factor)
-            for work, _, factor in weighed
+            (result.loss_scale * (1.0 if bound.variant.late_weight else factor) / expected, factor)
+            for bound, _, factor in weighed
         ]
         closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
         if buffers := self._store.shared_buffers:
             buffers.begin()
-        self._runner.run(self._plan, step, [at.work for at in weighed], scalars, closing)
+        self._runner.run(self._plan, step, [at.bound for at in weighed], scalars, closing)
         if buffers:
             buffers.share(self._plan.microbatches * self._world.mesh.size("dp"))
-        return outcome
+        return result
 
     def evaluate(self, plan: Plan, batches: Iterable[Sequence[BoundMicrobatch]]) -> StepResult:
-        figures = torch.zeros(3, dtype=torch.float64)
+        totals = torch.zeros(3, dtype=torch.float64)
         first = None
-        for number, works in enumerate(batches):
-            counted = [(work, self._count(work)) for work in works]
+        for number, microbatches in enumerate(batches):
+            counted = [(bound, self._count(bound)) for bound in microbatches]
             first = first or next((counts for _, counts in counted), None)
             weighed = _weighed(counted, first)
-            figures += self._host_figures(works, weighed)
-            self._runner.run(plan, -number, [at.work for at in weighed], [(0.0, at.factor) for at in weighed], {})
-        outcome = StepResult()
+            totals += self._host_totals(microbatches, weighed)
+            self._runner.run(plan, -number, [at.bound for at in weighed], [(0.0, at.factor) for at in weighed], {})
+        result = StepResult()
         self._world.activity = "finishing an evaluation"
-        self._agree(outcome, figures, with_gradients=False)
-        return outcome
+        self._agree(result, totals, training=False)
+        return result
 
-    def _weigh(self, works: Sequence[BoundMicrobatch]) -> tuple[list[_Weighed], float, frozenset[str]]:
+    def _weigh(self, microbatches: Sequence[BoundMicrobatch]) -> tuple[list[_Weighed], float, frozenset[str]]:
         """The microbatches that count, the step's total weight, which the loss scale needs from the start, and what
         will get a gradient.
         """
-        counted = [(work, self._count(work)) for work in works]
-        everyone = {work.index: counts for work, counts in counted}
-        must_compare = not all(counts.stands_alone(self._config.train.microbatch_size) for _, counts in counted)
+        counted = [(bound, self._count(bound)) for bound in microbatches]
+        everyone = {bound.index: counts for bound, counts in counted}
+        must_compare = not all(counts.stands_alone(self._train.microbatch_size) for _, counts in counted)
         weighed = _weighed(counted, None)
         total = sum(at.weight for at in weighed)
-        trained = frozenset[str]().union(*{at.work.variant.trained for at in weighed})
+        trained = frozenset[str]().union(*{at.bound.variant.trained for at in weighed})
         if self._world.mesh.size("dp") > 1:
             self._world.activity = "weighing a step"
             own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
@@ -164,27 +175,27 @@ class Stepper:
     def _leads_replica(self) -> bool:
         return (self._world.coordinate["pp"], self._world.coordinate["tp"]) == (0, 0)
 
-    def _host_figures(self, works: Sequence[BoundMicrobatch], weighed: Sequence[_Weighed]) -> torch.Tensor:
+    def _host_totals(self, microbatches: Sequence[BoundMicrobatch], weighed: Sequence[_Weighed]) -> torch.Tensor:
         """The weight known early, all shares, and the tokens."""
-        early = sum(weight for work, weight, _ in weighed if not work.variant.late_weight)
-        figures = [early, sum(at.factor for at in weighed), sum(work.tokens for work in works)]
-        return torch.tensor(figures, dtype=torch.float64) * self._leads_replica()
+        early = sum(weight for bound, weight, _ in weighed if not bound.variant.late_weight)
+        totals = [early, sum(at.factor for at in weighed), sum(bound.tokens for bound in microbatches)]
+        return torch.tensor(totals, dtype=torch.float64) * self._leads_replica()
 
-    def _agree(self, outcome: StepResult, host_figures: torch.Tensor, *, with_gradients: bool) -> tuple[float, float]:
+    def _agree(self, result: StepResult, host_totals: torch.Tensor, *, training: bool) -> tuple[float, float]:
         """The step's one wait on the device and one collective over the whole mesh.
 
         Returns the gradients' sum of squares, which is not finite if any rank overflowed, and the step's weight.
         """
         world, mesh = self._world, self._world.mesh
         squares = self._totals.new_zeros(1)
-        for index, bucket in self._store.buckets.items() if with_gradients else ():
+        for index, bucket in self._store.buckets.items() if training else ():
             is_sharded = "tp" in self._store.param_specs[self._plan.buckets[index].parameters[0]].placements
             copies = 1 if is_sharded else mesh.size("tp")
             squares += torch.stack(list(bucket.squared_norms())).double().sum() / copies
         memory = torch.zeros(self._world.mesh.size(), dtype=torch.float64)
         memory[world.rank] = _peak_memory(world.device)
-        stops = torch.tensor([with_gradients and world.stop_signal == number for number in _SIGNALS])
-        parts = [squares, self._totals / mesh.size("tp"), host_figures, memory, stops]
+        stops = torch.tensor([training and world.stop_signal == number for number in _SIGNALS])
+        parts = [squares, self._totals / mesh.size("tp"), host_totals, memory, stops]
         agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
         self._totals.zero_()
         if self._world.mesh.size() > 1:
@@ -195,13 +206,10 @@ class Stepper:
         named = dict(zip(self._names, totals))
         weight = early + named["weight"]
         if weight > 0:
-            outcome.loss = named["loss"] / weight
-        outcome.outputs = {name: named[f"output.{name}"] / (weight or math.nan) for name in self._config.log.outputs}
-        # A language model looks like a classifier on sequences of one token, but only on those.
-        if named["counted"] and math.isclose(named["classified"], shares):
-            outcome.accuracy = named["correct"] / named["counted"]
-        outcome.tokens, outcome.peak_memory_bytes = int(tokens), int(max(peaks))
-        outcome.stop_signal = next((int(number) for number, count in zip(_SIGNALS, stopped) if count), None)
+            result.loss = named["loss"] / weight
+        result.metrics = selection.compute(self._metrics[training], named, weight, shares)
+        result.tokens, result.peak_memory_bytes = int(tokens), int(max(peaks))
+        result.stop_signal = next((int(number) for number, count in zip(_SIGNALS, stopped) if count), None)
         return total_squares, weight
 
     def _explain_overflow(self, step: int) -> str:
@@ -216,15 +224,15 @@ class Stepper:
         stage, index = max(found, default=(0, None))
         where = "" if index is None else f" The last stage affected is stage {stage}, at {self._trainable[index]}."
         advice = "Lower optim.lr, and look for NaN in the data."
-        if self._config.amp.kind == "fp16":
+        if self._amp.kind == "fp16":
             advice = f"The loss scale is at amp.min_scale. Try amp=bf16 or amp.keep_fp32. {advice}"
         return f"The gradients were not finite in {PATIENCE} steps in a row, up to step {step}.{where} {advice}"
 
 
 def _weighed(counted: Iterable[tuple[BoundMicrobatch, Counts]], first: Counts | None) -> list[_Weighed]:
     """The microbatches that add to the loss."""
-    weights = ((work, counts, counts.weight(first)) for work, counts in counted)
-    return [_Weighed(work, weight, factor) for work, counts, weight in weights if (factor := counts.factor(weight))]
+    weights = ((bound, counts, counts.weight(first)) for bound, counts in counted)
+    return [_Weighed(bound, weight, factor) for bound, counts, weight in weights if (factor := counts.factor(weight))]
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -27,6 +27,7 @@ from pipetrain.models import Model, build_model
 from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile import Profiler
 
 
@@ -57,7 +58,8 @@ def plan_job(
         if world:
             world.activity = activity
 
-    check_optimizer(config, mesh)
+    optimizer = OptimizerSettings(config.optim, config.train.decay)
+    check_optimizer(optimizer, config.lr_schedule, mesh, config.mesh.zero, config.train.engine)
     data, model = _build(config, rules or DataRules(), begin)
     begin("planning")
     objective = Objective(model.module, config, device, dropout=dropout)
@@ -73,7 +75,7 @@ def plan_job(
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
     costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]
     planner = Planner(
-        objective, example, config, mesh, microbatches, device, costs, state_ratio(config), largest=largest
+        objective, example, config, mesh, microbatches, device, costs, state_ratio(optimizer), largest=largest
     )
     planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
     return data, model, planner

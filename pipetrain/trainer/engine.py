@@ -16,6 +16,7 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.optim.deepspeed_engine import DeepSpeedOptimizer
 from pipetrain.optim.optimizer import NativeOptimizer
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.report import plan_view
 from pipetrain.report.memory import memory_per_rank, memory_warning
 from pipetrain.runtime.cuda_graph_cache import start_graphs
@@ -52,13 +53,25 @@ class TrainEngine:
         build = choose_builder(config, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
         self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
+        settings = OptimizerSettings(config.optim, config.train.decay)
         self.engine: OptimizerBackend
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"
-            self.engine = DeepSpeedOptimizer(config, self.plan, self.store, world)
+            self.engine = DeepSpeedOptimizer(
+                settings, config.deepspeed, config.mesh.bucket_mb, self.plan, self.store, world
+            )
         else:
-            self.engine = NativeOptimizer(config, self.store)
-        self.stepper = Stepper(config, self.plan, self.store, self.runner, self.engine, world)
+            self.engine = NativeOptimizer(settings, self.store)
+        self.stepper = Stepper(
+            self.plan,
+            self.store,
+            self.runner,
+            self.engine,
+            world,
+            amp=config.amp,
+            train=config.train,
+            outputs=config.log.outputs,
+        )
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"

@@ -27,7 +27,7 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 
 
 def train(config: Config, world: World) -> Summary:
-    checkpoints = Checkpoints(config, world, settings_of(config))
+    checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
     training, start = resuming.prepare(config, world, checkpoints)
     step, total, offset = start.step, start.total_steps, start.schedule_start
 
@@ -45,7 +45,9 @@ def train(config: Config, world: World) -> Summary:
     if world.rank == 0:
         plan_view.write_plan(training.plan, world.run_dir)  # first, as it shows that the folder is a run's
     with ExitStack() as stack:
-        recorder = stack.enter_context(RunLogger(config, world.run_dir, step + 1, total)) if world.rank == 0 else None
+        recorder = (
+            stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
+        )
         while step < total and stop_signal is None:
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
@@ -84,8 +86,7 @@ def _evaluate(training: TrainEngine, step: int, recorder: RunLogger | None) -> d
     if training.data.eval is None or not len(training.data.eval):
         return {}
     outcome = training.evaluate()
-    figures = {"loss": outcome.loss, "accuracy": outcome.accuracy, **outcome.outputs}
-    evaluation = {f"eval_{name}": figure for name, figure in figures.items() if figure is not None}
+    evaluation = {f"eval_{name}": value for name, value in {"loss": outcome.loss, **outcome.metrics}.items()}
     if recorder:
         recorder.amend(step, evaluation)
     return evaluation
@@ -104,7 +105,7 @@ def _metrics(step: int, lr: float, outcome: StepResult, samples: int, seconds: f
         "tokens_per_second": outcome.tokens / seconds if outcome.tokens else None,
         "peak_memory_bytes": outcome.peak_memory_bytes,
     }
-    return line | {name: figure for name, figure in outcome.outputs.items() if name not in line}
+    return line | {name: value for name, value in outcome.metrics.items() if name not in line}
 
 
 def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:

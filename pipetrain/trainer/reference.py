@@ -16,6 +16,7 @@ from pipetrain.data.loader import Loader
 from pipetrain.models import build_whole
 from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import with_wrapped
 from pipetrain.trainer.reference_weight import Denominators
 
@@ -28,8 +29,9 @@ class PlainLoop:
         self._model = build_whole(config.model, config.train, data.info).to(device)
         self._objective = Objective(self._model, config, device, dropout=False)
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
-        groups = parameter_groups(config, [(tensor, tensor.dim()) for tensor in self._trained.values()])
-        self._optimizer = build_optimizer(config, groups)
+        settings = OptimizerSettings(config.optim, config.train.decay)
+        groups = parameter_groups(settings, [(tensor, tensor.dim()) for tensor in self._trained.values()])
+        self._optimizer = build_optimizer(settings, groups)
         modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]
         # Leaves the weights that an optimizer with modes means for use.
         self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None

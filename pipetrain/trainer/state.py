@@ -31,7 +31,7 @@ class TrainState:
         training, store = self._training, self._training.store
         training.world.activity = "loading a checkpoint"
         checkpoint.load({MODEL_PREFIX + name: store.shard(name, tensor) for name, tensor in store.tensors.items()})
-        training.engine.load(checkpoint)
+        training.engine.load(checkpoint, self._checkpoints.settings)
         training.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == training.config.amp.kind:
             training.stepper.scaler = _scaler_from(checkpoint.state["scaler"])

@@ -32,7 +32,7 @@ def weights(step):
 
 @pytest.fixture
 def run(world):
-    checkpoints = Checkpoints(Config(), world, {})
+    checkpoints = Checkpoints(Config().checkpoint, world, {})
     for step in (1, 2):
         tensors = {f"model/{name}": value for name, value in weights(step).items()}
         tensors |= {"model/cache": torch.ones(2), "optimizer/a.weight/exp_avg": torch.ones(3, 4)}
@@ -102,7 +102,7 @@ def test_a_folder_gets_the_config_of_a_matching_final_model(run, tmp_path, final
 
 
 def save(world, tensors, state, step=1):
-    checkpoints = Checkpoints(Config(), world, {})
+    checkpoints = Checkpoints(Config().checkpoint, world, {})
     shards = {f"model/{name}": Shard.whole(value.detach()) for name, value in tensors.items()}
     checkpoints.save(step, shards, state, wait=True)
     return checkpoints.newest()

@@ -72,7 +72,7 @@ def test_every_flat_range_is_tiled_by_its_boxes(shape):
 
 
 def save_on_four_ranks(config, world):
-    checkpoints = Checkpoints(config, world, {})
+    checkpoints = Checkpoints(config.checkpoint, world, {})
     assert checkpoints.find() is None
     shards = {key: each for key, value in tensors().items() for each in [*shards_of(value, -1, 2, 2)][world.rank :][:1]}
     checkpoints.save(1, shards, {"rank": world.rank})
@@ -88,7 +88,7 @@ def save_on_four_ranks(config, world):
     checkpoints.save(3, shards, {}, wait=True)
     if world.rank == 3:  # a file that only this rank verifies
         os.truncate(world.run_dir / "checkpoints/step_3/rank_3.bin", 10)
-    checkpoints = Checkpoints(config, world, {})
+    checkpoints = Checkpoints(config.checkpoint, world, {})
     assert checkpoints.find().step == 1
     checkpoints.adopt()
 
@@ -102,7 +102,7 @@ def test_four_ranks_save_and_agree_on_failures(tmp_path):
 
 
 def save_whole(world, wait=True):
-    checkpoints = Checkpoints(Config(), world, {})
+    checkpoints = Checkpoints(Config().checkpoint, world, {})
     checkpoints.save(1, {key: Shard.whole(value) for key, value in tensors().items()}, {}, wait=wait)
     checkpoints.newest().verify()
     return checkpoints.newest()
@@ -139,13 +139,13 @@ def test_opening_unpickles_nothing(world, monkeypatch):
 def test_a_tensor_with_a_hole_is_never_published(world):
     half = Shard(torch.ones(2), (4,), (0,), (4,))
     with pytest.raises(RunError, match="model/weight"):
-        Checkpoints(Config(), world, {}).save(1, {"model/weight": half}, {}, wait=True)
+        Checkpoints(Config().checkpoint, world, {}).save(1, {"model/weight": half}, {}, wait=True)
     assert not list(world.run_dir.glob("checkpoints/*"))
 
 
 def round_trips(config, world):
     shards = {key: Shard.whole(value.to(world.device)) for key, value in tensors().items()}
-    checkpoints, is_equal = Checkpoints(config, world, {}), []
+    checkpoints, is_equal = Checkpoints(config.checkpoint, world, {}), []
     for step, wait in enumerate([False, True], 1):
         checkpoints.save(step, shards, {}, wait=wait)
         for shard in shards.values():

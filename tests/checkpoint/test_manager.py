@@ -22,7 +22,7 @@ from tests.launch.program import wait_for
 def manager(world, **settings):
     """Ready to save, as at the start of a run."""
     world.run_dir.mkdir(exist_ok=True)
-    checkpoints = Checkpoints(Config(checkpoint=CheckpointConfig(**settings)), world, {})
+    checkpoints = Checkpoints(CheckpointConfig(**settings), world, {})
     checkpoints.find()
     checkpoints.adopt()
     return checkpoints

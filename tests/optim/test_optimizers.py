@@ -11,6 +11,7 @@ from pipetrain.config.load import load_config
 from pipetrain.ir.mesh import Mesh
 from pipetrain.optim.optimizer import make_updater
 from pipetrain.optim.optimizer_probe import check_optimizer
+from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.trainer import loop
 from pipetrain.utils.errors import RefusedError
 from tests import toys
@@ -113,7 +114,7 @@ def test_a_setting_that_needs_new_state_works_or_is_refused_by_name(runs):
 def test_a_new_rate_scales_the_one_that_the_optimizer_had_reached():
     def updater(lr):
         config = load_config(["model=hf", "optim._target_=tests.optim.optimizers.Hoarding", f"optim.lr={lr}"])
-        return make_updater(config, {"weight": torch.ones(3)}, {"weight": (3,)})
+        return make_updater(OptimizerSettings(config.optim), {"weight": torch.ones(3)}, {"weight": (3,)})
 
     old, new = updater(0.5), updater(0.1)
     old.step({"weight": torch.ones(3)}, 0.25, 0.5)
@@ -124,7 +125,9 @@ def test_a_new_rate_scales_the_one_that_the_optimizer_had_reached():
 def test_a_rank_with_only_vectors_updates_them():
     config = load_config(["model=hf", "optim._target_=tests.optim.optimizers.Paired", "optim.lr=0.4"])
     bias = torch.zeros(3)
-    make_updater(config, {"bias": bias}, {"bias": (3,)}).step({"bias": torch.ones(3)}, 0.2, 0.4)
+    make_updater(OptimizerSettings(config.optim), {"bias": bias}, {"bias": (3,)}).step(
+        {"bias": torch.ones(3)}, 0.2, 0.4
+    )
     assert bias.tolist() == pytest.approx([-0.05 / 1.001] * 3)
 
 
@@ -191,7 +194,11 @@ def test_what_would_differ_is_refused_with_a_way_on(name, settings, words):
     def check(*settings):
         target = f"tests.{name}" if "." in name else f"{__name__}.{name}"
         config = load_config(["model=hf", f"optim._target_={target}", "optim.lr=0.1", *settings])
-        check_optimizer(config, Mesh({"dp": config.mesh.dp, "tp": config.mesh.tp}))
+        mesh, optimizer = (
+            Mesh({"dp": config.mesh.dp, "tp": config.mesh.tp}),
+            OptimizerSettings(config.optim, config.train.decay),
+        )
+        check_optimizer(optimizer, config.lr_schedule, mesh, config.mesh.zero, config.train.engine)
 
     with pytest.raises(RefusedError, match=f"{name}.*{words}"):
         check(*settings.split())

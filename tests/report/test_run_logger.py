@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pipetrain.config.schema import Config, LogConfig
+from pipetrain.config.schema import LogConfig
 from pipetrain.report import progress
 from pipetrain.report.curves import draw_curves
 from pipetrain.report.run_logger import RunLogger
@@ -25,7 +25,7 @@ def line(step, **values):
 
 
 def run(folder, first, last, log=None, **values):
-    with RunLogger(Config(log=log or LogConfig()), folder, first, last) as recorder:
+    with RunLogger(log or LogConfig(), folder, first, last) as recorder:
         for step in range(first, last + 1):
             recorder.record(line(step, **values))
         recorder.amend(last, {"eval_loss": 0.25})
@@ -36,7 +36,7 @@ def metrics(path):
 
 
 def test_lines_are_strict_json_and_on_disk_at_once(tmp_path):
-    with RunLogger(Config(), tmp_path, 1, 2) as recorder:
+    with RunLogger(LogConfig(), tmp_path, 1, 2) as recorder:
         recorder.record(line(1, loss=math.nan, grad_norm=math.inf, skipped=True))
         assert metrics(tmp_path / "metrics.jsonl") == [line(1, loss=None, grad_norm=None, skipped=True)]
         recorder.amend(1, {"eval_loss": 1 / 3})
@@ -87,7 +87,7 @@ def test_a_full_disk_is_explained(tmp_path, monkeypatch):
 def test_plain_lines_are_few_and_tell_the_time_left(tmp_path, capsys, monkeypatch):
     clock = {"now": 0.0}
     monkeypatch.setattr(progress.time, "monotonic", lambda: clock["now"])
-    with RunLogger(Config(), tmp_path, 1, 40) as recorder:
+    with RunLogger(LogConfig(), tmp_path, 1, 40) as recorder:
         for step in range(1, 41):
             clock["now"] += 0.125
             recorder.record(line(step))

@@ -1,0 +1,14 @@
+"""The settings from which an optimizer is built."""
+
+from typing import NamedTuple
+
+from pipetrain.config.schema import OptimConfig
+
+
+class OptimizerSettings(NamedTuple):
+    optim: OptimConfig
+    decay: str = "all"  # train.decay
+
+    @property
+    def name(self) -> str:
+        return self.optim.target["_target_"]
