@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,11 +34,11 @@ def add_metrics(
     tracer.add_to_total("loss", weighted)
 
     outputs = {name.removeprefix("output."): tracer.tensor(node) for name, node in results.items() if name != "loss"}
-    behind_loss, classes = ancestors([loss]), []
+    inputs, behind_loss = MetricInputs(outputs, tracer.tensor(late_weight or share)), ancestors([loss])
     if len(entropies := [node for node in step.find(*CROSS_ENTROPIES) if node in behind_loss]) == 1:
         scores, labels = (tracer.tensor(node) for node in entropies[0].args[:2])
-        classes = [scores, labels, argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [samples])]
-    inputs = MetricInputs(outputs, tracer.tensor(late_weight or share), *classes)
+        ignored, is_classifier = argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [samples])
+        inputs = replace(inputs, scores=scores, labels=labels, ignore_index=ignored, is_classifier=is_classifier)
     for metric in select_metrics(outputs, training=training):
         try:
             with torch.no_grad(), tracer:
