@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.metrics.metric import METRICS, Metric, MetricInputs
+from pipetrain.metrics.metric import Metric, MetricInputs, register
 from pipetrain.utils.errors import RefusedError
 from tests.support import Scenario
 
@@ -36,7 +36,7 @@ def test_a_registered_metric_covers_a_set_that_the_mesh_does_not_divide(tmp_path
     def train(config, world):
         from pipetrain.trainer import loop
 
-        METRICS["top_two"] = TopTwo()
+        register(TopTwo)
         return loop.train(config, world)
 
     job, model = Scenario(Classifier, rows(16), eval_samples=rows(37)), Classifier()
