@@ -18,9 +18,9 @@ def plan(model, *overrides):
     """For the first batch's shape, and with symbolic sizes for evaluation and training."""
     job = support.Scenario(model, toys.tokens())
     support._GIVEN.update(job.objects())
-    planner = plan_job(job.config("data.prefetch=false", *overrides), Mesh({"pp": 2}), torch.device("cpu"))[2]
+    variants = plan_job(job.config("data.prefetch=false", *overrides), Mesh({"pp": 2}), torch.device("cpu"))[2]
     for training in (True, False):
-        planner.work(toys.pad(toys.tokens(2, length=5), mask=False), 2, 0, training=training)
+        variants.bind(toys.pad(toys.tokens(2, length=5), mask=False), 2, 0, training=training)
     support._GIVEN.clear()
 
 

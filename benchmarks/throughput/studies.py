@@ -104,10 +104,10 @@ def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Tab
 
 
 def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
-    from pipetrain.compiler.passes import OPTIONAL
+    from pipetrain.compiler.passes.registry import optional_passes
 
     table = Table("What each pass contributes", ["Cell", "Without", "Times the step time", "Predicted peak memory"])
-    contenders = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in OPTIONAL}
+    contenders = {name: f"{ours.NAME} pipeline.disabled_passes=[{name}]" for name in optional_passes()}
     for cell in cells:
         if series:
             series.pair(cell, contenders.values())

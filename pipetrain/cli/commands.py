@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pipetrain import schedule
 from pipetrain.cli import run_record
 from pipetrain.config import references, rules
 from pipetrain.config.composed import Composed, HydraSetup
@@ -70,7 +71,17 @@ def new_folder(path: Path, reuse: bool) -> Path:
     return folder
 
 
+def _check_pipeline(config: Config) -> None:
+    """Schedules and passes register themselves in layers above the config's own rules."""
+    schedule.check_settings(config.pipeline, config.mesh.pp)
+    if config.pipeline.disabled_passes:
+        from pipetrain.compiler.passes.registry import check_disabled  # imports torch
+
+        check_disabled(config.pipeline.disabled_passes)
+
+
 def _check_before_launch(config: Config, *, may_resume: bool = False) -> None:
+    _check_pipeline(config)
     rules.check_trainable(config)
     # A file may be missing on one node alone. If that node left now, the others would wait for it until the timeout.
     if not spans_nodes(config):
@@ -109,6 +120,7 @@ def _show_plan(command: str, composed: Composed) -> None:
     from pipetrain.report import plan_view
 
     config = composed.config
+    _check_pipeline(config)
     warning = None
     if command == "simulate":
         from pipetrain.cli.simulate import simulate

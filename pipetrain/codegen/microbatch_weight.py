@@ -3,14 +3,14 @@
 import math
 import statistics
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from pipetrain.codegen.codegen import Function, generate
 from pipetrain.ir.program import BoundMicrobatch, Variant
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, suggest
 
 _TOLERANCE = 1e-3  # of a microbatch's share of the step
 
@@ -67,6 +67,21 @@ class WeightCounter:
         counts = self._functions[variant](dict(microbatch.values), dict(variant.weight_constants))
         shapes = tuple(item.shape[1:] for item in microbatch.values.values() if isinstance(item, torch.Tensor))
         return Counts(microbatch.samples, shapes, counts)
+
+
+def given_weight(batch: Mapping[str, Any], name: str) -> float | None:
+    """The weight that the batch holds, if `name`, the value of `train.loss_weight`, is one of its keys."""
+    if name in ("auto", "samples"):
+        return None
+    if name not in batch:
+        raise RefusedError(f"train.loss_weight: the batch has no '{name}'.{suggest(name, batch)}")
+    try:
+        weight = float(torch.as_tensor(batch[name], dtype=torch.float64).sum())
+    except (TypeError, ValueError) as error:
+        raise RefusedError(f"train.loss_weight: the batch's '{name}' is not a number: {error}") from None
+    if not 0 <= weight < float("inf"):
+        raise RefusedError(f"train.loss_weight: a batch's '{name}' is {weight}; it must be finite and at least 0.")
+    return weight
 
 
 def check_agreement(microbatches: Iterable[Counts]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from pipetrain.ir.blocks import Block, blocks
 from pipetrain.ir.nodes import (
     depends_on_values,
     has_side_effect,
@@ -40,7 +41,7 @@ def cut(program: Program) -> list[Subgraph]:
     here = set(program.nodes)
     leaving = program.keeps.union(program.sends)
     runs: list[tuple[bool, list[Node]]] = []
-    for block in _blocks(program.nodes):
+    for block in _merged_blocks(program.nodes):
         for compiled, run in _runs(block, leaving, here):
             if not compiled and runs and not runs[-1][0]:
                 runs[-1][1].extend(run)
@@ -63,27 +64,23 @@ def signature(program: Program) -> Hashable:
     return *inputs, *ops
 
 
-def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Runs of ops by the repeated module that they come from. A `getitem` stays right behind its op."""
+def _merged_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Joins a block that other ops interrupt, and small neighbours. A `getitem` stays right behind its op."""
     results: dict[Node, list[Node]] = {}
     for node in nodes:
         parent = node.all_input_nodes[0] if node.target is operator.getitem else node
         results.setdefault(parent if parent in results else node, []).append(node)
-    runs: list[tuple[str | None, list[Node]]] = []
-    for name, group in itertools.groupby(results, _block_name):
-        run = [member for node in group for member in results[node]]
-        if name is not None and len(runs) > 1 and (runs[-2][0], runs[-1][0]) == (name, None):
-            run = [*runs.pop(-2)[1], *runs.pop()[1], *run]
-        runs.append((name, run))
-    blocks = []
+    runs: list[Block] = []
+    for module, ops in blocks(results):
+        run = [member for node in ops for member in results[node]]
+        if module and [block.module for block in runs[-2:]] == [module, ""]:
+            run = [*runs.pop(-2).nodes, *runs.pop().nodes, *run]
+        runs.append(Block(module, run))
+    merged = []
     for is_small, alike in itertools.groupby((run for _, run in runs), lambda run: len(run) < _SMALLEST_BLOCK):
         neighbours = list(alike)
-        blocks += [list(itertools.chain(*neighbours))] if is_small else neighbours
-    return blocks
-
-
-def _block_name(node: Node) -> str | None:
-    return node.meta["origin"].block or None
+        merged += [list(itertools.chain(*neighbours))] if is_small else neighbours
+    return merged
 
 
 def _runs(block: Sequence[Node], leaving: Container[Node], here: set[Node]) -> Iterator[tuple[bool, list[Node]]]:

@@ -1,1 +1,1 @@
-"""From a model to a plan and programs: capture, passes and sharding, then the planner."""
+"""From a model to a plan and programs. Start reading at compile.py."""

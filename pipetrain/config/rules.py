@@ -23,6 +23,7 @@ _AT_LEAST = {
 _POSITIVE = """mesh.bucket_mb pipeline.activation_ratio amp.init_scale amp.backoff_factor amp.min_scale
     model.lora.alpha train.clip_norm launch.timeout"""
 _AT_MOST = {
+    "mesh.pp": limits.PIPELINE_STAGES,
     "amp.backoff_factor": 1,
     "lr_schedule.warmup_min_ratio": 1,
     "lr_schedule.cos_min_ratio": 1,
@@ -31,7 +32,6 @@ _AT_MOST = {
     "launch.timeout": 10**9,
 }
 _BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
-_FIXED_CHUNKS = {"1f1b": 1, "gpipe": 1, "eager_1f1b": 1, "zb_h1": 1, "zb_v": 2}
 
 
 def check(config: Config) -> None:
@@ -103,23 +103,9 @@ def _mesh(config: Config) -> None:
 
 
 def _pipeline(config: Config) -> None:
-    pipeline, ranks = config.pipeline, config.mesh.pp
-    schedule, chunks = pipeline.schedule, pipeline.chunks
-    needed = _FIXED_CHUNKS.get(schedule)
-    problem = f"found {chunks}, but {schedule} runs {needed} stage(s) per rank. Use pipeline.schedule=interleaved."
-    _require(chunks is None or needed in (None, chunks), "pipeline.chunks", problem)
-    chunks = chunks or needed or (2 if schedule == "interleaved" else None)
-    stages = (1 if ranks == "auto" else ranks) * (chunks or 1)
-    problem = f"{stages} stages are over the limit of {limits.PIPELINE_STAGES}."
-    _require(stages <= limits.PIPELINE_STAGES, "pipeline.chunks" if pipeline.chunks else "mesh.pp", problem)
-    if pipeline.split != "auto":
-        names = pipeline.split
-        _require(len(set(names)) == len(names), "pipeline.split", f"{names} names a module twice.")
-        problem = (
-            f"found {len(names)} names, but mesh.pp={ranks} with {schedule} has {stages} stages, "
-            f"so it needs {stages - 1}: one for each stage after the first."
-        )
-        _require(ranks == "auto" or chunks is None or len(names) == stages - 1, "pipeline.split", problem)
+    """What depends on the schedule is in `schedule.check_settings`."""
+    names = config.pipeline.split
+    _require(names == "auto" or len(set(names)) == len(names), "pipeline.split", f"{names} names a module twice.")
     costs = config.simulate.costs
     problem = f"found {costs}, but it must be [forward, backward_input, backward_weight], not all zero."
     _require(len(costs) == 3 and any(costs), "simulate.costs", problem)

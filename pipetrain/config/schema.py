@@ -18,7 +18,7 @@ class MeshConfig:
 
 @dataclass
 class PipelineConfig:
-    schedule: Literal["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"] = "1f1b"
+    schedule: str = "1f1b"  # auto, or one of schedule/orders.py
     chunks: int | None = None
     split: Literal["auto"] | list[str] = "auto"
     cost_model: Literal["estimate", "profile"] = "estimate"

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.nodes import SYMBOLIC, Source, has_side_effect, is_random, key, source, symbols, value
 from pipetrain.ir.program import Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
@@ -42,6 +44,11 @@ class StepGraph:
     graph: Graph
     mode: FakeTensorMode
     device: torch.device
+    model: nn.Module  # for the names and shapes of its tensors; only capture calls it
+    batch: FlatBatch  # that it was captured on
+    training: bool
+    outputs: dict[str, Node] = field(default_factory=dict)  # the loss and other scalars; passes do not keep it current
+    read: dict[Path, bytes] = field(default_factory=dict)  # the batch's entries other than tensors that the model read
     inputs: dict[str, Node] = field(default_factory=dict)  # by key
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the real values, by key
     module_starts: dict[str, int] = field(default_factory=dict)  # the position at which each is first called
@@ -50,6 +57,17 @@ class StepGraph:
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     _origin: Origin | None = None
+
+    def copy(self) -> "StepGraph":
+        """Passes can rewrite the copy freely. It shares the fake tensors and constants, which no pass changes."""
+        graph, copies = Graph(), dict[Node, Node]()
+        graph.graph_copy(self.graph, copies)
+        fields: dict[str, Any] = {
+            name: item.copy() if isinstance(item, dict | list) else item for name, item in vars(self).items()
+        }
+        for name in ("inputs", "outputs"):
+            fields[name] = {label: copies[node] for label, node in getattr(self, name).items()}
+        return StepGraph(**fields | {"graph": graph})
 
     def ops(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.op == "call_function"]

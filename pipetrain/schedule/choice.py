@@ -2,16 +2,31 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
+from pipetrain.config import limits
+from pipetrain.config.schema import PipelineConfig
+from pipetrain.config.typed import SettingError
 from pipetrain.ir.plan import Cost
 from pipetrain.schedule.layout import Chain, Layout
-from pipetrain.schedule.orders import SCHEDULES
+from pipetrain.schedule.registry import SCHEDULES
 from pipetrain.schedule.search import MAX_CHUNKS, Search
 from pipetrain.utils.errors import RefusedError, suggest
 
 # Stages times microbatches. Planning takes time and memory in proportion.
 MAX_FORWARDS = 2**18
 MAX_SEARCHED_FORWARDS = 2**16  # `auto` tries no chunk count that would pass this
+
+
+def check_settings(pipeline: PipelineConfig, pp: int | Literal["auto"]) -> None:
+    """Refuses what `choose` would refuse for any model."""
+    ranks = 1 if pp == "auto" else pp
+    chunks = _chunk_options(pipeline.schedule, ranks, pipeline.chunks, None)[0]
+    if ranks * chunks > limits.PIPELINE_STAGES:
+        problem = f"{ranks * chunks} stages are over the limit of {limits.PIPELINE_STAGES}."
+        raise SettingError("pipeline.chunks" if pipeline.chunks else "mesh.pp", problem)
+    if pipeline.split != "auto" and pp != "auto" and (pipeline.chunks or pipeline.schedule != "auto"):
+        _check_cut_count(len(pipeline.split), pipeline.schedule, ranks, chunks)
 
 
 def choose(
@@ -64,22 +79,32 @@ def _chunk_options(schedule: str, ranks: int, chunks: int | None, cuts: Sequence
             return [max(1, round((len(cuts) + 1) / ranks))]
         return list(range(1, MAX_CHUNKS + 1)) if ranks > 1 else [1]
     if schedule not in SCHEDULES:
-        raise RefusedError(f"pipeline.schedule '{schedule}' is unknown.{suggest(schedule, [*SCHEDULES, 'auto'])}")
+        known = [*SCHEDULES, "auto"]
+        raise SettingError(
+            "pipeline.schedule",
+            f"found '{schedule}', but it must be one of {', '.join(known)}.{suggest(schedule, known)}",
+        )
     named = SCHEDULES[schedule]
     if chunks not in (None, named.chunks) and not named.any_chunks:
-        raise RefusedError(
-            f"pipeline.chunks is {chunks}, but pipeline.schedule={schedule} has {named.chunks} stage(s) per rank. "
-            "Set pipeline.chunks=null, or use pipeline.schedule=interleaved or auto."
+        raise SettingError(
+            "pipeline.chunks",
+            f"found {chunks}, but pipeline.schedule={schedule} has {named.chunks} stage(s) per rank. "
+            "Set pipeline.chunks=null, or use pipeline.schedule=interleaved or auto.",
         )
     return [chunks or named.chunks]
 
 
-def _check_cuts(cuts: Sequence[int], units: int, schedule: str, ranks: int, chunks: int) -> None:
-    if len(cuts) + 1 != ranks * chunks:
-        raise RefusedError(
-            f"pipeline.split makes {len(cuts) + 1} stage(s), but {_needs(schedule, ranks, chunks)}. "
-            f"Name {ranks * chunks - 1} module(s), or change mesh.pp or pipeline.chunks."
+def _check_cut_count(count: int, schedule: str, ranks: int, chunks: int) -> None:
+    if count + 1 != ranks * chunks:
+        raise SettingError(
+            "pipeline.split",
+            f"it makes {count + 1} stage(s), but {_needs(schedule, ranks, chunks)}. "
+            f"Name {ranks * chunks - 1} module(s), or change mesh.pp or pipeline.chunks.",
         )
+
+
+def _check_cuts(cuts: Sequence[int], units: int, schedule: str, ranks: int, chunks: int) -> None:
+    _check_cut_count(len(cuts), schedule, ranks, chunks)
     for stage, (start, stop) in enumerate(pairwise((0, *cuts, units))):
         if start >= stop:
             raise RefusedError(

@@ -1,43 +1,37 @@
 """The named schedules. Each orders one rank's compute jobs, for any number of microbatches.
 
+To add one, write its function here and put `@register_schedule("name")` on it. Simpler ones come first, because
+`auto` keeps the earlier of two that tie.
+
 A stage runs each kind of job in microbatch order, so running statistics and gradient sums do not depend on
 the schedule.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import pairwise
 
-from pipetrain.ir.plan import Job, Kind
-from pipetrain.schedule.layout import Order, looped, zigzag
-
-Action = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
-
-
-def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
-    return _alternate([rank] * microbatches, [rank] * microbatches, lead=microbatches)
+from pipetrain.ir.plan import Kind
+from pipetrain.schedule.layout import zigzag
+from pipetrain.schedule.registry import Action, register_schedule
 
 
+@register_schedule("1f1b")
 def one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     return _alternate([rank] * microbatches, [rank] * microbatches, lead=ranks - 1 - rank)
 
 
+@register_schedule("gpipe")
+def gpipe(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
+    return _alternate([rank] * microbatches, [rank] * microbatches, lead=microbatches)
+
+
+@register_schedule("eager_1f1b")
 def eager_one_f_one_b(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """Twice 1F1B's lead, so that a message has a whole job's time to arrive."""
     return _alternate([rank] * microbatches, [rank] * microbatches, lead=2 * (ranks - 1 - rank))
 
 
-def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
-    """Groups of microbatches visit each chunk in turn. A remainder is spread over the groups: a short one stalls."""
-    groups = max(1, microbatches // ranks)
-    sizes = [stop - start for start, stop in pairwise(microbatches * group // groups for group in range(groups + 1))]
-    stages = range(rank, ranks * chunks, ranks)
-    forwards = [stage for size in sizes for stage in stages for _ in range(size)]
-    backwards = [stage for size in sizes for stage in reversed(stages) for _ in range(size)]
-    return _alternate(forwards, backwards, lead=(chunks - 1) * max(sizes) + 2 * (ranks - 1 - rank))
-
-
+@register_schedule("zb_h1")
 def zb_h1(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """1F1B with each rank's weight gradients put off by `rank` microbatches, into the idle time at the end."""
     actions: list[Action] = []
@@ -53,6 +47,18 @@ def zb_h1(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]
     return actions + [(Kind.BACKWARD_WEIGHT, rank)] * min(rank, microbatches)
 
 
+@register_schedule("interleaved", chunks=2, any_chunks=True)
+def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
+    """Groups of microbatches visit each chunk in turn. A remainder is spread over the groups: a short one stalls."""
+    groups = max(1, microbatches // ranks)
+    sizes = [stop - start for start, stop in pairwise(microbatches * group // groups for group in range(groups + 1))]
+    stages = range(rank, ranks * chunks, ranks)
+    forwards = [stage for size in sizes for stage in stages for _ in range(size)]
+    backwards = [stage for size in sizes for stage in reversed(stages) for _ in range(size)]
+    return _alternate(forwards, backwards, lead=(chunks - 1) * max(sizes) + 2 * (ranks - 1 - rank))
+
+
+@register_schedule("zb_v", chunks=2, placement=zigzag)
 def zb_v(rank: int, ranks: int, microbatches: int, chunks: int) -> list[Action]:
     """The V of Qi et al. (arXiv 2401.10241): a rank has one stage on the way down and one on the way up."""
     kinds = (Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
@@ -79,36 +85,3 @@ def _alternate(forwards: Sequence[int], backwards: Sequence[int], lead: int) -> 
             actions.append((Kind.FORWARD, forwards[lead + index]))
         actions.append((Kind.BACKWARD, stage))
     return actions
-
-
-def number(actions: Iterable[Action], microbatches: int) -> tuple[Job, ...]:
-    """Gives each action its microbatch. Actions past the last microbatch are dropped, so a pattern may overshoot."""
-    seen: Counter[Action] = Counter()
-    jobs = []
-    for action in actions:
-        if seen[action] < microbatches:
-            jobs.append(Job(*action, seen[action]))
-            seen[action] += 1
-    return tuple(jobs)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    actions: Callable[[int, int, int, int], list[Action]]
-    placement: Callable[[int, int], tuple[int, ...]] = looped
-    chunks: int = 1
-    any_chunks: bool = False
-
-    def order(self, ranks: int, microbatches: int, chunks: int) -> Order:
-        return tuple(number(self.actions(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
-
-
-# Simplest first: `auto` keeps the earlier of two that tie.
-SCHEDULES = {
-    "1f1b": Schedule(one_f_one_b),
-    "gpipe": Schedule(gpipe),
-    "eager_1f1b": Schedule(eager_one_f_one_b),
-    "zb_h1": Schedule(zb_h1),
-    "interleaved": Schedule(interleaved, chunks=2, any_chunks=True),
-    "zb_v": Schedule(zb_v, zigzag, chunks=2),
-}

@@ -1,4 +1,4 @@
-"""From a config to a planner, which needs no ranks and no weights."""
+"""From a config to a compiled step, which needs no ranks and no weights."""
 
 import dataclasses
 import functools
@@ -9,18 +9,21 @@ from pathlib import Path
 
 import torch
 
-from pipetrain.compiler.capture.batch import FlatBatch
+from pipetrain.codegen.microbatch_weight import given_weight
+from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.gpu_attention import gpu_attention
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
-from pipetrain.compiler.cost.cost_model import ESTIMATES
-from pipetrain.compiler.planner.planner import Planner
+from pipetrain.compiler.compile import plan
+from pipetrain.compiler.context import Hardware, PlanSettings
+from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.config.schema import Config
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
-from pipetrain.data.loader import Loader, microbatches_per_replica
+from pipetrain.data.loader import Loader
 from pipetrain.data.survey import microbatch_of, survey
 from pipetrain.distributed.devices import resolve_device, resolve_mesh
 from pipetrain.distributed.world import World
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.models import Model, build_model
@@ -48,7 +51,7 @@ def plan_job(
     *,
     dropout: bool = True,
     rules: DataRules | None = None,
-) -> tuple[Data, Model, Planner]:
+) -> tuple[Data, Model, VariantCache]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
     `rules` are those by which a resumed run began to make its samples.
@@ -63,22 +66,39 @@ def plan_job(
     data, model = _build(config, rules or DataRules(), begin)
     begin("planning")
     objective = Objective(model.module, config, device, dropout=dropout)
-    watch_loading(data, objective)
+    if config.data.kind == "custom" or config.data.collate is not None:
+        watch_loading(data, objective)
     samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
     example = FlatBatch.of(Loader(data, config.data, config.train).example(), samples)
     # Searching a user's dataset is bounded by the clock, and ranks must all plan alike.
     longest = data.longest or (_find_longest(data, config) if data.digest is None and world is None else ())
     rows = list(itertools.islice(itertools.cycle(longest), samples))
     largest = FlatBatch.of(microbatch_of(data, config.data, rows, config.launch.timeout), samples) if rows else None
-    microbatches = microbatches_per_replica(config.train, mesh.size("dp"))
+    given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
+    capture = _capturer(objective, config, device)
+    graph = capture(example, True)
+    largest_graph = capture(largest, True) if largest and largest.shapes() != example.shapes() else None
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
-    costs = Profiler(config, mesh, world) if can_profile else lambda _: ESTIMATES[wanted]
-    planner = Planner(
-        objective, example, config, mesh, microbatches, device, costs, state_ratio(optimizer), largest=largest
+    hardware = Hardware(wanted, Profiler(config, mesh, world) if can_profile else None)
+    compiled = plan(graph, hardware, mesh, plan_settings(config, state_ratio(optimizer)), largest_graph)
+    noted = dataclasses.replace(compiled.plan, notes=(*data.notes, *model.notes, *compiled.plan.notes))
+    return data, model, VariantCache(dataclasses.replace(compiled, plan=noted), capture)
+
+
+def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
+    sections = {name: getattr(config, name) for name in PlanSettings.__annotations__ if name != "state_ratio"}
+    return PlanSettings(**sections, state_ratio=state_ratio)
+
+
+def _capturer(objective: Objective, config: Config, device: torch.device) -> Capturer:
+    return Capturer(
+        objective,
+        device,
+        fold_masks="causal_mask" not in config.pipeline.disabled_passes,
+        evaluates=config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0,
+        trains_after_evaluation=bool(config.train.eval_every),
     )
-    planner.plan = dataclasses.replace(planner.plan, notes=(*data.notes, *model.notes, *planner.plan.notes))
-    return data, model, planner
 
 
 def _build(config: Config, rules: DataRules, begin: Callable[[str], None]) -> tuple[Data, Model]:
@@ -126,9 +146,9 @@ def preview(config: Config) -> Plan:
     wanted = resolve_device(config)
     device = torch.device("cuda", 0) if wanted == "cuda" and torch.cuda.is_available() else torch.device("cpu")
     with nullcontext() if device.type == wanted else gpu_attention():
-        plan = plan_job(config, resolve_mesh(config), device)[2].plan
-    if device.type != wanted:
-        note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
-        note += " Nothing could be timed." if config.pipeline.cost_model == "profile" else ""
-        plan = dataclasses.replace(plan, notes=(*plan.notes, note))
-    return plan
+        found = plan_job(config, resolve_mesh(config), device)[2].compiled.plan
+    if device.type == wanted:
+        return found
+    note = "This GPU plan is an estimate: without a GPU the model was traced for the CPU, whose ops differ."
+    note += " Nothing could be timed." if config.pipeline.cost_model == "profile" else ""
+    return dataclasses.replace(found, notes=(*found.notes, note))

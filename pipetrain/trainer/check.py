@@ -184,7 +184,7 @@ class _Comparison:
                 error = _norm(got - expected) - rounding
                 difference = _relative(error, _norm(expected - start))
                 self._note("update", difference, f"{name}, {place}")
-                held = self._training.planner.param_specs.buffers.get(name)
+                held = self._training.compiled.param_specs.buffers.get(name)
                 if difference > self._tolerance and held and held.changes and not held.statistic:
                     self._differing_buffers.add(name)
 
@@ -241,7 +241,7 @@ class _Comparison:
         is_equal = "loss" in self._worst and all(at <= self._tolerance for at, _ in self._worst.values())
         if "loss" not in self._worst:
             print("No step made an update, so nothing was compared.")
-        elif not is_equal and self._training.planner.is_random:
+        elif not is_equal and self._training.compiled.is_random:
             print("The model draws random numbers besides dropout, and the two sides draw different ones.")
         if self._training.world.mesh.size("dp") > 1 and (own := sorted(self._differing_buffers)):
             print(f"The model's own code updates {some(own)}. With dp above 1, such a buffer is replica 0's.")

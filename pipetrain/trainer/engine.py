@@ -37,10 +37,11 @@ class TrainEngine:
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: DataRules | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or DataRules()
         collectives.join(world, "tp")
-        self.data, self.model, self.planner = plan_job(
+        self.data, self.model, self.variants = plan_job(
             config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
         )
-        self.plan = self.planner.plan
+        self.compiled = self.variants.compiled
+        self.plan = self.compiled.plan
         self.loader = Loader(self.data, config.data, config.train, world.coordinate["dp"], world.mesh.size("dp"))
         self._confirm_same_plan()
         if world.rank == 0:
@@ -49,7 +50,7 @@ class TrainEngine:
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
         links, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
-        self.store = ParamStore(self.plan, self.planner.param_specs, world, groups)
+        self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
         build = choose_builder(config, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
         self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
@@ -84,13 +85,13 @@ class TrainEngine:
         batches = self.loader.eval_batches()
         works = (self._works(batch, training=False) for batch in batches)
         with self.engine.evaluating():
-            return self.stepper.evaluate(self.planner.evaluation_plan, works)
+            return self.stepper.evaluate(self.compiled.evaluation_plan, works)
 
     def _works(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
         self.world.activity = "planning for a batch"
-        before = self.planner.variants_planned
-        works = [self.planner.work(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
-        if before < _MANY_VARIANTS <= self.planner.variants_planned and self.world.rank == 0:
+        before = self.variants.planned
+        works = [self.variants.bind(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
+        if before < _MANY_VARIANTS <= self.variants.planned and self.world.rank == 0:
             notice(
                 f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
@@ -101,9 +102,9 @@ class TrainEngine:
         self.world.activity = "comparing plans"
         settings = {name: dataclasses.asdict(getattr(self.config, name)) for name in _SHARED_SETTINGS}
         facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
-        facts |= {f"the shape of {name}": held.shape for name, held in self.planner.param_specs.parameters.items()}
+        facts |= {f"the shape of {name}": held.shape for name, held in self.compiled.param_specs.parameters.items()}
         facts["the number of training samples"] = len(self.data.train)
-        facts["the first microbatch"] = fingerprint(dict(self.planner.example.batch))
+        facts["the first microbatch"] = fingerprint(dict(self.compiled.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
             facts[f"stage {index}'s collectives"] = stage.collectives

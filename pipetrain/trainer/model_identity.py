@@ -17,10 +17,10 @@ from typing import Any, TypedDict
 import torch
 
 from pipetrain.checkpoint.ranks import Ranks
-from pipetrain.compiler.capture.batch import FlatBatch, describe, rebuild
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.config.schema import Config, TrainConfig
 from pipetrain.distributed.world import World
+from pipetrain.ir.batch import FlatBatch, describe, rebuild
 from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model
@@ -136,17 +136,17 @@ def _leaves(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def _computation(training: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelIdentity:
     config, module, device = training.config, training.model.module, training.world.device
     training.world.activity = "identifying the model"
-    batch = _reshaped(training.planner.example, shapes)
+    batch = _reshaped(training.compiled.example, shapes)
     plain = Config(loss=config.loss, train=TrainConfig(loss_weight=config.train.loss_weight))
     objective, graph = Objective(module, plain, device), None
     with suppress(RefusedError):  # as when the model runs only under autocast
-        step, outputs = capture(objective, batch, device, training=True)
+        step = capture(objective, batch, device)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
         # Assertions have side effects too, but store nothing.
         stores = (
             node for node in step.ops() if has_side_effect(node) and not inputs.isdisjoint(node.all_input_nodes[:1])
         )
-        graph = digest(names[outputs["loss"]], sorted(names[node] for node in stores))
+        graph = digest(names[step.outputs["loss"]], sorted(names[node] for node in stores))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}

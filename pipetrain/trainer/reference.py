@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from pipetrain.compiler.capture.batch import FlatBatch, rebuild
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
+from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
 from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups

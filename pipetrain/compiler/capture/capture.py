@@ -7,17 +7,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pipetrain.compiler.capture import user_code
-from pipetrain.compiler.capture.batch import FlatBatch, Path
-from pipetrain.compiler.capture.blocks import label_blocks
-from pipetrain.compiler.capture.fake_run import ON_VALUE, CallResults, FakeRun, ModelCall
+from pipetrain.compiler.capture.fake_run import ON_VALUE, CallResults, EntryRead, FakeRun, ModelCall
+from pipetrain.compiler.capture.guards import changing_sizes
 from pipetrain.compiler.capture.side_effects import instrumentation
-from pipetrain.compiler.capture.side_effects.between_calls import SideEffects, check_repeats, check_sequence
+from pipetrain.compiler.capture.side_effects.between_calls import (
+    CarriesState,
+    SideEffects,
+    check_repeats,
+    check_sequence,
+)
 from pipetrain.compiler.capture.tracer import Uncapturable
-from pipetrain.ir.graph import StepGraph
+from pipetrain.ir.batch import FlatBatch, Path
+from pipetrain.ir.blocks import label_blocks
+from pipetrain.ir.graph import StepGraph, changed_buffers
+from pipetrain.ir.nodes import input_name
 from pipetrain.models.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
@@ -31,52 +37,81 @@ class _Draws(RefusedError):
     """A generator outside torch's ops moved during the call."""
 
 
-def capture(
-    objective: Objective, batch: FlatBatch, device: torch.device, **settings: Any
-) -> tuple[StepGraph, dict[str, Node]]:
-    """One graph on its own. `settings` are those of `Capturer.capture`."""
-    return Capturer(objective, device).capture(batch, **settings)
+def capture(objective: Objective, batch: FlatBatch, device: torch.device, *, training: bool = True) -> StepGraph:
+    """One graph on its own. A run that needs further graphs of the model keeps a `Capturer`."""
+    return Capturer(objective, device)(batch, training)
 
 
 class Capturer:
-    """Captures each graph from the model as it was built, and makes sure that no call depends on another."""
+    """Captures each graph from the model as it was built, and makes sure that no call depends on another.
 
-    def __init__(self, objective: Objective, device: torch.device) -> None:
+    `fold_masks` is the `causal_mask` pass. The last two arguments say whether evaluation may follow training, and
+    training evaluation: only then is state that passes from one to the other refused.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        device: torch.device,
+        *,
+        fold_masks: bool = True,
+        evaluates: bool = True,
+        trains_after_evaluation: bool = False,
+    ) -> None:
         self._objective, self._device = objective, device
-        self._copy_arrays = False
+        self._options: dict[str, Any] = {"fold_masks": fold_masks, "copy_arrays": False}
+        self._may_be_left = {True: evaluates, False: trains_after_evaluation}  # by whether the mode is training
         self._first: ModelCall | None = None
+        self._changing: list[str] = []  # the buffers that the first graph changes
         self._calls: deque[tuple[ModelCall, SideEffects]] = deque(maxlen=_KEPT_CALLS)
         self._writers: list[tuple[ModelCall, SideEffects]] = []
 
-    def capture(
-        self,
-        batch: FlatBatch,
-        *,
-        training: bool,
-        symbolic: Collection[tuple[int, int]] = (),
-        hidden: Collection[Path] = (),
-        changing: Collection[str] = (),
-    ) -> tuple[StepGraph, dict[str, Node]]:
-        """The graph, with the ops that store gradients and buffers, and the node of each of the objective's outputs.
+    def __call__(self, batch: FlatBatch, training: bool) -> StepGraph:
+        """A graph for as many batches as it can serve. Sizes that differ from the first batch's are symbolic."""
+        first = self._first
+        entries = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
+        hidden, symbolic = set(entries), changing_sizes(batch, first.batch if first else batch)
+        while True:
+            try:
+                step = self._capture(ModelCall(batch, training), symbolic, hidden)
+                break
+            except EntryRead as read:
+                hidden.remove(read.path)
+            except CarriesState:
+                raise
+            except RefusedError:
+                if hidden:
+                    hidden.clear()  # the stand-ins may be what it failed on
+                elif symbolic:
+                    hidden, symbolic = entries, frozenset()  # or the symbols: this shape gets a graph of its own
+                else:
+                    raise
+        step.read = {path: batch.content(path) for path in batch.others if path not in hidden}
+        if first is None:
+            changed = set(map(input_name, changed_buffers(step)))
+            self._changing = [name for name, _ in step.model.named_buffers() if name in changed]
+        return step
 
-        `symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide from the
-        model. `changing` names the buffers that other microbatches of the step may change.
-        """
-        call, imported = ModelCall(batch, training), len(sys.modules)
-        run = FakeRun(self._objective, [batch], self._device, symbolic, hidden, copy_arrays=self._copy_arrays)
+    def _capture(self, call: ModelCall, symbolic: Collection[tuple[int, int]], hidden: Collection[Path]) -> StepGraph:
+        """`symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide."""
+        imported = len(sys.modules)
+        run = FakeRun(self._objective, [call], self._device, symbolic, hidden, **self._options)
         try:
-            with _explained(batch), run.modes():
+            with _explained(call.batch), run.modes():
                 results, effects = self._run(run, call)
         except RefusedError as error:
             if run.start.large_arrays and "read-only" in str(error.__cause__):
-                self._copy_arrays = True  # it writes to one, which may be harmless
+                self._options["copy_arrays"] = True  # it writes to one, which may be harmless
             elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
                 raise
-            return self.capture(batch, training=training, symbolic=symbolic, hidden=hidden, changing=changing)
+            return self._capture(call, symbolic, hidden)
         self._check_against_others(call, effects)
-        run.add_stores(results.stores, results.gradients, changing)
-        label_blocks(run.tracer.step, self._objective.module)
-        return run.tracer.step, results.outputs
+        run.add_stores(results.stores, results.gradients, self._changing if call.training else ())
+        step = run.tracer.step
+        step.outputs = results.outputs
+        label_blocks(step)
+        step.remove_dead(keep=step.outputs.values())
+        return step
 
     def _run(self, run: FakeRun, call: ModelCall) -> tuple[CallResults, SideEffects]:
         run.begin(call)
@@ -111,23 +146,14 @@ class Capturer:
         for (writer, written), (reader, own) in pairs:
             # The reader's own second call has shown that what it sets alike, or sets each time, does not matter.
             is_new = any(name not in own.resets and own.sets.get(name) != item for name, item in written.sets.items())
-            if is_new and self._may_follow(writer, reader):
+            if is_new and (writer.training == reader.training or self._may_be_left[writer.training]):
                 start = [first] if writer is not first and self._writers and self._writers[0][0] is first else []
-                batches = [at.batch for at in (*start, writer, reader)]
-                run = FakeRun(self._objective, batches, self._device, copy_arrays=self._copy_arrays)
+                run = FakeRun(self._objective, [*start, writer, reader], self._device, **self._options)
                 with _explained(writer.batch), run.modes():
                     check_sequence(run, start, writer, written, reader)
         self._first = first
         self._calls.append((call, effects))
         self._writers += [(call, effects)] if is_new_writer else []
-
-    def _may_follow(self, earlier: ModelCall, later: ModelCall) -> bool:
-        config = self._objective.config
-        if earlier.training == later.training:
-            return True
-        if later.training:
-            return bool(config.train.eval_every)
-        return config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0
 
 
 @contextmanager

@@ -18,12 +18,12 @@ from torch.overrides import TorchFunctionMode
 
 from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.activation_checkpoint import CheckpointCalls
-from pipetrain.compiler.capture.batch import FlatBatch, Path, rebuild, unread
 from pipetrain.compiler.capture.causal_mask import is_causal_mask
 from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
 from pipetrain.compiler.capture.side_effects.python_state import PythonState
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
+from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
 from pipetrain.ir.nodes import Source, is_random, op_name, source, storage_owner, value
 from pipetrain.models.objective import Objective
@@ -52,6 +52,23 @@ class CallResults(NamedTuple):
     kept: dict[str, Node]  # the tensors in buffers and plain attributes
 
 
+class EntryRead(BaseException):
+    """Not an Exception, so that the model cannot swallow it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+
+def _unread(path: Path) -> Any:
+    """Stands in for an entry such as a list of ids. If the model never looks, one graph serves all its values."""
+
+    def report(*_: Any, **__: Any) -> Any:
+        raise EntryRead(path)
+
+    looks = "getattribute eq ne lt le gt ge hash bool len iter contains getitem str repr format int float index call"
+    return type("Unread", (), {f"__{name}__": report for name in looks.split()})()
+
+
 class StateRef(NamedTuple):
     """Where a module holds a parameter or buffer. A tied one has several."""
 
@@ -64,26 +81,27 @@ class FakeRun(TorchFunctionMode):
     def __init__(
         self,
         objective: Objective,
-        batches: Sequence[FlatBatch],
+        calls: Sequence[ModelCall],
         device: torch.device,
         symbolic: Collection[tuple[int, int]] = (),
         hidden: Collection[Path] = (),
         *,
-        copy_arrays: bool = False,
+        copy_arrays: bool,
+        fold_masks: bool,
     ) -> None:
         super().__init__()
         self.objective, self.module, self.symbolic, self.hidden = objective, objective.module, symbolic, hidden
-        self.batch, self.training = batches[0], True
-        self.fold_masks = "causal_mask" not in objective.config.pipeline.disabled_passes
+        self.batch, self.training = calls[0].batch, True
+        self.fold_masks = fold_masks
         self.parameters = dict(self.module.named_parameters())
         self.originals: dict[str, torch.Tensor] = {**self.parameters, **dict(self.module.named_buffers())}
-        self.tracer = tracer = Tracer(device, self.originals)
+        self.tracer = tracer = Tracer(self.module, *calls[0], device)
         self.inputs: dict[Any, Node] = {}
         for name, tensor in self.originals.items():
             kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
             self.inputs[name] = tracer.input(kind, name, tensor.shape, tensor.dtype)
         self.batches: dict[int, dict[Path, Node]] = {}  # the inputs for each, by its id
-        for batch in {id(batch): batch for batch in batches}.values():
+        for batch in {id(batch): batch for batch, _ in calls}.values():
             self.add_batch(batch)
         self.seed = tracer.input(Source.SCALAR, "seed", (), torch.float32)
         names = {id(tensor): name for name, tensor in self.originals.items()}
@@ -207,7 +225,7 @@ class FakeRun(TorchFunctionMode):
         def fake(path: Path, leaf: Any) -> Any:
             if path in self.batch.tensors:
                 return FunctionalTensor.to_functional(value(self.batches[id(self.batch)][path]))
-            return unread(path) if path in self.hidden else leaf
+            return _unread(path) if path in self.hidden else leaf
 
         with self:
             outputs = self.objective(rebuild(dict(self.batch.batch), fake))

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.compiler.capture.batch import FlatBatch
+from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.graph import StepGraph, ancestors
 from pipetrain.ir.nodes import source
 from pipetrain.ir.program import Program
@@ -51,15 +51,16 @@ def decide_by_sizes(step: StepGraph, node: Node, traced: dict[str, int]) -> bool
 
 @dataclass(frozen=True)
 class Guard:
-    """All that tracing assumed of the symbolic sizes."""
+    """All that capture assumed of the symbolic sizes, and of the entries that are not tensors."""
 
     symbols: Mapping[tuple[int, int], str]
     condition: CodeType
     tests: tuple[Callable[[dict[str, int]], bool], ...]
     exact: tuple[torch.Size, ...] | None  # the shapes, if it has no symbols
+    read: Mapping[Path, bytes]
 
     @classmethod
-    def of(cls, step: StepGraph, batch: FlatBatch) -> "Guard":
+    def of(cls, step: StepGraph) -> "Guard":
         environment, names = step.mode.shape_env, set(step.sizes.values())
         assert environment is not None
         conditions = [guard.expr for guard in environment.guards]
@@ -67,10 +68,14 @@ class Guard:
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
         condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
-        return cls(step.sizes, condition, tuple(step.size_tests), None if step.sizes else batch.shapes())
+        return cls(
+            step.sizes, condition, tuple(step.size_tests), None if step.sizes else step.batch.shapes(), step.read
+        )
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
+        if any(batch.content(path) != content for path, content in self.read.items()):
+            return None
         shapes = batch.shapes()
         if self.exact is not None:
             return {} if shapes == self.exact else None

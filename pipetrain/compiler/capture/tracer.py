@@ -3,11 +3,12 @@
 import bisect
 import hashlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
@@ -16,6 +17,7 @@ from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import decide_by_sizes
 from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
 from pipetrain.compiler.capture.user_code import current_line
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.ir.nodes import Source, has_side_effect, is_random, leaves, symbols, typical
 from pipetrain.utils.torch_private import (
@@ -42,9 +44,9 @@ class Tracer(CachingFakeMode):
 
     supports_higher_order_operators = True  # so that they reach the refusal below
 
-    def __init__(self, device: torch.device, state: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, model: nn.Module, batch: FlatBatch, training: bool, device: torch.device) -> None:
         super().__init__(CheckingShapeEnv(self._require))
-        self.step = StepGraph(Graph(), self, device)
+        self.step = StepGraph(Graph(), self, device, model, batch, training)
         self.modules = [""]
         self.backward = False
         self.checkpoint = 0
@@ -54,7 +56,9 @@ class Tracer(CachingFakeMode):
         self._sequences: list[int] = []
         self._bound: set[str] = set()
         self._sizes: dict[str, int] = {}  # each symbolic size in the batch that is being traced
-        self._state = {tensor.untyped_storage(): name for name, tensor in state.items()}
+        self._state = {
+            tensor.untyped_storage(): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -1,36 +1,33 @@
 """Tensor parallelism: places the parameters, derives every op's placements, and adds the collectives."""
 
-from collections.abc import Mapping
-
-from torch import nn
-
+from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.parallel.auto_placements import find_pairs
 from pipetrain.compiler.parallel.plan_notes import placement_notes
 from pipetrain.compiler.parallel.propagation import propagate
-from pipetrain.compiler.parallel.shard_graph import localize
+from pipetrain.compiler.parallel.shard_graph import AXIS, localize
 from pipetrain.compiler.parallel.user_placements import match_globs
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.mesh import Placement
 from pipetrain.ir.nodes import Source, input_name, source
+from pipetrain.ir.program import ParamSpecs
 
 
-class TensorParallel:
-    """The first graph fixes where the parameters are. Graphs for other shapes and for evaluation follow."""
-
-    def __init__(self, module: nn.Module, placements: str | Mapping[str, str], tp: int) -> None:
-        self._module, self._tp = module, tp
-        self._given = None if isinstance(placements, str) else match_globs(placements, module, tp)
-        self._dims: dict[str, int] | None = None
-
-    def divide(self, step: StepGraph) -> None:
-        if self._tp == 1:
+def apply_tensor_parallel(step: StepGraph, context: PlanContext, param_specs: ParamSpecs | None) -> None:
+    """The first graph decides the parameters' placements. Later graphs follow its `param_specs`."""
+    tp, globs = context.mesh.size(AXIS), context.settings.mesh.placements
+    if param_specs:
+        placements = {name: at.placements[AXIS] for name, at in param_specs.parameters.items() if AXIS in at.placements}
+    else:
+        given = None if isinstance(globs, str) else match_globs(globs, step.model, tp)  # refuses a slip at any degree
+        if tp == 1:
             return
-        if self._dims is None:
-            self._dims, reasons = find_pairs(step, self._tp) if self._given is None else (self._given, {})
-            step.notes += placement_notes(self._module, self._dims, reasons, self._tp)
+        dims, reasons = find_pairs(step, tp) if given is None else (given, {})
+        step.notes += placement_notes(step.model, dims, reasons, tp)
+        placements = {name: Placement("shard", dim) for name, dim in dims.items()}
+    if tp > 1:
         inputs = {
-            node: Placement("shard", self._dims[input_name(node)])
+            node: placements[input_name(node)]
             for node in step.inputs.values()
-            if source(node) in (Source.PARAMETER, Source.GRADIENT) and input_name(node) in self._dims
+            if source(node) in (Source.PARAMETER, Source.GRADIENT) and input_name(node) in placements
         }
-        localize(step, inputs, propagate(step, inputs, self._tp), self._tp)
+        localize(step, inputs, propagate(step, inputs, tp), tp)

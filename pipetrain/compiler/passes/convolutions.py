@@ -2,13 +2,16 @@
 
 import torch
 
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import argument
 
 aten = torch.ops.aten
 
 
-def split_convolutions(step: StepGraph) -> None:
+@register_pass("split_convolutions", order=400, required=True)
+def split_convolutions(step: StepGraph, context: PlanContext) -> None:
     for node in list(step.find(aten.convolution_backward.default)):
         if {user.args[1] == 0 for user in node.users} != {True, False}:
             continue

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, must_run_once, origin, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, is_accumulation, symbols, value
 
@@ -35,7 +37,7 @@ class _Head:
     additions: dict[str, Any] = field(default_factory=dict)  # to the gradients of the "weight" and the "bias"
 
 
-class _Chunk(NamedTuple):
+class _VocabularyBlock(NamedTuple):
     words: range
     position: float
     weight: Node
@@ -45,11 +47,13 @@ class _Chunk(NamedTuple):
     has_target: Node
 
 
-def fuse_head(step: StepGraph, ranks: int, device: str) -> None:
-    """A head that outweighs one of `ranks` gets a position for each block, so that cuts can fall between them."""
+@register_pass("fuse_head", order=600)
+def fuse_head(step: StepGraph, context: PlanContext) -> None:
+    """A head that outweighs a pipeline rank gets a position for each block, so that cuts can fall between them."""
+    ranks = 1 if "spread_head" in context.settings.pipeline.disabled_passes else context.mesh.size("pp")
     for entropy in list(step.find(aten.nll_loss_forward.default)):
         words = value(entropy.args[0]).shape[-1]
-        count = 0 if symbols(words) else min(_MOST_BLOCKS, words // _BLOCK_WORDS[device])
+        count = 0 if symbols(words) else min(_MOST_BLOCKS, words // _BLOCK_WORDS[context.hardware.device])
         if count > 1 and (head := _match(step, entropy)):
             forward = sum(flops(node) for node in step.find(*_MATMULS) if not origin(node).backward)
             is_heavy = flops(head.matmul) * ranks > _HEAVY * forward
@@ -140,7 +144,7 @@ class _Rewriter:
         add, entropy, first = self.add, self.head.entropy, self.start.position or 0
         for node in ancestors([self.target]).intersection(self.step.ops()):  # every block needs the labels
             node.meta["origin"] = origin(node)._replace(position=min(first, origin(node).position or 0))
-        blocks: list[_Chunk] = []
+        blocks: list[_VocabularyBlock] = []
         picked = log_sum = None  # the target's logit, and the log of the sum of all exponentials, so far
         for index, words in enumerate(parts):
             position = first + spread * index / len(parts)
@@ -154,7 +158,7 @@ class _Rewriter:
         if self.head.entropy_backward:
             self._backward(blocks, log_sum)
 
-    def _forward(self, words: range, position: float) -> tuple[_Chunk, Node]:
+    def _forward(self, words: range, position: float) -> tuple[_VocabularyBlock, Node]:
         add, weight = self.add, self._part(self.weight, words)
         if self.bias is None:
             logits = add(aten.mm.default, self.rows, add(aten.t.default, weight))
@@ -172,7 +176,7 @@ class _Rewriter:
         log_sum = add(aten.sub.Tensor, largest, add(aten.log.default, its_share))
         offset = add(aten.sub.Tensor, self._cast(add(aten.unsqueeze.default, self.target, 1), torch.int64), words.start)
         place = add(aten.clamp.default, offset, 0, len(words) - 1)
-        block = _Chunk(words, position, weight, softmax, log_sum, place, add(aten.eq.Tensor, place, offset))
+        block = _VocabularyBlock(words, position, weight, softmax, log_sum, place, add(aten.eq.Tensor, place, offset))
         return block, add(aten.gather.default, logits, 1, place)
 
     def _narrow_entropy(self, log_probability: Node, words: int) -> None:
@@ -184,7 +188,7 @@ class _Rewriter:
         target = add(aten.masked_fill.Scalar, add(aten.masked_fill.Scalar, labels, is_word, 0), is_ignored, ignored)
         entropy.args = log_probability, target, None, argument(entropy, "reduction"), ignored
 
-    def _backward(self, blocks: list[_Chunk], log_sum: Node | None) -> None:
+    def _backward(self, blocks: list[_VocabularyBlock], log_sum: Node | None) -> None:
         add, old = self.add, self.head.entropy_backward
         with self.step.before(old):
             of_target = add(old.target, old.args[0], *self.head.entropy.args, old.args[-1])

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
 from pipetrain.ir.nodes import argument, is_accumulation, source, value
 
@@ -16,7 +18,8 @@ def accumulations(step: StepGraph) -> list[Any]:
     return list(filter(is_accumulation, step.find(aten.add_.Tensor)))
 
 
-def place_accumulation(step: StepGraph) -> None:
+@register_pass("place_accumulation", order=500, required=True)
+def place_accumulation(step: StepGraph, context: PlanContext) -> None:
     """A weight used twice gets an accumulation for each use, so its gradient never has to cross a cut."""
     for addition in accumulations(step):
         total, gradient = addition.args
@@ -41,7 +44,8 @@ def _adds_exactly(part: torch.Tensor, whole: torch.Tensor) -> bool:
     return same_sizes(part.shape, whole.shape) and torch.promote_types(part.dtype, whole.dtype) == whole.dtype
 
 
-def fuse_accumulation(step: StepGraph, device: str) -> None:
+@register_pass("fuse_accumulation", order=1000)
+def fuse_accumulation(step: StepGraph, context: PlanContext) -> None:
     for addition in accumulations(step):
         total, part = addition.args
         transposed = part.target is aten.t.default and len(part.users) == 1
@@ -53,7 +57,7 @@ def fuse_accumulation(step: StepGraph, device: str) -> None:
                 operands = [step.add(aten.t.default, item) for item in maker.args[::-1]] if transposed else maker.args
                 fused = step.add(aten.addmm_.default, total, *operands)
             elif maker.target is aten.embedding_dense_backward.default and not (transposed or maker.args[4]):
-                fused = _scatter(step, device, total, *maker.args[:4])
+                fused = _scatter(step, context.hardware.device, total, *maker.args[:4])
             else:
                 continue
         fused.meta["origin"] = origin(maker)

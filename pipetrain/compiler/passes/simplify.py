@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, changed_buffers, invariant_nodes, must_run_once, origin, same_sizes
 from pipetrain.ir.nodes import argument, value
 
@@ -24,7 +26,9 @@ _RESIZES = {
 _TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar}
 
 
-def simplify(step: StepGraph) -> None:
+@register_pass("simplify", order=200, required=True)
+@register_pass("simplify", order=1100, required=True)
+def simplify(step: StepGraph, context: PlanContext) -> None:
     changing = changed_buffers(step)
     invariant = invariant_nodes(step)
     seen: dict[Any, Node] = {}

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import argument, op_name, storage_owner, value
 from pipetrain.utils.errors import RefusedError
@@ -28,7 +30,8 @@ def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 dense_rows.is_view = True  # type: ignore[attr-defined]
 
 
-def guard_layouts(step: StepGraph) -> None:
+@register_pass("guard_layouts", order=1200, required=True)
+def guard_layouts(step: StepGraph, context: PlanContext) -> None:
     """Some kernels assume a layout without checking, and would read the wrong memory. It runs after all rewrites."""
     guard: Any
     for node in step.ops():
@@ -44,7 +47,8 @@ def guard_layouts(step: StepGraph) -> None:
                 node.replace_input_with(item, step.add(guard, item))
 
 
-def restore_strides(step: StepGraph) -> None:
+@register_pass("restore_strides", order=100, required=True)
+def restore_strides(step: StepGraph, context: PlanContext) -> None:
     for node in step.find(aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default):
         viewed = node.all_input_nodes[0]
         base, scatters = storage_owner(viewed), node.target is aten.as_strided_scatter.default

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch import nn
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanSettings
 from pipetrain.compiler.planner.op_positions import Locations
-from pipetrain.config.schema import Config
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.mesh import Mesh
@@ -18,23 +17,21 @@ from pipetrain.ir.program import ParamSpec, ParamSpecs
 _COPIED_BUFFER_BYTES = 1 << 20
 
 
-def placed_buffers(step: StepGraph, module: nn.Module) -> set[str]:
+def placed_buffers(step: StepGraph) -> set[str]:
     """Buffers that change or are large. Every stage holds the rest, and so can recompute what follows from them."""
-    large = {name for name, buffer in module.named_buffers() if buffer.nbytes > _COPIED_BUFFER_BYTES}
+    large = {name for name, buffer in step.model.named_buffers() if buffer.nbytes > _COPIED_BUFFER_BYTES}
     return large | {input_name(node) for node in changed_buffers(step)}
 
 
-def find_param_specs(
-    step: StepGraph, module: nn.Module, locations: Locations, stage_of: Mapping[Node, int], count: int
-) -> ParamSpecs:
+def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int) -> ParamSpecs:
     users: dict[str, set[int]] = {}
     for node, stage in stage_of.items():
         for name in locations.holds[node]:
             users.setdefault(name, set()).add(stage)
-    placed, changing = placed_buffers(step, module), {input_name(node) for node in changed_buffers(step)}
+    placed, changing = placed_buffers(step), {input_name(node) for node in changed_buffers(step)}
     param_specs = ParamSpecs({}, {})
     stages: tuple[int, ...] = (0,)
-    for prefix, member in module.named_modules():
+    for prefix, member in step.model.named_modules():
         for kind, table, own in (
             (Source.PARAMETER, param_specs.parameters, member.named_parameters(prefix, recurse=False)),
             (Source.BUFFER, param_specs.buffers, member.named_buffers(prefix, recurse=False)),
@@ -53,16 +50,18 @@ def find_param_specs(
     return param_specs
 
 
-def make_buckets(param_specs: ParamSpecs, placement: Sequence[int], mesh: Mesh, config: Config) -> tuple[Bucket, ...]:
+def make_buckets(
+    param_specs: ParamSpecs, placement: Sequence[int], mesh: Mesh, settings: PlanSettings
+) -> tuple[Bucket, ...]:
     groups: dict[object, list[Bucket]] = {}
-    elementwise = config.optim.kind != "custom" and config.train.engine == "native"
-    for name, held in param_specs.parameters.items():
-        if held.changes:
-            size = held.local_bytes(mesh)
-            group = groups.setdefault((held.stages, held.dtype, *held.placements), [])
-            if not group or group[-1].bytes + size > config.mesh.bucket_mb * 2**20:
-                pp_ranks = [placement[stage] for stage in held.stages]
-                policy = bucket_policy(mesh, config.mesh.zero, pp_ranks, elementwise=elementwise)
-                group.append(Bucket(held.stages, (), 0, policy))
+    elementwise = settings.optim.kind != "custom" and settings.train.engine == "native"
+    for name, spec in param_specs.parameters.items():
+        if spec.changes:
+            size = spec.local_bytes(mesh)
+            group = groups.setdefault((spec.stages, spec.dtype, *spec.placements), [])
+            if not group or group[-1].bytes + size > settings.mesh.bucket_mb * 2**20:
+                pp_ranks = [placement[stage] for stage in spec.stages]
+                policy = bucket_policy(mesh, settings.mesh.zero, pp_ranks, elementwise=elementwise)
+                group.append(Bucket(spec.stages, (), 0, policy))
             group[-1] = replace(group[-1], parameters=(*group[-1].parameters, name), bytes=group[-1].bytes + size)
     return tuple(bucket for group in groups.values() for bucket in group)

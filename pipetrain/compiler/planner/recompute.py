@@ -4,13 +4,13 @@ It comes after the cuts are chosen, so it changes neither them nor the dropout m
 """
 
 import dataclasses
-import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import CostModel, flops
+from pipetrain.ir.blocks import blocks
 from pipetrain.ir.graph import must_run_once, origin
 from pipetrain.ir.nodes import depends_on_values, has_side_effect, is_collective, is_view, result_bytes, storage_owner
 from pipetrain.ir.plan import Cost, Kind
@@ -77,19 +77,15 @@ def _block_edges(forward: Program) -> set[Node]:
     edges: set[Node] = set()
     live: set[Node] = set()
     dropped = 0
-    for _, block in itertools.groupby(forward.nodes, _block):
+    for block in blocks(forward.nodes, split_checkpoints=True):
         if dropped >= _LEAST_SAVING * sum(map(result_bytes, live)):
             edges, live, dropped = edges | live, set(), 0
-        for node in block:
+        for node in block.nodes:
             live |= {node} if node in last_use else set()
             owners = (storage_owner(item, inputs) for item in node.all_input_nodes)
             live -= {owner for owner in owners if last_use[owner] is node}
             dropped += result_bytes(node) if node in stored else 0
     return edges
-
-
-def _block(node: Node) -> tuple[str, int]:
-    return origin(node).block, origin(node).checkpoint
 
 
 def _cheapest_cut(forward: Program, once: set[Node]) -> dict[Node, int]:
@@ -138,7 +134,8 @@ def recomputed_units(
     seconds, stored = [0.0] * len(units), [0] * len(units)
     for stage in stages:
         forward = stage.programs[Kind.FORWARD]
-        for node in unit_of.keys() & set(forward.nodes) & set(stage.programs[Kind.BACKWARD].nodes):
+        again = unit_of.keys() & set(stage.programs[Kind.BACKWARD].nodes)
+        for node in filter(again.__contains__, forward.nodes):  # in order, so that the sums round alike each time
             seconds[unit_of[node]] += costs.op(node)
         for node in unit_of.keys() & {storage_owner(kept) for kept in forward.keeps}:
             stored[unit_of[node]] += result_bytes(node)

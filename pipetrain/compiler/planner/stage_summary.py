@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanContext, PlanSettings
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.cost.memory import footprints
 from pipetrain.compiler.parallel.plan_notes import collective_lines
-from pipetrain.config.schema import Config
-from pipetrain.distributed.devices import resolve_device
 from pipetrain.ir.graph import origin
-from pipetrain.ir.mesh import REPLICATE, Mesh
+from pipetrain.ir.mesh import REPLICATE
 from pipetrain.ir.nodes import op_name, result_bytes
 from pipetrain.ir.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
@@ -45,15 +44,13 @@ def describe_stage(
     layout: Layout,
     buckets: Sequence[Bucket],
     param_specs: ParamSpecs,
-    config: Config,
-    mesh: Mesh,
+    context: PlanContext,
     costs: CostModel,
     sends_early: bool,
-    states: float,
 ) -> Stage:
-    """`states` is the size of the optimizer's state over that of the weights."""
+    settings, mesh = context.settings, context.mesh
     programs, placement = stage.programs, layout.placement
-    parameters = {name: held for name, held in param_specs.parameters.items() if index in held.stages}
+    parameters = {name: spec for name, spec in param_specs.parameters.items() if index in spec.stages}
     kinds = {job.kind for job in layout.order[placement[index]] if job.stage == index}
 
     def counts_here(stages: Sequence[int]) -> bool:
@@ -64,10 +61,10 @@ def describe_stage(
         return size if size and placement[peer] != placement[index] else 0
 
     lasting = [
-        held for held in (*param_specs.parameters.values(), *param_specs.buffers.values()) if counts_here(held.stages)
+        spec for spec in (*param_specs.parameters.values(), *param_specs.buffers.values()) if counts_here(spec.stages)
     ]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update = _update(own, param_specs, config, mesh, costs, states)
+    update = _update(own, param_specs, context, costs)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
@@ -93,7 +90,7 @@ def describe_stage(
         sends_early=early,
     )
     memory = Memory(
-        weights=sum(held.local_bytes(mesh) for held in lasting) + prepared.left + update.copies,
+        weights=sum(spec.local_bytes(mesh) for spec in lasting) + prepared.left + update.copies,
         gradients=update.gradients,
         optimizer=update.optimizer,
         working=max(working.values()),
@@ -102,16 +99,16 @@ def describe_stage(
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
     ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
-    optimizer = config.optim.target["_target_"].rpartition(".")[2].lower()
-    ops += [Op(optimizer, Role.OPTIMIZE, name.rpartition(".")[0]) for name, held in parameters.items() if held.changes]
+    optimizer = settings.optim.target["_target_"].rpartition(".")[2].lower()
+    ops += [Op(optimizer, Role.OPTIMIZE, name.rpartition(".")[0]) for name, spec in parameters.items() if spec.changes]
     return Stage(
         placement[index],
         cost,
         {
-            name: tuple(str(held.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp")
-            for name, held in parameters.items()
+            name: tuple(str(spec.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp")
+            for name, spec in parameters.items()
         },
-        sum(math.prod(held.shape) for held in parameters.values()),
+        sum(math.prod(spec.shape) for spec in parameters.values()),
         tuple(op for op in ops if op.name != operator.getitem.__name__),
         memory,
         forward_bytes,
@@ -151,15 +148,9 @@ def _op(node: Node, role: Role) -> Op:
     return Op(op_name(node), role, origin(node).module, node.meta.get("placement", "replicate"))
 
 
-def _update(
-    buckets: Sequence[Bucket],
-    param_specs: ParamSpecs,
-    config: Config,
-    mesh: Mesh,
-    costs: CostModel,
-    states: float,
-) -> _Update:
-    on_deepspeed = config.train.engine == "deepspeed"
+def _update(buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanContext, costs: CostModel) -> _Update:
+    settings, mesh, states = context.settings, context.mesh, context.settings.state_ratio
+    on_deepspeed = settings.train.engine == "deepspeed"
     gradients = updated = passing = 0
     per_step = per_microbatch = 0.0
     for bucket in buckets:
@@ -171,13 +162,13 @@ def _update(
             per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
         else:
             gradients, per_step = gradients + size, per_step + seconds
-    is_offloaded = config.deepspeed.offload_optimizer and resolve_device(config) != "cpu"
+    is_offloaded = settings.deepspeed.offload_optimizer and context.hardware.device != "cpu"
     per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
     update = _Update(gradients, 0 if is_offloaded else round(updated * states), passing, per_step, per_microbatch)
     if not (on_deepspeed and buckets):
         return update
     sizes = [param_specs.parameters[name].local_bytes(mesh) for bucket in buckets for name in bucket.parameters]
-    copies, updating = _deepspeed_bytes(sizes, config, mesh.size("dp"), is_offloaded)
+    copies, updating = _deepspeed_bytes(sizes, settings, mesh.size("dp"), is_offloaded)
     # The engine spreads our part of a bucket over a whole one, and keeps them all unless it shards gradients.
     spread = [bucket.bytes for bucket in buckets if bucket.policy.shard_optimizer] or [0]
     updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) else sum)(spread)
@@ -186,11 +177,11 @@ def _update(
     return update._replace(copies=copies, updating=updating, per_step=per_step + again)
 
 
-def _deepspeed_bytes(sizes: Sequence[int], config: Config, dp: int, is_offloaded: bool) -> tuple[int, int]:
+def _deepspeed_bytes(sizes: Sequence[int], settings: PlanSettings, dp: int, is_offloaded: bool) -> tuple[int, int]:
     """What DeepSpeed holds on the device for parameters of `sizes` bytes: always, and during the update only."""
-    total, largest, bucket = sum(sizes), max(sizes), min(sum(sizes), int(config.mesh.bucket_mb * 2**20))
+    total, largest, bucket = sum(sizes), max(sizes), min(sum(sizes), int(settings.mesh.bucket_mb * 2**20))
     padded = sum(size for size in sizes if size % (8 * dp))  # it works on our memory, unless it must pad to align
-    if not config.deepspeed.offload_optimizer:
+    if not settings.deepspeed.offload_optimizer:
         return padded + total // dp, bucket + total  # master weights; a copy of the gradients
     on_host = 3 * total // dp + largest  # master weights, their gradients, and buffers for the transfers
     return padded + largest + (0 if is_offloaded else on_host), bucket + (largest if largest > bucket else 0)

@@ -4,35 +4,47 @@ If the graph needs a parameter on a later stage, the owning stage sends it with 
 and its gradient is sent back.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
-from pipetrain.compiler.planner.op_positions import Locations
+from pipetrain.compiler.cost.cost_model import CostModel
+from pipetrain.compiler.planner.op_positions import Locations, locate
 from pipetrain.compiler.planner.split_points import Units
 from pipetrain.ir.graph import Origin, StepGraph, changed_buffers
 from pipetrain.ir.nodes import Source, input_name, is_accumulation, storage_owner
+from pipetrain.ir.program import ParamSpecs
 from pipetrain.utils.errors import RefusedError
 
 
-def place_variant(
-    step: StepGraph,
-    locate: Callable[[StepGraph], Locations],
-    stage_by_op: Mapping[Hashable, int],
-    holders: Mapping[str, Sequence[int]],
-    count: int,
-) -> tuple[Units, dict[Node, int]]:
+@dataclass(frozen=True)
+class StageAssignment:
+    """What the first graph decided."""
+
+    count: int
+    stage_by_op: Mapping[Hashable, int]  # by `Units.op_ids`
+    param_specs: ParamSpecs
+    placed_buffers: Collection[str]
+
+
+def place_variant(step: StepGraph, costs: CostModel, first: StageAssignment) -> tuple[Locations, dict[Node, int]]:
+    specs, changed = first.param_specs, set(map(input_name, changed_buffers(step)))
+    for name in sorted(changed):
+        if not specs.buffers[name].changes:
+            raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
+    holders = {name: spec.stages for name, spec in (specs.parameters | specs.buffers).items()}
     on_owner: dict[Node, int] = {}  # the ops that must run where a sent parameter is held
     while True:
-        units = Units.of(locate(step), finest=True)
-        stages = units.follow(stage_by_op, holders, count, on_owner)
+        units = Units.of(locate(step, costs, first.placed_buffers), finest=True)
+        stages = units.follow(first.stage_by_op, holders, first.count, on_owner)
         stage_of = {node: on_owner.get(node, stages[unit]) for node, unit in units.index.items()}
         holds = units.locations.holds
         missing = {name for node, stage in stage_of.items() for name in holds[node] if stage not in holders[name]}
         if not missing:
-            return units, stage_of
-        if stuck := missing.intersection(map(input_name, changed_buffers(step))):
+            return units.locations, stage_of
+        if stuck := missing & changed:
             raise RefusedError(
                 f"The model changes {', '.join(sorted(stuck))} at another point for this batch than for the first "
                 "one, on a stage that does not hold it. Choose other cuts with pipeline.split."

@@ -353,7 +353,7 @@ def count_variants_and_bytes(config, world):
         training.step(step, batch, 0.01)
         if step in (50, 200):  # the same length, after all have been seen
             held.append(tensor_bytes())
-    return training.planner.variants_planned, *held
+    return training.variants.planned, *held
 
 
 def test_many_lengths_take_a_handful_of_plans_and_no_growing_memory(tmp_path):

@@ -30,14 +30,14 @@ class Around(TinyLM):
 
 
 def train_and_count(config, world):
-    from pipetrain.compiler.planner.planner import Planner
+    from pipetrain.compiler.variant_cache import VariantCache
     from pipetrain.trainer import loop
 
     with pytest.MonkeyPatch.context() as patch:
-        work, planners = Planner.work, set()
-        patch.setattr(Planner, "work", lambda self, *args, **named: planners.add(self) or work(self, *args, **named))
+        bind, caches = VariantCache.bind, set()
+        patch.setattr(VariantCache, "bind", lambda self, *args, **named: caches.add(self) or bind(self, *args, **named))
         loop.train(config, world)
-    return planners.pop().variants_planned
+    return caches.pop().planned
 
 
 def graphs_needed(run_dir, act, make=None):

@@ -184,9 +184,9 @@ def test_other_lengths_and_evaluation_cost_no_more_collectives(monkeypatch):
     job = Scenario(llama, tokens(), pad)
     monkeypatch.setattr(support, "_GIVEN", job.objects())
     config = job.config(*TP2, "data.prefetch=false")
-    planner = plan_job(config, Mesh({"pp": 1, "tp": 2}), torch.device("cpu"))[2]
+    variants = plan_job(config, Mesh({"pp": 1, "tp": 2}), torch.device("cpu"))[2]
     for training, expected in ((True, 8), (False, 4)):
-        (stage,) = planner.work(pad(tokens(2, length=[5, 11])), 2, 0, training=training).variant.stages
+        (stage,) = variants.bind(pad(tokens(2, length=[5, 11])), 2, 0, training=training).variant.stages
         nodes = (*stage.programs[Kind.FORWARD].nodes, *stage.programs[Kind.BACKWARD].nodes)
         assert [node.meta["collective"] for node in filter(is_collective, nodes)] == ["all-reduce"] * expected
 

@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from pipetrain.codegen.microbatch_weight import WeightCounter, check_agreement
-from pipetrain.compiler.capture.batch import FlatBatch
-from pipetrain.compiler.capture.capture import capture
-from pipetrain.compiler.capture.guards import Guard, changing_sizes
+from pipetrain.compiler.capture.capture import Capturer
+from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.passes.figures import add_figures
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.program import BoundMicrobatch, Variant
 from pipetrain.models.objective import Objective
 from pipetrain.trainer.check import check
@@ -115,15 +115,15 @@ def weights(loss, microbatches):
     """What the planner and what `check` make of each microbatch, and the planner's counts."""
     objective, found = Objective(Scored(loss), Scenario(None, []).config(), torch.device("cpu")), []
     batches = [FlatBatch.of(pad(rows, mask=False), len(rows)) for rows in microbatches]
+    capture = Capturer(objective, torch.device("cpu"))
     for batch in batches:
-        symbolic = changing_sizes(batch, batches[0])
-        step, figures = capture(objective, batch, torch.device("cpu"), training=True, symbolic=symbolic)
-        program, late = add_figures(step, figures, batch.samples, weigh=True, training=True)
+        step = capture(batch, training=True)
+        program, late = add_figures(step, step.outputs, batch.samples, weigh=True, training=True)
         assert not late
         values = {f"batch:{at}": item for at, item in enumerate(batch.tensors.values())}
         variant = Variant((), step.constants, frozenset(), program)
         found.append(
-            WeightCounter()(BoundMicrobatch(variant, values | Guard.of(step, batch).bind(batch), 0, batch.samples, 0))
+            WeightCounter()(BoundMicrobatch(variant, values | Guard.of(step).bind(batch), 0, batch.samples, 0))
         )
     plain = []
     for batch in batches:

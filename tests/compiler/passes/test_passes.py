@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.compiler.passes import OPTIONAL
 from pipetrain.compiler.passes.cpu import attention, matmuls
+from pipetrain.compiler.passes.registry import optional_passes
 from pipetrain.ir.nodes import op_name
 from pipetrain.ir.plan import Kind
 from pipetrain.trainer.engine import TrainEngine
-from pipetrain.utils.errors import RefusedError
 from tests.support import Result, Scenario, assert_equals_plain, assert_same, train_plain
 from tests.toys import TinyLM, llama, pad, tokens, vectors
 
@@ -33,7 +32,7 @@ def train_on(features, config, world):
     return loop.train(config, world)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONAL if "head" not in name and name != "early_send"])
+@pytest.mark.parametrize("name", [name for name in optional_passes() if "head" not in name and name != "early_send"])
 def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(matmuls, "cpu_features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(matmuls, "_ONEDNN_SMALLEST", 0)
@@ -43,7 +42,9 @@ def test_a_pass_changes_the_program(name, monkeypatch):
 
 
 def test_the_result_is_the_same_without_any(tmp_path):
-    assert_equals_plain(tmp_path, MODEL, tokens(counted=[3, 8]), f"pipeline.disabled_passes=[{','.join(OPTIONAL)}]")
+    assert_equals_plain(
+        tmp_path, MODEL, tokens(counted=[3, 8]), f"pipeline.disabled_passes=[{','.join(optional_passes())}]"
+    )
 
 
 @pytest.mark.parametrize("features", [OLD_CPU, ZEN_4, ZEN_5], ids=["old", "zen4", "zen5"])
@@ -56,7 +57,7 @@ def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp,
 
 def kernels_for_a_new_length(length, config, world):
     matmuls.cpu_features = lambda: ZEN_4
-    work = TrainEngine(config, world).planner.work(pad(tokens(2, length=length), mask=False), 2, 0, training=True)
+    work = TrainEngine(config, world).variants.bind(pad(tokens(2, length=length), mask=False), 2, 0, training=True)
     return {op_name(node) for node in work.variant.stages[0].programs[Kind.FORWARD].nodes}
 
 
@@ -82,8 +83,3 @@ class Masked(nn.Module):
 @pytest.mark.parametrize("diagonal", [-1, 0, 1])
 def test_only_a_causal_mask_is_taken_for_one(tmp_path, diagonal):
     assert_equals_plain(tmp_path, partial(Masked, diagonal), vectors())
-
-
-def test_an_unknown_pass_is_refused():
-    with pytest.raises(RefusedError, match="Did you mean 'attention'"):
-        Scenario(MODEL, tokens()).plan("pipeline.disabled_passes=[atention]")

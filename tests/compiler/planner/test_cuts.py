@@ -10,9 +10,10 @@ from tests.toys import TinyLM, tokens
 
 def test_the_vocabulary_head_counts():
     job = Scenario(partial(TinyLM, layers=8, width=32, vocabulary=8192), tokens(length=64))
-    first, last = job.plan().stages
-    assert "head.weight" in last.parameters or "head.weight" in first.parameters
-    assert not any(name.startswith("blocks") for name in last.parameters)
+    for disabled, holders in (("spread_head", [1]), ("", [0, 1])):
+        stages = job.plan(f"pipeline.disabled_passes=[{disabled}]").stages
+        assert [index for index, stage in enumerate(stages) if "head.weight" in stage.parameters] == holders
+        assert not any(name.startswith("blocks") for name in stages[1].parameters)
 
 
 def test_a_cut_may_fall_inside_a_block():

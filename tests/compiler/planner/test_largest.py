@@ -5,12 +5,15 @@ from functools import partial
 import pytest
 import torch
 
-from pipetrain.compiler.capture.batch import FlatBatch
-from pipetrain.compiler.cost.cost_model import ESTIMATES
-from pipetrain.compiler.planner.planner import Planner
+from pipetrain.compiler.capture.capture import Capturer
+from pipetrain.compiler.compile import plan
+from pipetrain.compiler.context import Hardware
+from pipetrain.compiler.variant_cache import VariantCache
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.mesh import Mesh
 from pipetrain.models.objective import Objective
 from pipetrain.schedule import predict
+from pipetrain.trainer.build import plan_settings
 from tests import toys
 from tests.support import Scenario
 
@@ -19,16 +22,16 @@ def rows(length):
     return FlatBatch.of(toys.pad(toys.tokens(2, length=length), mask=False), 2)
 
 
-def planner(first, largest=None):
+def variants(first, largest=None):
     config, device = Scenario(toys.TinyLM, []).config("pipeline.split=[blocks.1]"), torch.device("cpu")
-    objective, mesh = Objective(toys.TinyLM(layers=2), config, device), Mesh({"pp": 2, "dp": 1, "tp": 1})
-    return Planner(
-        objective, rows(first), config, mesh, 4, device, lambda _: ESTIMATES["cpu"], 2.0, largest and rows(largest)
-    )
+    capture = Capturer(Objective(toys.TinyLM(layers=2), config, device), device)
+    graph, larger = capture(rows(first), True), largest and capture(rows(largest), True)
+    return VariantCache(plan(graph, Hardware("cpu"), Mesh({"pp": 2}), plan_settings(config, 2.0), larger), capture)
 
 
 def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
-    short, uneven, long = planner(4, 4), planner(4, 300), planner(300)
+    caches = variants(4), variants(4, 300), variants(300)
+    short, uneven, long = (cache.compiled for cache in caches)
     for few, ours, wanted in zip(*(predict(at.plan).memory for at in (short, uneven, long))):
         assert 10 * few.activations < wanted.activations
         assert 0.95 < ours.activations / wanted.activations < 1.05 and 0.95 < ours.total / wanted.total < 1.05
@@ -36,8 +39,8 @@ def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
     assert [stage.ops for stage in uneven.plan.stages] == [stage.ops for stage in short.plan.stages]
     assert predict(uneven.plan).step_seconds == predict(short.plan).step_seconds
 
-    uneven.work(rows(77).batch, 2, 0, training=True)
-    assert (short.variants_planned, uneven.variants_planned) == (1, 2)
+    caches[1].bind(rows(77).batch, 2, 0, training=True)
+    assert (caches[0].planned, caches[1].planned) == (1, 2)
 
 
 @pytest.mark.parametrize(

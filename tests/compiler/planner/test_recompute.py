@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
-from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.config.load import load_config
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import origin
 from pipetrain.models.objective import Objective
 from pipetrain.trainer.engine import TrainEngine
@@ -162,5 +162,5 @@ TREES = {
 def test_blocks_follow_the_module_tree(expected):
     config, device = load_config(["loss._target_=torch.nn.CrossEntropyLoss"]), torch.device("cpu")
     batch = FlatBatch.of(default_collate(toys.vectors(2)), 2)
-    step, _ = capture(Objective(TREES[expected](), config, device), batch, device, training=True)
+    step = capture(Objective(TREES[expected](), config, device), batch, device, training=True)
     assert {origin(node).block for node in step.ops()} - {""} == set(expected.split())

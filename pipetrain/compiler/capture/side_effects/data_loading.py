@@ -17,8 +17,6 @@ _CHECKED = 10_000  # entries for each microbatch; longer containers are compared
 
 def watch_loading(data: Data, objective: Objective) -> None:
     """Call it before any loading, which may happen in a forked process whose changes the model would never see."""
-    if objective.config.data.kind != "custom" and objective.config.data.collate is None:
-        return
     model = PythonState.of_model(objective.module, objective.loss)
     loading = PythonState(
         {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}, longest=_LONGEST

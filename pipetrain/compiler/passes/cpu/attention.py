@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.cpu.matmuls import slow_dtypes
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import argument, symbols, value
 
@@ -18,9 +20,10 @@ _LONGEST = 256  # the probabilities are kept for backward, and grow with the squ
 _SMALLEST_HALF = 1 << 22  # multiplications; a half-precision matmul has a high fixed cost
 
 
-def attention_by_matmuls(step: StepGraph, compiled: bool) -> None:
+@register_pass("attention", order=700, devices=["cpu"])
+def attention_by_matmuls(step: StepGraph, context: PlanContext) -> None:
     """In fp32 it pays only where the compiler fuses the copies that it needs into their neighbours."""
-    dtypes = [torch.bfloat16, torch.float16] + [torch.float32] * compiled
+    dtypes = [torch.bfloat16, torch.float16] + [torch.float32] * context.settings.compile.enabled
     node: Any
     for node in list(step.find(_FORWARD)):
         if value(node.args[0]).dtype not in dtypes:

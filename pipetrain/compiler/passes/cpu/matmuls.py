@@ -10,7 +10,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
+from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import is_accumulation, symbols, tensors, value
 
@@ -44,7 +46,8 @@ def slow_dtypes() -> set[torch.dtype]:
     return {dtype for dtype, features in _HALF_FEATURES.items() if not features & cpu_features()}
 
 
-def widen_matmuls(step: StepGraph) -> None:
+@register_pass("widen_matmuls", order=800, devices=["cpu"])
+def widen_matmuls(step: StepGraph, context: PlanContext) -> None:
     """A CPU without half-precision instructions is many times faster in fp32.
 
     Operands and results are still rounded to half precision, and half-precision kernels also sum in fp32.
@@ -75,7 +78,8 @@ def widen_matmuls(step: StepGraph) -> None:
                         narrow(result, step.add(operator.getitem, wide, result.args[1]))
 
 
-def onednn_matmuls(step: StepGraph) -> None:
+@register_pass("onednn", order=900, devices=["cpu"])
+def onednn_matmuls(step: StepGraph, context: PlanContext) -> None:
     """torch's default fp32 kernels, from MKL, leave AVX-512 unused on AMD's cores."""
     if not cpu_features() >= _AMD_AVX512:
         return

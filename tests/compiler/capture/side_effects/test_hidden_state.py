@@ -20,12 +20,12 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from pipetrain.compiler.capture.batch import FlatBatch
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.config.load import load_config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.models.objective import Objective
 from pipetrain.utils.errors import RefusedError
 from tests.toys import vectors
@@ -55,7 +55,7 @@ def capture(scale, state=None, sizes=(2,)):
     model = Scaled(scale, state)
     capturer = Capturer(objective(model), CPU)
     for size in sizes:
-        capturer.capture(FlatBatch.of(default_collate(vectors(size)), size), training=True)
+        capturer(FlatBatch.of(default_collate(vectors(size)), size), training=True)
     return model
 
 

@@ -1,8 +1,10 @@
-"""Finds a model's repeated blocks in its module tree. Recomputation and the compiler both work a block at a time."""
+"""A model's repeated blocks, such as a transformer's layers. Recomputation and Inductor both work a block at a time."""
 
 import functools
+import itertools
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.fx import Node
@@ -12,13 +14,29 @@ from pipetrain.ir.graph import StepGraph, origin
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def label_blocks(step: StepGraph, model: nn.Module) -> None:
+class Block(NamedTuple):
+    """Consecutive ops of one repeated module."""
+
+    module: str  # such as `model.layers.3`; empty for ops between blocks
+    nodes: list[Node]
+
+
+def blocks(nodes: Iterable[Node], *, split_checkpoints: bool = False) -> Iterator[Block]:
+    """With `split_checkpoints`, each of the model's own `torch.utils.checkpoint` calls also begins and ends a block."""
+
+    def identity(node: Node) -> tuple[str, int]:
+        return origin(node).block, origin(node).checkpoint if split_checkpoints else 0
+
+    return (Block(module, list(run)) for (module, _), run in itertools.groupby(nodes, identity))
+
+
+def label_blocks(step: StepGraph) -> None:
     """A block is the outermost module that is in a container, or has a sibling of its class.
 
     It gives way to a stack inside it, as an encoder or a ResNet's stage does to its layers, but not to modules that
     work side by side, such as experts.
     """
-    members = dict(model.named_modules())
+    members = dict(step.model.named_modules())
     alike: defaultdict[tuple[str, type], list[str]] = defaultdict(list)
     for name, member in members.items():
         alike[_parent(name), type(member)] += [name] if name else []

@@ -86,20 +86,3 @@ class FlatBatch:
 
 def describe(path: Path) -> str:
     return "'" + ".".join(map(str, path)) + "'"
-
-
-class EntryRead(BaseException):
-    """Not an Exception, so that the model cannot swallow it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-
-def unread(path: Path) -> Any:
-    """Stands in for an entry such as a list of ids. If the model never looks, one graph serves all its values."""
-
-    def report(*_: Any, **__: Any) -> Any:
-        raise EntryRead(path)
-
-    looks = "getattribute eq ne lt le gt ge hash bool len iter contains getitem str repr format int float index call"
-    return type("Unread", (), {f"__{name}__": report for name in looks.split()})()
