@@ -24,7 +24,7 @@ class _Shape:
     """What is kept for microbatches of one variant and size, each by stage and slot."""
 
     graphs: dict[Hashable, CapturedRegion] = field(default_factory=dict)
-    mailboxes: dict[Hashable, torch.Tensor] = field(default_factory=dict)
+    receive_buffers: dict[Hashable, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -58,11 +58,13 @@ class CudaGraphCache:
         self._slot_numbers: dict[tuple[int, int], int] = {}
         self._microbatches: list[tuple[Variant, _Shape | None]] = []
 
-    def begin(self, jobs: Sequence[Job], works: Sequence[BoundMicrobatch]) -> None:
+    def begin(self, jobs: Sequence[Job], microbatches: Sequence[BoundMicrobatch]) -> None:
         """Decides which microbatches of a step, or of a batch of evaluation, run as graphs."""
         self._slot_numbers = assign_slots(jobs)
         shapes = self._shapes[any(job.kind is Kind.OPTIMIZE for job in jobs)]
-        kinds = [(work.variant, tuple(at for at in work.values.values() if isinstance(at, int))) for work in works]
+        kinds = [
+            (bound.variant, tuple(at for at in bound.values.values() if isinstance(at, int))) for bound in microbatches
+        ]
         for variant, sizes in dict.fromkeys(kinds):
             steps = self._loaded.setdefault(variant, _Loaded()).steps
             steps[sizes] += 1
@@ -86,14 +88,14 @@ class CudaGraphCache:
             if fixed.data_ptr() != fresh.data_ptr():
                 copy_into(fixed, fresh)
 
-    def mailbox(self, job: Job, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def receive_buffer(self, job: Job, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Where to receive a message: for a graph, the memory that it reads."""
         _, shape, slot = self._find(job)
         if shape is None:
             return make()
-        if (slot, job.peer) not in shape.mailboxes:
-            shape.mailboxes[slot, job.peer] = self._slots[slot].adopt(make())
-        return shape.mailboxes[slot, job.peer]
+        if (slot, job.peer) not in shape.receive_buffers:
+            shape.receive_buffers[slot, job.peer] = self._slots[slot].adopt(make())
+        return shape.receive_buffers[slot, job.peer]
 
     def run(self, job: Job, values: dict[str, Any]) -> Sequence[Any]:
         variant, shape, slot = self._find(job)

@@ -49,11 +49,11 @@ class LoadedStage:
 
 @dataclass
 class MicrobatchState:
-    work: BoundMicrobatch
+    bound: BoundMicrobatch
     inputs: dict[str, Any]  # its tensors on the device, its sizes and its scalars
     values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
     # By (from stage, to stage): the tensors themselves, or a function that waits for them.
-    mail: dict[tuple[int, int], Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]] = field(
+    messages: dict[tuple[int, int], Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]] = field(
         default_factory=dict
     )
 
@@ -64,17 +64,17 @@ class Runner:
         plan: Plan,
         store: ParamStore,
         world: World,
-        links: P2P,
+        p2p: P2P,
         seed: int,
         build: Build,
         graphs: CudaGraphCache | None,
     ) -> None:
         self._build, self._graphs = build, graphs
         self.clock = Clock(world.device)
-        self._plan, self._store, self._world, self._links, self._seed = plan, store, world, links, seed
+        self._plan, self._store, self._world, self._p2p, self._seed = plan, store, world, p2p, seed
         self._ranks = [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
-        self._transient = [
+        self._sharded_gradients = [
             [
                 bucket
                 for index, bucket in store.buckets.items()
@@ -94,21 +94,21 @@ class Runner:
         self,
         plan: Plan,
         step: int,
-        works: Sequence[BoundMicrobatch],
+        microbatches: Sequence[BoundMicrobatch],
         scalars: Sequence[tuple[float, float]],
         closing: dict[Kind, Callable[[], None]],
     ) -> None:
         """Runs this rank's jobs. `scalars` has each microbatch's seed and share; `closing` ends a training step.
 
-        With fewer works than the plan has microbatches, the jobs of the others do nothing.
+        With fewer microbatches than the plan has microbatches, the jobs of the others do nothing.
         """
-        self._step, self._microbatches = step, self._load(works, scalars)
+        self._step, self._microbatches = step, self._load(microbatches, scalars)
         if self._graphs:
-            self._graphs.begin(plan.jobs[self._world.coordinate["pp"]], works)
+            self._graphs.begin(plan.jobs[self._world.coordinate["pp"]], microbatches)
         self._jobs = deque(
             job
             for job in plan.jobs[self._world.coordinate["pp"]]
-            if job.microbatch is None or job.microbatch < len(works) or job.kind is Kind.REDUCE
+            if job.microbatch is None or job.microbatch < len(microbatches) or job.kind is Kind.REDUCE
         )
         while self._jobs:
             job = self._reach(self._jobs.popleft())
@@ -126,7 +126,9 @@ class Runner:
         self.clock.reach(job)
         return job
 
-    def _load(self, works: Sequence[BoundMicrobatch], scalars: Sequence[tuple[float, float]]) -> list[MicrobatchState]:
+    def _load(
+        self, microbatches: Sequence[BoundMicrobatch], scalars: Sequence[tuple[float, float]]
+    ) -> list[MicrobatchState]:
         device = self._world.device
 
         def upload(item: Any) -> Any:
@@ -135,26 +137,26 @@ class Runner:
 
         seeds = upload(torch.tensor([seed for seed, _ in scalars], dtype=torch.float32))
         shares = upload(torch.tensor([share for _, share in scalars], dtype=torch.float64))
-        for work in works:
-            if work.variant not in self._loaded:
-                for name, constant in work.variant.constants.items():
+        for bound in microbatches:
+            if bound.variant not in self._loaded:
+                for name, constant in bound.variant.constants.items():
                     self._store.resident.setdefault(name, constant)  # named by content, and graphs know its address
-                self._loaded[work.variant] = {
+                self._loaded[bound.variant] = {
                     index: LoadedStage(index, stage, self._build)
-                    for index, stage in enumerate(work.variant.stages)
+                    for index, stage in enumerate(bound.variant.stages)
                     if self._ranks[index] == self._world.rank
                 }
         return [
             MicrobatchState(
-                work, {name: upload(item) for name, item in work.values.items()} | {_SEED: seed, _SHARE: share}
+                bound, {name: upload(item) for name, item in bound.values.items()} | {_SEED: seed, _SHARE: share}
             )
-            for work, seed, share in zip(works, seeds, shares)
+            for bound, seed, share in zip(microbatches, seeds, shares)
         ]
 
     @torch.inference_mode()
     def _drain(self) -> None:
         """Waits for all that was started, and drops the prepared values, which an update makes stale."""
-        self._links.finish_sends()
+        self._p2p.finish_sends()
         for bucket in self._store.buckets.values():
             bucket.finish_reduction()
         while self._gathers:
@@ -165,12 +167,12 @@ class Runner:
     def _find(self, job: Job) -> tuple[MicrobatchState, LoadedStage, int]:
         assert job.microbatch is not None and job.stage is not None
         microbatch = self._microbatches[job.microbatch]
-        return microbatch, self._loaded[microbatch.work.variant][job.stage], job.stage
+        return microbatch, self._loaded[microbatch.bound.variant][job.stage], job.stage
 
     def _prepare(self, job: Job) -> None:
         assert job.stage is not None
         for microbatch in self._microbatches:
-            stage = self._loaded[microbatch.work.variant][job.stage]
+            stage = self._loaded[microbatch.bound.variant][job.stage]
             if not stage.prepared <= self._prepared:
                 self.clock.time(job, stage.function(Kind.PREPARE), self._store.resident, self._store.resident)
                 self._prepared |= stage.prepared
@@ -181,40 +183,42 @@ class Runner:
         microbatch, stage, index = self._find(job)
         microbatch.values[index] = dict(microbatch.inputs)
         if stage.is_random:
-            place = f"{self._seed} {self._step} {microbatch.work.index} {index}".encode()
+            place = f"{self._seed} {self._step} {microbatch.bound.index} {index}".encode()
             for generator in {self._generator, torch.default_generator}:  # a model on a GPU may draw on the CPU too
                 generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
         self._collect(job, index - 1)
         self.clock.time(job, self._compute, job)
         if self._store.shared_buffers:
-            self._store.shared_buffers.note(index, microbatch.work)
-        for bucket in self._transient[index]:
+            self._store.shared_buffers.note(index, microbatch.bound)
+        for bucket in self._sharded_gradients[index]:
             bucket.finish_reduction()
 
     def _backward(self, job: Job) -> None:
         index = self._find(job)[2]
-        for bucket in self._transient[index] if job.kind is Kind.BACKWARD else ():
+        for bucket in self._sharded_gradients[index] if job.kind is Kind.BACKWARD else ():
             bucket.open()
         self._collect(job, index + 1)
         is_divided = job.kind is Kind.BACKWARD and self._plan.stages[index].cost.sends_early
         self.clock.time(job, self._compute_around_send if is_divided else self._compute, job)
 
     def _backward_weight(self, job: Job) -> None:
-        for bucket in self._transient[self._find(job)[2]]:
+        for bucket in self._sharded_gradients[self._find(job)[2]]:
             bucket.open()
         self.clock.time(job, self._compute, job)
 
     def _collect(self, job: Job, source: int) -> None:
         microbatch, stage, index = self._find(job)
         if stage.arriving_keys[source]:
-            mail = microbatch.mail.pop((source, index))
-            microbatch.values[index].update(zip(stage.arriving_keys[source], mail() if callable(mail) else mail))
+            message = microbatch.messages.pop((source, index))
+            microbatch.values[index].update(
+                zip(stage.arriving_keys[source], message() if callable(message) else message)
+            )
 
     def _compute(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
         values, resident = microbatch.values[index], self._store.resident
         if results := self._graphs.run(job, values) if self._graphs else stage.function(job.kind)(values, resident):
-            microbatch.mail[index, index + 1 if job.kind is Kind.FORWARD else index - 1] = results
+            microbatch.messages[index, index + 1 if job.kind is Kind.FORWARD else index - 1] = results
 
     def _compute_around_send(self, job: Job) -> None:
         """Starts the messages that follow a backward job, in their order, before its weights' gradients."""
@@ -228,24 +232,24 @@ class Runner:
     def _send(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
         if job.peer in stage.departures:
-            tensors: Any = microbatch.mail.pop((index, job.peer))
-            buffer = stage.departures[job.peer].pack(tensors, microbatch.inputs, self._links.device)
-            self._links.send(buffer, self._ranks[job.peer])
+            tensors: Any = microbatch.messages.pop((index, job.peer))
+            buffer = stage.departures[job.peer].pack(tensors, microbatch.inputs, self._p2p.device)
+            self._p2p.send(buffer, self._ranks[job.peer])
 
     def _receive(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
         if job.peer in stage.arrivals:
             form = stage.arrivals[job.peer]
             size = form.size(microbatch.inputs)
-            make = partial(torch.empty, size, dtype=torch.uint8, device=self._links.device)
-            buffer = self._graphs.mailbox(job, make) if self._graphs else make()
-            wait = self._links.receive(buffer, self._ranks[job.peer])
+            make = partial(torch.empty, size, dtype=torch.uint8, device=self._p2p.device)
+            buffer = self._graphs.receive_buffer(job, make) if self._graphs else make()
+            wait = self._p2p.receive(buffer, self._ranks[job.peer])
 
             def collect() -> Sequence[torch.Tensor]:
                 wait()
                 return form.unpack(buffer, microbatch.inputs)
 
-            microbatch.mail[job.peer, index] = collect
+            microbatch.messages[job.peer, index] = collect
 
     def _free(self, job: Job) -> None:
         microbatch, _, index = self._find(job)

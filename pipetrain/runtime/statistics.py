@@ -32,10 +32,10 @@ class SharedBuffers:
         for statistics in self._stages.values():
             statistics.begin()
 
-    def note(self, stage: int, work: BoundMicrobatch) -> None:
+    def note(self, stage: int, bound: BoundMicrobatch) -> None:
         """After a forward job. Evaluation changes no buffer."""
-        if stage in self._stages and (updates := work.variant.stages[stage].statistics):
-            self._stages[stage].note(work.index, updates)
+        if stage in self._stages and (updates := bound.variant.stages[stage].statistics):
+            self._stages[stage].note(bound.index, updates)
 
     def share(self, microbatches: int) -> None:
         """Collective. It follows the last job of a step of at most `microbatches`, when no message is under way."""

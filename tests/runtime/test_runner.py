@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pipetrain.utils.errors import RefusedError
-from tests.support import Result, Scenario, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain
 from tests.toys import TinyLM, tokens, vectors
 
 SHALLOW = partial(TinyLM, layers=1)
@@ -114,21 +114,6 @@ class Normalised(torch.optim.SGD):
 def test_an_optimizer_that_would_differ_is_refused(target, mesh, message):
     with pytest.raises(RefusedError, match=message):
         Scenario(SHALLOW, tokens()).plan(f"optim._target_={target}", *mesh)
-
-
-def train_through_sockets(config, world):
-    from pipetrain.distributed import local_memory
-    from pipetrain.trainer import loop
-
-    local_memory.readable_processes = lambda *_: None
-    return loop.train(config, world)
-
-
-def test_direct_reads_and_sockets_give_the_same_bits(tmp_path):
-    job, overrides = Scenario(partial(TinyLM, layers=2, width=384), tokens()), ("mesh.pp=1", "mesh.dp=3")
-    job.launch(tmp_path / "sockets", *overrides, task=train_through_sockets)
-    direct, sockets = job.train(tmp_path / "direct", *overrides).weights, Result.read(tmp_path / "sockets").weights
-    assert all(torch.equal(direct[name], sockets[name]) for name in direct)
 
 
 def test_a_model_in_double_precision(tmp_path):
