@@ -81,7 +81,8 @@ by_hand=
 case ${1:-} in plan | simulate | export | help) alone=1 ;; esac
 for argument in "$@"; do
   case $argument in
-    -h | --help | --version | -c | --cfg | --cfg=* | -m | --multirun | launch.nodes=1) alone=1 ;;
+    -h | --help | --hydra-help | --version | -c | --cfg | --cfg=* | -i | --info | --info=* | -sc) alone=1 ;;
+    -m | --multirun | launch.nodes=1) alone=1 ;;
     launch.node_rank=*) by_hand=1 ;;
   esac
 done

@@ -9,6 +9,7 @@ defaults:
   - optim: adamw
   - lr_schedule: constant
   - _self_
+  - recipe: quickstart  # left out when another file or the command line gives a model
 
 hydra:
   run:

@@ -27,7 +27,7 @@ def loaded_by(code, cwd):
 
 def test_planning_values_config_and_commands_need_no_torch(tmp_path):
     names = ["ir.mesh", "ir.plan", "optim.lr_schedule", "report.plan_view"]
-    names += ["cli.main", "cli.commands", "cli.sweep.sweeper", "cli.simulate"]
+    names += ["cli.main", "cli.dispatch", "cli.sweep.sweeper", "cli.simulate"]
     names += [f"{part}.{file.stem}" for part in ("schedule", "config") for file in (PACKAGE / part).glob("[a-z]*.py")]
     code = "; ".join(f"import pipetrain.{name}" for name in names)
     code += "; assert pipetrain.cli.main.main(['simulate']) == 0"
@@ -44,6 +44,11 @@ def test_private_torch_imports_live_in_one_module():
         return name.startswith("torch.") and any(part[0] == "_" and part[1:2] != "_" for part in name.split("."))
 
     assert {file.name for file in PACKAGE.rglob("*.py") if any(map(is_private, imports(file)))} == {"torch_private.py"}
+
+
+def test_private_hydra_imports_live_in_one_module():
+    files = [file for file in PACKAGE.rglob("*.py") if any(name.startswith("hydra._") for name in imports(file))]
+    assert [file.name for file in files] == ["hydra_private.py"]
 
 
 def test_the_public_names():

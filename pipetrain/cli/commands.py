@@ -12,8 +12,9 @@ from typing import Any
 
 from pipetrain import schedule
 from pipetrain.cli import run_record
+from pipetrain.cli.job import HydraJob
 from pipetrain.config import references, rules
-from pipetrain.config.composed import Composed, HydraSetup
+from pipetrain.config.composer import Composer
 from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
@@ -36,18 +37,18 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
     with concealing(references.hidden(config.from_environment)):
         rules.check(config)
         folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
-        return _train(Composed.of(config, HydraSetup(folder)))
+        return _train(HydraJob.of(config, Composer().compose(folder)))
 
 
-def run(command: str, composed: Composed) -> int:
+def run(command: str, job: HydraJob) -> int:
     """Returns the exit status."""
     if command == "check":
-        _check_before_launch(composed.config)
-        with _side_folder(composed, command) as folder:
-            return 0 if _launch("pipetrain.trainer.check.check", composed.config, folder) else 1
+        check_job(command, job.config)
+        with _side_folder(job, command) as folder:
+            return 0 if _launch("pipetrain.trainer.check.check", job.config, folder) else 1
     if command != "train":
-        _show_plan(command, composed)
-    elif stop_signal := _train(composed).stop_signal:
+        _show_plan(command, job)
+    elif stop_signal := _train(job).stop_signal:
         raise Interrupted(stop_signal)
     return 0
 
@@ -71,21 +72,18 @@ def new_folder(path: Path, reuse: bool) -> Path:
     return folder
 
 
-def _check_pipeline(config: Config) -> None:
-    """Schedules and passes register themselves in layers above the config's own rules."""
+def check_job(command: str, config: Config, *, paths: bool = True, may_resume: bool = False) -> None:
+    """What loading cannot check: the command's needs, and the schedules and passes that higher layers register."""
     schedule.check_settings(config.pipeline, config.mesh.pp)
     if config.pipeline.disabled_passes:
         from pipetrain.compiler.passes.registry import check_disabled  # imports torch
 
         check_disabled(config.pipeline.disabled_passes)
-
-
-def _check_before_launch(config: Config, *, may_resume: bool = False) -> None:
-    _check_pipeline(config)
-    rules.check_trainable(config)
-    # A file may be missing on one node alone. If that node left now, the others would wait for it until the timeout.
-    if not spans_nodes(config):
-        check_paths(config, may_resume=may_resume)
+    if command != "simulate":
+        rules.check_trainable(config)
+        # A file may be missing on one node alone. If that node left now, the others would wait until the timeout.
+        if paths and (command == "plan" or not spans_nodes(config)):
+            check_paths(config, may_resume=may_resume)
 
 
 def _launch(task: str, config: Config, folder: Path) -> Any:
@@ -93,11 +91,11 @@ def _launch(task: str, config: Config, folder: Path) -> Any:
     return launch(task, config, folder, precheck=precheck)
 
 
-def _train(composed: Composed) -> Summary:
-    config = composed.config
+def _train(job: HydraJob) -> Summary:
+    config = job.config
     has_path = config.checkpoint.resume not in ("auto", "never")
-    _check_before_launch(config, may_resume=has_path or bool(run_folder.results(composed.run_dir)))
-    with _claimed(composed, composed.run_dir, config) as folder:
+    check_job("train", config, may_resume=has_path or bool(run_folder.results(job.run_dir)))
+    with _claimed(job, job.run_dir, config) as folder:
         if not owns_run_folder(config):
             return _launch(_TRAIN, config, folder)
         metrics = _metrics_size(folder)
@@ -116,26 +114,24 @@ def _metrics_size(folder: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _show_plan(command: str, composed: Composed) -> None:
+def _show_plan(command: str, job: HydraJob) -> None:
     from pipetrain.report import plan_view
 
-    config = composed.config
-    _check_pipeline(config)
+    config = job.config
+    check_job(command, config)
     warning = None
     if command == "simulate":
         from pipetrain.cli.simulate import simulate
 
         plan = simulate(config)
     else:
-        rules.check_trainable(config)
-        check_paths(config)
         sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
         from pipetrain.trainer.build import preview
 
         plan = preview(config)
         warning = _memory_warning(plan, config)
     if owns_run_folder(config):
-        with _side_folder(composed, command) as folder:
+        with _side_folder(job, command) as folder:
             plan_view.write_plan(plan, folder, html=True)
         plan_view.print_plan(plan)
         if warning:
@@ -155,21 +151,25 @@ def _memory_warning(plan: Plan, config: Config) -> str | None:
     return memory_warning(plan, memory_per_rank(torch.device("cuda", 0), 1)) if torch.cuda.is_available() else None
 
 
+def beside_results(folder: Path, command: str) -> tuple[Path, str]:
+    """Where a command that does not train can write without harm, and why if that is a subfolder."""
+    if run_folder.is_live(folder) or run_folder.results(folder):
+        reason = "belongs to a training run"
+    elif _holds_users_files(folder):
+        reason = "holds files that pipetrain did not write"
+    else:
+        return folder, ""
+    inside = beside_results(folder / command, command)[0]
+    return inside, f"{folder} {reason}, so {command} writes to {inside}."
+
+
 @contextmanager
-def _side_folder(composed: Composed, command: str) -> Iterator[Path]:
-    """The run folder for a command that does not train: a subfolder, if it could write over a run's or the user's."""
-    folder = composed.run_dir
-    while composed.names_folder:
-        if run_folder.is_live(folder) or run_folder.results(folder):
-            reason = "belongs to a training run"
-        elif _holds_users_files(folder):
-            reason = "holds files that pipetrain did not write"
-        else:
-            break
-        tell_once(composed.config, f"{folder} {reason}, so {command} writes to {folder / command}.")
-        folder /= command
-    resuming = dataclasses.replace(composed.config.checkpoint, resume="auto")  # nothing here can be lost
-    with _claimed(composed, folder, dataclasses.replace(composed.config, checkpoint=resuming)) as claimed:
+def _side_folder(job: HydraJob, command: str) -> Iterator[Path]:
+    folder, why = beside_results(job.run_dir, command) if job.names_folder else (job.run_dir, "")
+    if why:
+        tell_once(job.config, why)
+    resuming = dataclasses.replace(job.config.checkpoint, resume="auto")  # nothing here can be lost
+    with _claimed(job, folder, dataclasses.replace(job.config, checkpoint=resuming)) as claimed:
         yield claimed
 
 
@@ -180,11 +180,12 @@ def _holds_users_files(folder: Path) -> bool:
 
 
 @contextmanager
-def _claimed(composed: Composed, folder: Path, config: Config) -> Iterator[Path]:
+def _claimed(job: HydraJob, folder: Path, config: Config) -> Iterator[Path]:
     """Holds the folder, with the config recorded in it. A run that is refused leaves it as it was."""
     if not owns_run_folder(config):  # the ranks are told rank 0's folder
         yield folder
         return
-    folder = new_folder(folder, reuse=composed.names_folder)
-    with run_folder.claim(folder, config.checkpoint.resume), run_record.recording(folder, composed.files()):
+    folder = new_folder(folder, reuse=job.names_folder)
+    files = run_record.settings_files(job.config) | run_record.hydra_files(job.composition.config.hydra)
+    with run_folder.claim(folder, config.checkpoint.resume), run_record.recording(folder, files):
         yield folder

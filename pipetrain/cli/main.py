@@ -7,33 +7,39 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from pipetrain import __version__
+from pipetrain.config.other_trainers import advice_for
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem, suggest
 
 _COMMANDS = ("train", "plan", "check", "simulate", "export")
-_OPTIONS = ("--help", "--version", "--multirun", "--cfg")
+_OPTIONS = ("--help", "--version", "--multirun", "--cfg", "--config-dir", "--info", "--resolve", "--package")
+_BARE = {"--cfg": "job", "-c": "job", "--info": "all", "-i": "all"}  # what these flags mean with no value
 _HELP = """\
 pipetrain: pipeline-parallel training of unedited PyTorch models
 
 Commands:
   pipetrain [OVERRIDES]            train; with no recipe and no model, the quickstart
-  pipetrain -m OVERRIDES           sweep: a job for each combination of KEY=a,b,c
   pipetrain plan [OVERRIDES]       show stages and job order, for a mesh of any size
   pipetrain check [OVERRIDES]      compare a few steps with plain PyTorch
   pipetrain simulate [OVERRIDES]   a schedule from given job times, with no model
   pipetrain export CHECKPOINT OUT  a checkpoint as a model folder, or as one .safetensors file
 
 Options:
-  --cfg [job|hydra|all]  print every setting, as a recipe, and exit
-  -h, --help, --version
+  -m                     sweep: run the command for each combination of KEY=a,b,c
+  --config-dir DIR       a folder of your own groups, options and experiments
+  --cfg [job|hydra|all]  print every setting, as a recipe, and exit; also with --resolve and --package KEY
+  --info [defaults|...]  show how Hydra composed the config
+  -h, --help, --hydra-help, --version
+  Tab completion:        eval "$(pipetrain -sc install=bash)"
 
 Overrides:
-  KEY=VALUE  GROUP=OPTION  +NEW_ARGUMENT=VALUE  ~KEY  recipe=NAME|FILE  hydra.run.dir=DIR
+  KEY=VALUE  GROUP=OPTION  +NEW_ARGUMENT=VALUE  ~KEY  recipe=NAME|FILE  +experiment=NAME  hydra.run.dir=DIR
 
 Recipes:
 {recipes}
@@ -49,14 +55,6 @@ Examples:
   pipetrain -m optim.lr=1e-3,3e-3 mesh.pp=1,2
 
 Exit status: 0 done, 1 failed while running, 2 refused, 128 + the signal when interrupted."""
-
-
-@dataclass
-class _Request:
-    command: str = "train"
-    arguments: list[str] = field(default_factory=list)
-    sweep: bool = False
-    show: str | None = None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -95,78 +93,45 @@ def _run(argv: list[str]) -> int:
     if "--version" in argv:
         print(f"pipetrain {__version__}")
         return 0
-    request = _parse(argv)
-    if request.command != "export":
-        return _run_configured(request)
-    if len(request.arguments) != 2 or request.show:
+    flags = _parse(argv)
+    if flags.command != "export":
+        from pipetrain.cli.dispatch import complete, dispatch
+
+        return complete(flags, _COMMANDS) if flags.shell_completion else dispatch(flags)
+    if len(flags.overrides) != 2 or flags.cfg or flags.multirun:
         raise RefusedError("export takes two paths: pipetrain export RUN/checkpoints/step_N OUT")
     from pipetrain.checkpoint.export import export
 
-    export(*(Path(argument).expanduser() for argument in request.arguments))
+    export(*(Path(argument).expanduser() for argument in flags.overrides))
     return 0
 
 
-def _run_configured(request: _Request) -> int:
-    from pipetrain.cli import commands
-    from pipetrain.config.composed import Composed, HydraSetup
-    from pipetrain.config.load import load
-    from pipetrain.distributed.devices import refuse_spare_tasks
-    from pipetrain.utils.redaction import concealing
+def _parse(argv: list[str]) -> Namespace:
+    """Hydra's own flags, and `command`."""
+    from pipetrain.utils.hydra_private import get_args_parser
 
-    setup = HydraSetup(request.arguments)
-    one_run = request.command in ("train", "check") and "launch.nodes=1" not in request.arguments
-    if request.command == "train" and (request.sweep or setup.asks_for_sweep) and not request.show:
-        from pipetrain.cli.sweep.sweeper import sweep
+    def refuse(message: str) -> NoReturn:
+        raise RefusedError(f"{message}. See pipetrain --help.")
 
-        if one_run:
-            refuse_spare_tasks(nodes=1)
-        return sweep(setup)
-    loaded = load(request.arguments)
-    composed = Composed.of(loaded.config, setup)
-    if request.show:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        print(composed.text(request.show), end="")
-        return 0
-    if one_run:
-        refuse_spare_tasks(loaded.config.launch.nodes)
-    os.environ.update(composed.environment)
-    with concealing(composed.hidden):
-        for note in loaded.notes:
-            commands.tell_once(loaded.config, note)
-        return commands.run(request.command, composed)
-
-
-def _parse(argv: list[str]) -> _Request:
-    request = _Request()
-    while argv:
-        argument = argv.pop(0)
-        name, _, value = argument.partition("=")
-        if argument in ("-m", "--multirun"):
-            request.sweep = True
-        elif name in ("--cfg", "-c"):
-            request.show = value or (argv.pop(0) if argv and argv[0] in ("job", "hydra", "all") else "job")
-            if request.show not in ("job", "hydra", "all"):
-                raise RefusedError(f"--cfg takes job, hydra or all, not {request.show!r}.")
-        elif name in ("--local_rank", "--local-rank"):  # from DeepSpeed's launcher, which also sets LOCAL_RANK
-            del argv[: 0 if value else 1]
-        elif argument == "--resolve":  # Hydra's flag; --cfg always resolves
-            continue
-        elif argument.startswith("-"):
-            raise RefusedError(
-                f"There is no option {name}.{suggest(name, _OPTIONS)} Settings have no dashes, as in train.steps=100."
-            )
-        else:
-            request.arguments.append(argument)
-    first = request.arguments[0] if request.arguments else ""
-    if first in _COMMANDS:
-        request.command = request.arguments.pop(0)
-    elif first.isidentifier():
+    parser = get_args_parser()
+    parser.error = refuse  # type: ignore[method-assign]
+    parser.add_argument("--local_rank", "--local-rank")  # from DeepSpeed's launcher, which also sets LOCAL_RANK
+    words = []
+    for word, following in zip(argv, [*argv[1:], "="]):
+        is_bare = word in _BARE and ("=" in following or following[:1] in "-~" or following in _COMMANDS)
+        words += [word, _BARE[word]] if is_bare else [word]
+    flags, unknown = parser.parse_known_intermixed_args(words)
+    if options := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        advice = advice_for(options[0]) or suggest(options[0], _OPTIONS).strip()
+        raise RefusedError(f"There is no option {options[0]}. {advice} Settings have no dashes, as in train.steps=100.")
+    if flags.experimental_rerun:
+        raise RefusedError("--experimental-rerun is not supported. Use recipe=RUN/.hydra/config.yaml.")
+    first = flags.overrides[0] if flags.overrides else ""
+    flags.command = flags.overrides.pop(0) if first in _COMMANDS else "train"
+    if first.isidentifier() and first not in _COMMANDS:
         nearest = suggest(first, [*_COMMANDS, *(f"recipe={name}" for name in bundled.recipes() if name == first)])
         raise RefusedError(f"There is no command '{first}'.{nearest} See pipetrain --help.")
-    if request.sweep and request.command != "train":
-        raise RefusedError(f"-m sweeps training runs. Run `pipetrain {request.command}` once for each setting.")
-    return request
+    return flags
 
 
 def _help() -> str:

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from pipetrain.config import record
-from pipetrain.config.composed import CONFIG, DIGESTS, HYDRA_CONFIG
+from pipetrain.config import record, references
+from pipetrain.config.interpolation import unresolved
+from pipetrain.config.load import as_recipe
+from pipetrain.config.schema import Config
 from pipetrain.report.metrics_file import read_lines
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder
@@ -20,6 +23,21 @@ from pipetrain.utils.files import write_whole, writing
 from pipetrain.utils.run_folder import SUMMARY, notice
 
 HYDRA = ".hydra"
+CONFIG, HYDRA_CONFIG, DIGESTS = "config.yaml", "hydra.yaml", "digests.yaml"
+
+
+def settings_files(config: Config) -> dict[str, str]:
+    """The files of `.hydra/` that say what the settings are."""
+    settings, source = as_recipe(config), config.from_environment
+    digests = {key: value for key, value in record.digested(settings, source).items() if record.has_reference(value)}
+    files = {CONFIG: OmegaConf.to_yaml(references.as_written(settings, source))}
+    return files | ({DIGESTS: yaml.safe_dump(digests)} if digests else {})
+
+
+def hydra_files(hydra: DictConfig) -> dict[str, str]:
+    written = unresolved(hydra)
+    texts = {HYDRA_CONFIG: {"hydra": written}, "overrides.yaml": written["overrides"]["task"]}
+    return {name: yaml.safe_dump(value, sort_keys=False, allow_unicode=True) for name, value in texts.items()}
 
 
 def settings_in(files: Mapping[str, str]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.deepspeed_file import AUTO, DeepSpeedFile
-from pipetrain.config.layers import option
+from pipetrain.config.precedence import option
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import OPTIMIZERS
+from pipetrain.config.typed import OPTIMIZERS, to_config
 
 _SCHEDULES = {"WarmupLR": "deepspeed_warmup", "WarmupDecayLR": "deepspeed_decay", "WarmupCosineLR": "deepspeed_cosine"}
 # Each key of a schedule, with its type and its names in DeepSpeed's schedulers and in torch's, which it also takes.
@@ -40,14 +40,19 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 
 @dataclass
 class Translation:
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    ignored: list[str] = field(default_factory=list)
+    path: Path
+    values: dict[str, Any] = field(default_factory=dict)  # under dotted keys
     notes: list[str] = field(default_factory=list)
 
 
-def translate(path: Path, draft: Config, chosen: Collection[str]) -> Translation:
-    """`draft` is the config without the file, and `chosen` its keys and groups that the user set, which will win."""
-    reader = _Reader(path, draft, chosen)
+def translate(settings: dict[str, Any], chosen: Collection[str], folders: list[str]) -> Translation:
+    """`settings` are those without the file, and `chosen` the keys and groups that the user set, which will win."""
+    whole = {group: settings[group] for group in ("mesh", "deepspeed", "train", "amp")}
+    # The other keys of these two may belong to the option that the file chooses.
+    kinds = {group: settings[group].keys() & {"kind", "_target_"} for group in ("optim", "lr_schedule")}
+    draft = to_config(whole | {group: {key: settings[group][key] for key in kinds[group]} for group in kinds})
+    draft.import_paths = folders
+    reader = _Reader(Path(str(draft.deepspeed.config)).expanduser(), draft, chosen)
     reader.unsupported()
     reader.batch_sizes()
     reader.optimizer()
@@ -63,7 +68,8 @@ def translate(path: Path, draft: Config, chosen: Collection[str]) -> Translation
         reader.put("train.clip_norm", clipping or None)
     reader.carry("log.tensorboard", "tensorboard.enabled", bool)
     reader.carry("compile.enabled", "compile.deepcompile", bool)
-    reader.result.ignored += reader.leftovers()
+    if ignored := [*reader.ignored, *reader.leftovers()]:
+        reader.result.notes.append(f"These keys of {reader.path} have no effect: {', '.join(ignored)}.")
     return reader.result
 
 
@@ -97,11 +103,11 @@ class _Reader(DeepSpeedFile):
     def __init__(self, path: Path, draft: Config, chosen: Collection[str]) -> None:
         super().__init__(path)
         self.draft, self.chosen = draft, chosen
-        self.result = Translation()
+        self.result = Translation(path)
+        self.ignored: list[str] = []
 
     def put(self, key: str, value: Any) -> None:
-        section, name = key.split(".", 1)
-        self.result.settings.setdefault(section, {})[name] = value
+        self.result.values[key] = value
 
     def carry(self, key: str, source: str, wanted: type, default: Any = None) -> None:
         value = self.take(source, wanted, default)
@@ -142,7 +148,7 @@ class _Reader(DeepSpeedFile):
             elif "train.microbatch_size" not in self.chosen:
                 batch = train.batch_size
             elif train.batch_size != train.microbatch_size * count * replicas:
-                self.result.ignored.append(keys[2])
+                self.ignored.append(keys[2])
         if count is None and not any_auto and not (batch and size):
             count = 1
         if batch and size and count:
@@ -245,7 +251,7 @@ class _Reader(DeepSpeedFile):
         fixed = self.take("fp16.loss_scale", float)
         if fixed:
             constant = {"init_scale": fixed, "min_scale": fixed, "growth_factor": 1.0, "backoff_factor": 1.0}
-            self.result.settings.setdefault("amp", {}).update(constant)
+            self.result.values |= {f"amp.{key}": value for key, value in constant.items()}
             return
         power = self.take("fp16.initial_scale_power", int)
         if power is not None:
@@ -255,9 +261,9 @@ class _Reader(DeepSpeedFile):
         self.carry("amp.growth_interval", "fp16.loss_scale_window", int, 1000)
         self.carry("amp.hysteresis", "fp16.hysteresis", int, 2)
         self.carry("amp.min_scale", "fp16.min_loss_scale", float)
-        amp = self.result.settings.get("amp", {})
-        kind = self.draft.amp.kind if "amp" in self.chosen else amp.get("kind")
-        if self.take("fp16.consecutive_hysteresis", bool) and kind == "fp16" and amp.get("hysteresis", 1) > 1:
+        amp = self.result.values
+        kind = self.draft.amp.kind if "amp" in self.chosen else amp.get("amp.kind")
+        if self.take("fp16.consecutive_hysteresis", bool) and kind == "fp16" and amp.get("amp.hysteresis", 1) > 1:
             problem = "pipetrain counts overflows until the scale grows. Remove it, or set amp.hysteresis."
             self.obstacle("amp.hysteresis", "fp16.consecutive_hysteresis", problem)
 

@@ -1,13 +1,13 @@
 """Reading a DeepSpeed JSON config, and knowing which of its keys were never used."""
 
 import difflib
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.files import read_text
+import hjson
+
+from pipetrain.config.files import NO_BREAK, read_config_text
 from pipetrain.utils.errors import RefusedError
 
 AUTO = "auto"  # left to the caller, as in Hugging Face's configs: here the recipe, or pipetrain's default
@@ -75,19 +75,18 @@ def _read_json(path: Path) -> dict[str, Any]:
         for key, value in pairs:
             if key in values:
                 raise RefusedError(f"{path}: {key} is given twice. Keep one.")
+            if "\xa0" in key:
+                raise RefusedError(f"{path}: the key {key!r} holds {NO_BREAK}.")
             values[key] = value
         return values
 
-    # DeepSpeed reads Hjson, so its users' files may have comments and trailing commas.
-    text, string = read_text(path), r'("(?:[^"\\\n]|\\.)*")'
-    for extra in (r"(?://|#)[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
-        text = re.sub(f"{string}|{extra}", lambda m: m[1] or "\n" * m[0].count("\n"), text, flags=re.DOTALL)
+    text = read_config_text(path)
     try:
-        values = json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        raise RefusedError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
+        values = hjson.loads(text, object_pairs_hook=unique)  # as DeepSpeed reads it
+    except hjson.HjsonDecodeError as error:
+        raise RefusedError(f"{path}, line {error.lineno}: not valid JSON or Hjson: {error.msg}.") from None
+    except (RecursionError, OverflowError, ValueError):
         raise RefusedError(f"{path} is nested too deeply, or holds too long a number.") from None
-    if not isinstance(values, dict):
-        raise RefusedError(f"{path} holds a {type(values).__name__}, but a DeepSpeed config is a JSON object.")
+    if not isinstance(values, dict) or not text.strip():
+        raise RefusedError(f"{path} holds no JSON object, which a DeepSpeed config must be.")
     return values

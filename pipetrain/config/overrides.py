@@ -1,7 +1,7 @@
 """Command-line overrides: Hydra's grammar, and also the paths and globs that it wants quoted."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Quote, QuotedS
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.errors import HydraException
 
+from pipetrain.config import limits
 from pipetrain.config.files import parse_yaml
-from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError
 
 _FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
@@ -54,20 +54,19 @@ class Override:
     def is_sweep(self) -> bool:
         return self.text is not None and _is_grammatical(self._quoted()) and self.parsed().is_sweep_override()
 
-    def choices(self, most: int) -> list[str]:
-        """The overrides that a sweep makes of this one; for an interval, its two ends."""
+    def choices(self, options: Callable[[str], list[str]]) -> list[str]:
+        """The overrides that a sweep makes of this one; for an interval, its two ends. `options` lists a group's."""
         if not self.is_sweep():
             return [str(self)]
         parsed = self.parsed()
         if parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
-            names = list(bundled.recipes()) if self.key == "recipe" else bundled.groups().get(self.key, [])
-            texts: Iterable[Any] = cast(Glob, parsed.value()).filter(names)
+            texts: Iterable[Any] = cast(Glob, parsed.value()).filter(options(self.key))
         elif parsed.is_interval_sweep():
             interval = cast(IntervalSweep, parsed.value())
             texts = (interval.start, interval.end)
         else:
             texts = parsed.sweep_string_iterator()
-        return [f"{self.prefix}{self.key}={text}" for text in islice(texts, most)]
+        return [f"{self.prefix}{self.key}={text}" for text in islice(texts, limits.SWEEP_JOBS + 1)]
 
     def value(self) -> Any:
         text = self.text or ""

@@ -1,42 +1,51 @@
-"""Finding and reading a recipe, and the recipes that it builds on."""
+"""Finding a recipe, and reading it or any other config file into the form that Hydra composes."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from pipetrain.config import limits
-from pipetrain.config.files import parse_yaml, read_text
+from pipetrain.config.files import parse_yaml, read_config_text
+from pipetrain.config.precedence import is_kind
+from pipetrain.config.typed import SECTIONS
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
 
-_FILE_KEYS = (("data", "path"), ("deepspeed", "config"), ("train", "init_from"))
+Options = Callable[[str], list[str]]  # a group's
+
+_FILE_KEYS = ("data.path", "deepspeed.config", "train.init_from")
 
 
 @dataclass
-class Recipe:
+class ConfigFile:
     path: Path
-    settings: dict[str, Any]
+    text: str
+    content: dict[str, Any]
     lines: dict[str, int]
-    options: dict[str, Any] = field(default_factory=dict)  # the groups that its `defaults` list picks
-    hydra: dict[str, Any] = field(default_factory=dict)
-    hydra_options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        text = read_config_text(path)
+        content, lines = parse_yaml(text, str(path))
+        if not isinstance(content, dict | None):
+            raise RefusedError(f"{path} holds a {type(content).__name__}, not a mapping such as `train: {{steps: 9}}`.")
+        if not isinstance((content or {}).get("defaults") or [], list):
+            raise RefusedError(f"{path}: `defaults` must be a list.")
+        return cls(path, text, content or {}, lines)
+
+    def place(self, key: str) -> str:
+        return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)
 
 
-def read_recipes(name: str) -> list[Recipe]:
-    """The named recipe last, after those that it builds on."""
-    found: list[Recipe] = []
-    _read(_find(name, Path()), found, [])
-    return found
-
-
-def _find(name: str, folder: Path) -> Path:
+def find_recipe(name: str, folder: Path = Path()) -> Path:
     recipes = bundled.recipes()
     path = folder / os.path.expanduser(name)
     beside = [path, Path(f"{path}.yaml"), Path(f"{path}.yml")]
     # On the command line a bundled name always means the bundled recipe; in a recipe, its neighbours come first.
-    candidates = [recipes.get(name), *beside] if folder == Path() else [*beside, recipes.get(name)]
-    for candidate in candidates:
+    for candidate in [recipes.get(name), *beside] if folder == Path() else [*beside, recipes.get(name)]:
         if candidate and os.path.exists(candidate) and not candidate.is_dir():
             return candidate
     nearby = [str(path.with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.name else []
@@ -46,42 +55,88 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-def _read(path: Path, found: list[Recipe], reading: list[Path]) -> None:
-    if path.resolve() in reading:
+def as_option(path: str | Path) -> str:
+    """A recipe's path as an option of the `recipe` group, where `@` would begin a package."""
+    return "".join(quote(character) if character in "%@$?" else character for character in str(path))
+
+
+def read_recipe(path: Path, ancestors: tuple[Path, ...] = (), seen: list[Path] | None = None) -> ConfigFile:
+    """Its own keys come last, and the recipes that it builds on are named as Hydra will find them."""
+    seen = [] if seen is None else seen
+    seen.append(path)
+    if path.resolve() in ancestors:
         raise RefusedError(f"{path} builds on itself through its defaults list.")
-    if len(reading) + len(found) > limits.DEPTH:
+    if len(seen) > limits.DEPTH + 1:
         raise RefusedError(f"{path}: a recipe builds on more than the limit of {limits.DEPTH} others.")
-    settings, lines = parse_yaml(read_text(path), str(path))
-    if not isinstance(settings, dict):
-        content = "nothing" if settings is None else f"a {type(settings).__name__}"
-        raise RefusedError(f"{path} holds {content}. A recipe is a mapping, such as `train: {{steps: 100}}`.")
-    defaults = settings.pop("defaults", None) or []
-    hydra = settings.pop("hydra", None) or {}
-    if not isinstance(defaults, list) or not isinstance(hydra, dict):
-        raise RefusedError(f"{path}: `defaults` must be a list and `hydra` a mapping.")
-    recipe = Recipe(path, settings, lines, hydra=hydra)
-    for entry in defaults:
-        if isinstance(entry, dict):
-            for key, option in entry.items():
-                group = str(key).removeprefix("override ").lstrip("/")
-                (recipe.hydra_options if group.startswith("hydra/") else recipe.options)[group] = option
+    file = ConfigFile.read(path)
+    defaults: list[Any] = []
+    if not file.content:
+        raise RefusedError(f"{path} holds nothing. A recipe is a mapping, such as `train: {{steps: 100}}`.")
+    for entry in file.content.get("defaults") or []:
+        if isinstance(entry, dict):  # a recipe stands at the top of the config, whichever folder it is in
+            for key, name in entry.items():
+                keywords, space, group = str(key).rpartition(" ")
+                defaults.append({f"{keywords}{space}/{group.lstrip('/')}": name})
         elif entry not in ("_self_", "config", "/config"):
-            _read(_find(str(entry), path.absolute().parent), found, [*reading, path.resolve()])
-    _look_beside(recipe)
-    found.append(recipe)
+            base = find_recipe(str(entry), path.absolute().parent)
+            read_recipe(base, (*ancestors, path.resolve()), seen)
+            defaults.append(f"/recipe/{as_option(base)}")
+    file.content["defaults"] = defaults
+    return file
 
 
-def _look_beside(recipe: Recipe) -> None:
+def dotted_values(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
+    """A section's mapping becomes a dotted key for each entry, as on the command line. An empty section is left out."""
+    values: list[tuple[str, Any]] = []
+    for key, value in items:
+        if key in SECTIONS and isinstance(value, dict | None):
+            values += [(f"{key}.{name}", item) for name, item in (value or {}).items()]
+        elif str(key).startswith("mesh.placements."):  # a parameter glob has dots of its own
+            values.append(("mesh.placements", {key.split(".", 2)[2]: value}))
+        elif (key, value) != ("hydra", None):
+            values.append((str(key), value))
+    return values
+
+
+def split_picks(items: Iterable[tuple[Any, Any]], options: Options) -> tuple[dict[str, str], list[tuple[str, Any]]]:
+    """The options that `amp: bf16` or `optim: {kind: mine}` choose, and the other values."""
+    picks, values = {}, []
+    for key, value in dotted_values(items):
+        group = key.removesuffix(".kind")
+        if key == "cuda_graph" and value in (True, False, "on", "off"):
+            value = "enabled" if value in (True, "on") else "disabled"
+        if group in SECTIONS and (key == group or (not is_kind(group, value) and value in options(group))):
+            picks[group] = str(value)
+        else:
+            values.append((key, value))
+    return picks, values
+
+
+def for_hydra(file: ConfigFile, options: Options) -> dict[str, Any]:
+    """A recipe or an experiment, with the options that it chooses as `override` entries of its defaults list."""
+    picks, values = split_picks(((key, value) for key, value in file.content.items() if key != "defaults"), options)
+    if all(dict(values).get(key) is not None for key in ("train.steps", "train.epochs")):
+        raise RefusedError(f"train.epochs: train.steps is set too. Keep one of them. ({file.place('train.epochs')})")
+    # The keys of a preset that is chosen in short stay set when a later one is chosen over it.
+    defaults: list[Any] = [f"/{group}/{name}" for group, name in picks.items() if not is_kind(group, name)]
+    others, overrides = [], {}
+    for entry in file.content.get("defaults") or []:
+        key, name = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
+        group = str(key).rpartition(" ")[2].lstrip("/")
+        if str(key).startswith("override ") or group in (*SECTIONS, "recipe") or group.startswith("hydra/"):
+            overrides[group] = name
+        else:
+            others.append(entry)
+    defaults = [*others, *defaults, *({f"override /{group}": name} for group, name in (overrides | picks).items())]
+    return {"defaults": defaults} | {
+        key: _beside(value, file.path) if key in _FILE_KEYS else value for key, value in values
+    }
+
+
+def _beside(name: Any, recipe: Path) -> Any:
     """Like its modules, a recipe's files may be in the working directory or beside it."""
-
-    def locate(name: Any) -> Any:
-        if isinstance(name, list):
-            return [locate(item) for item in name]
-        if isinstance(name, str) and not os.path.exists(name) and os.path.exists(recipe.path.parent / name):
-            return str(recipe.path.absolute().parent / name)
-        return name
-
-    for section, key in _FILE_KEYS:
-        values = recipe.settings.get(section)
-        if isinstance(values, dict) and values.get(key):
-            values[key] = locate(values[key])
+    if isinstance(name, list):
+        return [_beside(item, recipe) for item in name]
+    if name and isinstance(name, str) and not os.path.exists(name) and os.path.exists(recipe.parent / name):
+        return str(recipe.absolute().parent / name)
+    return name

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipetrain.config.references import Key, rewritten
+from pipetrain.config.references import rewritten
 from pipetrain.config.schema import Config, FromEnvironment
-from pipetrain.config.typed import leaves
+from pipetrain.config.typed import Key, leaves
 from pipetrain.utils.redaction import VARIABLE, conceal, is_credential, is_distinctive
 
 # Those that decide what is learnt. `log` stays out of checkpoints because a logger's arguments may hold secrets.

@@ -8,12 +8,16 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipetrain.config.interpolation import KEY_REFERENCE, referred_key
 from pipetrain.config.schema import FromEnvironment
-from pipetrain.config.typed import leaves
+from pipetrain.config.typed import Key, leaves
 from pipetrain.utils.redaction import any_of, hidden_values, is_distinctive, spellings, variables_in
 
-Key = tuple[str, ...]
+KEY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]]+)\s*\}")
+
+
+def referred_key(key: Key, dots: str, name: str) -> Key:
+    """Where a match of `KEY_REFERENCE` in the text at `key` points."""
+    return (*(key[: -len(dots)] if dots else ()), *re.findall(r"\w+", name))
 
 
 def find(written: dict[str, Any], loaded: dict[str, Any]) -> FromEnvironment:
@@ -22,7 +26,7 @@ def find(written: dict[str, Any], loaded: dict[str, Any]) -> FromEnvironment:
         return FromEnvironment()
     references = {}
     for start, text in leaves(written):
-        for key, alone in leaves(_standing_alone(text, start, written, loaded), start):
+        for key, alone in leaves(_standing_alone(text, start, written), start):
             if isinstance(alone, str) and "oc.env" in alone:
                 with contextlib.suppress(LookupError):  # a key that the chosen option does not have
                     usable = key != start or _resolves(alone)
@@ -74,25 +78,23 @@ def escaped(value: Any, variables: Mapping[str, str] | None = None) -> Any:
     return re.sub(pattern, lambda match: match[1] * 2 + known.get(match[2], "\\${"), value)
 
 
-def _standing_alone(value: Any, key: Key, written: dict[str, Any], loaded: dict[str, Any]) -> Any:
+def _standing_alone(value: Any, key: Key, written: dict[str, Any]) -> Any:
     """With each reference to another key replaced by what that key says, as it may be changed later."""
     if isinstance(value, dict):
-        return {name: _standing_alone(item, (*key, str(name)), written, loaded) for name, item in value.items()}
+        return {name: _standing_alone(item, (*key, str(name)), written) for name, item in value.items()}
     if isinstance(value, list):
-        return [_standing_alone(item, (*key, str(at)), written, loaded) for at, item in enumerate(value)]
+        return [_standing_alone(item, (*key, str(at)), written) for at, item in enumerate(value)]
     if not isinstance(value, str):
         return value
 
     def fill(match: re.Match[str]) -> Any:
         target = referred_key(key, *match.groups())
         with contextlib.suppress(LookupError):
-            return _standing_alone(_at(written, target), target, written, loaded)
+            return _standing_alone(_at(written, target), target, written)
         for length in range(len(target) - 1, 0, -1):  # it may lie inside a mapping that is itself a reference
             with contextlib.suppress(LookupError):
                 if isinstance(outer := _at(written, target[:length]), str):
-                    return _at(_standing_alone(outer, target[:length], written, loaded), target[length:])
-        with contextlib.suppress(LookupError):  # a default
-            return escaped(_at(loaded, target))
+                    return _at(_standing_alone(outer, target[:length], written), target[length:])
         return match[0]
 
     whole = KEY_REFERENCE.fullmatch(value)

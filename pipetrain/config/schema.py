@@ -84,7 +84,7 @@ class LossConfig:
 class DataConfig:
     """`kind` is "custom" when `train` names the user's own dataset."""
 
-    kind: Literal["text", "instruct", "labelled", "images", "tokens", "custom"] = "text"
+    kind: str = "text"  # a module of data/sources/
     path: str | list[str] | None = None
     seq_len: int | None = None  # null: records stay whole, and running text is cut into 128 tokens
     eval_fraction: float = 0.05

@@ -1,14 +1,18 @@
 """Between the settings as a user writes them and the typed schema."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
 
+from pipetrain.config.other_trainers import advice_for
 from pipetrain.config.schema import Config, LoraConfig
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.redaction import conceal
+
+Key = tuple[str, ...]
 
 _COMMON = ("lr", "weight_decay", "maximize", "foreach", "fused", "differentiable")
 # Spelled out because asking torch would mean importing it.
@@ -18,7 +22,11 @@ OPTIMIZERS = {
 }
 _OPTIMIZER_TYPES = dict.fromkeys(("lr", "weight_decay", "eps", "momentum", "dampening"), float) | {"betas": list[float]}
 _NO_KEYS = ("target", "from_environment")
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+# By the first word of pydantic's error type.
+_WANTED = {"int": "a whole number", "float": "a number", "finite": "a number", "bool": "true or false"}
+_WANTED |= {"string": "text", "list": "a list, written [a,b]"}
+# pydantic rightly reads the text "7" as a number, but it also makes these conversions, which hide a slip.
+_LOSSY = {(bool, int), (bool, float), (float, str)}
 
 
 class SettingError(RefusedError):
@@ -29,13 +37,12 @@ class SettingError(RefusedError):
         self.key = key
 
 
-class _Mismatch(Exception):
-    pass
-
-
 def fields(schema: Any) -> dict[str, Any]:
     """The keys that a user may write in a section, with their types."""
     return {field.name: field.type for field in dataclasses.fields(schema) if field.name not in _NO_KEYS}
+
+
+SECTIONS = [name for name, schema in fields(Config).items() if dataclasses.is_dataclass(schema)]
 
 
 def all_keys(schema: Any = Config, prefix: str = "") -> list[str]:
@@ -45,7 +52,7 @@ def all_keys(schema: Any = Config, prefix: str = "") -> list[str]:
     return keys
 
 
-def leaves(value: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*key, str(name)))
@@ -53,12 +60,18 @@ def leaves(value: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
         yield key, value
 
 
-def unknown_key(key: str, siblings: Any, advice: str = "") -> SettingError:
-    prefix, _, name = key.rpartition(".")
+def unknown_key(key: str, siblings: Iterable[Any] = (), otherwise: str = "", value: Any = None) -> SettingError:
+    """`value` is what was given for it: in another trainer's section, the keys inside tell what was meant."""
+    for path in [*(".".join(path) for path, _ in leaves(value, (key,))), key]:
+        if advice := advice_for(path):
+            return SettingError(path, f"pipetrain has no such key. {advice}")
+    prefix, dot, name = key.rpartition(".")
+    names = list(map(str, siblings)) or _names_under(prefix + dot)
     # A right name in the wrong section is a likelier slip than a misspelling.
     moved = [known for known in all_keys() if known.rpartition(".")[2] == name and known != key]
-    nearest = suggest(name, map(str, siblings)).replace(" '", f" '{prefix}." if prefix else " '", 1)
-    return SettingError(key, f"there is no such key.{suggest(key, moved) or nearest}{advice}")
+    near = [prefix + dot + each for each in difflib.get_close_matches(name.lower(), names, cutoff=0.75)]
+    hint = suggest(key, moved or near) or f" The keys here are {', '.join(names)}."
+    return SettingError(key, f"there is no such key.{hint}{otherwise}")
 
 
 def to_config(settings: dict[str, Any]) -> Config:
@@ -71,27 +84,25 @@ def to_config(settings: dict[str, Any]) -> Config:
             own = {key: value for key, value in values.items() if _is_own_key(section, key, value)}
             targets[section] = {key: value for key, value in values.items() if key not in own}
             settings[section] = own | ({"kind": "custom"} if section == "model" else {})
+        elif "target" in values:
+            raise unknown_key(f"{section}.target")
     optim = dict(settings.pop("optim"))
-    config: Config = _convert("", settings, Config)
+    config: Config = _validated((), settings, Config)
     config.model.target, config.loss.target = targets.get("model"), targets.get("loss")
-    if "_target_" in optim:
-        config.optim.kind = "custom"
-        if optim.get("kind") == "custom":
-            del optim["kind"]
-    else:
-        config.optim.kind = optim.pop("kind")
+    config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
+    if config.optim.kind != "custom":
         target, arguments = OPTIMIZERS[config.optim.kind]
         for key, value in optim.items():
             if key not in arguments:
-                raise unknown_key(f"optim.{key}", arguments, f" {target} takes {', '.join(arguments)}.")
-            optim[key] = _checked(f"optim.{key}", value, _OPTIMIZER_TYPES.get(key, bool | None))
+                raise unknown_key(f"optim.{key}", arguments, f" {target} takes only its own arguments.")
+            optim[key] = _validated(("optim", key), value, _OPTIMIZER_TYPES.get(key, bool | None))
         optim = {"_target_": target, **optim}
     config.optim.target = optim
     return config
 
 
 def to_settings(config: Config) -> dict[str, Any]:
-    """The inverse of `to_config`: a recipe that gives this config."""
+    """The inverse of `to_config`."""
     settings = dataclasses.asdict(config)
     del settings["from_environment"]
     model, loss, optim = (settings[section].pop("target") for section in ("model", "loss", "optim"))
@@ -104,78 +115,57 @@ def to_settings(config: Config) -> dict[str, Any]:
     return settings
 
 
+def _names_under(prefix: str) -> list[str]:
+    return list(dict.fromkeys(key[len(prefix) :].partition(".")[0] for key in all_keys() if key.startswith(prefix)))
+
+
 def _is_own_key(section: str, key: str, value: Any) -> bool:
     """Beside a `_target_` every key is its argument, even `name` or `config`, except these."""
     if section == "loss":
         return key == "target_key"
-    is_lora = key == "lora" and isinstance(value, dict) and (not value or value.keys() & fields(LoraConfig).keys())
-    return bool(is_lora) or (key, value) == ("kind", "custom")
+    return key == "lora" and isinstance(value, dict) and (not value or bool(value.keys() & fields(LoraConfig).keys()))
 
 
-def _checked(key: str, value: Any, annotation: Any) -> Any:
+@cache
+def _adapter(annotation: Any) -> Any:
+    from pydantic import TypeAdapter  # ranks import this module, and validate nothing
+
+    # A module of a Sequential, or a column, is named by its number. A bare dataclass would take no `config`.
+    options: Any = {"extra": "forbid", "allow_inf_nan": False, "coerce_numbers_to_str": True}
+    return TypeAdapter(tuple[annotation], config=options)
+
+
+def _validated(start: Key, value: Any, annotation: Any) -> Any:
+    from pydantic import ValidationError
+
     try:
-        return _convert(key, value, annotation)
-    except _Mismatch:
-        choices = [choice for choice in _choices(annotation) if isinstance(choice, str)]
-        nearest = suggest(value, choices) if isinstance(value, str) and len(choices) > 1 else ""
-        found = "null" if value is None else conceal(repr(value))[:100]
-        raise SettingError(key, f"found {found}, but it must be {_describe(annotation)}.{nearest}") from None
+        (typed,) = _adapter(annotation).validate_python([value])
+        converted = dict(leaves(dataclasses.asdict(typed) if annotation is Config else typed, start))
+        for key, given in leaves(value, start):
+            if (type(given), type(converted.get(key))) in _LOSSY:
+                wanted = _WANTED[type(converted[key]).__name__.replace("str", "string")]
+                raise SettingError(".".join(key), f"found {given}, but it must be {wanted}.")
+    except ValidationError as error:
+        raise _plain_error(start, value, error.errors()) from None
+    return typed
 
 
-def _convert(key: str, value: Any, annotation: Any) -> Any:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if annotation is Any:
-        return value
-    if origin in (Union, UnionType):
-        for member in arguments:
-            try:
-                return _convert(key, value, member)
-            except _Mismatch:
-                continue
-    elif origin is Literal:
-        if any(type(value) is type(choice) and value == choice for choice in arguments):
-            return value
-    elif origin is list and isinstance(value, list):
-        return [_checked(f"{key}.{index}", item, arguments[0]) for index, item in enumerate(value)]
-    elif origin is dict and isinstance(value, dict):
-        return {str(name): _checked(f"{key}.{name}", item, arguments[1]) for name, item in value.items()}
-    elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation) and isinstance(value, dict):
-        known, prefix = fields(annotation), f"{key}." if key else ""
-        for name in value:
-            if name not in known:
-                raise unknown_key(f"{prefix}{name}", known)
-        return annotation(**{name: _checked(prefix + name, item, known[name]) for name, item in value.items()})
-    elif annotation in _NAMES:
-        return _scalar(value, annotation)
-    raise _Mismatch
-
-
-def _scalar(value: Any, wanted: type) -> Any:
-    if wanted in (int, float):
-        try:
-            # Numbers arrive as text from environment variables and quoted YAML.
-            number = (int(value) if value.strip().isdigit() else float(value)) if isinstance(value, str) else value
-            if type(number) in (int, float) and math.isfinite(number) and (wanted is float or number == int(number)):
-                return wanted(number)
-        except (ValueError, OverflowError):
-            pass
-    elif isinstance(value, wanted):
-        return value
-    elif wanted is str and type(value) is int:  # a module of a Sequential, or a column, named by its number
-        return str(value)
-    raise _Mismatch
-
-
-def _choices(annotation: Any) -> list[Any]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for member in get_args(annotation) for choice in _choices(member)]
-
-
-def _describe(annotation: Any) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType):
-        return " or ".join(map(_describe, arguments))
-    if origin is Literal:
-        return ("one of " if len(arguments) > 1 else "") + ", ".join(map(str, arguments))
-    return "a list, written [a,b]" if origin is list else _NAMES.get(annotation, "a mapping of keys to values")
+def _plain_error(start: Key, value: Any, errors: list[Any]) -> SettingError:
+    """A union has an error for each of its members. The one that got deepest into the value tells most."""
+    by_key: dict[Key, list[Any]] = {}
+    for error in errors:
+        key, node = start, value
+        for part in error["loc"][1:]:  # the keys, and among them the names of a union's members
+            if isinstance(node, dict | list) and part in (node if isinstance(node, dict) else range(len(node))):
+                key, node = (*key, str(part)), node[part]
+        by_key.setdefault(key, []).append(error)
+    key = max(by_key, key=len)
+    found, kinds = by_key[key][0]["input"], [error["type"].partition("_")[0] for error in by_key[key]]
+    if kinds == ["unexpected"]:
+        return unknown_key(".".join(key), value=found)
+    choices = re.findall(r"\b(?!or\b)\w+", " ".join(error.get("ctx", {}).get("expected", "") for error in by_key[key]))
+    names = _WANTED | {"literal": ("one of " if len(choices) > 1 else "") + ", ".join(choices)}
+    wanted = " or ".join(names.get(kind, "a mapping of keys to values") for kind in kinds)
+    nearest = suggest(found, choices) if isinstance(found, str) and len(choices) > 1 else ""
+    shown = "null" if found is None else conceal(repr(found))[:100]
+    return SettingError(".".join(key), f"found {shown}, but it must be {wanted}.{nearest}")

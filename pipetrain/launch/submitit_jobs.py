@@ -33,7 +33,7 @@ def adjust(hydra: DictConfig, is_set: Callable[[str], bool], configs: Iterable[C
             ranks = launcher.gpus_per_node or launcher.gpus_per_task or max(map(_ranks, configs), default=1)
             defaults["cpus_per_task"] = CORES_PER_RANK * ranks
     with open_dict(launcher):
-        launcher.update({key: value for key, value in defaults.items() if not is_set(f"launcher.{key}")})
+        launcher.update({key: value for key, value in defaults.items() if not is_set(f"hydra.launcher.{key}")})
         if name == "submitit_slurm" and launcher.cpus_per_task:  # which some versions of srun do not inherit
             launcher.setup = launcher.setup or []
             launcher.setup.insert(0, f"export SRUN_CPUS_PER_TASK={launcher.cpus_per_task}")

@@ -10,7 +10,7 @@ import yaml
 import pipetrain
 from pipetrain.cli import run_record
 from pipetrain.cli.main import main
-from pipetrain.config.composed import Composed, HydraSetup, settings_files
+from pipetrain.cli.run_record import settings_files
 from pipetrain.config.record import changed_settings, settings_of
 from pipetrain.utils.redaction import conceal, concealing, hidden_values
 
@@ -41,7 +41,7 @@ def holding(text, folder="."):
 
 
 def reloaded(config):
-    text = Composed.of(config, HydraSetup([])).text("job")
+    text = settings_files(config)["config.yaml"]
     Path("again.yaml").write_text(text)
     return text, pipetrain.load_config(["recipe=again.yaml"])
 

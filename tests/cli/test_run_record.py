@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from pipetrain.cli import run_record
+from pipetrain.cli.run_record import settings_files
 from pipetrain.cli.sweep.folders import JobFolders
-from pipetrain.config.composed import settings_files
 from pipetrain.config.load import load_config
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint/fixtures"

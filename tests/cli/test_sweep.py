@@ -13,7 +13,7 @@ import pipetrain
 from pipetrain.cli.main import main
 from pipetrain.cli.sweep import task as sweep_task
 from pipetrain.cli.sweep.results import FIGURES, report
-from pipetrain.config.composed import HydraSetup
+from pipetrain.config.composer import Composer
 from pipetrain.launch import submitit_jobs
 from pipetrain.launch.submitit_jobs import GPUS
 
@@ -143,18 +143,35 @@ def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
     assert quick_sweep("train.seed=choice(0)") == finished
 
 
+def test_any_command_is_swept(quick_sweep, capsys):
+    simulate = ["simulate", "-m", "mesh.pp=2,4", "simulate.microbatches=6", "train.seed=${hydra:job.num}", SWEEP]
+    assert main(simulate) == 0
+    assert [float(row["bubble"]) for row in results()] == pytest.approx([1 / 7, 3 / 9])
+    assert re.search(r"status .*bubble.*\n0 +mesh.pp=2 +done .*0.1429", capsys.readouterr().out)
+    assert yaml.safe_load((FOLDER / "1/.hydra/config.yaml").read_text())["train"]["seed"] == 1
+
+    recipe = "recipe=ma tâche/recipe.yaml"
+    assert main(["-m", "plan", recipe, "mesh=pp2,nothing,single", SWEEP]) == 1
+    first, second, third = results()
+    assert (first["status"], second["status"], second["bubble"]) == ("done", "refused", "")
+    assert float(first["bubble"]) > float(third["bubble"]) == 0 and float(third["memory_gib"]) > 0
+
+    assert main(["check", "-m", recipe, "mesh.pp=1", "train.seed=choice(3)", SWEEP]) == 0
+    assert [row["status"] for row in results()] == ["done"] and "Equal." in capsys.readouterr().out
+
+
 def test_results_hold_no_formulas(tmp_path):
     row = {"job": 0, "overrides": ["+model.note==1+1", "optim.lr=-1e-3"], "status": "failed", "error": "@SUM(A1)"}
-    report([row | dict.fromkeys(FIGURES, -0.5) | {"folder": "é"}], tmp_path)
+    report([row | {"figures": dict.fromkeys(FIGURES, -0.5), "folder": "é"}], tmp_path)
     (read,) = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     assert (read["overrides"][:3], read["model.note"], read["error"]) == ("'+m", "'=1+1", "'@SUM(A1)")
     assert (read["optim.lr"], read["loss"]) == ("-1e-3", "-0.5")
 
 
 def adjusted(*overrides):
-    setup = HydraSetup(overrides)
-    hydra = setup.compose({}, []).hydra
-    submitit_jobs.adjust(hydra, setup.sets, [pipetrain.load_config(["mesh.pp=3"])])
+    composition = Composer().compose(overrides)
+    hydra = composition.config.hydra
+    submitit_jobs.adjust(hydra, composition.sets, [pipetrain.load_config(["mesh.pp=3"])])
     return hydra
 
 

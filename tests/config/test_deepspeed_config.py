@@ -1,12 +1,19 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from pipetrain import RefusedError
-from pipetrain.config.load import load
+from pipetrain.config.composer import Composer
+from pipetrain.config.load import checked
 from pipetrain.optim.lr_schedule import rate
 
 BATCH, SIZE, COUNT = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+def load(overrides):
+    composition = Composer().compose(overrides)
+    return SimpleNamespace(config=checked(composition), notes=composition.notes)
 
 
 @pytest.fixture

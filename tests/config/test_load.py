@@ -9,6 +9,7 @@ import yaml
 from pipetrain import RefusedError, load_config
 from pipetrain.config import limits
 from pipetrain.config.load import as_recipe
+from pipetrain.config.other_trainers import _ADVICE, advice_for
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import all_keys
 from pipetrain.utils import bundled
@@ -84,8 +85,22 @@ def test_a_preset_sets_its_own_keys_only(load):
 
 @pytest.mark.parametrize("group", bundled.groups())
 def test_every_option_loads(group):
+    defaults = as_recipe(Config())[group]
     for name in bundled.groups()[group]:
-        assert name in str(load_config([f"{group}={name}"])) or group in ("mesh", "pipeline", "cuda_graph")
+        file = bundled.CONF / group / f"{name}.yaml"
+        written = {"kind": name} if group == "data" else yaml.safe_load(file.read_text())
+        expected = written if group in ("optim", "lr_schedule") else defaults | written
+        assert as_recipe(load_config(["model=hf", f"{group}={name}"]))[group] == expected
+
+
+def test_a_new_source_module_is_an_option(tmp_path, monkeypatch):
+    (tmp_path / "data" / "sources").mkdir(parents=True)
+    for name in ("__init__", "text", "audio"):
+        (tmp_path / "data" / "sources" / f"{name}.py").write_text("raise ImportError")
+    monkeypatch.setattr(bundled, "PACKAGE", tmp_path)
+    options = bundled.groups.__wrapped__()
+    monkeypatch.setattr(bundled, "groups", lambda: options)
+    assert options["data"] == ["audio", "text"] and load_config(["data=audio"]).data.kind == "audio"
 
 
 @pytest.mark.parametrize("name", bundled.recipes())
@@ -188,10 +203,6 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
     assert load(text=RECIPE.replace("\n", "\r\n").encode(encoding)) == load()
 
 
-def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
-    assert load(text=RECIPE.replace("  shuffle: ", "\xa0\xa0shuffle:\xa0")) == load()
-
-
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -199,6 +210,13 @@ def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
         ("train.bacth_size=1", "train.bacth_size: .* 'train.batch_size'"),
         ("+train.bacth_size=1", "'train.batch_size'"),
         ("train.lr=1", "'optim.lr'"),
+        ("train.eval_delay=1", "no such key. The keys here are steps, "),
+        ("+learning_rate=1", "optim.lr"),
+        ("+experiment=a", "--config-dir"),
+        ("model=hf model.target=a", "model.target: there is no such key"),
+        ("data.tokenizer=1.10", "data.tokenizer: found 1.1, but it must be text"),
+        ("pipeline.split=[[1]]", "pipeline.split.0: found \\[1\\], but it must be text"),
+        ("log.loggers.0.a=1", "log.loggers"),
         ("model.widht=1", r"'model.width'.*\+model.widht"),
         ("data.train.spilt=a", "'data.train.split'"),
         ("optim.momentun=0.9", "'optim.momentum'"),
@@ -218,7 +236,7 @@ def test_a_recipe_pasted_from_a_web_page_reads_the_same(load):
         ("optim.lr=${nothing}", "optim.lr: .*nothing"),
         ("optim.lr=${optim.lr}", "loop"),
         ("mesh.zero=3", "0, 1, 2"),
-        ("mesh.zero=true", "0, 1, 2"),
+        ("mesh.zero=true", "mesh.zero: found True"),
         ("mesh.placements.a.b=shard", "shard:DIM"),
         ("data.eval_fraction=1", "below 1"),
         ("data=text data.eval._target_=a.b", "data.eval_fraction"),
@@ -247,6 +265,33 @@ def test_refused_overrides(load, overrides, words):
         load(*overrides.split())
 
 
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("train.gradient_accumulation_steps", "train.batch_size .* train.microbatch_size"),
+        ("learning_rate", "optim.lr"),
+        ("optim.learning_rate", "optim.lr"),
+        ("data.per_device_train_batch_size", "train.microbatch_size"),
+        ("trainer.max_steps", "train.steps"),
+        ("model.gradient_checkpointing", "pipeline.recompute"),
+        ("amp.bf16", "amp=bf16"),
+        ("parallelism.tensor_parallel_degree", "mesh.tp"),
+    ],
+)
+def test_another_trainers_key_gets_the_way_to_say_it(load, key, advice):
+    recipe = "log: {}\n" + key.replace(".", ":\n  ") + ": 4"
+    for overrides, text, place in (([f"{key}=4"], "log: {}", "command line"), ([], recipe, "mine.yaml, line [23]")):
+        with pytest.raises(RefusedError, match=rf"^{key}: pipetrain has no such key.*{advice}.*\({place}\)"):
+            load(*overrides, text=text)
+
+
+def test_all_advice_names_real_keys_and_hides_none():
+    named = {key for advice in _ADVICE.values() for key in re.findall(r"\b\w+(?:\.\w+)+", advice)}
+    others = {"optim.betas", "optim.eps", "data.train._target_", "hydra.run.dir", "metrics.jsonl", "0.9", "0.95"}
+    assert named - set(all_keys()) == others
+    assert [key for key in all_keys() if advice_for(key)] == []
+
+
 def doubling(first, later):
     return (
         "model:\n  _target_: a.b\n"
@@ -273,7 +318,11 @@ def doubling(first, later):
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("defaults: [mine]", "builds on itself"),
         (b"# caf\xe9\namp: bf16", "line 1: .*UTF-8"),
-        (codecs.BOM_UTF16_LE + b"a", "UTF-16"),
+        (codecs.BOM_UTF16_LE + b"a", "not valid utf-16"),
+        (RECIPE.replace("  shuffle: ", "\xa0\xa0shuffle:\xa0"), "no-break space"),
+        ("model: {_target_: a.b, width:\xa08}", "line 1 holds a no-break space"),
+        ("model:\n  _target_: a.b\n  width: \xa08", "line 3 holds a no-break space"),
+        ("amp: bf16\n\x1a", "line 2: .*control character"),
         pytest.param("#" * (limits.FILE_BYTES + 1), "KiB", id="size"),
         pytest.param("a: " + "[" * 2000 + "]" * 2000, "nested", id="depth"),
         ("model: &a {again: *a}", "nested"),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import sys
 from pathlib import Path
@@ -18,17 +19,34 @@ from pipetrain.utils.files import write_whole, writing
 RESULTS = "results.csv"
 LOG = "pipetrain.log"
 FIGURES = ("steps", "loss", "eval_loss", "samples_per_second", "tokens_per_second")
+_TRAINING_TABLE = {
+    "loss": ("loss", ".4f"),
+    "eval_loss": ("eval loss", ".4f"),
+    "samples_per_second": ("samples/s", ".1f"),
+}
+_FILES = {"train": run_folder.SUMMARY, "simulate": run_folder.PLAN}
 _FORMULA = re.compile(r"(?![-+][\d.]+(e[-+]?\d+)?\Z)([\t\r]|\s*[-+=@])", re.IGNORECASE)
+
+
+def figures_in(folder: Path, command: str) -> dict[str, Any]:
+    """The numbers at the top of the JSON file that the command wrote, if it writes one."""
+    path = folder / _FILES.get(command, f"{command}.json")
+    values = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    if peaks := [rank["total"] for rank in values.get("memory") or [] if command == "plan"]:
+        values["memory_gib"] = max(peaks) / 2**30
+    return {name: value for name, value in values.items() if isinstance(value, int | float | None) and name != "format"}
 
 
 def report(rows: list[dict[str, Any]], folder: Path) -> None:
     """The table comes first, as a full disk must not lose it too."""
     if not rows:
         return
-    table = Table("job", "overrides", "status", "loss", "eval loss", "samples/s", box=None, pad_edge=False)
+    names = list(dict.fromkeys(name for row in rows for name in row["figures"]))
+    shown = _TRAINING_TABLE if names == list(FIGURES) else {name: (name.replace("_", " "), ".4g") for name in names}
+    table = Table("job", "overrides", "status", *(title for title, _ in shown.values()), box=None, pad_edge=False)
     table.columns[1].overflow = "fold"
     for row in rows:
-        figures = [(row["loss"], ".4f"), (row["eval_loss"], ".4f"), (row["samples_per_second"], ".1f")]
+        figures = [(row["figures"].get(name), style) for name, (_, style) in shown.items()]
         cells = ("-" if value is None else format(value, style) for value, style in figures)
         table.add_row(str(row["job"]), Text(" ".join(row["overrides"])), row["status"], *cells)
     print()
@@ -36,15 +54,17 @@ def report(rows: list[dict[str, Any]], folder: Path) -> None:
     for row in rows:
         if row["error"]:
             print(f"Job {row['job']} {row['status']}: {row['error']}\n  See {Path(row['folder']) / LOG}")
-    _write(_as_csv(rows), folder / RESULTS)
+    _write(_as_csv(rows, names), folder / RESULTS)
     print(f"Results: {folder / RESULTS}")
 
 
-def _as_csv(rows: list[dict[str, Any]]) -> str:
+def _as_csv(rows: list[dict[str, Any]], figures: list[str]) -> str:
     values = [{item.key: item.text for item in map(Override.parse, row["overrides"])} for row in rows]
     keys = dict.fromkeys(key for row in values for key in row)
-    columns = list(dict.fromkeys(["job", "overrides", *keys, "status", *FIGURES, "folder", "error"]))
-    lines = [value | row | {"overrides": " ".join(row["overrides"])} for row, value in zip(rows, values)]
+    columns = list(dict.fromkeys(["job", "overrides", *keys, "status", *figures, "folder", "error"]))
+    lines = [
+        value | row | row["figures"] | {"overrides": " ".join(row["overrides"])} for row, value in zip(rows, values)
+    ]
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, line) for line in [columns, *(map(line.get, columns) for line in lines)])
     return text.getvalue()

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from pipetrain.cli import run_record
+from pipetrain.cli.commands import beside_results
 from pipetrain.cli.sweep.folders import JobFolders
-from pipetrain.cli.sweep.results import FIGURES, LOG
+from pipetrain.cli.sweep.results import FIGURES, LOG, figures_in
 from pipetrain.config import references
-from pipetrain.config.composed import settings_files
+from pipetrain.config.interpolation import unresolved
 from pipetrain.config.load import load_config
 from pipetrain.config.overrides import Override
 from pipetrain.distributed.devices import SLURM_TASKS
@@ -28,16 +29,18 @@ from pipetrain.launch.processes import STOP_SIGNALS, die_with_parent
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.files import write_whole, writing
 from pipetrain.utils.redaction import conceal, concealing, hidden_values, variables_in
-from pipetrain.utils.run_folder import SUMMARY, notice
+from pipetrain.utils.run_folder import notice
+
+_MINIMISED = ("eval_loss", "loss", "step_seconds")  # a sampler gets the first of these that the job has
 
 
 class Stop(BaseException):
     """Carries a signal's number past Hydra, which takes any `Exception` for one job's failure."""
 
 
-def unresolved(node: Any) -> Any:
-    """Its `${...}` are for the job to resolve."""
-    return OmegaConf.to_container(node)
+def numbering(number: int, identifier: object) -> list[str]:
+    """The overrides that give `${hydra:job.num}` and `${hydra:job.id}` their values in a job's own process."""
+    return [f"hydra.job.num={number}", str(Override.literal("hydra.job.id", str(identifier)))]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class SweepTask:
     Launchers store it in files, so it holds no value that the config takes from the environment.
     """
 
+    command: str
+    config_dir: str | None
     fixed: list[str]
     rows: Path
     folders: JobFolders
@@ -54,33 +59,34 @@ class SweepTask:
 
     def __call__(self, _: DictConfig) -> float:
         hydra = cast(DictConfig, HydraConfig.get())
-        swept = [Override.parse(item) for item in unresolved(hydra.overrides.task)]
-        arguments = [*self.fixed, *map(str, swept)]
+        swept, wanted = [*map(Override.parse, unresolved(hydra.overrides.task))], Path(hydra.runtime.output_dir)
+        arguments = [*self.fixed, *map(str, swept), *numbering(hydra.job.num, hydra.job.id), "hydra.mode=RUN"]
         hidden, settings = hidden_values(variables_in([unresolved(hydra), arguments])), None
         with suppress(RefusedError):  # the job itself says why
-            config = load_config(arguments)
+            config = load_config([*arguments, str(Override.literal("hydra.run.dir", str(wanted)))], self.config_dir)
             hidden |= references.hidden(config.from_environment)
-            settings = run_record.settings_in(settings_files(config))
+            settings = run_record.settings_in(run_record.settings_files(config))
         with concealing(hidden):
-            wanted = Path(hydra.runtime.output_dir)
             with writing(wanted):
                 folder = self.folders.take(hydra.job.num, wanted, settings, [item.key for item in swept])
-                folder.mkdir(exist_ok=True)
+                folder = folder if self.command == "train" else beside_results(folder, self.command)[0]
+                folder.mkdir(parents=True, exist_ok=True)
             if folder != wanted:
                 notice(f"Job {hydra.job.num} runs in {folder}, as a folder keeps the settings that it began with.")
             return self._run({"job": hydra.job.num, "overrides": list(map(str, swept))}, arguments, folder)
 
     def _run(self, row: dict[str, Any], arguments: list[str], folder: Path) -> float:
-        command = [sys.executable, "-m", "pipetrain", *arguments, "hydra.mode=RUN"]
+        command = [sys.executable, "-m", "pipetrain", self.command, *arguments]
         command.append(str(Override.literal("hydra.run.dir", str(folder))))
+        command += [f"--config-dir={self.config_dir}"] if self.config_dir else []
         warning = submitit_jobs.warning_signal()
         code, cause, signals = _run_logged(command, folder / LOG, self.environment, warning)
-        summary = json.loads((folder / SUMMARY).read_text()) if code == 0 else {}
+        figures = figures_in(folder, self.command) if code == 0 else {}
         status = "done" if code == 0 else "interrupted" if signals else "refused" if code == 2 else "failed"
-        if status in ("failed", "refused"):
+        if status in ("failed", "refused") and self.command == "train":
             run_record.set_summary_aside(folder)
         row |= {"status": status, "folder": str(folder), "error": cause if code else ""}
-        row |= {name: summary.get(name) for name in FIGURES}
+        row["figures"] = {name: figures.get(name) for name in FIGURES} if self.command == "train" else figures
         self._leave(row)
         if warning and warning in signals:
             if code:
@@ -88,8 +94,8 @@ class SweepTask:
         elif signals:
             raise Stop(signals[0])
         # A job that failed or diverged is the worst trial. An exception would end the sweep.
-        loss = summary.get("eval_loss", summary.get("loss"))
-        return math.inf if loss is None else loss
+        result = next((figures[name] for name in _MINIMISED if name in figures), None)
+        return math.inf if result is None else result
 
     def _leave(self, row: dict[str, Any]) -> None:
         with writing(self.rows.parent):

@@ -1,2 +1,0 @@
-# Images with a class each.
-kind: images

@@ -1,2 +1,0 @@
-# Prompts and responses.
-kind: instruct

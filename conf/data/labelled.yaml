@@ -1,2 +1,0 @@
-# Texts with a class each.
-kind: labelled

@@ -1,2 +1,0 @@
-# Running text, packed into sequences.
-kind: text

@@ -1,2 +1,0 @@
-# Token ids, made beforehand.
-kind: tokens

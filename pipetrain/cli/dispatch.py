@@ -1,0 +1,89 @@
+"""What Hydra's flags ask for: a run, a sweep, a look at the config, or shell completion."""
+
+import io
+import os
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hydra import version
+from hydra.types import RunMode
+
+from pipetrain.cli import commands
+from pipetrain.cli.job import HydraJob
+from pipetrain.config.composer import Composer, refusing_hydra_errors
+from pipetrain.config.interpolation import uses_run_dir
+from pipetrain.config.load import checked
+from pipetrain.config.overrides import Override
+from pipetrain.config.repository import PRIMARY
+from pipetrain.distributed.devices import owns_run_folder, refuse_spare_tasks
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.hydra_private import Hydra, get_args_parser
+from pipetrain.utils.redaction import concealing
+
+
+def dispatch(flags: Namespace) -> int:
+    """Returns the exit status."""
+    version.setbase("1.3")
+    composer, arguments = Composer(flags.config_dir or flags.config_path), flags.overrides
+    if flags.config_name:  # a primary config of the user's own is a recipe
+        arguments.insert(0, str(Override.literal("recipe", os.path.join(composer.config_dir or "", flags.config_name))))
+    if flags.hydra_help or flags.info:
+        with refusing_hydra_errors():
+            if flags.info:
+                Hydra(PRIMARY, composer).show_info(flags.info, PRIMARY, arguments)
+            else:
+                Hydra(PRIMARY, composer).hydra_help(PRIMARY, get_args_parser(), flags)
+        return 0
+    may_sweep = not flags.cfg and (flags.multirun or any(Override.parse(item).is_sweep() for item in arguments))
+    composition = composer.compose(arguments, may_sweep)
+    starts_ranks = flags.command not in ("plan", "simulate") and "launch.nodes=1" not in arguments
+    asks_for_sweep = flags.command == "train" and composition.config.hydra.mode == RunMode.MULTIRUN
+    if (flags.multirun or asks_for_sweep) and not flags.cfg:
+        from pipetrain.cli.sweep.sweeper import Sweep
+
+        if starts_ranks:
+            refuse_spare_tasks(nodes=1)
+        return Sweep(flags.command, composer.config_dir, arguments, composition).run()
+    if may_sweep:  # which says how to ask for one
+        composition = composer.compose(arguments)
+    job = HydraJob.of(checked(composition), composition)
+    if flags.cfg:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        print(job.text(flags.cfg, flags.package, flags.resolve), end="")
+        return 0
+    if starts_ranks:
+        refuse_spare_tasks(job.config.launch.nodes)
+    if uses_run_dir(composition.config) and not job.names_folder and owns_run_folder(job.config):
+        # The folder gets a number if another run starts in the same second, and the config must name the right one.
+        folder = commands.new_folder(job.run_dir, reuse=False)
+        composition = composer.compose([*arguments, str(Override.literal("hydra.run.dir", str(folder)))])
+        job = HydraJob.of(checked(composition), composition)
+    os.environ.update(job.environment)
+    with concealing(job.hidden):
+        for note in composition.notes:
+            commands.tell_once(job.config, note)
+        return commands.run(flags.command, job)
+
+
+def complete(flags: Namespace, command_names: Sequence[str]) -> int:
+    """Hydra's completion knows no commands, and overlooks a `--config-dir` in the line that is being completed."""
+    version.setbase("1.3")
+    if not any(item.startswith("query=") for item in flags.overrides):
+        try:
+            Hydra(PRIMARY, Composer()).shell_completion(PRIMARY, flags.overrides)
+        except ValueError:
+            raise RefusedError("-sc takes install=SHELL or uninstall=SHELL, for bash, zsh or fish.") from None
+        return 0
+    program, _, line = os.environ.get("COMP_LINE", "").partition(" ")
+    if " " not in line:
+        print(*(f"{name}\n" for name in command_names if name.startswith(line)), sep="", end="")
+    folder = re.search(r"(?:--config-dir|-cd)[ =](\S+) ", line)
+    line = re.sub(rf"(?<!\S)({'|'.join(command_names)}) ", "", line.replace(folder[0], "") if folder else line)
+    os.environ["COMP_LINE"] = f"{program} {line}"
+    with suppress(Exception):  # the line is still being typed, so its slips are no errors yet
+        Hydra(PRIMARY, Composer(folder[1] if folder else None)).shell_completion(PRIMARY, flags.overrides)
+    return 0

@@ -1,0 +1,185 @@
+"""Merging the configs of Hydra's defaults list, and what one of them must clear from those before it.
+
+A plain merge would keep SGD's `momentum` after `optim=adamw`, and `train.steps` beside a later `train.epochs`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipetrain.config.interpolation import unresolved
+from pipetrain.config.schema import Config
+from pipetrain.config.typed import OPTIMIZERS, SECTIONS, SettingError, fields, leaves, to_settings, unknown_key
+from pipetrain.utils import bundled
+from pipetrain.utils.errors import suggest
+
+# A bundled option of these groups is a kind of thing, whose keys are defaults. Any other option sets its keys.
+KINDS = ("amp", "model", "data", "optim", "lr_schedule")
+_CUSTOM = {"model": "_target_", "optim": "_target_", "data": "train"}  # the key that brings in the user's own code
+_OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_MODEL_KEYS = {"model.kind", "model.name", "model._target_", "model.config.model_type"}
+_NEED_NO_PLUS = ("model.lora", "model.kind", "optim.kind", "optim.lr", "optim.weight_decay", "loss.target_key")
+
+
+@dataclass(eq=False)
+class Layer:
+    """One config file, or the command line."""
+
+    values: list[tuple[str, Any]]  # under dotted keys, in order
+    place: Callable[[str], str]  # where a key was written
+    picks: dict[str, Any] = field(default_factory=dict)  # the options that it chooses for our groups
+    group: str | None = None  # set for an option of one of our groups, or a file that the option extends
+    must_exist: list[str] = field(default_factory=list)  # the keys that it sets without a `+`
+
+    def section(self, name: str) -> dict[str, Any]:
+        paths = ((key.split("."), value) for key, value in self.values if key.startswith(f"{name}."))
+        return {path[1]: value if len(path) == 2 else {path[2]: value} for path, value in paths}
+
+    def paths(self) -> set[str]:
+        """The dotted keys that it sets, and the mappings around them."""
+        paths = [
+            ".".join(path).split(".") for key, value in self.values for path, _ in [((key,), 0), *leaves(value, (key,))]
+        ]
+        return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+
+
+def in_order(options: list[Layer], default_recipe: list[Layer], chosen: list[Layer]) -> tuple[list[Layer], list[Layer]]:
+    """The layers that nobody asked for, and the user's, each in the order of merging.
+
+    Hydra puts every option first. Here it moves to the layer that picks it, so `mesh=pp4` beats a recipe's `mesh.pp`.
+    """
+    pickers = {group: layer for layer in chosen for group in layer.picks}
+    users = [each for layer in chosen for each in (*(o for o in options if pickers.get(o.group or "") is layer), layer)]
+    has_model = any(layer.paths() & _MODEL_KEYS or layer.group == "model" for layer in users)
+    return [*(layer for layer in options if layer.group not in pickers), *([] if has_model else default_recipe)], users
+
+
+def is_kind(group: str, name: Any) -> bool:
+    return group in KINDS and name in bundled.groups()[group]
+
+
+@cache
+def option(group: str, name: str) -> dict[str, Any]:
+    """The keys and defaults of a bundled kind."""
+    return yaml.safe_load((bundled.CONF / group / f"{name}.yaml").read_bytes())
+
+
+def no_option(group: str, name: Any, options: list[str]) -> SettingError:
+    if not options:
+        keys = ", ".join(f"{group}.{key}" for key in fields(fields(Config)[group]))
+        return SettingError(group, f"found {name!r}, but it must be a mapping of {keys}.")
+    nearest = f" Did you mean 'model.name={name}'?" if group == "model" else suggest(str(name), options)
+    nearest = f" Set {group}.{_CUSTOM[group]}." if name == "custom" and group in _CUSTOM else nearest
+    return SettingError(group, f"there is no option {name!r}.{nearest} The options are {', '.join(options)}.")
+
+
+class Merger:
+    """Merges layers into `composed`, and remembers where each key came from."""
+
+    def __init__(self, composed: DictConfig, origins: dict[str, str]) -> None:
+        self.composed, self.origins = composed, origins
+        self.chosen: set[str] = set()  # the keys set, and the groups of kinds switched
+        self._last_group: str | None = None
+        composed.update({section: {} for section in SECTIONS})
+
+    def note_origins(self, layer: Layer) -> None:
+        self.origins.update({key: layer.place(key) for key in layer.paths()})
+
+    def add(self, layer: Layer) -> None:
+        self.note_origins(layer)
+        for section in KINDS:
+            self._switch(section, layer.section(section), layer.group == section != self._last_group)
+        self._last_group = layer.group
+        for key, value in layer.values:
+            if key in layer.must_exist:
+                self._require_argument(key, [key for key, _ in layer.values])
+            if key in _OTHER_LENGTH and value is not None:
+                self.composed.train.pop(_OTHER_LENGTH[key].partition(".")[2], None)
+            if not (key.endswith(".kind") and key.count(".") == 1 and value == "custom"):
+                self._set(key, value)
+
+    def remove(self, key: str) -> None:
+        parent, _, name = key.rpartition(".")
+        node = OmegaConf.select(self.composed, parent)
+        if key in SECTIONS:
+            self.composed[key] = {}
+        elif isinstance(node, DictConfig) and name in list(node) and name not in ("kind", "_target_"):
+            del node[name]
+        else:
+            raise SettingError(f"~{key}", "only a key that the recipe sets, or a whole section, can be removed.")
+
+    def fill_defaults(self) -> None:
+        """Last, as they depend on the kinds that won."""
+        for name, defaults in to_settings(Config()).items():
+            if name not in SECTIONS:
+                self.composed.setdefault(name, defaults)
+                continue
+            given = unresolved(self.composed[name])
+            if "_target_" in given:
+                defaults = {key: value for key, value in defaults.items() if key == "target_key"}
+            elif name in ("optim", "lr_schedule"):
+                defaults = option(name, given.get("kind", defaults["kind"]))
+            elif name == "data" and given.get("train") is not None:
+                given["kind"] = "custom"
+            self.composed[name] = _over(defaults, given)
+
+    def _switch(self, section: str, new: dict[str, Any], is_option: bool) -> None:
+        """Keeps those of the section's keys that its new kind also has."""
+        old, mark, kind = unresolved(self.composed[section]), _CUSTOM.get(section, ""), new.get("kind")
+        was_custom, is_custom, names_kind = old.get(mark) is not None, new.get(mark) is not None, is_kind(section, kind)
+        if is_custom and names_kind:
+            raise SettingError(f"{section}.kind", f"found {kind}, but {section}.{mark} is set too. Keep one.")
+        is_argument = (was_custom or is_custom) and (mark == "_target_" or kind == "custom")
+        if "kind" in new and not names_kind and not is_argument:
+            raise no_option(section, kind, bundled.groups()[section])
+        if not (names_kind or (is_option and was_custom) or (is_custom and not was_custom)):
+            return
+        self.chosen.add(section)
+        kept: Iterable[str] = old
+        if section == "optim":
+            kept = OPTIMIZERS[str(kind)][1] if names_kind else ("lr", "weight_decay")
+        elif section == "lr_schedule":
+            kept = option(section, kind)
+        elif section == "model" and (was_custom or is_custom):
+            kept = ["lora"]
+        elif was_custom or is_custom:
+            kept = old.keys() - ({"train", "eval", "collate"} if was_custom else {"kind", "path", "columns"})
+        self.composed[section] = {key: value for key, value in old.items() if key in kept}
+
+    def _set(self, key: str, value: Any) -> None:
+        self.chosen.add(key)
+        try:
+            merges = isinstance(value, dict)
+            if merges and "model_type" in value:  # one architecture's sizes mean nothing to another
+                before = OmegaConf.select(self.composed, f"{key}.model_type", throw_on_resolution_failure=False)
+                merges = before in (None, value["model_type"])
+            OmegaConf.update(self.composed, key, value, merge=merges)
+            for path, _ in (leaf for leaf in leaves(value, (key,)) if leaf[1] == "???"):  # which a merge skips
+                OmegaConf.update(self.composed, ".".join(path), "???")
+        except (OmegaConfBaseException, LookupError, TypeError, ValueError) as error:
+            raise SettingError(getattr(error, "full_key", "") or key, str(error).splitlines()[0]) from None
+
+    def _require_argument(self, key: str, keys: list[str]) -> None:
+        """Without `+`, an argument of a `_target_` must be there already. The schema checks every other key."""
+        prefix, *path = key.split(".")
+        node, in_arguments = unresolved(self.composed[prefix]), False
+        for name in path:
+            in_arguments = (
+                in_arguments or f"{prefix}._target_" in keys or (isinstance(node, dict) and "_target_" in node)
+            )
+            prefix += f".{name}"
+            if not isinstance(node, dict) or prefix in _NEED_NO_PLUS:
+                return
+            if in_arguments and name not in [*node, "_target_", "_partial_"]:
+                raise unknown_key(prefix, node or ["_target_"], f" To add it, write +{key}=...")
+            node = node.get(name, {})
+
+
+def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    nested = {key for key, value in given.items() if isinstance(value, dict) and isinstance(defaults.get(key), dict)}
+    return defaults | given | {key: _over(defaults[key], given[key]) for key in nested}
