@@ -143,11 +143,11 @@ def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
     assert quick_sweep("train.seed=choice(0)") == finished
 
 
-def test_any_command_is_swept(quick_sweep, capsys):
+def test_any_command_is_swept(quick_sweep, capfd):
     simulate = ["simulate", "-m", "mesh.pp=2,4", "simulate.microbatches=6", "train.seed=${hydra:job.num}", SWEEP]
     assert main(simulate) == 0
     assert [float(row["bubble"]) for row in results()] == pytest.approx([1 / 7, 3 / 9])
-    assert re.search(r"status .*bubble.*\n0 +mesh.pp=2 +done .*0.1429", capsys.readouterr().out)
+    assert re.search(r"status .*bubble.*\n0 +mesh.pp=2 +done .*0.1429", capfd.readouterr().out)
     assert yaml.safe_load((FOLDER / "1/.hydra/config.yaml").read_text())["train"]["seed"] == 1
 
     recipe = "recipe=ma tâche/recipe.yaml"
@@ -157,7 +157,7 @@ def test_any_command_is_swept(quick_sweep, capsys):
     assert float(first["bubble"]) > float(third["bubble"]) == 0 and float(third["memory_gib"]) > 0
 
     assert main(["check", "-m", recipe, "mesh.pp=1", "train.seed=choice(3)", SWEEP]) == 0
-    assert [row["status"] for row in results()] == ["done"] and "Equal." in capsys.readouterr().out
+    assert [row["status"] for row in results()] == ["done"] and "Equal." in capfd.readouterr().out
 
 
 def test_results_hold_no_formulas(tmp_path):
