@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipetrain.cli.commands import train
-    from pipetrain.config.load import load_config
+    from pipetrain.cli.job import load_config
     from pipetrain.utils.errors import RefusedError, RunError
 
 __version__ = "0.1.0"
@@ -17,7 +17,7 @@ __all__ = ["RefusedError", "RunError", "__version__", "load_config", "train"]
 _HOMES = {
     "RefusedError": "utils.errors",
     "RunError": "utils.errors",
-    "load_config": "config.load",
+    "load_config": "cli.job",
     "train": "cli.commands",
 }
 

@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
-from pipetrain.config.load import load_config
+from pipetrain import load_config
 from pipetrain.launch import launch
 from tests import gpus
 

@@ -17,7 +17,7 @@ import torch
 from benchmarks.gpu.rows import PLAIN, UNTIMED_STEPS, Row
 from benchmarks.throughput import ours
 from benchmarks.throughput.workloads import CLIP_NORM, LR, WEIGHT_DECAY, WORKLOADS, Cell, save_model, step_tokens
-from pipetrain.config.load import load_config
+from pipetrain import load_config
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
 from pipetrain.launch import launch

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from benchmarks.throughput import ours, pairs, peers
 from benchmarks.throughput.results import Record, Results
 from benchmarks.throughput.workloads import RANKS, Cell, save_model
-from pipetrain.config.load import load_config
+from pipetrain import load_config
 from pipetrain.config.schema import Config, LaunchConfig, MeshConfig
 from pipetrain.distributed.world import World
 from pipetrain.launch import launch

@@ -12,13 +12,13 @@ from hydra import version
 from hydra.types import RunMode
 
 from pipetrain.cli import commands
-from pipetrain.cli.job import HydraJob
+from pipetrain.cli.job import HydraJob, validated
 from pipetrain.config.composer import Composer, refusing_hydra_errors
 from pipetrain.config.interpolation import uses_run_dir
-from pipetrain.config.load import checked
 from pipetrain.config.overrides import Override
 from pipetrain.config.repository import PRIMARY
 from pipetrain.distributed.devices import owns_run_folder, refuse_spare_tasks
+from pipetrain.launch import fork_server
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.hydra_private import Hydra, get_args_parser
 from pipetrain.utils.redaction import concealing
@@ -49,7 +49,10 @@ def dispatch(flags: Namespace) -> int:
         return Sweep(flags.command, composer.config_dir, arguments, composition).run()
     if may_sweep:  # which says how to ask for one
         composition = composer.compose(arguments)
-    job = HydraJob.of(checked(composition), composition)
+    if starts_ranks and not flags.cfg and not composition.config.hydra.job.env_set:
+        with fork_server.borrow():  # its interpreter starts up while the config is checked
+            pass
+    job = HydraJob.of(validated(composition), composition)
     if flags.cfg:
         if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -61,7 +64,7 @@ def dispatch(flags: Namespace) -> int:
         # The folder gets a number if another run starts in the same second, and the config must name the right one.
         folder = commands.new_folder(job.run_dir, reuse=False)
         composition = composer.compose([*arguments, str(Override.literal("hydra.run.dir", str(folder)))])
-        job = HydraJob.of(checked(composition), composition)
+        job = HydraJob.of(validated(composition), composition)
     os.environ.update(job.environment)
     with concealing(job.hidden):
         for note in composition.notes:

@@ -1,17 +1,34 @@
 """A checked config together with Hydra's settings for it: its folder, its environment, and how both are shown."""
 
 import copy
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from pipetrain import schedule
 from pipetrain.config import interpolation, references
-from pipetrain.config.composer import Composition
+from pipetrain.config.composer import Composer, Composition
 from pipetrain.config.interpolation import hydra_resolver, unresolved
+from pipetrain.config.load import checked
 from pipetrain.config.schema import Config
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
+
+
+def load_config(overrides: Sequence[str] = (), config_dir: str | os.PathLike[str] | None = None) -> Config:
+    """The config that `pipetrain OVERRIDES` would run. Raises `RefusedError` for one that it would refuse."""
+    return validated(Composer(config_dir).compose(overrides))
+
+
+def validated(composition: Composition) -> Config:
+    """The schedules register themselves in a layer above the config's own rules."""
+    config = checked(composition)
+    with concealing(references.hidden(config.from_environment)), composition.locating():
+        schedule.check_settings(config.pipeline, config.mesh.pp)
+    return config
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,16 @@
-"""From overrides to a checked `Config`."""
+"""From a composition to a checked `Config`."""
 
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from pipetrain.config import interpolation, references, rules
-from pipetrain.config.composer import Composer, Composition
+from pipetrain.config.composer import Composition
 from pipetrain.config.interpolation import unresolved
 from pipetrain.config.precedence import option
 from pipetrain.config.schema import Config, LrScheduleConfig
 from pipetrain.config.typed import SECTIONS, SettingError, fields, to_config, to_settings, unknown_key
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
-
-
-def load_config(overrides: Sequence[str] = (), config_dir: str | os.PathLike[str] | None = None) -> Config:
-    """The config that `pipetrain OVERRIDES` would run. Raises `RefusedError` for one that it would refuse."""
-    return checked(Composer(config_dir).compose(overrides))
 
 
 def checked(composition: Composition) -> Config:
@@ -57,5 +51,5 @@ def _check_users_keys(composition: Composition, written: dict[str, Any]) -> None
             advice = f" A key of your own must be used somewhere, as ${{{name}}}, and a group needs --config-dir."
             raise unknown_key(name, [*fields(Config), "defaults"], advice, value)
         if isinstance(value, dict) and any(str(key).partition(".")[0] in SECTIONS for key in value):
-            raise SettingError(name, "to set pipetrain's keys, the file's first line must be `# @package _global_`.")
+            raise SettingError(name, "to set pipetrain's keys, the file must begin with `# @package _global_`.")
         composition.notes.append(f"Nothing refers to ${{{name}}}, so that group has no effect.")

@@ -1,6 +1,7 @@
 """Finding a recipe, and reading it or any other config file into the form that Hydra composes."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ _FILE_KEYS = ("data.path", "deepspeed.config", "train.init_from")
 @dataclass
 class ConfigFile:
     path: Path
-    text: str
+    header: str  # its `# @package` line, which Hydra would overlook below another comment
     content: dict[str, Any]
     lines: dict[str, int]
 
@@ -34,7 +35,8 @@ class ConfigFile:
             raise RefusedError(f"{path} holds a {type(content).__name__}, not a mapping such as `train: {{steps: 9}}`.")
         if not isinstance((content or {}).get("defaults") or [], list):
             raise RefusedError(f"{path}: `defaults` must be a list.")
-        return cls(path, text, content or {}, lines)
+        header = re.match(r"(?:[ \t]*(?:#.*)?\n)*?[ \t]*(#\s*@package.*)", text)
+        return cls(path, header[1] if header else "", content or {}, lines)
 
     def place(self, key: str) -> str:
         return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)

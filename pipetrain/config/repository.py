@@ -38,7 +38,7 @@ class _Folder(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = self.repository.files[config_path] = self.read(config_path)
         group, content = config_path.partition("/")[0], file.content
-        header: Any = {"package": "_global_"} if group == "recipe" else self._get_header_dict(file.text)
+        header: Any = {"package": "_global_"} if group == "recipe" else self._get_header_dict(file.header)
         if header["package"] == "_global_" and group not in SECTIONS:
             content = recipe.for_hydra(file, self.repository.get_group_options)
         try:

@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import faults
+from pipetrain import load_config
 from pipetrain.checkpoint import Checkpoint, writer
 from pipetrain.checkpoint.export import export
 from pipetrain.checkpoint.index import FORMAT
 from pipetrain.cli.commands import train
-from pipetrain.config.load import load_config
 from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import wait_for
 

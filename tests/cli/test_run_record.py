@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from pipetrain import load_config
 from pipetrain.cli import run_record
 from pipetrain.cli.run_record import settings_files
 from pipetrain.cli.sweep.folders import JobFolders
-from pipetrain.config.load import load_config
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint/fixtures"
 

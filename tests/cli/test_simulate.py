@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from benchmarks.bubbles import SETUPS, TOLERANCE, paper_rate, run
+from pipetrain import load_config
 from pipetrain.cli.simulate import simulate
-from pipetrain.config.load import load_config
 from pipetrain.utils.errors import RefusedError
 
 

@@ -30,7 +30,7 @@ data: {path: "${paths.root}/a.txt"}
 train: {epochs: 2}
 """,
     "experiment/own": "# @package _global_\nwidth: 5\nmodel: {_target_: a.b, width: '${width}'}\noptim: heavy",
-    "experiment/char": "# @package _global_\ndefaults: [override /recipe: char_gpt]\ntrain: {seed: 3}",
+    "experiment/char": "# A comment.\n\n# @package _global_\ndefaults: [override /recipe: char_gpt]\ntrain: {seed: 3}",
     "experiment/headless": "train: {seed: 3}",
     "experiment/loop": "# @package _global_\ndefaults: [loop]",
     "experiment/slip": "# @package _global_\n\namp: BF16",

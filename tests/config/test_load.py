@@ -1,6 +1,7 @@
 import codecs
 import pickle
 import re
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from pipetrain.config import limits
 from pipetrain.config.load import as_recipe
 from pipetrain.config.other_trainers import _ADVICE, advice_for
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import all_keys
+from pipetrain.config.typed import all_keys, to_settings
 from pipetrain.utils import bundled
 
 RECIPE = """\
@@ -222,6 +223,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("optim.momentun=0.9", "'optim.momentum'"),
         ("optim=adamw optim.momentum=0.9", "optim.momentum: .*AdamW takes"),
         ("optim=adam", "'adamw'"),
+        ("pipeline.schedule=zbv", r"'zb_v'.*\(command line\)"),
         ("train=fast", "train: .*mapping"),
         ("train.steps=many", "train.steps: found 'many'.*whole number"),
         ("train.steps=1.5", "whole number"),
@@ -335,7 +337,16 @@ def test_refused_recipes(load, text, words):
         load(text=text)
 
 
-def test_the_manual_names_every_key():
+def test_the_manual_has_the_schemas_keys_and_defaults():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    named = set(re.findall(r"`([\w.]+)`", manual))
-    assert [key for key in all_keys() if key not in named and not key.endswith(".kind")] == []
+    documented = {}
+    for keys, defaults in re.findall(r"(?m)^\| (`.*?) \| (.*?) \|", manual.split("\n## Keys\n")[1].split("\n## ")[0]):
+        documented.update(
+            zip(re.findall("`(.*?)`", keys), map(yaml.safe_load, re.findall("`(.*?)`", defaults)), strict=True)
+        )
+    settings = to_settings(Config())
+    keys = [key for key in all_keys() if not key.endswith(".kind")]  # these are the groups
+    assert documented == {key: reduce(dict.get, key.split("."), settings) for key in keys}
+    listed = {group: set(re.findall(r"`(\w+)`", text)) for group, text in re.findall(r"\| `(\w+)=` \|(.*)", manual)}
+    listed["pipeline"] = set(bundled.groups()["pipeline"])  # which the manual gives as "each schedule"
+    assert listed == {group: set(options) for group, options in bundled.groups().items()}

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file, save_model
 
-from pipetrain.config.load import load_config
+from pipetrain import load_config
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.config.load import load_config
+from pipetrain import load_config
 from pipetrain.ir.mesh import Mesh
 from pipetrain.optim.optimizer import make_updater
 from pipetrain.optim.optimizer_probe import check_optimizer

@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from pipetrain import load_config
 from pipetrain.cli.main import main
-from pipetrain.config.load import load_config
 from pipetrain.data.tokenizers.tokenizer import Bytes
 
 TINY = {"vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

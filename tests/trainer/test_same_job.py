@@ -13,8 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pipetrain import load_config
 from pipetrain.checkpoint import Checkpoint
-from pipetrain.config.load import load_config
 from pipetrain.trainer import differences, loop, model_identity, resuming
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError

@@ -16,13 +16,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from pipetrain.cli.commands import check_job, new_folder
+from pipetrain.cli.job import validated
 from pipetrain.cli.sweep.folders import JobFolders
 from pipetrain.cli.sweep.results import report
 from pipetrain.cli.sweep.task import Stop, SweepTask, numbering
 from pipetrain.config import limits, references
 from pipetrain.config.composer import Composer, Composition, record_overrides, refusing_hydra_errors
 from pipetrain.config.interpolation import hydra_resolver, unresolved
-from pipetrain.config.load import checked
 from pipetrain.config.overrides import Override
 from pipetrain.config.recipe import Options
 from pipetrain.config.repository import PRIMARY
@@ -97,7 +97,7 @@ class Sweep:
     def _configs(self, choices: list[list[str]]) -> Iterator[Config | RefusedError]:
         for number, job in enumerate(itertools.islice(itertools.product(*choices), _TRIED_BEFOREHAND)):
             try:
-                yield checked(self.composer.compose([*self.composer.fixed, *job, *numbering(number, number)]))
+                yield validated(self.composer.compose([*self.composer.fixed, *job, *numbering(number, number)]))
             except RefusedError as error:
                 yield error
 
@@ -128,7 +128,7 @@ class Sweep:
             with hydra_resolver(config):
                 folder = os.path.normpath(str(config.hydra.sweep.subdir))
             if folder in owners:
-                checked(self.composer.compose([*self.composer.fixed, *job]))  # a slip in it would be the cause
+                validated(self.composer.compose([*self.composer.fixed, *job]))  # a slip in it would be the cause
                 raise RefusedError(
                     f"hydra.sweep.subdir={name} gives one folder to the jobs '{' '.join(owners[folder])}' and "
                     f"'{' '.join(job)}'. Name every swept key in it, or ${{hydra.job.num}}."

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
+from pipetrain import load_config
 from pipetrain.compiler.capture.capture import capture
-from pipetrain.config.load import load_config
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import origin
 from pipetrain.models.objective import Objective

@@ -20,9 +20,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from pipetrain import load_config
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
-from pipetrain.config.load import load_config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch
