@@ -17,11 +17,11 @@ from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.data import Data
 from pipetrain.data.class_labels import are_named
+from pipetrain.models.export.model_folder import replace_model, rivals
+from pipetrain.models.export.saved_model import SavedModel, unpack
+from pipetrain.models.export.weight_file import Tensors
 from pipetrain.models.model import Model
-from pipetrain.models.model_folder import replace_model, rivals
-from pipetrain.models.names import named_tensors, state_keys
-from pipetrain.models.save import SavedModel, unpack
-from pipetrain.models.weight_file import Tensors
+from pipetrain.models.tensor_names import named_tensors, state_keys
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import notice

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.models.adapters import ADAPTER_CONFIG, Adapters, unwrapped
-from pipetrain.models.save import SavedModel, pack
-from pipetrain.models.weight_file import WeightFile
+from pipetrain.models.export.adapters import ADAPTER_CONFIG, Adapters, unwrapped
+from pipetrain.models.export.saved_model import SavedModel, pack
+from pipetrain.models.export.weight_file import WeightFile
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import MODEL, checkpoint_paths, notice

@@ -17,12 +17,12 @@ from pipetrain.config import instantiate
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models import lora
-from pipetrain.models.hf_modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
+from pipetrain.models.aliasing import overlapping
+from pipetrain.models.hf.modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
-from pipetrain.models.modes import left_in_eval, start_training
-from pipetrain.models.names import named_tensors
-from pipetrain.models.overlap import overlapping
+from pipetrain.models.tensor_names import named_tensors
+from pipetrain.models.train_mode import left_in_eval, start_training
 from pipetrain.models.weights import Load, open_weights
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
@@ -42,7 +42,7 @@ class Builder:
         self._model, self._train = model, train
         self.hf = None
         if model.kind == "hf":
-            from pipetrain.models.hf import HfBuilder
+            from pipetrain.models.hf.builder import HfBuilder
 
             self.hf = HfBuilder(model, info)
         else:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from pipetrain.models.hf_modules import is_transformers, unsaved_keys
-from pipetrain.models.names import named_tensors, state_keys
+from pipetrain.models.hf.modules import is_transformers, unsaved_keys
+from pipetrain.models.tensor_names import named_tensors, state_keys
 from pipetrain.models.weights import Load, Stored
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.formatting import some
@@ -44,7 +44,7 @@ def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path:
 
 
 def _converted(module: nn.Module, stored: Mapping[str, Stored], where: str) -> Mapping[str, Stored]:
-    from pipetrain.models.hf_names import own_names
+    from pipetrain.models.hf.tensor_conversion import own_names
 
     try:
         return own_names(module, stored)

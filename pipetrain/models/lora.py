@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.models.hf_modules import is_transformers
+from pipetrain.models.hf.modules import is_transformers
 from pipetrain.utils.errors import RefusedError, suggest
 
 PEFT_PREFIX = "base_model."

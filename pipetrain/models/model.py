@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models.builder import Builder, Built
-from pipetrain.models.deferred_init import CannotDefer, InitRecorder
-from pipetrain.models.hf_modules import pretrained_names, text_limits
-from pipetrain.models.names import named_tensors
-from pipetrain.models.tape import View, evaluate
+from pipetrain.models.deferred_init.recorder import CannotDefer, InitRecorder
+from pipetrain.models.deferred_init.tape import View, evaluate
+from pipetrain.models.hf.modules import pretrained_names, text_limits
+from pipetrain.models.tensor_names import named_tensors
 from pipetrain.utils.errors import RefusedError
 
 NOTABLE_BYTES = 1 << 24

@@ -38,7 +38,7 @@ def check_model_config(config: Config) -> None:
     """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
     model = config.model
     if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
-        from pipetrain.models.hf_config import load_config
+        from pipetrain.models.hf.config import load_config
 
         load_config(model, DataInfo())
 
@@ -114,7 +114,7 @@ def _build(config: Config, rules: DataRules, begin: Callable[[str], None]) -> tu
     begin("loading the data")
     context = SourceContext(config.data, config.model, config.loss, config.train.seed, rules)
     if config.model.kind == "hf":
-        from pipetrain.models.positions import positions
+        from pipetrain.models.hf.max_length import positions
 
         data = load_data(dataclasses.replace(context, positions=functools.partial(positions, config.model)))
         begin("building the model")

@@ -25,8 +25,8 @@ from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model
 from pipetrain.models.builder import Builder
+from pipetrain.models.deferred_init.tape import Step, View
 from pipetrain.models.objective import Objective
-from pipetrain.models.tape import Step, View
 from pipetrain.models.weights import Stored
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.bundled import PACKAGE

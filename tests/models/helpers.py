@@ -5,8 +5,8 @@ import torch
 from pipetrain.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models import build_model, build_whole
-from pipetrain.models.model_folder import replace_model
-from pipetrain.models.save import SavedModel
+from pipetrain.models.export.model_folder import replace_model
+from pipetrain.models.export.saved_model import SavedModel
 from pipetrain.models.weights import Stored
 
 SEED = 3

@@ -9,7 +9,7 @@ from pipetrain.data import SourceContext
 from pipetrain.data.collate import Pad
 from pipetrain.data.tokenizers.choice import choose_tokenizer, known_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained
-from pipetrain.models.hf_files import keep_tokenizer_class
+from pipetrain.models.hf.saved_files import keep_tokenizer_class
 from pipetrain.utils.errors import RefusedError
 
 TEXT = "Hello  wörld, ă e\u0301 日本 🙂\r\n\t."

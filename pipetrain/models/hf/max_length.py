@@ -5,9 +5,9 @@ import transformers
 
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.info import DataInfo
-from pipetrain.models.hf import AUTO_CLASSES
-from pipetrain.models.hf_config import load_config
-from pipetrain.models.hf_modules import text_limits
+from pipetrain.models.hf.builder import AUTO_CLASSES
+from pipetrain.models.hf.config import load_config
+from pipetrain.models.hf.modules import text_limits
 
 
 def positions(model: ModelConfig) -> int | None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.models.hf_modules import adapted_base, is_peft, loaded_parts, locate
+from pipetrain.models.export.weight_file import Tensors, WeightFile
+from pipetrain.models.hf.modules import adapted_base, is_peft, loaded_parts, locate
+from pipetrain.models.hf.pretrained import open_pretrained
 from pipetrain.models.lora import import_peft
-from pipetrain.models.pretrained import open_pretrained
-from pipetrain.models.weight_file import Tensors, WeightFile
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice

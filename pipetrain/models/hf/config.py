@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.context import stored_config
 from pipetrain.data.info import DataInfo
-from pipetrain.models.hf_modules import locate
+from pipetrain.models.hf.modules import locate
 from pipetrain.utils.errors import RefusedError, suggest
 
 CLASSIFIERS = ("text_classification", "image_classification")

@@ -13,11 +13,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from pipetrain.models.adapters import ADAPTER_CONFIG, BASE, Adapters
-from pipetrain.models.hf_modules import adapted_base, has_adapters
+from pipetrain.models.export.adapters import ADAPTER_CONFIG, BASE, Adapters
+from pipetrain.models.export.weight_file import Tensors, WeightFile
+from pipetrain.models.hf.modules import adapted_base, has_adapters
 from pipetrain.models.model import Model
-from pipetrain.models.names import named_tensors, state_keys
-from pipetrain.models.weight_file import Tensors, WeightFile
+from pipetrain.models.tensor_names import named_tensors, state_keys
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.run_folder import notice
 
@@ -107,12 +107,12 @@ def unpack(packed: str) -> bytes:
 
 def _write_configs(model: Model, folder: Path, ends: Sequence[int]) -> set[str]:
     """Returns the settings in which the model differs from the named one. Adapters then need a base of their own."""
-    from pipetrain.models import hf_files
+    from pipetrain.models.hf import saved_files
 
     base = adapted_base(model.module)
-    hf_files.copy_processor(base, folder)
+    saved_files.copy_processor(base, folder)
     with tempfile.TemporaryDirectory() as temporary:
-        changes = hf_files.write_configs(base, model.hf_config, Path(temporary), folder, ends)
+        changes = saved_files.write_configs(base, model.hf_config, Path(temporary), folder, ends)
         files = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}
     if has_adapters(model.module) and changes:
         # transformers then takes the base from inside the folder, wherever that is moved.
@@ -121,8 +121,8 @@ def _write_configs(model: Model, folder: Path, ends: Sequence[int]) -> set[str]:
         files["config.json"] = json.dumps(config, indent=2).encode()
         (folder / BASE).mkdir()
     elif has_adapters(model.module):  # a config would make transformers take the folder for a whole model
-        files = {name: contents for name, contents in files.items() if name == hf_files.GENERATION_FILE}
+        files = {name: contents for name, contents in files.items() if name == saved_files.GENERATION_FILE}
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
-    hf_files.keep_tokenizer_class(folder)
+    saved_files.keep_tokenizer_class(folder)
     return changes

@@ -9,7 +9,7 @@ import hashlib
 import torch
 from torch import Tensor
 
-from pipetrain.models.tape import Step, state_at
+from pipetrain.models.deferred_init.tape import Step, state_at
 
 _MARK_SEED = 0x5EED << 40
 

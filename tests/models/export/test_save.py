@@ -6,7 +6,7 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 from pipetrain.data.tokenizers.tokenizer import Bytes
-from pipetrain.models.save import SavedModel, unpack
+from pipetrain.models.export.saved_model import SavedModel, unpack
 from pipetrain.models.weights import write_safetensors
 from tests.models import builders
 from tests.models.helpers import build, custom, save_trained

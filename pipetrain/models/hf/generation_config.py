@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig
 
-from pipetrain.models.pretrained import base_file
+from pipetrain.models.hf.pretrained import base_file
 
 GENERATION_FILE = "generation_config.json"
 

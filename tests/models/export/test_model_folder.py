@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.models.model_folder import replace_model
+from pipetrain.models.export.model_folder import replace_model
 from pipetrain.utils.errors import RunError
 
 FIRST = {"model.safetensors": "weights 1", "config.json": "config", "tokenizer_config.json": "tokens 1"}

@@ -14,9 +14,9 @@ from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.info import DataInfo
-from pipetrain.models.generation import stored_settings
-from pipetrain.models.hf_config import CLASSIFIERS, load_config
-from pipetrain.models.pretrained import PICKLE_FILE, open_pretrained
+from pipetrain.models.hf.config import CLASSIFIERS, load_config
+from pipetrain.models.hf.generation_config import stored_settings
+from pipetrain.models.hf.pretrained import PICKLE_FILE, open_pretrained
 from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some

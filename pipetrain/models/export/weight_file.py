@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipetrain.models.hf_modules import is_transformers, unsaved_keys
+from pipetrain.models.hf.modules import is_transformers, unsaved_keys
 from pipetrain.models.weights import Stored, write_safetensors
 from pipetrain.utils.run_folder import notice
 
@@ -43,14 +43,14 @@ class WeightFile:
         if not is_hf:
             return cls(sources, tied)
 
-        from pipetrain.models import hf_names
+        from pipetrain.models.hf import tensor_conversion
 
-        renamed, groups, results = hf_names.saved_names(module, {key: state[key] for key in sources})
+        renamed, groups, results = tensor_conversion.saved_names(module, {key: state[key] for key in sources})
         return cls(
             {name: sources[key] for key, name in renamed.items()},
             {alias: renamed.get(key, key) for alias, key in tied.items()},
             [{key: sources[key] for key in group} for group in groups],
-            {**hf_names.describe_conversion(module), "results": results} if groups else {},
+            {**tensor_conversion.describe_conversion(module), "results": results} if groups else {},
         )
 
     def parts(self, tensors: Tensors) -> list[tuple[list[str], dict[str, Stored]]]:
@@ -69,10 +69,10 @@ class WeightFile:
 
     def _converted(self, groups: list[dict[str, Stored]]) -> list[dict[str, Stored]]:
         try:
-            from pipetrain.models import hf_names
+            from pipetrain.models.hf import tensor_conversion
 
-            convert = hf_names.conversion_from(self.conversion)
-            made = [hf_names.converted(group, convert, hold=True) for group in groups]
+            convert = tensor_conversion.conversion_from(self.conversion)
+            made = [tensor_conversion.converted(group, convert, hold=True) for group in groups]
             if sorted(key for each in made for key in each) == self.conversion["results"]:
                 return made
             reason = "it gives other names"

@@ -19,9 +19,16 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.models.op_effects import fills_storage, generator_of, is_plain, meta_result, tensors_in, written_tensors
-from pipetrain.models.rng import Draws
-from pipetrain.models.tape import DeferredStorage, Step, View, contents, evaluate
+from pipetrain.models.deferred_init.op_effects import (
+    fills_storage,
+    generator_of,
+    is_plain,
+    meta_result,
+    tensors_in,
+    written_tensors,
+)
+from pipetrain.models.deferred_init.rng import Draws
+from pipetrain.models.deferred_init.tape import DeferredStorage, Step, View, contents, evaluate
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import (
     DisableTorchFunction,

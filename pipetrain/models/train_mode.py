@@ -4,7 +4,7 @@ from itertools import chain
 
 from torch import nn
 
-from pipetrain.models.hf_modules import is_transformers
+from pipetrain.models.hf.modules import is_transformers
 
 
 def left_in_eval(model: nn.Module) -> list[nn.Module]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from pipetrain.models.generation import GENERATION_FILE, stored_settings, trained_settings
-from pipetrain.models.pretrained import base_file
+from pipetrain.models.hf.generation_config import GENERATION_FILE, stored_settings, trained_settings
+from pipetrain.models.hf.pretrained import base_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # How a model was stored or trained, which says nothing of what it computes in use.

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from pipetrain.models.hf_modules import without_hub_kernels
+from pipetrain.models.hf.modules import without_hub_kernels
 from pipetrain.models.weights import Stored
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]

@@ -1,0 +1,1 @@
+"""Writing a trained model, for a run's model/ folder and for `pipetrain export`."""

@@ -1,0 +1,1 @@
+"""Building, inspecting and saving transformers models."""
