@@ -9,7 +9,7 @@ from typing import Any
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
 from pipetrain.utils.errors import RefusedError
 
-# 1: release 0.1.0. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
+# 1: the first rules. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
 VERSION = 3
 
 

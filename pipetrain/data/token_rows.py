@@ -8,9 +8,13 @@ import numpy as np
 import torch
 
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.dataset import Batch, Extent, Subset
+from pipetrain.data.collate import Pad
+from pipetrain.data.context import SourceContext
+from pipetrain.data.dataset import Batch, Data, Dataset, Extent, Subset
 from pipetrain.data.io.cache import Entry, Writer
+from pipetrain.data.io.files import describe
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 
@@ -47,15 +51,6 @@ class RowWriter:
 class Rows:
     entry: Entry
 
-    @property
-    def max_id(self) -> int:
-        return self.entry.metadata["max_id"]
-
-    @property
-    def width(self) -> int:
-        """Of the longest sequence."""
-        return self.entry.metadata["width"]
-
     def required(self, source: str) -> "Rows":
         if not len(self):
             lines = [f"{source} is empty: it has no record to train on.", *self.entry.metadata["notes"]]
@@ -79,12 +74,31 @@ class Rows:
         )
 
 
-def extent_of(parts: Sequence[Rows], source: str, seq_len: int | None, pad_id: int) -> Extent:
-    """Without `seq_len`, padding stops at the longest sequence, and so stays within the model's positions."""
-    return Extent(source, max(pad_id, *(part.max_id for part in parts)), seq_len or max(part.width for part in parts))
+def padded_data(
+    context: SourceContext,
+    parts: Sequence[Rows],
+    splits: tuple[Dataset, Dataset | None],
+    tokenizer: Tokenizer,
+    *,
+    left: bool = False,
+    **fields: Any,
+) -> Data:
+    """`splits` are subsets of `parts` to train and evaluate on. `fields` are the remaining ones of `Data`."""
+    # Without data.seq_len, padding stops at the longest sequence, and so stays within the model's positions.
+    pad_id, width = tokenizer.padding_id(), context.data.seq_len or max(part.entry.metadata["width"] for part in parts)
+    max_id = max(pad_id, *(part.entry.metadata["max_id"] for part in parts))
+    return Data(
+        *splits,
+        collate=Pad(pad_id, width, left=left),
+        extent=Extent(describe(context.data), max_id, width),
+        save=tokenizer.save,
+        thread_safe=True,
+        longest=_longest(splits[0]),
+        **fields,
+    )
 
 
-def longest(dataset: Any) -> tuple[int, ...]:
+def _longest(dataset: Any) -> tuple[int, ...]:
     """Of `Rows` or a subset of them: the sample with the most tokens, then those with the longest of each sequence."""
 
     def lengths(part: Any) -> np.ndarray:

@@ -1,7 +1,8 @@
 """A forked process that answers requests in order and ends with its parent.
 
 It exists so that a dataset can use the global random generators while the rank uses them for dropout.
-multiprocessing's pools do not fit: they cannot start under a daemonic rank, and outlive a killed one.
+torch's DataLoader does not fit: its busy worker outlives a killed rank, and a worker's death is raised from a signal
+handler, in the middle of whatever the rank is doing.
 """
 
 import contextlib

@@ -16,6 +16,7 @@ from torch import nn
 from pipetrain.config import instantiate
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
+from pipetrain.data.seeding import globals_kept
 from pipetrain.models import lora
 from pipetrain.models.aliasing import overlapping
 from pipetrain.models.hf.modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
@@ -102,16 +103,11 @@ class Builder:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with globals_kept():
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield
 
 
 def _refuse_unusable(module: nn.Module) -> None:

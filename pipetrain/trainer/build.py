@@ -114,9 +114,9 @@ def _build(config: Config, rules: DataRules, begin: Callable[[str], None]) -> tu
     begin("loading the data")
     context = SourceContext(config.data, config.model, config.loss, config.train.seed, rules)
     if config.model.kind == "hf":
-        from pipetrain.models.hf.max_length import positions
+        from pipetrain.models.hf.builder import max_length
 
-        data = load_data(dataclasses.replace(context, positions=functools.partial(positions, config.model)))
+        data = load_data(dataclasses.replace(context, positions=functools.partial(max_length, config.model)))
         begin("building the model")
         model = build_model(config.model, config.train, data.info)
     else:

@@ -15,10 +15,10 @@ from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
 from pipetrain.ir.shard import Shard
 from pipetrain.utils.errors import RefusedError
+from tests.models.export.test_adapters import TOKENS, assert_computes_as
 from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of, whole
-from tests.models.test_adapters import TOKENS, assert_computes_as
-from tests.models.test_generation import PLAIN, tokenizer
-from tests.models.test_hf import AUTO, stock
+from tests.models.hf.test_generation import PLAIN, tokenizer
+from tests.models.hf.test_hf import AUTO, stock
 
 
 def weights(step):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
 from tests.models.helpers import BERT, GPT2, LLAMA, VIT, assert_starts_as, build, custom, hf, save_trained, whole
-from tests.models.test_hf import pretrained, stock
+from tests.models.hf.test_hf import pretrained, stock
 
 TOKENS = {"input_ids": torch.tensor([[5, 6, 7, 8]])}
 

@@ -4,7 +4,7 @@ import transformers
 from torch import nn
 
 from tests.models.helpers import GPT2, build, custom, hf
-from tests.models.test_hf import stock
+from tests.models.hf.test_hf import stock
 
 
 def frozen(*layers):

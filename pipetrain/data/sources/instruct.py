@@ -9,7 +9,6 @@ import numpy as np
 
 from pipetrain.data.chat.parsing import MEDIA, Chat, read_chat
 from pipetrain.data.chat.samples import ChatSamples
-from pipetrain.data.collate import Pad
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import IGNORED, Data
 from pipetrain.data.io.cache import Writer, cached
@@ -20,7 +19,7 @@ from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import find_record_files, read_records
 from pipetrain.data.legacy import version_1_chats
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import Rows, RowWriter, extent_of, fit, longest, name_limit
+from pipetrain.data.token_rows import Rows, RowWriter, fit, name_limit, padded_data
 from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 
@@ -70,20 +69,8 @@ def load(context: SourceContext) -> Data:
     notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     records = rows.entry.arrays.get("records")
-    train, evaluation = hold_out(rows, evaluated, context.data.eval_fraction, notes, records=records)
-    extent = extent_of(parts, source, context.data.seq_len, tokenizer.padding_id())
-    return Data(
-        train,
-        evaluation,
-        collate=Pad(tokenizer.padding_id(), extent.longest),
-        notes=notes,
-        info=samples.info(),
-        extent=extent,
-        save=tokenizer.save,
-        thread_safe=True,
-        digest=rows.entry.digest,
-        longest=longest(train),
-    )
+    splits = hold_out(rows, evaluated, context.data.eval_fraction, notes, records=records)
+    return padded_data(context, parts, splits, tokenizer, notes=notes, info=samples.info(), digest=rows.entry.digest)
 
 
 def _texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
@@ -101,6 +88,7 @@ def _tokenise(
     context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
     stats, rows, record, last = ReadStats(), RowWriter(writer), -1, None
+    named_limit = name_limit(context.data, limit)
     with progress("Tokenising", files) as advance:
         for group in in_groups(_read(context, files, stats), Chat.characters):
             for where, ids, labels in samples.encode(group, stats):
@@ -109,11 +97,9 @@ def _tokenise(
                     source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
                     ids, labels = source, labels[:limit]
                     if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                        stats.add(
-                            f"records dropped because the prompt alone fills {name_limit(context.data, limit)}", where
-                        )
+                        stats.add(f"records dropped because the prompt alone fills {named_limit}", where)
                         continue
-                    stats.add(f"records cut to {name_limit(context.data, limit)}", where)
+                    stats.add(f"records cut to {named_limit}", where)
                 record, last = record + (where != last), where
                 rows.add(input_ids=ids, labels=labels)
                 writer.append("records", [record], "int64")

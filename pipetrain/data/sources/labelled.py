@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from pipetrain.data import class_labels
-from pipetrain.data.collate import Pad
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Batch, Data, Subset
 from pipetrain.data.io.cache import Writer, cached, digest
@@ -23,7 +22,7 @@ from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import Rows, RowWriter, extent_of, fit, longest, name_limit
+from pipetrain.data.token_rows import Rows, RowWriter, fit, name_limit, padded_data
 from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 from pipetrain.utils.errors import RefusedError
@@ -86,20 +85,11 @@ def load(context: SourceContext) -> Data:
     labelled, labels = samples(parts[0], met[0])
     evaluated = samples(parts[1], met[1])[0] if files.eval else None
     by_class = labels if context.rules.version > 1 else None
-    train, evaluation = hold_out(labelled, evaluated, context.data.eval_fraction, notes, classes=by_class)
-    extent = extent_of(parts, source, context.data.seq_len, tokenizer.padding_id())
-    return Data(
-        train,
-        evaluation,
-        collate=Pad(tokenizer.padding_id(), extent.longest, left=tokenizer.pads_left and context.rules.version > 1),
-        notes=notes,
-        info=dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names),
-        extent=extent,
-        save=tokenizer.save,
-        thread_safe=True,
-        digest=digest([parts[0].entry.digest, [numbers[name] for name in met[0]]]),
-        longest=longest(train),
-    )
+    splits = hold_out(labelled, evaluated, context.data.eval_fraction, notes, classes=by_class)
+    left = tokenizer.pads_left and context.rules.version > 1
+    info = dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names)
+    identity = digest([parts[0].entry.digest, [numbers[name] for name in met[0]]])
+    return padded_data(context, parts, splits, tokenizer, left=left, notes=notes, info=info, digest=identity)
 
 
 def _read(

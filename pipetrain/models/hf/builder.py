@@ -16,6 +16,7 @@ from pipetrain.config.schema import ModelConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models.hf.config import CLASSIFIERS, load_config
 from pipetrain.models.hf.generation_config import stored_settings
+from pipetrain.models.hf.modules import text_limits
 from pipetrain.models.hf.pretrained import PICKLE_FILE, open_pretrained
 from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored
 from pipetrain.utils.errors import RefusedError
@@ -65,7 +66,7 @@ class HfBuilder:
         """`from_pretrained` itself renames, fuses and ties the tensors and initialises new ones, deferred or not."""
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             outline = self._from_config()
-        # Loader threads would be out of the recorder's sight.
+        # Loader threads would be out of the InitRecorder's sight.
         with _quiet(), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
             module, report = type(outline).from_pretrained(
                 None,
@@ -117,6 +118,17 @@ class HfBuilder:
                 "To train from a random start, set model.pretrained=false."
             )
         return stored
+
+
+def max_length(model: ModelConfig) -> int | None:
+    """The longest sequence that it takes. The data asks before the model, which depends on the data, is built."""
+    config, auto = load_config(model, DataInfo()), getattr(transformers, AUTO_CLASSES[model.task])
+    try:
+        with torch.device("meta"):
+            outline = auto.from_config(config, trust_remote_code=model.trust_remote_code)
+    except Exception:  # building the model says why
+        return None
+    return text_limits(outline)[1]
 
 
 @contextmanager

@@ -6,8 +6,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, load_model, save_file
-from tests.models.test_generation import BART, PLAIN, tokenizer
-from tests.models.test_hf import AUTO, stock
 from torch import nn
 
 from pipetrain.utils.errors import RefusedError
@@ -25,6 +23,8 @@ from tests.models.helpers import (
     tensors_of,
     whole,
 )
+from tests.models.hf.test_generation import BART, PLAIN, tokenizer
+from tests.models.hf.test_hf import AUTO, stock
 
 LORA = {"rank": 2}
 TOKENS = {"input_ids": torch.tensor([[5, 6, 7, 2]])}

@@ -3,9 +3,9 @@ import json
 import pytest
 import tokenizers
 import transformers
-from tests.models.test_hf import AUTO, stock
 
 from tests.models.helpers import LLAMA, VIT, build, custom, hf, save_trained
+from tests.models.hf.test_hf import AUTO, stock
 
 SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
 BART = {"model_type": "bart", "vocab_size": 300, "d_model": 16} | {
