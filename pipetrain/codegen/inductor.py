@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pipetrain.codegen import subgraphs
 from pipetrain.codegen.codegen import Build, Function, chain, generate, shape_function
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import CompileConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import key, symbols, value
 from pipetrain.ir.program import Program
@@ -22,8 +22,8 @@ _Compiled = Callable[..., Sequence[torch.Tensor]]  # from a subgraph's sizes and
 _REMEMBERED_LAYOUTS = 4096
 
 
-def choose_builder(config: Config, world: World) -> Build:
-    if not config.compile.enabled:
+def choose_builder(config: CompileConfig, world: World) -> Build:
+    if not config.enabled:
         return generate
     if missing := torch_private.missing_compiler(world.device):
         if world.rank % world.local_size == 0:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.fx import Node
 
-from pipetrain.ir.graph import StepGraph, origin
+from pipetrain.ir.graph import StepGraph, ancestors, origin
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -79,10 +79,7 @@ def _position(node: Node) -> float:
 
 
 def _feeds(first: list[Node], second: list[Node]) -> bool:
-    start, seen, waiting = _position(first[0]), set(second), list(second)
-    while waiting:
-        for item in waiting.pop().all_input_nodes:
-            if item not in seen and item.op == "call_function" and _position(item) >= start:
-                seen.add(item)
-                waiting.append(item)
-    return not seen.isdisjoint(first)
+    start = _position(first[0])
+    return not ancestors(second, lambda _, item: item.op == "call_function" and _position(item) >= start).isdisjoint(
+        first
+    )

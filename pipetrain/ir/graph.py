@@ -121,13 +121,15 @@ class StepGraph:
                 self.graph.erase_node(node)
 
 
-def ancestors(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes and all that they are computed from."""
+def ancestors(nodes: Iterable[Node], follows: Callable[[Node, Node], bool] | None = None) -> set[Node]:
+    """The nodes and all that they are computed from. `follows(node, input)` can leave out a way."""
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += node.all_input_nodes
+            waiting += (
+                [item for item in node.all_input_nodes if follows(node, item)] if follows else node.all_input_nodes
+            )
     return found
 
 

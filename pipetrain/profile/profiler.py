@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler.context import PlanSettings
 from pipetrain.compiler.cost.cost_model import ESTIMATES, Estimate
-from pipetrain.config.schema import Config
 from pipetrain.distributed import tuning
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
@@ -72,8 +72,8 @@ class Profile:
 class Profiler:
     """Called with the traced graph, by all ranks at once. Without a `world` it times what one process can."""
 
-    def __init__(self, config: Config, mesh: Mesh, world: World | None) -> None:
-        self._config, self._mesh, self._world = config, mesh, world
+    def __init__(self, settings: PlanSettings, mesh: Mesh, world: World | None, nodes: int, resume: str) -> None:
+        self._settings, self._mesh, self._world, self._nodes, self._resume = settings, mesh, world, nodes, resume
 
     def __call__(self, step: StepGraph) -> Profile:
         ops = [node for node in step.ops() if node.target is not operator.getitem and tensors(node)]
@@ -85,11 +85,10 @@ class Profiler:
                 "Ops were timed in one process. Without ranks, messages and reductions could not be timed, and are "
                 "estimated; nor could ranks slow one another."
             )
-        config = self._config
         untimed = {
-            "compile.enabled": config.compile.enabled,
-            "cuda_graph.enabled": config.cuda_graph.enabled,
-            "train.engine=deepspeed": config.train.engine == "deepspeed",
+            "compile.enabled": self._settings.compile.enabled,
+            "cuda_graph.enabled": self._settings.cuda_graph.enabled,
+            "train.engine=deepspeed": self._settings.train.engine == "deepspeed",
         }
         step.notes += [f"The profile leaves out the effect of {name}." for name, is_set in untimed.items() if is_set]
         return Profile(found["ops"], found["rates"], ESTIMATES[step.device.type])
@@ -101,8 +100,8 @@ class Profiler:
         device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
         subject = {
             "device": device,
-            "mesh": [mesh.size("pp"), mesh.size("dp"), mesh.size("tp"), self._config.mesh.zero],
-            "optimizer": self._config.optim.target["_target_"],
+            "mesh": [mesh.size("pp"), mesh.size("dp"), mesh.size("tp"), self._settings.mesh.zero],
+            "optimizer": self._settings.optim.target["_target_"],
             "ops": signatures,
         }
         stored = self._stored(world.run_dir, subject) if world.rank == 0 else None
@@ -116,8 +115,8 @@ class Profiler:
 
     def _stored(self, run_dir: Path, subject: dict[str, Any]) -> dict[str, Times] | None:
         paths = [run_dir / PROFILE]
-        if (resume := self._config.checkpoint.resume) not in ("auto", "never"):
-            paths.append(Path(resume).expanduser().resolve().parent.parent / PROFILE)
+        if self._resume not in ("auto", "never"):
+            paths.append(Path(self._resume).expanduser().resolve().parent.parent / PROFILE)
         for path in filter(Path.exists, paths):
             try:
                 return read_profile(path, subject)
@@ -135,9 +134,11 @@ class Profiler:
         )
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
         room = free / 2 / (world.local_size if world and device.type == "cpu" else 1)
-        found = rates.time_links(self._config, world, watch) if world else {}
+        found = rates.time_links(self._settings.mesh.zero, world, watch) if world else {}
         with self._like_a_rank(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            found["update_per_byte"] = rates.time_update(self._config, trained, self._mesh.size("pp"), device, watch)
+            found["update_per_byte"] = rates.time_update(
+                self._settings.optim, trained, self._mesh.size("pp"), device, watch
+            )
             found["job"] = rates.time_job(watch)
             with torch.inference_mode():
                 ops = time_ops(step, watch, weight_bytes=sum(weights) / self._mesh.size("pp") / 2, room=room)
@@ -148,9 +149,7 @@ class Profiler:
         threads = torch.get_num_threads()
         if not self._world:
             tuning.reuse_memory()
-            torch.set_num_threads(
-                tuning.share_cores(0, max(1, self._mesh.size() // self._config.launch.nodes), pin=False)
-            )
+            torch.set_num_threads(tuning.share_cores(0, max(1, self._mesh.size() // self._nodes), pin=False))
         try:
             yield
         finally:

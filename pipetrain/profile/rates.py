@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import OptimConfig
 from pipetrain.distributed.groups import Group, Groups
 from pipetrain.distributed.p2p import P2P
 from pipetrain.distributed.world import World
@@ -22,7 +22,7 @@ _SMALL_BYTES, _LARGE_BYTES = 1 << 10, 4 << 20
 _REPEATS = 9
 
 
-def time_update(config: Config, sizes: Sequence[int], ranks: int, device: torch.device, watch: Stopwatch) -> float:
+def time_update(optim: OptimConfig, sizes: Sequence[int], ranks: int, device: torch.device, watch: Stopwatch) -> float:
     """Seconds per byte for the run's optimizer, on matrices of the average of `sizes`, which are bytes."""
     total = min(sum(sizes) / ranks, _LARGEST_BYTES * (8 if device.type == "cuda" else 1))
     count = math.ceil(total * len(sizes) / sum(sizes))
@@ -31,7 +31,7 @@ def time_update(config: Config, sizes: Sequence[int], ranks: int, device: torch.
     parameters = [matrix.detach().requires_grad_() for matrix in weights]
     for parameter, gradient in zip(parameters, gradients):
         parameter.grad = gradient
-    settings = OptimizerSettings(config.optim)
+    settings = OptimizerSettings(optim)
     optimizer = build_optimizer(settings, parameters, **{"fused": True} if inspect_optimizer(settings).can_fuse else {})
 
     def update() -> None:
@@ -55,7 +55,7 @@ def time_job(watch: Stopwatch) -> float:
     return watch.seconds(job)
 
 
-def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, float]:
+def time_links(zero: int, world: World, watch: Stopwatch) -> dict[str, float]:
     """Every rank exchanges with a neighbour at once. A rank without one learns nothing."""
     mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
     link = P2P(world, blocking=False)
@@ -70,7 +70,7 @@ def time_links(config: Config, world: World, watch: Stopwatch) -> dict[str, floa
             rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}
     # Without replicas, only tied weights are reduced, and those are usually at the two ends.
     sets = [[pp] for pp in range(mesh.size("pp"))] if mesh.size("dp") > 1 else [[0, mesh.size("pp") - 1]]
-    is_sharded = bucket_policy(mesh, config.mesh.zero, sets[0], elementwise=True).shard_optimizer
+    is_sharded = bucket_policy(mesh, zero, sets[0], elementwise=True).shard_optimizer
     for group in [groups.copies(pp_ranks) for pp_ranks in sets]:
         if group.index >= 0 and len(group.ranks) > 1:
             rates["reduction_per_byte"] = _time_reduction(group, world, watch, sharded=is_sharded)

@@ -80,8 +80,9 @@ def plan_job(
     largest_graph = capture(largest, True) if largest and largest.shapes() != example.shapes() else None
     wanted = resolve_device(config)
     can_profile = config.pipeline.cost_model == "profile" and device.type == wanted
-    hardware = Hardware(wanted, Profiler(config, mesh, world) if can_profile else None)
-    compiled = plan(graph, hardware, mesh, plan_settings(config, state_ratio(optimizer)), largest_graph)
+    settings = plan_settings(config, state_ratio(optimizer))
+    profiler = Profiler(settings, mesh, world, config.launch.nodes, config.checkpoint.resume) if can_profile else None
+    compiled = plan(graph, Hardware(wanted, profiler), mesh, settings, largest_graph)
     noted = dataclasses.replace(compiled.plan, notes=(*data.notes, *model.notes, *compiled.plan.notes))
     return data, model, VariantCache(dataclasses.replace(compiled, plan=noted), capture)
 

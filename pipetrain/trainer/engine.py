@@ -51,7 +51,7 @@ class TrainEngine:
         world.activity = "allocating the weights"
         links, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
-        build = choose_builder(config, world)
+        build = choose_builder(config.compile, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
         self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
         settings = OptimizerSettings(config.optim, config.train.decay)

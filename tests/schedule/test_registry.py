@@ -1,6 +1,7 @@
 """A schedule is added by one function."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -23,18 +24,22 @@ def train_with_serial(config, world):
     return loop.train(config, world)
 
 
-def test_the_command_knows_a_new_schedule(tmp_path, capsys):
+@pytest.fixture
+def registered():
     register_schedule("serial")(serial)
-    try:
-        assert main(["simulate", "pipeline.schedule=serial", "mesh.pp=4", f"hydra.run.dir={tmp_path}"]) == 0
-        assert json.loads((tmp_path / "plan.json").read_text())["bubble"] == pytest.approx(3 / 4)
-        assert main(["simulate", "pipeline.schedule=seriel", f"hydra.run.dir={tmp_path}"]) == 2
-        assert "Did you mean 'serial'" in capsys.readouterr().err
-    finally:
-        del SCHEDULES["serial"]
+    yield
+    del SCHEDULES["serial"]
 
 
-def test_a_new_schedule_trains(tmp_path):
+def test_the_command_knows_a_new_schedule(tmp_path, capsys, registered):
+    assert main(["simulate", "pipeline.schedule=serial", "mesh.pp=4", f"hydra.run.dir={tmp_path}"]) == 0
+    assert json.loads((tmp_path / "plan.json").read_text())["bubble"] == pytest.approx(3 / 4)
+    (tmp_path / "mine.yaml").write_text("mesh: {pp: 2}\npipeline: {schedule: seriel}\n")
+    assert main(["simulate", f"recipe={tmp_path / 'mine.yaml'}"]) == 2
+    assert re.search("Did you mean 'serial'.*mine.yaml, line 2", capsys.readouterr().err)
+
+
+def test_a_new_schedule_trains(tmp_path, registered):
     job = Scenario(partial(TinyLM, layers=2), tokens())
     job.launch(tmp_path, "pipeline.schedule=serial", task=train_with_serial)
     assert json.loads((tmp_path / "plan.json").read_text())["schedule"] == "serial"

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable
+from pipetrain.ir.graph import ancestors
 from pipetrain.ir.nodes import argument, op_name
 from pipetrain.utils import torch_private
 from pipetrain.utils.torch_private import DisableTorchFunction, FunctionalTensor, next_autograd_sequence
@@ -73,7 +74,7 @@ class CheckpointCalls:
         with torch.no_grad():
             results = [item for item in torch_private.tree_leaves(call()) if isinstance(item, FunctionalTensor)]
         with DisableTorchFunction():
-            read = _read_by([self._tracer.node(result.from_functional()) for result in results])
+            read = ancestors([self._tracer.node(result.from_functional()) for result in results], _is_read)
         now = self._buffers()
         for name, node in changed.items():
             if name in self._updated or node in read:
@@ -108,13 +109,7 @@ class _Outputs(torch.autograd.Function):
         return gradients
 
 
-def _read_by(results: list[Node]) -> set[Node]:
-    """All that they are computed from. A batch norm in training does not compute its output from its statistics."""
-    found: set[Node] = set()
-    while results:
-        if (node := results.pop()) not in found:
-            found.add(node)
-            is_norm = "batch_norm" in op_name(node) and len(node.args) > 5 and node.args[5] is not False
-            unread = [argument(node, name) for name in ("running_mean", "running_var")] if is_norm else []
-            results += [item for item in node.all_input_nodes if item not in unread]
-    return found
+def _is_read(node: Node, item: Node) -> bool:
+    """A batch norm in training does not compute its output from its statistics."""
+    is_norm = "batch_norm" in op_name(node) and len(node.args) > 5 and node.args[5] is not False
+    return not is_norm or item not in (argument(node, "running_mean"), argument(node, "running_var"))

@@ -329,18 +329,11 @@ class FakeRun(TorchFunctionMode):
         changing = {self.inputs[name] for name in (*self.stored, *trained)}
         changing.update(*(inputs.values() for inputs in self.batches.values()))
         own = [node for node in ancestors(results) if node not in earlier]
-        waiting = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
+        reused = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
         # A view of a parameter or buffer follows it as it changes.
-        waiting = [item for item in waiting if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            if node in changing or is_random(node):
-                return True
-            if not (op_name(node).startswith("new_") or op_name(node).endswith("_like")):  # these read no values
-                waiting += set(node.all_input_nodes) - seen
-                seen.update(node.all_input_nodes)
-        return False
+        reused = [item for item in reused if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
+        read = ancestors(reused, lambda node, _: not _reads_only_shapes(node))
+        return any(node in changing or is_random(node) for node in read)
 
     def add_stores(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
         step, stores = self.tracer.step, dict(stores)
@@ -360,3 +353,7 @@ class FakeRun(TorchFunctionMode):
         for name, gradient in gradients.items():
             total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
             step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)
+
+
+def _reads_only_shapes(node: Node) -> bool:
+    return op_name(node).startswith("new_") or op_name(node).endswith("_like")

@@ -59,17 +59,14 @@ class _Builder:
     def sequence(self, jobs: Sequence[_Contents]) -> dict[Kind, Program]:
         """Programs for jobs that follow one another. A duplicated op goes to the first that needs it."""
         done: set[Node] = set()
+
+        def is_duplicated(_: Node, item: Node) -> bool:
+            return not (source(item) or item in self._positions or item in self._resident or item in done)
+
         contents = []
         for _, own, _ in jobs:
-            nodes, waiting = set(own), list(own)
-            while waiting:
-                for item in waiting.pop().all_input_nodes:
-                    is_duplicated = not (source(item) or item in self._positions or item in self._resident)
-                    if is_duplicated and item not in done and item not in nodes:
-                        nodes.add(item)
-                        waiting.append(item)
-            done |= nodes
-            contents.append(nodes)
+            contents.append(ancestors(own, is_duplicated))
+            done.update(contents[-1])
         programs: dict[Kind, Program] = {}
         needed_later: set[Node] = set()
         for (kind, _, sends), nodes in reversed(list(zip(jobs, contents))):
