@@ -62,7 +62,7 @@ def join(request: LaunchRequest, assignment: RankAssignment, notify: Callable[[s
         server = _serve(host, port, assignment, deadline, notify)
         host, port = server.host, server.port
     node = {
-        "job": job_digest(request, assignment),
+        "job": job_digest(request, assignment) if assignment.launchers > 1 else {},
         "run_dir": str(request.run_dir),
         "cpus": [socket.gethostname(), allowed_cpus()],
         "restarts": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if assignment.outside else 0,
@@ -117,7 +117,7 @@ def job_digest(request: LaunchRequest, assignment: RankAssignment) -> dict[str, 
         return Path(value).name if key.startswith("data.") and str(value).startswith("/") else value
 
     return {
-        key: hashlib.sha256(json.dumps(comparable(key, value), sort_keys=True, default=str).encode()).hexdigest()[:16]
+        key: hashlib.sha256(ascii(comparable(key, value)).encode()).hexdigest()[:16]
         for key, value in settings.items()
         if not key.startswith(LOCAL_SETTINGS)
     }
