@@ -25,6 +25,7 @@ from torch import nn
 VOCABULARY, WIDTH, LENGTH = 64, 128, 8
 SAVE_EVERY = 2
 STEPS_PER_KILL = 8  # well above what an attempt gets through before its kill, so that the run outlasts them all
+RANK_GENERATION = 3
 EXIT_SECONDS = 10
 PATIENCE_SECONDS = 600
 MOMENTS = ("save", "step", "save", "step", "start-up")
@@ -99,7 +100,7 @@ class Run:
             self.launcher.wait()
 
     def generations(self) -> list[list[psutil.Process]]:
-        """The launcher, its children, theirs and so on. Once training has begun, the last are the ranks."""
+        """The launcher, the fork server, the agent, the ranks and their data workers, as far as they have started."""
         found, generation = [], [process for process in self.survivors() if process.pid == self.launcher.pid]
         while generation:
             found.append(generation)
@@ -158,7 +159,7 @@ def kill_once(run: Run, moment: str, launcher: bool, chance: random.Random, star
             time.sleep(delay * 0.003)
         if run.launcher.poll() is not None:
             raise run.failure("The run ended before its kill")
-        victims = generations[0 if launcher else -1]
+        victims = generations[0] if launcher else generations[: RANK_GENERATION + 1][-1]
         victim = victims[int(pick * len(victims))]
         victim.kill()
         killed_at, in_save = time.monotonic(), moment != "start-up" and run.saving()
