@@ -29,6 +29,14 @@ def boxes_of(shard: Shard) -> list[Box]:
     return boxes
 
 
+def intersection(offsets: Point, sizes: Point, other_offsets: Point, other_sizes: Point) -> tuple[Point, Point] | None:
+    """The offsets and sizes of what two boxes have in common, if anything."""
+    starts = tuple(map(max, offsets, other_offsets))
+    ends = (min(a + n, b + m) for a, n, b, m in zip(offsets, sizes, other_offsets, other_sizes))
+    common = tuple(end - start for start, end in zip(starts, ends))
+    return (starts, common) if all(size > 0 for size in common) else None
+
+
 def split_range(shape: Point, start: int, end: int) -> Iterator[tuple[Point, Point]]:
     """Offsets and sizes of the boxes that hold the row-major elements `start` to `end` of `shape`."""
     if start == end:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pipetrain.checkpoint.boxes import intersection
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.files import select
 
@@ -171,10 +172,8 @@ def _overlap(chunks: Iterable[Chunk]) -> bool:
     earlier: list[Chunk] = []  # those that reach as far along the first dimension as this one begins
     for chunk in sorted(chunks, key=lambda chunk: chunk.offsets):
         earlier = [at for at in earlier if not at.sizes or at.offsets[0] + at.sizes[0] > chunk.offsets[0]]
-        for other in earlier:
-            sides = zip(chunk.offsets, chunk.sizes, other.offsets, other.sizes)
-            if all(start < begin + extent and begin < start + size for start, size, begin, extent in sides):
-                return True
+        if any(intersection(chunk.offsets, chunk.sizes, other.offsets, other.sizes) for other in earlier):
+            return True
         earlier.append(chunk)
     return False
 

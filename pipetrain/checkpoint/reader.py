@@ -1,15 +1,14 @@
 """Reading a checkpoint into any layout."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from pipetrain.checkpoint.boxes import boxes_of
+from pipetrain.checkpoint.boxes import boxes_of, intersection
 from pipetrain.checkpoint.index import (
     BLOCK_BYTES,
     INDEX,
@@ -20,7 +19,7 @@ from pipetrain.checkpoint.index import (
     read_index,
     verify_file,
 )
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shard, slices
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 
@@ -65,22 +64,18 @@ class Checkpoint:
             stored = self._stored(key)
             if stored.shape != tuple(shard.shape):
                 raise RefusedError(f"{key} has shape {stored.shape} in {self.path}, but {tuple(shard.shape)} here.")
-            boxes = {box.offsets: box.data for box in boxes_of(shard)}
-            chunks = {chunk.offsets: chunk for chunk in stored.chunks}
-            saved = [ChunkStorageMetadata(torch.Size(at), torch.Size(chunk.sizes)) for at, chunk in chunks.items()]
-            wanted = [ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in boxes.items()]
-            metadata = TensorStorageMetadata(TensorProperties(stored.dtype), torch.Size(stored.shape), saved)
-            for item in create_read_items_for_chunk_list(key, metadata, wanted):
-                target = boxes[tuple(item.dest_index.offset or ())][_slices(item.dest_offsets, item.lengths)]
-                chunk = chunks[tuple(item.storage_index.offset or ())]
-                self._copy(chunk, stored.dtype, tuple(item.storage_offsets), target)
+            for box, chunk in itertools.product(boxes_of(shard), stored.chunks):
+                if common := intersection(box.offsets, box.data.shape, chunk.offsets, chunk.sizes):
+                    corner, sizes = common
+                    in_box, in_chunk = ([a - b for a, b in zip(corner, at.offsets)] for at in (box, chunk))
+                    self._copy(chunk, stored.dtype, in_chunk, box.data[slices(in_box, sizes)])
 
     def _stored(self, key: str) -> StoredTensor:
         if key not in self.tensors:
             raise RefusedError(f"The checkpoint {self.path} has no {key}.{suggest(key, self.tensors)}")
         return self.tensors[key]
 
-    def _copy(self, chunk: Chunk, dtype: torch.dtype, offsets: tuple[int, ...], target: torch.Tensor) -> None:
+    def _copy(self, chunk: Chunk, dtype: torch.dtype, offsets: list[int], target: torch.Tensor) -> None:
         """Fill `target` from the region of `chunk` at `offsets`, a bounded block of rows at a time."""
         first_row, *inner_offsets = offsets or (0,)
         row_shape = chunk.sizes[1:]
@@ -92,7 +87,7 @@ class Checkpoint:
                 if file.readinto(block.numpy().data) != len(block):
                     raise DamagedError(self.path, f"{chunk.file} was truncated")
                 source = block.view(dtype).view(len(rows), *row_shape)
-                rows.copy_(source[_slices((0, *inner_offsets), rows.shape)])
+                rows.copy_(source[slices((0, *inner_offsets), rows.shape)])
                 self._progress()
 
 
@@ -112,7 +107,3 @@ def open_numbered(path: Path) -> Checkpoint:
     if checkpoint.step != step_of(path):
         raise DamagedError(path, f"it holds step {checkpoint.step}")
     return checkpoint
-
-
-def _slices(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes))

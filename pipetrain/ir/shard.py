@@ -1,5 +1,6 @@
 """The part of a named tensor that one rank holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -22,3 +23,8 @@ class Shard:
     def whole(cls, tensor: torch.Tensor) -> "Shard":
         shape = tuple(tensor.shape)
         return cls(tensor.view(-1), shape, (0,) * len(shape), shape)
+
+
+def slices(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
+    """The index of a box in its tensor."""
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes))

@@ -5,14 +5,15 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pipetrain.utils import run_folder
-from pipetrain.utils.errors import RunError
+from pipetrain.utils.files import writing
 
 Line = dict[str, Any]
+
+_ADVICE = " Saved checkpoints are unharmed. Make room or mend the disk, then run the same command again."
 
 
 class MetricsFile:
@@ -20,7 +21,7 @@ class MetricsFile:
         self.path = run_dir / run_folder.METRICS
         self._last: Line | None = None
         self._last_start = self._end = 0
-        with self._explained():
+        with writing(self.path, _ADVICE):
             self.path.touch()
             self._keep_before(first_step)
             self._descriptor = os.open(self.path, os.O_WRONLY)
@@ -32,7 +33,7 @@ class MetricsFile:
             line, start = self._last | line, self._last_start
         # Padded to cover the line that it replaces, so that one write does it.
         data = json.dumps(line, allow_nan=False).encode().ljust(self._end - start - 1) + b"\n"
-        with self._explained():
+        with writing(self.path, _ADVICE):
             done = 0
             while done < len(data):
                 done += os.pwrite(self._descriptor, data[done:], start + done)
@@ -69,16 +70,6 @@ class MetricsFile:
                 )
             if self._end and os.pread(file.fileno(), 1, self._end - 1) != b"\n":
                 self._end += os.pwrite(file.fileno(), b"\n", self._end)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Could not write {self.path}: {error.strerror}. Saved checkpoints are unharmed. "
-                "Make room or mend the disk, then run the same command again."
-            ) from error
 
 
 def read_lines(path: Path) -> Iterator[Line]:

@@ -10,7 +10,7 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.program import ParamSpec, ParamSpecs
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shard, slices
 from pipetrain.runtime.buckets import FlatBucket
 from pipetrain.runtime.statistics import SharedBuffers
 
@@ -51,8 +51,8 @@ class ParamStore:
 
     def fill(self, materialize: Callable[[Iterable[str]], Iterator[tuple[str, torch.Tensor]]]) -> None:
         for name, whole in materialize(list(self.tensors)):
-            offsets, sizes = self.param_specs[name].local_box(self._world.mesh, self._world.rank)
-            self.tensors[name].copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes))])
+            box = self.param_specs[name].local_box(self._world.mesh, self._world.rank)
+            self.tensors[name].copy_(whole[slices(*box)])
 
     def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
         """`data` as a range of this rank's part of a tensor that is laid out like `name`."""

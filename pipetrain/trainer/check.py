@@ -17,7 +17,7 @@ from pipetrain.checkpoint.index import DTYPES, dtype_name
 from pipetrain.config.schema import Config
 from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shard, slices
 from pipetrain.optim import lr_schedule
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer.engine import TrainEngine
@@ -81,7 +81,7 @@ def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor
             if name not in wholes:
                 wholes[name] = data.new_zeros(shape)
             for box in boxes_of(Shard(data, shape, offsets, sizes, start)):
-                wholes[name][tuple(slice(at, at + size) for at, size in zip(box.offsets, box.data.shape))] = box.data
+                wholes[name][slices(box.offsets, box.data.shape)] = box.data
     for data in filter(len, flats if world.rank else ()):
         dist.send(data.view(torch.uint8), 0, world.control)
     return {name: whole.to(world.device) for name, whole in wholes.items()}

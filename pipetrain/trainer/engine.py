@@ -1,11 +1,9 @@
 """One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
 
-import dataclasses
 from typing import Any
 
 from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import leaves
 from pipetrain.data import DataRules
 from pipetrain.data.loader import Loader, StepBatch, fingerprint
 from pipetrain.distributed import collectives
@@ -27,7 +25,6 @@ from pipetrain.trainer.build import plan_job
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
-_SHARED_SETTINGS = ("mesh", "pipeline", "amp", "optim", "lr_schedule", "train", "checkpoint")
 _MANY_VARIANTS = 12
 
 
@@ -99,10 +96,10 @@ class TrainEngine:
         return works
 
     def _confirm_same_plan(self) -> None:
+        """The launchers have compared the settings, but the nodes' code and data may differ too."""
         self.world.activity = "comparing plans"
-        settings = {name: dataclasses.asdict(getattr(self.config, name)) for name in _SHARED_SETTINGS}
-        facts: dict[str, Any] = {".".join(path): item for path, item in leaves(settings)}
-        facts |= {f"the shape of {name}": held.shape for name, held in self.compiled.param_specs.parameters.items()}
+        parameters = self.compiled.param_specs.parameters
+        facts: dict[str, Any] = {f"the shape of {name}": spec.shape for name, spec in parameters.items()}
         facts["the number of training samples"] = len(self.data.train)
         facts["the first microbatch"] = fingerprint(dict(self.compiled.example.batch))
         for index, stage in enumerate(self.plan.stages):

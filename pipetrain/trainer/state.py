@@ -1,13 +1,14 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
-from typing import Any
-
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
 from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.resuming import Start, record_rules
+from pipetrain.utils.files import select
 from pipetrain.utils.run_folder import MODEL, notice
+
+_SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 
 
 class TrainState:
@@ -34,7 +35,7 @@ class TrainState:
         training.engine.load(checkpoint, self._checkpoints.settings)
         training.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == training.config.amp.kind:
-            training.stepper.scaler = _scaler_from(checkpoint.state["scaler"])
+            training.stepper.scaler = Scaler(*(checkpoint.state["scaler"][name] for name in _SCALER_FIELDS))
 
     def save(self, step: int, *, last: bool) -> None:
         training = self._training
@@ -45,7 +46,7 @@ class TrainState:
             **record_rules(training.rules),
             "identity": self._start.identity,
             "amp": training.config.amp.kind,
-            "scaler": _scaler_state(training.stepper.scaler),
+            "scaler": select(training.stepper.scaler, *_SCALER_FIELDS),
             "optimizer": training.config.optim.target["_target_"],
             **export.describe(training.model, training.data),
         }
@@ -66,16 +67,3 @@ class TrainState:
                 export.write_model(training.model, training.data, checkpoint, world.run_dir / MODEL, progress)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong
-
-
-def _scaler_state(scaler: Scaler) -> dict[str, Any]:
-    return {
-        "scale": scaler.scale,
-        "hysteresis": scaler.hysteresis,
-        "good_steps": scaler.good_steps,
-        "hopeless_steps": scaler.hopeless_steps,
-    }
-
-
-def _scaler_from(state: dict[str, Any]) -> Scaler:
-    return Scaler(state["scale"], state["hysteresis"], state["good_steps"], state["hopeless_steps"])

@@ -19,12 +19,12 @@ def write_whole(path: Path, text: str) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, advice: str = "") -> Iterator[None]:
     """Turns a full disk, or a folder that cannot be written, into a plain message."""
     try:
         yield
     except OSError as error:
-        raise RunError(f"Could not write {path}: {error.strerror or error}.") from None
+        raise RunError(f"Could not write {path}: {error.strerror or error}.{advice}") from None
 
 
 def select(value: object, *names: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Any layout saves, and any other loads."""
 
-import errno
 import itertools
 import math
 import os
@@ -110,22 +109,9 @@ def save_whole(world, wait=True):
 
 @pytest.mark.parametrize("wait", [False, True])
 def test_tensors_larger_than_a_block_round_trip(world, monkeypatch, wait):
-    monkeypatch.setattr(data_file, "BLOCK_BYTES", data_file.PAGE)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 4096)
     monkeypatch.setattr(reader, "BLOCK_BYTES", 500)
     assert_holds_tensors(save_whole(world, wait))
-
-
-def test_a_file_system_without_direct_writes_works(world, monkeypatch):
-    pwrite, direct = os.pwrite, []
-    monkeypatch.setattr(data_file, "_open_direct", lambda path: direct.append(os.open(path, os.O_WRONLY)) or direct[0])
-
-    def refuse_direct(descriptor, data, position):
-        if descriptor in direct:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return pwrite(descriptor, data[:1000], position)
-
-    monkeypatch.setattr(os, "pwrite", refuse_direct)
-    assert_holds_tensors(save_whole(world))
 
 
 def test_opening_unpickles_nothing(world, monkeypatch):

@@ -132,7 +132,7 @@ def test_a_newer_format_is_refused_not_skipped(world):
     assert listing(world) == ["step_1", "step_2"]
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["write", "fsync"])
 def test_a_full_disk_harms_nothing_saved(world, monkeypatch, call):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -141,7 +141,10 @@ def test_a_full_disk_harms_nothing_saved(world, monkeypatch, call):
     save(checkpoints, 1)
     before = contents(world.run_dir)
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step_2.*No space left on device"):
-        patch.setattr(os, call, full)
+        if call == "write":
+            patch.setattr(data_file, "open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: SIM115
+        else:
+            patch.setattr(os, call, full)
         save(checkpoints, 2)
     assert contents(world.run_dir) == before
     assert listing(world) == ["step_1"]
