@@ -19,7 +19,9 @@ from pipetrain.compiler.context import Hardware, PlanContext, PlanSettings
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.parallel import apply_tensor_parallel
 from pipetrain.compiler.parallel.plan_notes import label_new_ops
-from pipetrain.compiler.passes.figures import add_figures
+from pipetrain.compiler.passes.loss_weight import add_loss_weight
+from pipetrain.compiler.passes.metrics import add_metrics
+from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.compiler.passes.registry import run_passes
 from pipetrain.compiler.planner.cuda_graph_regions import check_blacklist, describe_regions, mark_regions
 from pipetrain.compiler.planner.op_positions import Locations, locate
@@ -132,13 +134,14 @@ def plan_variant(step: StepGraph, context: PlanContext, assignment: StageAssignm
 def _rewrite(
     step: StepGraph, context: PlanContext, param_specs: ParamSpecs | None = None
 ) -> tuple[Program | None, bool]:
-    """Runs the passes, and returns what `add_figures` does."""
+    """Runs the passes, and returns the program that weighs a batch, and whether the true weight only comes later."""
     detach_parameter_gradients(step)
-    weigh = context.settings.train.loss_weight == "auto"
-    weight = add_figures(step, step.outputs, step.batch.samples, weigh=weigh, training=step.training)
+    step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
+    weight, late_weight = add_loss_weight(step) if context.settings.train.loss_weight == "auto" else (None, None)
+    add_metrics(step, late_weight)
     run_passes(step, context, shard=partial(apply_tensor_parallel, param_specs=param_specs))
     label_new_ops(step)
-    return weight
+    return weight, late_weight is not None
 
 
 def _make_programs(

@@ -301,9 +301,9 @@ def test_a_folder_that_goes_away_under_a_run_costs_no_work(world, tmp_path, monk
 
 def test_every_block_that_is_saved_verified_or_loaded_is_progress(world, monkeypatch):
     def posts(work):
-        before = world._board.progress
+        before = world._heartbeat.progress
         work()
-        return world._board.progress - before
+        return world._heartbeat.progress - before
 
     def held(*arguments):
         wait_for(lambda: world.activity == "waiting for a checkpoint to be written")

@@ -69,9 +69,9 @@ def test_state_that_a_graph_froze_does_not_pass_for_rounding_noise(tmp_path, cap
 
 
 def check_with_weights_by_samples(config, world):
-    from pipetrain.compiler.passes import figures
+    from pipetrain.compiler import compile
 
-    figures.find_weight = lambda *_: (None, None)
+    compile.add_loss_weight = lambda *_: (None, None)
     return check(config, world)
 
 

@@ -18,11 +18,12 @@ aten = torch.ops.aten
 _AUXILIARY = 0.1001  # a term whose coefficient is at most a tenth of another's has no say
 
 
-def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | None, Node | None]:
+def add_loss_weight(step: StepGraph) -> tuple[Program | None, Node | None]:
     """The program that gives a batch's counts before the step, and the weight if only the forward pass tells it.
 
     For such a late weight the program gives an estimate. With neither, the weight is the number of samples.
     """
+    loss, samples = step.outputs["loss"], step.batch.samples
     terms = Terms(step, loss, samples)
     if not (means := _deciding(step, terms, loss, samples)):
         return None, None
@@ -32,7 +33,20 @@ def find_weight(step: StepGraph, loss: Node, samples: int) -> tuple[Program | No
         raise weights.ambiguous([origin(term.node).line for term in means])
     for division in {division for term in means for division in term.divisions}:
         _spare_zero(step, division)
-    return _estimating(step, means[0], terms.binders), _add_weight(step, means[0])
+    estimate, late_weight = _estimating(step, means[0], terms.binders), _add_weight(step, means[0])
+    _apply_late_weight(step, loss, late_weight)
+    return estimate, late_weight
+
+
+def _apply_late_weight(step: StepGraph, loss: Node, weight: Node) -> None:
+    """Scales the backward pass by the weight as it comes; the update divides by the sum."""
+    seed = step.inputs[Source.SCALAR.key("seed")]
+    if seed.users:  # evaluation has no backward pass
+        first = next(node for node in step.ops() if origin(node).backward)
+        with step.before(first):
+            weighted = step.add(aten.mul.Tensor, seed, weight)
+        weighted.meta["origin"] = origin(loss)._replace(backward=True)
+        seed.replace_all_uses_with(weighted, lambda user: user is not weighted)
 
 
 def _deciding(step: StepGraph, terms: Terms, loss: Node, samples: int) -> list[Term]:

@@ -1,7 +1,6 @@
 """Traces each metric into the step graph, with ops that add its sums to the step's totals."""
 
 import operator
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +20,9 @@ aten = torch.ops.aten
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def add_metrics(
-    step: StepGraph, results: Mapping[str, Node], late_weight: Node | None, samples: int, training: bool
-) -> None:
-    """`results` are the objective's. `late_weight` is the loss weight, if the graph computes it."""
-    loss, share = results["loss"], step.input(Source.SCALAR, "share", step.empty((), torch.float64))
+def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
+    """`late_weight` is the loss weight, if the graph computes it."""
+    loss, share = step.outputs["loss"], step.input(Source.SCALAR, "share", step.empty((), torch.float64))
     tracer = _MetricTracer(step)
     weighted = tracer.append(aten.mul.Tensor, loss, late_weight or share)
     if late_weight is not None:
@@ -33,13 +30,15 @@ def add_metrics(
         tracer.add_to_total("weight", late_weight)
     tracer.add_to_total("loss", weighted)
 
-    outputs = {name.removeprefix("output."): tracer.tensor(node) for name, node in results.items() if name != "loss"}
+    outputs = {
+        name.removeprefix("output."): tracer.tensor(node) for name, node in step.outputs.items() if name != "loss"
+    }
     inputs, behind_loss = MetricInputs(outputs, tracer.tensor(late_weight or share)), ancestors([loss])
     if len(entropies := [node for node in step.find(*CROSS_ENTROPIES) if node in behind_loss]) == 1:
         scores, labels = (tracer.tensor(node) for node in entropies[0].args[:2])
-        ignored, is_classifier = argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [samples])
+        ignored, is_classifier = argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [step.batch.samples])
         inputs = replace(inputs, scores=scores, labels=labels, ignore_index=ignored, is_classifier=is_classifier)
-    for metric in select_metrics(outputs, training=training):
+    for metric in select_metrics(outputs, training=step.training):
         try:
             with torch.no_grad(), tracer:
                 sums = metric.update(inputs)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from pipetrain.codegen.microbatch_weight import WeightCounter, check_agreement
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import Guard
-from pipetrain.compiler.passes.figures import add_figures
+from pipetrain.compiler.passes.loss_weight import add_loss_weight
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.program import BoundMicrobatch, Variant
 from pipetrain.models.objective import Objective
@@ -118,7 +118,7 @@ def weights(loss, microbatches):
     capture = Capturer(objective, torch.device("cpu"))
     for batch in batches:
         step = capture(batch, training=True)
-        program, late = add_figures(step, step.outputs, batch.samples, weigh=True, training=True)
+        program, late = add_loss_weight(step)
         assert not late
         values = {f"batch:{at}": item for at, item in enumerate(batch.tensors.values())}
         variant = Variant((), step.constants, frozenset(), program)
