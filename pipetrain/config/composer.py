@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config import deepspeed, interpolation, precedence, recipe
@@ -165,6 +165,7 @@ class _JobLoader(ConfigLoaderImpl):
             _HYDRA_NODES.update({} if own else {str(hydras): pickle.dumps(node)})
         else:
             node = pickle.loads(_HYDRA_NODES[str(hydras)])
+            OmegaConf.clear_cache(node)  # of ${now:...}
         merger = Merger(node, self.result.origins)
         for default in own:
             merger.note_origins(self._layer(default))

@@ -1,6 +1,7 @@
 """Resolving `${...}` in the settings."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from pipetrain.config import limits
 from pipetrain.config.references import KEY_REFERENCE, escaped, referred_key
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import Key, SettingError, fields, leaves
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.redaction import variables_in
 
 
@@ -40,6 +41,11 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
     """The schema's keys. The user's own are resolved only where these refer to them."""
     settings = unresolved(composed)
     _check_growth(dict(leaves(settings)))
+    hydra_keys = {".".join(key[:length]) for key, _ in leaves(settings["hydra"]) for length in range(len(key) + 1)}
+    for key, value in leaves({name: values for name, values in settings.items() if name != "hydra"}):
+        for name in re.findall(r"(?<!\\)\$\{hydra:([\w./]+)\}", str(value)):
+            if name not in hydra_keys:  # which Hydra would resolve to null
+                raise SettingError(".".join(key), f"Hydra has no key {name}.{suggest(name, hydra_keys)}")
     if uses_run_dir(composed):
         run_dir(composed)
     with hydra_resolver(composed):

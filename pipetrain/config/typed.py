@@ -94,7 +94,7 @@ def to_config(settings: dict[str, Any]) -> Config:
         target, arguments = OPTIMIZERS[config.optim.kind]
         for key, value in optim.items():
             if key not in arguments:
-                raise unknown_key(f"optim.{key}", arguments, f" {target} takes only its own arguments.")
+                raise unknown_key(f"optim.{key}", arguments, f" {target} takes no {key}.")
             optim[key] = _validated(("optim", key), value, _OPTIMIZER_TYPES.get(key, bool | None))
         optim = {"_target_": target, **optim}
     config.optim.target = optim

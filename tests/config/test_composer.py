@@ -2,7 +2,9 @@
 
 import os
 import sys
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra
 import pytest
@@ -80,6 +82,12 @@ def test_hydras_own_keys_can_be_referred_to(load):
     assert seen == [os.getcwd(), os.path.abspath("runs/0.001"), "fp16", "sgd", "optim.kind=sgd,recipe=mine.yaml"]
 
 
+def test_the_run_folder_is_named_after_the_time_of_each_load(load, monkeypatch):
+    load("")
+    monkeypatch.setattr("hydra.core.utils.datetime", SimpleNamespace(now=lambda: datetime(2001, 2, 3, 4, 5, 6)))
+    assert load("train.init_from=${hydra:run.dir}").train.init_from == "outputs/2001-02-03/04-05-06"
+
+
 def test_a_secret_stays_a_reference_through_the_users_keys(load, monkeypatch):
     monkeypatch.setenv("CLIENT", "acme")
     found = load("+experiment=half paths=secret").from_environment.references
@@ -103,6 +111,7 @@ def test_a_group_that_nothing_uses_gets_a_note(load):
         ("+experiment=hlaf", "half"),
         ("experiment=half", r"\+experiment=half"),
         ("+experiment=half paths.rot=a", "paths.rot"),
+        ("data.path=${hydra:runtime.cdw}/a.txt", "data.path: .*'runtime.cwd'"),
         ("+width=3", r"\$\{width\}"),
     ],
 )
