@@ -5,14 +5,14 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipetrain.report.metrics_file import Line, is_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "pipetrain",  # the same run gives the same file
     "text.parse_math": False,
@@ -49,7 +49,7 @@ def _figure(lines: Iterable[Line]) -> "Figure":
             if is_number(line.get(name)) and is_number(line["step"]) and (name != "loss_scale" or line[name] > 0):
                 series[name][line["step"]] = line[name]
     unit = "tokens" if any(series["tokens_per_second"].values()) else "samples"
-    panels = {
+    panels: dict[str, dict[str, str | None]] = {
         "Loss": {"loss": "training", "eval_loss": "evaluation"},
         "Learning rate": {"lr": None},
         "Loss scale": {"loss_scale": None},

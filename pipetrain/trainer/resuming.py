@@ -46,13 +46,14 @@ class Start:
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
-    rules, earlier, has_lost_start = DataRules(day=ranks.on_first(date.today, date)), ModelIdentity(), False
+    today = date.fromisoformat(ranks.on_first(date.today().isoformat))
+    rules, earlier, has_lost_start = DataRules(day=today), ModelIdentity(), False
     if checkpoint is not None:
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
         if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
             config = replace(config, train=replace(config.train, init_from=None))
-        rules = recorded_rules(checkpoint, rules.day)
+        rules = recorded_rules(checkpoint, today)
         if not ranks.on_first(
             partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
         ):

@@ -254,7 +254,7 @@ def test_the_ranks_share_the_reading_of_weights(world):
 
     read = []
     for rank in range(3):
-        here = dataclasses.replace(world, rank=rank, mesh=type(world.mesh)(3))
+        here = dataclasses.replace(world, rank=rank, mesh=type(world.mesh)({"pp": 3}))
         parts = {name: lambda name=name, rank=rank: read.append((name, rank)) for name in "abcd"}
         model_identity.shared_digest(here, Alone(), parts)
     assert sorted(read) == [("a", 0), ("b", 1), ("c", 2), ("d", 0)]
@@ -323,7 +323,7 @@ def test_format_1_is_compared_by_its_settings_and_keeps_its_data_rules(run, caps
     assert "seq_len" not in capsys.readouterr().err
     assert sorted(path.name for path in Path("old/checkpoints").iterdir()) == ["step_3", "step_6", "step_8", "step_9"]
     for number, source in enumerate(["old/checkpoints/step_6", "old"]):
-        for rows, version in ("resume_task.rows", 1), ("job.more_tokens", 2):
+        for rows, version in ("resume_task.rows", 1), ("job.more_tokens", 3):
             edit("class Rows", "import resume_task\ndef more_tokens(): return resume_task.rows()[3:]\nclass Rows")
             folder = f"new_{number}_{version}"
             run("train.steps=10", f"checkpoint.resume={source}", f"data.train._target_={rows}", folder=folder, job=job)
