@@ -200,7 +200,7 @@ def test_odd_values_are_drawn_inside_the_picture(values):
 def test_matplotlib_loads_after_the_last_step_and_says_nothing(tmp_path):
     script = (
         "import sys; from tests.report.test_run_logger import *\n"
-        f"with RunLogger(Config(), {str(tmp_path)!r}, 1, 1) as logger:\n"
+        f"with RunLogger(LogConfig(), {str(tmp_path)!r}, 1, 1) as logger:\n"
         "    logger.record(line(1)); assert 'matplotlib' not in sys.modules"
     )
     unusable = {**os.environ, "MPLCONFIGDIR": os.devnull, "PYTHONPATH": os.pathsep.join(sys.path)}
