@@ -4,7 +4,8 @@ import math
 
 from pipetrain.config.schema import Config
 from pipetrain.ir.plan import Cost, Plan, Stage
-from pipetrain.schedule import choose, lower, stage_costs, verify
+from pipetrain.schedule import choose, lower, verify
+from pipetrain.schedule.layout import Chain
 from pipetrain.schedule.search import MAX_CHUNKS
 from pipetrain.utils.errors import RefusedError
 
@@ -34,7 +35,7 @@ def simulate(config: Config) -> Plan:
         activation_ratio=pipeline.activation_ratio,
         equal_shares=True,
     )
-    costs = stage_costs(units, layout.cuts)
+    costs = Chain(units).costs(layout.cuts)
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs, strict=True))
     plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, costs), units=units)
     verify(plan)

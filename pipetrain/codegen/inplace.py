@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.codegen.op_calls import OpCall
-from pipetrain.ir.nodes import SYMBOLIC, is_view, storage_owner, value
+from pipetrain.ir.nodes import expression, is_view, storage_owner, value
 from pipetrain.ir.program import Program
 
 aten = torch.ops.aten
@@ -64,7 +64,4 @@ def _may_overlap(node: Node) -> bool:
 
 def _layout(node: Node) -> tuple[Any, ...]:
     example = value(node)
-    numbers = (
-        number.node.expr if isinstance(number, SYMBOLIC) else number for number in (*example.shape, *example.stride())
-    )
-    return example.dtype, example.device, *numbers
+    return example.dtype, example.device, *map(expression, (*example.shape, *example.stride()))

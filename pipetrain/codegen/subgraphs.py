@@ -21,6 +21,7 @@ from pipetrain.ir.nodes import (
     source,
     tensors,
     value,
+    with_results,
 )
 from pipetrain.ir.program import Program
 
@@ -66,10 +67,7 @@ def signature(program: Program) -> Hashable:
 
 def _merged_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
     """Joins a block that other ops interrupt, and small neighbours. A `getitem` stays right behind its op."""
-    results: dict[Node, list[Node]] = {}
-    for node in nodes:
-        parent = node.all_input_nodes[0] if node.target is operator.getitem else node
-        results.setdefault(parent if parent in results else node, []).append(node)
+    results = with_results(nodes)
     runs: list[Block] = []
     for module, ops in blocks(results):
         run = [member for node in ops for member in results[node]]

@@ -37,7 +37,7 @@ from pipetrain.ir.graph import StepGraph, detach_parameter_gradients, origin
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import Source, input_name, is_random, result_bytes, source
 from pipetrain.ir.plan import Plan, Stage
-from pipetrain.ir.program import ParamSpecs, Program, Variant
+from pipetrain.ir.program import ParamSpecs, Variant
 
 
 class GuardedVariant(NamedTuple):
@@ -69,8 +69,9 @@ def plan(
 ) -> CompiledStep:
     """Leaves its arguments unchanged. The graph of the `largest` microbatch sets the plan's memory and nothing else."""
     context, step, pipeline = PlanContext(hardware, mesh, settings), graph.copy(), settings.pipeline
-    weight = _rewrite(step, context)
-    costs, placed = hardware.cost_model(step), placed_buffers(step)
+    _rewrite(step, context)
+    costs = hardware.profiler(step) if hardware.profiler else hardware.estimate
+    placed = placed_buffers(step)
     units = Units.of(locate(step, hardware.estimate, placed), finest=pipeline.split != "auto")
     unit_costs = units.costs(costs, _gradient_bytes(step), sends_early="early_send" not in pipeline.disabled_passes)
     microbatches = microbatches_per_replica(settings.train, mesh.size("dp"))
@@ -89,7 +90,7 @@ def plan(
     param_specs = find_param_specs(step, units.locations, stage_of, count)
     stage_by_op = {op_id: stage_of[node] for node, op_id in units.op_ids().items()}
     assignment = StageAssignment(count, stage_by_op, param_specs, placed)
-    variants = [_make_programs(step, weight, units.locations, stage_of, count, settings)]
+    variants = [_make_programs(step, units.locations, stage_of, count, settings)]
     programs = variants[0].variant.stages
     if recomputes(step.ops(), pipeline.recompute):
         unit_costs = recomputed_units(unit_costs, units.index, programs, costs)
@@ -126,36 +127,28 @@ def plan(
 
 def plan_variant(step: StepGraph, context: PlanContext, assignment: StageAssignment) -> GuardedVariant:
     """Programs for another graph of the same model, on the stages of the first. It rewrites `step` in place."""
-    weight = _rewrite(step, context, assignment.param_specs)
+    _rewrite(step, context, assignment.param_specs)
     locations, stage_of = place_variant(step, context.hardware.estimate, assignment)
-    return _make_programs(step, weight, locations, stage_of, assignment.count, context.settings)
+    return _make_programs(step, locations, stage_of, assignment.count, context.settings)
 
 
-def _rewrite(
-    step: StepGraph, context: PlanContext, param_specs: ParamSpecs | None = None
-) -> tuple[Program | None, bool]:
-    """Runs the passes, and returns the program that weighs a batch, and whether the true weight only comes later."""
+def _rewrite(step: StepGraph, context: PlanContext, param_specs: ParamSpecs | None = None) -> None:
     detach_parameter_gradients(step)
     step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
-    weight, late_weight = add_loss_weight(step) if context.settings.train.loss_weight == "auto" else (None, None)
+    step.weight, late_weight = add_loss_weight(step) if context.settings.train.loss_weight == "auto" else (None, None)
+    step.late_weight = late_weight is not None
     add_metrics(step, late_weight)
     run_passes(step, context, shard=partial(apply_tensor_parallel, param_specs=param_specs))
     label_new_ops(step)
-    return weight, late_weight is not None
 
 
 def _make_programs(
-    step: StepGraph,
-    weight: tuple[Program | None, bool],
-    locations: Locations,
-    stage_of: Mapping[Node, int],
-    count: int,
-    settings: PlanSettings,
+    step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int, settings: PlanSettings
 ) -> GuardedVariant:
     stages = [recompute(stage, settings.pipeline.recompute) for stage in partition(step, locations, stage_of, count)]
     if settings.cuda_graph.enabled:
         stages = [mark_regions(stage, settings.cuda_graph.blacklist, step.device) for stage in stages]
-    variant = Variant(tuple(stages), step.constants, frozenset(_gradient_bytes(step)), *weight)
+    variant = Variant(tuple(stages), step.constants, frozenset(_gradient_bytes(step)), step.weight, step.late_weight)
     return GuardedVariant(step.batch, Guard.of(step), variant)
 
 

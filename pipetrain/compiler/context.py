@@ -18,9 +18,6 @@ class Hardware:
     def estimate(self) -> CostModel:
         return ESTIMATES[self.device]
 
-    def cost_model(self, step: StepGraph) -> CostModel:
-        return self.profiler(step) if self.profiler else self.estimate
-
 
 @dataclass(frozen=True)
 class PlanSettings:

@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
-from pipetrain.ir.nodes import SYMBOLIC, Source, has_side_effect, is_random, key, source, symbols, value
-from pipetrain.ir.program import Statistic
+from pipetrain.ir.nodes import Source, expression, has_side_effect, is_random, key, source, symbols, value
+from pipetrain.ir.program import Program, Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
@@ -56,6 +56,8 @@ class StepGraph:
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
+    weight: Program | None = None  # as in `Variant`
+    late_weight: bool = False
     _origin: Origin | None = None
 
     def copy(self) -> "StepGraph":
@@ -159,12 +161,8 @@ def without_unknowns(text: str) -> str:
 
 
 def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    """Whether two shapes are equal for every microbatch. Comparing symbolic sizes with `==` would add a guard."""
-
-    def expressions(sizes: Iterable[Any]) -> list[Any]:
-        return [size.node.expr if isinstance(size, SYMBOLIC) else size for size in sizes]
-
-    return expressions(first) == expressions(second)
+    """Whether two shapes are equal for every microbatch."""
+    return list(map(expression, first)) == list(map(expression, second))
 
 
 def evaluate(step: StepGraph, node: Node) -> Any:

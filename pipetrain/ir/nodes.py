@@ -7,7 +7,7 @@ and for in-place ops whose first argument is a gradient or a view of one, a buff
 
 import math
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -102,11 +102,25 @@ def is_random(node: Node) -> bool:
     return not has_rate or argument(node, "dropout_p") != 0
 
 
+def reads_only_shape(node: Node) -> bool:
+    """Whether it reads only the shape and type of its input."""
+    return op_name(node).startswith("new_") or op_name(node).endswith("_like")
+
+
 def storage_owner(node: Node, stop: Container[Node] = ()) -> Node:
     """The node whose memory this one's result lives in, or the first of `stop` on the way there."""
     while is_view(node) and node not in stop:
         node = node.all_input_nodes[0]
     return node
+
+
+def with_results(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """Each op, followed by the `getitem`s of its results, which must stay with it."""
+    groups: dict[Node, list[Node]] = {}
+    for node in nodes:
+        parent = node.all_input_nodes[0] if node.target is operator.getitem else node
+        groups.setdefault(parent if parent in groups else node, []).append(node)
+    return groups
 
 
 def leaves(nested: Any) -> Iterator[Any]:
@@ -121,6 +135,11 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 def tensors(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def expression(size: Any) -> Any:
+    """A size in a form that can be compared. Comparing a symbolic one with `==` would add a guard."""
+    return size.node.expr if isinstance(size, SYMBOLIC) else size
 
 
 def symbols(nested: Any) -> set[str]:

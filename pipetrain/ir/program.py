@@ -1,7 +1,7 @@
 """What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -36,14 +36,19 @@ class Program:
 
     def split(self, runs: Sequence[Sequence[Node]]) -> list["Program"]:
         """A program for each run of its nodes. Called in order they do what this one does, and the last one sends."""
-        parts: list[Program] = []
-        needed = set(self.keeps)
-        for run in reversed(runs):
-            sends = () if parts else self.sends
-            inputs = frozenset(Program(tuple(run), self.resident, sends=sends).inputs)
-            parts.append(Program(tuple(run), inputs & self.resident, inputs.union(run) & needed, sends))
-            needed |= inputs - self.resident
-        return parts[::-1]
+        return in_sequence([*((run, ()) for run in runs[:-1]), (runs[-1], self.sends)], self.resident, self.keeps)
+
+
+def in_sequence(
+    parts: Sequence[tuple[Sequence[Node], Sequence[Node]]], resident: Set[Node], needed: frozenset[Node] = frozenset()
+) -> list[Program]:
+    """A program for each part's ops and sends. Each keeps what the later ones read, and what is `needed` afterwards."""
+    programs = []
+    for nodes, sends in reversed(parts):
+        inputs = frozenset(Program(tuple(nodes), frozenset(), sends=tuple(sends)).inputs)
+        programs.append(Program(tuple(nodes), inputs & resident, inputs.union(nodes) & needed, tuple(sends)))
+        needed = needed.difference(nodes) | (inputs - resident)
+    return programs[::-1]
 
 
 @dataclass(frozen=True)

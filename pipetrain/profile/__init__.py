@@ -1,5 +1,1 @@
 """Costs that are timed on the devices of the run."""
-
-from pipetrain.profile.profiler import Profiler
-
-__all__ = ["Profiler"]

@@ -8,7 +8,7 @@ import hashlib
 import operator
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from pipetrain.ir.nodes import (
     result_bytes,
     storage_owner,
     tensors,
+    with_results,
 )
 from pipetrain.ir.program import Program
 from pipetrain.profile.stopwatch import Stopwatch
@@ -54,34 +55,32 @@ def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: fl
     invariant = invariant_nodes(step)
     found: dict[str, list[float]] = defaultdict(list)
 
-    def time_window(nodes: Sequence[Node]) -> None:
-        for node, seconds in zip(nodes, _time_window(nodes, invariant, watch)):
+    def time_window(nodes: Sequence[Node]) -> bool:
+        try:
+            times = _time_window(nodes, invariant, watch)
+        except Exception:  # an op may refuse made-up values in any way; the plan's notes name it
+            return False
+        for node, seconds in zip(nodes, times):
             if node.target is not operator.getitem:
                 found[signature(node)].append(seconds)
+        return True
 
     for window in _windows(step, invariant, weight_bytes):
         nodes = [node for group in window for node in group]
         size = sum(map(result_bytes, {item for node in nodes for item in (node, *node.all_input_nodes)}))
         if size > room or all(signature(group[0]) in found for group in window):
             continue
-        if not _runs(time_window, nodes) and len(window) > 1:
+        if not time_window(nodes) and len(window) > 1:
             for group in window:
-                _runs(time_window, group)
+                time_window(group)
     return {name: statistics.mean(times) for name, times in found.items()}
-
-
-def _runs(function: Callable[[Sequence[Node]], None], nodes: Sequence[Node]) -> bool:
-    try:
-        function(nodes)
-    except Exception:  # an op may refuse made-up values in any way; the plan's notes name it
-        return False
-    return True
 
 
 def _windows(step: StepGraph, invariant: set[Node], weight_bytes: float) -> Iterator[list[list[Node]]]:
     """Runs of ops, each op with the nodes that pick its results."""
-    ops = [node for node in step.ops() if node.target is not operator.getitem and can_time(node)]
-    yield from ([_with_results(node)] for node in ops if node in invariant)
+    results = with_results(step.ops())
+    ops = list(filter(can_time, results))
+    yield from ([results[node]] for node in ops if node in invariant)
     window: list[list[Node]] = []
     made: set[Node] = set()
     read: set[Node] = set()
@@ -95,14 +94,10 @@ def _windows(step: StepGraph, invariant: set[Node], weight_bytes: float) -> Iter
         if window and (is_indexed or is_full):
             yield window
             window, made, read, size = [], set(), set(), 0
-        window.append(_with_results(node))
+        window.append(results[node])
         made, read, size = made.union(window[-1]), read | weights, size + growth
     if window:
         yield window
-
-
-def _with_results(node: Node) -> list[Node]:
-    return [node, *(user for user in node.users if user.target is operator.getitem)]
 
 
 def _is_whole(node: Node) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.context import PlanSettings
-from pipetrain.compiler.cost.cost_model import ESTIMATES, Estimate
+from pipetrain.compiler.cost.cost_model import ESTIMATES, CostModel
 from pipetrain.distributed import tuning
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
@@ -34,34 +34,30 @@ PROFILE = "profile.json"
 Times = dict[str, float]
 
 
-@dataclass(frozen=True)
-class Profile:
-    """A `CostModel`. What was not timed is estimated."""
+@dataclass(frozen=True, kw_only=True)
+class Profile(CostModel):
+    """What was not timed is estimated."""
 
     ops: Mapping[str, float]
     rates: Mapping[str, float]
-    estimate: Estimate
 
     def op(self, node: Node) -> float:
         if is_collective(node):
             return 2 * self.message(result_bytes(node))
         seconds = None if node.target is operator.getitem else self.ops.get(signature(node))
-        return self.estimate.op(node) if seconds is None else seconds
+        return super().op(node) if seconds is None else seconds
 
     def message(self, size: float) -> float:
         if "latency" not in self.rates:
-            return self.estimate.message(size)
+            return super().message(size)
         return self.rates["latency"] + size * self.rates["message_per_byte"]
 
     def update(self, size: float) -> float:
         return size * self.rates["update_per_byte"]
 
-    def offloaded_update(self, size: float) -> float:
-        return self.estimate.offloaded_update(size)
-
     def reduction(self, size: float, copies: int) -> float:
         if "reduction_per_byte" not in self.rates:
-            return self.estimate.reduction(size, copies)
+            return super().reduction(size, copies)
         return 2 * size * (1 - 1 / copies) * self.rates["reduction_per_byte"]
 
     def job(self, sent: float) -> float:
@@ -91,7 +87,7 @@ class Profiler:
             "train.engine=deepspeed": self._settings.train.engine == "deepspeed",
         }
         step.notes += [f"The profile leaves out the effect of {name}." for name, is_set in untimed.items() if is_set]
-        return Profile(found["ops"], found["rates"], ESTIMATES[step.device.type])
+        return Profile(**vars(ESTIMATES[step.device.type]), ops=found["ops"], rates=found["rates"])
 
     def _shared(self, step: StepGraph, signatures: list[str]) -> dict[str, Times]:
         """The stored profile if it is for this job, or else the average of every rank's new one."""

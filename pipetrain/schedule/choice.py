@@ -9,7 +9,7 @@ from pipetrain.config.schema import PipelineConfig
 from pipetrain.config.typed import SettingError
 from pipetrain.ir.plan import Cost
 from pipetrain.schedule.layout import Chain, Layout
-from pipetrain.schedule.registry import SCHEDULES
+from pipetrain.schedule.orders import SCHEDULES
 from pipetrain.schedule.search import MAX_CHUNKS, Search
 from pipetrain.utils.errors import RefusedError, suggest
 

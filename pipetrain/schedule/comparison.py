@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipetrain.ir.plan import Cost, Plan
 from pipetrain.schedule.layout import Chain
-from pipetrain.schedule.registry import SCHEDULES
+from pipetrain.schedule.orders import SCHEDULES
 from pipetrain.schedule.search import Search
 from pipetrain.schedule.timing import bubble
 

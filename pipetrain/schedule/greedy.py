@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 from pipetrain.ir.plan import Cost, Kind
 from pipetrain.schedule.layout import per_rank
-from pipetrain.schedule.registry import Action
+from pipetrain.schedule.orders import Action
 
 _FIRST = -1e9  # below this, an urgency is the first microbatch's
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import attrgetter, sub
 
 from pipetrain.ir.plan import Cost, Job
 
 Cuts = tuple[int, ...]  # the index of the first unit of each stage after the first
 Order = tuple[tuple[Job, ...], ...]  # per pipeline rank
+_SUMMED = attrgetter("forward", "backward_input", "backward_weight", "activation_bytes", "deferred_bytes", "once")
 
 
 @dataclass(frozen=True)
@@ -41,37 +43,13 @@ class Chain:
 
     def __init__(self, units: Sequence[Cost]) -> None:
         self.units = units
-        rows = [
-            (
-                unit.forward,
-                unit.backward_input,
-                unit.backward_weight,
-                unit.activation_bytes,
-                unit.deferred_bytes,
-                unit.once,
-            )
-            for unit in units
-        ]
-        self._totals = list(zip(*(accumulate(column, initial=0.0) for column in zip(*rows, strict=True)), strict=True))
+        columns = zip(*map(_SUMMED, units), strict=True)
+        self._totals = list(zip(*(accumulate(column, initial=0.0) for column in columns), strict=True))
 
     def costs(self, cuts: Sequence[int]) -> list[Cost]:
         costs = []
         for start, stop in pairwise((0, *cuts, len(self.units))):
-            low, high = self._totals[start], self._totals[stop]
-            costs.append(
-                Cost(
-                    forward=high[0] - low[0],
-                    backward_input=high[1] - low[1],
-                    backward_weight=high[2] - low[2],
-                    activation_bytes=high[3] - low[3],
-                    deferred_bytes=high[4] - low[4],
-                    latency=self.units[stop - 1].latency,
-                    once=high[5] - low[5],
-                    sends_early=self.units[start].sends_early,
-                )
-            )
+            forward, inputs, weights, stored, deferred, once = map(sub, self._totals[stop], self._totals[start])
+            latency, sends_early = self.units[stop - 1].latency, self.units[start].sends_early
+            costs.append(Cost(forward, inputs, weights, stored, deferred, latency, once, sends_early))
         return costs
-
-
-def stage_costs(units: Sequence[Cost], cuts: Sequence[int]) -> list[Cost]:
-    return Chain(units).costs(cuts)

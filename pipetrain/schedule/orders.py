@@ -7,12 +7,56 @@ A stage runs each kind of job in microbatch order, so running statistics and gra
 the schedule.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
-from pipetrain.ir.plan import Kind
-from pipetrain.schedule.layout import zigzag
-from pipetrain.schedule.registry import Action, register_schedule
+from pipetrain.ir.plan import Job, Kind
+from pipetrain.schedule.layout import Order, looped, zigzag
+
+Action = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
+Actions = Callable[[int, int, int, int], list[Action]]  # from the rank and the numbers of ranks, microbatches, chunks
+StageRanks = Callable[[int, int], tuple[int, ...]]  # each stage's rank, from the numbers of ranks and chunks
+
+
+@dataclass(frozen=True)
+class Schedule:
+    actions: Actions
+    placement: StageRanks
+    chunks: int
+    any_chunks: bool
+
+    def order(self, ranks: int, microbatches: int, chunks: int) -> Order:
+        return tuple(number(self.actions(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
+
+
+SCHEDULES: dict[str, Schedule] = {}
+
+
+def register_schedule(
+    name: str, *, chunks: int = 1, any_chunks: bool = False, placement: StageRanks = looped
+) -> Callable[[Actions], Actions]:
+    """`chunks` is the number of stages on each rank. With `any_chunks` it is a default for `pipeline.chunks`."""
+
+    def register(actions: Actions) -> Actions:
+        if name in (*SCHEDULES, "auto"):
+            raise ValueError(f"There is already a schedule named '{name}'.")
+        SCHEDULES[name] = Schedule(actions, placement, chunks, any_chunks)
+        return actions
+
+    return register
+
+
+def number(actions: Iterable[Action], microbatches: int) -> tuple[Job, ...]:
+    """Gives each action its microbatch. Actions past the last microbatch are dropped, so a pattern may overshoot."""
+    seen: Counter[Action] = Counter()
+    jobs = []
+    for action in actions:
+        if seen[action] < microbatches:
+            jobs.append(Job(*action, seen[action]))
+            seen[action] += 1
+    return tuple(jobs)
 
 
 @register_schedule("1f1b")

@@ -5,19 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipetrain.ir.plan import Job, Kind, Plan
+from pipetrain.schedule import timing
 from pipetrain.schedule.layout import per_rank
-from pipetrain.schedule.timing import (
-    DIRECTION,
-    Replay,
-    address,
-    bubble,
-    busy_seconds,
-    column,
-    compute_jobs,
-    durations,
-    growths,
-    tail,
-)
+from pipetrain.schedule.timing import DIRECTION, Replay, address, column
 
 
 class Span(NamedTuple):
@@ -59,11 +49,11 @@ class Prediction:
 def predict(plan: Plan) -> Prediction:
     placement = [stage.pp_rank for stage in plan.stages]
     costs = [stage.cost for stage in plan.stages]
-    replay = Replay(compute_jobs(plan.jobs), placement)
+    replay = Replay(timing.compute_jobs(plan.jobs), placement)
     results = zip(replay.jobs, replay.results(costs), strict=True)
-    ends = [ready + tail(costs[address(job)[0]], job.kind) for (_, job), ready in results]
-    seconds = [value for cost in costs for value in durations(cost)]
-    changes = [value for cost in costs for value in growths(cost)]
+    ends = [ready + timing.tail(costs[address(job)[0]], job.kind) for (_, job), ready in results]
+    seconds = [value for cost in costs for value in timing.durations(cost)]
+    changes = [value for cost in costs for value in timing.growths(cost)]
     spans: list[list[Span]] = [[] for _ in plan.jobs]
     for (rank, job), end in zip(replay.jobs, ends, strict=True):
         held = spans[rank][-1].held_bytes if spans[rank] else 0.0
@@ -71,8 +61,8 @@ def predict(plan: Plan) -> Prediction:
     step = max(ends)
     return Prediction(
         step_seconds=step,
-        bubble=bubble(costs, len(plan.jobs), plan.microbatches, step),
-        stage_seconds=tuple(busy_seconds(cost, plan.microbatches) for cost in costs),
+        bubble=timing.bubble(costs, len(plan.jobs), plan.microbatches, step),
+        stage_seconds=tuple(timing.busy_seconds(cost, plan.microbatches) for cost in costs),
         once_seconds=tuple(per_rank(placement, [cost.once for cost in costs])),
         memory=tuple(_memory(plan, rank, spans[rank]) for rank in range(len(plan.jobs))),
         spans=tuple(map(tuple, spans)),

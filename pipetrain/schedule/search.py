@@ -8,7 +8,7 @@ from pipetrain.ir.plan import Job, Kind
 from pipetrain.schedule.cuts import Cutter
 from pipetrain.schedule.greedy import Greedy, Policy
 from pipetrain.schedule.layout import Chain, Cuts, Layout, Order, looped, zigzag
-from pipetrain.schedule.registry import SCHEDULES, number
+from pipetrain.schedule.orders import SCHEDULES, number
 from pipetrain.schedule.timing import Replay
 from pipetrain.utils.errors import RefusedError
 

@@ -31,7 +31,7 @@ from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
-from pipetrain.profile import Profiler
+from pipetrain.profile.profiler import Profiler
 
 
 def check_model_config(config: Config) -> None:

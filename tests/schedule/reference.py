@@ -7,7 +7,8 @@ from functools import partial
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
-from pipetrain.schedule import choose, lower, stage_costs
+from pipetrain.schedule import choose, lower
+from pipetrain.schedule.layout import Chain
 
 NAMED = ("1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v")
 COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
@@ -28,7 +29,7 @@ def make_plan(units, *, buckets=(), dp=1, zero=0, elementwise=False, **settings)
     layout = choose(units, **settings)
     costs = [
         cost if stage and layout.placement[stage - 1] != rank else dataclasses.replace(cost, sends_early=False)
-        for stage, (rank, cost) in enumerate(zip(layout.placement, stage_costs(units, layout.cuts)))
+        for stage, (rank, cost) in enumerate(zip(layout.placement, Chain(units).costs(layout.cuts)))
     ]
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
     policy = partial(bucket_policy, Mesh({"dp": dp}), zero, elementwise=elementwise)

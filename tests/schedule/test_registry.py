@@ -8,7 +8,7 @@ import pytest
 
 from pipetrain.cli.main import main
 from pipetrain.ir.plan import Kind
-from pipetrain.schedule.registry import SCHEDULES, register_schedule
+from pipetrain.schedule.orders import SCHEDULES, register_schedule
 from tests.support import Result, Scenario, assert_same, train_plain
 from tests.toys import TinyLM, tokens
 

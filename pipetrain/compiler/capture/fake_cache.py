@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from pipetrain.ir.nodes import SYMBOLIC, leaves
+from pipetrain.ir.nodes import expression, leaves
 from pipetrain.utils.torch_private import FakeTensor, FakeTensorMode, schema_of, without_fakeness
 
 
@@ -61,4 +61,4 @@ def _describe(item: Any) -> Any:
     if isinstance(item, FakeTensor):
         layout = _describe((item.shape, item.stride(), item.storage_offset(), item.untyped_storage().nbytes()))
         return item.dtype, item.fake_device, item.is_conj(), item.is_neg(), layout
-    return type(item), item.node.expr if isinstance(item, SYMBOLIC) else item
+    return type(item), expression(item)

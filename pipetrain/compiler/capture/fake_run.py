@@ -25,7 +25,7 @@ from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_highe
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
 from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
-from pipetrain.ir.nodes import Source, is_random, op_name, source, storage_owner, value
+from pipetrain.ir.nodes import Source, is_random, reads_only_shape, source, storage_owner, value
 from pipetrain.models.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
@@ -162,20 +162,16 @@ class FakeRun(TorchFunctionMode):
 
     def begin(self, call: ModelCall) -> None:
         if call.training and not self.training:
-            self.leave_evaluation()
+            with self:  # each module gets its own mode back, parents first: a frozen one may stay in eval mode
+                for member, mode in self.in_training.items():
+                    if member.training != mode:
+                        member.train(mode)
         self.batch, self.training = call
         torch.set_grad_enabled(call.training)
         self.place_stand_ins()
         if not call.training:
             with self:  # some modules merge or cache weights as they leave training
                 self.objective.eval()
-
-    def leave_evaluation(self) -> None:
-        """Gives each module its own mode back, parents first. A frozen one may stay in eval mode."""
-        with self:
-            for member, mode in self.in_training.items():
-                if member.training != mode:
-                    member.train(mode)
 
     def call(self, *, backward: bool = True) -> CallResults:
         outputs = self.forward()
@@ -332,7 +328,7 @@ class FakeRun(TorchFunctionMode):
         reused = [item for node in own for item in node.all_input_nodes if item in earlier and not source(item)]
         # A view of a parameter or buffer follows it as it changes.
         reused = [item for item in reused if source(storage_owner(item)) not in (Source.PARAMETER, Source.BUFFER)]
-        read = ancestors(reused, lambda node, _: not _reads_only_shapes(node))
+        read = ancestors(reused, lambda node, _: not reads_only_shape(node))
         return any(node in changing or is_random(node) for node in read)
 
     def add_stores(self, stores: dict[str, Node], gradients: dict[str, Node], changing: Collection[str]) -> None:
@@ -353,7 +349,3 @@ class FakeRun(TorchFunctionMode):
         for name, gradient in gradients.items():
             total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
             step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)
-
-
-def _reads_only_shapes(node: Node) -> bool:
-    return op_name(node).startswith("new_") or op_name(node).endswith("_like")

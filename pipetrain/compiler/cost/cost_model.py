@@ -2,7 +2,6 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch.fx import Node
@@ -21,27 +20,9 @@ from pipetrain.ir.nodes import (
 )
 
 
-class CostModel(Protocol):
-    def op(self, node: Node) -> float: ...
-
-    def message(self, size: float) -> float: ...
-
-    def update(self, size: float) -> float:
-        """Seconds to check, update and clear the gradients of `size` bytes of parameters."""
-
-    def offloaded_update(self, size: float) -> float:
-        """The same when the host's CPU updates them, with the transfers there and back."""
-
-    def reduction(self, size: float, copies: int) -> float:
-        """Seconds to sum `size` bytes of gradients over their copies, and for all of these to have the result."""
-
-    def job(self, sent: float) -> float:
-        """Seconds that a rank spends around a job's ops, when it sends `sent` bytes and receives as many."""
-
-
 @dataclass(frozen=True)
-class Estimate:
-    """Round numbers for a kind of device. Only their ratios matter for cuts, and they are the same everywhere."""
+class CostModel:
+    """Seconds, from round numbers for a kind of device. Only their ratios matter for cuts."""
 
     flops: float
     half_flops: float
@@ -68,24 +49,27 @@ class Estimate:
         return self.latency + size / self.link_bandwidth
 
     def update(self, size: float) -> float:
+        """To check, update and clear the gradients of `size` bytes of parameters."""
         return 9 * size / self.bandwidth  # AdamW's reads and writes, the norm, and zeroing
 
     def offloaded_update(self, size: float) -> float:
-        # On the host, DeepSpeed also copies the new weights to the buffer that it sends.
+        """The same on the host, with the transfers. DeepSpeed also copies the weights to the buffer that it sends."""
         return 2 * size / _PCIE_BANDWIDTH + 10 * size / _HOST_BANDWIDTH
 
     def reduction(self, size: float, copies: int) -> float:
+        """To sum `size` bytes of gradients over their copies, and for all of these to have the result."""
         return 2 * size * (1 - 1 / copies) / self.link_bandwidth
 
     def job(self, sent: float) -> float:
+        """What a rank spends around a job's ops, when it sends `sent` bytes and receives as many."""
         return self.op_overhead
 
 
 ESTIMATES = {
-    "cpu": Estimate(
+    "cpu": CostModel(
         flops=8e10, half_flops=1.2e11, bandwidth=1.5e10, op_overhead=4e-6, latency=1e-4, link_bandwidth=3e9
     ),
-    "cuda": Estimate(
+    "cuda": CostModel(
         flops=3e13,
         half_flops=3e14,
         bandwidth=2e12,

@@ -15,6 +15,7 @@ from pipetrain.ir.nodes import (
     argument,
     is_random,
     op_name,
+    reads_only_shape,
     schema,
     source,
     storage_owner,
@@ -206,7 +207,7 @@ class Terms:
             if name == "mul" and len(count.all_input_nodes) == 1:
                 factors += count.args[1:]
             elif name in ("maximum", "where"):
-                varying = [item for item in count.args[-2:] if item in self._from_batch and not _is_filler(item)]
+                varying = [item for item in count.args[-2:] if item in self._from_batch and not reads_only_shape(item)]
             elif name == "add" and self._is_little(count.args[1]):
                 varying = count.args[:1]
             elif name not in (*_RELABELLING, "detach", "clamp", "clamp_min", "masked_fill"):
@@ -251,7 +252,7 @@ class Terms:
         """Whether it is the size of a regression's target, as in a relative error. A mask made from it is not."""
         found = [node]
         for member in found:
-            if getattr(value(member), "dtype", None) != torch.bool and not _is_filler(member):
+            if getattr(value(member), "dtype", None) != torch.bool and not reads_only_shape(member):
                 if member in self._targets:
                     return True
                 found += [item for item in member.all_input_nodes if item not in found]
@@ -289,12 +290,7 @@ def _plain(node: Any) -> Any:
 def _carries(node: Node) -> bool:
     example = value(node)
     is_number = isinstance(example, torch.Tensor) and not (example.is_floating_point() or example.is_complex())
-    return not (is_number or _is_filler(node))
-
-
-def _is_filler(node: Node) -> bool:
-    """Whether it reads only the shape and type of its input."""
-    return op_name(node).startswith("new_") or op_name(node).endswith("_like")
+    return not (is_number or reads_only_shape(node))
 
 
 def _whole(node: Any) -> Node:

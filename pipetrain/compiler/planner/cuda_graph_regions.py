@@ -18,6 +18,7 @@ from pipetrain.ir.nodes import (
     leaves,
     op_name,
     tensors,
+    with_results,
 )
 from pipetrain.ir.plan import Kind, Plan, assign_slots
 from pipetrain.ir.program import Program, Region, StagePrograms
@@ -39,10 +40,8 @@ _ONLY_VIEWS = "nothing to launch"
 
 def mark_regions(stage: StagePrograms, blacklist: Collection[str], device: torch.device) -> StagePrograms:
     banned = set(map(_plain, blacklist))
-    programs = {kind: program for kind, program in stage.programs.items() if kind is not Kind.PREPARE}
-    regions: dict[Kind, tuple[Region, ...]] = {
-        kind: _split(program, banned, device) for kind, program in programs.items()
-    }
+    kinds = (kind for kind in stage.programs if kind is not Kind.PREPARE)
+    regions: dict[Kind, tuple[Region, ...]] = {kind: _split(stage.programs[kind], banned, device) for kind in kinds}
     return dataclasses.replace(stage, regions=regions)
 
 
@@ -90,16 +89,10 @@ def _lines(regions: Iterable[Region]) -> Iterator[str]:
 
 
 def _split(program: Program, banned: set[str], device: torch.device) -> tuple[Region, ...]:
-    reasons: dict[Node, str | None] = {}
-    results: dict[Node, list[Node]] = {}  # each op with the `getitem`s of its results, which stay with it
-    for node in program.nodes:
-        if node.target is operator.getitem and node.all_input_nodes[0] in results:
-            results[node.all_input_nodes[0]].append(node)
-        else:
-            results[node], reasons[node] = [node], _reason(node, banned, device)
+    results = with_results(program.nodes)
     runs = [
         (reason, [member for node in run for member in results[node]])
-        for reason, run in itertools.groupby(results, reasons.__getitem__)
+        for reason, run in itertools.groupby(results, lambda node: _reason(node, banned, device))
     ] or [(None, [])]
     return tuple(
         Region(part, reason or (_ONLY_VIEWS if all(map(_launches_nothing, run)) else None))

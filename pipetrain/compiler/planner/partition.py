@@ -8,9 +8,7 @@ from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, ancestors, fingerprints
 from pipetrain.ir.nodes import Source, source
 from pipetrain.ir.plan import Kind, Role
-from pipetrain.ir.program import Program, StagePrograms
-
-_Contents = tuple[Kind, Sequence[Node], Sequence[Node]]  # a job's ops that have a position, and what it sends
+from pipetrain.ir.program import Program, StagePrograms, in_sequence
 
 
 def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int) -> list[StagePrograms]:
@@ -28,58 +26,42 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
             ahead[cut].append(node)
         for cut in range(min(reach) + 1, stage + 1):
             back[cut].append(node)
-    builder = _Builder(step, locations)
+    order = {node: index for index, node in enumerate(step.graph.nodes)}
+    lasting = {node for node in step.inputs.values() if source(node) not in (Source.BATCH, Source.SCALAR)}
+    resident = locations.invariant | lasting
+
+    def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
+        return tuple(sorted(nodes, key=order.__getitem__))
+
+    def make_programs(jobs: Mapping[Kind, tuple[Sequence[Node], Sequence[Node]]]) -> dict[Kind, Program]:
+        """From the ops and sends of jobs that follow one another. A duplicated op goes to the first that needs it."""
+        done: set[Node] = set()
+
+        def is_duplicated(_: Node, item: Node) -> bool:
+            return not (source(item) or item in locations.positions or item in resident or item in done)
+
+        parts = []
+        for own, sends in jobs.values():
+            nodes = ancestors(own, is_duplicated)
+            done.update(nodes)
+            parts.append((in_order(nodes), sends))
+        return dict(zip(jobs, in_sequence(parts, resident)))
+
     stages = []
     for stage, nodes in enumerate(members):
         forward, inputs, weights = (
             [node for node in nodes if locations.roles[node] is role]
             for role in (Role.FORWARD, Role.BACKWARD_INPUT, Role.BACKWARD_WEIGHT)
         )
-        first = Kind.FORWARD, forward, ahead[stage + 1]
-        programs = builder.sequence([first, (Kind.BACKWARD, inputs + weights, back[stage])])
-        programs |= builder.sequence(
-            [first, (Kind.BACKWARD_INPUT, inputs, back[stage]), (Kind.BACKWARD_WEIGHT, weights, ())]
+        first = {Kind.FORWARD: (forward, ahead[stage + 1])}
+        programs = make_programs({**first, Kind.BACKWARD: (inputs + weights, back[stage])})
+        programs |= make_programs(
+            {**first, Kind.BACKWARD_INPUT: (inputs, back[stage]), Kind.BACKWARD_WEIGHT: (weights, ())}
         )
-        programs[Kind.PREPARE] = builder.preparation(programs.values())
+        prepared = frozenset(node for program in programs.values() for node in program.resident if not source(node))
+        needed = ancestors(prepared)
+        given = frozenset(filter(source, needed))
+        programs[Kind.PREPARE] = Program(in_order(needed - given), given, prepared)
         receives = {Kind.FORWARD: tuple(ahead[stage]), Kind.BACKWARD: tuple(back[stage + 1])}
         stages.append(StagePrograms(programs, receives, statistics=step.statistics))
     return stages
-
-
-class _Builder:
-    def __init__(self, step: StepGraph, locations: Locations) -> None:
-        self._order = {node: index for index, node in enumerate(step.graph.nodes)}
-        self._positions = locations.positions
-        passing = (Source.BATCH, Source.SCALAR)
-        self._resident = locations.invariant | {node for node in step.inputs.values() if source(node) not in passing}
-
-    def _sorted(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
-        return tuple(sorted(nodes, key=self._order.__getitem__))
-
-    def sequence(self, jobs: Sequence[_Contents]) -> dict[Kind, Program]:
-        """Programs for jobs that follow one another. A duplicated op goes to the first that needs it."""
-        done: set[Node] = set()
-
-        def is_duplicated(_: Node, item: Node) -> bool:
-            return not (source(item) or item in self._positions or item in self._resident or item in done)
-
-        contents = []
-        for _, own, _ in jobs:
-            contents.append(ancestors(own, is_duplicated))
-            done.update(contents[-1])
-        programs: dict[Kind, Program] = {}
-        needed_later: set[Node] = set()
-        for (kind, _, sends), nodes in reversed(list(zip(jobs, contents))):
-            inputs = {item for node in nodes for item in node.all_input_nodes}.union(sends) - nodes
-            resident = frozenset(inputs & self._resident)
-            programs[kind] = Program(
-                self._sorted(nodes), resident, frozenset(needed_later & (nodes | inputs)), tuple(sends)
-            )
-            needed_later |= inputs - resident
-        return programs
-
-    def preparation(self, programs: Iterable[Program]) -> Program:
-        wanted = {node for program in programs for node in program.resident if not source(node)}
-        needed = ancestors(wanted)
-        inputs = frozenset(filter(source, needed))
-        return Program(self._sorted(needed - inputs), inputs, frozenset(wanted))

@@ -14,7 +14,7 @@ from pipetrain.ir.blocks import blocks
 from pipetrain.ir.graph import must_run_once, origin
 from pipetrain.ir.nodes import depends_on_values, has_side_effect, is_collective, is_view, result_bytes, storage_owner
 from pipetrain.ir.plan import Cost, Kind
-from pipetrain.ir.program import Program, StagePrograms
+from pipetrain.ir.program import Program, StagePrograms, in_sequence
 
 _LEAST_SAVING = 4  # a block's edge is kept once this many times its size can be dropped before it
 
@@ -30,20 +30,15 @@ def recompute(stage: StagePrograms, mode: str) -> StagePrograms:
         return stage
     again = _cheapest_cut(forward, _run_once(forward, mode))
     programs = dict(stage.programs)
-    needed: set[Node] = set()
+    resident = frozenset[Node]().union(*(program.resident for program in programs.values()))
+    keeps: frozenset[Node] = frozenset()
     for kinds in ([Kind.BACKWARD], [Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT]):
         waiting = dict(again)
-        contents = [_just_in_time(programs[kind].nodes, waiting) for kind in kinds]
-        later: set[Node] = set()
-        for kind, nodes in reversed(list(zip(kinds, contents))):
-            program = programs[kind]
-            inputs = frozenset(Program(nodes, frozenset(), sends=program.sends).inputs)
-            resident = inputs & (program.resident | forward.resident)
-            keeps = inputs.union(nodes) & later
-            programs[kind] = dataclasses.replace(program, nodes=nodes, resident=resident, keeps=keeps)
-            later = later.difference(nodes) | (inputs - resident)
-        needed |= later
-    programs[Kind.FORWARD] = dataclasses.replace(forward, keeps=frozenset(needed) & {*forward.nodes, *forward.inputs})
+        parts = [(_just_in_time(programs[kind].nodes, waiting), programs[kind].sends) for kind in kinds]
+        first, *later = in_sequence([(forward.nodes, forward.sends), *parts], resident)
+        programs.update(zip(kinds, later))
+        keeps |= first.keeps
+    programs[Kind.FORWARD] = dataclasses.replace(forward, keeps=keeps)
     return dataclasses.replace(stage, programs=programs)
 
 
