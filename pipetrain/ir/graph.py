@@ -69,7 +69,8 @@ class StepGraph:
         }
         for name in ("inputs", "outputs"):
             fields[name] = {label: copies[node] for label, node in getattr(self, name).items()}
-        return StepGraph(**fields | {"graph": graph})
+        fields["graph"] = graph
+        return StepGraph(**fields)
 
     def ops(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.op == "call_function"]
