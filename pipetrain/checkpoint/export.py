@@ -21,7 +21,7 @@ from pipetrain.models.export.model_folder import replace_model, rivals
 from pipetrain.models.export.saved_model import SavedModel, unpack
 from pipetrain.models.export.weight_file import Tensors
 from pipetrain.models.model import Model
-from pipetrain.models.tensor_names import named_tensors, state_keys
+from pipetrain.models.module_tensors import named_tensors, state_keys
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import notice

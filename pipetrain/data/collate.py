@@ -15,12 +15,8 @@ _PAD_MULTIPLE = 16  # few distinct shapes for the planner, and whole tiles for m
 _OWN_COLLATE = "data.collate: {_target_: my_task.pad_batch, _partial_: true}"
 
 
-def stack(samples: Sequence[Any]) -> Any:
+def stack(values: Sequence[Any], where: str = "sample") -> Any:
     """The default collate: tensors, arrays and numbers are stacked, and strings and other objects listed."""
-    return _stack(samples, "sample")
-
-
-def _stack(values: Sequence[Any], where: str) -> Any:
     first = values[0]
     if all(value is None for value in values):
         return None
@@ -29,18 +25,18 @@ def _stack(values: Sequence[Any], where: str) -> Any:
             if not isinstance(value, Mapping) or value.keys() != first.keys():
                 found = list(value) if isinstance(value, Mapping) else type(value).__name__
                 raise RefusedError(f"One {where} has the keys {list(first)} and another has {found}. Make them alike.")
-        return {key: _stack([value[key] for value in values], f"{where}[{key!r}]") for key in first}
+        return {key: stack([value[key] for value in values], f"{where}[{key!r}]") for key in first}
     if _is_dataclass(first):
         stacked = object.__new__(type(first))  # its __init__ was written for one sample
-        for name, value in _stack([_fields(value) for value in values], where).items():
+        for name, value in stack([_fields(value) for value in values], where).items():
             object.__setattr__(stacked, name, value)
         return stacked
     if isinstance(first, tuple) and hasattr(first, "_fields"):
-        return type(first)(*_stack([value._asdict() for value in values], where).values())
+        return type(first)(*stack([value._asdict() for value in values], where).values())
     if any(_is_numeric(value) for value in values):
         return _stack_numbers(values, where)
     if isinstance(first, list | tuple) and any(isinstance(item, torch.Tensor | np.ndarray | Mapping) for item in first):
-        return type(first)(_stack([dict(enumerate(value)) for value in values], where).values())
+        return type(first)(stack([dict(enumerate(value)) for value in values], where).values())
     return list(values)
 
 

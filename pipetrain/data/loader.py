@@ -6,8 +6,7 @@ import hashlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,33 +157,25 @@ def fingerprint(batch: Batch) -> str:
 
 def _load_ahead(data: Data, prefetch: bool, requests: Iterable[BatchRequest]) -> Iterator[StepBatch]:
     """An error in a step that is loaded early is raised only when that step is asked for."""
-    pending: deque[Callable[[], StepBatch]] = deque()
-    with _starter(data, prefetch) as start:
-        for request in requests:
-            pending.append(start(request))
-            if len(pending) > _STEPS_AHEAD:
-                yield _checked(data, pending.popleft()())
-        while pending:
-            yield _checked(data, pending.popleft()())
-
-
-@contextmanager
-def _starter(data: Data, prefetch: bool) -> Iterator[Callable[[BatchRequest], Callable[[], StepBatch]]]:
-    """Yields a function that starts a request and returns the function that waits for it."""
     if not prefetch:
-        yield lambda request: functools.partial(_load_here, data, request)
-    elif data.thread_safe:
-        thread = ThreadPoolExecutor(1, "pipetrain-loader")
-        try:
-            yield lambda request: thread.submit(_load, data, request).result
-        finally:
-            thread.shutdown(wait=False, cancel_futures=True)
-    else:
-        # One worker for the whole run. `example` starts it before any weights exist, so it pins no copy of them.
-        if data not in _workers:
-            _workers[data] = Worker(functools.partial(_load, data))
-            weakref.finalize(data, _workers[data].close)
-        yield lambda request: _workers[data].submit(request).result
+        yield from (_checked(data, _load_here(data, request)) for request in requests)
+        return
+    # One worker for the whole run. `example` forks it before any weights exist, so it pins no copy of them.
+    if data not in _workers and not data.thread_safe:
+        _workers[data] = Worker(functools.partial(_load, data))
+        weakref.finalize(data, _workers[data].close)
+    thread, pending = ThreadPoolExecutor(1, "pipetrain-loader"), deque[Future[StepBatch]]()
+    submit: Callable[[BatchRequest], Future[StepBatch]]
+    submit = functools.partial(thread.submit, _load, data) if data.thread_safe else _workers[data].submit
+    try:
+        for request in requests:
+            pending.append(submit(request))
+            if len(pending) > _STEPS_AHEAD:
+                yield _checked(data, pending.popleft().result())
+        while pending:
+            yield _checked(data, pending.popleft().result())
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
 
 
 def _load_here(data: Data, request: BatchRequest) -> StepBatch:

@@ -104,7 +104,7 @@ def _choose_task(context: SourceContext, seq_len: int, row: int | None, tokenize
     pad_id = tokenizer.pad_id if tokenizer and row and tokenizer.pad_id != tokenizer.eos_id else None
     target = _Task(0, prefix, suffix)
     if task == "seq2seq" and tokenizer and not row and context.rules.version > 1:
-        target = _Task(0, tokenizer.target_prefix, tokenizer.target_suffix)
+        target = _Task(0, *tokenizer.target_specials())
     specials = max(len(prefix) + len(suffix), len(target.prefix) + len(target.suffix))
     room = seq_len - specials if task in ("masked_lm", "seq2seq") else seq_len
     if room < 2:

@@ -18,11 +18,10 @@ from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.data.seeding import globals_kept
 from pipetrain.models import lora
-from pipetrain.models.aliasing import overlapping
 from pipetrain.models.hf.modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
-from pipetrain.models.tensor_names import named_tensors
+from pipetrain.models.module_tensors import named_tensors, overlapping
 from pipetrain.models.train_mode import left_in_eval, start_training
 from pipetrain.models.weights import Load, open_weights
 from pipetrain.utils.errors import RefusedError

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pipetrain.models.hf.modules import is_transformers, unsaved_keys
-from pipetrain.models.tensor_names import named_tensors, state_keys
+from pipetrain.models.module_tensors import named_tensors, state_keys
 from pipetrain.models.weights import Load, Stored
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.formatting import some

@@ -14,8 +14,8 @@ from pipetrain.data.info import DataInfo
 from pipetrain.models.builder import Builder, Built
 from pipetrain.models.deferred_init.recorder import CannotDefer, InitRecorder
 from pipetrain.models.deferred_init.tape import View, evaluate
-from pipetrain.models.hf.modules import pretrained_names, text_limits
-from pipetrain.models.tensor_names import named_tensors
+from pipetrain.models.hf.modules import loaded_parts, text_limits
+from pipetrain.models.module_tensors import named_tensors
 from pipetrain.utils.errors import RefusedError
 
 NOTABLE_BYTES = 1 << 24
@@ -39,7 +39,7 @@ class Model:
     @property
     def pretrained(self) -> tuple[str, ...]:
         """The hub names or folders of the transformers models inside, whoever built them. A bare config has none."""
-        return pretrained_names(self.module)
+        return tuple(dict.fromkeys(str(part.name_or_path) for _, part in loaded_parts(self.module)))
 
     @property
     def built_config(self) -> dict[str, Any]:

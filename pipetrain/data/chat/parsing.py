@@ -40,7 +40,7 @@ class Chat:
 
 
 def read_chat(record: Record, stats: ReadStats) -> Chat | None:
-    """None for a record with nothing to train on; the stats says why."""
+    """None for a record with nothing to train on; `stats` says why."""
     where = record.where
     _refuse_media(record.values, where)
     if not _is_wanted(record, stats):

@@ -12,7 +12,7 @@ from pipetrain.data.chat.template import ChatTemplate
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.tokenizers.tokenizer import Passage, Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Passage, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 
@@ -29,7 +29,9 @@ class ChatSamples:
         A template that prints today's date gets `day`, which must be the same for every rank and every resume.
         """
         self.tokenizer, self.pairs = tokenizer, pairs
-        self._template = ChatTemplate(tokenizer, day) if tokenizer.has_chat_template and not pairs else None
+        self._template = None
+        if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template and not pairs:
+            self._template = ChatTemplate(tokenizer, day)
         self.style = "its chat template" if self._template else "no chat template"
         is_dated = self._template is not None and self._template.prints_date
         self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None]
@@ -72,13 +74,14 @@ class ChatSamples:
     def _pairs(self, chats: Sequence[Chat]) -> Iterator[Sample]:
         """Each answer is a target, the last one first, and all before it is its source."""
         tokenizer = self.tokenizer
-        prefix, suffix = tokenizer.target_prefix, tokenizer.target_suffix or tokenizer.ending()
+        prefix, suffix = tokenizer.target_specials()
         answers = [(chat, number) for chat in chats for number in reversed(chat.answers)]
         sources = ["\n".join(turn["content"] for turn in chat.turns[:number]) for chat, number in answers]
         targets = [chat.turns[number]["content"] for chat, number in answers]
         for (chat, _), source, target in zip(answers, tokenizer.encode(sources), tokenizer.encode_targets(targets)):
             ids = np.concatenate([tokenizer.prefix, source, tokenizer.suffix])
-            yield Sample(chat.where, ids.astype(np.int32), np.concatenate([prefix, target, suffix]).astype(np.int32))
+            labels = np.concatenate([prefix, target, suffix or tokenizer.ending()])
+            yield Sample(chat.where, ids.astype(np.int32), labels.astype(np.int32))
 
     def _check_plain(self, chat: Chat, stats: ReadStats) -> None:
         extras: list[str] = [key for key in ("tools", "documents") if key in chat.settings]

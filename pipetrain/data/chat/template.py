@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pipetrain.data.chat.parsing import REASONING, Chat, Turn, reasoning
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.tokenizers.tokenizer import Passage, Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Passage, Pretrained
 from pipetrain.utils.errors import RefusedError
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -60,7 +60,7 @@ class _Written:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, day: datetime.date) -> None:
+    def __init__(self, tokenizer: Pretrained, day: datetime.date) -> None:
         """`day` is what a template that prints today's date is told."""
         self._tokenizer = tokenizer
         self._date_codes = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdHIjmMpSuwxXyYzZ"}

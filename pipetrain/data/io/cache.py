@@ -19,7 +19,7 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock
 
-from pipetrain.data.io.files import unreadable
+from pipetrain.data.io.files import reading
 from pipetrain.utils.errors import RefusedError
 
 _FORMAT = 4  # raise it whenever the same files and settings would be prepared differently
@@ -49,11 +49,8 @@ class Writer:
         (stream, checksum), content = self._streams[name], np.ascontiguousarray(values, dtype).data
         stream.write(content)
         checksum.update(content)
-        self.layout[name] = dtype, self.length(name) + len(values)
-        return self.length(name)
-
-    def length(self, name: str) -> int:
-        return self.layout[name][1] if name in self.layout else 0
+        self.layout[name] = dtype, self.layout.get(name, (dtype, 0))[1] + len(values)
+        return self.layout[name][1]
 
     def digest(self) -> str:
         return digest({name: checksum.hexdigest() for name, (_, checksum) in self._streams.items()})
@@ -96,10 +93,8 @@ def contents(files: Sequence[Path]) -> list[str]:
 
 def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
     """The change time moves on every write, even when a tool restores the size and the modification time."""
-    try:
+    with reading(Path()):  # the error names the file
         stats = [(os.path.abspath(path), path.stat()) for path in files]
-    except OSError as error:
-        raise unreadable(error.filename, error) from None
     return [(name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) for name, found in stats]
 
 
@@ -110,11 +105,8 @@ def _refuse_changed(files: Sequence[Path], stamps: Sequence[Any]) -> None:
 
 
 def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with reading(path), path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
 def _entry(key: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:

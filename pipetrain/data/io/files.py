@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 
 from pipetrain.config.paths import missing
@@ -45,7 +46,7 @@ def find_files(context: SourceContext, wanted: Callable[[Path], bool], noun: str
 
 def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> list[Path]:
     named = Path(pattern).expanduser()
-    try:
+    with reading(named):
         if named.is_file():
             return [named]
         matches = [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))
@@ -57,8 +58,6 @@ def _expand(pattern: str, wanted: Callable[[Path], bool], noun: str, stats: Read
                 files.append(path)
             else:
                 stats.add(f"files skipped because they are not {noun}", path)
-    except OSError as error:
-        raise unreadable(error.filename or named, error) from None
     if not files:
         raise RefusedError(f"data.path: found no {noun} in {pattern}. Name a regular file, or a folder that has some.")
     return files
@@ -78,8 +77,15 @@ def visible(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
 
 
-def unreadable(path: Path | str, error: Exception) -> RefusedError:
-    return RefusedError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.")
+@contextmanager
+def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    """Turns an `OSError`, or one of a format's own `errors`, into a refusal."""
+    errors += (OSError,)
+    try:
+        yield
+    except errors as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RefusedError(f"{getattr(error, 'filename', None) or path} cannot be read: {cause}.") from None
 
 
 def suffix(path: Path) -> str:

@@ -30,18 +30,18 @@ class _Range(NamedTuple):
 def survey(files: Sequence[Path], version: int) -> dict[str, Any]:
     """The value of white for each kind of deep image, and notes. Of other images only the headers are read."""
     stats, ranges = ReadStats(), dict[str, list[_Range]]()
-    with progress("Checking", files) as advance:
-        for path in files:
-            try:
-                with Image.open(path) as image:
-                    if kind := _deep_kind(image):
-                        values = np.asarray(image.convert("RGB") if kind == _COLOUR else image)
-                        ranges.setdefault(kind, []).append(_Range(path, float(values.min()), float(values.max())))
-                    if getattr(image, "is_animated", False) and image.format != "MPO":  # a photo with its thumbnail
-                        stats.add("images with several frames, of which the first is used", path)
-            except Exception as error:
-                raise _broken(path, error) from None
-            advance(path.stat().st_size)
+    advance = progress("Checking", files)
+    for path in files:
+        try:
+            with Image.open(path) as image:
+                if kind := _deep_kind(image):
+                    values = np.asarray(image.convert("RGB") if kind == _COLOUR else image)
+                    ranges.setdefault(kind, []).append(_Range(path, float(values.min()), float(values.max())))
+                if getattr(image, "is_animated", False) and image.format != "MPO":  # a photo with its thumbnail
+                    stats.add("images with several frames, of which the first is used", path)
+        except Exception as error:
+            raise _broken(path, error) from None
+        advance(path.stat().st_size)
     if version == 1:
         return {"white": {"integer": 2**16 - 1, "float": 2**8 - 1}, "notes": stats.notes()}
     white = {kind: _white(kind, found) for kind, found in ranges.items()}

@@ -11,7 +11,7 @@ from typing import Any
 from pipetrain.config.schema import DataConfig
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
-from pipetrain.data.io.files import find_files, suffix, unreadable
+from pipetrain.data.io.files import find_files, reading, suffix
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.tables import read_table
 from pipetrain.data.io.text_files import MAX_RECORD, find_encoding, open_text, read_lines, too_long
@@ -187,22 +187,19 @@ def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
         from pyarrow import parquet
     except ImportError:
         raise RefusedError(f"{path}: reading Parquet needs pyarrow. Run: pip install 'pipetrain[parquet]'") from None
-    try:
-        with parquet.ParquetFile(path) as table:
-            names = table.schema_arrow.names
-            roles = columns.match(names, config, str(path))
-            if roles is None:
-                raise columns.not_found(names, config, str(path))
-            # A column of images or sound that has no role is left unread.
-            texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
-            wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
-            rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
-            kinds = {column.name: column.type for column in table.schema_arrow if columns.strict}
-            for number, row in enumerate(rows, 1):
-                row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
-                yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
-    except (OSError, json.JSONDecodeError, pyarrow.ArrowException) as error:
-        raise unreadable(path, error) from None
+    with reading(path, json.JSONDecodeError, pyarrow.ArrowException), parquet.ParquetFile(path) as table:
+        names = table.schema_arrow.names
+        roles = columns.match(names, config, str(path))
+        if roles is None:
+            raise columns.not_found(names, config, str(path))
+        # A column of images or sound that has no role is left unread.
+        texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
+        wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
+        rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
+        kinds = {column.name: column.type for column in table.schema_arrow if columns.strict}
+        for number, row in enumerate(rows, 1):
+            row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
+            yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
 
 
 def _as_written(value: Any, kind: Any) -> Any:

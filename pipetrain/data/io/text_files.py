@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from pipetrain.data.context import SourceContext
-from pipetrain.data.io.files import unreadable
+from pipetrain.data.io.files import reading
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.utils.encoding import CODE_PAGES, HEAD_BYTES, as_text, detect_encoding
 from pipetrain.utils.errors import RefusedError
@@ -20,11 +20,9 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet gives these only for a by
 
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            yield cast(IO[bytes], stream)
-    except (OSError, EOFError, zlib.error) as error:
-        raise unreadable(path, error) from None
+    is_packed = path.suffix.lower() == ".gz"
+    with reading(path, EOFError, zlib.error), gzip.open(path) if is_packed else path.open("rb") as stream:
+        yield cast(IO[bytes], stream)
 
 
 def is_text(path: Path) -> bool:

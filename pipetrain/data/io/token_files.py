@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.data.io.files import unreadable
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import is_records
 from pipetrain.utils.errors import RefusedError
@@ -20,11 +19,8 @@ def has_suffix(path: Path) -> bool:
 
 
 def read_head(path: Path) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            head = stream.read(_HEAD_BYTES)
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with path.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
     if not head:
         raise RefusedError(f"{path} is empty: there are no tokens to train on.")
     return head
@@ -82,15 +78,12 @@ def _only_dtype(head: bytes) -> str | None:
 
 
 def map_bare(path: Path, dtype: str) -> np.ndarray:
-    try:
-        if (size := path.stat().st_size) % np.dtype(dtype).itemsize:
-            raise RefusedError(
-                f"{path} has {size:,} bytes, which is not a whole number of {dtype} ids. It may be cut short; "
-                "if it holds another type, set data.token_dtype."
-            )
-        return np.asarray(np.memmap(path, dtype, "r"))
-    except OSError as error:
-        raise unreadable(path, error) from None
+    if (size := path.stat().st_size) % np.dtype(dtype).itemsize:
+        raise RefusedError(
+            f"{path} has {size:,} bytes, which is not a whole number of {dtype} ids. It may be cut short; "
+            "if it holds another type, set data.token_dtype."
+        )
+    return np.asarray(np.memmap(path, dtype, "r"))
 
 
 def map_npy(path: Path) -> np.ndarray:
@@ -98,8 +91,6 @@ def map_npy(path: Path) -> np.ndarray:
         array = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError) as error:
         raise RefusedError(f"{path} is not a whole .npy array of integers: {error}. Save it with numpy.save.") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous or not array.size:
         raise RefusedError(
             f"{path} holds {array.dtype} of shape {array.shape}, but token ids must be a non-empty integer array of "

@@ -16,7 +16,7 @@ from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, as_text, read_records
 from pipetrain.data.token_rows import RowWriter, fit
-from pipetrain.data.tokenizers.tokenizer import Tokenizer
+from pipetrain.data.tokenizers.tokenizer import Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 COLUMNS = Columns(
@@ -43,22 +43,20 @@ def tokenise(
     context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
 ) -> dict[str, Any]:
     rows, tokenizer, pairs = RowWriter(writer), samples.tokenizer, samples.pairs
-    with progress("Tokenising", files) as advance:
-        for messages in _chats(context, files):
-            is_templated = tokenizer.has_chat_template and not pairs
-            parts = _template_parts(messages, tokenizer) if is_templated else _plain_parts(messages)
-            advance(sum(map(len, parts)))
-            if pairs:
-                source, target = tokenizer.encode(
-                    ["\n".join(part.removesuffix("\n") for part in parts[:-1]), parts[-1]]
-                )
-                ids = fit(source, tokenizer.prefix, tokenizer.suffix, limit)[0]
-                labels = fit(target, tokenizer.prefix, tokenizer.suffix or tokenizer.ending(), limit)[0]
-                rows.add(input_ids=ids, labels=labels)
-            elif parts:
-                ids, labels = _joined(tokenizer.encode(parts), tokenizer)
-                if (labels[1:limit] != IGNORED).any():
-                    rows.add(input_ids=ids[:limit], labels=labels[:limit])
+    templated = tokenizer if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template and not pairs else None
+    advance = progress("Tokenising", files)
+    for messages in _chats(context, files):
+        parts = _template_parts(messages, templated) if templated else _plain_parts(messages)
+        advance(sum(map(len, parts)))
+        if pairs:
+            source, target = tokenizer.encode(["\n".join(part.removesuffix("\n") for part in parts[:-1]), parts[-1]])
+            ids = fit(source, tokenizer.prefix, tokenizer.suffix, limit)[0]
+            labels = fit(target, tokenizer.prefix, tokenizer.suffix or tokenizer.ending(), limit)[0]
+            rows.add(input_ids=ids, labels=labels)
+        elif parts:
+            ids, labels = _joined(tokenizer.encode(parts), tokenizer, is_plain=not templated)
+            if (labels[1:limit] != IGNORED).any():
+                rows.add(input_ids=ids[:limit], labels=labels[:limit])
     return rows.finish(ReadStats())
 
 
@@ -105,7 +103,7 @@ def _plain_parts(messages: _Messages) -> list[str]:
     return parts[:-1]
 
 
-def _template_parts(messages: _Messages, tokenizer: Tokenizer) -> list[str]:
+def _template_parts(messages: _Messages, tokenizer: Pretrained) -> list[str]:
     answers, parts, done = _answers(messages), [], 0
     whole = tokenizer.render_chat(messages[: answers[-1] + 1], False)
     for number in filter(None, answers):
@@ -117,8 +115,8 @@ def _template_parts(messages: _Messages, tokenizer: Tokenizer) -> list[str]:
     return parts
 
 
-def _joined(parts: list[np.ndarray], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    if not tokenizer.has_chat_template:
+def _joined(parts: list[np.ndarray], tokenizer: Tokenizer, *, is_plain: bool) -> tuple[np.ndarray, np.ndarray]:
+    if is_plain:
         parts[0] = np.concatenate([tokenizer.prefix, parts[0]])
         parts[1::2] = [np.concatenate([answer, tokenizer.ending()]) for answer in parts[1::2]]
     ids = np.concatenate(parts).astype(np.int32)

@@ -18,7 +18,7 @@ from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
-from pipetrain.data.io.files import describe, patterns, unreadable, visible, walk
+from pipetrain.data.io.files import describe, patterns, reading, visible, walk
 from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
@@ -123,12 +123,10 @@ def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]
     for root in (Path(pattern).expanduser() for pattern in patterns(context.data)):
         if not root.is_dir():
             raise _no_classes(root) if root.exists() else missing("data.path", root)
-        try:
+        with reading(root):
             folders = [entry for entry in visible(root) if entry.is_dir()]
             splits = version_1.image_folders(folders) if context.rules.version == 1 else _split_folders(root, folders)
             trained, evaluated = ([*_in_classes(each, stats)] for each in (splits.train or [root], splits.eval))
-        except OSError as error:
-            raise unreadable(error.filename or root, error) from None
         if not splits.train and context.rules.version > 1:
             trained, evaluated = _split_within_classes(root, trained, stats)
         for images, found in ((train, trained), (evaluation, evaluated)):

@@ -89,21 +89,21 @@ def _tokenise(
 ) -> dict[str, Any]:
     stats, rows, record, last = ReadStats(), RowWriter(writer), -1, None
     named_limit = name_limit(context.data, limit)
-    with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(context, files, stats), Chat.characters):
-            for where, ids, labels in samples.encode(group, stats):
-                if limit is not None and max(len(ids), len(labels)) > limit:
-                    # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
-                    source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
-                    ids, labels = source, labels[:limit]
-                    if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                        stats.add(f"records dropped because the prompt alone fills {named_limit}", where)
-                        continue
-                    stats.add(f"records cut to {named_limit}", where)
-                record, last = record + (where != last), where
-                rows.add(input_ids=ids, labels=labels)
-                writer.append("records", [record], "int64")
-            advance(sum(map(Chat.characters, group)))
+    advance = progress("Tokenising", files)
+    for group in in_groups(_read(context, files, stats), Chat.characters):
+        for where, ids, labels in samples.encode(group, stats):
+            if limit is not None and max(len(ids), len(labels)) > limit:
+                # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
+                source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
+                ids, labels = source, labels[:limit]
+                if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
+                    stats.add(f"records dropped because the prompt alone fills {named_limit}", where)
+                    continue
+                stats.add(f"records cut to {named_limit}", where)
+            record, last = record + (where != last), where
+            rows.add(input_ids=ids, labels=labels)
+            writer.append("records", [record], "int64")
+        advance(sum(map(Chat.characters, group)))
     return rows.finish(stats)
 
 

@@ -150,18 +150,18 @@ def _tokenise(
 ) -> dict[str, Any]:
     stats, rows = ReadStats(), RowWriter(writer)
     met: dict[str, tuple[int, str, str]] = {}
-    with progress("Tokenising", files) as advance:
-        for group in in_groups(_read(context, columns, files, stats), lambda record: len(record[1])):
-            for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
-                number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
-                if name != label:
-                    stats.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
-                if number >= _MAX_CLASSES:
-                    raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
-                ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
-                if cut:
-                    stats.add(f"records cut to {name_limit(context.data, limit)}", where)
-                rows.add(input_ids=ids)
-                writer.append("classes", [number], "int32")
-                advance(len(text))
+    advance = progress("Tokenising", files)
+    for group in in_groups(_read(context, columns, files, stats), lambda record: len(record[1])):
+        for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
+            number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
+            if name != label:
+                stats.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
+            if number >= _MAX_CLASSES:
+                raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
+            ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
+            if cut:
+                stats.add(f"records cut to {name_limit(context.data, limit)}", where)
+            rows.add(input_ids=ids)
+            writer.append("classes", [number], "int32")
+            advance(len(text))
     return {**rows.finish(stats), "classes": {name: where for _, name, where in met.values()}}

@@ -72,8 +72,8 @@ def load(context: SourceContext) -> Data:
         def build(writer: Writer) -> dict[str, Any]:
             stats = ReadStats()
             found = pieces(paths, stats, end_lines=not tokenizer.separator)
-            with progress("Tokenising", paths) as advance:
-                metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.rules.version > 1)
+            advance = progress("Tokenising", paths)
+            metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.rules.version > 1)
             if metadata["blank"] and paths is files.train:
                 raise RefusedError(f"{describe(context.data)} is empty: there is no text to train on.")
             return metadata | {"notes": stats.notes()}

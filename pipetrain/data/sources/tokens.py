@@ -11,7 +11,7 @@ from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Data
 from pipetrain.data.io import token_files
 from pipetrain.data.io.cache import cached, contents, digest
-from pipetrain.data.io.files import find_files
+from pipetrain.data.io.files import find_files, reading
 from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
@@ -42,7 +42,8 @@ def load(context: SourceContext) -> Data:
 
     def read(paths: Sequence[Path]) -> Tokens:
         opener = version_1.open_tokens if context.rules.version == 1 else token_files.open_tokens
-        arrays = [opener(path, context.data.token_dtype, stats) for path in paths]
+        with reading(paths[0]):
+            arrays = [opener(path, context.data.token_dtype, stats) for path in paths]
         layout = [(array.dtype.str, array.shape) for array in arrays]
         max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).metadata["max_id"]
         return Tokens(arrays, max_id, digest([contents(paths), layout]))
@@ -56,20 +57,20 @@ def load(context: SourceContext) -> Data:
 def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
     """Reads the files rather than their maps, which would keep every page in this process."""
     max_id = 0
-    with progress("Checking", files) as advance:
-        for path, array in zip(files, arrays):
-            mapped: Any = array
-            while not isinstance(mapped, np.memmap):
-                mapped = mapped.base
-            for start in range(0, array.size, _BLOCK):
-                count = min(_BLOCK, array.size - start)
-                ids = np.fromfile(path, array.dtype, count, offset=mapped.offset + start * array.itemsize)
-                if int(ids.min()) < 0 or int(ids.max()) >= _MAX_ID:
-                    index = int(ids.argmin() if int(ids.min()) < 0 else ids.argmax())
-                    raise RefusedError(
-                        f"{path}: token {start + index:,} is {ids[index]}, which is in no vocabulary. Remove padding "
-                        f"and ignored labels from the file; if it does not hold {array.dtype}, set data.token_dtype."
-                    )
-                max_id = max(max_id, int(ids.max()))
-                advance(ids.nbytes)
+    advance = progress("Checking", files)
+    for path, array in zip(files, arrays):
+        mapped: Any = array
+        while not isinstance(mapped, np.memmap):
+            mapped = mapped.base
+        for start in range(0, array.size, _BLOCK):
+            count = min(_BLOCK, array.size - start)
+            ids = np.fromfile(path, array.dtype, count, offset=mapped.offset + start * array.itemsize)
+            if int(ids.min()) < 0 or int(ids.max()) >= _MAX_ID:
+                index = int(ids.argmin() if int(ids.min()) < 0 else ids.argmax())
+                raise RefusedError(
+                    f"{path}: token {start + index:,} is {ids[index]}, which is in no vocabulary. Remove padding "
+                    f"and ignored labels from the file; if it does not hold {array.dtype}, set data.token_dtype."
+                )
+            max_id = max(max_id, int(ids.max()))
+            advance(ids.nbytes)
     return {"max_id": max_id}

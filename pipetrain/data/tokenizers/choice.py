@@ -9,8 +9,7 @@ from pipetrain.config.schema import DataConfig, ModelConfig
 from pipetrain.data.context import SourceContext, stored_config
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.progress import progress
-from pipetrain.data.tokenizers.save import OWN_MARK
-from pipetrain.data.tokenizers.tokenizer import Bytes, Characters, Pretrained, Tokenizer
+from pipetrain.data.tokenizers.tokenizer import OWN_MARK, Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab.*", "*.model")
@@ -62,10 +61,10 @@ def choose_tokenizer(
 def _find_alphabet(context: SourceContext, files: Sequence[Path], texts: Iterable[str]) -> str:
     def build(_: Writer) -> dict[str, Any]:
         alphabet: set[str] = set()
-        with progress("Finding the characters of", files) as advance:
-            for text in texts:
-                alphabet.update(text)
-                advance(len(text))
+        advance = progress("Finding the characters of", files)
+        for text in texts:
+            alphabet.update(text)
+            advance(len(text))
         return {"alphabet": "".join(sorted(alphabet))}
 
     return cached(files, ["alphabet", context.reading_settings()], build).metadata["alphabet"]

@@ -1,6 +1,5 @@
 """Tokenizers: bytes, characters, or one from transformers."""
 
-import functools
 import hashlib
 import json
 import os
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pipetrain.data.info import DataInfo
-from pipetrain.data.tokenizers.save import save_vocabulary
 from pipetrain.utils.errors import RefusedError
 
+OWN_MARK = "made_by_pipetrain"  # in the saved settings of bytes and char
 T = TypeVar("T")
 _GROUP_CHARACTERS = 2**18
 _GROUP_ITEMS = 1024
@@ -39,7 +38,6 @@ class Tokenizer(ABC):
     special_ids: Sequence[int] = ()
     end_text = ""  # the end token as a text spells it, if one can
     pads_left = False
-    has_chat_template = False
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[np.ndarray]:
@@ -52,13 +50,9 @@ class Tokenizer(ABC):
         """The same for what a decoder writes, which may be in another language."""
         return self.encode(texts)
 
-    @property
-    def target_prefix(self) -> Sequence[int]:
-        return self.prefix
-
-    @property
-    def target_suffix(self) -> Sequence[int]:
-        return self.suffix
+    def target_specials(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The prefix and the suffix of what a decoder writes."""
+        return self.prefix, self.suffix
 
     def encode_passages(self, passages: list[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids of each whole text, and which of them lie in a span, be it only in part.
@@ -73,17 +67,6 @@ class Tokenizer(ABC):
                 counted[shared_length(before, ids) : min(shared_length(through, ids) + 1, len(through))] = True
             encoded.append((ids, counted))
         return encoded
-
-    def chat_template(self, *, with_tools: bool) -> str:
-        raise TypeError(f"{self.name} has no chat template")
-
-    def render_chat(self, messages: list[dict[str, Any]], open_answer: bool, /, **settings: Any) -> str:
-        """A conversation as text; with `open_answer`, up to where the next answer begins."""
-        raise TypeError(f"{self.name} has no chat template")
-
-    def control_tokens(self, text: str) -> list[str]:
-        """The tokens in `text` that were added to the vocabulary whole, such as the marks of a chat."""
-        return []
 
     def ending(self) -> list[int]:
         return [] if self.eos_id is None else [self.eos_id]
@@ -131,7 +114,7 @@ class Bytes(Tokenizer):
         # Decoding gives up a whole run of <0x..> tokens if one is not UTF-8, so ASCII is kept out of the runs.
         plain = set(range(128)) - set(self.special_ids)
         tokens = [chr(byte) if byte in plain else f"<0x{byte:02X}>" for byte in range(256)]
-        save_vocabulary(folder, tokens, self.special_ids, byte_fallback=True)
+        _save_vocabulary(folder, tokens, self.special_ids, byte_fallback=True)
 
 
 class Characters(Tokenizer):
@@ -154,7 +137,27 @@ class Characters(Tokenizer):
         return [self._ids[np.frombuffer(text.encode("utf-32-le"), "<u4")] for text in texts]
 
     def save(self, folder: Path) -> None:
-        save_vocabulary(folder, self._tokens, self.special_ids, byte_fallback=False)
+        _save_vocabulary(folder, self._tokens, self.special_ids, byte_fallback=False)
+
+
+def _save_vocabulary(folder: Path, tokens: list[str], special_ids: Sequence[int], *, byte_fallback: bool) -> None:
+    """In the form that transformers opens. `special_ids` are those of the padding, the end and the mask, or none."""
+    import tokenizers
+    from tokenizers import decoders
+
+    # The unknown token is in no vocabulary, so an unseen character is an error, where BPE would drop it.
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    saved = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=byte_fallback))
+    saved.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    saved.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        OWN_MARK: True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        **{role: tokens[index] for role, index in zip(("pad_token", "eos_token", "mask_token"), special_ids)},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
 
 class Pretrained(Tokenizer):
@@ -198,8 +201,7 @@ class Pretrained(Tokenizer):
         ids, added = probe["input_ids"], probe["special_tokens_mask"]
         return (ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]) if 0 in added else ([], [])
 
-    @functools.cached_property
-    def _around_targets(self) -> tuple[list[int], list[int]]:
+    def target_specials(self) -> tuple[list[int], list[int]]:
         try:
             return self._special_tokens("text_target")
         except (KeyError, ValueError, TypeError) as error:
@@ -207,14 +209,6 @@ class Pretrained(Tokenizer):
                 f"The tokenizer of {self.name} cannot encode a target, which may be for want of a target language: "
                 f"{error!r}. Save it with its src_lang and tgt_lang set, and name that folder in data.tokenizer."
             ) from None
-
-    @property
-    def target_prefix(self) -> Sequence[int]:
-        return self._around_targets[0]
-
-    @property
-    def target_suffix(self) -> Sequence[int]:
-        return self._around_targets[1]
 
     def _call(self, **arguments: Any) -> Any:
         try:
@@ -252,6 +246,7 @@ class Pretrained(Tokenizer):
         return self._inner.get_chat_template(tools=[] if with_tools else None)
 
     def render_chat(self, messages: list[dict[str, Any]], open_answer: bool, /, **settings: Any) -> str:
+        """A conversation as text; with `open_answer`, up to where the next answer begins."""
         text = self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_answer, **settings)
         # Such a tokenizer encodes a control token in a turn as ordinary text, and gives no offsets when it does.
         if self._inner.sanitize_control_tokens:
@@ -261,6 +256,7 @@ class Pretrained(Tokenizer):
         return text
 
     def control_tokens(self, text: str) -> list[str]:
+        """The tokens in `text` that were added to the vocabulary whole, such as the marks of a chat."""
         added = [token for token in self._inner.get_added_vocab() if token.strip() and token in text]
         return re.findall("|".join(map(re.escape, sorted(added, key=len, reverse=True))), text) if added else []
 

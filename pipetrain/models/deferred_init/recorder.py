@@ -79,7 +79,9 @@ class InitRecorder:
     def lazy(self, shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> Tensor:
         """A pending tensor whose value is `read()`."""
         with self.pause():
-            return self._reserve(torch.empty(shape, dtype=dtype, device="meta"), self._step(read, (), {}, []))
+            return self._reserve(
+                torch.empty(shape, dtype=dtype, device="meta"), Step(next(self.indices), read, (), {}, [])
+            )
 
     def view(self, tensor: Tensor) -> View | None:
         """How to replay the tensor as it is now; None if it is real."""
@@ -193,17 +195,12 @@ class InitRecorder:
         # Real inputs are copied, as the builder may change them later. Replay draws from the default generator.
         saved = tree_map_only(Tensor, lambda x: self.view(x) or x.detach().clone(), (args, kwargs))
         saved_args, saved_kwargs = tree_map_only(torch.Generator, lambda _: None, saved)
-        step = self._step(function, saved_args, saved_kwargs, needs)
+        step = Step(next(self.indices), function, saved_args, saved_kwargs, needs)
         for block in blocks:
             block.writer = step
         if random:
             self.draws.add(step, generator_of(args, kwargs))
         return step
-
-    def _step(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], needs: list[Step]
-    ) -> Step:
-        return Step(next(self.indices), function, args, kwargs, needs)
 
     def _make_pending(self, tensor: Tensor, keep_value: bool) -> DeferredStorage:
         storage = tensor.untyped_storage()
@@ -213,7 +210,7 @@ class InitRecorder:
             block = self._track(storage, None)
             if keep_value:
                 whole = View(block, torch.uint8, (block.nbytes,), (1,), 0)
-                block.writer = self._step(Tensor.copy_, (whole, whole.on(storage).clone()), {}, [])
+                block.writer = Step(next(self.indices), Tensor.copy_, (whole, whole.on(storage).clone()), {}, [])
         return self.pending[storage]
 
     def _reserve(self, like: Tensor, writer: Step | None) -> Tensor:

@@ -1,8 +1,8 @@
 """The tensor ops that a builder ran, and replaying just those that one tensor needs.
 
-A `Block` stands for one storage and a `View` for a tensor on it. Each `Step` knows the steps that last wrote what it
-reads. Random steps are also chained in the order that they drew from their generator, so a replayed tensor has the
-very bits that the builder would have given it.
+A `DeferredStorage` stands for one storage and a `View` for a tensor on it. Each `Step` knows the steps that last wrote
+what it reads. Random steps are also chained in the order that they drew from their generator, so a replayed tensor has
+the very bits that the builder would have given it.
 """
 
 from collections.abc import Callable, Iterable, Iterator

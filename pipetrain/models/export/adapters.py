@@ -84,8 +84,8 @@ class Adapters:
             WeightFile(changed | names).write(folder / place / ADAPTER_FILE, tensors)
             if self.names_own_base:
                 path = folder / place / ADAPTER_CONFIG
-                settings = json.loads(path.read_bytes())
-                _write_json(path, settings | {"base_model_name_or_path": str(final.resolve() / BASE), "revision": None})
+                own_base = {"base_model_name_or_path": str(final.resolve() / BASE), "revision": None}
+                path.write_text(json.dumps(json.loads(path.read_bytes()) | own_base, indent=2), encoding="utf-8")
         if self.base:
             self.base.write(folder / BASE / WEIGHTS_FILE, tensors)
 
@@ -128,10 +128,6 @@ def _write_config(settings: Any, base: Any, folder: Path) -> None:
             setattr(settings, key, sorted(value))
     classes = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     settings.save_pretrained(folder, auto_mapping_dict=None if settings.task_type else classes)
-
-
-def _write_json(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2), encoding="utf-8")
 
 
 def _within(state: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipetrain.utils.errors import RunError
+from pipetrain.utils.files import write_whole
 from pipetrain.utils.run_folder import notice, place_aside, sync
 
 # Where a file of the first list is ours, another's file of the second would be loaded instead of it, or with it.
@@ -62,7 +63,7 @@ def replace_model(folder: Path, write: Callable[[Path], object], progress: Calla
         known = _read_record(record)
         # After a kill half way, either version of a file is ours.
         both = {name: known.get(name, []) + written.get(name, []) for name in known | written}
-        _write_record(record, both)
+        write_whole(record, json.dumps(both))
         if new is beside:
             new.rename(real)
         else:
@@ -71,7 +72,7 @@ def replace_model(folder: Path, write: Callable[[Path], object], progress: Calla
                 (real / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).replace(real / name)
         sync(real)
-        _write_record(record, written)
+        write_whole(record, json.dumps(written))
     except OSError as error:
         raise RunError(f"The model could not be written to {folder}: {error}") from error
     finally:
@@ -132,9 +133,3 @@ def _read_record(record: Path) -> dict[str, list[str]]:
     except (FileNotFoundError, ValueError, AttributeError, TypeError):
         return {}
     return {name: each for name, each in known.items() if not Path(name).is_absolute() and ".." not in Path(name).parts}
-
-
-def _write_record(record: Path, checksums: dict[str, list[str]]) -> None:
-    unfinished = record.with_name(f"{record.name}.partial")
-    unfinished.write_text(json.dumps(checksums))
-    unfinished.replace(record)

@@ -17,7 +17,7 @@ from pipetrain.models.export.adapters import ADAPTER_CONFIG, BASE, Adapters
 from pipetrain.models.export.weight_file import Tensors, WeightFile
 from pipetrain.models.hf.modules import adapted_base, has_adapters
 from pipetrain.models.model import Model
-from pipetrain.models.tensor_names import named_tensors, state_keys
+from pipetrain.models.module_tensors import named_tensors, state_keys
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.run_folder import notice
 
@@ -81,7 +81,9 @@ class SavedModel:
 
     def write_weights(self, path: Path, tensors: Tensors) -> int:
         """Returns the number of tensors written."""
-        return self.weights.write(path, self._with_extra_state(tensors))
+        extra = safetensors.torch.load(unpack(self.extra_state)) if self.extra_state else {}
+        stored = {key: Stored(tuple(each.shape), each.dtype, each.clone) for key, each in extra.items()}
+        return self.weights.write(path, {**tensors, **stored})
 
     def write(self, folder: Path, final: Path, tensors: Tensors) -> int:
         """Write all to the empty `folder`, whose files will be moved to `final`."""
@@ -91,10 +93,6 @@ class SavedModel:
         if self.adapters:
             self.adapters.write(folder, final, tensors)
         return self.write_weights(folder / WEIGHTS_FILE, tensors)
-
-    def _with_extra_state(self, tensors: Tensors) -> Tensors:
-        extra = safetensors.torch.load(unpack(self.extra_state)) if self.extra_state else {}
-        return {**tensors, **{key: Stored(tuple(each.shape), each.dtype, each.clone) for key, each in extra.items()}}
 
 
 def pack(contents: bytes) -> str:

@@ -66,11 +66,6 @@ def switch_cache_off(module: nn.Module) -> None:
             configs += filter(None, (getattr(config, name, None) for name in config.sub_configs))
 
 
-def pretrained_names(module: nn.Module) -> tuple[str, ...]:
-    """The hub names or folders that the transformers models inside `module` came from."""
-    return tuple(dict.fromkeys(str(part.name_or_path) for _, part in loaded_parts(module)))
-
-
 def loaded_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """The transformers models with a name or folder, each with the start of its keys."""
     # A loaded model's own parts may carry the names that they had before its author joined them.
