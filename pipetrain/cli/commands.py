@@ -18,6 +18,7 @@ from pipetrain.config.composer import Composer
 from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
+from pipetrain.config.typed import to_config, to_settings
 from pipetrain.distributed.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
 from pipetrain.ir.plan import Plan
 from pipetrain.launch import launch
@@ -35,7 +36,7 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
     Raises `RefusedError` or `RunError`. After Ctrl-C or SIGTERM the summary's `stop_signal` is set.
     """
     with concealing(references.hidden(config.from_environment)):
-        rules.check(config)
+        rules.check(to_config(to_settings(config)))  # the program may have changed it since it was loaded
         folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
         return _train(HydraJob.of(config, Composer().compose(folder)))
 

@@ -74,7 +74,6 @@ def dispatch(flags: Namespace) -> int:
 
 def complete(flags: Namespace, command_names: Sequence[str]) -> int:
     """Hydra's completion knows no commands, and overlooks a `--config-dir` in the line that is being completed."""
-    version.setbase("1.3")
     if not any(item.startswith("query=") for item in flags.overrides):
         try:
             Hydra(PRIMARY, Composer()).shell_completion(PRIMARY, flags.overrides)

@@ -60,6 +60,8 @@ class HydraJob:
         shown = {name: written[name] for name in names}
         if resolve:
             with concealing(self.hidden), hydra_resolver(composed):
+                if "hydra" in names:  # unlike `resolved`, this passes over references to a sweep's `job.num`
+                    OmegaConf.resolve(composed.hydra)
                 values = {name: interpolation.resolved(composed[name]) for name in names}
                 shown = references.as_written(values, references.find(written, values))
         if package in (None, "_global_"):

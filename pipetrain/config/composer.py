@@ -46,7 +46,7 @@ class Composition:
 
     def sets(self, key: str) -> bool:
         """Whether the user set the key, in a file or on the command line."""
-        return not self.origins.get(key, str(bundled.CONF)).startswith(str(bundled.CONF))
+        return key in self.origins and not self.origins[key].startswith(str(bundled.CONF / "config.yaml"))
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Composer(ConfigLoaderImpl):
                 return draft
             found = deepspeed.translate(settings, draft.chosen, draft.folders)
         beneath = Layer(list(found.values.items()), lambda key: str(found.path))
-        composition = _JobLoader(self, arguments, sweep, [beneath]).compose()
+        composition = _JobLoader(self, arguments, sweep, beneath).compose()
         composition.notes = found.notes
         return composition
 
@@ -94,15 +94,13 @@ class Composer(ConfigLoaderImpl):
         return self.compose(overrides, run_mode == RunMode.MULTIRUN).config
 
     def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
-        return _JobLoader(self, overrides, sweep=True)._parse_overrides_and_create_caching_repo(config_name, [])
+        return _JobLoader(self, overrides, True)._parse_overrides_and_create_caching_repo(config_name, [])
 
 
 class _JobLoader(ConfigLoaderImpl):
     """One composition. Overrides of our sections are merged like a last file, and Hydra applies the others."""
 
-    def __init__(
-        self, composer: Composer, arguments: Sequence[str], sweep: bool, beneath: Sequence[Layer] = ()
-    ) -> None:
+    def __init__(self, composer: Composer, arguments: Sequence[str], sweep: bool, *beneath: Layer) -> None:
         self.config_search_path, self.repository = composer.config_search_path, composer.repository
         self.typed, self.sweep, self.beneath = [*map(Override.parse, arguments)], sweep, beneath
         overrides = [item for item in self.typed if item.for_hydra or not (sweep and item.is_sweep())]
@@ -158,17 +156,13 @@ class _JobLoader(ConfigLoaderImpl):
         return parsed + OverridesParser.create().parse_overrides(choices), self.repo
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: Any) -> DictConfig:
-        hydras = [default for default in defaults if str(default.config_path).startswith("hydra/")]
-        own = [default for default in hydras if default.config_path in self.files]  # such as a launcher
-        if own or str(hydras) not in _HYDRA_NODES:
-            node = super()._compose_config_from_defaults_list(hydras, repo)
-            _HYDRA_NODES.update({} if own else {str(hydras): pickle.dumps(node)})
-        else:
-            node = pickle.loads(_HYDRA_NODES[str(hydras)])
-            OmegaConf.clear_cache(node)  # of ${now:...}
-        merger = Merger(node, self.result.origins)
-        for default in own:
-            merger.note_origins(self._layer(default))
+        # A launcher of the user's own, say, is merged as their other files are.
+        hydras = [each for each in defaults if str(each.config_path).startswith("hydra/")]
+        hydras = [each for each in hydras if each.config_path not in self.files]
+        if str(hydras) not in _HYDRA_NODES:
+            _HYDRA_NODES[str(hydras)] = pickle.dumps(super()._compose_config_from_defaults_list(hydras, repo))
+        merger = Merger(pickle.loads(_HYDRA_NODES[str(hydras)]), self.result.origins)
+        OmegaConf.clear_cache(merger.composed)  # of ${now:...}
         unasked, (*files, command_line) = self._layers([default for default in defaults if default not in hydras])
         for layer in unasked:
             merger.add(layer)
@@ -197,8 +191,8 @@ class _JobLoader(ConfigLoaderImpl):
         layers = [*map(self._layer, defaults), self.command_line]
         has_recipe = any("recipe" in layer.picks for layer in layers)
         start = end if has_recipe else end + 1
-        files = [self.files[each.config_path] for each in defaults[start:] if _is_recipe(each)]
-        self.result.folders[:0] = [str(file.path.parent) for file in reversed(files)]
+        names = [str(default.config_path) for default in reversed(defaults[start:])]
+        self.result.folders[:0] = [str(self.files[name].path.parent) for name in names if name.startswith("recipe/")]
         first, users = precedence.in_order(layers[:end], layers[end:start], layers[start:])
         self.has_recipe = has_recipe or layers[end] in first
         return [*first, *self.beneath], users
@@ -238,10 +232,6 @@ def record_overrides(hydra: DictConfig, overrides: Sequence[Override]) -> None:
         with suppress(HydraException):  # a key with a glob in it
             parsed.append(OverridesParser.create().parse_override(str(override)))
     hydra.job.override_dirname = get_overrides_dirname(parsed, style.exclude_keys, style.item_sep, style.kv_sep)
-
-
-def _is_recipe(default: ResultDefault) -> bool:
-    return str(default.config_path).startswith("recipe/")
 
 
 @contextmanager

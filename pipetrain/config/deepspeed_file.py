@@ -8,6 +8,7 @@ from typing import Any
 import hjson
 
 from pipetrain.config.files import NO_BREAK, read_config_text
+from pipetrain.config.typed import SettingError, validated_as
 from pipetrain.utils.errors import RefusedError
 
 AUTO = "auto"  # left to the caller, as in Hugging Face's configs: here the recipe, or pipetrain's default
@@ -44,17 +45,10 @@ class DeepSpeedFile:
         value = self.section(parent).pop(name, None)
         if value is None or value == AUTO:
             return default if value is None else None
-        if wanted is bool and str(value).lower() in ("true", "false"):
-            return str(value).lower() == "true"
         try:
-            if wanted in (int, float) and not isinstance(value, bool) and float(value) == wanted(float(value)):
-                return wanted(float(value))
-        except (TypeError, ValueError, OverflowError):
-            pass
-        if wanted in (str, object) and isinstance(value, wanted):
-            return value
-        name = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[wanted]
-        raise self.refusal(key, f'found {value!r}, but it must be {name} or "auto".')
+            return validated_as((key,), value, wanted)
+        except SettingError as error:
+            raise RefusedError(f"{self.path}: {error}") from None
 
     def leftovers(self, parent: str = "") -> Iterator[str]:
         """The keys that were not taken. One that is nearly a key in use is refused, as its setting would be lost."""

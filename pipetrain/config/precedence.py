@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config.interpolation import unresolved
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import OPTIMIZERS, SECTIONS, SettingError, fields, leaves, to_settings, unknown_key
+from pipetrain.config.typed import OPTIMIZERS, SECTIONS, SettingError, dotted_keys, leaves, to_settings, unknown_key
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import suggest
 
@@ -41,11 +41,7 @@ class Layer:
         return {path[1]: value if len(path) == 2 else {path[2]: value} for path, value in paths}
 
     def paths(self) -> set[str]:
-        """The dotted keys that it sets, and the mappings around them."""
-        paths = [
-            ".".join(path).split(".") for key, value in self.values for path, _ in [((key,), 0), *leaves(value, (key,))]
-        ]
-        return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+        return {path for key, value in self.values for path in dotted_keys(value, (key,))}
 
 
 def in_order(options: list[Layer], default_recipe: list[Layer], chosen: list[Layer]) -> tuple[list[Layer], list[Layer]]:
@@ -71,7 +67,7 @@ def option(group: str, name: str) -> dict[str, Any]:
 
 def no_option(group: str, name: Any, options: list[str]) -> SettingError:
     if not options:
-        keys = ", ".join(f"{group}.{key}" for key in fields(fields(Config)[group]))
+        keys = ", ".join(f"{group}.{key}" for key in to_settings(Config())[group])
         return SettingError(group, f"found {name!r}, but it must be a mapping of {keys}.")
     nearest = f" Did you mean 'model.name={name}'?" if group == "model" else suggest(str(name), options)
     nearest = f" Set {group}.{_CUSTOM[group]}." if name == "custom" and group in _CUSTOM else nearest
@@ -87,11 +83,8 @@ class Merger:
         self._last_group: str | None = None
         composed.update({section: {} for section in SECTIONS})
 
-    def note_origins(self, layer: Layer) -> None:
-        self.origins.update({key: layer.place(key) for key in layer.paths()})
-
     def add(self, layer: Layer) -> None:
-        self.note_origins(layer)
+        self.origins.update({key: layer.place(key) for key in layer.paths()})
         for section in KINDS:
             self._switch(section, layer.section(section), layer.group == section != self._last_group)
         self._last_group = layer.group
@@ -169,12 +162,10 @@ class Merger:
         prefix, *path = key.split(".")
         node, in_arguments = unresolved(self.composed[prefix]), False
         for name in path:
-            in_arguments = (
-                in_arguments or f"{prefix}._target_" in keys or (isinstance(node, dict) and "_target_" in node)
-            )
-            prefix += f".{name}"
-            if not isinstance(node, dict) or prefix in _NEED_NO_PLUS:
+            if not isinstance(node, dict) or f"{prefix}.{name}" in _NEED_NO_PLUS:
                 return
+            in_arguments |= "_target_" in node or f"{prefix}._target_" in keys
+            prefix += f".{name}"
             if in_arguments and name not in [*node, "_target_", "_partial_"]:
                 raise unknown_key(prefix, node or ["_target_"], f" To add it, write +{key}=...")
             node = node.get(name, {})

@@ -62,14 +62,11 @@ def as_option(path: str | Path) -> str:
     return "".join(quote(character) if character in "%@$?" else character for character in str(path))
 
 
-def read_recipe(path: Path, ancestors: tuple[Path, ...] = (), seen: list[Path] | None = None) -> ConfigFile:
+def read_recipe(path: Path, seen: list[Path]) -> ConfigFile:
     """Its own keys come last, and the recipes that it builds on are named as Hydra will find them."""
-    seen = [] if seen is None else seen
     seen.append(path)
-    if path.resolve() in ancestors:
-        raise RefusedError(f"{path} builds on itself through its defaults list.")
     if len(seen) > limits.DEPTH + 1:
-        raise RefusedError(f"{path}: a recipe builds on more than the limit of {limits.DEPTH} others.")
+        raise RefusedError(f"{seen[0]} builds on itself, or on more than the limit of {limits.DEPTH} other recipes.")
     file = ConfigFile.read(path)
     defaults: list[Any] = []
     if not file.content:
@@ -81,7 +78,7 @@ def read_recipe(path: Path, ancestors: tuple[Path, ...] = (), seen: list[Path] |
                 defaults.append({f"{keywords}{space}/{group.lstrip('/')}": name})
         elif entry not in ("_self_", "config", "/config"):
             base = find_recipe(str(entry), path.absolute().parent)
-            read_recipe(base, (*ancestors, path.resolve()), seen)
+            read_recipe(base, seen)
             defaults.append(f"/recipe/{as_option(base)}")
     file.content["defaults"] = defaults
     return file

@@ -33,7 +33,7 @@ class _Folder(FileConfigSource):
 
     def read(self, config_path: str) -> ConfigFile:
         path = Path(self.path, self._normalize_file_name(config_path))
-        return recipe.read_recipe(path) if config_path.startswith("recipe/") else ConfigFile.read(path)
+        return recipe.read_recipe(path, []) if config_path.startswith("recipe/") else ConfigFile.read(path)
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self.repository.files[config_path] = self.read(config_path)
@@ -67,7 +67,7 @@ class _Bundled(_Folder):
     def read(self, config_path: str) -> ConfigFile:
         group, _, name = config_path.partition("/")
         if group == "recipe":
-            return recipe.read_recipe(recipe.find_recipe(unquote(name)))
+            return recipe.read_recipe(recipe.find_recipe(unquote(name)), [])
         if is_kind(group, name):  # its defaults go beneath every other config, once the kind that wins is known
             return ConfigFile(bundled.CONF / group, "", {"kind": name}, {})
         if config_path != PRIMARY:

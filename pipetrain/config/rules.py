@@ -1,8 +1,7 @@
-"""Every check of values and their combinations that needs no model and no data."""
+"""The checks that the schema cannot express, and that need no model and no data."""
 
 import math
 import re
-from functools import reduce
 from typing import Any
 
 from pipetrain.config import limits
@@ -10,32 +9,9 @@ from pipetrain.config.data_sources import check_source
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
 
-_AT_LEAST = {
-    1: """mesh.pp mesh.dp mesh.tp pipeline.chunks amp.growth_interval amp.growth_factor amp.hysteresis
-        cuda_graph.warmup_steps cuda_graph.max_shapes model.lora.rank data.seq_len data.image_size
-        lr_schedule.total_steps train.steps train.epochs train.batch_size train.microbatch_size train.eval_every
-        checkpoint.every checkpoint.keep launch.nodes simulate.microbatches log.trace_steps""",
-    0: """model.lora.dropout data.eval_fraction lr_schedule.warmup_steps lr_schedule.min_lr
-        lr_schedule.warmup_min_ratio lr_schedule.cos_min_ratio train.seed launch.node_rank launch.max_restarts
-        simulate.costs simulate.latency simulate.weight_memory optim.lr optim.weight_decay optim.eps optim.momentum
-        optim.betas""",
-}
-_POSITIVE = """mesh.bucket_mb pipeline.activation_ratio amp.init_scale amp.backoff_factor amp.min_scale
-    model.lora.alpha train.clip_norm launch.timeout"""
-_AT_MOST = {
-    "mesh.pp": limits.PIPELINE_STAGES,
-    "amp.backoff_factor": 1,
-    "lr_schedule.warmup_min_ratio": 1,
-    "lr_schedule.cos_min_ratio": 1,
-    "simulate.microbatches": limits.MICROBATCHES,
-    "train.seed": 2**63 - 1,
-    "launch.timeout": 10**9,
-}
-_BELOW_ONE = "data.eval_fraction model.lora.dropout optim.betas"
-
 
 def check(config: Config) -> None:
-    for rule in (_ranges, _targets, _mesh, _pipeline, _optimizer, _training, _launch):
+    for rule in (_targets, _mesh, _pipeline, _optimizer, _training, _launch):
         rule(config)
 
 
@@ -50,31 +26,6 @@ def check_trainable(config: Config) -> None:
 def _require(holds: Any, key: str, problem: str) -> None:
     if not holds:
         raise SettingError(key, problem)
-
-
-def _numbers(config: Config, key: str) -> list[float]:
-    if key.startswith("optim."):
-        value = config.optim.target.get(key.removeprefix("optim."))
-    else:
-        value = reduce(getattr, key.split("."), config)
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int | float)]
-
-
-def _ranges(config: Config) -> None:
-    for least, keys in _AT_LEAST.items():
-        for key in keys.split():
-            for number in _numbers(config, key):
-                _require(number >= least, key, f"found {number}, but it must be at least {least}.")
-    for key in _POSITIVE.split():
-        for number in _numbers(config, key):
-            hint = " For no clipping, write null." if key == "train.clip_norm" else ""
-            _require(number > 0, key, f"found {number}, but it must be above 0.{hint}")
-    for key, most in _AT_MOST.items():
-        for number in _numbers(config, key):
-            _require(number <= most, key, f"found {number}, which is over the limit of {most}.")
-    for key in _BELOW_ONE.split():
-        for number in _numbers(config, key):
-            _require(number < 1, key, f"found {number}, but it must be below 1.")
 
 
 def _targets(config: Config) -> None:
@@ -118,8 +69,8 @@ def _optimizer(config: Config) -> None:
         steady = optim.get("momentum") and not optim.get("dampening")
         _require(steady or not optim.get("nesterov"), "optim.nesterov", "it needs optim.momentum and no dampening.")
     if "lr" in optim:
-        number = type(optim["lr"]) in (int, float) and math.isfinite(optim["lr"])
-        _require(number, "optim.lr", f"found {optim['lr']!r}, but it must be a number.")
+        number = type(optim["lr"]) in (int, float) and 0 <= optim["lr"] < math.inf
+        _require(number, "optim.lr", f"found {optim['lr']!r}, but it must be a number, at least 0.")
         problem = f"{schedule.min_lr} is above optim.lr={optim['lr']}, so the rate would rise. Lower it."
         _require(schedule.kind == "constant" or schedule.min_lr <= optim["lr"], "lr_schedule.min_lr", problem)
     problem = f"{amp.init_scale} is below amp.min_scale={amp.min_scale}. Change one of them."
@@ -131,6 +82,8 @@ def _optimizer(config: Config) -> None:
 
 def _training(config: Config) -> None:
     train, model = config.train, config.model
+    problem = f"found {train.clip_norm}, but it must be above 0. For no clipping, write null."
+    _require(train.clip_norm is None or train.clip_norm > 0, "train.clip_norm", problem)
     microbatches = -(-train.batch_size // train.microbatch_size)
     problem = (
         f"{train.batch_size} samples in microbatches of {train.microbatch_size} make {microbatches} a step, "

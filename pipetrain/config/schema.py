@@ -1,28 +1,37 @@
-"""Every setting, with its type and default. A `Config` is plain, picklable data."""
+"""Every setting, with its type, range and default. A `Config` is plain, picklable data."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from pipetrain.config import limits
 
 Target = dict[str, Any]  # `_target_` and its arguments
+Count = Annotated[int, Ge(1)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Fraction = Annotated[NonNegative, Lt(1)]
 
 
 @dataclass
 class MeshConfig:
-    pp: int | Literal["auto"] = "auto"
-    dp: int = 1
-    tp: int = 1
+    pp: Annotated[Count, Le(limits.PIPELINE_STAGES)] | Literal["auto"] = "auto"
+    dp: Count = 1
+    tp: Count = 1
     zero: Literal[0, 1, 2] = 0
     placements: Literal["auto"] | dict[str, str] = "auto"
-    bucket_mb: float = 64
+    bucket_mb: Positive = 64
 
 
 @dataclass
 class PipelineConfig:
     schedule: str = "1f1b"  # auto, or one of schedule/orders.py
-    chunks: int | None = None
+    chunks: Count | None = None
     split: Literal["auto"] | list[str] = "auto"
     cost_model: Literal["estimate", "profile"] = "estimate"
-    activation_ratio: float = 1.0
+    activation_ratio: Positive = 1.0
     recompute: Literal["none", "selective", "full"] = "none"
     disabled_passes: list[str] = field(default_factory=list)
 
@@ -30,21 +39,21 @@ class PipelineConfig:
 @dataclass
 class AmpConfig:
     kind: Literal["fp32", "bf16", "fp16"] = "fp32"
-    init_scale: float = 65536.0
-    growth_interval: int = 2000
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
-    hysteresis: int = 1
-    min_scale: float = 1.0
+    init_scale: Positive = 65536.0
+    growth_interval: Count = 2000
+    growth_factor: Annotated[float, Ge(1)] = 2.0
+    backoff_factor: Annotated[Positive, Le(1)] = 0.5
+    hysteresis: Count = 1
+    min_scale: Positive = 1.0
     keep_fp32: list[str] = field(default_factory=list)
 
 
 @dataclass
 class CudaGraphConfig:
     enabled: bool = False
-    warmup_steps: int = 3
+    warmup_steps: Count = 3
     blacklist: list[str] = field(default_factory=list)
-    max_shapes: int = 4
+    max_shapes: Count = 4
 
 
 @dataclass
@@ -54,10 +63,10 @@ class CompileConfig:
 
 @dataclass
 class LoraConfig:
-    rank: int | None = None
-    alpha: float | None = None
+    rank: Count | None = None
+    alpha: Positive | None = None
     targets: list[str] | str | None = None
-    dropout: float = 0.0
+    dropout: Fraction = 0.0
 
 
 @dataclass
@@ -86,8 +95,8 @@ class DataConfig:
 
     kind: str = "text"  # a module of data/sources/
     path: str | list[str] | None = None
-    seq_len: int | None = None  # null: records stay whole, and running text is cut into 128 tokens
-    eval_fraction: float = 0.05
+    seq_len: Count | None = None  # null: records stay whole, and running text is cut into 128 tokens
+    eval_fraction: Fraction = 0.05
     columns: dict[str, str] = field(default_factory=dict)
     tokenizer: str = "auto"
     train: Target | None = None
@@ -97,7 +106,7 @@ class DataConfig:
     prefetch: bool = True  # false loads in the rank's own thread, for a dataset that cannot be used after a fork
     encoding: str = "auto"  # of text files without a byte-order mark
     token_dtype: Literal["auto", "uint8", "uint16", "int32", "uint32", "int64"] = "auto"  # of .bin files
-    image_size: int | None = None  # null: the model's
+    image_size: Count | None = None  # null: the model's
 
 
 @dataclass
@@ -113,27 +122,27 @@ class LrScheduleConfig:
     kind: Literal["constant", "cosine", "linear", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine"] = (
         "constant"
     )
-    warmup_steps: int = 0
-    min_lr: float = 0.0
-    total_steps: int | None = None  # where the decay ends; the run's last step unless set
+    warmup_steps: Natural = 0
+    min_lr: NonNegative = 0.0
+    total_steps: Count | None = None  # where the decay ends; the run's last step unless set
     # Only the deepspeed_* kinds have these, under DeepSpeed's names.
     warmup_type: Literal["log", "linear"] = "log"
-    warmup_min_ratio: float = 0.0
-    cos_min_ratio: float = 1e-4
+    warmup_min_ratio: Annotated[NonNegative, Le(1)] = 0.0
+    cos_min_ratio: Annotated[NonNegative, Le(1)] = 1e-4
 
 
 @dataclass
 class TrainConfig:
-    steps: int | None = None
-    epochs: int | None = None  # with neither set, one epoch
-    batch_size: int = 16
-    microbatch_size: int = 2
-    seed: int = 0
+    steps: Count | None = None
+    epochs: Count | None = None  # with neither set, one epoch
+    batch_size: Count = 16
+    microbatch_size: Count = 2
+    seed: Annotated[Natural, Le(2**63 - 1)] = 0
     clip_norm: float | None = 1.0
     decay: Literal["all", "matrices"] = "all"
     loss_weight: str = "auto"
     init_from: str | None = None
-    eval_every: int | None = None
+    eval_every: Count | None = None
     engine: Literal["native", "deepspeed"] = "native"
 
 
@@ -148,13 +157,13 @@ class LogConfig:
     outputs: list[str] = field(default_factory=list)
     tensorboard: bool = False
     loggers: list[Target] = field(default_factory=list)
-    trace_steps: list[int] = field(default_factory=list)
+    trace_steps: list[Count] = field(default_factory=list)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int | None = 500
-    keep: int = 2
+    every: Count | None = 500
+    keep: Count = 2
     resume: str = "auto"
 
 
@@ -162,20 +171,20 @@ class CheckpointConfig:
 class LaunchConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     backend: Literal["auto", "gloo", "nccl"] = "auto"
-    timeout: float = 600
-    nodes: int = 1
-    node_rank: int = 0
+    timeout: Annotated[Positive, Le(10**9)] = 600
+    nodes: Count = 1
+    node_rank: Natural = 0
     address: str | None = None
-    max_restarts: int = 0
+    max_restarts: Natural = 0
     blocking: bool = False  # wait after every message and collective: slow, but exposes any ordering fault
 
 
 @dataclass
 class SimulateConfig:
-    microbatches: int = 8
-    costs: list[float] = field(default_factory=lambda: [1.0, 1.0, 1.0])
-    latency: float = 0.0
-    weight_memory: float = 0.5
+    microbatches: Annotated[Count, Le(limits.MICROBATCHES)] = 8
+    costs: list[NonNegative] = field(default_factory=lambda: [1.0, 1.0, 1.0])
+    latency: NonNegative = 0.0
+    weight_memory: NonNegative = 0.5
 
 
 @dataclass

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from pipetrain.config.other_trainers import advice_for
-from pipetrain.config.schema import Config, LoraConfig
+from pipetrain.config.schema import Config, Fraction, LoraConfig, NonNegative
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.redaction import conceal
 
@@ -20,11 +20,22 @@ OPTIMIZERS = {
     "adamw": ("torch.optim.AdamW", (*_COMMON, "betas", "eps", "amsgrad", "capturable")),
     "sgd": ("torch.optim.SGD", (*_COMMON, "momentum", "dampening", "nesterov")),
 }
-_OPTIMIZER_TYPES = dict.fromkeys(("lr", "weight_decay", "eps", "momentum", "dampening"), float) | {"betas": list[float]}
+_OPTIMIZER_TYPES: dict[str, Any] = dict.fromkeys(("lr", "weight_decay", "eps", "momentum"), NonNegative)
+_OPTIMIZER_TYPES |= {"dampening": float, "betas": list[Fraction]}
 _NO_KEYS = ("target", "from_environment")
-# By the first word of pydantic's error type.
-_WANTED = {"int": "a whole number", "float": "a number", "finite": "a number", "bool": "true or false"}
-_WANTED |= {"string": "text", "list": "a list, written [a,b]"}
+_WANTED = {  # by the start of pydantic's error type
+    "int": "a whole number",
+    "float|finite": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "list": "a list, written [a,b]",
+    "dict|dataclass": "a mapping of keys to values",
+    "literal": "{expected}",
+    "greater_than_equal": "at least {ge:g}",
+    "greater_than": "above {gt:g}",
+    "less_than_equal": "at most the limit of {le:.0f}",
+    "less_than": "below {lt:g}",
+}
 # pydantic rightly reads the text "7" as a number, but it also makes these conversions, which hide a slip.
 _LOSSY = {(bool, int), (bool, float), (float, str)}
 
@@ -60,6 +71,12 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
+def dotted_keys(value: Any, key: Key = ()) -> set[str]:
+    """Those of its leaves, and of the mappings around them."""
+    paths = [".".join(path).split(".") for path in (key, *(path for path, _ in leaves(value, key)))]
+    return {".".join(path[: length + 1]) for path in paths for length in range(len(path))}
+
+
 def unknown_key(key: str, siblings: Iterable[Any] = (), otherwise: str = "", value: Any = None) -> SettingError:
     """`value` is what was given for it: in another trainer's section, the keys inside tell what was meant."""
     for path in [*(".".join(path) for path, _ in leaves(value, (key,))), key]:
@@ -87,7 +104,7 @@ def to_config(settings: dict[str, Any]) -> Config:
         elif "target" in values:
             raise unknown_key(f"{section}.target")
     optim = dict(settings.pop("optim"))
-    config: Config = _validated((), settings, Config)
+    config: Config = validated_as((), settings, Config)
     config.model.target, config.loss.target = targets.get("model"), targets.get("loss")
     config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
     if config.optim.kind != "custom":
@@ -95,7 +112,7 @@ def to_config(settings: dict[str, Any]) -> Config:
         for key, value in optim.items():
             if key not in arguments:
                 raise unknown_key(f"optim.{key}", arguments, f" {target} takes no {key}.")
-            optim[key] = _validated(("optim", key), value, _OPTIMIZER_TYPES.get(key, bool | None))
+            optim[key] = validated_as(("optim", key), value, _OPTIMIZER_TYPES.get(key, bool | None))
         optim = {"_target_": target, **optim}
     config.optim.target = optim
     return config
@@ -135,7 +152,7 @@ def _adapter(annotation: Any) -> Any:
     return TypeAdapter(tuple[annotation], config=options)
 
 
-def _validated(start: Key, value: Any, annotation: Any) -> Any:
+def validated_as(start: Key, value: Any, annotation: Any) -> Any:
     from pydantic import ValidationError
 
     try:
@@ -143,11 +160,15 @@ def _validated(start: Key, value: Any, annotation: Any) -> Any:
         converted = dict(leaves(dataclasses.asdict(typed) if annotation is Config else typed, start))
         for key, given in leaves(value, start):
             if (type(given), type(converted.get(key))) in _LOSSY:
-                wanted = _WANTED[type(converted[key]).__name__.replace("str", "string")]
+                wanted = _wanted(type(converted[key]).__name__)
                 raise SettingError(".".join(key), f"found {given}, but it must be {wanted}.")
     except ValidationError as error:
         raise _plain_error(start, value, error.errors()) from None
     return typed
+
+
+def _wanted(kind: str) -> str:
+    return next((text for start, text in _WANTED.items() if re.match(start, kind)), "of another form")
 
 
 def _plain_error(start: Key, value: Any, errors: list[Any]) -> SettingError:
@@ -160,12 +181,12 @@ def _plain_error(start: Key, value: Any, errors: list[Any]) -> SettingError:
                 key, node = (*key, str(part)), node[part]
         by_key.setdefault(key, []).append(error)
     key = max(by_key, key=len)
-    found, kinds = by_key[key][0]["input"], [error["type"].partition("_")[0] for error in by_key[key]]
-    if kinds == ["unexpected"]:
+    first = by_key[key][0]
+    found = first["input"]
+    if first["type"] == "unexpected_keyword_argument":
         return unknown_key(".".join(key), value=found)
-    choices = re.findall(r"\b(?!or\b)\w+", " ".join(error.get("ctx", {}).get("expected", "") for error in by_key[key]))
-    names = _WANTED | {"literal": ("one of " if len(choices) > 1 else "") + ", ".join(choices)}
-    wanted = " or ".join(names.get(kind, "a mapping of keys to values") for kind in kinds)
+    wanted = " or ".join(_wanted(error["type"]).format(**error.get("ctx", {})) for error in by_key[key])
+    choices = re.findall(r"'(\w+)'", wanted)
     nearest = suggest(found, choices) if isinstance(found, str) and len(choices) > 1 else ""
     shown = "null" if found is None else conceal(repr(found))[:100]
     return SettingError(".".join(key), f"found {shown}, but it must be {wanted}.{nearest}")

@@ -88,34 +88,24 @@ class Sweep:
         choices = [axis.choices(options) for axis in axes]
         is_grid = self.hydra.sweeper._target_.endswith("BasicSweeper")
         _check_axes(axes, choices, is_grid)
-        self._refuse_if_hopeless(choices)
+        # A slip that every job would be refused for is reported once, before any is submitted.
+        refusals: list[RefusedError] = []
+        if not next(self._accepted(choices, refusals), None) and math.prod(map(len, choices)) <= _TRIED_BEFOREHAND:
+            raise refusals[0]
         if is_grid:
             self._refuse_shared_folders(choices)
-        configs = (config for config in self._configs(choices) if isinstance(config, Config))
-        submitit_jobs.adjust(self.hydra, self.composition.sets, configs)
+        submitit_jobs.adjust(self.hydra, self.composition.sets, self._accepted(choices, refusals))
 
-    def _configs(self, choices: list[list[str]]) -> Iterator[Config | RefusedError]:
+    def _accepted(self, choices: list[list[str]], refusals: list[RefusedError]) -> Iterator[Config]:
+        runs_here = self.hydra.runtime.choices["hydra/launcher"] in ("basic", "joblib", "submitit_local")
         for number, job in enumerate(itertools.islice(itertools.product(*choices), _TRIED_BEFOREHAND)):
             try:
-                yield validated(self.composer.compose([*self.composer.fixed, *job, *numbering(number, number)]))
-            except RefusedError as error:
-                yield error
-
-    def _refuse_if_hopeless(self, choices: list[list[str]]) -> None:
-        """A slip that every job would be refused for is reported once, before any is submitted."""
-        runs_here = self.hydra.runtime.choices["hydra/launcher"] in ("basic", "joblib", "submitit_local")
-        first = None
-        for config in self._configs(choices):
-            try:
-                if isinstance(config, RefusedError):
-                    raise config
+                config = validated(self.composer.compose([*self.composer.fixed, *job, *numbering(number, number)]))
                 with concealing(references.hidden(config.from_environment)):
                     check_job(self.command, config, paths=runs_here, may_resume=True)
-                return
+                yield config
             except RefusedError as error:
-                first = first or error
-        if first and math.prod(map(len, choices)) <= _TRIED_BEFOREHAND:
-            raise first
+                refusals.append(error)
 
     def _refuse_shared_folders(self, choices: list[list[str]]) -> None:
         """A sampler's jobs are not known yet. Where theirs clash, `JobFolders` numbers the folders."""
