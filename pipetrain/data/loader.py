@@ -165,11 +165,9 @@ def _load_ahead(data: Data, prefetch: bool, requests: Iterable[BatchRequest]) ->
         _workers[data] = Worker(functools.partial(_load, data))
         weakref.finalize(data, _workers[data].close)
     thread, pending = ThreadPoolExecutor(1, "pipetrain-loader"), deque[Future[StepBatch]]()
-    submit: Callable[[BatchRequest], Future[StepBatch]]
-    submit = functools.partial(thread.submit, _load, data) if data.thread_safe else _workers[data].submit
     try:
         for request in requests:
-            pending.append(submit(request))
+            pending.append(thread.submit(_load, data, request) if data.thread_safe else _workers[data].submit(request))
             if len(pending) > _STEPS_AHEAD:
                 yield _checked(data, pending.popleft().result())
         while pending:
