@@ -6,7 +6,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -20,9 +19,9 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from pipetrain.distributed import tuning
 from pipetrain.distributed.devices import assign_ranks, resolve_mesh
 from pipetrain.launch import processes, rank
-from pipetrain.launch.messages import ABORT, STARTED, Failure, LaunchRequest, LaunchResult, notify, receive_signal
+from pipetrain.launch.messages import STARTED, Failure, LaunchRequest, LaunchResult, notify
 from pipetrain.launch.rendezvous import Membership, join
-from pipetrain.launch.watchdog import SILENT_SECONDS, TICK_SECONDS, Watchdog
+from pipetrain.launch.watchdog import SILENT_SECONDS, Watchdog
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 
@@ -36,18 +35,16 @@ def run(request: LaunchRequest, launcher: Connection) -> None:
 
 
 def _launch(request: LaunchRequest, launcher: Connection) -> None:
-    launcher.send(STARTED)
+    processes.die_with_parent()  # until there are ranks, a signal ends the fork server and so this process
     assignment = assign_ranks(request.config, resolve_mesh(request.config))
     if request.precheck:
         pkgutil.resolve_name(request.precheck)(request.config)
     # Elastic logs the rank that it blames, and TCPStore a backtrace when its host goes. Both would hide the cause.
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    joining = ThreadPoolExecutor(1).submit(join, request, assignment, lambda text: notify(launcher, text))
-    while not wait([joining], TICK_SECONDS).done:
-        if launcher.poll():
-            raise Interrupted(receive_signal(launcher) or ABORT)
-    membership = joining.result()
+    membership = join(request, assignment, lambda text: notify(launcher, text))
+    processes.die_with_parent(by=0)
+    launcher.send(STARTED)
     if membership.first_sharer == 0 and (warning := tuning.crowding_warning(membership.sharers)):
         notify(launcher, warning)
     attempts = _Attempts(request, membership, launcher)
@@ -79,21 +76,17 @@ class _Attempts(StaticTCPRendezvous):
         super().__init__(membership.host, membership.port, assignment.launcher, assignment.launchers, NAME, 0)
         self._request, self._membership, self._launcher = request, membership, launcher
         self._started = 0
-        self._restart_due, self._ranks_stopped = threading.Event(), threading.Event()
 
     def get_backend(self) -> str:
         return NAME
 
     def num_nodes_waiting(self) -> int:
         """Makes elastic restart even if it has seen no failure, as when a lone rank exits with status 0."""
-        return int(self._restart_due.is_set())
+        return 0 if self._thread.is_alive() else 1
 
     def next_rendezvous(self) -> RendezvousInfo:
         if self._started:
-            self._ranks_stopped.set()
             self._thread.join()
-            self._restart_due.clear()
-            self._ranks_stopped.clear()
         self._attempt = rank.Attempt(self._request, self._membership, self._started)
         self._started += 1
         self._thread: threading.Thread = threading.Thread(target=_guarded, args=(self._launcher, self._supervise))
@@ -110,9 +103,6 @@ class _Attempts(StaticTCPRendezvous):
         """Returns only if the ranks are to start again."""
         if result := Watchdog(self._attempt, self._launcher).watch():
             _finish(self._launcher, result)
-        self._restart_due.set()
-        while not self._ranks_stopped.wait(TICK_SECONDS):
-            processes.kill_descendants()  # elastic may still have been starting them
 
 
 def _guarded(launcher: Connection, function: Callable[[], None]) -> None:

@@ -113,7 +113,10 @@ def _key() -> object:
 
 
 def serve(descriptor: int) -> None:
+    # A timer notices the launcher's death during a long import. A thread would make forking unsafe.
     launcher = os.getppid()
+    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == launcher or os._exit(1))
+    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
     with socket.socket(fileno=descriptor) as requests:
         while descriptors := socket.recv_fds(requests, 1, 3)[1]:
             line, *streams = descriptors
@@ -123,11 +126,11 @@ def serve(descriptor: int) -> None:
             with Connection(line) as channel:
                 request = channel.recv()
                 _adopt(request)
-                with _ending_with(launcher):
-                    _preload(request.preload)
+                _preload(request.preload)
                 agent = os.fork()
                 if not agent:
                     requests.close()
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     with concealing(request.hidden):  # the ranks are forked inside
                         sys.modules[AGENT].run(request, channel)
             os.waitpid(agent, 0)
@@ -154,18 +157,3 @@ def _preload(modules: Sequence[str]) -> None:
     gc.freeze()
     gc.enable()
     sys.stdout.flush()
-
-
-@contextlib.contextmanager
-def _ending_with(launcher: int) -> Iterator[None]:
-    """Notice the launcher's death during a long import, without a thread."""
-
-    def check(*_: object) -> None:
-        if os.getppid() != launcher:
-            os._exit(1)
-
-    signal.signal(signal.SIGALRM, check)
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
-    yield
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)

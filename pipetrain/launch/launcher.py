@@ -72,10 +72,11 @@ def _await_result(channel: Connection, signals: list[int]) -> LaunchResult:
             if channel.poll(0.05):
                 if isinstance(message := channel.recv(), LaunchResult):
                     return message
-                if message is not STARTED:
-                    with contextlib.suppress(OSError):  # a closed terminal must not end the run
-                        print(message, file=sys.stderr, flush=True)
-                started = True
+                if message is STARTED:
+                    started = True
+                    continue
+                with contextlib.suppress(OSError):  # a closed terminal must not end the run
+                    print(message, file=sys.stderr, flush=True)
             if signals and not started:
                 raise Interrupted(signals[0])
             if signals and not forwarded:

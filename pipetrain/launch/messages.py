@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import time
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,7 +11,7 @@ from pipetrain.config.schema import Config
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 from pipetrain.utils.tracebacks import message_of
 
-STARTED = None  # the agent's first message; notices follow as text, and a LaunchResult is the last
+STARTED = None  # the agent now takes signals. It also sends notices as text, and lastly a LaunchResult
 ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means: end the ranks now
 
 
@@ -36,7 +35,6 @@ class Failure:
     kind: Literal["refused", "error", "crashed", "stalled", "lost", "interrupted", "lost_peer"]
     message: str
     signal: int = 0
-    time: float = field(default_factory=time.time)
 
     @classmethod
     def of(cls, error: RefusedError | RunError | Interrupted) -> "Failure":
@@ -65,11 +63,3 @@ def notify(launcher: Connection, text: str) -> None:
     """Has the launcher print `text`, if it is alive."""
     with contextlib.suppress(ConnectionError):
         launcher.send(text)
-
-
-def receive_signal(launcher: Connection) -> int | None:
-    """A signal to pass on, ABORT, or None when the launcher is dead."""
-    try:
-        return launcher.recv()
-    except (EOFError, ConnectionError):
-        return None

@@ -14,7 +14,8 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
 
 
-def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+def die_with_parent(by: int = signal.SIGKILL) -> None:
+    """`by=0` undoes it."""
     if LINUX:
         _LIBC.prctl(PR_SET_PDEATHSIG, by, 0, 0, 0)
 

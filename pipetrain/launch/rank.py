@@ -108,9 +108,9 @@ def _report_waiting(heartbeat: Heartbeat, index: int, thread: int) -> None:
 
 def _run(attempt: Attempt, index: int) -> LaunchResult:
     request, preloaded = attempt.request, set(sys.modules)
+    world = _join(attempt, index)  # first, so that no rank fails while another node is still forking its own
     sys.path[:0] = request.config.import_paths
     task = pkgutil.resolve_name(request.task) if isinstance(request.task, str) else pickle.loads(request.task)
-    world = _join(attempt, index)
     threading.Thread(target=_report_waiting, args=(attempt.heartbeat, index, threading.get_ident())).start()
     result = task(request.config, world)
     world.activity = "finished"

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import time
 
 import psutil
@@ -58,3 +59,15 @@ def test_ctrl_c_during_imports_exits_quietly(start):
     wait_for(psutil.Process(run.process.pid).children)
     os.killpg(run.process.pid, signal.SIGINT)
     assert (run.finish(10), run.err) == (130, "")
+
+
+def test_a_signal_while_waiting_for_a_node_exits_at_once_and_frees_the_port(start, port):
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    run = start("describe", nodes=2, address=f"127.0.0.1:{port}")
+    wait_for(is_listening)
+    run.process.terminate()
+    assert (run.finish(10), run.err) == (143, "")
+    wait_for(lambda: not is_listening(), 10)
