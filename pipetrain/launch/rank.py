@@ -32,7 +32,8 @@ from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 STACK_SIGNAL = signal.SIGUSR1
 MEMORY_ADVICE = "Try a smaller train.microbatch_size, pipeline.recompute=full or a larger mesh.pp."
-PRELOADABLE = ("torch.", "transformers.", "peft", "sympy.")  # importing them starts no threads and patches nothing
+# Importing these starts no threads and patches nothing.
+PRELOADABLE = ("torch.", "transformers.", "peft", "sympy.", "matplotlib")
 WAITS_IN = ("torch.distributed", "torch.cuda", "pipetrain.distributed", "pipetrain.runtime", "pipetrain.optim")
 PEER_GONE = re.compile(
     r"Connection (reset|closed) by peer|Broken pipe|connectFullMesh failed|gloo/transport.*(Read|Write|writev|Socket)"

@@ -1,7 +1,7 @@
-"""How a model is called on a microbatch: precision, the loss, and the other figures to record."""
+"""How a model is called on a microbatch: precision, the loss, and the outputs to record."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipetrain.config import instantiate
-from pipetrain.config.schema import Config
+from pipetrain.config.schema import AmpConfig, LossConfig
 from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
 from pipetrain.utils.errors import RefusedError, suggest
@@ -26,14 +26,23 @@ _DROPOUT_RATES = {
 
 
 class Objective:
-    def __init__(self, module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> None:
-        self.module, self.config, self._dropout = module, config, dropout
-        self.loss = _build_loss(config, device)
-        self._precision, self._device = Precision(module, config.amp, device), device.type
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        loss: LossConfig,
+        amp: AmpConfig,
+        weight_key: str,
+        outputs: Sequence[str] = (),
+        dropout: bool = True,
+    ) -> None:
+        self.module, self._weight_key, self._outputs, self._dropout = module, weight_key, outputs, dropout
+        self.loss, self._target_key = _build_loss(loss, device), loss.target_key
+        self._precision, self._device = Precision(module, amp, device), device.type
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each of `log.outputs`, as tensors of no dimensions."""
-        inputs, weight_key = dict(batch), self.config.train.loss_weight
+        inputs, weight_key = dict(batch), self._weight_key
         if weight_key not in ("auto", "samples") and not _accepts(self.module, weight_key):
             inputs.pop(weight_key, None)
         norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()
@@ -42,7 +51,7 @@ class Objective:
                 output = self.module(**inputs)
                 loss = output if isinstance(output, torch.Tensor) else _field(output, "loss")
             else:
-                target_key = self.config.loss.target_key
+                target_key = self._target_key
                 if target_key not in inputs:
                     raise RefusedError(f"loss.target_key: the batch has no '{target_key}'.{suggest(target_key, batch)}")
                 target = inputs.pop(target_key)
@@ -54,13 +63,13 @@ class Objective:
                 f"The {'model' if self.loss is None else 'loss function'} returned {found}, given a batch of "
                 f"{', '.join(batch)}. Return a scalar loss, or set loss._target_ for a model that returns predictions."
             )
-        figures = {"loss": loss.reshape(())}
-        for name in self.config.log.outputs:
-            if not _is_scalar(figure := _field(output, name)):
+        results = {"loss": loss.reshape(())}
+        for name in self._outputs:
+            if not _is_scalar(scalar := _field(output, name)):
                 known = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
                 raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
-            figures[f"output.{name}"] = figure.detach().reshape(())
-        return figures
+            results[f"output.{name}"] = scalar.detach().reshape(())
+        return results
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
@@ -84,10 +93,10 @@ class Objective:
             self.loss.eval()
 
 
-def _build_loss(config: Config, device: torch.device) -> Callable[..., Any] | None:
-    if config.loss.target is None:
+def _build_loss(config: LossConfig, device: torch.device) -> Callable[..., Any] | None:
+    if config.target is None:
         return None
-    loss = instantiate.build("loss", config.loss.target)
+    loss = instantiate.build("loss", config.target)
     if not callable(loss):
         raise RefusedError(f"loss._target_ built a {type(loss).__name__}, not a callable loss(output, target).")
     if isinstance(loss, nn.Module):

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.capture.capture import Capturer
@@ -65,7 +66,7 @@ def plan_job(
     check_optimizer(optimizer, config.lr_schedule, mesh, config.mesh.zero, config.train.engine)
     data, model = _build(config, rules or DataRules(), begin)
     begin("planning")
-    objective = Objective(model.module, config, device, dropout=dropout)
+    objective = build_objective(model.module, config, device, dropout=dropout)
     if config.data.kind == "custom" or config.data.collate is not None:
         watch_loading(data, objective)
     samples = min(config.train.microbatch_size, config.train.batch_size, len(data.train))
@@ -75,7 +76,13 @@ def plan_job(
     rows = list(itertools.islice(itertools.cycle(longest), samples))
     largest = FlatBatch.of(microbatch_of(data, config.data, rows, config.launch.timeout), samples) if rows else None
     given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
-    capture = _capturer(objective, config, device)
+    capture = Capturer(
+        objective,
+        device,
+        fold_masks="causal_mask" not in config.pipeline.disabled_passes,
+        evaluates=data.eval is not None and len(data.eval) > 0,
+        trains_after_evaluation=bool(config.train.eval_every),
+    )
     graph = capture(example, True)
     largest_graph = capture(largest, True) if largest and largest.shapes() != example.shapes() else None
     wanted = resolve_device(config)
@@ -92,14 +99,8 @@ def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
     return PlanSettings(**sections, state_ratio=state_ratio)
 
 
-def _capturer(objective: Objective, config: Config, device: torch.device) -> Capturer:
-    return Capturer(
-        objective,
-        device,
-        fold_masks="causal_mask" not in config.pipeline.disabled_passes,
-        evaluates=config.data.eval is not None if config.data.kind == "custom" else config.data.eval_fraction > 0,
-        trains_after_evaluation=bool(config.train.eval_every),
-    )
+def build_objective(module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> Objective:
+    return Objective(module, device, config.loss, config.amp, config.train.loss_weight, config.log.outputs, dropout)
 
 
 def _build(config: Config, rules: DataRules, begin: Callable[[str], None]) -> tuple[Data, Model]:

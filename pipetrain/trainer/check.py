@@ -32,33 +32,33 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def check(config: Config, world: World) -> bool:
-    training = TrainEngine(config, world, dropout=False)
-    training.start_afresh()
-    comparison = _Comparison(training) if world.rank == 0 else None
+    engine = TrainEngine(config, world, dropout=False)
+    engine.start_afresh()
+    comparison = _Comparison(engine) if world.rank == 0 else None
     gradients: dict[str, torch.Tensor] = {}
 
-    def keep_gradients(outcome: StepResult) -> None:
+    def keep_gradients(result: StepResult) -> None:
         gradients.clear()
-        for name, gradient in _gather(training.store.gradient_shards(), world).items():
-            if name in outcome.trained:
-                gradients[name] = gradient / outcome.divisor
+        for name, gradient in _gather(engine.store.gradient_shards(), world).items():
+            if name in result.trained:
+                gradients[name] = gradient / result.divisor
 
-    training.stepper.before_update = keep_gradients
-    total, updates = training.loader.total_steps(), 0
+    engine.stepper.before_update = keep_gradients
+    total, updates = engine.loader.total_steps(), 0
     for step in range(1, _STEPS + _MOST_SKIPS + 1):
-        lr = lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step, max(total, step))
-        outcome = training.step(step, next(training.loader), lr)
-        weights = _gather(training.store.weight_shards(), world)
-        everyone = gather_json(training.stepper.shares, world.control, dict[int, float])
+        lr = lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step, max(total, step))
+        result = engine.step(step, next(engine.loader), lr)
+        weights = _gather(engine.store.weight_shards(), world)
+        everyone = gather_json(engine.stepper.shares, world.control, dict[int, float])
         shares = {index: share for theirs in everyone for index, share in theirs.items()}
         if comparison:
             world.activity = "running the plain PyTorch step"
-            comparison.add(step, lr, outcome, shares, gradients, weights)
-        updates += not outcome.skipped
+            comparison.add(step, lr, result, shares, gradients, weights)
+        updates += not result.skipped
         if updates == _STEPS:
             break
-    with training.engine.evaluating():
-        weights = _gather(training.store.weight_shards(), world)
+    with engine.optimizer.evaluating():
+        weights = _gather(engine.store.weight_shards(), world)
     is_equal = torch.tensor(comparison.report(weights) if comparison else True)
     dist.broadcast(is_equal, 0, world.control)  # every launcher exits with its own ranks' result
     return bool(is_equal)
@@ -121,11 +121,11 @@ class _Step(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, training: TrainEngine) -> None:
-        self._training = training
-        self._plain = PlainLoop(training.config, training.data, training.world.device)
+    def __init__(self, engine: TrainEngine) -> None:
+        self._engine = engine
+        self._plain = PlainLoop(engine.config, engine.data, engine.world.device)
         self._start = _on_cpu(self._plain.tensors()) if self._plain.enter_eval_mode else {}
-        self._tolerance = 1e-3 if training.config.amp.kind == "fp32" else 5e-2
+        self._tolerance = 1e-3 if engine.config.amp.kind == "fp32" else 5e-2
         self._worst: dict[str, tuple[float, str]] = {}
         self._steps: list[_Step] = []
         self._noisy: set[str] = set()
@@ -147,14 +147,14 @@ class _Comparison:
         )
         if ours.skipped or not math.isfinite(norm):
             # At the edge of fp16's range, rounding alone decides which side overflows.
-            if ours.skipped == math.isfinite(norm) and self._training.config.amp.kind != "fp16":
+            if ours.skipped == math.isfinite(norm) and self._engine.config.amp.kind != "fp16":
                 self._note("gradient norm", math.inf, f"{place}, which only one side skips")
         else:
             self._note("loss", _relative(abs(ours.loss - loss), abs(loss)), place)
             self._note("gradient norm", _relative(abs(ours.grad_norm - norm), norm), place)
             suspects = self._compare_gradients(gradients, expected, norm, place)
         if not ours.skipped:
-            peak = self._training.engine.peak_lr
+            peak = self._engine.optimizer.peak_lr
             plain.update(gradients, lr / peak if peak else 1.0)
         self._compare_updates(weights, before, place)  # a skipped step still moves the running statistics
         plain.load(weights)
@@ -184,7 +184,7 @@ class _Comparison:
                 error = _norm(got - expected) - rounding
                 difference = _relative(error, _norm(expected - start))
                 self._note("update", difference, f"{name}, {place}")
-                held = self._training.compiled.param_specs.buffers.get(name)
+                held = self._engine.compiled.param_specs.buffers.get(name)
                 if difference > self._tolerance and held and held.changes and not held.statistic:
                     self._differing_buffers.add(name)
 
@@ -193,13 +193,13 @@ class _Comparison:
 
         A repeat that rounds alike must show none, or else the model's state or its random draws could pass for noise.
         """
-        config = self._training.config
+        config = self._engine.config
         alike = self._repeat(config, 1.0)
         otherwise = self._repeat(
             dataclasses.replace(config, amp=dataclasses.replace(config.amp, kind="fp32")), _OTHER_DIGITS
         )
         # A GPU's kernels sum in no fixed order, so there a gradient that should be 0 does not repeat.
-        jitter = self._tolerance if self._training.world.device.type == "cuda" else 0.0
+        jitter = self._tolerance if self._engine.world.device.type == "cuda" else 0.0
         for number, step in enumerate(self._steps, 1):
             for name, (plain, error, typical) in step.suspects.items():
                 repeats = alike[number, name] <= self._tolerance * max(_norm(plain), jitter * typical)
@@ -210,8 +210,8 @@ class _Comparison:
 
     def _repeat(self, config: Config, scale: float) -> dict[tuple[int, str], float]:
         """Runs the plain steps again on a new model. For each step and suspect, how far the gradient then lies off."""
-        world, distances = self._training.world, {}
-        plain = PlainLoop(config, self._training.data, world.device)
+        world, distances = self._engine.world, {}
+        plain = PlainLoop(config, self._engine.data, world.device)
         for number, step in enumerate(self._steps, 1):
             world.activity = f"repeating plain PyTorch's step {number}"
             gradients = plain.next_gradients(step.scale * scale, step.shares)[1]
@@ -241,9 +241,9 @@ class _Comparison:
         is_equal = "loss" in self._worst and all(at <= self._tolerance for at, _ in self._worst.values())
         if "loss" not in self._worst:
             print("No step made an update, so nothing was compared.")
-        elif not is_equal and self._training.compiled.is_random:
+        elif not is_equal and self._engine.compiled.is_random:
             print("The model draws random numbers besides dropout, and the two sides draw different ones.")
-        if self._training.world.mesh.size("dp") > 1 and (own := sorted(self._differing_buffers)):
+        if self._engine.world.mesh.size("dp") > 1 and (own := sorted(self._differing_buffers)):
             print(f"The model's own code updates {some(own)}. With dp above 1, such a buffer is replica 0's.")
         print("Equal." if is_equal else "NOT equal.", flush=True)
         return is_equal

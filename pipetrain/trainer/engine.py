@@ -29,7 +29,7 @@ _MANY_VARIANTS = 12
 
 
 class TrainEngine:
-    """Its weights are not set yet: call `start_afresh`, or restore a snapshot."""
+    """Its weights are not set yet: call `start_afresh`, or restore a checkpoint."""
 
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: DataRules | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or DataRules()
@@ -46,25 +46,25 @@ class TrainEngine:
             if warning := memory_warning(self.plan, memory_per_rank(world.device, world.local_size)):
                 notice(f"Warning: {warning}")
         world.activity = "allocating the weights"
-        links, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
+        p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
         build = choose_builder(config.compile, world)
         graphs = start_graphs(config.cuda_graph, world, self.store, build)
-        self.runner = Runner(self.plan, self.store, world, links, config.train.seed, build, graphs)
+        self.runner = Runner(self.plan, self.store, world, p2p, config.train.seed, build, graphs)
         settings = OptimizerSettings(config.optim, config.train.decay)
-        self.engine: OptimizerBackend
+        self.optimizer: OptimizerBackend
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"
-            self.engine = DeepSpeedOptimizer(
+            self.optimizer = DeepSpeedOptimizer(
                 settings, config.deepspeed, config.mesh.bucket_mb, self.plan, self.store, world
             )
         else:
-            self.engine = NativeOptimizer(settings, self.store)
+            self.optimizer = NativeOptimizer(settings, self.store)
         self.stepper = Stepper(
             self.plan,
             self.store,
             self.runner,
-            self.engine,
+            self.optimizer,
             world,
             amp=config.amp,
             train=config.train,
@@ -76,24 +76,24 @@ class TrainEngine:
         self.store.fill(self.model.materialize)
 
     def step(self, number: int, batch: StepBatch, lr: float) -> StepResult:
-        return self.stepper.train(number, self._works(batch, training=True), lr)
+        return self.stepper.train(number, self._bind(batch, training=True), lr)
 
     def evaluate(self) -> StepResult:
         batches = self.loader.eval_batches()
-        works = (self._works(batch, training=False) for batch in batches)
-        with self.engine.evaluating():
-            return self.stepper.evaluate(self.compiled.evaluation_plan, works)
+        bound = (self._bind(batch, training=False) for batch in batches)
+        with self.optimizer.evaluating():
+            return self.stepper.evaluate(self.compiled.evaluation_plan, bound)
 
-    def _works(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
+    def _bind(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
         self.world.activity = "planning for a batch"
         before = self.variants.planned
-        works = [self.variants.bind(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
+        bound = [self.variants.bind(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
         if before < _MANY_VARIANTS <= self.variants.planned and self.world.rank == 0:
             notice(
                 f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
             )
-        return works
+        return bound
 
     def _confirm_same_plan(self) -> None:
         """The launchers have compared the settings, but the nodes' code and data may differ too."""

@@ -28,47 +28,45 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 
 def train(config: Config, world: World) -> Summary:
     checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
-    training, start = resuming.prepare(config, world, checkpoints)
+    engine, start = resuming.prepare(config, world, checkpoints)
     step, total, offset = start.step, start.total_steps, start.schedule_start
 
     def rate(step: int) -> float:
-        return lr_schedule.rate(config.lr_schedule, training.engine.peak_lr, step - offset, total - offset)
+        return lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step - offset, total - offset)
 
     if step < total:
         rate(total)  # it may refuse the schedule, and must do so before the run folder changes
-    snapshots = TrainState(training, checkpoints, start)
-    snapshots.restore()
-    timings = Timings(training.plan, training.runner.clock, world, config.log.trace_steps)
+    state = TrainState(engine, checkpoints, start)
+    state.restore()
+    timings = Timings(engine.plan, engine.runner.clock, world, config.log.trace_steps)
     recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
     evaluation: dict[str, float] = {}
     stop_signal = None
     if world.rank == 0:
-        plan_view.write_plan(training.plan, world.run_dir)  # first, as it shows that the folder is a run's
+        plan_view.write_plan(engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
     with ExitStack() as stack:
-        recorder = (
-            stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
-        )
+        logger = stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
         while step < total and stop_signal is None:
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
             world.activity = "waiting for data"
-            batch, lr = next(training.loader), rate(step)
-            outcome = training.step(step, batch, lr)
-            stop_signal = outcome.stop_signal
-            recent.append(_metrics(step, lr, outcome, batch.samples, time.perf_counter() - started))
+            batch, lr = next(engine.loader), rate(step)
+            result = engine.step(step, batch, lr)
+            stop_signal = result.stop_signal
+            recent.append(_metrics(step, lr, result, batch.samples, time.perf_counter() - started))
             timings.end()
-            if recorder:
-                recorder.record(recent[-1])
+            if logger:
+                logger.record(recent[-1])
             if step < total and _is_due(step, config.train.eval_every):
-                evaluation = _evaluate(training, step, recorder)
+                evaluation = _evaluate(engine, step, logger)
             checkpoints.poll()
             if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
-                snapshots.save(step, last=False)
-        snapshots.save(step, last=True)
+                state.save(step, last=False)
+        state.save(step, last=True)
         if step >= total:  # after the save, so that a fault in evaluation loses no training
-            evaluation = _evaluate(training, step, recorder)
+            evaluation = _evaluate(engine, step, logger)
     if step >= total:
-        snapshots.write_model()
+        state.write_model()
     timings.report()
     summary = _summarise(step, recent, evaluation, stop_signal)
     if world.rank == 0:
@@ -82,30 +80,30 @@ def _is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _evaluate(training: TrainEngine, step: int, recorder: RunLogger | None) -> dict[str, float]:
-    if training.data.eval is None or not len(training.data.eval):
+def _evaluate(engine: TrainEngine, step: int, logger: RunLogger | None) -> dict[str, float]:
+    if engine.data.eval is None or not len(engine.data.eval):
         return {}
-    outcome = training.evaluate()
-    evaluation = {f"eval_{name}": value for name, value in {"loss": outcome.loss, **outcome.metrics}.items()}
-    if recorder:
-        recorder.amend(step, evaluation)
+    result = engine.evaluate()
+    evaluation = {f"eval_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}
+    if logger:
+        logger.amend(step, evaluation)
     return evaluation
 
 
-def _metrics(step: int, lr: float, outcome: StepResult, samples: int, seconds: float) -> dict[str, Any]:
+def _metrics(step: int, lr: float, result: StepResult, samples: int, seconds: float) -> dict[str, Any]:
     line = {
         "step": step,
-        "loss": outcome.loss,
-        "grad_norm": outcome.grad_norm,
+        "loss": result.loss,
+        "grad_norm": result.grad_norm,
         "lr": lr,
-        "loss_scale": outcome.loss_scale,
-        "skipped": outcome.skipped,
+        "loss_scale": result.loss_scale,
+        "skipped": result.skipped,
         "step_seconds": seconds,
         "samples_per_second": samples / seconds,
-        "tokens_per_second": outcome.tokens / seconds if outcome.tokens else None,
-        "peak_memory_bytes": outcome.peak_memory_bytes,
+        "tokens_per_second": result.tokens / seconds if result.tokens else None,
+        "peak_memory_bytes": result.peak_memory_bytes,
     }
-    return line | {name: value for name, value in outcome.metrics.items() if name not in line}
+    return line | {name: value for name, value in result.metrics.items() if name not in line}
 
 
 def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:

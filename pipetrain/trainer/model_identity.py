@@ -18,7 +18,7 @@ import torch
 
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.compiler.capture.capture import capture
-from pipetrain.config.schema import Config, TrainConfig
+from pipetrain.config.schema import AmpConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch, describe, rebuild
 from pipetrain.ir.graph import fingerprints
@@ -51,38 +51,38 @@ class ModelIdentity(TypedDict, total=False):
     conditions: str  # all else that `built` and `graph` may depend on, such as library versions
 
 
-def identify_model(training: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
+def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
     """Collective. The ranks share the reading of weights, so that each is read once."""
-    config, model = training.config, training.model
+    config, model = engine.config, engine.model
     builder = (
-        Builder(config.model, config.train, training.data.info) if config.model.name or config.train.init_from else None
+        Builder(config.model, config.train, engine.data.info) if config.model.name or config.train.init_from else None
     )
     identity = ModelIdentity(
-        pretrained=_stored(training, ranks, builder.hf.stored if builder and builder.hf else None),
-        init_from=_stored(training, ranks, builder.start if builder else None),
+        pretrained=_stored(engine, ranks, builder.hf.stored if builder and builder.hf else None),
+        init_from=_stored(engine, ranks, builder.start if builder else None),
         config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
         trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
     )
     if config.model.kind == "custom":
-        identity["built"] = None if config.train.init_from else built_weights(training, ranks, model)
+        identity["built"] = None if config.train.init_from else built_weights(engine, ranks, model)
     if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target:
-        identity |= ranks.on_first(partial(_computation, training, earlier.get("shapes", {})))
+        identity |= ranks.on_first(partial(_computation, engine, earlier.get("shapes", {})))
     return identity
 
 
-def built_weights(training: TrainEngine, ranks: Ranks, model: Model) -> str:
+def built_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
     """Weights that were not made yet are told by the ops that will make them, so none has to be."""
     return shared_digest(
-        training.world, ranks, {name: partial(_source, source) for name, source in model.sources.items()}
+        engine.world, ranks, {name: partial(_source, source) for name, source in model.sources.items()}
     )
 
 
-def _stored(training: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] | None) -> str | None:
+def _stored(engine: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] | None) -> str | None:
     def read(tensor: Stored) -> str:
         return _contents(tensor.read())
 
     return (
-        shared_digest(training.world, ranks, {name: partial(read, each) for name, each in tensors.items()})
+        shared_digest(engine.world, ranks, {name: partial(read, each) for name, each in tensors.items()})
         if tensors
         else None
     )
@@ -133,12 +133,11 @@ def _leaves(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", json.dumps(item, default=str)
 
 
-def _computation(training: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelIdentity:
-    config, module, device = training.config, training.model.module, training.world.device
-    training.world.activity = "identifying the model"
-    batch = _reshaped(training.compiled.example, shapes)
-    plain = Config(loss=config.loss, train=TrainConfig(loss_weight=config.train.loss_weight))
-    objective, graph = Objective(module, plain, device), None
+def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelIdentity:
+    config, module, device = engine.config, engine.model.module, engine.world.device
+    engine.world.activity = "identifying the model"
+    batch = _reshaped(engine.compiled.example, shapes)
+    objective, graph = Objective(module, device, config.loss, AmpConfig(), config.train.loss_weight), None
     with suppress(RefusedError):  # as when the model runs only under autocast
         step = capture(objective, batch, device)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())

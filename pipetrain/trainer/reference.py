@@ -14,10 +14,10 @@ from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
-from pipetrain.models.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import with_wrapped
+from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.reference_weight import Denominators
 
 Tensors = Mapping[str, torch.Tensor]
@@ -27,7 +27,7 @@ class PlainLoop:
     def __init__(self, config: Config, data: Data, device: torch.device) -> None:
         self._config, self._device = config, device
         self._model = build_whole(config.model, config.train, data.info).to(device)
-        self._objective = Objective(self._model, config, device, dropout=False)
+        self._objective = build_objective(self._model, config, device, dropout=False)
         self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         settings = OptimizerSettings(config.optim, config.train.decay)
         groups = parameter_groups(settings, [(tensor, tensor.dim()) for tensor in self._trained.values()])

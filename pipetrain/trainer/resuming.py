@@ -58,24 +58,24 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
             partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
         ):
             rules = DataRules(day=rules.day)
-    training = TrainEngine(config, world, rules=rules)
-    model = identify_model(training, ranks, earlier)
+    engine = TrainEngine(config, world, rules=rules)
+    model = identify_model(engine, ranks, earlier)
     # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
-    if differences.built_differs(earlier, model) and not _builds_alike(training, checkpoints, model):
+    if differences.built_differs(earlier, model) and not _builds_alike(engine, checkpoints, model):
         model["built"] = None
     if has_lost_start:
         del model["init_from"]
     # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
-    reading = partial(identify, training.data, config.data)
+    reading = partial(identify, engine.data, config.data)
     data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
-    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(training.data.info.class_names or ())}
+    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(engine.data.info.class_names or ())}
     identity["files"] = ranks.on_first(partial(differences.data_files, config))
     if config.data.tokenizer == "char":  # the only one that follows from the data
-        identity["vocabulary"] = ranks.on_first(partial(_vocabulary, training.data))
+        identity["vocabulary"] = ranks.on_first(partial(_vocabulary, engine.data))
     if checkpoint is None:
-        return training, Start(identity, training.loader.total_steps())
-    fields = ranks.on_first(lambda: vars(_Resume(training, checkpoints, checkpoint, identity).start()))
-    return training, replace(Start(**fields), checkpoint=checkpoint)
+        return engine, Start(identity, engine.loader.total_steps())
+    fields = ranks.on_first(lambda: vars(_Resume(engine, checkpoints, checkpoint, identity).start()))
+    return engine, replace(Start(**fields), checkpoint=checkpoint)
 
 
 def _has_lost_start(config: Config, changes: Changes) -> bool:
@@ -84,9 +84,9 @@ def _has_lost_start(config: Config, changes: Changes) -> bool:
     return path is not None and not changes.lines("train.init_from") and not os.path.exists(os.path.expanduser(path))
 
 
-def _builds_alike(training: TrainEngine, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
-    again = build_model(training.config.model, training.config.train, training.data.info)
-    return built_weights(training, checkpoints.ranks, again) == model["built"]
+def _builds_alike(engine: TrainEngine, checkpoints: Checkpoints, model: ModelIdentity) -> bool:
+    again = build_model(engine.config.model, engine.config.train, engine.data.info)
+    return built_weights(engine, checkpoints.ranks, again) == model["built"]
 
 
 def _vocabulary(data: Data) -> str | None:
@@ -125,28 +125,28 @@ def _keeps_rules(
 
 class _Resume:
     def __init__(
-        self, training: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint, identity: dict[str, Any]
+        self, engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint, identity: dict[str, Any]
     ) -> None:
-        self._training, self._checkpoint, self._identity = training, checkpoint, identity
+        self._engine, self._checkpoint, self._identity = engine, checkpoint, identity
         self._named = checkpoints.named is not None
         self._changes = Changes(checkpoint, checkpoints.settings)
         self._before = checkpoint.state.get("identity", {})
 
     def start(self) -> Start:
-        training, checkpoint, changes = self._training, self._checkpoint, self._changes
-        config, step, loader, saved = training.config, checkpoint.step, training.loader, self._loader_state()
+        engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
+        config, step, loader, saved = engine.config, checkpoint.step, engine.loader, self._loader_state()
         before, now = self._before.get("model", {}), self._identity["model"]
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
         data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
         data += differences.of_data_files(self._before, self._identity)
-        if training.rules.version != checkpoint.state.get("data_version", 1):
+        if engine.rules.version != checkpoint.state.get("data_version", 1):
             data = data or ["the training samples"]
         if not loader.can_load(saved):
             data = data or ["the number of training samples"]
         self._check_classes(is_other_data=bool(data))
         # The digest of a built-in source is of its samples before they are collated.
-        collate = changes.lines("data.collate.") if training.data.digest else []
+        collate = changes.lines("data.collate.") if engine.data.digest else []
         if not self._named and (model or data or collate):
             kinds = " and ".join(["model"] * bool(model) + ["data"] * bool(data or collate))
             raise self._refusal(
@@ -186,18 +186,18 @@ class _Resume:
 
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
-        training, checkpoint, changes = self._training, self._checkpoint, self._changes
+        engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
         lines = differences.of_tensors(
-            checkpoint, {name: held.shape for name, held in training.store.param_specs.items()}
+            checkpoint, {name: held.shape for name, held in engine.store.param_specs.items()}
         )
         if lines:
             lines += changes.lines("model.", "data.")
-        elif training.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
+        elif engine.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
             lines = differences.of_pretrained(self._before.get("model", {}), self._identity["model"], changes)
         if lines:
             advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
             raise self._refusal(f"The checkpoint {checkpoint.path} is of a different model", lines, advice)
-        saved, optimizer = checkpoint.state["optimizer"], training.config.optim.target["_target_"]
+        saved, optimizer = checkpoint.state["optimizer"], engine.config.optim.target["_target_"]
         if saved != optimizer:
             raise RefusedError(
                 f"{checkpoint.path} holds the state of {saved}, but optim is {optimizer}. "
@@ -245,7 +245,7 @@ class _Resume:
 
     def _changed_settings(self) -> list[str]:
         """Unless the launcher has told them, as it does when it replaces the .hydra/ that the checkpoint goes with."""
-        world, run = self._training.world, self._checkpoint.index.run
+        world, run = self._engine.world, self._checkpoint.index.run
         last = run_folder.last_run(world.run_dir).config
         was_told = last not in (None, run_folder.config_digest(world.run_dir)) and (
             last == run.config or (run.id is None and not self._named)

@@ -27,7 +27,10 @@ def detect_encoding(head: bytes, code_pages: Sequence[str] = CODE_PAGES) -> str 
     first = _NOT_ASCII.search(head)
     sample = head[max(first.start() // 2 * 2 - 256, 0) :] if first else head
     found = chardet.detect(sample, max_bytes=len(sample), include_encodings=[*UNICODE, *code_pages], compat_names=False)
-    return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
+    # chardet takes UTF-8 with one damaged byte for a code page, which would garble all the other accents.
+    accents = re.sub(r"[\0-\x7f]+", "", sample.decode("utf-8", "replace")) if found["encoding"] in code_pages else ""
+    is_damaged = bool(accents) and 2 * accents.count("\ufffd") <= len(accents)
+    return "utf-8" if found["encoding"] == "ascii" or is_damaged else found["encoding"]
 
 
 @contextmanager

@@ -10,8 +10,7 @@ from pipetrain.compiler.compile import plan
 from pipetrain.compiler.context import Hardware
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.mesh import Mesh
-from pipetrain.models.objective import Objective
-from pipetrain.trainer.build import plan_settings
+from pipetrain.trainer.build import build_objective, plan_settings
 from tests import toys
 from tests.support import Scenario
 
@@ -33,7 +32,7 @@ JOBS = [
 )
 def test_one_capture_gives_the_plans_of_fresh_ones_in_any_order(build, lengths):
     job, model, calls = Scenario(build, []), build(), []
-    objective = Objective(model, job.config("amp=bf16"), CPU)
+    objective = build_objective(model, job.config("amp=bf16"), CPU)
     batches = [FlatBatch.of(toys.pad(toys.tokens(2, length=length), mask=False), 2) for length in lengths]
     jobs = [(Mesh(axes), plan_settings(job.config(*overrides), 2.0)) for axes, overrides in JOBS]
 

@@ -13,7 +13,7 @@ from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.passes.loss_weight import add_loss_weight
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.program import BoundMicrobatch, Variant
-from pipetrain.models.objective import Objective
+from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.check import check
 from pipetrain.trainer.reference_weight import Denominators
 from pipetrain.utils.errors import RefusedError
@@ -113,7 +113,7 @@ def by_activations(z, y, e, m):
 
 def weights(loss, microbatches):
     """What the planner and what `check` make of each microbatch, and the planner's counts."""
-    objective, found = Objective(Scored(loss), Scenario(None, []).config(), torch.device("cpu")), []
+    objective, found = build_objective(Scored(loss), Scenario(None, []).config(), torch.device("cpu")), []
     batches = [FlatBatch.of(pad(rows, mask=False), len(rows)) for rows in microbatches]
     capture = Capturer(objective, torch.device("cpu"))
     for batch in batches:

@@ -11,9 +11,8 @@ from pipetrain.compiler.context import Hardware
 from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.mesh import Mesh
-from pipetrain.models.objective import Objective
 from pipetrain.schedule import predict
-from pipetrain.trainer.build import plan_settings
+from pipetrain.trainer.build import build_objective, plan_settings
 from tests import toys
 from tests.support import Scenario
 
@@ -24,7 +23,7 @@ def rows(length):
 
 def variants(first, largest=None):
     config, device = Scenario(toys.TinyLM, []).config("pipeline.split=[blocks.1]"), torch.device("cpu")
-    capture = Capturer(Objective(toys.TinyLM(layers=2), config, device), device)
+    capture = Capturer(build_objective(toys.TinyLM(layers=2), config, device), device)
     graph, larger = capture(rows(first), True), largest and capture(rows(largest), True)
     return VariantCache(plan(graph, Hardware("cpu"), Mesh({"pp": 2}), plan_settings(config, 2.0), larger), capture)
 

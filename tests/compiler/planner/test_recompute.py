@@ -10,7 +10,7 @@ from pipetrain import load_config
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import origin
-from pipetrain.models.objective import Objective
+from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.engine import TrainEngine
 from tests import toys
 from tests.compiler.memory import each, weigh
@@ -162,5 +162,5 @@ TREES = {
 def test_blocks_follow_the_module_tree(expected):
     config, device = load_config(["loss._target_=torch.nn.CrossEntropyLoss"]), torch.device("cpu")
     batch = FlatBatch.of(default_collate(toys.vectors(2)), 2)
-    step = capture(Objective(TREES[expected](), config, device), batch, device, training=True)
+    step = capture(build_objective(TREES[expected](), config, device), batch, device, training=True)
     assert {origin(node).block for node in step.ops()} - {""} == set(expected.split())

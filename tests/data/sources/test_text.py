@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 import random
-import re
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -50,11 +49,10 @@ def test_a_code_page_is_detected_and_announced_also_from_the_cache(load, write):
     assert bytes(tokens(load("text", path, seq_len=2, encoding="cp1252").train)).startswith("ok\nÏðèâåò".encode())
 
 
-def test_damaged_utf_8_is_announced_with_a_garbled_line_and_refused_once_named(load, write):
+def test_damaged_utf_8_is_refused_and_not_read_as_a_code_page(load, write):
     path = write("a.txt", b"caf\xe9\n" + "Un café très naïf.\n".encode() * 4)
-    assert re.search(r"data.encoding.*line 2: .Un caf.© tr.¨s", "\n".join(load("text", path, seq_len=2).notes))
     with pytest.raises(RefusedError, match=r"a.txt, line 1: byte 0xE9 is not valid utf-8.*data.encoding"):
-        load("text", path, seq_len=2, encoding="utf-8")
+        load("text", path, seq_len=2)
 
 
 def test_a_byte_beyond_the_head_that_does_not_decode_is_refused(load, write, monkeypatch):

@@ -26,7 +26,7 @@ from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.models.objective import Objective
+from pipetrain.trainer.build import build_objective
 from pipetrain.utils.errors import RefusedError
 from tests.toys import vectors
 
@@ -48,7 +48,9 @@ class Scaled(nn.Module):
 
 
 def objective(model):
-    return Objective(model, load_config(["data.train._target_=never.built", "data.eval._target_=never.built"]), CPU)
+    return build_objective(
+        model, load_config(["data.train._target_=never.built", "data.eval._target_=never.built"]), CPU
+    )
 
 
 def capture(scale, state=None, sizes=(2,)):
