@@ -25,7 +25,6 @@ from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.utils.redaction import concealing
 
 IDLE_SERVERS = 2
-AGENT = "pipetrain.launch.agent"  # it imports torch, so only the server imports it
 
 # Libraries read these when imported, so a server is reused only while they stay the same.
 READ_AT_IMPORT = re.compile("HF_|TRANSFORMERS_|(PY)?TORCH|CUDA_|G?OMP_|MKL_|ONEDNN_|LD_|HOME$|CXX$")
@@ -52,8 +51,9 @@ class Server:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with theirs:
+                command, environment = [sys.executable, "-c", code], UNLESS_SET | dict(os.environ)
                 self.process = subprocess.Popen(
-                    [sys.executable, "-c", code], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                    command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -117,6 +117,9 @@ def serve(descriptor: int) -> None:
     launcher = os.getppid()
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == launcher or os._exit(1))
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    with _importing():  # while the launcher is still composing the config
+        importlib.import_module("pipetrain.utils.torch_private").count_gpus_without_cuda()
+        run_agent = importlib.import_module("pipetrain.launch.agent").run
     with socket.socket(fileno=descriptor) as requests:
         while descriptors := socket.recv_fds(requests, 1, 3)[1]:
             line, *streams = descriptors
@@ -132,7 +135,7 @@ def serve(descriptor: int) -> None:
                     requests.close()
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     with concealing(request.hidden):  # the ranks are forked inside
-                        sys.modules[AGENT].run(request, channel)
+                        run_agent(request, channel)
             os.waitpid(agent, 0)
     os._exit(0)  # an orderly exit with torch loaded takes a second
 
@@ -146,14 +149,18 @@ def _adopt(request: LaunchRequest) -> None:
     importlib.invalidate_caches()
 
 
-def _preload(modules: Sequence[str]) -> None:
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
     gc.disable()  # imports make little garbage, and searching for it takes a fifth of their time
-    importlib.import_module("pipetrain.utils.torch_private").count_gpus_without_cuda()
-    importlib.import_module(AGENT)
-    importlib.import_module("torch").set_num_threads(1)  # nor does an OpenMP pool survive a fork
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+@_importing()
+def _preload(modules: Sequence[str]) -> None:
+    importlib.import_module("torch").set_num_threads(1)  # an OpenMP pool does not survive a fork
     for module in modules:
         with contextlib.suppress(Exception):  # a rank that needs it will fail in the same way, and report it
             importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
     sys.stdout.flush()
