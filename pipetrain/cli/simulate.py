@@ -5,7 +5,6 @@ import math
 from pipetrain.config.schema import Config
 from pipetrain.ir.plan import Cost, Plan, Stage
 from pipetrain.schedule import choose, lower, verify
-from pipetrain.schedule.layout import Chain
 from pipetrain.schedule.search import MAX_CHUNKS
 from pipetrain.utils.errors import RefusedError
 
@@ -26,17 +25,8 @@ def simulate(config: Config) -> Plan:
     forward, backward_input, backward_weight = (cost / shares for cost in given.costs)
     unit = Cost(forward, backward_input, backward_weight, 1 / shares, given.weight_memory / shares, given.latency)
     units = (unit,) * (ranks * shares)
-    layout = choose(
-        units,
-        schedule=pipeline.schedule,
-        ranks=ranks,
-        microbatches=given.microbatches,
-        chunks=pipeline.chunks,
-        activation_ratio=pipeline.activation_ratio,
-        equal_shares=True,
-    )
-    costs = Chain(units).costs(layout.cuts)
-    stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs, strict=True))
-    plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, costs), units=units)
+    layout = choose(units, pipeline, ranks, given.microbatches, "equal")
+    stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, layout.costs, strict=True))
+    plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, layout.costs), units=units, cuts=layout.cuts)
     verify(plan)
     return plan

@@ -38,6 +38,7 @@ from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import Source, input_name, is_random, result_bytes, source
 from pipetrain.ir.plan import Plan, Stage
 from pipetrain.ir.program import ParamSpecs, Variant
+from pipetrain.schedule.search import CutRule
 
 
 class GuardedVariant(NamedTuple):
@@ -75,15 +76,8 @@ def plan(
     units = Units.of(locate(step, hardware.estimate, placed), finest=pipeline.split != "auto")
     unit_costs = units.costs(costs, _gradient_bytes(step), sends_early="early_send" not in pipeline.disabled_passes)
     microbatches = microbatches_per_replica(settings.train, mesh.size("dp"))
-    layout = schedule.choose(
-        unit_costs,
-        schedule=pipeline.schedule,
-        ranks=mesh.size("pp"),
-        microbatches=microbatches,
-        chunks=pipeline.chunks,
-        activation_ratio=pipeline.activation_ratio,
-        cuts=None if pipeline.split == "auto" else units.cuts_at(step, pipeline.split),
-    )
+    cuts: CutRule = "tuned" if pipeline.split == "auto" else units.cuts_at(step, pipeline.split)
+    layout = schedule.choose(unit_costs, pipeline, mesh.size("pp"), microbatches, cuts)
 
     count = len(layout.placement)
     stage_of = {node: sum(cut <= unit for cut in layout.cuts) for node, unit in units.index.items()}
@@ -116,7 +110,9 @@ def plan(
     notes += check_blacklist(settings.cuda_graph.blacklist, step.ops())
 
     degrees = mesh.size("dp"), mesh.size("tp"), settings.mesh.zero
-    training = Plan(layout.schedule, microbatches, stages, jobs, buckets, *degrees, tuple(notes), tuple(unit_costs))
+    training = Plan(
+        layout.schedule, microbatches, stages, jobs, buckets, *degrees, tuple(notes), tuple(unit_costs), layout.cuts
+    )
     if settings.cuda_graph.enabled:
         training = describe_regions(training, programs)
     evaluation = replace(training, jobs=schedule.lower_evaluation(layout.placement, stage_costs, microbatches))

@@ -141,3 +141,4 @@ class Plan:
     zero: int = 0  # as the user gave it, to show; the buckets' policies say what follows
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
     units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts
+    cuts: tuple[int, ...] = ()  # the first unit of each stage after the first

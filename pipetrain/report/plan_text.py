@@ -5,7 +5,8 @@ from collections import Counter
 
 from pipetrain.ir.plan import Plan, Role, Stage
 from pipetrain.schedule import Prediction
-from pipetrain.schedule.comparison import compare
+from pipetrain.schedule.choice import compare
+from pipetrain.schedule.timing import bubble
 from pipetrain.utils.formatting import NUMBERED, collapse, counted, ranges, size, some
 
 Rows = list[list[str]]  # a table, its heading first
@@ -114,17 +115,21 @@ def memory_rows(plan: Plan, prediction: Prediction) -> Rows:
 
 
 def comparison_rows(plan: Plan, prediction: Prediction) -> Rows:
-    activations = max(memory.activations for memory in prediction.memory)
-    chunks = len(plan.stages) // len(plan.jobs)
-    this = (f"{plan.schedule} (this plan)", chunks, prediction.step_seconds, prediction.bubble, activations)
-    rows = [["schedule", "chunks", "step", "bubble", "activations"]]
-    # The comparison's costs are the planner's before cutting, so its own row for this plan would differ a little.
-    others = [
-        other
-        for other in compare(plan, equal_shares=not has_model(plan))
-        if (other.schedule, other.chunks) != (plan.schedule, chunks)
-        or other.step_seconds < 0.98 * prediction.step_seconds
+    ranks, activations = len(plan.jobs), max(memory.activations for memory in prediction.memory)
+
+    def row(name: str, stages: int, seconds: float, idle: float, held: float) -> list[str]:
+        return [name, str(stages // ranks), duration(plan, seconds), f"{idle:.2%}", amount(plan, held)]
+
+    rows = [
+        ["schedule", "chunks", "step", "bubble", "activations"],
+        row(f"{plan.schedule} (this plan)", len(plan.stages), prediction.step_seconds, prediction.bubble, activations),
     ]
-    for name, count, seconds, bubble, held in (this, *others):
-        rows.append([name, str(count), duration(plan, seconds), f"{bubble:.2%}", amount(plan, held)])
+    for other in compare(plan.units, ranks, plan.microbatches, "tuned" if has_model(plan) else "equal"):
+        name, stages, seconds = other.schedule, len(other.placement), other.step_seconds
+        if (name, stages) == (plan.schedule, len(plan.stages)):
+            # The comparison's costs are the planner's before cutting, so even the same cuts would differ a little.
+            if other.cuts == plan.cuts or seconds >= 0.98 * prediction.step_seconds:
+                continue
+            name += " (other cuts)"
+        rows.append(row(name, stages, seconds, bubble(plan.units, ranks, plan.microbatches, seconds), other.peak_bytes))
     return rows

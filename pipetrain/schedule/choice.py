@@ -1,16 +1,16 @@
 """Turns the user's pipeline settings and the model's costs into a layout, or refuses them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import lru_cache
 from typing import Literal
 
 from pipetrain.config import limits
 from pipetrain.config.schema import PipelineConfig
 from pipetrain.config.typed import SettingError
 from pipetrain.ir.plan import Cost
-from pipetrain.schedule.layout import Chain, Layout
+from pipetrain.schedule.layout import Layout
 from pipetrain.schedule.orders import SCHEDULES
-from pipetrain.schedule.search import MAX_CHUNKS, Search
+from pipetrain.schedule.search import MAX_CHUNKS, CutRule, Search
 from pipetrain.utils.errors import RefusedError, suggest
 
 # Stages times microbatches. Planning takes time and memory in proportion.
@@ -21,7 +21,7 @@ MAX_SEARCHED_FORWARDS = 2**16  # `auto` tries no chunk count that would pass thi
 def check_settings(pipeline: PipelineConfig, pp: int | Literal["auto"]) -> None:
     """Refuses what `choose` would refuse for any model."""
     ranks = 1 if pp == "auto" else pp
-    chunks = _chunk_options(pipeline.schedule, ranks, pipeline.chunks, None)[0]
+    chunks = _chunk_options(pipeline, ranks)[0]
     if ranks * chunks > limits.PIPELINE_STAGES:
         problem = f"{ranks * chunks} stages are over the limit of {limits.PIPELINE_STAGES}."
         raise SettingError("pipeline.chunks" if pipeline.chunks else "mesh.pp", problem)
@@ -30,52 +30,45 @@ def check_settings(pipeline: PipelineConfig, pp: int | Literal["auto"]) -> None:
 
 
 def choose(
-    units: Sequence[Cost],
-    *,
-    schedule: str,
-    ranks: int,
-    microbatches: int,
-    chunks: int | None = None,
-    activation_ratio: float = 1.0,
-    cuts: Sequence[int] | None = None,
-    equal_shares: bool = False,
+    units: Sequence[Cost], pipeline: PipelineConfig, ranks: int, microbatches: int, cuts: CutRule = "tuned"
 ) -> Layout:
-    """The layout of `schedule` with the shortest simulated step. The same arguments give the same layout.
+    """The layout of `pipeline.schedule` with the shortest simulated step. The same arguments give the same layout.
 
-    `units` are the runs of ops between possible cuts. `cuts` fixes the cuts; `equal_shares` instead gives every
-    stage the same number of units.
+    `units` are the runs of ops between possible cuts. Given `cuts` must leave no stage empty.
     """
-    if ranks < 1 or microbatches < 1:
-        raise RefusedError(f"A plan needs at least one rank and one microbatch; found {ranks} and {microbatches}.")
-    if schedule == "auto" and not activation_ratio > 0:
-        raise RefusedError(f"pipeline.activation_ratio is {activation_ratio}; it must be above 0.")
-    options = _chunk_options(schedule, ranks, chunks, cuts)
+    schedule, options = pipeline.schedule, _chunk_options(pipeline, ranks, cuts)
     if ranks * options[0] * microbatches > MAX_FORWARDS:
         raise RefusedError(
             f"{ranks * options[0]} stages with {microbatches} microbatches are more than can be planned: their "
             f"product may be at most {MAX_FORWARDS}. Use fewer and larger microbatches, or fewer stages."
         )
-    if cuts is not None:
-        _check_cuts(cuts, len(units), schedule, ranks, options[0])
+    if isinstance(cuts, tuple):
+        _check_cut_count(len(cuts), schedule, ranks, options[0])
     elif len(units) < ranks * options[0]:
         raise RefusedError(
             f"The model can be cut into at most {len(units)} stage(s), but {_needs(schedule, ranks, options[0])}. "
             f"Lower mesh.pp{' or use a schedule with one stage per rank' if options[0] > 1 else ''}."
         )
-    search = Search(Chain(units), ranks, microbatches, None if cuts is None else tuple(cuts), equal_shares)
+    search = Search(units, ranks, microbatches, cuts)
     if schedule == "auto":
         most = min(len(units), MAX_SEARCHED_FORWARDS // microbatches) // ranks
-        return search.best([options[0], *(option for option in options[1:] if option <= most)], activation_ratio)
-    return search.named(schedule, options[0]).layout
+        return search.best([options[0], *(count for count in options[1:] if count <= most)], pipeline.activation_ratio)
+    return search.named(schedule, options[0])
 
 
-def _chunk_options(schedule: str, ranks: int, chunks: int | None, cuts: Sequence[int] | None) -> list[int]:
-    if chunks is not None and chunks < 1:
-        raise RefusedError(f"pipeline.chunks is {chunks}; it must be at least 1, or null.")
+@lru_cache(maxsize=1)  # the terminal and the page both ask
+def compare(units: tuple[Cost, ...], ranks: int, microbatches: int, cuts: CutRule) -> tuple[Layout, ...]:
+    """Each named schedule that there are enough units for, at its own cuts."""
+    search = Search(units, ranks, microbatches, cuts)
+    return tuple(search.named(name, at.chunks) for name, at in SCHEDULES.items() if ranks * at.chunks <= len(units))
+
+
+def _chunk_options(pipeline: PipelineConfig, ranks: int, cuts: CutRule = "tuned") -> list[int]:
+    schedule, chunks = pipeline.schedule, pipeline.chunks
     if schedule == "auto":
         if chunks is not None:
             return [chunks]
-        if cuts is not None:
+        if isinstance(cuts, tuple):
             return [max(1, round((len(cuts) + 1) / ranks))]
         return list(range(1, MAX_CHUNKS + 1)) if ranks > 1 else [1]
     if schedule not in SCHEDULES:
@@ -101,15 +94,6 @@ def _check_cut_count(count: int, schedule: str, ranks: int, chunks: int) -> None
             f"it makes {count + 1} stage(s), but {_needs(schedule, ranks, chunks)}. "
             f"Name {ranks * chunks - 1} module(s), or change mesh.pp or pipeline.chunks.",
         )
-
-
-def _check_cuts(cuts: Sequence[int], units: int, schedule: str, ranks: int, chunks: int) -> None:
-    _check_cut_count(len(cuts), schedule, ranks, chunks)
-    for stage, (start, stop) in enumerate(pairwise((0, *cuts, units))):
-        if start >= stop:
-            raise RefusedError(
-                f"pipeline.split leaves stage {stage} empty. Name distinct modules, in the order in which they run."
-            )
 
 
 def _needs(schedule: str, ranks: int, chunks: int) -> str:

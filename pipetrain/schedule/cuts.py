@@ -51,7 +51,7 @@ class Cutter:
 
         def score(cuts: Cuts) -> float:
             costs = self.chain.costs(cuts)
-            if memory < math.inf and (peak := replay.peak_bytes(costs)) > memory:
+            if memory < math.inf and (peak := max(replay.held_bytes(costs))) > memory:
                 return UNFIT * peak / memory
             heaviest = max(per_rank(placement, self._loads(cuts)))
             return replay.step_seconds(costs) + IMBALANCE_PENALTY * max(0.0, heaviest - tolerated)

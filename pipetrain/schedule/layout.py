@@ -18,6 +18,9 @@ class Layout:
     cuts: Cuts
     placement: tuple[int, ...]  # the pipeline rank of each stage
     order: Order  # compute jobs only
+    costs: Sequence[Cost]  # of each stage, as the sum of its units
+    step_seconds: float
+    peak_bytes: float  # of activations, on the heaviest rank
 
 
 def looped(ranks: int, chunks: int) -> tuple[int, ...]:

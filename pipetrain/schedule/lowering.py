@@ -24,11 +24,8 @@ def lower(layout: Layout, costs: Sequence[Cost], buckets: Sequence[Bucket] = ())
     # The sort is stable and the replay lists a job after those it waits for, so ties keep dependencies in order.
     sequence = [replay.jobs[index][1] for index in sorted(range(len(ready)), key=ready.__getitem__)]
 
-    held: list[list[int]] = [[] for _ in placement]
-    for index, bucket in enumerate(buckets):
-        if bucket.policy.copies > 1:
-            for stage in set(bucket.stages):
-                held[stage].append(index)
+    reduced = [(index, bucket) for index, bucket in enumerate(buckets) if bucket.policy.copies > 1]
+    held = [[(index, bucket) for index, bucket in reduced if stage in bucket.stages] for stage in range(len(placement))]
     contributions = Counter(job.stage for job in sequence if job.kind in CONTRIBUTING)
 
     lists = _prepared(placement)
@@ -38,8 +35,7 @@ def lower(layout: Layout, costs: Sequence[Cost], buckets: Sequence[Bucket] = ())
             continue
         stage, microbatch = address(job)
         contributions[stage] -= 1
-        for index in held[stage]:
-            bucket = buckets[index]
+        for index, bucket in held[stage]:
             if bucket.policy.reduce_each_microbatch:
                 lists[placement[stage]].append(Job(Kind.REDUCE, stage, microbatch, bucket=index))
             elif not any(contributions[holder] for holder in bucket.stages):
@@ -78,10 +74,8 @@ def holders(bucket: Bucket, placement: Sequence[int]) -> list[int]:
 
 
 def _prepared(placement: Sequence[int]) -> list[list[Job]]:
-    lists: list[list[Job]] = [[] for _ in range(max(placement) + 1)]
-    for stage, rank in enumerate(placement):
-        lists[rank].append(Job(Kind.PREPARE, stage))
-    return lists
+    ranks = range(max(placement) + 1)
+    return [[Job(Kind.PREPARE, stage) for stage, owner in enumerate(placement) if owner == rank] for rank in ranks]
 
 
 def _append(lists: list[list[Job]], job: Job, placement: Sequence[int], *, is_last: bool) -> None:

@@ -9,26 +9,22 @@ the schedule.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from pipetrain.ir.plan import Job, Kind
-from pipetrain.schedule.layout import Order, looped, zigzag
+from pipetrain.schedule.layout import looped, zigzag
 
 Action = tuple[Kind, int]  # a kind and a stage; its n-th appearance on a rank is microbatch n
 Actions = Callable[[int, int, int, int], list[Action]]  # from the rank and the numbers of ranks, microbatches, chunks
 StageRanks = Callable[[int, int], tuple[int, ...]]  # each stage's rank, from the numbers of ranks and chunks
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     actions: Actions
     placement: StageRanks
     chunks: int
     any_chunks: bool
-
-    def order(self, ranks: int, microbatches: int, chunks: int) -> Order:
-        return tuple(number(self.actions(rank, ranks, microbatches, chunks), microbatches) for rank in range(ranks))
 
 
 SCHEDULES: dict[str, Schedule] = {}

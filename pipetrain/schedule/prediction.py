@@ -49,16 +49,13 @@ class Prediction:
 def predict(plan: Plan) -> Prediction:
     placement = [stage.pp_rank for stage in plan.stages]
     costs = [stage.cost for stage in plan.stages]
-    replay = Replay(timing.compute_jobs(plan.jobs), placement)
-    results = zip(replay.jobs, replay.results(costs), strict=True)
-    ends = [ready + timing.tail(costs[address(job)[0]], job.kind) for (_, job), ready in results]
+    replay = Replay([[job for job in jobs if job.kind in DIRECTION] for jobs in plan.jobs], placement)
     seconds = [value for cost in costs for value in timing.durations(cost)]
-    changes = [value for cost in costs for value in timing.growths(cost)]
     spans: list[list[Span]] = [[] for _ in plan.jobs]
-    for (rank, job), end in zip(replay.jobs, ends, strict=True):
-        held = spans[rank][-1].held_bytes if spans[rank] else 0.0
-        spans[rank].append(Span(job, end - seconds[column(job)], end, held + changes[column(job)]))
-    step = max(ends)
+    for (rank, job), ready, held in zip(replay.jobs, replay.results(costs), replay.held_bytes(costs), strict=True):
+        end = ready + timing.tail(costs[address(job)[0]], job.kind)
+        spans[rank].append(Span(job, end - seconds[column(job)], end, held))
+    step = max(span.end for rank_spans in spans for span in rank_spans)
     return Prediction(
         step_seconds=step,
         bubble=timing.bubble(costs, len(plan.jobs), plan.microbatches, step),

@@ -1,16 +1,19 @@
 """Named layouts at their best cuts, and the search behind `auto`."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
 
-from pipetrain.ir.plan import Job, Kind
+from pipetrain.ir.plan import Cost, Kind
 from pipetrain.schedule.cuts import Cutter
 from pipetrain.schedule.greedy import Greedy, Policy
 from pipetrain.schedule.layout import Chain, Cuts, Layout, Order, looped, zigzag
-from pipetrain.schedule.orders import SCHEDULES, number
+from pipetrain.schedule.orders import SCHEDULES, Action, number
 from pipetrain.schedule.timing import Replay
 from pipetrain.utils.errors import RefusedError
+
+CutRule = Cuts | Literal["tuned", "equal"]  # as given, for the shortest step, or with as many units on every stage
 
 MAX_CHUNKS = 4
 NEAR_MISS = 1.15
@@ -29,24 +32,15 @@ POLICY_VALUES = {
 }
 
 
-@dataclass(frozen=True)
-class Candidate:
-    layout: Layout
-    seconds: float
-    peak_bytes: float
-
-
 class Search:
-    def __init__(self, chain: Chain, ranks: int, microbatches: int, cuts: Cuts | None, equal_shares: bool) -> None:
-        self.chain, self.ranks, self.microbatches = chain, ranks, microbatches
-        self._cuts, self._equal_shares = cuts, equal_shares
-        self._cutter = Cutter(chain, microbatches)
+    def __init__(self, units: Sequence[Cost], ranks: int, microbatches: int, cuts: CutRule) -> None:
+        self.chain, self.ranks, self.microbatches, self._cuts = Chain(units), ranks, microbatches, cuts
+        self._cutter = Cutter(self.chain, microbatches)
 
-    def named(self, name: str, chunks: int) -> Candidate:
+    def named(self, name: str, chunks: int) -> Layout:
         schedule = SCHEDULES[name]
-        return self._tuned(
-            name, schedule.placement(self.ranks, chunks), schedule.order(self.ranks, self.microbatches, chunks)
-        )
+        actions = [schedule.actions(rank, self.ranks, self.microbatches, chunks) for rank in range(self.ranks)]
+        return self._tuned(name, schedule.placement(self.ranks, chunks), self._numbered(actions))
 
     def best(self, chunk_options: Sequence[int], activation_ratio: float) -> Layout:
         """The shortest step found that holds at most `activation_ratio` times 1F1B's heaviest rank."""
@@ -63,31 +57,27 @@ class Search:
         ]
         # A schedule that needs a little too much at its best cuts may fit at others.
         named += [
-            self._tuned("auto", over.layout.placement, over.layout.order, over.layout.cuts, memory)
+            self._tuned("auto", over.placement, over.order, over.cuts, memory)
             for over in named
             if memory < over.peak_bytes < NEAR_MISS * memory
         ]
         # Scores that differ only by rounding tie, and the first, which is the simplest, wins.
-        scale = named[0].seconds or 1.0
-        scored = [(candidate.seconds, candidate) for candidate in named if candidate.peak_bytes <= memory]
-        scored += [
-            (_handicapped(found.seconds, found.layout.placement), found) for found in self._searched(placements, memory)
-        ]
+        scale = named[0].step_seconds or 1.0
+        scored = [(layout.step_seconds, layout) for layout in named if layout.peak_bytes <= memory]
+        scored += [(_handicapped(at.step_seconds, at.placement), at) for at in self._searched(placements, memory)]
         if not scored:
-            serial = [
-                self._tuned("auto", placement, self._serial(placement), memory=memory) for placement in placements
-            ]
-            scored = [(candidate.seconds, candidate) for candidate in serial if candidate.peak_bytes <= memory]
+            serial = [self._serial(placement, memory) for placement in placements]
+            scored = [(layout.step_seconds, layout) for layout in serial if layout.peak_bytes <= memory]
             if not scored:
-                least = math.ceil(1000 * min(candidate.peak_bytes for candidate in serial) / yardstick - 1e-6) / 1000
+                least = math.ceil(1000 * min(layout.peak_bytes for layout in serial) / yardstick - 1e-6) / 1000
                 raise RefusedError(
                     f"pipeline.activation_ratio={activation_ratio:g} leaves no room for even one microbatch. "
                     f"Raise it to {least:g} or more, and lower train.microbatch_size if memory is short."
                 )
         _, winner = min(scored, key=lambda entry: round(entry[0] / scale, 10))
-        return replace(winner.layout, schedule="auto")
+        return replace(winner, schedule="auto")
 
-    def _searched(self, placements: Sequence[tuple[int, ...]], memory: float) -> Iterator[Candidate]:
+    def _searched(self, placements: Sequence[tuple[int, ...]], memory: float) -> Iterator[Layout]:
         """Tries each placement once, then refines the policy and the cuts of the most promising."""
         screened = []
         for placement in placements:
@@ -125,37 +115,34 @@ class Search:
                         result = greedy.run(trial)
                         if result[0] < seconds:
                             policy, (seconds, actions) = trial, result
-        return tuple(number(rank_actions, self.microbatches) for rank_actions in actions), len(tried)
+        return self._numbered(actions), len(tried)
 
-    def _serial(self, placement: Sequence[int]) -> Order:
+    def _serial(self, placement: tuple[int, ...], memory: float) -> Layout:
         """One microbatch at a time: the least memory that a placement can need."""
-        owned = [[stage for stage, owner in enumerate(placement) if owner == rank] for rank in range(self.ranks)]
-        return tuple(
-            tuple(
-                Job(kind, stage, microbatch)
-                for microbatch in range(self.microbatches)
-                for kind, visited in ((Kind.FORWARD, stages), (Kind.BACKWARD, stages[::-1]))
-                for stage in visited
-            )
-            for stages in owned
-        )
+        stages = range(len(placement))
+        trip = [(Kind.FORWARD, stage) for stage in stages] + [(Kind.BACKWARD, stage) for stage in reversed(stages)]
+        actions = [[at for at in trip if placement[at[1]] == rank] * self.microbatches for rank in range(self.ranks)]
+        return self._tuned("auto", placement, self._numbered(actions), memory=memory)
+
+    def _numbered(self, actions: Iterable[Iterable[Action]]) -> Order:
+        return tuple(number(rank_actions, self.microbatches) for rank_actions in actions)
 
     def _tuned(
         self, name: str, placement: tuple[int, ...], order: Order, start: Cuts | None = None, memory: float = math.inf
-    ) -> Candidate:
+    ) -> Layout:
         replay = Replay(order, placement)
         cuts = self._fixed_cuts(len(placement))
         if cuts is None:
             cuts = self._cutter.tune(replay, start=start, memory=memory)
         costs = self.chain.costs(cuts)
-        return Candidate(Layout(name, cuts, placement, order), replay.step_seconds(costs), replay.peak_bytes(costs))
+        return Layout(name, cuts, placement, order, costs, replay.step_seconds(costs), max(replay.held_bytes(costs)))
 
     def _fixed_cuts(self, stages: int) -> Cuts | None:
-        if self._cuts is not None:
+        if isinstance(self._cuts, tuple):
             # 1F1B, as the yardstick for memory, joins each run of chunks into one stage.
             chunks = (len(self._cuts) + 1) // stages
             return self._cuts[chunks - 1 :: chunks]
-        if self._equal_shares:
+        if self._cuts == "equal":
             return tuple(len(self.chain.units) * stage // stages for stage in range(1, stages))
         return None
 

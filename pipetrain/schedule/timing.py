@@ -5,10 +5,10 @@ A step is timed from one agreement on overflow and norm to the next. A rank firs
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pipetrain.ir.plan import Cost, Job, Kind
-from pipetrain.schedule.layout import Order, per_rank
+from pipetrain.schedule.layout import per_rank
 
 COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
 _COLUMN = {kind: column for column, kind in enumerate(COMPUTE)}
@@ -32,14 +32,8 @@ def tail(cost: Cost, kind: Kind) -> float:
     return cost.backward_weight if kind is Kind.BACKWARD and cost.sends_early else 0.0
 
 
-def growths(cost: Cost) -> tuple[float, float, float, float]:
-    """The change in held bytes for each kind in COMPUTE."""
-    held, deferred = cost.activation_bytes, cost.deferred_bytes
-    return held, -held, deferred - held, -deferred
-
-
 def column(job: Job) -> int:
-    """Where a compute job is found in the stages' `durations` or `growths`, laid end to end."""
+    """Where a compute job is found in the stages' `durations`, laid end to end."""
     return len(COMPUTE) * address(job)[0] + _COLUMN[job.kind]
 
 
@@ -53,14 +47,10 @@ def bubble(costs: Sequence[Cost], ranks: int, microbatches: int, step_seconds: f
     return max(0.0, 1 - busy / (ranks * step_seconds)) if step_seconds else 0.0
 
 
-def compute_jobs(jobs: Iterable[Iterable[Job]]) -> Order:
-    return tuple(tuple(job for job in rank_jobs if job.kind in _COLUMN) for rank_jobs in jobs)
-
-
 class Replay:
     """An order with its dependencies resolved once, so that it can be timed under many sets of costs."""
 
-    def __init__(self, order: Order, placement: Sequence[int]) -> None:
+    def __init__(self, order: Sequence[Sequence[Job]], placement: Sequence[int]) -> None:
         self.placement = placement
         self.jobs: list[tuple[int, Job]] = []  # with their ranks; each comes after all that it waits for
         self._steps: list[tuple[int, int, int, int]] = []  # rank, the job it waits for (from 1), column, link
@@ -112,13 +102,12 @@ class Replay:
             results.append(ready)
         return results[1:], free
 
-    def peak_bytes(self, costs: Sequence[Cost]) -> float:
-        """The most activation memory that any rank holds."""
-        changes = [value for cost in costs for value in growths(cost)]
-        held = [0.0] * (max(self.placement) + 1)
-        peak = 0.0
+    def held_bytes(self, costs: Sequence[Cost]) -> list[float]:
+        """The activation memory that the rank of each of `jobs` holds once that job has run."""
+        sizes = ((cost.activation_bytes, cost.deferred_bytes) for cost in costs)
+        changes = [change for stored, deferred in sizes for change in (stored, -stored, deferred - stored, -deferred)]
+        held, after = [0.0] * (max(self.placement) + 1), []
         for rank, _, index, _ in self._steps:
-            now = held[rank] = held[rank] + changes[index]
-            if now > peak:
-                peak = now
-        return peak
+            held[rank] += changes[index]
+            after.append(held[rank])
+        return after

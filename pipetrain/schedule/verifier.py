@@ -55,12 +55,8 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
         stage, microbatch = address(job)
         source, target = stage - direction, stage + direction
         if source in stages:
-            local = (
-                Job(Kind.FORWARD, source, microbatch)
-                if direction > 0
-                else backward(source, microbatch, Kind.BACKWARD_INPUT)
-            )
-            needs[job].append(local)
+            forward = Job(Kind.FORWARD, source, microbatch)
+            needs[job].append(forward if direction > 0 else backward(source, microbatch, Kind.BACKWARD_INPUT))
         elif 0 <= source < len(placement):
             receive = Job(Kind.RECV, stage, microbatch, source)
             needs[receive] = []

@@ -6,7 +6,9 @@ import pytest
 
 from pipetrain.ir.plan import Cost, Memory, Op, Role
 from pipetrain.report.memory import memory_warning
+from pipetrain.report.plan_text import comparison_rows
 from pipetrain.report.plan_view import print_plan, print_summary, write_plan
+from pipetrain.schedule import predict
 from pipetrain.utils.formatting import collapse
 from tests.schedule.reference import make_plan
 
@@ -14,9 +16,10 @@ MIB = 2**20
 ODD_NAME = "[bold]<b>a&b</b>:smile:[/x]"
 
 
-def model_plan(schedule="1f1b", ranks=2, microbatches=4, activations=MIB):
+def model_plan(schedule="1f1b", ranks=2, microbatches=4, activations=MIB, cuts=None):
     units = [Cost(0.001, 0.001, 0.001, activations, activations / 2)] * (2 * ranks)
-    plan = make_plan(units, buckets=[(0, ranks - 1)], schedule=schedule, ranks=ranks, microbatches=microbatches)
+    settings = {"schedule": schedule, "ranks": ranks, "microbatches": microbatches, "cuts": cuts}
+    plan = make_plan(units, buckets=[(0, ranks - 1)], **settings)
     stages = []
     for index, stage in enumerate(plan.stages):
         modules = [f"layers.{2 * index}.mlp", f"layers.{2 * index + 1}.mlp", ODD_NAME]
@@ -28,7 +31,7 @@ def model_plan(schedule="1f1b", ranks=2, microbatches=4, activations=MIB):
             "regions": ("region 0: 3 ops",),
         }
         stages.append(dataclasses.replace(stage, parameter_count=1234, forward_bytes=2048, **details))
-    return dataclasses.replace(plan, stages=tuple(stages), units=tuple(units), notes=(ODD_NAME,))
+    return dataclasses.replace(plan, stages=tuple(stages), notes=(ODD_NAME,))
 
 
 class Page(HTMLParser):
@@ -89,6 +92,17 @@ def test_the_terminal_shows_every_part(capsys):
         "step 30 ms, bubble 20.00%",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("cuts", "expected"), [(None, ["1f1b (this plan)"]), ([1], ["1f1b (this plan)", "1f1b (other cuts)"])]
+)
+def test_the_plans_schedule_is_compared_again_only_at_other_cuts(cuts, expected):
+    plan = model_plan(cuts=cuts)
+    # Stages cost more than their units, which leave out weight casts and reductions.
+    stages = [dataclasses.replace(stage, cost=dataclasses.replace(stage.cost, once=0.01)) for stage in plan.stages]
+    plan = dataclasses.replace(plan, stages=tuple(stages))
+    assert [name for name, *_ in comparison_rows(plan, predict(plan)) if name.startswith("1f1b")] == expected
 
 
 def test_a_large_plan_stays_readable(capsys):

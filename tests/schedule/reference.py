@@ -4,11 +4,11 @@ import dataclasses
 import random
 from functools import partial
 
+from pipetrain.config.schema import PipelineConfig
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
-from pipetrain.schedule import choose, lower
-from pipetrain.schedule.layout import Chain
+from pipetrain.schedule import choice, lower
 
 NAMED = ("1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v")
 COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)
@@ -24,18 +24,23 @@ def random_units(rng, count):
     return [dataclasses.replace(unit, sends_early=sends_early) for unit in units]
 
 
+def choose(units, *, ranks, microbatches, cuts=None, **pipeline):
+    return choice.choose(units, PipelineConfig(**pipeline), ranks, microbatches, "tuned" if cuts is None else (*cuts,))
+
+
 def make_plan(units, *, buckets=(), dp=1, zero=0, elementwise=False, **settings):
     """`buckets` has the stages that hold each."""
     layout = choose(units, **settings)
     costs = [
         cost if stage and layout.placement[stage - 1] != rank else dataclasses.replace(cost, sends_early=False)
-        for stage, (rank, cost) in enumerate(zip(layout.placement, Chain(units).costs(layout.cuts)))
+        for stage, (rank, cost) in enumerate(zip(layout.placement, layout.costs))
     ]
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
     policy = partial(bucket_policy, Mesh({"dp": dp}), zero, elementwise=elementwise)
     buckets = [Bucket(held, ("embed.weight",), 4, policy([layout.placement[at] for at in held])) for held in buckets]
     jobs = lower(layout, costs, buckets)
-    return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), dp=dp, zero=zero)
+    details = {"dp": dp, "zero": zero, "units": tuple(units), "cuts": layout.cuts}
+    return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), **details)
 
 
 def random_plan(seed):

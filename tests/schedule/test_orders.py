@@ -1,8 +1,8 @@
 import pytest
 
 from pipetrain.ir.plan import Cost
-from pipetrain.schedule import choose, predict, verify
-from tests.schedule.reference import NAMED, make_plan, peak_activations, run_blocking
+from pipetrain.schedule import predict, verify
+from tests.schedule.reference import NAMED, choose, make_plan, peak_activations, run_blocking
 
 
 def even_plan(schedule, ranks, microbatches, chunks=None):

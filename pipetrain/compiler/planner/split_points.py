@@ -80,7 +80,7 @@ class Units:
             for unit, size in zip(range(count), sizes)
         ]
 
-    def cuts_at(self, step: StepGraph, modules: Sequence[str]) -> list[int]:
+    def cuts_at(self, step: StepGraph, modules: Sequence[str]) -> tuple[int, ...]:
         """The unit with which each named module begins."""
         forward = sorted(at for node, at in self.locations.positions.items() if not origin(node).backward)
         cuts: list[int] = []
@@ -104,7 +104,7 @@ class Units:
                     f"pipeline.split: '{name}' does not begin after '{modules[len(cuts) - 2]}'. "
                     "List the modules in the order in which they run."
                 )
-        return cuts
+        return tuple(cuts)
 
     def op_ids(self) -> dict[Node, Hashable]:
         """An id for each forward op that is likely the same in another graph of this model."""
