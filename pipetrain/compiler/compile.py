@@ -73,7 +73,7 @@ def plan(
     _rewrite(step, context)
     costs = hardware.profiler(step) if hardware.profiler else hardware.estimate
     placed = placed_buffers(step)
-    units = Units.of(locate(step, hardware.estimate, placed), finest=pipeline.split != "auto")
+    units = Units(locate(step, hardware.estimate, placed), finest=pipeline.split != "auto")
     unit_costs = units.costs(costs, _gradient_bytes(step), sends_early="early_send" not in pipeline.disabled_passes)
     microbatches = microbatches_per_replica(settings.train, mesh.size("dp"))
     cuts: CutRule = "tuned" if pipeline.split == "auto" else units.cuts_at(step, pipeline.split)
@@ -145,7 +145,7 @@ def _make_programs(
     if settings.cuda_graph.enabled:
         stages = [mark_regions(stage, settings.cuda_graph.blacklist, step.device) for stage in stages]
     variant = Variant(tuple(stages), step.constants, frozenset(_gradient_bytes(step)), step.weight, step.late_weight)
-    return GuardedVariant(step.batch, Guard.of(step), variant)
+    return GuardedVariant(step.batch, Guard(step), variant)
 
 
 def _gradient_bytes(step: StepGraph) -> dict[str, int]:

@@ -80,6 +80,5 @@ def _position(node: Node) -> float:
 
 def _feeds(first: list[Node], second: list[Node]) -> bool:
     start = _position(first[0])
-    return not ancestors(second, lambda _, item: item.op == "call_function" and _position(item) >= start).isdisjoint(
-        first
-    )
+    behind = ancestors(second, lambda _, item: item.op == "call_function" and _position(item) >= start)
+    return not behind.isdisjoint(first)

@@ -130,9 +130,7 @@ def ancestors(nodes: Iterable[Node], follows: Callable[[Node, Node], bool] | Non
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += (
-                [item for item in node.all_input_nodes if follows(node, item)] if follows else node.all_input_nodes
-            )
+            waiting += [item for item in node.all_input_nodes if follows is None or follows(node, item)]
     return found
 
 
@@ -150,8 +148,7 @@ def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
             args = node.args
             if node.target is torch.ops.aten.copy.default:  # it reads none of the values that it replaces
                 args = (value(node).dtype, value(node).shape, value(node).stride(), *args[1:])
-            text = repr((str(node.target), map_arg((args, node.kwargs), names.__getitem__)))
-            text = without_unknowns(text)
+            text = without_unknowns(repr((str(node.target), map_arg((args, node.kwargs), names.__getitem__))))
             names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
     return names
 
@@ -168,13 +165,13 @@ def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
 
 def evaluate(step: StepGraph, node: Node) -> Any:
     """The real value of a node that is computed from constants alone."""
-    needed, results = ancestors([node]), {}
-    for member in step.graph.nodes:
-        if member in needed and source(member):
+    results: dict[Node, Any] = {}
+    for member in sorted(ancestors([node])):
+        if source(member):
             results[member] = step.constants[key(member)]
-        elif member in needed:
+        else:
             args, kwargs = map_arg((member.args, member.kwargs), results.__getitem__)
-            results[member] = member.target(*args, **kwargs)
+            results[member] = member.target(*args, **kwargs)  # type: ignore[operator]
     return results[node]
 
 

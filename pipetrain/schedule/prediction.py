@@ -1,13 +1,13 @@
 """What a plan should cost: step time, bubble, and memory on each rank."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipetrain.ir.plan import Job, Kind, Plan
 from pipetrain.schedule import timing
 from pipetrain.schedule.layout import per_rank
-from pipetrain.schedule.timing import DIRECTION, Replay, address, column
+from pipetrain.schedule.timing import DIRECTION, Replay, address, column, message
 
 
 class Span(NamedTuple):
@@ -68,26 +68,21 @@ def predict(plan: Plan) -> Prediction:
 
 def _memory(plan: Plan, rank: int, spans: Sequence[Span]) -> RankMemory:
     after = iter(spans)
-    posted: dict[tuple[int, int, int | None], int] = {}
-    sent: dict[int, int] = {}  # the latest message to each rank; earlier ones have usually been taken
+    buffers: dict[Hashable, int] = {}
     held = peak = 0.0
     for job in plan.jobs[rank]:
-        if job.kind is Kind.RECV and job.peer is not None:
-            stage, microbatch = address(job)
-            sender = plan.stages[job.peer]
-            posted[stage, microbatch, job.peer] = sender.forward_bytes if job.peer < stage else sender.backward_bytes
-        elif job.kind is Kind.SEND and job.peer is not None:
-            stage = address(job)[0]
-            sender = plan.stages[stage]
-            sent[plan.stages[job.peer].pp_rank] = sender.forward_bytes if stage < job.peer else sender.backward_bytes
+        if job.kind in (Kind.SEND, Kind.RECV):
+            source, target, _ = message(job)
+            size = plan.stages[source].forward_bytes if source < target else plan.stages[source].backward_bytes
+            # Of the sends to a rank only the latest counts, as earlier ones have usually been taken.
+            buffers[message(job) if job.kind is Kind.RECV else plan.stages[target].pp_rank] = size
         elif job.kind in DIRECTION:
             stage, microbatch = address(job)
-            posted.pop((stage, microbatch, stage - DIRECTION[job.kind]), None)
+            buffers.pop((stage - DIRECTION[job.kind], stage, microbatch), None)
             before, held = held, next(after).held_bytes
-            messages = sum(posted.values()) + sum(sent.values())
             memory = plan.stages[stage].memory
             working = dict(memory.working_by_kind).get(job.kind, memory.working)
-            peak = max(peak, max(before, held) + working + messages)
+            peak = max(peak, max(before, held) + working + sum(buffers.values()))
     fixed = [stage.memory for stage in plan.stages if stage.pp_rank == rank]
     peak = max(peak, sum(memory.updating for memory in fixed))
     activations = max(span.held_bytes for span in spans)

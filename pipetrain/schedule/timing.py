@@ -22,6 +22,13 @@ def address(job: Job) -> tuple[int, int]:
     return job.stage, job.microbatch
 
 
+def message(job: Job) -> tuple[int, int, int]:
+    """The sending stage, the receiving stage and the microbatch of a send or a receive."""
+    stage, microbatch = address(job)
+    assert job.peer is not None
+    return (stage, job.peer, microbatch) if job.kind is Kind.SEND else (job.peer, stage, microbatch)
+
+
 def durations(cost: Cost) -> tuple[float, float, float, float]:
     """Seconds for each kind in COMPUTE."""
     return cost.forward, cost.backward_input + cost.backward_weight, cost.backward_input, cost.backward_weight

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from pipetrain.ir.plan import Job, Kind, Plan
 from pipetrain.schedule.lowering import holders
-from pipetrain.schedule.timing import address
+from pipetrain.schedule.timing import address, message
 from pipetrain.utils.errors import RunError
 
 Needs = dict[Job, list[Job]]  # every job that a rank must run, and the jobs of that rank that must come before it
@@ -110,24 +110,17 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
     return needs
 
 
-def _message(job: Job) -> tuple[int, int, int]:
-    """The sending stage, the receiving stage and the microbatch."""
-    stage, microbatch = address(job)
-    assert job.peer is not None
-    return (stage, job.peer, microbatch) if job.kind is Kind.SEND else (job.peer, stage, microbatch)
-
-
 def _check_message_order(lists: Sequence[Sequence[Job]], placement: Sequence[int]) -> None:
     """NCCL ignores tags: between two ranks, the n-th send fills the n-th receive whatever each was meant for."""
     channels: dict[tuple[int, int], dict[Kind, list[Job]]] = {}
     for jobs in lists:
         for job in jobs:
             if job.kind in (Kind.SEND, Kind.RECV):
-                source, target, _ = _message(job)
+                source, target, _ = message(job)
                 channels.setdefault((placement[source], placement[target]), {}).setdefault(job.kind, []).append(job)
     for (sender, receiver), channel in channels.items():
         for send, receive in zip(channel[Kind.SEND], channel[Kind.RECV], strict=True):
-            if _message(send) != _message(receive):
+            if message(send) != message(receive):
                 raise PlanError(
                     f"Messages are out of order: rank {sender}'s {send} would fill rank {receiver}'s {receive}."
                 )
@@ -140,7 +133,7 @@ def _meetings(plan: Plan, placement: Sequence[int], rank: int) -> Iterator[tuple
     """
     for job in plan.jobs[rank]:
         if job.kind in (Kind.SEND, Kind.RECV):
-            yield job, _message(job), 2
+            yield job, message(job), 2
         elif job.kind is Kind.SYNC_SCALE:
             yield job, job, len(plan.jobs)
         elif job.bucket is not None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -147,16 +148,14 @@ class FakeRun(TorchFunctionMode):
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             # As torch.compile does, because some checks of a distribution's arguments branch on values.
-            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
-            Distribution.set_default_validate_args(False)
+            stack.enter_context(patch.object(Distribution, "_validate_args", False))
             log = logging.getLogger(FakeTensor.__module__)  # it prints the traceback of each error that we explain
-            stack.callback(setattr, log, "disabled", log.disabled)
-            log.disabled = True
+            stack.enter_context(patch.object(log, "disabled", True))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.checkpoints.marked())
-            for mode in (torch_private.tracing(), tracer, Functionalization(), tracer.recording()):
+            for mode in (torch_private.tracing(), tracer, Functionalization(), patch.object(tracer, "recording", True)):
                 stack.enter_context(mode)
             yield
 
@@ -278,8 +277,8 @@ class FakeRun(TorchFunctionMode):
     def changed_buffers(self) -> dict[str, Node]:
         """The new value of each buffer that was changed in place or assigned."""
         stores = {}
-        for table, attribute, name in self.state_refs:
-            before, now = self.inputs[name], table.get(attribute)
+        for ref in self.state_refs:
+            name, before, now = ref.name, self.inputs[ref.name], ref.table.get(ref.attribute)
             if now is not None and self.node(now) is before:
                 continue
             if name in self.parameters:
@@ -289,7 +288,7 @@ class FakeRun(TorchFunctionMode):
             else:
                 stores[name] = self.node(now)
                 continue
-            raise RefusedError(f"{self.first_line(partial(self.held, table, attribute))} {problem}.")
+            raise RefusedError(f"{self.first_line(partial(self.held, ref))} {problem}.")
         self.stored.update(stores)
         return stores
 
@@ -305,19 +304,16 @@ class FakeRun(TorchFunctionMode):
         return vars(self.stand_ins[id(parameter)]).get(key)
 
     def buffers(self) -> dict[str, Node | None]:
-        return {
-            name: self.held(table, attribute)
-            for table, attribute, name in self.state_refs
-            if name not in self.parameters
-        }
+        return {ref.name: self.held(ref) for ref in self.state_refs if ref.name not in self.parameters}
 
     def has_changed_weights(self) -> bool:
-        weights = ((table, attribute, name) for table, attribute, name in self.state_refs if name in self.parameters)
-        return any(self.held(table, attribute) is not self.inputs[name] for table, attribute, name in weights)
+        weights = (ref for ref in self.state_refs if ref.name in self.parameters)
+        return any(self.held(ref) is not self.inputs[ref.name] for ref in weights)
 
-    def held(self, table: dict[str, Any], attribute: str) -> Any:
+    def held(self, ref: StateRef) -> Node | None:
         with DisableTorchFunction():
-            return self.node(table[attribute]) if isinstance(table.get(attribute), FunctionalTensor) else None
+            tensor = ref.table.get(ref.attribute)
+            return self.node(tensor) if isinstance(tensor, FunctionalTensor) else None
 
     def reuses_changing_value(self, results: Iterable[Node], earlier: set[Node], training: bool) -> bool:
         """Whether a call reads what an `earlier` one worked out from random numbers or from inputs that change."""
@@ -339,8 +335,8 @@ class FakeRun(TorchFunctionMode):
         for name in dict.fromkeys([*stores, *changing]):
             buffer = self.inputs[name]
             # Later microbatches change the buffer while this one's backward pass still needs it.
-            if readers := [node for node in step.ops() if node in buffer.users]:
-                with step.before(readers[0]):
+            if buffer.users:
+                with step.before(min(buffer.users)):
                     copy = step.add(aten.clone.default, buffer)
                 buffer.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
                 stores.setdefault(name, copy)  # even if only read here, it is not the same all through the step

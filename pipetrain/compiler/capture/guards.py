@@ -2,16 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import CodeType
 
 import sympy
 import torch
 from torch.fx import Node
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.ir.batch import FlatBatch, Path
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph, ancestors
 from pipetrain.ir.nodes import source
 from pipetrain.ir.program import Program
@@ -49,39 +46,30 @@ def decide_by_sizes(step: StepGraph, node: Node, traced: dict[str, int]) -> bool
     return taken
 
 
-@dataclass(frozen=True)
 class Guard:
     """All that capture assumed of the symbolic sizes, and of the entries that are not tensors."""
 
-    symbols: Mapping[tuple[int, int], str]
-    condition: CodeType
-    tests: tuple[Callable[[dict[str, int]], bool], ...]
-    exact: tuple[torch.Size, ...] | None  # the shapes, if it has no symbols
-    read: Mapping[Path, bytes]
-
-    @classmethod
-    def of(cls, step: StepGraph) -> "Guard":
+    def __init__(self, step: StepGraph) -> None:
         environment, names = step.mode.shape_env, set(step.sizes.values())
         assert environment is not None
         conditions = [guard.expr for guard in environment.guards]
         conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
-        condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
-        return cls(
-            step.sizes, condition, tuple(step.size_tests), None if step.sizes else step.batch.shapes(), step.read
-        )
+        self._condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
+        self._symbols, self._tests, self._read = step.sizes, tuple(step.size_tests), step.read
+        self._shapes = step.batch.shapes()
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
-        if any(batch.content(path) != content for path, content in self.read.items()):
+        if any(batch.content(path) != content for path, content in self._read.items()):
             return None
         shapes = batch.shapes()
-        if self.exact is not None:
-            return {} if shapes == self.exact else None
-        sizes = {name: shapes[index][dimension] for (index, dimension), name in self.symbols.items()}
+        if not self._symbols:
+            return {} if shapes == self._shapes else None
+        sizes = {name: shapes[index][dimension] for (index, dimension), name in self._symbols.items()}
         try:
-            holds = eval(self.condition, {"math": math, "torch": torch, **sizes})
+            holds = eval(self._condition, {"math": math, "torch": torch, **sizes})
         except ZeroDivisionError:
             return None
-        return sizes if holds and all(test(sizes) for test in self.tests) else None
+        return sizes if holds and all(test(sizes) for test in self._tests) else None

@@ -3,8 +3,6 @@
 import bisect
 import hashlib
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
 from pipetrain.compiler.capture.user_code import current_line
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
-from pipetrain.ir.nodes import Source, has_side_effect, is_random, leaves, symbols, typical
+from pipetrain.ir.nodes import Source, is_random, leaves, symbols, typical
 from pipetrain.utils.torch_private import (
     FakeTensor,
     disable_current_modes,
@@ -50,23 +48,14 @@ class Tracer(CachingFakeMode):
         self.modules = [""]
         self.backward = False
         self.checkpoint = 0
-        self._recording = False
+        self.recording = False
         self._nodes: dict[int, Node] = {}
         self._forward: list[Origin] = []
         self._sequences: list[int] = []
         self._bound: set[str] = set()
         self._sizes: dict[str, int] = {}  # each symbolic size in the batch that is being traced
-        self._state = {
-            tensor.untyped_storage(): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        }
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        self._recording = True
-        try:
-            yield
-        finally:
-            self._recording = False
+        state = *model.named_parameters(), *model.named_buffers()
+        self._state = {tensor.untyped_storage(): name for name, tensor in state}
 
     def input(self, kind: Source, name: str, shape: Any, dtype: torch.dtype) -> Node:
         node = self.step.input(kind, name, self.step.empty(shape, dtype))
@@ -89,12 +78,12 @@ class Tracer(CachingFakeMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._recording or op.namespace == "prim":
+        if not self.recording or op.namespace == "prim":
             return super().__torch_dispatch__(op, types, args, kwargs)
         refuse_higher_order(op)
         if op is aten._pack_padded_sequence.default:
             raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
-        self._recording = False
+        self.recording = False
         try:
             node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
             if op is aten._local_scalar_dense.default and (known := self._known(node_args[0])) is not None:
@@ -110,7 +99,7 @@ class Tracer(CachingFakeMode):
                 self._record(op, node_args, node_kwargs, result)
             return result
         finally:
-            self._recording = True
+            self.recording = True
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, torch.Generator):
@@ -163,7 +152,7 @@ class Tracer(CachingFakeMode):
                 number = torch.tensor(args[0], dtype=result.dtype)
             args = (self._constant(number), *args[1:])
         node = self.step.graph.call_function(op, args, kwargs)
-        if has_side_effect(node) and op._schema.is_mutable:
+        if op._schema.is_mutable:
             raise Uncapturable(f"changes a tensor in place ({op}) that is not a buffer. Register it as a buffer")
         if self.backward and is_random(node) and "backward" not in str(op):
             raise Uncapturable(

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.ir.graph import same_sizes
 from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
-from pipetrain.ir.nodes import argument, has_side_effect, leaves, op_name, schema, value
+from pipetrain.ir.nodes import argument, expression, has_side_effect, leaves, op_name, schema, symbols, value
 from pipetrain.utils.torch_private import dtensor_strategies
 
 aten = torch.ops.aten
@@ -71,24 +71,20 @@ def _tensors(node: Node) -> list[Any]:
     return [*map(value, operands(node)), *leaves(value(node))]
 
 
-def _expression(size: Any) -> Any:
-    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
-
-
 def _fixed(size: Any) -> int | None:
     """Only a size that is the same in every microbatch can be divided."""
-    return int(_expression(size)) if _expression(size).is_Integer else None
+    return None if symbols(size) else int(expression(size))
 
 
 def _reshaped(before: Sequence[Any], shard: Placement, after: Sequence[Any], tp: int) -> Placement | None:
     """In row-major order a rank's elements are evenly spaced runs. Finds the new dimension that gives the same runs."""
-    runs = math.prod(map(_expression, before[: shard.dim]), start=sympy.Integer(shard.groups))
+    runs = math.prod(map(expression, before[: shard.dim]), start=sympy.Integer(shard.groups))
     for dim, size in enumerate(after):
         if fixed := _fixed(size):
             groups = runs if runs.is_Number else sympy.cancel(runs)
             if groups.is_Integer and groups > 0 and fixed % (int(groups) * tp) == 0:
                 return Placement("shard", dim, int(groups))
-        runs /= _expression(size)
+        runs /= expression(size)
     return None
 
 

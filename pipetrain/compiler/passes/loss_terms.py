@@ -250,13 +250,11 @@ class Terms:
 
     def _measures_target(self, node: Node) -> bool:
         """Whether it is the size of a regression's target, as in a relative error. A mask made from it is not."""
-        found = [node]
-        for member in found:
-            if getattr(value(member), "dtype", None) != torch.bool and not reads_only_shape(member):
-                if member in self._targets:
-                    return True
-                found += [item for item in member.all_input_nodes if item not in found]
-        return False
+
+        def has_values(member: Node) -> bool:
+            return getattr(value(member), "dtype", None) != torch.bool and not reads_only_shape(member)
+
+        return any(map(has_values, ancestors([node], lambda member, _: has_values(member)) & self._targets))
 
     def _has_one_row(self, node: Node) -> bool:
         """Whether it reads just one row of some tensor that has a row for each sample."""

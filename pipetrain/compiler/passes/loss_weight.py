@@ -29,7 +29,7 @@ def add_loss_weight(step: StepGraph) -> tuple[Program | None, Node | None]:
         return None, None
     if program := _counting(step, means, terms.binders):
         return program, None
-    if len({_identity(step, term, terms.binders) for term in means}) > 1:
+    if len({_identity(term, terms.binders) for term in means}) > 1:
         raise weights.ambiguous([origin(term.node).line for term in means])
     for division in {division for term in means for division in term.divisions}:
         _spare_zero(step, division)
@@ -90,11 +90,11 @@ def _inputs(term: Term, binders: Mapping[str, Node]) -> list[Any]:
     return [*(item for count in term.counts for item in _arguments(count)), *sizes.values()]
 
 
-def _identity(step: StepGraph, term: Term, binders: Mapping[str, Node]) -> Hashable:
+def _identity(term: Term, binders: Mapping[str, Node]) -> Hashable:
     """Equal for terms whose counts are computed alike, but for sizes and constant factors."""
     inputs = _inputs(term, binders)
     needed = ancestors(item for item in inputs if isinstance(item, Node))
-    names = fingerprints(node for node in step.graph.nodes if node in needed)
+    names = fingerprints(sorted(needed))
     return tuple(names.get(item, item) for item in inputs), frozenset(filter(is_random, needed))
 
 

@@ -13,15 +13,11 @@ from pipetrain.ir.nodes import argument, value
 
 aten = torch.ops.aten
 
-_ALIASES = {aten.detach.default, aten.alias.default}
 _VIEWS = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
 # These return their input whenever they keep its shape.
-_RESIZES = {
-    aten.reshape.default,
-    aten.expand.default,
-    aten.slice.Tensor,
-    aten.slice_backward.default,
-    aten.repeat.default,
+_PASSING = {
+    *(aten.detach.default, aten.alias.default, aten.copy.default, aten.cat.default),
+    *(aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.slice_backward.default, aten.repeat.default),
 }
 _TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar}
 
@@ -77,9 +73,7 @@ def _unchanged_input(node: Any) -> Node | None:
         return first if type(node.args[1]) in (int, float) and node.args[1] == 1 else None
     if target is aten.slice_scatter.default:
         return node.args[1] if _alike(value(node.args[1]), value(node)) and argument(node, "step") == 1 else None
-    return (
-        first if target in _ALIASES or target in _RESIZES or target in (aten.cat.default, aten.copy.default) else None
-    )
+    return first if target in _PASSING else None
 
 
 def _is_widening(cast: Node) -> bool:

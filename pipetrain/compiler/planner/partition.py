@@ -1,6 +1,6 @@
 """Makes each stage's programs, and finds the values that cross each cut."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 
@@ -13,7 +13,7 @@ from pipetrain.ir.program import Program, StagePrograms, in_sequence
 
 def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int) -> list[StagePrograms]:
     # Named by content, so that all variants share one copy of each prepared value.
-    for node, name in fingerprints(node for node in step.graph.nodes if node in locations.invariant).items():
+    for node, name in fingerprints(sorted(locations.invariant)).items():
         node.meta["key"] = name if source(node) else f"prepared:{name}"
     members: list[list[Node]] = [[] for _ in range(count)]
     # Entry s is what crosses the cut before stage s. A value that skips a stage is relayed by it.
@@ -26,12 +26,8 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
             ahead[cut].append(node)
         for cut in range(min(reach) + 1, stage + 1):
             back[cut].append(node)
-    order = {node: index for index, node in enumerate(step.graph.nodes)}
     lasting = {node for node in step.inputs.values() if source(node) not in (Source.BATCH, Source.SCALAR)}
     resident = locations.invariant | lasting
-
-    def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
-        return tuple(sorted(nodes, key=order.__getitem__))
 
     def make_programs(jobs: Mapping[Kind, tuple[Sequence[Node], Sequence[Node]]]) -> dict[Kind, Program]:
         """From the ops and sends of jobs that follow one another. A duplicated op goes to the first that needs it."""
@@ -44,7 +40,7 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
         for own, sends in jobs.values():
             nodes = ancestors(own, is_duplicated)
             done.update(nodes)
-            parts.append((in_order(nodes), sends))
+            parts.append((sorted(nodes), sends))  # nodes sort into the graph's order
         return dict(zip(jobs, in_sequence(parts, resident)))
 
     stages = []
@@ -61,7 +57,7 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
         prepared = frozenset(node for program in programs.values() for node in program.resident if not source(node))
         needed = ancestors(prepared)
         given = frozenset(filter(source, needed))
-        programs[Kind.PREPARE] = Program(in_order(needed - given), given, prepared)
+        programs[Kind.PREPARE] = Program(tuple(sorted(needed - given)), given, prepared)
         receives = {Kind.FORWARD: tuple(ahead[stage]), Kind.BACKWARD: tuple(back[stage + 1])}
         stages.append(StagePrograms(programs, receives, statistics=step.statistics))
     return stages

@@ -33,7 +33,7 @@ def recompute(stage: StagePrograms, mode: str) -> StagePrograms:
     resident = frozenset[Node]().union(*(program.resident for program in programs.values()))
     keeps: frozenset[Node] = frozenset()
     for kinds in ([Kind.BACKWARD], [Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT]):
-        waiting = dict(again)
+        waiting = set(again)
         parts = [(_just_in_time(programs[kind].nodes, waiting), programs[kind].sends) for kind in kinds]
         first, *later = in_sequence([(forward.nodes, forward.sends), *parts], resident)
         programs.update(zip(kinds, later))
@@ -83,8 +83,8 @@ def _block_edges(forward: Program) -> set[Node]:
     return edges
 
 
-def _cheapest_cut(forward: Program, once: set[Node]) -> dict[Node, int]:
-    """The fewest ops to run again that leave the fewest bytes to keep, each with its place in the forward job."""
+def _cheapest_cut(forward: Program, once: set[Node]) -> set[Node]:
+    """The fewest ops to run again that leave the fewest bytes to keep."""
     import networkx  # slow to import
 
     own, flow = set(forward.nodes), networkx.DiGraph()
@@ -102,20 +102,20 @@ def _cheapest_cut(forward: Program, once: set[Node]) -> dict[Node, int]:
             flow.add_edge(used, "backward")
     flow.add_nodes_from(["forward", "backward"])
     _, (_, beyond) = networkx.minimum_cut(flow, "forward", "backward")
-    return {node: place for place, node in enumerate(forward.nodes) if (node.name, "made") in beyond}
+    return {node for node in forward.nodes if (node.name, "made") in beyond}
 
 
-def _just_in_time(nodes: Iterable[Node], waiting: dict[Node, int]) -> tuple[Node, ...]:
+def _just_in_time(nodes: Iterable[Node], waiting: set[Node]) -> tuple[Node, ...]:
     """`nodes`, each after the ops of `waiting` that it is the first to need. Those leave `waiting`."""
     ordered: list[Node] = []
     for node in nodes:
-        due: dict[Node, int] = {}
-        wanted = list(node.all_input_nodes)
+        due, wanted = [], list(node.all_input_nodes)
         while wanted:
             if (item := wanted.pop()) in waiting:
-                due[item] = waiting.pop(item)
+                waiting.remove(item)
+                due.append(item)
                 wanted += [*item.all_input_nodes, *(user for user in item.users if user.target is operator.getitem)]
-        ordered += [*sorted(due, key=due.__getitem__), node]
+        ordered += [*sorted(due), node]
     return tuple(ordered)
 
 
@@ -129,8 +129,8 @@ def recomputed_units(
     seconds, stored = [0.0] * len(units), [0] * len(units)
     for stage in stages:
         forward = stage.programs[Kind.FORWARD]
-        again = unit_of.keys() & set(stage.programs[Kind.BACKWARD].nodes)
-        for node in filter(again.__contains__, forward.nodes):  # in order, so that the sums round alike each time
+        again = unit_of.keys() & forward.nodes & set(stage.programs[Kind.BACKWARD].nodes)
+        for node in sorted(again):  # in order, so that the sums round alike each time
             seconds[unit_of[node]] += costs.op(node)
         for node in unit_of.keys() & {storage_owner(kept) for kept in forward.keeps}:
             stored[unit_of[node]] += result_bytes(node)

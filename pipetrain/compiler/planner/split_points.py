@@ -5,7 +5,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -17,27 +16,21 @@ from pipetrain.ir.plan import Cost, Role
 from pipetrain.utils.errors import RefusedError, suggest
 
 
-@dataclass(frozen=True)
 class Units:
-    locations: Locations
-    starts: list[float]  # the first position of each
-    index: dict[Node, int]
-
-    @classmethod
-    def of(cls, locations: Locations, *, finest: bool) -> "Units":
+    def __init__(self, locations: Locations, *, finest: bool) -> None:
         """Unless `finest`, views join the unit that follows, so that no stage is made of views alone."""
         working: dict[float, bool] = {}
         for node, position in locations.positions.items():
             if locations.roles[node] is Role.FORWARD:
                 working[position] = working.get(position, False) or not (is_view(node) or has_side_effect(node))
         order = sorted(working)
-        starts = [0.0] + [
+        self.starts = [0.0] + [  # the first position of each
             position
             for previous, position in itertools.pairwise(order)
             if (finest or working[previous]) and not any(low < position <= high for low, high in locations.unbroken)
         ]
-        index = {node: bisect.bisect_right(starts, position) - 1 for node, position in locations.positions.items()}
-        return cls(locations, starts, index)
+        self.index = {node: bisect.bisect_right(self.starts, at) - 1 for node, at in locations.positions.items()}
+        self.locations = locations
 
     def costs(self, model: CostModel, trained_bytes: Mapping[str, float], *, sends_early: bool) -> list[Cost]:
         count, roles = len(self.starts), self.locations.roles

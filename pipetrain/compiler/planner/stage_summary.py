@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Node
 
@@ -19,23 +19,7 @@ from pipetrain.ir.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
 from pipetrain.schedule.layout import Layout
 
-_ROLES = {
-    Kind.FORWARD: Role.FORWARD,
-    Kind.BACKWARD_INPUT: Role.BACKWARD_INPUT,
-    Kind.BACKWARD_WEIGHT: Role.BACKWARD_WEIGHT,
-}
-
-
-class _Update(NamedTuple):
-    """What a stage's trained parameters need beyond their weights."""
-
-    gradients: int
-    optimizer: int
-    passing: int  # bytes that ZeRO-2 holds from a backward job until its reduction ends
-    per_step: float  # seconds of reduction and update
-    per_microbatch: float
-    copies: int = 0  # bytes of weights that DeepSpeed holds again
-    updating: int = 0  # bytes that it holds during the update only
+_PARTS = (Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)  # each runs the ops of the role of its name
 
 
 def describe_stage(
@@ -60,16 +44,14 @@ def describe_stage(
     def leaves_rank(size: int, peer: int) -> int:
         return size if size and placement[peer] != placement[index] else 0
 
-    lasting = [
-        spec for spec in (*param_specs.parameters.values(), *param_specs.buffers.values()) if counts_here(spec.stages)
-    ]
+    lasting = [spec for spec in (param_specs.parameters | param_specs.buffers).values() if counts_here(spec.stages)]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update = _update(own, param_specs, context, costs)
+    update, per_step, per_microbatch = _update(own, param_specs, context, costs)
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
     (prepared,) = footprints([programs[Kind.PREPARE]])
-    forward, inputs, weights = footprints([programs[kind] for kind in _ROLES])
+    forward, inputs, weights = footprints([programs[kind] for kind in _PARTS])
     early = bool(back) and sends_early
     backward = (inputs, weights) if early else footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1:]
     working = {
@@ -78,27 +60,25 @@ def describe_stage(
         Kind.BACKWARD_INPUT: inputs.peak - max(forward.left, inputs.left),
         Kind.BACKWARD_WEIGHT: weights.peak - inputs.left,
     }
-    working = {kind: size + update.passing for kind, size in working.items() if kind in kinds}
+    working = {kind: size + update.working for kind, size in working.items() if kind in kinds}
     cost = Cost(
         seconds[Kind.FORWARD] + costs.job(ahead),
         seconds[Kind.BACKWARD_INPUT] + costs.job(back),
-        seconds[Kind.BACKWARD_WEIGHT] + update.per_microbatch,
+        seconds[Kind.BACKWARD_WEIGHT] + per_microbatch,
         activation_bytes=forward.left,
         deferred_bytes=inputs.left,
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
-        once=seconds[Kind.PREPARE] + update.per_step,
+        once=seconds[Kind.PREPARE] + per_step,
         sends_early=early,
     )
-    memory = Memory(
-        weights=sum(spec.local_bytes(mesh) for spec in lasting) + prepared.left + update.copies,
-        gradients=update.gradients,
-        optimizer=update.optimizer,
+    memory = dataclasses.replace(
+        update,
+        weights=sum(spec.local_bytes(mesh) for spec in lasting) + prepared.left + update.weights,
         working=max(working.values()),
         working_by_kind=tuple(working.items()),
-        updating=update.updating,
     )
     ops = [_op(node, Role.FORWARD) for node in programs[Kind.PREPARE].nodes]
-    ops += [_op(node, role) for kind, role in _ROLES.items() for node in programs[kind].nodes]
+    ops += [_op(node, Role(kind)) for kind in _PARTS for node in programs[kind].nodes]
     optimizer = settings.optim.target["_target_"].rpartition(".")[2].lower()
     ops += [Op(optimizer, Role.OPTIMIZE, name.rpartition(".")[0]) for name, spec in parameters.items() if spec.changes]
     return Stage(
@@ -148,7 +128,13 @@ def _op(node: Node, role: Role) -> Op:
     return Op(op_name(node), role, origin(node).module, node.meta.get("placement", "replicate"))
 
 
-def _update(buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanContext, costs: CostModel) -> _Update:
+def _update(
+    buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanContext, costs: CostModel
+) -> tuple[Memory, float, float]:
+    """What trained parameters need beyond their weights, and the seconds that they take per step and per microbatch.
+
+    The working memory is what ZeRO-2 holds from a backward job until its reduction ends.
+    """
     settings, mesh, states = context.settings, context.mesh, context.settings.state_ratio
     on_deepspeed = settings.train.engine == "deepspeed"
     gradients = updated = passing = 0
@@ -164,9 +150,9 @@ def _update(buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanCon
             gradients, per_step = gradients + size, per_step + seconds
     is_offloaded = settings.deepspeed.offload_optimizer and context.hardware.device != "cpu"
     per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
-    update = _Update(gradients, 0 if is_offloaded else round(updated * states), passing, per_step, per_microbatch)
+    update = Memory(gradients=gradients, optimizer=0 if is_offloaded else round(updated * states), working=passing)
     if not (on_deepspeed and buckets):
-        return update
+        return update, per_step, per_microbatch
     sizes = [param_specs.parameters[name].local_bytes(mesh) for bucket in buckets for name in bucket.parameters]
     copies, updating = _deepspeed_bytes(sizes, settings, mesh.size("dp"), is_offloaded)
     # The engine spreads our part of a bucket over a whole one, and keeps them all unless it shards gradients.
@@ -174,7 +160,7 @@ def _update(buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanCon
     updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) else sum)(spread)
     # It averages the gradients itself, and gathers the weights.
     again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
-    return update._replace(copies=copies, updating=updating, per_step=per_step + again)
+    return dataclasses.replace(update, weights=copies, updating=updating), per_step + again, per_microbatch
 
 
 def _deepspeed_bytes(sizes: Sequence[int], settings: PlanSettings, dp: int, is_offloaded: bool) -> tuple[int, int]:

@@ -37,7 +37,7 @@ def place_variant(step: StepGraph, costs: CostModel, first: StageAssignment) -> 
     holders = {name: spec.stages for name, spec in (specs.parameters | specs.buffers).items()}
     on_owner: dict[Node, int] = {}  # the ops that must run where a sent parameter is held
     while True:
-        units = Units.of(locate(step, costs, first.placed_buffers), finest=True)
+        units = Units(locate(step, costs, first.placed_buffers), finest=True)
         stages = units.follow(first.stage_by_op, holders, first.count, on_owner)
         stage_of = {node: on_owner.get(node, stages[unit]) for node, unit in units.index.items()}
         holds = units.locations.holds

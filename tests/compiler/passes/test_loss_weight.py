@@ -122,9 +122,7 @@ def weights(loss, microbatches):
         assert not late
         values = {f"batch:{at}": item for at, item in enumerate(batch.tensors.values())}
         variant = Variant((), step.constants, frozenset(), program)
-        found.append(
-            WeightCounter()(BoundMicrobatch(variant, values | Guard.of(step).bind(batch), 0, batch.samples, 0))
-        )
+        found.append(WeightCounter()(BoundMicrobatch(variant, values | Guard(step).bind(batch), 0, batch.samples, 0)))
     plain = []
     for batch in batches:
         with Denominators(batch.samples, batch.tensors.values()) as watched:

@@ -223,8 +223,7 @@ def _has_moved(run: FakeRun, old: Node | None, new: Node | None) -> bool:
     """Whether it is a counter in a tensor. Capture decides a branch on such a value, so no op shows that it is read."""
     if old is None or new is None or old is new or not (is_literal(old) and is_literal(new)):
         return False
-    step, needed = run.tracer.step, ancestors([old, new])
-    names = fingerprints(node for node in step.graph.nodes if node in needed)
+    step, names = run.tracer.step, fingerprints(sorted(ancestors([old, new])))
     if names[old] == names[new]:  # though `torch.empty` gives other values each time
         return False
     with disable_current_modes(), DisableTorchFunction():

@@ -11,9 +11,10 @@ import traceback
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
@@ -84,7 +85,7 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
     pairs: list[tuple[Any, Any]] = [(getattr(time, name), clock) for name, clock in clocks.items()]
     pairs += [(getattr(datetime, name), kind) for name, kind in dates.items()]
     pairs += [(datetime, types.SimpleNamespace(**vars(datetime) | dates))]
-    with state.replaced(pairs), _patched([(time, name, clock) for name, clock in clocks.items()]):
+    with state.replaced(pairs), patch.multiple(time, **clocks):
         yield
 
 
@@ -127,14 +128,5 @@ def entropy_noted(lines: list[str]) -> Iterator[None]:
             note()
         seed(self, a, version)
 
-    with _patched([(os, "urandom", draw), (random, "_urandom", draw), (random.Random, "seed", seed_noted)]):
-        yield
-
-
-@contextmanager
-def _patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for holder, name, item in patches:
-            stack.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, item)
+    with patch("os.urandom", draw), patch("random._urandom", draw), patch.object(random.Random, "seed", seed_noted):
         yield
