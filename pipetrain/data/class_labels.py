@@ -23,18 +23,14 @@ def class_name(text: str) -> str:
 
 
 def number_classes(
-    met: Mapping[str, str],
-    context: SourceContext,
-    source: str,
-    declared: tuple[str, ...] = (),
-    evaluated: Mapping[str, str] | None = None,
+    context: SourceContext, met: Mapping[str, str], evaluated: Mapping[str, str], declared: tuple[str, ...] = ()
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes' names in order, and each label's class or UNLABELLED.
 
     `met` and `evaluated` give the first place of each label in the training and the evaluation files. `declared` are
     the names that the files give to class numbers.
     """
-    settings = context.model_settings()
+    settings, source = context.model_settings(), context.source
     own = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
     known = tuple(own[number] for number in sorted(own))
     if context.rules.version == 1:
@@ -49,15 +45,13 @@ def number_classes(
         names, spellings = _name_classes(labels, known, declared, given, source)
     numbers = {spelling.casefold(): number for number, spelling in enumerate(spellings)}
     numbers |= {spelling: number for number, spelling in enumerate(spellings)}  # folders may differ only in case
-    for label, where in (evaluated or {}).items():
+    for label, where in evaluated.items():
         if label.casefold() not in numbers and label not in _MARKS:
             raise RefusedError(
                 f"{where}: the class {label!r} has samples to evaluate on but none to train on. Correct or remove "
                 "them, or move some to the training data."
             )
-    return names, {
-        label: numbers.get(label, numbers.get(label.casefold(), UNLABELLED)) for label in (*met, *(evaluated or ()))
-    }
+    return names, {label: numbers.get(label, numbers.get(label.casefold(), UNLABELLED)) for label in (*met, *evaluated)}
 
 
 def _name_classes(

@@ -4,6 +4,7 @@ import datetime
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
@@ -35,9 +36,22 @@ class SourceContext:
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
     built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
 
+    @property
+    def paths(self) -> list[str]:
+        """The files, folders and globs of `data.path`."""
+        return [self.data.path] if isinstance(self.data.path, str) else list(self.data.path or ())
+
+    @property
+    def source(self) -> str:
+        return ", ".join(self.paths)
+
+    @cached_property
     def max_tokens(self) -> int | None:
         """The most tokens in a sample."""
         return self.data.seq_len or self.positions()
+
+    def name_limit(self) -> str:
+        return f"data.seq_len={self.max_tokens}" if self.data.seq_len else f"the model's {self.max_tokens} positions"
 
     def model_settings(self) -> dict[str, Any]:
         """The named model's config.json under `model.config`, or the config of the model that a builder returns."""

@@ -1,7 +1,7 @@
 """Which files and samples are trained on, and which are held out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -32,6 +32,11 @@ class Splits:
     @property
     def all(self) -> list[Path]:
         return self.train + self.eval
+
+    @property
+    def parts(self) -> list[list[Path]]:
+        """The training files, then the evaluation files if there are any."""
+        return [self.train, self.eval] if self.eval else [self.train]
 
 
 def _words(name: str) -> list[str]:
@@ -136,8 +141,7 @@ def held_out(count: int, fraction: float) -> int:
 
 
 def hold_out(
-    train: Dataset,
-    evaluation: Dataset | None,
+    parts: Sequence[Dataset],
     fraction: float,
     notes: list[str],
     *,
@@ -146,12 +150,12 @@ def hold_out(
 ) -> tuple[Dataset, Dataset | None]:
     """The samples of the evaluation files if there are any. Otherwise the end of the samples, or of each class.
 
-    `records` numbers each sample's record, whose samples stay together.
+    `parts` are the samples of `Splits.parts`. `records` numbers each sample's record, whose samples stay together.
     """
-    count = len(train)
-    if evaluation is not None and len(evaluation):
-        notes.append(f"{count:,} samples to train on, {len(evaluation):,} in the evaluation files")
-        return train, evaluation
+    train, count = parts[0], len(parts[0])
+    if len(parts) > 1 and len(parts[1]):
+        notes.append(f"{count:,} samples to train on, {len(parts[1]):,} in the evaluation files")
+        return train, parts[1]
     kept: range | np.ndarray
     held: range | np.ndarray
     if classes is None:

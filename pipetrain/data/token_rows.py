@@ -1,25 +1,20 @@
 """Tokenised records of varying length, as the cache holds them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipetrain.config.schema import DataConfig
 from pipetrain.data.collate import Pad
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Batch, Data, Dataset, Extent, Subset
-from pipetrain.data.io.cache import Entry, Writer
-from pipetrain.data.io.files import describe
-from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.cache import Entry, Writer, cached
+from pipetrain.data.splits import Splits
 from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
-
-
-def name_limit(config: DataConfig, limit: int | None) -> str:
-    return f"data.seq_len={limit}" if config.seq_len else f"the model's {limit} positions"
 
 
 def fit(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int], limit: int | None) -> tuple[np.ndarray, bool]:
@@ -30,32 +25,15 @@ def fit(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int], limit: in
     return np.concatenate([prefix, ids[:room], suffix]).astype(np.int32), len(ids) > room
 
 
-class RowWriter:
-    """Writes samples of varying length for `Rows`."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-        self._max_id = self._width = 0
-
-    def add(self, **sequences: np.ndarray) -> None:
-        for name, ids in sequences.items():
-            self._writer.append(f"{name}.ends", [self._writer.append(name, ids, "int32")], "int64")
-            self._max_id, self._width = max(self._max_id, int(ids.max(initial=0))), max(self._width, len(ids))
-
-    def finish(self, stats: ReadStats) -> dict[str, Any]:
-        """The metadata to keep in the cache."""
-        return {"max_id": self._max_id, "width": self._width, "notes": stats.notes()}
+def write_row(writer: Writer, **sequences: np.ndarray) -> None:
+    """One sample, for `Rows` to read."""
+    for name, ids in sequences.items():
+        writer.append(f"{name}.ends", [writer.append_ids(name, ids, "int32")], "int64")
 
 
 @dataclass(frozen=True)
 class Rows:
     entry: Entry
-
-    def required(self, source: str) -> "Rows":
-        if not len(self):
-            lines = [f"{source} is empty: it has no record to train on.", *self.entry.metadata["notes"]]
-            raise RefusedError("\n".join(lines))
-        return self
 
     def __len__(self) -> int:
         return len(self.entry.arrays.get("input_ids.ends", ()))
@@ -74,27 +52,31 @@ class Rows:
         )
 
 
+def read_rows(context: SourceContext, files: Splits, fingerprint: Any, tokenise: Callable[..., Any]) -> list[Rows]:
+    """Those of each of `files.parts`, as `tokenise(paths, writer)` writes them unless the cache has them."""
+    settings = [context.reading_settings(), context.name_limit(), fingerprint]
+    parts = [Rows(cached(paths, settings, functools.partial(tokenise, paths))) for paths in files.parts]
+    if not len(parts[0]):
+        lines = [f"{context.source} is empty: it has no record to train on.", *parts[0].entry.metadata["notes"]]
+        raise RefusedError("\n".join(lines))
+    return parts
+
+
 def padded_data(
-    context: SourceContext,
-    parts: Sequence[Rows],
-    splits: tuple[Dataset, Dataset | None],
-    tokenizer: Tokenizer,
-    *,
-    left: bool = False,
-    **fields: Any,
+    context: SourceContext, parts: list[Rows], splits: tuple[Dataset, Dataset | None], tokenizer: Tokenizer, **rest: Any
 ) -> Data:
-    """`splits` are subsets of `parts` to train and evaluate on. `fields` are the remaining ones of `Data`."""
+    """`splits` are subsets of `parts` to train and evaluate on. `rest` are the remaining fields of `Data`."""
     # Without data.seq_len, padding stops at the longest sequence, and so stays within the model's positions.
     pad_id, width = tokenizer.padding_id(), context.data.seq_len or max(part.entry.metadata["width"] for part in parts)
     max_id = max(pad_id, *(part.entry.metadata["max_id"] for part in parts))
     return Data(
         *splits,
-        collate=Pad(pad_id, width, left=left),
-        extent=Extent(describe(context.data), max_id, width),
+        collate=Pad(pad_id, width, left=tokenizer.pads_left and context.rules.version > 1),
+        extent=Extent(context.source, max_id, width),
         save=tokenizer.save,
         thread_safe=True,
         longest=_longest(splits[0]),
-        **fields,
+        **rest,
     )
 
 

@@ -13,7 +13,6 @@ from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import IGNORED, Batch, Data, Extent
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io.cache import digest
-from pipetrain.data.io.files import describe
 from pipetrain.data.splits import hold_out
 from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
@@ -122,36 +121,31 @@ def _choose_task(context: SourceContext, seq_len: int, row: int | None, tokenize
 
 def _sample_length(context: SourceContext, arrays: Sequence[np.ndarray]) -> tuple[int, int | None]:
     """The tokens in a sample, and those in the arrays' shortest row if they have rows."""
-    rows, limit = {array.shape[1] for array in arrays if array.ndim == 2}, context.max_tokens()
+    rows, limit = {array.shape[1] for array in arrays if array.ndim == 2}, context.max_tokens
     if not rows:
         return context.data.seq_len or min(_RUNNING_TEXT, limit or _RUNNING_TEXT), None
     lengths = {min(row, limit or row) for row in rows}
     if len(lengths) > 1:
         raise RefusedError(
-            f"{describe(context.data)} has rows of {min(rows):,} and of {max(rows):,} tokens, but samples must be of "
+            f"{context.source} has rows of {min(rows):,} and of {max(rows):,} tokens, but samples must be of "
             f"one length. Save the arrays alike, or cut the longer rows with data.seq_len={min(rows)}."
         )
     return lengths.pop(), min(rows)
 
 
-def packed_data(
-    context: SourceContext,
-    train: Tokens,
-    evaluation: Tokens | None,
-    tokenizer: Tokenizer | None,
-    notes: list[str],
-) -> Data:
-    parts, source = [train, *([evaluation] if evaluation else [])], describe(context.data)
+def packed_data(context: SourceContext, parts: list[Tokens], tokenizer: Tokenizer | None, notes: list[str]) -> Data:
+    """`parts` are the tokens to train on, then those to evaluate on if there are any."""
+    train, source = parts[0], context.source
     seq_len, row = _sample_length(context, [array for part in parts for array in part.arrays])
     task = _choose_task(context, seq_len, row, tokenizer)
-    windows, total = Windows(train.arrays, task), sum(array.size for array in train.arrays)
-    if not len(windows):
+    windows, total = [Windows(part.arrays, task) for part in parts], sum(array.size for array in train.arrays)
+    if not len(windows[0]):
         raise RefusedError(
             f"{source} has {max(array.size for array in train.arrays):,} tokens in a row, too few for one sample of "
             f"data.seq_len={seq_len}. Give more data, or lower data.seq_len."
         )
     notes.append(f"{source}: {total:,} tokens" + (f" (tokenizer: {tokenizer.name})" if tokenizer else ""))
-    if left := total - len(windows) * task.width:
+    if left := total - len(windows[0]) * task.width:
         notes.append(f"Tokens dropped at the end{' of rows' if row else ''}, too few to fill a sample: {left:,}")
     if context.loss.target is not None and type(task) is _Task:
         notes.append("The labels equal the inputs: to predict the next token, the loss must shift them by one")
@@ -159,7 +153,7 @@ def packed_data(
     ids = [part.max_id for part in parts]
     max_id = max([*ids, *task.prefix, *task.suffix, tokenizer.vocab_size - 1 if tokenizer and masks else 0])
     return Data(
-        *hold_out(windows, Windows(evaluation.arrays, task) if evaluation else None, context.data.eval_fraction, notes),
+        *hold_out(windows, context.data.eval_fraction, notes),
         collate=stack,
         notes=notes,
         info=tokenizer.info() if tokenizer else DataInfo(max_id + 1),

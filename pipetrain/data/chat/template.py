@@ -114,9 +114,8 @@ class ChatTemplate:
         if between and between[:1] == after_user[:1]:
             self._separator = between[0]  # it stands between any two turns
         # Before the end of its turn, an answer may have a closing tag of its own.
-        self.end_tokens = ([token for token in ends if token in (self._tokenizer.end_text, *after_user[:1])] or ends)[
-            :1
-        ]
+        turn_ends = [token for token in ends if token in (self._tokenizer.end_text, *after_user[:1])]
+        self.end_tokens = (turn_ends or ends)[:1]
 
         closed, opened = (self._render(chat, chat.turns[:1], opens).split(_SIGN)[1] for opens in (False, True))
         if opened == closed and to_answer.startswith(closed) and to_answer[len(closed) :].strip():

@@ -11,7 +11,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +20,8 @@ import numpy as np
 from filelock import FileLock
 
 from pipetrain.data.io.files import reading
+from pipetrain.data.io.progress import progress
+from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.utils.errors import RefusedError
 
 _FORMAT = 4  # raise it whenever the same files and settings would be prepared differently
@@ -35,12 +37,19 @@ class Entry:
 
 
 class Writer:
-    """Appends to flat arrays without holding them."""
+    """What a build works with. It appends to flat arrays without holding them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, advance: Callable[[int], None]) -> None:
+        self.advance = advance  # reports progress, by a number of bytes read
+        self.stats = ReadStats()  # kept with the entry, so that every run that uses it tells the user
+        self.max_id = self.width = 0  # of the runs of ids: the largest id, and the longest run
+        self.layout: dict[str, tuple[str, int]] = {}
         self._folder = folder
         self._streams: dict[str, tuple[IO[bytes], Any]] = {}
-        self.layout: dict[str, tuple[str, int]] = {}
+
+    def append_ids(self, name: str, ids: Any, dtype: str) -> int:
+        self.max_id, self.width = max(self.max_id, int(np.max(ids, initial=0))), max(self.width, len(ids))
+        return self.append(name, ids, dtype)
 
     def append(self, name: str, values: Any, dtype: str) -> int:
         """Returns the array's new length."""
@@ -62,20 +71,25 @@ class Writer:
                 os.fsync(stream.fileno())
 
 
+Build = Callable[[Writer], dict[str, Any] | None]  # returns any metadata beyond the writer's
+
+
 def digest(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
-def cached(files: Sequence[Path], settings: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+def cached(files: Sequence[Path], settings: Any, build: Build, doing: str = "Tokenising") -> Entry:
     """What `build` makes of `files`. Their names are in the key because its notes quote them."""
     stamps = _stamps(files)
 
-    def build_unchanged(writer: Writer) -> dict[str, Any]:
-        metadata = build(writer)
+    def write(folder: Path) -> dict[str, Any]:
+        with closing(Writer(folder, progress(doing, files))) as writer:
+            own = build(writer) or {}
         _refuse_changed(files, stamps)
-        return metadata
+        metadata = {"max_id": writer.max_id, "width": writer.width, "notes": writer.stats.notes(), **own}
+        return {"metadata": metadata, "arrays": writer.layout, "digest": writer.digest()}
 
-    return _entry([list(map(str, files)), contents(files), settings], build_unchanged)
+    return _entry([list(map(str, files)), contents(files), settings], write)
 
 
 def contents(files: Sequence[Path]) -> list[str]:
@@ -85,10 +99,10 @@ def contents(files: Sequence[Path]) -> list[str]:
     def read(_: object = None) -> dict[str, Any]:
         digests = list(map(_file_digest, files))
         _refuse_changed(files, stamps)
-        return {"digests": digests}
+        return {"metadata": {"digests": digests}, "arrays": {}, "digest": ""}
 
     is_recent = any(abs(time.time() - changed / 1e9) < _CLOCK_TICK_SECONDS for *_, changed in stamps)
-    return (read() if is_recent else _entry(stamps, read).metadata)["digests"]
+    return (read()["metadata"] if is_recent else _entry(stamps, read).metadata)["digests"]
 
 
 def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
@@ -109,15 +123,14 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
-def _entry(key: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
-    root = Path(os.environ.get("PIPETRAIN_CACHE") or _default_root()).expanduser()
+def _entry(key: Any, write: Callable[[Path], dict[str, Any]]) -> Entry:
+    """`write` fills a folder and returns its index."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pipetrain"
+    root = Path(os.environ.get("PIPETRAIN_CACHE") or default).expanduser()
     try:
         folder = _own_folder(root) / digest([_FORMAT, key])
         with FileLock(folder.with_suffix(".lock"), mode=0o600):
-            entry = _open(folder)
-            if entry is None:
-                _build(folder, build)
-                entry = _open(folder)
+            entry = _open(folder) or _build(folder, write)
     except OSError as error:
         raise RefusedError(
             f"The data cache in {root} cannot be written: {error.strerror or error}. "
@@ -125,10 +138,6 @@ def _entry(key: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
         ) from None
     assert entry is not None
     return entry
-
-
-def _default_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipetrain"
 
 
 def _own_folder(root: Path) -> Path:
@@ -158,24 +167,18 @@ def _create(path: Path) -> IO[bytes]:
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
+def _build(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Entry | None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(0o700)
-    writer = Writer(partial)
     try:
-        try:
-            metadata = build(writer)
-        finally:
-            writer.close()
         with _create(partial / _INDEX) as stream:
-            stream.write(
-                json.dumps({"metadata": metadata, "arrays": writer.layout, "digest": writer.digest()}).encode()
-            )
+            stream.write(json.dumps(write(partial)).encode())
         shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be there
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return _open(folder)
 
 
 def _open(folder: Path) -> Entry | None:

@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipetrain.config.schema import DataConfig
+from pipetrain.data.context import SourceContext
 from pipetrain.utils.errors import RefusedError, suggest
 
 
@@ -29,7 +30,6 @@ class Columns:
     aliases: Mapping[str, tuple[str, ...]]  # for every role, what else its column is commonly called
     optional: tuple[str, ...] = ()
     pairs: tuple[tuple[str, str], ...] = ()  # an alias, and the column that must stand beside it for it to count
-    strict: bool = True  # False for a run of version 1, which took the first alias and short rows, and rewrote CRLF
 
     def check(self, config: DataConfig) -> None:
         for role in config.columns:
@@ -39,9 +39,14 @@ class Columns:
                     f"{suggest(role, self.aliases)}"
                 )
 
-    def match(self, names: Sequence[str], config: DataConfig, where: str) -> dict[str, int] | None:
+    def require(self, names: Sequence[str], context: SourceContext, where: str) -> dict[str, int]:
+        if (roles := self.match(names, context, where)) is None:
+            raise self.not_found(names, context.data, where)
+        return roles
+
+    def match(self, names: Sequence[str], context: SourceContext, where: str) -> dict[str, int] | None:
         """Each role's index in `names`, or None if they do not make a whole record."""
-        present = set(map(plain, names))
+        config, present = context.data, set(map(plain, names))
         alone = {alias for alias, partner in self.pairs if plain(partner) not in present}
         for form in self._forms(config):
             found: dict[str, int] = {}
@@ -54,7 +59,7 @@ class Columns:
                     rivals |= dict.fromkeys(candidates[1:], role)
             if all(role in found for role in (*form, *config.columns)):
                 for index, role in rivals.items():
-                    if self.strict and index not in found.values():
+                    if context.rules.version > 1 and index not in found.values():  # version 1 took the first alias
                         raise RefusedError(
                             f"{where}: the columns {names[found[role]]!r} and {names[index]!r} could each be the "
                             f"{role}. Say which, as in data.columns.{role}=NAME."
@@ -74,18 +79,16 @@ class Columns:
     ) -> list[int]:
         """The column under the role's own name, or else those under its aliases."""
 
-        def one_of(matches: list[int]) -> list[int]:
+        def called(wanted: str, spelling: Callable[[str], str] = plain) -> list[int]:
+            matches = [index for index, name in names.items() if spelling(name) == spelling(wanted)]
             if len(matches) > 1:
                 raise RefusedError(
                     f"{where}: the columns {[names[index] for index in matches]} could each be the {role}. Rename one."
                 )
             return matches
 
-        def called(wanted: str) -> list[int]:
-            return one_of([index for index, name in names.items() if plain(name) == plain(wanted)])
-
         wanted = config.columns.get(role, role)
-        own = one_of([index for index, name in names.items() if name == wanted]) or called(wanted)
+        own = called(wanted, str) or called(wanted)
         if own or role in config.columns:
             return own
         return [index for alias in self.aliases[role] if alias not in unusable for index in called(alias)]

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 
 from pipetrain.config.paths import missing
-from pipetrain.config.schema import DataConfig
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.splits import Splits, is_split_name, sort_files
@@ -16,26 +15,14 @@ from pipetrain.utils.errors import RefusedError
 _SYSTEM_NAMES = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini"}
 
 
-def patterns(config: DataConfig) -> list[str]:
-    if not config.path:
-        raise RefusedError(f"data={config.kind} needs data.path: a file, a folder, a glob or a list of them.")
-    return [config.path] if isinstance(config.path, str) else list(config.path)
-
-
-def describe(config: DataConfig) -> str:
-    return ", ".join(patterns(config))
-
-
 def find_files(context: SourceContext, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> Splits:
     """The files in the order given, and by name within a folder or glob. A file named outright is always trained on."""
     found: dict[Path, tuple[Path, PurePath | None]] = {}
-    for pattern in patterns(context.data):
+    for pattern in context.paths:
         named, paths = Path(pattern).expanduser(), _expand(pattern, wanted, noun, stats)
         root = next(folder for folder in (named, *named.parents) if folder.exists())
         # `test-*` alone is as plain a wish to train on those files as their names would be.
-        is_outright = root.is_file() or (
-            root != named and len(patterns(context.data)) == 1 and is_split_name(named.stem)
-        )
+        is_outright = root.is_file() or (root != named and len(context.paths) == 1 and is_split_name(named.stem))
         for path in paths:
             if path.resolve() in found:
                 stats.add("files named more than once, read once", path)

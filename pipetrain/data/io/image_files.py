@@ -1,14 +1,14 @@
 """Reading an image file of any depth as 8-bit pixels."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetrain.data.io.progress import progress
-from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.cache import Writer
 from pipetrain.utils.errors import RefusedError
 
 try:
@@ -27,30 +27,26 @@ class _Range(NamedTuple):
     high: float
 
 
-def survey(files: Sequence[Path], version: int) -> dict[str, Any]:
+def survey(files: Sequence[Path], version: int, writer: Writer) -> dict[str, Any]:
     """The value of white for each kind of deep image, and notes. Of other images only the headers are read."""
-    stats, ranges = ReadStats(), dict[str, list[_Range]]()
-    advance = progress("Checking", files)
+    ranges: dict[str, list[_Range]] = {}
     for path in files:
-        try:
-            with Image.open(path) as image:
-                if kind := _deep_kind(image):
-                    values = np.asarray(image.convert("RGB") if kind == _COLOUR else image)
-                    ranges.setdefault(kind, []).append(_Range(path, float(values.min()), float(values.max())))
-                if getattr(image, "is_animated", False) and image.format != "MPO":  # a photo with its thumbnail
-                    stats.add("images with several frames, of which the first is used", path)
-        except Exception as error:
-            raise _broken(path, error) from None
-        advance(path.stat().st_size)
+        with _opened(path) as image:
+            if kind := _deep_kind(image):
+                values = np.asarray(image.convert("RGB") if kind == _COLOUR else image)
+                ranges.setdefault(kind, []).append(_Range(path, float(values.min()), float(values.max())))
+            if getattr(image, "is_animated", False) and image.format != "MPO":  # a photo with its thumbnail
+                writer.stats.add("images with several frames, of which the first is used", path)
+        writer.advance(path.stat().st_size)
     if version == 1:
-        return {"white": {"integer": 2**16 - 1, "float": 2**8 - 1}, "notes": stats.notes()}
+        return {"white": {"integer": 2**16 - 1, "float": 2**8 - 1}}
     white = {kind: _white(kind, found) for kind, found in ranges.items()}
     notes = [
         f"Deep {kind} images, read with {value:,} as white: {len(ranges[kind]):,} (first: {ranges[kind][0].path})"
         for kind, value in white.items()
         if kind != _COLOUR
     ]
-    return {"white": white, "notes": stats.notes() + notes}
+    return {"white": white, "notes": writer.stats.notes() + notes}
 
 
 def _deep_kind(image: Any) -> str | None:
@@ -83,19 +79,21 @@ def _unclear(path: Path, fault: str) -> RefusedError:
 
 def open_image(path: Path, mode: str, white: Mapping[str, float]) -> Image.Image:
     """Upright, 8 bits deep, and on white where it is transparent."""
+    with _opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode[0] in "IF":  # converting would clip them at 255
+            top = white["float" if image.mode == "F" else "integer"]
+            levels = np.asarray(image, np.float64) * (255 if top == 1 else 2**8 / (top + 1))
+            image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert(mode)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode[0] in "IF":  # converting would clip them at 255
-                top = white["float" if image.mode == "F" else "integer"]
-                levels = np.asarray(image, np.float64) * (255 if top == 1 else 2**8 / (top + 1))
-                image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert(mode)
+        with Image.open(path) as image:
+            yield image
     except Exception as error:
-        raise _broken(path, error) from None
-
-
-def _broken(path: Path, error: Exception) -> RefusedError:
-    return RefusedError(f"{path} cannot be read as an image: {error}. Replace or remove it.")
+        raise RefusedError(f"{path} cannot be read as an image: {error}. Replace or remove it.") from None

@@ -6,13 +6,12 @@ from collections import Counter
 class ReadStats:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
+        self._first: dict[str, object] = {}
 
     def add(self, what: str, where: object) -> None:
         """`what` is a plural that says what happened, such as "blank rows skipped"."""
         self._counts[what] += 1
-        if what not in self._first:
-            self._first[what] = str(where)
+        self._first.setdefault(what, where)
 
     def notes(self) -> list[str]:
         return [

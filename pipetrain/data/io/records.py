@@ -1,5 +1,6 @@
 """Reading records from JSON Lines, JSON, CSV, TSV and Parquet."""
 
+import itertools
 import json
 import math
 import re
@@ -8,13 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.schema import DataConfig
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
 from pipetrain.data.io.files import find_files, reading, suffix
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.tables import read_table
-from pipetrain.data.io.text_files import MAX_RECORD, find_encoding, open_text, read_lines, too_long
+from pipetrain.data.io.text_files import MAX_RECORD, find_encoding, open_text, read_blocks, read_lines, too_long
 from pipetrain.data.splits import Splits, is_split_name, split_named
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
@@ -23,6 +23,7 @@ _JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".ta
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_Objects = Iterator[tuple[str, Any]]  # JSON values, each after its place
 _Rows = Iterator[tuple[str, dict[str, Any], dict[str, Any]]]  # the fields of a `Record`
 
 
@@ -69,24 +70,23 @@ def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats
 
 def read_records(path: Path, columns: Columns, context: SourceContext, stats: ReadStats) -> Iterator[Record]:
     """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
-    config = context.data
     if suffix(path) in _PARQUET:
-        rows = _read_parquet(path, columns, config)
+        rows = _read_parquet(path, columns, context)
     else:
         encoding = find_encoding(path, context, stats)
         with open_text(path, encoding) as stream:
             head = stream.read(4096).lstrip()
         if suffix(path) in _JSON or (suffix(path) not in _TABLES and head.startswith(("{", "["))):
-            rows = _by_role(_read_json(path, encoding, head, columns, config), columns, config)
+            rows = _by_role(_read_json(path, encoding, head, columns, context), columns, context)
         else:
-            rows = read_table(path, encoding, columns, config, stats)
+            rows = read_table(path, encoding, columns, context, stats)
     count, seen, split_columns, splits = 0, set[str](), list[str](), set[str]()
     for where, values, unused in rows:
         count += 1
         if names := [name for name in unused if name and name not in seen]:
             seen.update(names)
             stats.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
-            split_columns += [name for name in names if columns.strict and plain(name) in _SPLIT_COLUMNS]
+            split_columns += [name for name in names if context.rules.version > 1 and plain(name) in _SPLIT_COLUMNS]
         for name in split_columns:
             if isinstance(split := unused.get(name), str) and split not in splits and is_split_name(split):
                 splits.add(split)
@@ -96,32 +96,28 @@ def read_records(path: Path, columns: Columns, context: SourceContext, stats: Re
                         "trained on. Save each split in a file named for it, and name their folder in data.path. To "
                         "train on all the records, remove the column."
                     )
-        if not columns.strict:
+        if context.rules.version == 1:
             values |= {role: text.replace("\r\n", "\n") for role, text in values.items() if isinstance(text, str)}
         yield Record(where, values, unused)
     if not count:
         stats.add("files without records skipped", path)
 
 
-def _by_role(objects: Iterator[tuple[str, Any]], columns: Columns, config: DataConfig) -> _Rows:
-    names: list[str] | None = None
-    roles: dict[str, int] | None = None
+def _by_role(objects: _Objects, columns: Columns, context: SourceContext) -> _Rows:
+    names: list[str] = []
+    roles: dict[str, int] = {}
     for where, value in objects:
         if not isinstance(value, dict):
             raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
-        if list(value) != names:
-            names = list(value)
-            roles = columns.match(names, config, where)
-        assert names is not None
-        if roles is None:
-            raise columns.not_found(names, config, where)
+        if not roles or list(value) != names:
+            names, roles = list(value), columns.require(list(value), context, where)
         yield where, *by_role(names, list(value.values()), roles)
 
 
-def _read_json(path: Path, encoding: str, head: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+def _read_json(path: Path, encoding: str, head: str, columns: Columns, context: SourceContext) -> _Objects:
     """The content, not the suffix, tells JSON Lines from one JSON value: each is often saved under the other's name."""
     if head.startswith("[") or (head.startswith("{") and not _has_record_lines(path, encoding)):
-        yield from _read_whole_json(path, encoding, columns, config)
+        yield from _read_whole_json(path, encoding, columns, context)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
@@ -141,19 +137,19 @@ def _has_record_lines(path: Path, encoding: str) -> bool:
     return first.rstrip().endswith("}") or (second.startswith("{") and not first.rstrip().endswith(("[", ":")))
 
 
-def _read_whole_json(path: Path, encoding: str, columns: Columns, config: DataConfig) -> Iterator[tuple[str, Any]]:
+def _read_whole_json(path: Path, encoding: str, columns: Columns, context: SourceContext) -> _Objects:
     """A list of records, an object that holds one such list, or records one after another."""
-    with open_text(path, encoding) as stream:
-        text = "".join(block for _, block in zip(range(_MAX_JSON // 2**20), iter(lambda: stream.read(2**20), "")))
-        if stream.read(1):
-            raise RefusedError(f"{path} is too large to parse as one JSON value. Save it as JSON Lines.")
+    blocks = read_blocks(path, encoding, 2**20)
+    text = "".join(itertools.islice(blocks, _MAX_JSON // 2**20))
+    if next(blocks, ""):
+        raise RefusedError(f"{path} is too large to parse as one JSON value. Save it as JSON Lines.")
     position, count = 0, 0
     while start := re.compile(r"[^\s\x1a]").search(text, position):
         try:
             value, position = _DECODER.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise _bad_json(path, getattr(error, "lineno", None), error) from None
-        if isinstance(value, dict) and columns.match(list(value), config, str(path)) is None:
+        if isinstance(value, dict) and columns.match(list(value), context, str(path)) is None:
             lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
             value = lists[0] if len(lists) == 1 else value
         for item in value if isinstance(value, list) else [value]:
@@ -181,7 +177,7 @@ def _bad_json(path: Path, line: int | None, error: Exception) -> RefusedError:
     return RefusedError(f"{path}{f', line {line}' if line else ''}: not valid JSON: {cause}. Repair or remove it.")
 
 
-def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
+def _read_parquet(path: Path, columns: Columns, context: SourceContext) -> _Rows:
     try:
         import pyarrow
         from pyarrow import parquet
@@ -189,14 +185,12 @@ def _read_parquet(path: Path, columns: Columns, config: DataConfig) -> _Rows:
         raise RefusedError(f"{path}: reading Parquet needs pyarrow. Run: pip install 'pipetrain[parquet]'") from None
     with reading(path, json.JSONDecodeError, pyarrow.ArrowException), parquet.ParquetFile(path) as table:
         names = table.schema_arrow.names
-        roles = columns.match(names, config, str(path))
-        if roles is None:
-            raise columns.not_found(names, config, str(path))
+        roles = columns.require(names, context, str(path))
         # A column of images or sound that has no role is left unread.
         texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
         wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
         rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
-        kinds = {column.name: column.type for column in table.schema_arrow if columns.strict}
+        kinds = {column.name: column.type for column in table.schema_arrow if context.rules.version > 1}
         for number, row in enumerate(rows, 1):
             row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
             yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
@@ -212,14 +206,14 @@ def _as_written(value: Any, kind: Any) -> Any:
     return json.loads(value) if is_json else value
 
 
-def declared_classes(path: Path, columns: Columns, config: DataConfig, role: str) -> tuple[str, ...]:
+def declared_classes(path: Path, columns: Columns, context: SourceContext, role: str) -> tuple[str, ...]:
     """The names that Hugging Face's `datasets` stores in a Parquet file for a column of class numbers."""
     if suffix(path) not in _PARQUET:
         return ()
     from pyarrow import parquet
 
     schema = parquet.read_schema(path)
-    roles = columns.match(schema.names, config, str(path)) or {}
+    roles = columns.match(schema.names, context, str(path)) or {}
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[roles[role]]]
         return tuple(map(str, feature["names"]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.schema import DataConfig
+from pipetrain.data.context import SourceContext
 from pipetrain.data.io.columns import Columns, by_role
 from pipetrain.data.io.files import suffix
 from pipetrain.data.io.read_stats import ReadStats
@@ -32,15 +32,15 @@ class _Header:
 
 
 def read_table(
-    path: Path, encoding: str, columns: Columns, config: DataConfig, stats: ReadStats
+    path: Path, encoding: str, columns: Columns, context: SourceContext, stats: ReadStats
 ) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    header = _find_header(path, encoding, columns, config, stats)
+    header = _find_header(path, encoding, columns, context, stats)
     if header is None:
         return
     quoted = header.delimiter != "\t" or _uses_quotes(path, encoding, header)
     width = header.width
-    fewest = width if columns.strict else max(header.roles.values()) + 1
+    fewest = width if context.rules.version > 1 else max(header.roles.values()) + 1  # version 1 took short rows
     for line, cells in _rows(path, encoding, header, quoted):
         where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
         if not any(stripped):
@@ -57,7 +57,9 @@ def read_table(
             yield where, *by_role(header.names, cells, header.roles)
 
 
-def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig, stats: ReadStats) -> _Header | None:
+def _find_header(
+    path: Path, encoding: str, columns: Columns, context: SourceContext, stats: ReadStats
+) -> _Header | None:
     """The header is the first line that, split by some delimiter, names the columns. None for a blank file."""
     lines = itertools.islice(
         filter(lambda item: item[1].strip(), enumerate(read_lines(path, encoding), 1)), _HEADER_WITHIN
@@ -69,7 +71,7 @@ def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig
         widest_first = sorted(splits.items(), key=lambda item: -len(item[1]))
         for delimiter, cells in widest_first:
             names = [cell.strip() for cell in cells]
-            if roles := columns.match(names, config, f"{path}, line {number}"):
+            if roles := columns.match(names, context, f"{path}, line {number}"):
                 for skipped, _ in above:
                     stats.add("lines above the header skipped", f"{path}, line {skipped}")
                 return _Header(number, delimiter, names, roles, padded=f"{delimiter} " in line)
@@ -78,7 +80,7 @@ def _find_header(path: Path, encoding: str, columns: Columns, config: DataConfig
         return None
     named = [row for row in above if any(map(columns.knows, row[1]))]
     number, names = (named or [row for row in above if sum(map(bool, row[1])) > 1] or above)[0]
-    raise columns.not_found(names, config, f"{path}, line {number}")
+    raise columns.not_found(names, context.data, f"{path}, line {number}")
 
 
 def _rows(path: Path, encoding: str, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:

@@ -14,10 +14,6 @@ _FEWEST_IDS = 16  # from which a file's width can be told
 _PACKED = (b"PK\x03\x04", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")  # zip, as torch.save and savez write; gzip; zstd
 
 
-def has_suffix(path: Path) -> bool:
-    return path.suffix.lower() in (".bin", ".npy")
-
-
 def read_head(path: Path) -> bytes:
     with path.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)

@@ -12,10 +12,9 @@ from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
-from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, as_text, read_records
-from pipetrain.data.token_rows import RowWriter, fit
+from pipetrain.data.token_rows import fit, write_row
 from pipetrain.data.tokenizers.tokenizer import Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
@@ -29,7 +28,6 @@ COLUMNS = Columns(
         "context": ("input",),
         "system": ("system_prompt",),
     },
-    strict=False,
 )
 _SPEAKERS = {"developer": "system", "human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _Messages = list[dict[str, str]]
@@ -39,25 +37,21 @@ def texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
     return (turn["content"] + "\n" for messages in _chats(context, files) for turn in messages)
 
 
-def tokenise(
-    context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
-) -> dict[str, Any]:
-    rows, tokenizer, pairs = RowWriter(writer), samples.tokenizer, samples.pairs
+def tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> None:
+    tokenizer, pairs, limit = samples.tokenizer, samples.pairs, context.max_tokens
     templated = tokenizer if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template and not pairs else None
-    advance = progress("Tokenising", files)
     for messages in _chats(context, files):
         parts = _template_parts(messages, templated) if templated else _plain_parts(messages)
-        advance(sum(map(len, parts)))
+        writer.advance(sum(map(len, parts)))
         if pairs:
             source, target = tokenizer.encode(["\n".join(part.removesuffix("\n") for part in parts[:-1]), parts[-1]])
             ids = fit(source, tokenizer.prefix, tokenizer.suffix, limit)[0]
             labels = fit(target, tokenizer.prefix, tokenizer.suffix or tokenizer.ending(), limit)[0]
-            rows.add(input_ids=ids, labels=labels)
+            write_row(writer, input_ids=ids, labels=labels)
         elif parts:
             ids, labels = _joined(tokenizer.encode(parts), tokenizer, is_plain=not templated)
             if (labels[1:limit] != IGNORED).any():
-                rows.add(input_ids=ids[:limit], labels=labels[:limit])
-    return rows.finish(ReadStats())
+                write_row(writer, input_ids=ids[:limit], labels=labels[:limit])
 
 
 def _chats(context: SourceContext, files: Sequence[Path]) -> Iterator[_Messages]:

@@ -1,8 +1,9 @@
 """`data=images`: a folder of images for each class."""
 
+import functools
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
-from pipetrain.data.io.files import describe, patterns, reading, visible, walk
+from pipetrain.data.io.files import reading, visible, walk
 from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
@@ -29,6 +30,7 @@ TASKS = ("image_classification",)
 NEEDS_PATH = True
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
+_Prepare = Callable[[Image.Image], np.ndarray]
 _ByClass = dict[str, list[Path]]
 _Found = list[tuple[str, Path]]  # images, each with its class
 
@@ -56,71 +58,54 @@ class _Resize:
 
 
 @dataclass(frozen=True)
-class _Processor:
-    inner: Any
-
-    def __call__(self, image: Image.Image) -> np.ndarray:
-        return np.asarray(self.inner(images=image)["pixel_values"][0], np.float32)
-
-    def save(self, folder: Path) -> None:
-        self.inner.save_pretrained(folder)
-
-
-@dataclass(frozen=True)
 class _Images:
     items: list[tuple[Path, int]]
     mode: str
     white: dict[str, float]
-    prepare: _Resize | _Processor
+    prepare: _Prepare
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> Batch:
         path, label = self.items[index]
-        return {
-            "pixel_values": self.prepare(image_files.open_image(path, self.mode, self.white)),
-            "labels": torch.tensor(label),
-        }
+        image = image_files.open_image(path, self.mode, self.white)
+        return {"pixel_values": self.prepare(image), "labels": torch.tensor(label)}
 
 
 def load(context: SourceContext) -> Data:
-    stats, source, settings = ReadStats(), describe(context.data), context.model_settings()
+    stats, settings, version = ReadStats(), context.model_settings(), context.rules.version
     train, evaluation = _find(context, stats)
     places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
-    names, numbers = class_labels.number_classes(places[0], context, source, evaluated=places[1])
+    names, numbers = class_labels.number_classes(context, places[0], places[1])
     train_items, eval_items = (
         [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
         for images, found in zip((train, evaluation), places)
     )
     files = [path for path, _ in train_items + eval_items]
-    survey = cached(
-        files, ["images", context.rules.version], lambda _: image_files.survey(files, context.rules.version)
-    ).metadata
-    mode, prepare = "L" if settings.get("num_channels") == 1 else "RGB", _choose_preparation(context, settings)
+    survey = cached(files, ["images", version], functools.partial(image_files.survey, files, version), "Checking")
+    notes = [f"{context.source}: {len(files):,} images in {class_labels.describe(names)}"]
+    notes += stats.notes() + survey.metadata["notes"]
+    mode, white = "L" if settings.get("num_channels") == 1 else "RGB", survey.metadata["white"]
+    prepare, save = _choose_preparation(context, settings)
     train_set, eval_set = (
-        _Images([item for item in items if item[1] != class_labels.UNLABELLED], mode, survey["white"], prepare)
+        _Images([item for item in items if item[1] != class_labels.UNLABELLED], mode, white, prepare)
         for items in (train_items, eval_items)
     )
     if unlabelled := len(files) - len(train_set) - len(eval_set):
-        survey["notes"].append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
-    notes = [
-        f"{source}: {len(files):,} images in {class_labels.describe(names)}",
-        *stats.notes(),
-        *survey["notes"],
-        f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation",
-    ]
+        notes.append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
+    notes.append(f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation")
     samples = [contents(files)[: len(train_items)], [label for _, label in train_items], context.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
     info = DataInfo(class_names=names)
-    return Data(train_set, eval_set or None, stack, notes, info, save=prepare.save, digest=digest(samples))
+    return Data(train_set, eval_set or None, stack, notes, info, save=save, digest=digest(samples))
 
 
 def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
     """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
     train: _ByClass = defaultdict(list)
     evaluation: _ByClass = defaultdict(list)
-    for root in (Path(pattern).expanduser() for pattern in patterns(context.data)):
+    for root in (Path(pattern).expanduser() for pattern in context.paths):
         if not root.is_dir():
             raise _no_classes(root) if root.exists() else missing("data.path", root)
         with reading(root):
@@ -192,15 +177,17 @@ def _no_classes(root: Path) -> RefusedError:
     )
 
 
-def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> _Resize | _Processor:
+def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> tuple[_Prepare, Callable[[Path], None]]:
+    """What turns an image into pixel values, and what saves its settings."""
     size = context.data.image_size or context.model.config.get("image_size")
     name = context.model.name if context.model.kind == "hf" else next(iter(context.pretrained()), None)
     if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, context.model.trust_remote_code)):
         if size:
             _resize_to(inner, size)
-        return _Processor(inner)
+        return lambda image: np.asarray(inner(images=image)["pixel_values"][0], np.float32), inner.save_pretrained
     size = size or settings.get("image_size") or _DEFAULT_SIZE
-    return _Resize(*([size, size] if isinstance(size, int) else size))
+    resize = _Resize(*([size, size] if isinstance(size, int) else size))
+    return resize, resize.save
 
 
 def _open_processor(name: str, trust_remote_code: bool) -> Any:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,13 @@ from pipetrain.data.chat.parsing import MEDIA, Chat, read_chat
 from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import IGNORED, Data
-from pipetrain.data.io.cache import Writer, cached
+from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
-from pipetrain.data.io.files import describe
-from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import find_record_files, read_records
 from pipetrain.data.legacy import version_1_chats
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import Rows, RowWriter, fit, name_limit, padded_data
+from pipetrain.data.token_rows import fit, padded_data, read_rows, write_row
 from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 
@@ -52,25 +49,18 @@ _COLUMNS = Columns(
 
 
 def load(context: SourceContext) -> Data:
-    stats, notes, source, is_old = ReadStats(), list[str](), describe(context.data), context.rules.version == 1
+    stats, notes, is_old = ReadStats(), list[str](), context.rules.version == 1
     files = find_record_files(context, version_1_chats.COLUMNS if is_old else _COLUMNS, stats)
     texts = (version_1_chats.texts if is_old else _texts)(context, files.all)
     tokenizer = choose_tokenizer(context, files.all, texts, notes)
     samples = ChatSamples(tokenizer, pairs=context.model.task == "seq2seq", day=context.rules.day)
-    limit = context.max_tokens()
-
-    def read(paths: Sequence[Path]) -> Rows:
-        settings = [context.reading_settings(), name_limit(context.data, limit), samples.fingerprint]
-        build = version_1_chats.tokenise if is_old else _tokenise
-        return Rows(cached(paths, settings, functools.partial(build, context, paths, samples, limit)))
-
-    rows, evaluated = read(files.train).required(source), read(files.eval) if files.eval else None
-    parts = [rows] if evaluated is None else [rows, evaluated]
-    notes += [f"{source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
+    tokenise = functools.partial(version_1_chats.tokenise if is_old else _tokenise, context, samples)
+    parts = read_rows(context, files, samples.fingerprint, tokenise)
+    notes += [f"{context.source}: {sum(map(len, parts)):,} samples (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
-    records = rows.entry.arrays.get("records")
-    splits = hold_out(rows, evaluated, context.data.eval_fraction, notes, records=records)
-    return padded_data(context, parts, splits, tokenizer, notes=notes, info=samples.info(), digest=rows.entry.digest)
+    train = parts[0].entry
+    splits = hold_out(parts, context.data.eval_fraction, notes, records=train.arrays.get("records"))
+    return padded_data(context, parts, splits, tokenizer, notes=notes, info=samples.info(), digest=train.digest)
 
 
 def _texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
@@ -84,12 +74,8 @@ def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> It
                 yield chat
 
 
-def _tokenise(
-    context: SourceContext, files: Sequence[Path], samples: ChatSamples, limit: int | None, writer: Writer
-) -> dict[str, Any]:
-    stats, rows, record, last = ReadStats(), RowWriter(writer), -1, None
-    named_limit = name_limit(context.data, limit)
-    advance = progress("Tokenising", files)
+def _tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> None:
+    stats, limit, record, last = writer.stats, context.max_tokens, -1, None
     for group in in_groups(_read(context, files, stats), Chat.characters):
         for where, ids, labels in samples.encode(group, stats):
             if limit is not None and max(len(ids), len(labels)) > limit:
@@ -97,14 +83,13 @@ def _tokenise(
                 source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
                 ids, labels = source, labels[:limit]
                 if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                    stats.add(f"records dropped because the prompt alone fills {named_limit}", where)
+                    stats.add(f"records dropped because the prompt alone fills {context.name_limit()}", where)
                     continue
-                stats.add(f"records cut to {named_limit}", where)
+                stats.add(f"records cut to {context.name_limit()}", where)
             record, last = record + (where != last), where
-            rows.add(input_ids=ids, labels=labels)
+            write_row(writer, input_ids=ids, labels=labels)
             writer.append("records", [record], "int64")
-        advance(sum(map(Chat.characters, group)))
-    return rows.finish(stats)
+        writer.advance(sum(map(Chat.characters, group)))
 
 
 def _cut_source(ids: np.ndarray, tokenizer: Tokenizer, limit: int) -> np.ndarray:

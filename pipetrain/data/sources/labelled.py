@@ -15,14 +15,12 @@ import torch
 from pipetrain.data import class_labels
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Batch, Data, Subset
-from pipetrain.data.io.cache import Writer, cached, digest
+from pipetrain.data.io.cache import Writer, digest
 from pipetrain.data.io.columns import Columns, plain
-from pipetrain.data.io.files import describe
-from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import Rows, RowWriter, fit, name_limit, padded_data
+from pipetrain.data.token_rows import Rows, fit, padded_data, read_rows, write_row
 from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 from pipetrain.utils.errors import RefusedError
@@ -53,21 +51,14 @@ class _Labelled(Rows):
 
 
 def load(context: SourceContext) -> Data:
-    stats, notes, source = ReadStats(), list[str](), describe(context.data)
-    columns = dataclasses.replace(_COLUMNS, strict=context.rules.version > 1)
-    files = find_record_files(context, columns, stats)
-    texts = (text for _, text, _ in _read(context, columns, files.all, ReadStats()))
+    stats, notes = ReadStats(), list[str]()
+    files = find_record_files(context, _COLUMNS, stats)
+    texts = (text for _, text, _ in _read(context, files.all, ReadStats()))
     tokenizer = choose_tokenizer(context, files.all, texts, notes)
-    limit = context.max_tokens()
-
-    def read(paths: Sequence[Path]) -> Rows:
-        settings = [context.reading_settings(), name_limit(context.data, limit), tokenizer.fingerprint]
-        return Rows(cached(paths, settings, functools.partial(_tokenise, context, columns, paths, tokenizer, limit)))
-
-    parts = [read(files.train).required(source), *([read(files.eval)] if files.eval else [])]
+    parts = read_rows(context, files, tokenizer.fingerprint, functools.partial(_tokenise, context, tokenizer))
     met = [part.entry.metadata["classes"] for part in parts]
-    declared = declared_classes(files.train[0], columns, context.data, "label")
-    names, numbers = class_labels.number_classes(met[0], context, source, declared, evaluated=met[-1])
+    declared = declared_classes(files.train[0], _COLUMNS, context, "label")
+    names, numbers = class_labels.number_classes(context, met[0], met[-1], declared)
 
     def samples(rows: Rows, met: dict[str, str]) -> tuple[Subset, np.ndarray]:
         """Those that have a class, and their classes."""
@@ -78,27 +69,22 @@ def load(context: SourceContext) -> Data:
             notes.append(f"Records dropped because the label {marks[0]} means none: {count:,} (first: {met[marks[0]]})")
         return Subset(_Labelled(rows.entry, labels), kept), labels[kept]
 
-    notes += [
-        f"{source}: {sum(map(len, parts)):,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"
-    ]
+    count = sum(map(len, parts))
+    notes += [f"{context.source}: {count:,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
-    labelled, labels = samples(parts[0], met[0])
-    evaluated = samples(parts[1], met[1])[0] if files.eval else None
-    by_class = labels if context.rules.version > 1 else None
-    splits = hold_out(labelled, evaluated, context.data.eval_fraction, notes, classes=by_class)
-    left = tokenizer.pads_left and context.rules.version > 1
+    labelled, labels = zip(*map(samples, parts, met))
+    by_class = labels[0] if context.rules.version > 1 else None
+    splits = hold_out(labelled, context.data.eval_fraction, notes, classes=by_class)
     info = dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names)
     identity = digest([parts[0].entry.digest, [numbers[name] for name in met[0]]])
-    return padded_data(context, parts, splits, tokenizer, left=left, notes=notes, info=info, digest=identity)
+    return padded_data(context, parts, splits, tokenizer, notes=notes, info=info, digest=identity)
 
 
-def _read(
-    context: SourceContext, columns: Columns, files: Sequence[Path], stats: ReadStats
-) -> Iterator[tuple[str, str, str]]:
+def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[tuple[str, str, str]]:
     for path in files:
-        records = read_records(path, columns, context, stats)
+        records = read_records(path, _COLUMNS, context, stats)
         first = list(itertools.islice(records, _RECORDS_LOOKED_AT))
-        if columns.strict and "text" not in context.data.columns:
+        if context.rules.version > 1 and "text" not in context.data.columns:
             _refuse_second_text(first)
         for record in itertools.chain(first, records):
             text, label = record.text("text").strip(), class_labels.class_name(record.text("label"))
@@ -140,28 +126,19 @@ def _is_prose(cell: str) -> bool:
     return has_no_spaces or (len(spelt) >= 3 and len(spelt) > len(words) / 2 and not is_name)
 
 
-def _tokenise(
-    context: SourceContext,
-    columns: Columns,
-    files: Sequence[Path],
-    tokenizer: Tokenizer,
-    limit: int | None,
-    writer: Writer,
-) -> dict[str, Any]:
-    stats, rows = ReadStats(), RowWriter(writer)
+def _tokenise(context: SourceContext, tokenizer: Tokenizer, files: Sequence[Path], writer: Writer) -> dict[str, Any]:
     met: dict[str, tuple[int, str, str]] = {}
-    advance = progress("Tokenising", files)
-    for group in in_groups(_read(context, columns, files, stats), lambda record: len(record[1])):
+    for group in in_groups(_read(context, files, writer.stats), lambda record: len(record[1])):
         for (where, text, label), ids in zip(group, tokenizer.encode([text for _, text, _ in group])):
             number, name, _ = met.setdefault(label.casefold(), (len(met), label, where))
             if name != label:
-                stats.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
+                writer.stats.add("labels merged with one that differs only in case", f"{where}, {label!r} as {name!r}")
             if number >= _MAX_CLASSES:
                 raise RefusedError(f"{where}: more than {_MAX_CLASSES:,} classes. Is data.columns.label right?")
-            ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, limit)
+            ids, cut = fit(ids, tokenizer.prefix, tokenizer.suffix, context.max_tokens)
             if cut:
-                stats.add(f"records cut to {name_limit(context.data, limit)}", where)
-            rows.add(input_ids=ids)
+                writer.stats.add(f"records cut to {context.name_limit()}", where)
+            write_row(writer, input_ids=ids)
             writer.append("classes", [number], "int32")
-            advance(len(text))
-    return {**rows.finish(stats), "classes": {name: where for _, name, where in met.values()}}
+            writer.advance(len(text))
+    return {"classes": {name: where for _, name, where in met.values()}}

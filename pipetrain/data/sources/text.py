@@ -1,10 +1,9 @@
 """`data=text`: documents, tokenised and packed end to end."""
 
-import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +14,7 @@ from pipetrain.data.dataset import Data
 from pipetrain.data.io import records
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.io.columns import Columns
-from pipetrain.data.io.files import describe, find_files
-from pipetrain.data.io.progress import progress
+from pipetrain.data.io.files import find_files
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.text_files import find_encoding, is_text, read_blocks
 from pipetrain.data.splits import Splits
@@ -35,13 +33,12 @@ _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S\n(?=\S)", r".*\S(
 _COLUMNS = Columns(forms=(("text",),), aliases={"text": ("content", "document", "body")})
 
 
-@dataclass(frozen=True)
-class _Marks:
-    """The special tokens of a stream of documents."""
+class _Marks(NamedTuple):
+    """The special tokens of a stream of documents. Its repr is part of the cache key."""
 
-    prefix: Sequence[int]
-    suffix: Sequence[int]
-    separator: Sequence[int]
+    prefix: list[int]
+    suffix: list[int]
+    separator: list[int]
 
 
 class _Piece(NamedTuple):
@@ -52,74 +49,47 @@ class _Piece(NamedTuple):
 def load(context: SourceContext) -> Data:
     stats, notes = ReadStats(), list[str]()
     _COLUMNS.check(context.data)
-    columns = dataclasses.replace(_COLUMNS, strict=context.rules.version > 1)
     if context.data.path == PYTHON_DOCS:
         from pydoc_data import topics
 
         files = Splits([Path(topics.__file__)], [])
     else:
-        files = find_files(context, _is_readable, "text files", stats)
-
-    def pieces(paths: Sequence[Path], stats: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
-        return _pieces(_documents(context, columns, paths, stats), end_lines=end_lines)
-
-    texts = (piece.text for paths in (files.train, files.eval) for piece in pieces(paths, ReadStats(), end_lines=True))
+        files = find_files(context, lambda path: records.is_records(path) or is_text(path), "text files", stats)
+    texts = (piece.text for paths in files.parts for piece in _pieces(context, paths, ReadStats(), end_lines=True))
     tokenizer = choose_tokenizer(context, files.all, texts, notes, specials=context.model.task != "causal_lm")
-    marks = _choose_marks(context, tokenizer)
+    marks, parts = _choose_marks(context, tokenizer), []
+    settings = [context.reading_settings(), context.data.path == PYTHON_DOCS, tokenizer.fingerprint, repr(marks)]
     notes += stats.notes()
-
-    def read(paths: Sequence[Path]) -> Tokens:
-        def build(writer: Writer) -> dict[str, Any]:
-            stats = ReadStats()
-            found = pieces(paths, stats, end_lines=not tokenizer.separator)
-            advance = progress("Tokenising", paths)
-            metadata = _write(found, tokenizer, marks, writer, advance, overlap=context.rules.version > 1)
-            if metadata["blank"] and paths is files.train:
-                raise RefusedError(f"{describe(context.data)} is empty: there is no text to train on.")
-            return metadata | {"notes": stats.notes()}
-
-        settings = [context.reading_settings(), context.data.path == PYTHON_DOCS, tokenizer.fingerprint]
-        entry = cached(paths, [*settings, repr(marks)], build)
-        notes.extend(entry.metadata["notes"])
-        return Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest)
-
-    return packed_data(context, read(files.train), read(files.eval) if files.eval else None, tokenizer, notes)
-
-
-def _is_readable(path: Path) -> bool:
-    return records.is_records(path) or is_text(path)
+    for paths in files.parts:
+        entry = cached(paths, settings, functools.partial(_write, context, tokenizer, marks, paths))
+        if entry.metadata["blank"] and paths is files.train:
+            raise RefusedError(f"{context.source} is empty: there is no text to train on.")
+        notes += entry.metadata["notes"]
+        parts.append(Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest))
+    return packed_data(context, parts, tokenizer, notes)
 
 
 def _choose_marks(context: SourceContext, tokenizer: Tokenizer) -> _Marks:
     prefix, suffix, separator = list(tokenizer.prefix), list(tokenizer.suffix), list(tokenizer.separator)
-    if context.rules.version == 1 or context.model.task in (
-        "masked_lm",
-        "seq2seq",
-    ):  # which put them around each sample
+    # These tasks put the prefix and the suffix around each sample.
+    if context.rules.version == 1 or context.model.task in ("masked_lm", "seq2seq"):
         return _Marks([], [], separator)
     return _Marks(prefix, suffix, [] if separator in (suffix[-1:], prefix[:1]) else separator)
 
 
 def _write(
-    pieces: Iterable[_Piece],
-    tokenizer: Tokenizer,
-    marks: _Marks,
-    writer: Writer,
-    advance: Callable[[int], None],
-    *,
-    overlap: bool,
+    context: SourceContext, tokenizer: Tokenizer, marks: _Marks, files: Sequence[Path], writer: Writer
 ) -> dict[str, Any]:
-    """With `overlap`, a piece is tokenised after the end of the one before, so that the cut leaves no trace."""
     dtype = "uint8" if tokenizer.vocab_size <= 2**8 else "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
-    max_id, blank = 0, True
+    # With overlap, a piece is tokenised after the end of the one before, so that the cut leaves no trace.
+    overlap, blank = context.rules.version > 1, True
     held: np.ndarray | None = None  # the last piece's ids, whose end the next piece may change
 
     def write(*runs: Sequence[int] | np.ndarray) -> None:
-        nonlocal max_id
         for run in filter(len, runs):
-            writer.append("tokens", run, dtype)
-            max_id = max(max_id, int(np.max(run)))
+            writer.append_ids("tokens", run, dtype)
 
+    pieces = _pieces(context, files, writer.stats, end_lines=not tokenizer.separator)
     for group in in_groups(pieces, lambda piece: len(piece.text)):
         texts = [piece.before + piece.text if overlap else piece.text for piece in group]
         for piece, ids in zip(group, tokenizer.encode(texts)):
@@ -131,10 +101,10 @@ def _write(
                 held, ids = _join(held, ids, piece, tokenizer) if overlap else (held, ids)
                 write(held)
             held, blank = ids, blank and piece.text.isspace()
-            advance(len(piece.text))
+            writer.advance(len(piece.text))
     if held is not None:
         write(held, marks.suffix)
-    return {"max_id": max_id, "blank": blank}
+    return {"blank": blank}
 
 
 def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -147,16 +117,14 @@ def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenize
     return held, tokenizer.encode([piece.text])[0]  # one word fills the overlap, so it is cut in two
 
 
-def _documents(
-    context: SourceContext, columns: Columns, files: Sequence[Path], stats: ReadStats
-) -> Iterator[Iterable[str]]:
+def _documents(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[Iterable[str]]:
     """Each document as blocks of text, so that none is held whole."""
     if context.data.path == PYTHON_DOCS:
         yield [_python_docs()]
         return
     for path in files:
         if records.is_records(path):
-            for record in records.read_records(path, columns, context, stats):
+            for record in records.read_records(path, _COLUMNS, context, stats):
                 if (text := record.text("text")).strip():
                     yield [text]
                 else:
@@ -176,10 +144,10 @@ def _python_docs() -> str:
     return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
 
 
-def _pieces(documents: Iterable[Iterable[str]], *, end_lines: bool) -> Iterator[_Piece]:
+def _pieces(context: SourceContext, files: Sequence[Path], stats: ReadStats, *, end_lines: bool) -> Iterator[_Piece]:
     """Text of bounded length. `end_lines` starts each document on a new line."""
     last = ""
-    for document in documents:
+    for document in _documents(context, files, stats):
         for number, text in enumerate(_cut(document)):
             if number == 0 and last and end_lines and not last.endswith("\n"):
                 text = "\n" + text

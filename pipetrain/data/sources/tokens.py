@@ -10,9 +10,8 @@ import numpy as np
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Data
 from pipetrain.data.io import token_files
-from pipetrain.data.io.cache import cached, contents, digest
+from pipetrain.data.io.cache import Writer, cached, contents, digest
 from pipetrain.data.io.files import find_files, reading
-from pipetrain.data.io.progress import progress
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
 from pipetrain.data.token_windows import Tokens, packed_data
@@ -32,7 +31,7 @@ def load(context: SourceContext) -> Data:
             "data.tokenizer=char needs text, and data=tokens has only ids. Name their tokenizer instead."
         )
     stats = ReadStats()
-    files = find_files(context, token_files.has_suffix, ".bin or .npy files", stats)
+    files = find_files(context, lambda path: path.suffix.lower() in (".bin", ".npy"), ".bin or .npy files", stats)
     others = [path for path in files.all if _NOT_IDS.search(path.stem.lower())] if context.rules.version > 1 else []
     if others and len(others) < len(files.all):
         raise RefusedError(
@@ -45,19 +44,16 @@ def load(context: SourceContext) -> Data:
         with reading(paths[0]):
             arrays = [opener(path, context.data.token_dtype, stats) for path in paths]
         layout = [(array.dtype.str, array.shape) for array in arrays]
-        max_id = cached(paths, ["tokens", layout], lambda _: _scan(paths, arrays)).metadata["max_id"]
-        return Tokens(arrays, max_id, digest([contents(paths), layout]))
+        scanned = cached(paths, ["tokens", layout], lambda writer: _scan(paths, arrays, writer), "Checking")
+        return Tokens(arrays, scanned.metadata["max_id"], digest([contents(paths), layout]))
 
-    train, evaluation = read(files.train), read(files.eval) if files.eval else None
-    return packed_data(
-        context, train, evaluation, known_tokenizer(context.data, context.model, context.pretrained()), stats.notes()
-    )
+    parts = list(map(read, files.parts))
+    tokenizer = known_tokenizer(context.data, context.model, context.pretrained())
+    return packed_data(context, parts, tokenizer, stats.notes())
 
 
-def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray], writer: Writer) -> None:
     """Reads the files rather than their maps, which would keep every page in this process."""
-    max_id = 0
-    advance = progress("Checking", files)
     for path, array in zip(files, arrays):
         mapped: Any = array
         while not isinstance(mapped, np.memmap):
@@ -71,6 +67,5 @@ def _scan(files: Sequence[Path], arrays: Sequence[np.ndarray]) -> dict[str, Any]
                     f"{path}: token {start + index:,} is {ids[index]}, which is in no vocabulary. Remove padding "
                     f"and ignored labels from the file; if it does not hold {array.dtype}, set data.token_dtype."
                 )
-            max_id = max(max_id, int(ids.max()))
-            advance(ids.nbytes)
-    return {"max_id": max_id}
+            writer.max_id = max(writer.max_id, int(ids.max()))
+            writer.advance(ids.nbytes)

@@ -8,7 +8,6 @@ from typing import Any
 from pipetrain.config.schema import DataConfig, ModelConfig
 from pipetrain.data.context import SourceContext, stored_config
 from pipetrain.data.io.cache import Writer, cached
-from pipetrain.data.io.progress import progress
 from pipetrain.data.tokenizers.tokenizer import OWN_MARK, Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
@@ -59,15 +58,15 @@ def choose_tokenizer(
 
 
 def _find_alphabet(context: SourceContext, files: Sequence[Path], texts: Iterable[str]) -> str:
-    def build(_: Writer) -> dict[str, Any]:
+    def build(writer: Writer) -> dict[str, Any]:
         alphabet: set[str] = set()
-        advance = progress("Finding the characters of", files)
         for text in texts:
             alphabet.update(text)
-            advance(len(text))
+            writer.advance(len(text))
         return {"alphabet": "".join(sorted(alphabet))}
 
-    return cached(files, ["alphabet", context.reading_settings()], build).metadata["alphabet"]
+    entry = cached(files, ["alphabet", context.reading_settings()], build, "Finding the characters of")
+    return entry.metadata["alphabet"]
 
 
 def _reads_last_position(context: SourceContext) -> bool | None:
