@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 
-from pipetrain.checkpoint.index import BLOCK_BYTES, DataFile, Progress
-
-UNSYNCED_BYTES = 64 << 20  # the most in the page cache: one sync of a whole file would show no progress
+from pipetrain.checkpoint.index import DataFile, Progress
+from pipetrain.models.weights import BLOCK_BYTES, UNSYNCED_BYTES
 
 
 class Staging:

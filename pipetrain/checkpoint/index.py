@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from pipetrain.checkpoint.boxes import intersection
+from pipetrain.models.weights import BLOCK_BYTES
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.files import select
 
 FORMAT = 2
 INDEX = "index.json"
-BLOCK_BYTES = 8 << 20  # of one read or write
 MAX_INDEX_BYTES = 1 << 30
 
 Progress = Callable[[], None]  # called for each block, so that slow work is not taken for a stall

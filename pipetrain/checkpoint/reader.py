@@ -9,17 +9,9 @@ from typing import Any
 import torch
 
 from pipetrain.checkpoint.boxes import boxes_of, intersection
-from pipetrain.checkpoint.index import (
-    BLOCK_BYTES,
-    INDEX,
-    Chunk,
-    DamagedError,
-    Progress,
-    StoredTensor,
-    read_index,
-    verify_file,
-)
+from pipetrain.checkpoint.index import INDEX, Chunk, DamagedError, Progress, StoredTensor, read_index, verify_file
 from pipetrain.ir.shard import Shard, slices
+from pipetrain.models.weights import BLOCK_BYTES
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 

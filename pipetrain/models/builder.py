@@ -2,8 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +54,10 @@ class Builder:
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
-        with _seeded(self._train.seed), without_hub_kernels():
+        with globals_kept(), without_hub_kernels():
+            torch.manual_seed(self._train.seed)
+            random.seed(self._train.seed)
+            np.random.seed(self._train.seed % 2**32)
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
             _make_masters(module, notes)
@@ -98,15 +100,6 @@ class Builder:
     def _load_start(self, module: nn.Module, load: Load) -> None:
         if self.start is not None:
             load_into(module, self.start, load, str(self._train.init_from))
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with globals_kept():
-        torch.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        yield
 
 
 def _refuse_unusable(module: nn.Module) -> None:

@@ -33,9 +33,9 @@ def load_into(module: nn.Module, stored: Mapping[str, Stored], load: Load, path:
                 )
             if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() != found.dtype.is_floating_point:
                 raise RefusedError(f"{where}: {key} is {found.dtype} there and {tensor.dtype} in the model.")
-        value = stored[first].load(load)
+        value = load(stored[first])
         for key in others:
-            if not torch.equal(value.to(tensor.dtype), stored[key].load(load).to(tensor.dtype)):
+            if not torch.equal(value.to(tensor.dtype), load(stored[key]).to(tensor.dtype)):
                 raise RefusedError(
                     f"{where}: the model ties {first} to {key}, but they differ there. Untie them, or store only one."
                 )

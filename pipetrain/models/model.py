@@ -72,7 +72,7 @@ def build_whole(model: ModelConfig, train: TrainConfig, info: DataInfo) -> nn.Mo
 
 
 def _build_now(builder: Builder) -> Built:
-    return builder(lambda shape, dtype, read: read())
+    return builder(lambda stored: stored.read())
 
 
 def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -38,11 +39,7 @@ class Precision:
                 if self._fp32_ops:
                     stack.enter_context(_Fp32Ops(self._fp32_ops, self._device))
                 for member in self._fp32_modules:
-                    if "forward" in vars(member):
-                        stack.callback(setattr, member, "forward", member.forward)
-                    else:
-                        stack.callback(delattr, member, "forward")
-                    member.forward = _in_fp32(member.forward, self._device)
+                    stack.enter_context(patch.object(member, "forward", _in_fp32(member.forward, self._device)))
             yield
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,8 @@ from pipetrain.utils.errors import RefusedError
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
-_UNSYNCED_BYTES = 64 << 20  # the caller posts progress in `read`, and one sync of a whole file would show none
+BLOCK_BYTES = 8 << 20  # of one read or write
+UNSYNCED_BYTES = 64 << 20  # the most in the page cache: one sync of a whole file would show no progress
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -39,9 +40,6 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 
-# Makes a tensor of a shape and dtype from the function that reads it: at once, or when its value is needed.
-Load = Callable[[Sequence[int], torch.dtype, Callable[[], Tensor]], Tensor]
-
 
 @dataclass(frozen=True)
 class Stored:
@@ -51,8 +49,11 @@ class Stored:
     dtype: torch.dtype
     read: Callable[[], Tensor]
 
-    def load(self, load: Load) -> Tensor:
-        return load(self.shape, self.dtype, self.read)
+    def outline(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+Load = Callable[[Stored], Tensor]  # reads it at once, or when its value is needed
 
 
 def open_weights(key: str, path: Path) -> dict[str, Stored]:
@@ -125,26 +126,20 @@ def _open_pickle(key: str, file: Path) -> dict[str, Stored]:
         ) from error
 
 
-def write_safetensors(
-    path: Path,
-    tensors: Mapping[str, tuple[Sequence[int], torch.dtype]],
-    read: Callable[[str], Tensor],
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write the named tensors, given by shape and dtype, holding one at a time. The file appears only when whole.
+def write_safetensors(path: Path, tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> None:
+    """Write the tensors, holding one at a time. The file appears only when whole.
 
     The safetensors library can only write tensors that are all in memory together.
     """
     codes = {dtype: code for code, dtype in DTYPES.items()}
-    names = sorted(tensors, key=lambda name: -tensors[name][1].itemsize)  # widest first keeps every tensor aligned
-    header: dict[str, object] = {"__metadata__": {**(metadata or {}), "format": "pt"}}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # widest first keeps each one aligned
+    header: dict[str, object] = {"__metadata__": {**metadata, "format": "pt"}}
     end = 0
-    for name in names:
-        shape, dtype = tensors[name]
-        if dtype not in codes:
-            raise RefusedError(f"{name} has the dtype {dtype}, which safetensors cannot store.")
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    for name, stored in ordered:
+        if stored.dtype not in codes:
+            raise RefusedError(f"{name} has the dtype {stored.dtype}, which safetensors cannot store.")
+        start, end = end, end + math.prod(stored.shape) * stored.dtype.itemsize
+        header[name] = {"dtype": codes[stored.dtype], "shape": list(stored.shape), "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
 
@@ -153,15 +148,14 @@ def write_safetensors(
         with unfinished.open("wb") as file:
             file.write(struct.pack("<Q", len(encoded)) + encoded)
             synced = 0
-            for name in names:
-                shape, dtype = tensors[name]
-                tensor = read(name).detach()
-                if tuple(tensor.shape) != tuple(shape):
-                    raise ValueError(f"{name} was declared with shape {tuple(shape)} but has {tuple(tensor.shape)}")
+            for name, stored in ordered:
+                tensor = stored.read().detach()
+                if tensor.shape != stored.shape:
+                    raise ValueError(f"{name} was declared with shape {stored.shape} but has {tuple(tensor.shape)}")
                 if tensor.numel():
-                    flat = tensor.to("cpu", dtype).contiguous().as_strided((tensor.numel(),), (1,))
+                    flat = tensor.to("cpu", stored.dtype).contiguous().as_strided((tensor.numel(),), (1,))
                     file.write(flat.view(torch.uint8).numpy().data)
-                if file.tell() - synced >= _UNSYNCED_BYTES:
+                if file.tell() - synced >= UNSYNCED_BYTES:
                     file.flush()
                     os.fsync(file.fileno())
                     synced = file.tell()

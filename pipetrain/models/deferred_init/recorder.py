@@ -8,7 +8,7 @@ is *pending*: its memory is reserved but never touched. Whatever asks for a pend
 import ctypes
 import gc
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -29,6 +29,7 @@ from pipetrain.models.deferred_init.op_effects import (
 )
 from pipetrain.models.deferred_init.rng import Draws
 from pipetrain.models.deferred_init.tape import DeferredStorage, Step, View, contents, evaluate
+from pipetrain.models.weights import Stored
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import (
     DisableTorchFunction,
@@ -76,12 +77,10 @@ class InitRecorder:
         ):
             yield
 
-    def lazy(self, shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> Tensor:
-        """A pending tensor whose value is `read()`."""
+    def lazy(self, stored: Stored) -> Tensor:
+        """A pending tensor that is read when its value is needed."""
         with self.pause():
-            return self._reserve(
-                torch.empty(shape, dtype=dtype, device="meta"), Step(next(self.indices), read, (), {}, [])
-            )
+            return self._reserve(stored.outline(), Step(next(self.indices), stored.read, (), {}, []))
 
     def view(self, tensor: Tensor) -> View | None:
         """How to replay the tensor as it is now; None if it is real."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+from pipetrain.models.weights import BLOCK_BYTES
 from pipetrain.utils.errors import RunError
 from pipetrain.utils.files import write_whole
 from pipetrain.utils.run_folder import notice, place_aside, sync
@@ -32,7 +33,6 @@ _RIVALS = (
     ),
     (["preprocessor_config.json", "processor_config.json"], ["preprocessor_config.json", "processor_config.json"]),
 )
-_BLOCK_BYTES = 8 << 20
 
 
 def rivals(folder: Path, ours: Collection[str]) -> list[str]:
@@ -120,7 +120,7 @@ def _clear_way(
 def _checksum(path: Path, progress: Callable[[], None]) -> str:
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
             progress()
         return f"{file.tell()}:{checksum:08x}"

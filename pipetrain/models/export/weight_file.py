@@ -63,8 +63,7 @@ class WeightFile:
     def write(self, path: Path, tensors: Tensors) -> int:
         """Returns the number of tensors written."""
         contents = {key: each for _, part in self.parts(tensors) for key, each in part.items()}
-        layout = {key: (each.shape, each.dtype) for key, each in contents.items()}
-        write_safetensors(path, layout, lambda key: contents[key].read(), self.tied)
+        write_safetensors(path, contents, self.tied)
         return len(contents)
 
     def _converted(self, groups: list[dict[str, Stored]]) -> list[dict[str, Stored]]:

@@ -1,6 +1,7 @@
 """`model=hf`: a transformers model from a hub name, a folder or a bare config."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,6 +55,11 @@ class HfBuilder:
                 ) from error
             raise RefusedError(f"{self.key} could not be built: {type(error).__name__}: {error}") from error
 
+    def outline(self) -> Any:
+        """The model on the meta device."""
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            return self._from_config()
+
     def _from_config(self) -> Any:
         auto = getattr(transformers, AUTO_CLASSES[self.settings.task])
         trust = self.settings.trust_remote_code
@@ -64,14 +70,13 @@ class HfBuilder:
 
     def _from_weights(self, stored: dict[str, Stored], load: Load, notes: list[str]) -> nn.Module:
         """`from_pretrained` itself renames, fuses and ties the tensors and initialises new ones, deferred or not."""
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            outline = self._from_config()
+        outline = self.outline()
         # Loader threads would be out of the InitRecorder's sight.
         with _quiet(), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
             module, report = type(outline).from_pretrained(
                 None,
                 config=outline.config,
-                state_dict={name: tensor.load(load) for name, tensor in stored.items()},
+                state_dict={name: load(tensor) for name, tensor in stored.items()},
                 generation_config=getattr(outline, "generation_config", None),
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
@@ -122,13 +127,11 @@ class HfBuilder:
 
 def max_length(model: ModelConfig) -> int | None:
     """The longest sequence that it takes. The data asks before the model, which depends on the data, is built."""
-    config, auto = load_config(model, DataInfo()), getattr(transformers, AUTO_CLASSES[model.task])
+    builder = HfBuilder(dataclasses.replace(model, pretrained=False), DataInfo())
     try:
-        with torch.device("meta"):
-            outline = auto.from_config(config, trust_remote_code=model.trust_remote_code)
+        return text_limits(builder.outline())[1]
     except Exception:  # building the model says why
         return None
-    return text_limits(outline)[1]
 
 
 @contextmanager

@@ -103,13 +103,8 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _from_data(model: ModelConfig, info: DataInfo, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    names = info.class_names
-    if (
-        names
-        and model.task in CLASSIFIERS
-        and "id2label" not in given
-        and given.get("num_labels") in (None, len(names))
-    ):
+    names = info.class_names if model.task in CLASSIFIERS else None
+    if names and "id2label" not in given and given.get("num_labels") in (None, len(names)):
         values["id2label"] = dict(enumerate(names))
         values["label2id"] = {name: index for index, name in enumerate(names)}
         values["problem_type"] = "single_label_classification"

@@ -22,7 +22,7 @@ Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 def saved_names(module: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, str], list[list[str]], list[str]]:
     """As `save_pretrained` has it: the plain keys with their names, the groups of other keys, and their results."""
-    outlines = {key: _outline(tensor) for key, tensor in state.items()}
+    outlines = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in state.items()}
     saved = loading.revert_weight_conversion(module, outlines)
     converters = [each.reverse_transform() for each in _converters(_used(module))[::-1]]
     groups: dict[str, list[str]] = {}
@@ -100,7 +100,7 @@ def converted(group: Mapping[str, Stored], convert: Convert, *, hold: bool) -> d
             waiting.update(made)
         return (waiting.pop(name) if hold else made[name]).contiguous()
 
-    outlines = convert({key: _outline(each) for key, each in group.items()})
+    outlines = convert({key: each.outline() for key, each in group.items()})
     return {name: Stored(tuple(each.shape), each.dtype, partial(read, name)) for name, each in outlines.items()}
 
 
@@ -118,7 +118,3 @@ def _converters(conversions: list[Any]) -> list[Any]:
 
 def _patterns(conversion: Any) -> list[list[str]]:
     return [list(conversion.source_patterns), list(conversion.target_patterns)]
-
-
-def _outline(tensor: Tensor | Stored) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -1,4 +1,5 @@
 import weakref
+from functools import partial
 
 import torch
 import transformers
@@ -7,7 +8,7 @@ from torch import nn
 
 from pipetrain.data.tokenizers.tokenizer import Bytes
 from pipetrain.models.export.saved_model import SavedModel, unpack
-from pipetrain.models.weights import write_safetensors
+from pipetrain.models.weights import Stored, write_safetensors
 from tests.models import builders
 from tests.models.helpers import build, custom, save_trained
 
@@ -28,7 +29,8 @@ def test_tensors_of_every_kind_are_written_one_at_a_time(tmp_path):
         handed_out.append(weakref.ref(tensor := tensors[name].detach()))
         return tensor
 
-    write_safetensors(tmp_path / "w.safetensors", {name: (t.shape, t.dtype) for name, t in tensors.items()}, read)
+    stored = {name: Stored(tuple(t.shape), t.dtype, partial(read, name)) for name, t in tensors.items()}
+    write_safetensors(tmp_path / "w.safetensors", stored, {})
     torch.testing.assert_close(load_file(tmp_path / "w.safetensors"), tensors, rtol=0, atol=0)
 
 
