@@ -1,20 +1,19 @@
 """What train, check, plan and simulate do with a loaded config, and the run folder that each gets."""
 
-import dataclasses
 import itertools
 import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pipetrain import schedule
 from pipetrain.cli import run_record
-from pipetrain.cli.job import HydraJob
 from pipetrain.config import references, rules
 from pipetrain.config.composer import Composer
+from pipetrain.config.composition import Composition
 from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
@@ -25,7 +24,7 @@ from pipetrain.launch import launch
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
-from pipetrain.utils.redaction import concealing
+from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
 _TRAIN = "pipetrain.trainer.loop.train"
 
@@ -38,26 +37,23 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
     with concealing(references.hidden(config.from_environment)):
         rules.check(to_config(to_settings(config)))  # the program may have changed it since it was loaded
         folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
-        return _train(HydraJob.of(config, Composer().compose(folder)))
+        return _train(config, Composer().compose(folder))
 
 
-def run(command: str, job: HydraJob) -> int:
+def run(command: str, config: Config, composition: Composition) -> int:
     """Returns the exit status."""
-    if command == "check":
-        check_job(command, job.config)
-        with _side_folder(job, command) as folder:
-            return 0 if _launch("pipetrain.trainer.check.check", job.config, folder) else 1
-    if command != "train":
-        _show_plan(command, job)
-    elif stop_signal := _train(job).stop_signal:
-        raise Interrupted(stop_signal)
+    with concealing(hidden_values(variables_in(composition.written)) | references.hidden(config.from_environment)):
+        for note in composition.notes if owns_run_folder(config) else ():
+            run_folder.notice(note)
+        if command == "check":
+            check_job(command, config)
+            with _side_folder(command, config, composition) as folder:
+                return 0 if _launch("pipetrain.trainer.check.check", config, folder) else 1
+        if command != "train":
+            _show_plan(command, config, composition)
+        elif stop_signal := _train(config, composition).stop_signal:
+            raise Interrupted(stop_signal)
     return 0
-
-
-def tell_once(config: Config, message: str) -> None:
-    """Prints once, however many launchers run this."""
-    if owns_run_folder(config):
-        run_folder.notice(message)
 
 
 def new_folder(path: Path, reuse: bool) -> Path:
@@ -92,11 +88,11 @@ def _launch(task: str, config: Config, folder: Path) -> Any:
     return launch(task, config, folder, precheck=precheck)
 
 
-def _train(job: HydraJob) -> Summary:
-    config = job.config
+def _train(config: Config, composition: Composition) -> Summary:
+    run_dir = composition.run_dir()
     has_path = config.checkpoint.resume not in ("auto", "never")
-    check_job("train", config, may_resume=has_path or bool(run_folder.results(job.run_dir)))
-    with _claimed(job, job.run_dir, config) as folder:
+    check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
+    with _claimed(run_dir, config, composition, config.checkpoint.resume) as folder:
         if not owns_run_folder(config):
             return _launch(_TRAIN, config, folder)
         metrics = _metrics_size(folder)
@@ -115,10 +111,9 @@ def _metrics_size(folder: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _show_plan(command: str, job: HydraJob) -> None:
+def _show_plan(command: str, config: Config, composition: Composition) -> None:
     from pipetrain.report import plan_view
 
-    config = job.config
     check_job(command, config)
     warning = None
     if command == "simulate":
@@ -132,7 +127,7 @@ def _show_plan(command: str, job: HydraJob) -> None:
         plan = preview(config)
         warning = _memory_warning(plan, config)
     if owns_run_folder(config):
-        with _side_folder(job, command) as folder:
+        with _side_folder(command, config, composition) as folder:
             plan_view.write_plan(plan, folder, html=True)
         plan_view.print_plan(plan)
         if warning:
@@ -164,14 +159,13 @@ def beside_results(folder: Path, command: str) -> tuple[Path, str]:
     return inside, f"{folder} {reason}, so {command} writes to {inside}."
 
 
-@contextmanager
-def _side_folder(job: HydraJob, command: str) -> Iterator[Path]:
-    folder, why = beside_results(job.run_dir, command) if job.names_folder else (job.run_dir, "")
-    if why:
-        tell_once(job.config, why)
-    resuming = dataclasses.replace(job.config.checkpoint, resume="auto")  # nothing here can be lost
-    with _claimed(job, folder, dataclasses.replace(job.config, checkpoint=resuming)) as claimed:
-        yield claimed
+def _side_folder(command: str, config: Config, composition: Composition) -> AbstractContextManager[Path]:
+    folder = composition.run_dir()
+    if composition.sets("hydra.run.dir"):
+        folder, why = beside_results(folder, command)
+        if why and owns_run_folder(config):
+            run_folder.notice(why)
+    return _claimed(folder, config, composition, resume="auto")  # nothing here can be lost
 
 
 def _holds_users_files(folder: Path) -> bool:
@@ -181,12 +175,12 @@ def _holds_users_files(folder: Path) -> bool:
 
 
 @contextmanager
-def _claimed(job: HydraJob, folder: Path, config: Config) -> Iterator[Path]:
+def _claimed(folder: Path, config: Config, composition: Composition, resume: str) -> Iterator[Path]:
     """Holds the folder, with the config recorded in it. A run that is refused leaves it as it was."""
     if not owns_run_folder(config):  # the ranks are told rank 0's folder
         yield folder
         return
-    folder = new_folder(folder, reuse=job.names_folder)
-    files = run_record.settings_files(job.config) | run_record.hydra_files(job.composition.config.hydra)
-    with run_folder.claim(folder, config.checkpoint.resume), run_record.recording(folder, files):
+    folder = new_folder(folder, reuse=composition.sets("hydra.run.dir"))
+    files = run_record.settings_files(config) | run_record.hydra_files(composition.config.hydra)
+    with run_folder.claim(folder, resume), run_record.recording(folder, files):
         yield folder

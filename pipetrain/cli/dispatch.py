@@ -8,25 +8,21 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hydra import version
 from hydra.types import RunMode
 
 from pipetrain.cli import commands
-from pipetrain.cli.job import HydraJob, validated
+from pipetrain.cli.job import as_text, validated
 from pipetrain.config.composer import Composer, refusing_hydra_errors
-from pipetrain.config.interpolation import uses_run_dir
 from pipetrain.config.overrides import Override
 from pipetrain.config.repository import PRIMARY
 from pipetrain.distributed.devices import owns_run_folder, refuse_spare_tasks
 from pipetrain.launch import fork_server
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.hydra_private import Hydra, get_args_parser
-from pipetrain.utils.redaction import concealing
 
 
 def dispatch(flags: Namespace) -> int:
     """Returns the exit status."""
-    version.setbase("1.3")
     composer, arguments = Composer(flags.config_dir or flags.config_path), flags.overrides
     if flags.config_name:  # a primary config of the user's own is a recipe
         arguments.insert(0, str(Override.literal("recipe", os.path.join(composer.config_dir or "", flags.config_name))))
@@ -37,11 +33,22 @@ def dispatch(flags: Namespace) -> int:
             else:
                 Hydra(PRIMARY, composer).hydra_help(PRIMARY, get_args_parser(), flags)
         return 0
-    may_sweep = not flags.cfg and (flags.multirun or any(Override.parse(item).is_sweep() for item in arguments))
+    if flags.cfg:
+        composition = composer.compose(arguments)
+        config = validated(composition)
+        composition.run_dir()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        print(as_text(config, composition, flags), end="")
+        return 0
+    return _run(flags, composer, arguments)
+
+
+def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
+    may_sweep = flags.multirun or any(Override.parse(item).is_sweep() for item in arguments)
     composition = composer.compose(arguments, may_sweep)
     starts_ranks = flags.command not in ("plan", "simulate") and "launch.nodes=1" not in arguments
-    asks_for_sweep = flags.command == "train" and composition.config.hydra.mode == RunMode.MULTIRUN
-    if (flags.multirun or asks_for_sweep) and not flags.cfg:
+    if flags.multirun or (flags.command == "train" and composition.config.hydra.mode == RunMode.MULTIRUN):
         from pipetrain.cli.sweep.sweeper import Sweep
 
         if starts_ranks:
@@ -49,27 +56,20 @@ def dispatch(flags: Namespace) -> int:
         return Sweep(flags.command, composer.config_dir, arguments, composition).run()
     if may_sweep:  # which says how to ask for one
         composition = composer.compose(arguments)
-    if starts_ranks and not flags.cfg and not composition.config.hydra.job.env_set:
+    if starts_ranks and not composition.config.hydra.job.env_set:
         with fork_server.borrow():  # its interpreter starts up while the config is checked
             pass
-    job = HydraJob.of(validated(composition), composition)
-    if flags.cfg:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        print(job.text(flags.cfg, flags.package, flags.resolve), end="")
-        return 0
+    config = validated(composition)
     if starts_ranks:
-        refuse_spare_tasks(job.config.launch.nodes)
-    if uses_run_dir(composition.config) and not job.names_folder and owns_run_folder(job.config):
+        refuse_spare_tasks(config.launch.nodes)
+    if composition.uses_run_dir and not composition.sets("hydra.run.dir") and owns_run_folder(config):
         # The folder gets a number if another run starts in the same second, and the config must name the right one.
-        folder = commands.new_folder(job.run_dir, reuse=False)
+        folder = commands.new_folder(composition.run_dir(), reuse=False)
         composition = composer.compose([*arguments, str(Override.literal("hydra.run.dir", str(folder)))])
-        job = HydraJob.of(validated(composition), composition)
-    os.environ.update(job.environment)
-    with concealing(job.hidden):
-        for note in composition.notes:
-            commands.tell_once(job.config, note)
-        return commands.run(flags.command, job)
+        config = validated(composition)
+    with composition.resolving():
+        os.environ.update(composition.config.hydra.job.env_set.items())
+    return commands.run(flags.command, config, composition)
 
 
 def complete(flags: Namespace, command_names: Sequence[str]) -> int:

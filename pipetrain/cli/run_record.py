@@ -12,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from pipetrain.config import record, references
-from pipetrain.config.interpolation import unresolved
+from pipetrain.config.composition import unresolved
 from pipetrain.config.load import as_recipe
 from pipetrain.config.schema import Config
 from pipetrain.report.metrics_file import read_lines

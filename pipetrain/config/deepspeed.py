@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +37,14 @@ _UNSUPPORTED_FLAGS = (
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
-@dataclass
-class Translation:
-    path: Path
-    values: dict[str, Any] = field(default_factory=dict)  # under dotted keys
-    notes: list[str] = field(default_factory=list)
-
-
-def translate(settings: dict[str, Any], chosen: Collection[str], folders: list[str]) -> Translation:
+def translate(settings: dict[str, Any], chosen: Collection[str], folders: list[str]) -> "Translation":
     """`settings` are those without the file, and `chosen` the keys and groups that the user set, which will win."""
     whole = {group: settings[group] for group in ("mesh", "deepspeed", "train", "amp")}
     # The other keys of these two may belong to the option that the file chooses.
     kinds = {group: settings[group].keys() & {"kind", "_target_"} for group in ("optim", "lr_schedule")}
     draft = to_config(whole | {group: {key: settings[group][key] for key in kinds[group]} for group in kinds})
     draft.import_paths = folders
-    reader = _Reader(Path(str(draft.deepspeed.config)).expanduser(), draft, chosen)
+    reader = Translation(Path(str(draft.deepspeed.config)).expanduser(), draft, chosen)
     reader.unsupported()
     reader.batch_sizes()
     reader.optimizer()
@@ -65,12 +57,12 @@ def translate(settings: dict[str, Any], chosen: Collection[str], folders: list[s
         reader.obstacle("train.clip_norm", "gradient_clipping", "found null. Write 0 for no clipping, or a norm.")
     clipping = reader.take("gradient_clipping", float)
     if clipping is not None:  # both default to 1.0
-        reader.put("train.clip_norm", clipping or None)
+        reader.settings["train.clip_norm"] = clipping or None
     reader.carry("log.tensorboard", "tensorboard.enabled", bool)
     reader.carry("compile.enabled", "compile.deepcompile", bool)
     if ignored := [*reader.ignored, *reader.leftovers()]:
-        reader.result.notes.append(f"These keys of {reader.path} have no effect: {', '.join(ignored)}.")
-    return reader.result
+        reader.notes.append(f"These keys of {reader.path} have no effect: {', '.join(ignored)}.")
+    return reader
 
 
 def _is_enabled(value: Any) -> bool:
@@ -99,20 +91,18 @@ def _arguments(config: Config) -> Collection[str]:
     return [*list(parameters)[1:], *(("lr", "weight_decay") if takes_any else ())]
 
 
-class _Reader(DeepSpeedFile):
+class Translation(DeepSpeedFile):
     def __init__(self, path: Path, draft: Config, chosen: Collection[str]) -> None:
         super().__init__(path)
         self.draft, self.chosen = draft, chosen
-        self.result = Translation(path)
+        self.settings: dict[str, Any] = {}  # under dotted keys
+        self.notes: list[str] = []
         self.ignored: list[str] = []
-
-    def put(self, key: str, value: Any) -> None:
-        self.result.values[key] = value
 
     def carry(self, key: str, source: str, wanted: type, default: Any = None) -> None:
         value = self.take(source, wanted, default)
         if value is not None:
-            self.put(key, value)
+            self.settings[key] = value
 
     def obstacle(self, key: str, source: str, problem: str) -> None:
         """Refuses `source`, unless the user has set the pipetrain `key` that replaces it."""
@@ -155,7 +145,7 @@ class _Reader(DeepSpeedFile):
             if batch % (size * count):
                 raise self.refusal(keys[0], f"{batch} is not a multiple of {keys[1]} x {keys[2]} = {size * count}.")
             if batch != size * count * replicas:
-                self.result.notes.append(
+                self.notes.append(
                     f"{self.path} was written for {batch // (size * count)} replica(s) and mesh.dp is {replicas}: "
                     f"a step still takes {batch} samples."
                 )
@@ -169,7 +159,7 @@ class _Reader(DeepSpeedFile):
             batch = size * count * replicas
         for key, value in (("train.batch_size", batch), ("train.microbatch_size", size)):
             if value:
-                self.put(key, value)
+                self.settings[key] = value
 
     def optimizer(self) -> None:
         if not self.section("optimizer"):
@@ -201,7 +191,7 @@ class _Reader(DeepSpeedFile):
                 raise self.refusal("optimizer.params.bias_correction", "torch's Adam always corrects. Remove it.")
             inert = {"set_grad_none", "fp32_optimizer_states"}
             arguments = [*defaults, *(key for key in self.section("optimizer.params") if key not in inert)]
-        self.put(f"optim.{choice[0]}", choice[1])
+        self.settings[f"optim.{choice[0]}"] = choice[1]
         for key in dict.fromkeys(arguments):
             wanted = float if key in ("lr", "weight_decay") else object
             self.carry(f"optim.{key}", f"optimizer.params.{key}", wanted, defaults.get(key))
@@ -217,9 +207,9 @@ class _Reader(DeepSpeedFile):
             problem = "a schedule starts at step 1. Remove it; checkpoint.resume continues a run."
             self.obstacle("lr_schedule", "scheduler.params.last_batch_iteration", problem)
         kind = self.draft.lr_schedule.kind if "lr_schedule" in self.chosen else _SCHEDULES[name]
-        self.put("lr_schedule.kind", kind)
+        self.settings["lr_schedule.kind"] = kind
         if name in _SCHEDULES:
-            self.put("lr_schedule.warmup_steps", 0 if self.is_auto("scheduler.params.warmup_num_steps") else 1000)
+            self.settings["lr_schedule.warmup_steps"] = 0 if self.is_auto("scheduler.params.warmup_num_steps") else 1000
         for key in _SCHEDULE_KEYS.keys() & option("lr_schedule", kind).keys():
             wanted, sources = _SCHEDULE_KEYS[key]
             for source in sources[:1] if name in _SCHEDULES else sources:
@@ -238,12 +228,12 @@ class _Reader(DeepSpeedFile):
         if fp16 and bf16:
             self.obstacle("amp", "fp16.enabled", "bf16 is enabled too. Choose with amp=bf16 or amp=fp16.")
         elif fp16 or bf16:
-            self.put("amp.kind", "fp16" if fp16 else "bf16")
+            self.settings["amp.kind"] = "fp16" if fp16 else "bf16"
         if self.take("torch_autocast.enabled", bool):
             dtype = self.take("torch_autocast.dtype", str) or ""
             if not dtype.endswith(("float16", "fp16", "bf16", "half")):
                 self.obstacle("amp", "torch_autocast.dtype", f"found {dtype!r}. Choose with amp=bf16 or amp=fp16.")
-            self.put("amp.kind", "bf16" if dtype.endswith(("bfloat16", "bf16")) else "fp16")
+            self.settings["amp.kind"] = "bf16" if dtype.endswith(("bfloat16", "bf16")) else "fp16"
         if fp16 is not False:  # with "auto", these apply once amp=fp16 is chosen
             self._loss_scaling()
 
@@ -251,17 +241,17 @@ class _Reader(DeepSpeedFile):
         fixed = self.take("fp16.loss_scale", float)
         if fixed:
             constant = {"init_scale": fixed, "min_scale": fixed, "growth_factor": 1.0, "backoff_factor": 1.0}
-            self.result.values |= {f"amp.{key}": value for key, value in constant.items()}
+            self.settings |= {f"amp.{key}": value for key, value in constant.items()}
             return
         power = self.take("fp16.initial_scale_power", int)
         if power is not None:
             if not -126 <= power <= 127:
                 raise self.refusal("fp16.initial_scale_power", f"found {power}, but 2 to that power must fit in fp32.")
-            self.put("amp.init_scale", 2.0**power)
+            self.settings["amp.init_scale"] = 2.0**power
         self.carry("amp.growth_interval", "fp16.loss_scale_window", int, 1000)
         self.carry("amp.hysteresis", "fp16.hysteresis", int, 2)
         self.carry("amp.min_scale", "fp16.min_loss_scale", float)
-        amp = self.result.values
+        amp = self.settings
         kind = self.draft.amp.kind if "amp" in self.chosen else amp.get("amp.kind")
         if self.take("fp16.consecutive_hysteresis", bool) and kind == "fp16" and amp.get("amp.hysteresis", 1) > 1:
             problem = "pipetrain counts overflows until the scale grows. Remove it, or set amp.hysteresis."
@@ -274,28 +264,28 @@ class _Reader(DeepSpeedFile):
             problem = "stage 3 is not supported: a pipeline already splits the parameters. Set mesh.zero=2."
             self.obstacle("mesh.zero", "zero_optimization.stage", problem)
         elif stage is not None:
-            self.put("mesh.zero", stage)
+            self.settings["mesh.zero"] = stage
         if not (stage or is_on):
             return
         if elements := self.take("zero_optimization.reduce_bucket_size", int):
-            self.put("mesh.bucket_mb", elements * 4 / 2**20)  # gradients add up in fp32
+            self.settings["mesh.bucket_mb"] = elements * 4 / 2**20  # gradients add up in fp32
         if "train.engine" in self.chosen and self.draft.train.engine == "native":
             return
         device = self.take("zero_optimization.offload_optimizer.device", str)
         if self.take("zero_optimization.cpu_offload", bool) or device == "cpu":
-            self.put("deepspeed.offload_optimizer", True)
-            self.put("train.engine", "deepspeed")
+            self.settings["deepspeed.offload_optimizer"] = True
+            self.settings["train.engine"] = "deepspeed"
         elif device not in (None, "none"):
             problem = f"found {device!r}, but only cpu is supported. Set deepspeed.offload_optimizer."
             self.obstacle("deepspeed.offload_optimizer", "zero_optimization.offload_optimizer.device", problem)
             if self.draft.deepspeed.offload_optimizer:
-                self.put("train.engine", "deepspeed")
+                self.settings["train.engine"] = "deepspeed"
 
     def parallelism(self) -> None:
         self.carry("mesh.pp", "pipeline.stages", int)
         sizes = [self.take(f"tensor_parallel.{key}", int) for key in ("autotp_size", "tp.tp_size")]
         if size := sizes[0] or sizes[1]:  # 0 is DeepSpeed's "off"
-            self.put("mesh.tp", size)
+            self.settings["mesh.tp"] = size
 
     def recomputation(self) -> None:
         """`activation_checkpointing` only tunes a model's own checkpointing, so setting any of it shows the wish."""
@@ -304,4 +294,4 @@ class _Reader(DeepSpeedFile):
         signs.append(self.take("activation_checkpointing.number_checkpoints", int))
         signs.append(self.take("pipeline.activation_checkpoint_interval", int))
         if any(signs):
-            self.put("pipeline.recompute", "full")
+            self.settings["pipeline.recompute"] = "full"

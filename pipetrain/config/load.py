@@ -4,31 +4,43 @@ import os
 import re
 from typing import Any
 
-from pipetrain.config import interpolation, references, rules
-from pipetrain.config.composer import Composition
-from pipetrain.config.interpolation import unresolved
+from omegaconf import OmegaConf
+
+from pipetrain.config import references, rules
+from pipetrain.config.composition import Composition, unresolved
 from pipetrain.config.precedence import option
 from pipetrain.config.schema import Config, LrScheduleConfig
-from pipetrain.config.typed import SECTIONS, SettingError, fields, to_config, to_settings, unknown_key
-from pipetrain.utils.redaction import concealing, hidden_values, variables_in
+from pipetrain.config.typed import SECTIONS, SettingError, fields, leaves, to_config, to_settings, unknown_key
 
 
 def checked(composition: Composition) -> Config:
-    written = unresolved(composition.config)
-    with concealing(hidden_values(variables_in(written))), composition.locating():
-        _check_users_keys(composition, written)
-        settings = interpolation.resolve(composition.config)
-        config = to_config(settings)
-        known = option("lr_schedule", kind := config.lr_schedule.kind)
-        for key in fields(LrScheduleConfig):
-            if key in settings["lr_schedule"] and key not in known:
-                raise SettingError(f"lr_schedule.{key}", f"lr_schedule={kind} has only {', '.join(list(known)[1:])}.")
-        hydra = written.pop("hydra")
-        with interpolation.hydra_resolver(composition.config):
-            sources = written | ({"hydra": hydra} if "${hydra" in str(written) else {})
-            config.from_environment = references.find(sources, to_settings(config))
+    with composition.resolving():
+        _check_users_keys(composition)
+        config = _typed(composition)
+        if composition.uses_run_dir:  # whose name may have changed with the types
+            config = _typed(composition)
         rules.check(config)
     config.import_paths = list(dict.fromkeys(map(os.path.abspath, [*config.import_paths, *composition.folders])))
+    return config
+
+
+def _typed(composition: Composition) -> Config:
+    """Also gives the composed values their types, so a folder named after `optim.lr=1` or `1.0` is the same one."""
+    settings = composition.settings()
+    config = to_config(settings)
+    known = option("lr_schedule", kind := config.lr_schedule.kind)
+    for name in fields(LrScheduleConfig):
+        if name in settings["lr_schedule"] and name not in known:
+            raise SettingError(f"lr_schedule.{name}", f"lr_schedule={kind} has only {', '.join(list(known)[1:])}.")
+    sources = {name: value for name, value in composition.written.items() if name != "hydra"}
+    if "${hydra" in str(sources):
+        sources["hydra"] = unresolved(composition.config.hydra)
+    typed, given = to_settings(config), dict(leaves(settings))
+    config.from_environment = references.find(sources, typed)
+    for key, value in leaves(typed):
+        is_converted = ".".join(key) in composition.origins and type(given.get(key, value)) is not type(value)
+        if is_converted and key not in config.from_environment.references:
+            OmegaConf.update(composition.config, ".".join(key), value)
     return config
 
 
@@ -40,9 +52,10 @@ def as_recipe(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _check_users_keys(composition: Composition, written: dict[str, Any]) -> None:
+def _check_users_keys(composition: Composition) -> None:
     """A top-level key of the user's own acts only through `${...}`. One that nothing refers to is likely a slip."""
-    referred = re.findall(r"\$\{\s*(?:[\w.]+:\s*'?)?\.*([\w-]+)(?![\w-]*:|\.\w+:)", composition.written + str(written))
+    written = composition.written
+    referred = re.findall(r"\$\{\s*(?:[\w.]+:\s*'?)?\.*([\w-]+)(?![\w-]*:|\.\w+:)", composition.layers + str(written))
     groups = {part for group in written["hydra"]["runtime"]["choices"] for part in re.split("[/@.]", group)}
     for name, value in written.items():
         if name in (*fields(Config), "hydra", *referred):

@@ -20,6 +20,7 @@ _FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>
 _SWEEP_CALL = re.compile(r"\s*(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
 _FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
 _PATHS = (*_FOLDERS, "recipe", "data.path", "model.name", "train.init_from", "checkpoint.resume", "deepspeed.config")
+parse = cache(OverridesParser.create().parse_override)  # Hydra's own grammar
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Override:
         return self.prefix + self.key + ("" if self.text is None else f"={self._quoted()}")
 
     def parsed(self) -> HydraOverride:
-        return OverridesParser.create().parse_override(f"key={self._quoted()}")
+        return parse(f"key={self._quoted()}")
 
     def is_sweep(self) -> bool:
         return self.text is not None and _is_grammatical(self._quoted()) and self.parsed().is_sweep_override()
@@ -87,17 +88,18 @@ class Override:
             return _quote(text)
         if self.key in _FOLDERS and "," in text and text[0] not in "'\"":
             return _quote(text)
-        if _is_grammatical(text) or text.startswith(("[", "{")):  # `value` reads a list or mapping as YAML if need be
+        if _is_grammatical(text):
             return text
+        if text.startswith(("[", "{")):
+            return _in_grammar(parse_yaml(text, f"{self.key}={text}")[0])
         if text.startswith(("'", '"')) or _SWEEP_CALL.match(text):
             raise RefusedError(f"{self.key}={text} cannot be read. Check its quotes, brackets and arguments.")
         return ",".join(part if _is_grammatical(part) else _quote(part) for part in text.split(","))
 
 
-@cache
 def _is_grammatical(text: str) -> bool:
     try:
-        OverridesParser.create().parse_override(f"key={text}")
+        parse(f"key={text}")
     except (HydraException, RecursionError):
         return False
     return True
@@ -105,3 +107,12 @@ def _is_grammatical(text: str) -> bool:
 
 def _quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _in_grammar(value: Any) -> str:
+    if isinstance(value, dict):
+        escaped = (re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)) for key in value)
+        return "{" + ",".join(f"{key}:{_in_grammar(item)}" for key, item in zip(escaped, value.values())) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_grammar, value)) + "]"
+    return _quote(value) if isinstance(value, str) else "null" if value is None else str(value)

@@ -12,11 +12,11 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipetrain.config.interpolation import unresolved
+from pipetrain.config.composition import Composition, unresolved
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import OPTIMIZERS, SECTIONS, SettingError, dotted_keys, leaves, to_settings, unknown_key
 from pipetrain.utils import bundled
-from pipetrain.utils.errors import suggest
+from pipetrain.utils.errors import RefusedError, suggest
 
 # A bundled option of these groups is a kind of thing, whose keys are defaults. Any other option sets its keys.
 KINDS = ("amp", "model", "data", "optim", "lr_schedule")
@@ -28,31 +28,25 @@ _NEED_NO_PLUS = ("model.lora", "model.kind", "optim.kind", "optim.lr", "optim.we
 
 @dataclass(eq=False)
 class Layer:
-    """One config file, or the command line."""
+    """One config file, an option with the files in its defaults list, or the command line."""
 
-    values: list[tuple[str, Any]]  # under dotted keys, in order
-    place: Callable[[str], str]  # where a key was written
-    picks: dict[str, Any] = field(default_factory=dict)  # the options that it chooses for our groups
-    group: str | None = None  # set for an option of one of our groups, or a file that the option extends
+    values: list[tuple[str, Any]] = field(default_factory=list)  # under dotted keys, in order
+    origins: dict[str, str] = field(default_factory=dict)  # where each key was written
+    picks: list[str] = field(default_factory=list)  # the groups whose option it chooses
+    group: str | None = None  # set for an option
     must_exist: list[str] = field(default_factory=list)  # the keys that it sets without a `+`
+
+    def extend(self, values: list[tuple[str, Any]], place: Callable[[str], str]) -> "Layer":
+        self.values += values
+        self.origins |= {path: place(path) for key, value in values for path in dotted_keys(value, (key,))}
+        return self
 
     def section(self, name: str) -> dict[str, Any]:
         paths = ((key.split("."), value) for key, value in self.values if key.startswith(f"{name}."))
         return {path[1]: value if len(path) == 2 else {path[2]: value} for path, value in paths}
 
-    def paths(self) -> set[str]:
-        return {path for key, value in self.values for path in dotted_keys(value, (key,))}
-
-
-def in_order(options: list[Layer], default_recipe: list[Layer], chosen: list[Layer]) -> tuple[list[Layer], list[Layer]]:
-    """The layers that nobody asked for, and the user's, each in the order of merging.
-
-    Hydra puts every option first. Here it moves to the layer that picks it, so `mesh=pp4` beats a recipe's `mesh.pp`.
-    """
-    pickers = {group: layer for layer in chosen for group in layer.picks}
-    users = [each for layer in chosen for each in (*(o for o in options if pickers.get(o.group or "") is layer), layer)]
-    has_model = any(layer.paths() & _MODEL_KEYS or layer.group == "model" for layer in users)
-    return [*(layer for layer in options if layer.group not in pickers), *([] if has_model else default_recipe)], users
+    def gives_model(self) -> bool:
+        return self.group == "model" or not _MODEL_KEYS.isdisjoint(self.origins)
 
 
 def is_kind(group: str, name: Any) -> bool:
@@ -65,6 +59,18 @@ def option(group: str, name: str) -> dict[str, Any]:
     return yaml.safe_load((bundled.CONF / group / f"{name}.yaml").read_bytes())
 
 
+def kinds_as_groups(overrides: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """On the command line `optim.kind=sgd` is `optim=sgd`, so that the later of the two wins."""
+    given: list[tuple[str, Any]] = []
+    for key, value in overrides:
+        if is_kind(group := key.removesuffix(".kind"), value):
+            key, mark = group, f"{group}.{_CUSTOM.get(group)}"
+            if any(f"{earlier}.".startswith(f"{mark}.") and item is not None for earlier, item in given):
+                raise RefusedError(f"{mark}: {group}={value} is chosen too. Keep one.")
+        given.append((key, value))
+    return given
+
+
 def no_option(group: str, name: Any, options: list[str]) -> SettingError:
     if not options:
         keys = ", ".join(f"{group}.{key}" for key in to_settings(Config())[group])
@@ -75,19 +81,17 @@ def no_option(group: str, name: Any, options: list[str]) -> SettingError:
 
 
 class Merger:
-    """Merges layers into `composed`, and remembers where each key came from."""
+    """Merges layers into a composition, and notes there where each key came from."""
 
-    def __init__(self, composed: DictConfig, origins: dict[str, str]) -> None:
-        self.composed, self.origins = composed, origins
-        self.chosen: set[str] = set()  # the keys set, and the groups of kinds switched
-        self._last_group: str | None = None
-        composed.update({section: {} for section in SECTIONS})
+    def __init__(self, composition: Composition) -> None:
+        self.composed, self.origins, self.chosen = composition.config, composition.origins, composition.chosen
+        self.composed.update({section: {} for section in SECTIONS})
 
     def add(self, layer: Layer) -> None:
-        self.origins.update({key: layer.place(key) for key in layer.paths()})
+        self.origins.update(layer.origins)
+        self.chosen.update(key for key in layer.origins if "." in key)
         for section in KINDS:
-            self._switch(section, layer.section(section), layer.group == section != self._last_group)
-        self._last_group = layer.group
+            self._switch(section, layer.section(section), layer.group == section)
         for key, value in layer.values:
             if key in layer.must_exist:
                 self._require_argument(key, [key for key, _ in layer.values])
@@ -145,7 +149,6 @@ class Merger:
         self.composed[section] = {key: value for key, value in old.items() if key in kept}
 
     def _set(self, key: str, value: Any) -> None:
-        self.chosen.add(key)
         try:
             merges = isinstance(value, dict)
             if merges and "model_type" in value:  # one architecture's sizes mean nothing to another

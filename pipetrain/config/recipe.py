@@ -10,12 +10,13 @@ from urllib.parse import quote
 
 from pipetrain.config import limits
 from pipetrain.config.files import parse_yaml, read_config_text
-from pipetrain.config.precedence import is_kind
+from pipetrain.config.precedence import is_kind, no_option
 from pipetrain.config.typed import SECTIONS
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.hydra_private import ConfigRepository
 
-Options = Callable[[str], list[str]]  # a group's
+Pairs = list[tuple[str, Any]]
 
 _FILE_KEYS = ("data.path", "deepspeed.config", "train.init_from")
 
@@ -24,7 +25,8 @@ _FILE_KEYS = ("data.path", "deepspeed.config", "train.init_from")
 class ConfigFile:
     path: Path
     header: str  # its `# @package` line, which Hydra would overlook below another comment
-    content: dict[str, Any]
+    defaults: list[Any]
+    content: dict[str, Any]  # all but the defaults list
     lines: dict[str, int]
 
     @classmethod
@@ -33,10 +35,11 @@ class ConfigFile:
         content, lines = parse_yaml(text, str(path))
         if not isinstance(content, dict | None):
             raise RefusedError(f"{path} holds a {type(content).__name__}, not a mapping such as `train: {{steps: 9}}`.")
-        if not isinstance((content or {}).get("defaults") or [], list):
+        defaults = content and content.pop("defaults", None)
+        if not isinstance(defaults or [], list):
             raise RefusedError(f"{path}: `defaults` must be a list.")
         header = re.match(r"(?:[ \t]*(?:#.*)?\n)*?[ \t]*(#\s*@package.*)", text)
-        return cls(path, header[1] if header else "", content or {}, lines)
+        return cls(path, header[1] if header else "", defaults or [], content or {}, lines)
 
     def place(self, key: str) -> str:
         return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)
@@ -68,25 +71,24 @@ def read_recipe(path: Path, seen: list[Path]) -> ConfigFile:
     if len(seen) > limits.DEPTH + 1:
         raise RefusedError(f"{seen[0]} builds on itself, or on more than the limit of {limits.DEPTH} other recipes.")
     file = ConfigFile.read(path)
-    defaults: list[Any] = []
-    if not file.content:
+    if not file.lines:
         raise RefusedError(f"{path} holds nothing. A recipe is a mapping, such as `train: {{steps: 100}}`.")
-    for entry in file.content.get("defaults") or []:
+    entries, file.defaults = file.defaults, []
+    for entry in entries:
         if isinstance(entry, dict):  # a recipe stands at the top of the config, whichever folder it is in
             for key, name in entry.items():
                 keywords, space, group = str(key).rpartition(" ")
-                defaults.append({f"{keywords}{space}/{group.lstrip('/')}": name})
+                file.defaults.append({f"{keywords}{space}/{group.lstrip('/')}": name})
         elif entry not in ("_self_", "config", "/config"):
             base = find_recipe(str(entry), path.absolute().parent)
             read_recipe(base, seen)
-            defaults.append(f"/recipe/{as_option(base)}")
-    file.content["defaults"] = defaults
+            file.defaults.append(f"/recipe/{as_option(base)}")
     return file
 
 
-def dotted_values(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
+def dotted_values(items: Iterable[tuple[Any, Any]]) -> Pairs:
     """A section's mapping becomes a dotted key for each entry, as on the command line. An empty section is left out."""
-    values: list[tuple[str, Any]] = []
+    values: Pairs = []
     for key, value in items:
         if key in SECTIONS and isinstance(value, dict | None):
             values += [(f"{key}.{name}", item) for name, item in (value or {}).items()]
@@ -97,36 +99,44 @@ def dotted_values(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
     return values
 
 
-def split_picks(items: Iterable[tuple[Any, Any]], options: Options) -> tuple[dict[str, str], list[tuple[str, Any]]]:
+def split_picks(items: Pairs, repository: ConfigRepository, place: Callable[[str], str]) -> tuple[Pairs, Pairs]:
     """The options that `amp: bf16` or `optim: {kind: mine}` choose, and the other values."""
-    picks, values = {}, []
+    picks, values = [], []
     for key, value in dotted_values(items):
         group = key.removesuffix(".kind")
         if key == "cuda_graph" and value in (True, False, "on", "off"):
             value = "enabled" if value in (True, "on") else "disabled"
-        if group in SECTIONS and (key == group or (not is_kind(group, value) and value in options(group))):
-            picks[group] = str(value)
+        may_pick = group in SECTIONS and (key == group or not is_kind(group, value))
+        if may_pick and repository.config_exists(f"{group}/{value}"):
+            picks.append((group, str(value)))
+        elif key in SECTIONS:
+            raise RefusedError(f"{no_option(key, value, repository.get_group_options(key))} ({place(key)})")
         else:
             values.append((key, value))
     return picks, values
 
 
-def for_hydra(file: ConfigFile, options: Options) -> dict[str, Any]:
+def bundled_picks(picks: Pairs) -> Pairs:
+    """These are merged even if a later pick replaces them: a preset sets the keys in its file, and leaves the rest."""
+    return [(group, name) for group, name in picks if name in bundled.groups().get(group, ())]
+
+
+def for_hydra(file: ConfigFile, repository: ConfigRepository, is_recipe: bool) -> dict[str, Any]:
     """A recipe or an experiment, with the options that it chooses as `override` entries of its defaults list."""
-    picks, values = split_picks(((key, value) for key, value in file.content.items() if key != "defaults"), options)
+    picks, values = split_picks([*file.content.items()], repository, file.place)
     if all(dict(values).get(key) is not None for key in ("train.steps", "train.epochs")):
         raise RefusedError(f"train.epochs: train.steps is set too. Keep one of them. ({file.place('train.epochs')})")
-    # The keys of a preset that is chosen in short stay set when a later one is chosen over it.
-    defaults: list[Any] = [f"/{group}/{name}" for group, name in picks.items() if not is_kind(group, name)]
-    others, overrides = [], {}
-    for entry in file.content.get("defaults") or []:
+    defaults, overrides = [], []
+    for entry in file.defaults:
         key, name = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
         group = str(key).rpartition(" ")[2].lstrip("/")
         if str(key).startswith("override ") or group in (*SECTIONS, "recipe") or group.startswith("hydra/"):
-            overrides[group] = name
+            overrides.append((group, name))
         else:
-            others.append(entry)
-    defaults = [*others, *defaults, *({f"override /{group}": name} for group, name in (overrides | picks).items())]
+            defaults.append(entry)
+    # An experiment's own `override` entries keep Hydra's meaning: a later pick replaces them whole.
+    defaults += [f"/{group}/{name}" for group, name in bundled_picks(overrides + picks if is_recipe else picks)]
+    defaults += [{f"override /{group}": name} for group, name in dict(overrides + picks).items()]
     return {"defaults": defaults} | {
         key: _beside(value, file.path) if key in _FILE_KEYS else value for key, value in values
     }

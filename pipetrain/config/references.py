@@ -30,7 +30,7 @@ def find(written: dict[str, Any], loaded: dict[str, Any]) -> FromEnvironment:
             if isinstance(alone, str) and "oc.env" in alone:
                 with contextlib.suppress(LookupError):  # a key that the chosen option does not have
                     usable = key != start or _resolves(alone)
-                    references[key] = (alone if usable else text, _at(loaded, key))
+                    references[key] = (alone if usable else text, value_at(loaded, key))
     return FromEnvironment(variables_in([written, [text for text, _ in references.values()]]), references)
 
 
@@ -90,11 +90,11 @@ def _standing_alone(value: Any, key: Key, written: dict[str, Any]) -> Any:
     def fill(match: re.Match[str]) -> Any:
         target = referred_key(key, *match.groups())
         with contextlib.suppress(LookupError):
-            return _standing_alone(_at(written, target), target, written)
+            return _standing_alone(value_at(written, target), target, written)
         for length in range(len(target) - 1, 0, -1):  # it may lie inside a mapping that is itself a reference
             with contextlib.suppress(LookupError):
-                if isinstance(outer := _at(written, target[:length]), str):
-                    return _at(_standing_alone(outer, target[:length], written), target[length:])
+                if isinstance(outer := value_at(written, target[:length]), str):
+                    return value_at(_standing_alone(outer, target[:length], written), target[length:])
         return match[0]
 
     whole = KEY_REFERENCE.fullmatch(value)
@@ -109,7 +109,7 @@ def _resolves(text: str) -> bool:
     return True
 
 
-def _at(value: Any, key: Key) -> Any:
+def value_at(value: Any, key: Key) -> Any:
     for name in key:
         if not isinstance(value, dict | list):
             raise KeyError(name)

@@ -37,10 +37,10 @@ class _Folder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self.repository.files[config_path] = self.read(config_path)
-        group, content = config_path.partition("/")[0], file.content
+        group, content = config_path.partition("/")[0], {"defaults": file.defaults} | file.content
         header: Any = {"package": "_global_"} if group == "recipe" else self._get_header_dict(file.header)
         if header["package"] == "_global_" and group not in SECTIONS:
-            content = recipe.for_hydra(file, self.repository.get_group_options)
+            content = recipe.for_hydra(file, self.repository, group == "recipe")
         try:
             return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), header)
         except OmegaConfBaseException as error:
@@ -69,11 +69,11 @@ class _Bundled(_Folder):
         if group == "recipe":
             return recipe.read_recipe(recipe.find_recipe(unquote(name)), [])
         if is_kind(group, name):  # its defaults go beneath every other config, once the kind that wins is known
-            return ConfigFile(bundled.CONF / group, "", {"kind": name}, {})
+            return ConfigFile(bundled.CONF / group, "", [], {"kind": name}, {})
         if config_path != PRIMARY:
             return super().read(config_path)
         file = super().read("config")
-        file.content["defaults"][:0] = [{name: None} for name in SECTIONS if name not in bundled.groups()]
+        file.defaults[:0] = [{name: None} for name in SECTIONS if name not in bundled.groups()]
         return file
 
 

@@ -132,6 +132,11 @@ def test_trials_with_one_folder_name_get_a_folder_each(quick_sweep):
     assert [last_line(name)["loss"] for name, _ in trials] == [float(loss) for _, loss in trials]
 
 
+def test_a_jobs_folder_is_named_after_the_value_that_it_runs_with(quick_sweep):
+    jobs = quick_sweep("simulate.latency=0,0.5", "hydra.sweep.subdir=${simulate.latency}_${optim.lr}", "optim.lr=1")
+    assert [name for name, _ in jobs] == ["0.0_1.0", "0.5_1.0"]
+
+
 def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
     finished = quick_sweep("train.seed=choice(0)")
     task = Path("ma tâche/my_task.py")

@@ -19,6 +19,10 @@ FILES = {
     "optim/heavy": "defaults: [sgd]\nmomentum: 0.99",
     "mesh/mine": "pp: 3\nbucket_mb: 8",
     "model/mine": "_target_: a.Net\ndepth: 2",
+    "model/nested": "defaults: [backbone: small]\n_target_: a.Net",
+    "model/backbone/small": "width: 1",
+    "model/backbone/large": "width: 9",
+    "recipe/nested": "model: nested",
     "train/short": "steps: 2",
     "train/slip": "seed: 1\nstepz: 2",
     "paths/local": "root: /data\nunused: ${oc.env:NO_SUCH_VARIABLE}",
@@ -58,6 +62,12 @@ def test_the_users_options_beat_the_recipe_and_yield_to_single_keys(load):
     assert load("optim.kind=heavy model=mine").optim.target == sgd
 
 
+@pytest.mark.parametrize("choice", ["model=nested", "recipe=base model=nested", "recipe=nested"])
+def test_an_option_keeps_the_groups_inside_it(load, choice):
+    assert load(choice).model.target == {"_target_": "a.Net", "backbone": {"width": 1}}
+    assert load(f"{choice} model/backbone=large").model.target["backbone"] == {"width": 9}
+
+
 def test_an_experiment_stands_between_the_recipe_and_the_command_line(load):
     config = load("recipe=base +experiment=half")
     assert (config.amp.kind, config.mesh.pp, config.data.path) == ("bf16", 3, "/data/a.txt")
@@ -80,6 +90,27 @@ def test_hydras_own_keys_can_be_referred_to(load):
     Path("mine.yaml").write_text(f"model: {{_target_: a.b, seen: {[f'${{hydra:{key}}}' for key in keys]}}}\namp: fp16")
     seen = load("recipe=mine.yaml optim.kind=sgd hydra.run.dir=runs/${optim.lr}").model.target["seen"]
     assert seen == [os.getcwd(), os.path.abspath("runs/0.001"), "fp16", "sgd", "optim.kind=sgd,recipe=mine.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "expected"),
+    [
+        ("${optim.weight_decay}", ["optim.weight_decay=0"], "0.0"),
+        ("${train.steps}", ["train.steps=1e3"], "1000"),
+        ("${optim.lr}", ["optim.lr=${train.steps}"], "150.0"),
+        ("${optim.lr}", ["optim.lr=${oc.env:LR}"], "1e-3"),
+        ("${mesh.bucket_mb}", ["mesh.bucket_mb=8"], "8.0"),
+        ("${mesh.bucket_mb}", [], "64"),
+        ("${hydra.job.override_dirname}", ['data.columns={"text": body}'], "data.columns={text:'body'}"),
+    ],
+)
+def test_a_folder_has_the_name_that_the_first_release_gave_it(monkeypatch, name, overrides, expected):
+    monkeypatch.setenv("LR", "1e-3")
+    composition = Composer().compose(
+        [f"hydra.run.dir={name}", "train.init_from=${hydra:runtime.output_dir}", *overrides]
+    )
+    assert checked(composition).train.init_from == os.path.abspath(expected)
+    assert composition.run_dir() == Path(expected)
 
 
 def test_the_run_folder_is_named_after_the_time_of_each_load(load, monkeypatch):

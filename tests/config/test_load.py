@@ -84,6 +84,26 @@ def test_a_preset_sets_its_own_keys_only(load):
     assert (mesh.pp, mesh.dp, mesh.bucket_mb) == (4, 3, 8)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "text"),
+    [
+        (["pipeline=low_memory", "pipeline=zb_v"], "log: {}"),
+        (["pipeline=zb_v"], "pipeline: low_memory"),
+        (["pipeline=zb_v"], "defaults: [override /pipeline: low_memory]"),
+        ([], "defaults: [pipeline: low_memory]\npipeline: zb_v"),
+    ],
+)
+def test_a_later_preset_leaves_the_other_keys_of_an_earlier_one(load, overrides, text):
+    pipeline = load(*overrides, text=text).pipeline
+    assert (pipeline.schedule, pipeline.recompute) == ("zb_v", "full")
+
+
+def test_the_last_choice_of_a_kind_wins_however_it_is_written(load):
+    assert load("amp.kind=fp16", "amp=fp32").amp.kind == load("amp=fp16", "amp.kind=fp32").amp.kind == "fp32"
+    assert load("optim.kind=adamw", "optim._target_=a.B").optim.target == {"_target_": "a.B", "lr": 0.1}
+    assert "momentum" not in load("optim=adamw", "optim=sgd").optim.target
+
+
 @pytest.mark.parametrize("group", bundled.groups())
 def test_every_option_loads(group):
     defaults = as_recipe(Config())[group]
@@ -243,6 +263,8 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("data.eval_fraction=1", "below 1"),
         ("data=text data.eval._target_=a.b", "data.eval_fraction"),
         ("optim._target_=a.B optim=adamw", "Keep one"),
+        ("data.train._target_=a.b data=text", "data.train: data=text is chosen too"),
+        ("mesh=nothing mesh=pp2", "no option 'nothing'"),
         ("data.path=a.txt", "data.train is set too"),
         ("data.train._target_=rows", "dotted name"),
         ("pipeline.split=[a", "not valid"),

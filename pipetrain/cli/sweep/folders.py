@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,25 +49,17 @@ class JobFolders:
         return next(
             folder
             for folder in itertools.chain([wanted], numbered)
-            if self._owner(folder) == str(job)  # it was requeued
-            or (not run_folder.results(folder) and not run_folder.is_live(folder) and self._claim(folder, job))
+            if self._claim(folder, job, is_free=not (run_folder.results(folder) or run_folder.is_live(folder)))
         )
 
-    def _claim(self, folder: Path, job: int) -> bool:
-        self.claims.mkdir(parents=True, exist_ok=True)  # a queued job may outlive the sweep's own process
-        try:
-            with self._claim_file(folder).open("x") as file:
+    def _claim(self, folder: Path, job: int, is_free: bool = True) -> bool:
+        """Whether the folder is now this job's. One that is not free may be so already, if the job was requeued."""
+        path = self.claims / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()}.claim"
+        if is_free:
+            self.claims.mkdir(parents=True, exist_ok=True)  # a queued job may outlive the sweep's own process
+            with suppress(FileExistsError), path.open("x") as file:
                 file.write(str(job))
-        except FileExistsError:
-            return self._owner(folder) == str(job)
-        return True
-
-    def _owner(self, folder: Path) -> str | None:
-        path = self._claim_file(folder)
-        return path.read_text() if path.exists() else None
-
-    def _claim_file(self, folder: Path) -> Path:
-        return self.claims / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()}.claim"
+        return path.exists() and path.read_text() == str(job)
 
 
 def _continues(folder: Path, settings: Mapping[str, Any], swept: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,10 @@ from pipetrain.cli.sweep.folders import JobFolders
 from pipetrain.cli.sweep.results import report
 from pipetrain.cli.sweep.task import Stop, SweepTask, numbering
 from pipetrain.config import limits, references
-from pipetrain.config.composer import Composer, Composition, record_overrides, refusing_hydra_errors
-from pipetrain.config.interpolation import hydra_resolver, unresolved
+from pipetrain.config.composer import Composer, record_overrides, refusing_hydra_errors
+from pipetrain.config.composition import Composition, unresolved
+from pipetrain.config.load import checked
 from pipetrain.config.overrides import Override
-from pipetrain.config.recipe import Options
 from pipetrain.config.repository import PRIMARY
 from pipetrain.config.schema import Config
 from pipetrain.launch import submitit_jobs
@@ -51,11 +51,13 @@ class _SweepComposer(Composer):
             return self.master
         swept = [item for item in map(Override.parse, overrides) if not item.for_hydra]
         try:
-            config = self.compose([*self.fixed, *map(str, swept)]).config
+            composition = self.compose([*self.fixed, *map(str, swept)])
+            with suppress(RefusedError):
+                checked(composition)  # the job's folder is named after the values that it runs with
         except RefusedError:  # the job itself says why
-            config = self.compose(self.fixed, sweep=True).config
-        record_overrides(config.hydra, swept)
-        return config
+            composition = self.compose(self.fixed, sweep=True)
+        record_overrides(composition.config.hydra, swept)
+        return composition.config
 
 
 class Sweep:
@@ -69,8 +71,8 @@ class Sweep:
         """Runs every job, and returns the exit status."""
         if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
             raise RefusedError("A sweep starts its own ranks. Run it without torchrun or deepspeed.")
-        with concealing(hidden_values(variables_in(unresolved(self.composition.config)))):
-            with refusing_hydra_errors(), hydra_resolver(self.composition.config):
+        with concealing(hidden_values(variables_in(self.composition.written))):
+            with refusing_hydra_errors(), self.composition.resolving():
                 self._prepare()
                 folder = Path(str(self.hydra.sweep.dir)).expanduser().absolute()
             # Two sweeps started in the same second must not share the folder that is named after it.
@@ -115,7 +117,7 @@ class Sweep:
         owners: dict[str, tuple[str, ...]] = {}
         for job in itertools.product(*choices):
             config = self.composer.load_sweep_config(self.composition.config, list(job))
-            with hydra_resolver(config):
+            with Composition(config).resolving():
                 folder = os.path.normpath(str(config.hydra.sweep.subdir))
             if folder in owners:
                 validated(self.composer.compose([*self.composer.fixed, *job]))  # a slip in it would be the cause
@@ -131,9 +133,8 @@ class Sweep:
             if (best := folder / _BEST_TRIAL).exists():
                 print(f"The earlier {_BEST_TRIAL} is now {best.rename(place_aside(folder, _BEST_TRIAL))}.")
             scratch = tempfile.TemporaryDirectory(prefix=".jobs-", dir=folder)
-        self.composer.fixed.append(
-            str(Override.literal("hydra.sweep.dir", str(folder)))
-        )  # a node's variables may differ
+        # A job's node may have other variables.
+        self.composer.fixed.append(str(Override.literal("hydra.sweep.dir", str(folder))))
         with scratch:
             shared, composer = Path(scratch.name), self.composer
             folders, gpus = JobFolders.of(folder, shared), submitit_jobs.visible_gpus(self.hydra)
@@ -154,7 +155,7 @@ class Sweep:
         return 0 if all(row["status"] == "done" for row in rows) else 1
 
 
-def _params(sweeper: DictConfig, options: Options) -> tuple[list[Override], list[Override]]:
+def _params(sweeper: DictConfig, options: Callable[[str], list[str]]) -> tuple[list[Override], list[Override]]:
     """`hydra.sweeper.params` as the sweeper reads them; and as written, those that choose among references.
 
     The latter are handed to it as overrides, which it does not resolve, and which win over the former.

@@ -21,7 +21,7 @@ from pipetrain.cli.job import load_config
 from pipetrain.cli.sweep.folders import JobFolders
 from pipetrain.cli.sweep.results import FIGURES, LOG, figures_in
 from pipetrain.config import references
-from pipetrain.config.interpolation import unresolved
+from pipetrain.config.composition import unresolved
 from pipetrain.config.overrides import Override
 from pipetrain.distributed.devices import SLURM_TASKS
 from pipetrain.launch import submitit_jobs
