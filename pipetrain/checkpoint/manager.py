@@ -1,5 +1,6 @@
 """A run's checkpoints: finding the one to resume from, and saving new ones in the background."""
 
+import json
 import threading
 import uuid
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from pipetrain.checkpoint import resume, retention
 from pipetrain.checkpoint.data_file import Staging
-from pipetrain.checkpoint.index import DamagedError, Progress, Run, verify_size
+from pipetrain.checkpoint.index import DamagedError, Index, Progress, Run, verify_size
 from pipetrain.checkpoint.place import Place
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.reader import Checkpoint, open_numbered
@@ -119,7 +120,8 @@ class Checkpoints:
             raise self._moved_error(self._place.new_path())
 
     def _start(self, path: Path, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool) -> None:
-        save = Save(path, self._world.rank, step, shards, state, self.settings, self._run)
+        state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
+        save = Save(path, self._world.rank, shards, Index(step, state, self.settings, {}, {}, self._run))
         tensors = [shard.data.detach() for shard in shards.values()]
         blocks = self._staging.stream(tensors) if wait else self._staging.snapshot(tensors)
 

@@ -1,6 +1,6 @@
 """One save: each rank writes a data file, and rank 0 then writes the index and gives the folder its name."""
 
-import json
+import dataclasses
 import math
 import os
 import shutil
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pipetrain.checkpoint import retention
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
-from pipetrain.checkpoint.index import DTYPES, INDEX, Chunk, DataFile, Index, Progress, Run, StoredTensor, dtype_name
+from pipetrain.checkpoint.index import DTYPES, INDEX, Chunk, DataFile, Index, Progress, StoredTensor, dtype_name
 from pipetrain.distributed.exchange import all_gather_json, gather_json
 from pipetrain.ir.shard import Shard
 from pipetrain.utils.errors import RunError
@@ -31,18 +31,9 @@ class _Written(NamedTuple):
 class Save:
     """Writes `path` from this rank's shards. The folder has another name until every rank's data is on disk."""
 
-    def __init__(
-        self,
-        path: Path,
-        rank: int,
-        step: int,
-        shards: Mapping[str, Shard],
-        state: Any,
-        settings: dict[str, Any],
-        run: Run,
-    ) -> None:
-        self._path, self._rank, self._step, self._settings, self._run = path, rank, step, settings, run
-        self._state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
+    def __init__(self, path: Path, rank: int, shards: Mapping[str, Shard], index: Index) -> None:
+        """`index` lacks only the files and the tensors."""
+        self._path, self._rank, self._index = path, rank, index
         self._unfinished = path.with_name(retention.UNFINISHED + path.name)
         self._shards = dict(shards)
 
@@ -96,7 +87,7 @@ class Save:
             if (known.shape, known.dtype) != (shape, DTYPES[dtype]):
                 raise ValueError(f"{key} is {known.dtype} {known.shape} on one rank and {dtype} {shape} on another")
             tensors[key] = known._replace(chunks=(*known.chunks, *chunks))
-        index = Index(self._step, self._state, self._settings, files, tensors, self._run)
+        index = dataclasses.replace(self._index, files=files, tensors=tensors)
         index.check()
         (self._unfinished / INDEX).write_text(index.to_json())
         self._publish()
@@ -112,7 +103,7 @@ class Save:
             notice(f"{self._path} was put there while the run went on. Moved it to {aside}.")
         self._unfinished.rename(self._path)
         sync(folder)
-        retention.remove_old(folder, self._run, self._progress)
+        retention.remove_old(folder, self._index.run, self._progress)
 
 
 def _file_name(rank: int) -> str:

@@ -46,15 +46,8 @@ class _Delegate(torch.optim.Optimizer):
 
 
 class DeepSpeedOptimizer:
-    def __init__(
-        self,
-        config: OptimizerSettings,
-        own: DeepSpeedConfig,
-        bucket_mb: float,
-        plan: Plan,
-        store: ParamStore,
-        world: World,
-    ) -> None:
+    def __init__(self, config: OptimizerSettings, own: DeepSpeedConfig, bucket_mb: float, store: ParamStore) -> None:
+        plan, world = store.plan, store.world
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
         self._config, self._plan, self._store, self._world = config, plan, store, world
@@ -94,9 +87,8 @@ class DeepSpeedOptimizer:
                 held, weights = store.param_specs[name], part[: size - start]  # the rest is padding
                 updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
                 first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
-                self._pieces[name] = StateShard(
-                    updater, start, store.speaks_for(name, sharded=True) and at["pp"] == first_holder
-                )
+                saves = store.speaks_for(name, sharded=True) and at["pp"] == first_holder
+                self._pieces[name] = StateShard(updater, start, saves)
         self._state = start_state(self._config, store, self._pieces, part.device)
         return self._state
 

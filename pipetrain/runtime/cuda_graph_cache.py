@@ -35,16 +35,16 @@ class _Loaded:
     steps: Counter[Hashable] = field(default_factory=Counter)
 
 
-def start_graphs(config: CudaGraphConfig, world: World, store: ParamStore, build: Build) -> "CudaGraphCache | None":
+def start_graphs(config: CudaGraphConfig, store: ParamStore, build: Build) -> "CudaGraphCache | None":
     if not config.enabled:
         return None
-    if not cuda_graph.can_capture(world.device):
-        if world.rank == 0:
+    if not cuda_graph.can_capture(store.world.device):
+        if store.world.rank == 0:
             notice("cuda_graph.enabled: CUDA graphs are off, because this run is not on a CUDA device.")
         return None
     for bucket in store.buckets.values():
         bucket.fix_addresses()
-    return CudaGraphCache(config, world, store.resident, build)
+    return CudaGraphCache(config, store.world, store.resident, build)
 
 
 class CudaGraphCache:

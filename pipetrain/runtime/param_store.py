@@ -20,19 +20,14 @@ class ParamStore:
         self.param_specs = param_specs.parameters | param_specs.buffers
         self.resident: dict[str, Any] = {}
         self.buckets: dict[int, FlatBucket] = {}
-        self._plan, self._world = plan, world
+        self.plan, self.world = plan, world
         mesh, here = world.mesh, world.coordinate["pp"]
         for index, bucket in enumerate(plan.buckets):
             group = groups.copies(self._pp_ranks(bucket.stages))
             if here in self._pp_ranks(bucket.stages):
-                self.buckets[index] = FlatBucket(
-                    {name: self.param_specs[name].local_shape(mesh) for name in bucket.parameters},
-                    self.param_specs[bucket.parameters[0]].dtype,
-                    world.device,
-                    group,
-                    self.resident,
-                    bucket.policy,
-                )
+                shapes = {name: self.param_specs[name].local_shape(mesh) for name in bucket.parameters}
+                dtype = self.param_specs[bucket.parameters[0]].dtype
+                self.buckets[index] = FlatBucket(shapes, dtype, world.device, group, self.resident, bucket.policy)
         self.tensors: dict[str, torch.Tensor] = {}
         for kind, table in ((Source.PARAMETER, param_specs.parameters), (Source.BUFFER, param_specs.buffers)):
             for name, held in table.items():
@@ -47,22 +42,22 @@ class ParamStore:
         self.shared_buffers = SharedBuffers(own, self.param_specs, replicas[here]) if replicas and own else None
 
     def _pp_ranks(self, stages: Iterable[int]) -> list[int]:
-        return sorted({self._plan.stages[stage].pp_rank for stage in stages})
+        return sorted({self.plan.stages[stage].pp_rank for stage in stages})
 
     def fill(self, materialize: Callable[[Iterable[str]], Iterator[tuple[str, torch.Tensor]]]) -> None:
         for name, whole in materialize(list(self.tensors)):
-            box = self.param_specs[name].local_box(self._world.mesh, self._world.rank)
+            box = self.param_specs[name].local_box(self.world.mesh, self.world.rank)
             self.tensors[name].copy_(whole[slices(*box)])
 
     def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
         """`data` as a range of this rank's part of a tensor that is laid out like `name`."""
         held: ParamSpec = self.param_specs[name]
-        offsets, sizes = held.local_box(self._world.mesh, self._world.rank)
+        offsets, sizes = held.local_box(self.world.mesh, self.world.rank)
         return Shard(data.view(-1), held.shape, offsets, sizes, start)
 
     def speaks_for(self, name: str, *, sharded: bool = False) -> bool:
         """Whether this rank is the one to save a tensor, of all that hold it. The parts of a `sharded` one differ."""
-        held, at = self.param_specs[name], self._world.coordinate
+        held, at = self.param_specs[name], self.world.coordinate
         first = dict.fromkeys(at, 0) | {"pp": self._pp_ranks(held.stages)[0]}
         differing = {*held.placements, *(("pp", "dp") if sharded else ())}
         return all(at[axis] == first[axis] for axis in at if axis not in differing)

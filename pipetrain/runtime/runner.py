@@ -13,7 +13,6 @@ import torch
 from pipetrain.codegen.codegen import Build, Function, generate
 from pipetrain.distributed.groups import Wait
 from pipetrain.distributed.p2p import P2P
-from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source, is_random, key
 from pipetrain.ir.plan import Job, Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch, StagePrograms, Variant
@@ -23,6 +22,8 @@ from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.param_store import ParamStore
 
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
+_Message = Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]  # the tensors, or what waits for them
+_Scalars = Sequence[tuple[float, float]]  # each microbatch's seed and share
 
 
 class LoadedStage:
@@ -52,36 +53,19 @@ class MicrobatchState:
     bound: BoundMicrobatch
     inputs: dict[str, Any]  # its tensors on the device, its sizes and its scalars
     values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
-    # By (from stage, to stage): the tensors themselves, or a function that waits for them.
-    messages: dict[tuple[int, int], Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]] = field(
-        default_factory=dict
-    )
+    messages: dict[tuple[int, int], _Message] = field(default_factory=dict)  # by (from stage, to stage)
 
 
 class Runner:
-    def __init__(
-        self,
-        plan: Plan,
-        store: ParamStore,
-        world: World,
-        p2p: P2P,
-        seed: int,
-        build: Build,
-        graphs: CudaGraphCache | None,
-    ) -> None:
+    def __init__(self, store: ParamStore, p2p: P2P, seed: int, build: Build, graphs: CudaGraphCache | None) -> None:
+        plan, world = store.plan, store.world
         self._build, self._graphs = build, graphs
         self.clock = Clock(world.device)
-        self._plan, self._store, self._world, self._p2p, self._seed = plan, store, world, p2p, seed
+        self._plan, self.store, self._world, self._p2p, self._seed = plan, store, world, p2p, seed
         self._ranks = [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
-        self._sharded_gradients = [
-            [
-                bucket
-                for index, bucket in store.buckets.items()
-                if bucket.policy.shard_gradients and stage in plan.buckets[index].stages
-            ]
-            for stage in range(len(plan.stages))
-        ]
+        sharded = [(plan.buckets[index].stages, at) for index, at in store.buckets.items() if at.policy.shard_gradients]
+        self._sharded_gradients = [[at for held, at in sharded if stage in held] for stage in range(len(plan.stages))]
         is_cuda = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if is_cuda else torch.default_generator
         self._microbatches: list[MicrobatchState] = []
@@ -95,21 +79,18 @@ class Runner:
         plan: Plan,
         step: int,
         microbatches: Sequence[BoundMicrobatch],
-        scalars: Sequence[tuple[float, float]],
+        scalars: _Scalars,
         closing: dict[Kind, Callable[[], None]],
     ) -> None:
-        """Runs this rank's jobs. `scalars` has each microbatch's seed and share; `closing` ends a training step.
+        """Runs this rank's jobs. `closing` ends a training step.
 
-        With fewer microbatches than the plan has microbatches, the jobs of the others do nothing.
+        With fewer microbatches than the plan has, the jobs of the others do nothing.
         """
         self._step, self._microbatches = step, self._load(microbatches, scalars)
+        jobs, present = plan.jobs[self._world.coordinate["pp"]], {None, *range(len(microbatches))}
         if self._graphs:
-            self._graphs.begin(plan.jobs[self._world.coordinate["pp"]], microbatches)
-        self._jobs = deque(
-            job
-            for job in plan.jobs[self._world.coordinate["pp"]]
-            if job.microbatch is None or job.microbatch < len(microbatches) or job.kind is Kind.REDUCE
-        )
+            self._graphs.begin(jobs, microbatches)
+        self._jobs = deque(job for job in jobs if job.microbatch in present or job.kind is Kind.REDUCE)
         while self._jobs:
             job = self._reach(self._jobs.popleft())
             if job.kind in closing:
@@ -126,9 +107,7 @@ class Runner:
         self.clock.reach(job)
         return job
 
-    def _load(
-        self, microbatches: Sequence[BoundMicrobatch], scalars: Sequence[tuple[float, float]]
-    ) -> list[MicrobatchState]:
+    def _load(self, microbatches: Sequence[BoundMicrobatch], scalars: _Scalars) -> list[MicrobatchState]:
         device = self._world.device
 
         def upload(item: Any) -> Any:
@@ -140,7 +119,7 @@ class Runner:
         for bound in microbatches:
             if bound.variant not in self._loaded:
                 for name, constant in bound.variant.constants.items():
-                    self._store.resident.setdefault(name, constant)  # named by content, and graphs know its address
+                    self.store.resident.setdefault(name, constant)  # named by content, and graphs know its address
                 self._loaded[bound.variant] = {
                     index: LoadedStage(index, stage, self._build)
                     for index, stage in enumerate(bound.variant.stages)
@@ -157,12 +136,12 @@ class Runner:
     def _drain(self) -> None:
         """Waits for all that was started, and drops the prepared values, which an update makes stale."""
         self._p2p.finish_sends()
-        for bucket in self._store.buckets.values():
+        for bucket in self.store.buckets.values():
             bucket.finish_reduction()
         while self._gathers:
             self._gathers.pop(0)()
         while self._prepared:
-            del self._store.resident[self._prepared.pop()]
+            del self.store.resident[self._prepared.pop()]
 
     def _find(self, job: Job) -> tuple[MicrobatchState, LoadedStage, int]:
         assert job.microbatch is not None and job.stage is not None
@@ -174,7 +153,7 @@ class Runner:
         for microbatch in self._microbatches:
             stage = self._loaded[microbatch.bound.variant][job.stage]
             if not stage.prepared <= self._prepared:
-                self.clock.time(job, stage.function(Kind.PREPARE), self._store.resident, self._store.resident)
+                self.clock.time(job, stage.function(Kind.PREPARE), self.store.resident, self.store.resident)
                 self._prepared |= stage.prepared
                 if self._graphs:
                     self._graphs.fix_prepared(stage.prepared)
@@ -188,8 +167,8 @@ class Runner:
                 generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
         self._collect(job, index - 1)
         self.clock.time(job, self._compute, job)
-        if self._store.shared_buffers:
-            self._store.shared_buffers.note(index, microbatch.bound)
+        if self.store.shared_buffers:
+            self.store.shared_buffers.note(index, microbatch.bound)
         for bucket in self._sharded_gradients[index]:
             bucket.finish_reduction()
 
@@ -210,13 +189,12 @@ class Runner:
         microbatch, stage, index = self._find(job)
         if stage.arriving_keys[source]:
             message = microbatch.messages.pop((source, index))
-            microbatch.values[index].update(
-                zip(stage.arriving_keys[source], message() if callable(message) else message)
-            )
+            tensors = message() if callable(message) else message
+            microbatch.values[index].update(zip(stage.arriving_keys[source], tensors))
 
     def _compute(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
-        values, resident = microbatch.values[index], self._store.resident
+        values, resident = microbatch.values[index], self.store.resident
         if results := self._graphs.run(job, values) if self._graphs else stage.function(job.kind)(values, resident):
             microbatch.messages[index, index + 1 if job.kind is Kind.FORWARD else index - 1] = results
 
@@ -257,11 +235,11 @@ class Runner:
 
     def _reduce(self, job: Job) -> None:
         assert job.bucket is not None
-        self._store.buckets[job.bucket].start_reduction()
+        self.store.buckets[job.bucket].start_reduction()
 
     def _gather(self, job: Job) -> None:
         assert job.bucket is not None
-        bucket = self._store.buckets[job.bucket]
+        bucket = self.store.buckets[job.bucket]
         self._gathers.append(bucket.group.all_gather(bucket.weights))
 
 

@@ -15,13 +15,11 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agreement
 from pipetrain.config.schema import AmpConfig, TrainConfig
 from pipetrain.distributed.exchange import all_gather_json
-from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.ir.shard import Shard
 from pipetrain.metrics import selection
-from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
 from pipetrain.utils.errors import RunError
@@ -71,17 +69,9 @@ class _Weighed(NamedTuple):
 
 class Stepper:
     def __init__(
-        self,
-        plan: Plan,
-        store: ParamStore,
-        runner: Runner,
-        optimizer: OptimizerBackend,
-        world: World,
-        *,
-        amp: AmpConfig,
-        train: TrainConfig,
-        outputs: Sequence[str],
+        self, runner: Runner, optimizer: OptimizerBackend, amp: AmpConfig, train: TrainConfig, outputs: Sequence[str]
     ) -> None:
+        store, plan, world = runner.store, runner.store.plan, runner.store.world
         self.scaler = Scaler.start(amp)
         self.before_update: Callable[[StepResult], None] | None = None  # may look at the reduced gradients
         self.shares: dict[int, float] = {}  # of the latest step's weight, for this replica's microbatches by index
@@ -200,9 +190,8 @@ class Stepper:
         self._totals.zero_()
         if self._world.mesh.size() > 1:
             dist.all_reduce(agreed, group=world.control)
-        (total_squares,), totals, (early, shares, tokens), peaks, stopped = (
-            part.tolist() for part in agreed.split([len(part) for part in parts])
-        )
+        sums = agreed.split([len(part) for part in parts])
+        (total_squares,), totals, (early, shares, tokens), peaks, stopped = map(torch.Tensor.tolist, sums)
         named = dict(zip(self._names, totals))
         weight = early + named["weight"]
         if weight > 0:

@@ -49,27 +49,16 @@ class TrainEngine:
         p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
         build = choose_builder(config.compile, world)
-        graphs = start_graphs(config.cuda_graph, world, self.store, build)
-        self.runner = Runner(self.plan, self.store, world, p2p, config.train.seed, build, graphs)
+        graphs = start_graphs(config.cuda_graph, self.store, build)
+        self.runner = Runner(self.store, p2p, config.train.seed, build, graphs)
         settings = OptimizerSettings(config.optim, config.train.decay)
         self.optimizer: OptimizerBackend
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"
-            self.optimizer = DeepSpeedOptimizer(
-                settings, config.deepspeed, config.mesh.bucket_mb, self.plan, self.store, world
-            )
+            self.optimizer = DeepSpeedOptimizer(settings, config.deepspeed, config.mesh.bucket_mb, self.store)
         else:
             self.optimizer = NativeOptimizer(settings, self.store)
-        self.stepper = Stepper(
-            self.plan,
-            self.store,
-            self.runner,
-            self.optimizer,
-            world,
-            amp=config.amp,
-            train=config.train,
-            outputs=config.log.outputs,
-        )
+        self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, config.log.outputs)
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"

@@ -58,7 +58,7 @@ def weigh(config, world):
     before = tensor_bytes()
     with mock.patch.object(matmuls, "cpu_features", frozenset):  # oneDNN's scratch space differs by CPU
         training = TrainEngine(config, world)
-    sends = Sends(training.runner._links)
+    sends = Sends(training.runner._p2p)
     training.start_afresh()
     batches = training.loader
     training.step(1, next(batches), 1e-3)

@@ -70,9 +70,9 @@ def gradient_at_sends(config, world):
     training, seen = TrainEngine(config, world), []
     training.start_afresh()
     batch, gradient = next(training.loader), training.store.resident.get("gradient:head.weight")
-    send = training.runner._links.send
+    send = training.runner._p2p.send
     if world.rank == 1:
-        training.runner._links.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
+        training.runner._p2p.send = lambda *arguments: (seen.append(bool(gradient.any())), send(*arguments))
     training.step(1, batch, 0.1)
     everyone = [None] * world.mesh.size()
     torch.distributed.all_gather_object(everyone, seen)
