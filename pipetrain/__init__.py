@@ -1,25 +1,21 @@
 """A declarative pipeline-parallel trainer for unedited PyTorch models.
 
-The public API is the names in `__all__`. They load on first use, so that `pipetrain --help` stays quick.
+The public API is the names in `__all__`. The functions load on first use, so that `pipetrain --help` stays quick.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pipetrain.utils.errors import RefusedError, RunError
+
 if TYPE_CHECKING:
     from pipetrain.cli.commands import train
     from pipetrain.cli.job import load_config
-    from pipetrain.utils.errors import RefusedError, RunError
 
 __version__ = "0.1.0"
 __all__ = ["RefusedError", "RunError", "__version__", "load_config", "train"]
 
-_HOMES = {
-    "RefusedError": "utils.errors",
-    "RunError": "utils.errors",
-    "load_config": "cli.job",
-    "train": "cli.commands",
-}
+_HOMES = {"load_config": "cli.job", "train": "cli.commands"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from pipetrain.config.precedence import is_kind, no_option
 from pipetrain.config.typed import SECTIONS
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
-from pipetrain.utils.hydra_private import ConfigRepository
+from pipetrain.utils.hydra_private import IConfigRepository
 
 Pairs = list[tuple[str, Any]]
 
@@ -99,7 +99,7 @@ def dotted_values(items: Iterable[tuple[Any, Any]]) -> Pairs:
     return values
 
 
-def split_picks(items: Pairs, repository: ConfigRepository, place: Callable[[str], str]) -> tuple[Pairs, Pairs]:
+def split_picks(items: Pairs, repository: IConfigRepository, place: Callable[[str], str]) -> tuple[Pairs, Pairs]:
     """The options that `amp: bf16` or `optim: {kind: mine}` choose, and the other values."""
     picks, values = [], []
     for key, value in dotted_values(items):
@@ -121,7 +121,7 @@ def bundled_picks(picks: Pairs) -> Pairs:
     return [(group, name) for group, name in picks if name in bundled.groups().get(group, ())]
 
 
-def for_hydra(file: ConfigFile, repository: ConfigRepository, is_recipe: bool) -> dict[str, Any]:
+def for_hydra(file: ConfigFile, repository: IConfigRepository, is_recipe: bool) -> dict[str, Any]:
     """A recipe or an experiment, with the options that it chooses as `override` entries of its defaults list."""
     picks, values = split_picks([*file.content.items()], repository, file.place)
     if all(dict(values).get(key) is not None for key in ("train.steps", "train.epochs")):

@@ -23,7 +23,7 @@ from pipetrain.models.layer_specs import LayerList
 from pipetrain.models.module_tensors import named_tensors, overlapping
 from pipetrain.models.train_mode import left_in_eval, start_training
 from pipetrain.models.weights import Load, open_weights
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, refusing
 from pipetrain.utils.formatting import some
 
 
@@ -81,14 +81,8 @@ class Builder:
         spec = self._model.target or {}
         result = instantiate.build("model", spec)
         if isinstance(result, list | tuple) and result:
-            try:
+            with refusing(f"A layer of model._target_={spec['_target_']} failed"):
                 result = LayerList(result)
-            except RefusedError:
-                raise
-            except Exception as error:
-                raise RefusedError(
-                    f"A layer of model._target_={spec['_target_']} failed: {type(error).__name__}: {error}"
-                ) from error
             notes += result.notes
         if not isinstance(result, nn.Module):
             raise RefusedError(

@@ -7,7 +7,7 @@ from typing import Any
 from pipetrain.config import instantiate
 from pipetrain.config.schema import LogConfig
 from pipetrain.report.metrics_file import is_number
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, refusing
 from pipetrain.utils.run_folder import notice
 from pipetrain.utils.tracebacks import format_traceback
 
@@ -48,13 +48,9 @@ class Loggers:
 
     def start(self, run_dir: Path, first_step: int) -> None:
         for key, logger in self._pending.items():
-            try:
-                if hasattr(logger, "start"):
+            if hasattr(logger, "start"):
+                with refusing(f"{key}: start(run_dir, first_step) failed"):
                     logger.start(run_dir, first_step)
-            except Exception as error:
-                raise RefusedError(
-                    f"{key}: start(run_dir, first_step) failed: {type(error).__name__}: {error}"
-                ) from error
             self._started[key] = logger
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from pipetrain.ir.plan import LETTERS, Job, Plan
@@ -84,18 +84,15 @@ def _console() -> Console:
 
 
 def _table(rows: words.Rows) -> Table:
-    table = Table(box=None, header_style="dim")
-    for index, heading in enumerate(rows[0]):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+    columns = (Column(name, justify="right" if at else "left", overflow="fold") for at, name in enumerate(rows[0]))
+    table = Table(*columns, box=None, header_style="dim")
     for row in rows[1:]:
         table.add_row(*row)
     return table
 
 
 def _labelled(lines: Sequence[tuple[str, str]]) -> Table:
-    table = Table(box=None, show_header=False)
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = Table(Column(style="dim", no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
     for line in lines:
         table.add_row(*line)
     return table

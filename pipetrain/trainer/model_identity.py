@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -54,9 +55,8 @@ class ModelIdentity(TypedDict, total=False):
 def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
     """Collective. The ranks share the reading of weights, so that each is read once."""
     config, model = engine.config, engine.model
-    builder = (
-        Builder(config.model, config.train, engine.data.info) if config.model.name or config.train.init_from else None
-    )
+    has_files = config.model.name or config.train.init_from
+    builder = Builder(config.model, config.train, engine.data.info) if has_files else None
     identity = ModelIdentity(
         pretrained=_stored(engine, ranks, builder.hf.stored if builder and builder.hf else None),
         init_from=_stored(engine, ranks, builder.start if builder else None),
@@ -72,27 +72,18 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
 
 def built_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
     """Weights that were not made yet are told by the ops that will make them, so none has to be."""
-    return shared_digest(
-        engine.world, ranks, {name: partial(_source, source) for name, source in model.sources.items()}
-    )
+    return shared_digest(engine.world, ranks, model.sources, _source)
 
 
 def _stored(engine: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] | None) -> str | None:
-    def read(tensor: Stored) -> str:
-        return _contents(tensor.read())
-
-    return (
-        shared_digest(engine.world, ranks, {name: partial(read, each) for name, each in tensors.items()})
-        if tensors
-        else None
-    )
+    return shared_digest(engine.world, ranks, tensors, lambda stored: _contents(stored.read())) if tensors else None
 
 
-def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Callable[[], str]]) -> str:
+def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Any], read: Callable[[Any], str]) -> str:
     def share() -> Iterator[tuple[str, str]]:
         for name in sorted(parts)[world.rank :: world.mesh.size()]:
             world.activity = "reading the starting weights"
-            yield name, parts[name]()
+            yield name, read(parts[name])
 
     return digest(sorted(tuple(pair) for pairs in ranks.on_all(lambda: list(share())) for pair in pairs))
 
@@ -115,9 +106,7 @@ def _source(source: View | torch.Tensor) -> str:
     lines = []
     for step in sorted(steps, key=lambda step: step.index):
         start = step.draws_from if isinstance(step.draws_from, torch.Tensor) else None
-        given = tree_map_only(
-            View, lambda view: (view.shape, view.stride, view.offset), (step.args, step.kwargs, start)
-        )
+        given = tree_map_only(View, attrgetter("shape", "stride", "offset"), (step.args, step.kwargs, start))
         name = getattr(step.function, "__name__", "")
         lines.append((name, tree_map_only(torch.Tensor, _contents, given)))
     return digest(lines)
@@ -125,11 +114,11 @@ def _source(source: View | torch.Tensor) -> str:
 
 def _leaves(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, item in settings.items():
-        if key in _BOOKKEEPING or str(key).startswith("_"):
-            continue
-        if isinstance(item, dict) and key not in ("id2label", "label2id"):
+        if key in (*_BOOKKEEPING, "id2label", "label2id") or str(key).startswith("_"):
+            continue  # the classes are compared with the data
+        if isinstance(item, dict):
             yield from _leaves(item, f"{prefix}{key}.")
-        elif key not in ("id2label", "label2id"):  # the classes are compared with the data
+        else:
             yield f"{prefix}{key}", json.dumps(item, default=str)
 
 
@@ -142,9 +131,7 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
         step = capture(objective, batch, device)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
         # Assertions have side effects too, but store nothing.
-        stores = (
-            node for node in step.ops() if has_side_effect(node) and not inputs.isdisjoint(node.all_input_nodes[:1])
-        )
+        stores = (node for node in filter(has_side_effect, step.ops()) if inputs & {*node.all_input_nodes[:1]})
         graph = digest(names[step.outputs["loss"]], sorted(names[node] for node in stores))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}

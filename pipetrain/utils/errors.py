@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RefusedError(Exception):
@@ -19,6 +20,17 @@ class Interrupted(Exception):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Turns a failure in the user's code or files into a refusal that states `problem` and then the cause."""
+    try:
+        yield
+    except RefusedError:
+        raise
+    except Exception as error:
+        raise RefusedError(f"{problem}: {type(error).__name__}: {error}") from error
 
 
 def disk_problem(error: BaseException) -> str | None:

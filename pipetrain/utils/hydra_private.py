@@ -7,6 +7,7 @@ folder before the config is checked. `hydra.compose` would take over the search 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoaderImpl
 from hydra._internal.config_loader_impl import get_overrides_dirname as get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository as ConfigRepository
+from hydra._internal.config_repository import IConfigRepository as IConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource as FileConfigSource
 from hydra._internal.hydra import Hydra as Hydra
 from hydra._internal.utils import create_config_search_path as create_config_search_path

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.nn.init import _no_grad_trunc_normal_
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -81,12 +83,8 @@ def running_autograd_sequence() -> int | None:
 @contextmanager
 def tracing() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling()` true, which tells libraries not to take shortcuts on values."""
-    previous, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        with enable_python_dispatcher():
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = previous
+    with patch.object(torch.compiler, "_is_compiling_flag", True), enable_python_dispatcher():
+        yield
 
 
 def checkpoint_replaced(
@@ -111,17 +109,10 @@ def checkpoint_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]])
     return _checkpoint_parts(wrapping(CheckpointFunction.apply), wrapping(_checkpoint_without_reentrant_generator))
 
 
-@contextmanager
-def _checkpoint_parts(reentrant: Callable[..., Any], steps: Callable[..., Any]) -> Iterator[None]:
+def _checkpoint_parts(reentrant: Callable[..., Any], steps: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Models hold `checkpoint` itself under names of their own, so this replaces the two globals that it uses."""
-    space = vars(torch.utils.checkpoint)
-    parts = {"CheckpointFunction": SimpleNamespace(apply=reentrant), "_checkpoint_without_reentrant_generator": steps}
-    previous = {name: space[name] for name in parts}
-    space.update(parts)
-    try:
-        yield
-    finally:
-        space.update(previous)
+    function = SimpleNamespace(apply=reentrant)
+    return patch.multiple(checkpoint, CheckpointFunction=function, _checkpoint_without_reentrant_generator=steps)
 
 
 def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:

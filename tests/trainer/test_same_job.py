@@ -255,8 +255,7 @@ def test_the_ranks_share_the_reading_of_weights(world):
     read = []
     for rank in range(3):
         here = dataclasses.replace(world, rank=rank, mesh=type(world.mesh)({"pp": 3}))
-        parts = {name: lambda name=name, rank=rank: read.append((name, rank)) for name in "abcd"}
-        model_identity.shared_digest(here, Alone(), parts)
+        model_identity.shared_digest(here, Alone(), {name: (name, rank) for name in "abcd"}, read.append)
     assert sorted(read) == [("a", 0), ("b", 1), ("c", 2), ("d", 0)]
 
 

@@ -12,7 +12,7 @@ from pipetrain.ir.graph import Origin, StepGraph, ancestors, origin, same_sizes
 from pipetrain.ir.nodes import Source, argument, source, value
 from pipetrain.metrics.metric import MetricInputs
 from pipetrain.metrics.selection import COVERED, select_metrics
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import refusing
 from pipetrain.utils.torch_private import TorchDispatchMode, schema_of, tree_map_only
 
 aten = torch.ops.aten
@@ -39,15 +39,13 @@ def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
         ignored, is_classifier = argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [step.batch.samples])
         inputs = replace(inputs, scores=scores, labels=labels, ignore_index=ignored, is_classifier=is_classifier)
     for metric in select_metrics(outputs, training=step.training):
-        try:
+        with refusing(f"The metric {metric.name} cannot be traced"):
             with torch.no_grad(), tracer:
                 sums = metric.update(inputs)
             if sums is not None:
                 for name in metric.sums:
                     tracer.add_to_total(metric.total(name), tracer.node(sums[name]))
                 tracer.add_to_total(metric.total(COVERED), share)
-        except Exception as error:
-            raise RefusedError(f"The metric {metric.name} cannot be traced: {type(error).__name__}: {error}") from error
 
 
 class _MetricTracer(TorchDispatchMode):

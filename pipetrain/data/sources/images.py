@@ -24,7 +24,7 @@ from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
 from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, refusing
 
 TASKS = ("image_classification",)
 NEEDS_PATH = True
@@ -193,12 +193,10 @@ def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> tup
 def _open_processor(name: str, trust_remote_code: bool) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor, get_image_processor_config
 
-    try:
+    with refusing(f"model.name={name}: its image processor cannot be loaded"):
         if not get_image_processor_config(name):
             return None
         return AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise RefusedError(f"model.name={name}: its image processor cannot be loaded: {error}") from None
 
 
 def _resize_to(processor: Any, size: int) -> None:

@@ -14,7 +14,7 @@ from pipetrain.config.schema import ModelConfig
 from pipetrain.data.context import stored_config
 from pipetrain.data.info import DataInfo
 from pipetrain.models.hf.modules import locate
-from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 CLASSIFIERS = ("text_classification", "image_classification")
 
@@ -62,7 +62,7 @@ def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
         raise RefusedError(f"model.name={name}: the folder has no config.json. Name one written by save_pretrained.")
     if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~"))):
         raise RefusedError(f"model.name={name} is not a folder. Name a model on the hub, or a folder with config.json.")
-    try:
+    with refusing(f"model.name={name} could not be opened"):
         stored = stored_config(name)
         known = stored.get("model_type") in transformers.CONFIG_MAPPING
         if "AutoConfig" in stored.get("auto_map", {}) and not known and not model.trust_remote_code:
@@ -70,10 +70,6 @@ def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
                 f"model.name={name} needs its own Python code. If you trust it, set model.trust_remote_code=true."
             )
         return type(AutoConfig.from_pretrained(locate(name), trust_remote_code=model.trust_remote_code)), stored
-    except RefusedError:
-        raise
-    except Exception as error:
-        raise RefusedError(f"model.name={name} could not be opened: {error}") from error
 
 
 def _bare(given: dict[str, Any]) -> Any:
@@ -86,10 +82,8 @@ def _bare(given: dict[str, Any]) -> Any:
 
 
 def _construct(kind: Any, values: dict[str, Any]) -> Any:
-    try:
+    with refusing(f"model.config is not a valid {kind.__name__}"):
         return kind.from_dict(_merge({}, values))
-    except Exception as error:
-        raise RefusedError(f"model.config is not a valid {kind.__name__}: {error}") from error
 
 
 def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy
@@ -85,7 +85,7 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
     pairs: list[tuple[Any, Any]] = [(getattr(time, name), clock) for name, clock in clocks.items()]
     pairs += [(getattr(datetime, name), kind) for name, kind in dates.items()]
     pairs += [(datetime, types.SimpleNamespace(**vars(datetime) | dates))]
-    with state.replaced(pairs), patch.multiple(time, **clocks):
+    with state.replaced(pairs), patch.multiple(time, **cast(Any, clocks)):
         yield
 
 
