@@ -72,10 +72,8 @@ def is_own(run_dir: Path, checkpoint: Checkpoint, progress: Progress) -> bool:
 
 def clear_way(run_dir: Path, start: Checkpoint, *, own: bool) -> None:
     """Set aside the folder's results that do not lead up to `start`, a checkpoint that the user named."""
-    steps = run_folder.checkpoint_paths(run_dir / CHECKPOINTS)
-    in_the_way = (
-        [path for path in steps if run_folder.step_of(path) > start.step] if own else run_folder.results(run_dir)
-    )
+    later = (at for at in run_folder.checkpoint_paths(run_dir / CHECKPOINTS) if run_folder.step_of(at) > start.step)
+    in_the_way = list(later) if own else run_folder.results(run_dir)
     if not in_the_way:
         return
     reports = (SUMMARY, CURVES, MODEL if own else "tensorboard")

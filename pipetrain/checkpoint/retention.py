@@ -37,9 +37,7 @@ def spare_earlier(folder: Path, keep: int) -> None:
 def remove_old(folder: Path, run: Run, progress: Progress) -> None:
     """Remove the run's checkpoints before the newest `run.keep`."""
     older = checkpoint_paths(folder)[run.keep :]
-    linked = {
-        Path(os.path.realpath(path)) for path in (*folder.iterdir(), *folder.parent.iterdir()) if path.is_symlink()
-    }
+    linked = {Path(os.path.realpath(at)) for at in (*folder.iterdir(), *folder.parent.iterdir()) if at.is_symlink()}
     for path in older:
         index = _index_unless_kept(path)
         if index is None or (index.run.id, index.step) != (run.id, step_of(path)) or path.resolve() in linked:

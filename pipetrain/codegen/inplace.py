@@ -35,9 +35,7 @@ def overwrites(program: Program) -> dict[Node, OpCall]:
     for node in program.nodes:
         last_use.update({storage_owner(item): node for item in node.all_input_nodes})
     # Only ATen's ops declare whether their result is a view.
-    foreign = (
-        node for node in program.nodes if getattr(node.target, "namespace", None) != "aten" and not is_view(node)
-    )
+    foreign = (at for at in program.nodes if getattr(at.target, "namespace", None) != "aten" and not is_view(at))
     shared = [item for node in foreign if not getattr(node.target, "opaque", False) for item in node.all_input_nodes]
     last_use.update({storage_owner(item): None for item in (*program.keeps, *program.sends, *shared)})
     own, found = set(program.nodes), {}

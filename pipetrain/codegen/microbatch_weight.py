@@ -59,9 +59,8 @@ class WeightCounter:
         """A weight that comes late is an estimate for now."""
         variant = microbatch.variant
         if variant.weight is None:
-            return Counts(
-                microbatch.samples, (), (Count(microbatch.samples if microbatch.weight is None else microbatch.weight),)
-            )
+            weight = microbatch.samples if microbatch.weight is None else microbatch.weight
+            return Counts(microbatch.samples, (), (Count(weight),))
         if variant not in self._functions:
             self._functions[variant] = generate(variant.weight, "loss weight")
         counts = self._functions[variant](dict(microbatch.values), dict(variant.weight_constants))

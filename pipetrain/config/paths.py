@@ -22,11 +22,7 @@ def check_paths(config: Config, *, may_resume: bool = False) -> None:
         raise missing("train.init_from", config.train.init_from)
     for key, name in (("model.name", model.name), ("data.tokenizer", data.tokenizer)):
         # A hub name has at most one slash, and that not at an end.
-        if (
-            name
-            and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1)
-            and _is_absent(name)
-        ):
+        if name and re.search(r"^[./~]|/$|/.*/", name) and _is_absent(name):
             raise missing(key, name)
 
 

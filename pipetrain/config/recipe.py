@@ -137,9 +137,7 @@ def for_hydra(file: ConfigFile, repository: IConfigRepository, is_recipe: bool) 
     # An experiment's own `override` entries keep Hydra's meaning: a later pick replaces them whole.
     defaults += [f"/{group}/{name}" for group, name in bundled_picks(overrides + picks if is_recipe else picks)]
     defaults += [{f"override /{group}": name} for group, name in dict(overrides + picks).items()]
-    return {"defaults": defaults} | {
-        key: _beside(value, file.path) if key in _FILE_KEYS else value for key, value in values
-    }
+    return {"defaults": defaults} | {key: _beside(at, file.path) if key in _FILE_KEYS else at for key, at in values}
 
 
 def _beside(name: Any, recipe: Path) -> Any:

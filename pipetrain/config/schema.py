@@ -13,6 +13,7 @@ Natural = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[NonNegative, Lt(1)]
+RateCurve = Literal["constant", "cosine", "linear", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine"]
 
 
 @dataclass
@@ -119,9 +120,7 @@ class OptimConfig:
 
 @dataclass
 class LrScheduleConfig:
-    kind: Literal["constant", "cosine", "linear", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine"] = (
-        "constant"
-    )
+    kind: RateCurve = "constant"
     warmup_steps: Natural = 0
     min_lr: NonNegative = 0.0
     total_steps: Count | None = None  # where the decay ends; the run's last step unless set

@@ -47,9 +47,7 @@ class Rows:
 
     def lengths(self) -> np.ndarray:
         """A row for each kind of sequence, and a column for each sample."""
-        return np.stack(
-            [np.diff(ends, prepend=0) for name, ends in self.entry.arrays.items() if name.endswith(".ends")]
-        )
+        return np.stack([np.diff(at, prepend=0) for name, at in self.entry.arrays.items() if name.endswith(".ends")])
 
 
 def read_rows(context: SourceContext, files: Splits, fingerprint: Any, tokenise: Callable[..., Any]) -> list[Rows]:

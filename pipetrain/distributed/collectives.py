@@ -69,13 +69,9 @@ def _define(signature: str, kernel: Any, fake: Any) -> Any:
     return getattr(torch.ops.pipetrain, name).default
 
 
-all_reduce = _define(
-    "all_reduce(Tensor term, str axis) -> Tensor", _all_reduce, lambda term, _: term.new_empty(term.shape)
-)
+all_reduce = _define("all_reduce(Tensor term, str axis) -> Tensor", _all_reduce, lambda at, _: at.new_empty(at.shape))
 all_gather = _define("all_gather(Tensor part, int dim, str axis, int ranks) -> Tensor", _all_gather, _gathered)
-count_once = _define(
-    "count_once(Tensor whole, str axis) -> Tensor", _count_once, lambda whole, _: torch.empty_like(whole)
-)
+count_once = _define("count_once(Tensor whole, str axis) -> Tensor", _count_once, lambda at, _: torch.empty_like(at))
 
 
 def own_part(whole: torch.Tensor, dim: int, axis: str, ranks: int) -> torch.Tensor:

@@ -52,9 +52,8 @@ def external_assignment() -> RankAssignment | None:
         ) from None
     if not 0 <= rank < size:
         raise RefusedError(f"The environment has RANK={rank} and WORLD_SIZE={size}. RANK must be below WORLD_SIZE.")
-    return RankAssignment(
-        rank, size, range(rank, rank + 1), local_rank, local_size, (env["MASTER_ADDR"], port), outside=True
-    )
+    address = env["MASTER_ADDR"], port
+    return RankAssignment(rank, size, range(rank, rank + 1), local_rank, local_size, address, outside=True)
 
 
 def refuse_spare_tasks(nodes: int) -> None:

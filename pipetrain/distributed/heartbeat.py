@@ -53,11 +53,6 @@ def _encode(activity: Job | str) -> bytes:
 
 
 def _describe(job: Job) -> str:
-    parts = [
-        ("stage", job.stage),
-        ("job", job.kind),
-        ("microbatch", job.microbatch),
-        ("peer stage", job.peer),
-        ("bucket", job.bucket),
-    ]
+    labels = "stage", "job", "microbatch", "peer stage", "bucket"
+    parts = zip(labels, (job.stage, job.kind, job.microbatch, job.peer, job.bucket))
     return ", ".join(f"{label} {value}" for label, value in parts if value is not None)

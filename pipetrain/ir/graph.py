@@ -64,9 +64,7 @@ class StepGraph:
         """Passes can rewrite the copy freely. It shares the fake tensors and constants, which no pass changes."""
         graph, copies = Graph(), dict[Node, Node]()
         graph.graph_copy(self.graph, copies)
-        fields: dict[str, Any] = {
-            name: item.copy() if isinstance(item, dict | list) else item for name, item in vars(self).items()
-        }
+        fields: Any = {name: at.copy() if isinstance(at, dict | list) else at for name, at in vars(self).items()}
         for name in ("inputs", "outputs"):
             fields[name] = {label: copies[node] for label, node in getattr(self, name).items()}
         fields["graph"] = graph
@@ -178,9 +176,8 @@ def evaluate(step: StepGraph, node: Node) -> Any:
 def is_literal(node: Node) -> bool:
     """Whether `evaluate` can compute it: it reads only constants, and has no random op or symbolic size."""
     from_nodes = ancestors([node])
-    return reads(from_nodes) <= {Source.CONSTANT} and not any(
-        is_random(member) or symbols((member.args, member.kwargs)) for member in from_nodes
-    )
+    varies = any(is_random(member) or symbols((member.args, member.kwargs)) for member in from_nodes)
+    return reads(from_nodes) <= {Source.CONSTANT} and not varies
 
 
 def must_run_once(node: Node) -> bool:
@@ -198,20 +195,15 @@ def invariant_nodes(step: StepGraph) -> set[Node]:
     lasting = (Source.PARAMETER, Source.BUFFER, Source.CONSTANT)
     invariant = {node for node in step.inputs.values() if source(node) in lasting} - changed_buffers(step)
     for node in step.ops():
-        if (
-            invariant.issuperset(node.all_input_nodes)
-            and not must_run_once(node)
-            and not symbols((node.args, node.kwargs))
-        ):
+        reads_invariants = invariant.issuperset(node.all_input_nodes)
+        if reads_invariants and not must_run_once(node) and not symbols((node.args, node.kwargs)):
             invariant.add(node)
     return invariant
 
 
 def detach_parameter_gradients(step: StepGraph) -> None:
     """The backward of an invariant op, such as a weight's cast, has no place of its own: it follows its gradient."""
-    invariant = {
-        origin(node).position for node in invariant_nodes(step) if not source(node) and not origin(node).backward
-    }
+    invariant = {origin(at).position for at in invariant_nodes(step) if not source(at) and not origin(at).backward}
     for node in step.ops():
         if origin(node).backward and origin(node).position in invariant:
             node.meta["origin"] = origin(node)._replace(position=None)

@@ -117,9 +117,8 @@ def _run(attempt: Attempt, index: int) -> LaunchResult:
     world.activity = "finished"
     # With a GPU, some imports initialise CUDA, which must not happen before a fork.
     imported = [name for name in list(sys.modules) if name not in preloaded and name.startswith(PRELOADABLE)]
-    return LaunchResult(
-        None, b"" if index else cloudpickle.dumps(result), [] if torch.cuda.device_count() else imported
-    )
+    value = b"" if index else cloudpickle.dumps(result)
+    return LaunchResult(None, value, [] if torch.cuda.device_count() else imported)
 
 
 def _join(attempt: Attempt, index: int) -> World:
@@ -138,10 +137,8 @@ def _join(attempt: Attempt, index: int) -> World:
     with tuning.background_threads():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
     control, mesh = new_group(range(size), "gloo"), resolve_mesh(config)
-    restarts = attempt.number + membership.outside_restarts
-    return World(
-        rank, mesh, device, backend, membership.run_dir, local_size, restarts, control, attempt.heartbeat, index
-    )
+    restarts, heartbeat = attempt.number + membership.outside_restarts, attempt.heartbeat
+    return World(rank, mesh, device, backend, membership.run_dir, local_size, restarts, control, heartbeat, index)
 
 
 def _peer_gone(error: BaseException) -> bool:

@@ -189,10 +189,8 @@ def _serve(
             f"Cannot listen at {host}:{port}: {error.strerror}. "
             "Give launch.address, or the launcher, an address of this machine and a free port."
         ) from None
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address or host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    host, port = address or host, listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _address_dialled(port: int, deadline: float) -> str:

@@ -191,9 +191,7 @@ class NativeOptimizer:
         elif divisor != 1:
             for bucket in self._store.buckets.values():
                 bucket.owned_gradients.div_(divisor)
-        updater.step(
-            {name: gradient for name, gradient in self._gradients.items() if name in trained}, lr, self.peak_lr
-        )
+        updater.step({name: at for name, at in self._gradients.items() if name in trained}, lr, self.peak_lr)
         if divisor != 1 and self._fused:
             del updater.optimizer.grad_scale
 

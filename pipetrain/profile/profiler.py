@@ -123,7 +123,8 @@ class Profiler:
         return None
 
     def _measure(self, step: StepGraph) -> dict[str, Times]:
-        device, world, watch = step.device, self._world, Stopwatch(step.device, self._world)
+        device, world, ranks = step.device, self._world, self._mesh.size("pp")
+        watch = Stopwatch(device, world)
         weights, trained = (
             [result_bytes(node) for node in step.inputs.values() if source(node) is kind]
             for kind in (Source.PARAMETER, Source.GRADIENT)
@@ -132,12 +133,10 @@ class Profiler:
         room = free / 2 / (world.local_size if world and device.type == "cpu" else 1)
         found = rates.time_links(self._settings.mesh.zero, world, watch) if world else {}
         with self._like_a_rank(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            found["update_per_byte"] = rates.time_update(
-                self._settings.optim, trained, self._mesh.size("pp"), device, watch
-            )
+            found["update_per_byte"] = rates.time_update(self._settings.optim, trained, ranks, device, watch)
             found["job"] = rates.time_job(watch)
             with torch.inference_mode():
-                ops = time_ops(step, watch, weight_bytes=sum(weights) / self._mesh.size("pp") / 2, room=room)
+                ops = time_ops(step, watch, weight_bytes=sum(weights) / ranks / 2, room=room)
         return {"ops": ops, "rates": found}
 
     @contextmanager

@@ -62,9 +62,8 @@ def time_links(zero: int, world: World, watch: Stopwatch) -> dict[str, float]:
     rates: dict[str, float] = {}
     if at["pp"] ^ 1 < mesh.size("pp"):
         peer = world.peer(pp=at["pp"] ^ 1)
-        (short, short_effort), (long, long_effort) = (
-            _time_message(link, peer, world, watch, size) for size in (_SMALL_BYTES, _LARGE_BYTES)
-        )
+        short, short_effort = _time_message(link, peer, world, watch, _SMALL_BYTES)
+        long, long_effort = _time_message(link, peer, world, watch, _LARGE_BYTES)
         rates |= {"latency": short, "message_per_byte": max(long - short, 0.0) / _LARGE_BYTES}
         if world.device.type == "cpu":  # where sending takes the cores that would compute
             rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}

@@ -8,7 +8,7 @@ from pipetrain.schedule import Prediction
 from pipetrain.utils.files import select
 
 FORMAT = 1
-_RANK_MEMORY = "weights", "gradients", "optimizer", "activations", "working", "total"
+RANK_MEMORY = "weights", "gradients", "optimizer", "activations", "working", "total"
 _STAGE_MEMORY = "weights", "gradients", "optimizer", "working", "working_by_kind", "updating"
 _COST = (
     *("forward", "backward_input", "backward_weight", "activation_bytes", "deferred_bytes"),
@@ -25,7 +25,7 @@ def render_json(plan: Plan, prediction: Prediction) -> str:
         "mesh": {"pp": len(plan.jobs), "dp": plan.dp, "tp": plan.tp, "zero": plan.zero},
         "bubble": prediction.bubble,
         "step_seconds": prediction.step_seconds,
-        "memory": [select(memory, *_RANK_MEMORY) for memory in prediction.memory],
+        "memory": [select(memory, *RANK_MEMORY) for memory in prediction.memory],
         "notes": plan.notes,
         "stages": [_stage(stage, busy) for stage, busy in zip(plan.stages, prediction.stage_seconds, strict=True)],
         "buckets": [_bucket(bucket, plan) for bucket in plan.buckets],

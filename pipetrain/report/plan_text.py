@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from pipetrain.ir.plan import Plan, Role, Stage
+from pipetrain.report.plan_json import RANK_MEMORY
 from pipetrain.schedule import Prediction
 from pipetrain.schedule.choice import compare
 from pipetrain.schedule.timing import bubble
@@ -31,16 +32,13 @@ def amount(plan: Plan, count: float) -> str:
 
 def headline(plan: Plan) -> str:
     mesh = f"pp={len(plan.jobs)} dp={plan.dp} tp={plan.tp}" + (f" zero={plan.zero}" if plan.zero else "")
-    return (
-        f"{plan.schedule} on {mesh}: {counted(len(plan.stages), 'stage')}, {counted(plan.microbatches, 'microbatch')}"
-    )
+    stages, microbatches = counted(len(plan.stages), "stage"), counted(plan.microbatches, "microbatch")
+    return f"{plan.schedule} on {mesh}: {stages}, {microbatches}"
 
 
 def forecast(plan: Plan, prediction: Prediction) -> str:
-    peak = amount(plan, max(memory.total for memory in prediction.memory))
-    return (
-        f"step {duration(plan, prediction.step_seconds)}, bubble {prediction.bubble:.2%}, peak memory {peak} on a rank"
-    )
+    step, peak = duration(plan, prediction.step_seconds), amount(plan, max(at.total for at in prediction.memory))
+    return f"step {step}, bubble {prediction.bubble:.2%}, peak memory {peak} on a rank"
 
 
 def forward_modules(stage: Stage) -> list[str]:
@@ -76,9 +74,8 @@ def stage_facts(plan: Plan, index: int, limit: int | None) -> list[tuple[str, st
     placed: dict[tuple[str, ...], list[str]] = {}
     for name, placements in stage.parameters.items():
         placed.setdefault(tuple(placements), []).append(name)
-    facts += [
-        ("parameters", f"(dp {dp}, tp {tp}) {some(collapse(group), limit)}") for (dp, tp), group in placed.items()
-    ]
+    for (dp, tp), group in placed.items():
+        facts.append(("parameters", f"(dp {dp}, tp {tp}) {some(collapse(group), limit)}"))
     for bucket in plan.buckets:
         if index in bucket.stages and len(set(bucket.stages)) > 1:
             others = ranges(set(bucket.stages) - {index})
@@ -105,9 +102,7 @@ def stage_rows(plan: Plan) -> Rows:
 
 
 def memory_rows(plan: Plan, prediction: Prediction) -> Rows:
-    parts = (
-        ["weights", "gradients", "optimizer", "activations", "working", "total"] if has_model(plan) else ["activations"]
-    )
+    parts = RANK_MEMORY if has_model(plan) else ["activations"]
     alike: dict[tuple[str, ...], list[int]] = {}
     for rank, memory in enumerate(prediction.memory):
         alike.setdefault(tuple(amount(plan, getattr(memory, part)) for part in parts), []).append(rank)

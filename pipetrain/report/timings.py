@@ -80,9 +80,8 @@ def compare(plan: Plan, ranks: Sequence[Seconds]) -> Iterator[str]:
     for index, stage in enumerate(plan.stages):
         share = stage.cost.once / (prediction.once_seconds[stage.pp_rank] or 1.0)
         copies = [own[index] + share * own.get(_UPDATE, 0.0) for own in ranks if index in own]
-        planned, measured = (
-            duration(plan, at) for at in (prediction.stage_seconds[index], statistics.mean(copies or [0]))
-        )
+        planned = duration(plan, prediction.stage_seconds[index])
+        measured = duration(plan, statistics.mean(copies or [0]))
         yield f"stage {index} on rank {stage.pp_rank}: planned {planned}, measured {measured}"
     whole = statistics.mean(own[_WHOLE] for own in ranks)
     busy = statistics.mean(sum(own.values()) - own[_WHOLE] for own in ranks)
@@ -103,17 +102,15 @@ def _events(step: TimedStep, began: float, world: World) -> Iterator[dict[str, A
     at, rank = world.coordinate, world.rank
 
     def event(name: str, kind: str, row: int, start: float, end: float, **details: Any) -> dict[str, Any]:
-        times = {"ts": (began + start) * 1e6, "dur": (end - start) * 1e6}
-        return {"name": name, "cat": kind, "ph": "X", "pid": rank, "tid": row, **times, "args": details}
+        fields = {"ts": (began + start) * 1e6, "dur": (end - start) * 1e6, "args": {"step": step.number, **details}}
+        return {"name": name, "cat": kind, "ph": "X", "pid": rank, "tid": row, **fields}
 
     title = f"rank {rank} (pp {at['pp']}, dp {at['dp']}, tp {at['tp']})"
     yield {"name": "process_name", "ph": "M", "pid": rank, "args": {"name": title}}
     for row, name in enumerate(("steps", "computing", "jobs, with their waiting")):
         yield {"name": "thread_name", "ph": "M", "pid": rank, "tid": row, "args": {"name": name}}
-    yield event(f"step {step.number}", "step", 0, 0.0, step.seconds, step=step.number)
+    yield event(f"step {step.number}", "step", 0, 0.0, step.seconds)
     computing = [span for span in step.computing if span.job.kind is not Kind.SYNC_SCALE]
     for row, spans in ((1, computing), (2, step.jobs)):
         for job, start, end in spans:
-            yield event(
-                str(job), job.kind, row, start, end, step=step.number, stage=job.stage, microbatch=job.microbatch
-            )
+            yield event(str(job), job.kind, row, start, end, stage=job.stage, microbatch=job.microbatch)

@@ -62,9 +62,7 @@ class CudaGraphCache:
         """Decides which microbatches of a step, or of a batch of evaluation, run as graphs."""
         self._slot_numbers = assign_slots(jobs)
         shapes = self._shapes[any(job.kind is Kind.OPTIMIZE for job in jobs)]
-        kinds = [
-            (bound.variant, tuple(at for at in bound.values.values() if isinstance(at, int))) for bound in microbatches
-        ]
+        kinds = [(at.variant, tuple(n for n in at.values.values() if isinstance(n, int))) for at in microbatches]
         for variant, sizes in dict.fromkeys(kinds):
             steps = self._loaded.setdefault(variant, _Loaded()).steps
             steps[sizes] += 1

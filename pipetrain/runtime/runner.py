@@ -125,12 +125,10 @@ class Runner:
                     for index, stage in enumerate(bound.variant.stages)
                     if self._ranks[index] == self._world.rank
                 }
-        return [
-            MicrobatchState(
-                bound, {name: upload(item) for name, item in bound.values.items()} | {_SEED: seed, _SHARE: share}
-            )
-            for bound, seed, share in zip(microbatches, seeds, shares)
-        ]
+        states = [MicrobatchState(at, {name: upload(item) for name, item in at.values.items()}) for at in microbatches]
+        for state, seed, share in zip(states, seeds, shares):
+            state.inputs |= {_SEED: seed, _SHARE: share}
+        return states
 
     @torch.inference_mode()
     def _drain(self) -> None:

@@ -37,9 +37,8 @@ class Cutter:
             stages = len(placement)
             bound = self._least_bound(stages)
             starts = [self._cheapest_within(stages, bound * (1 + slack)) for slack in SLACKS]
-            even = self._descend(
-                starts[0], lambda cuts: self._unevenness(cuts, placement), TRIALS_PER_CUT * (stages - 1)
-            )
+            trials = TRIALS_PER_CUT * (stages - 1)
+            even = self._descend(starts[0], lambda cuts: self._unevenness(cuts, placement), trials)
             self._starts[placement] = list(dict.fromkeys([even, *starts]))
         return self._starts[placement]
 
@@ -154,7 +153,5 @@ class Cutter:
             low, high = sorted((here + step, room))
             first = min(high, max(low, bisect_left(self._before, goal - amount / 3) - (step < 0)))
             last = min(high, max(first, bisect_right(self._before, goal + amount / 3) - 1))
-            edges[index] = min(
-                range(first, last + 1), key=lambda cut: (self._latency[cut], abs(self._before[cut] - goal))
-            )
+            edges[index] = min(range(first, last + 1), key=lambda at: (self._latency[at], abs(self._before[at] - goal)))
         return tuple(edges[1:-1])

@@ -45,9 +45,8 @@ class Greedy:
         self._seconds = [cost.forward for cost in costs] + [cost.backward_input for cost in reversed(costs)]
         self._growth = [cost.activation_bytes for cost in costs]
         self._growth += [cost.deferred_bytes - cost.activation_bytes for cost in reversed(costs)]
-        self._delay = [
-            costs[min(a, b)].latency if placement[a] != placement[b] else 0.0 for a, b in pairwise(self._path)
-        ]
+        hops = pairwise(self._path)
+        self._delay = [costs[min(a, b)].latency if placement[a] != placement[b] else 0.0 for a, b in hops]
         self._hops: list[list[int]] = [[] for _ in range(max(placement) + 1)]
         for hop, stage in enumerate(self._path):
             self._hops[placement[stage]].append(hop)
@@ -132,9 +131,7 @@ class Greedy:
     def _quotas(self, cushion: float) -> list[int]:
         """Shares each rank's memory among its stages by how long a microbatch takes to return to each."""
         stages = len(self.costs)
-        trips = [
-            self._distance[~stage] - self._distance[stage] + self._distance[-1] / stages / 2 for stage in range(stages)
-        ]
+        trips = [self._distance[~at] - self._distance[at] + self._distance[-1] / stages / 2 for at in range(stages)]
         claims = [trip + cushion * trips[0] or 1.0 for trip in trips]
         quotas = [1] * stages
         for hops in self._hops:

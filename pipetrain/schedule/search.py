@@ -46,9 +46,7 @@ class Search:
         """The shortest step found that holds at most `activation_ratio` times 1F1B's heaviest rank."""
         yardstick = self.named("1f1b", 1).peak_bytes
         memory = activation_ratio * yardstick * (1 + 1e-9) if yardstick else math.inf
-        placements = list(
-            dict.fromkeys(place(self.ranks, chunks) for chunks in chunk_options for place in (zigzag, looped))
-        )
+        placements = [*dict.fromkeys(at(self.ranks, chunks) for chunks in chunk_options for at in (zigzag, looped))]
         named = [
             self.named(name, chunks)
             for name, schedule in SCHEDULES.items()
@@ -94,9 +92,8 @@ class Search:
             jobs = 3 * len(placement) * self.microbatches
             if budget < jobs and budget < JOB_BUDGET:
                 return
-            order, runs = self._refine(
-                Greedy(self.chain.costs(cuts), placement, self.microbatches, memory), budget // jobs
-            )
+            greedy = Greedy(self.chain.costs(cuts), placement, self.microbatches, memory)
+            order, runs = self._refine(greedy, budget // jobs)
             budget -= runs * jobs
             yield self._tuned("auto", placement, order, start=cuts, memory=memory)
 

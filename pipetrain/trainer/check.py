@@ -4,9 +4,9 @@ Each step starts from the same weights. Gradients are compared tensor by tensor.
 mesh's gradients, because Adam would turn the rounding noise of a near-zero gradient into a full-sized update.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -195,9 +195,7 @@ class _Comparison:
         """
         config = self._engine.config
         alike = self._repeat(config, 1.0)
-        otherwise = self._repeat(
-            dataclasses.replace(config, amp=dataclasses.replace(config.amp, kind="fp32")), _OTHER_DIGITS
-        )
+        otherwise = self._repeat(replace(config, amp=replace(config.amp, kind="fp32")), _OTHER_DIGITS)
         # A GPU's kernels sum in no fixed order, so there a gradient that should be 0 does not repeat.
         jitter = self._tolerance if self._engine.world.device.type == "cuda" else 0.0
         for number, step in enumerate(self._steps, 1):
@@ -215,10 +213,8 @@ class _Comparison:
         for number, step in enumerate(self._steps, 1):
             world.activity = f"repeating plain PyTorch's step {number}"
             gradients = plain.next_gradients(step.scale * scale, step.shares)[1]
-            for name, suspect in step.suspects.items():
-                distances[number, name] = (
-                    _norm(gradients[name].cpu() - suspect.plain) if name in gradients else math.inf
-                )
+            for name, (before, _, _) in step.suspects.items():
+                distances[number, name] = _norm(gradients[name].cpu() - before) if name in gradients else math.inf
             plain.load(step.weights)
         return distances
 

@@ -119,9 +119,8 @@ def of_data(before: Mapping[str, Any] | None, now: Mapping[str, Any], changes: C
 
     # A dataset of the user's own may be too slow, or too random, for any sample to be compared.
     is_unread = before is None or [] in (*before.values(), *now.values())
-    return data_identity.differences(before or {}, now) + (
-        changes.lines("data.", unless=is_harmless) if is_unread else []
-    )
+    settings = changes.lines("data.", unless=is_harmless) if is_unread else []
+    return data_identity.differences(before or {}, now) + settings
 
 
 def data_files(config: Config) -> dict[str, str]:
@@ -160,9 +159,8 @@ def classes_of(checkpoint: Checkpoint) -> list[str] | None:
     """None if they are not known. Format 1 has them only in the model/ of a finished transformers classifier."""
     if identity := checkpoint.state.get("identity"):
         return identity["classes"]
-    if not any(
-        key.startswith(("model.config.id2label", "model.config.num_labels")) for key in checkpoint.index.settings
-    ):
+    given = "model.config.id2label", "model.config.num_labels"
+    if not any(key.startswith(given) for key in checkpoint.index.settings):
         with suppress(OSError, ValueError, KeyError):
             config = json.loads((_model_folder(checkpoint) / "config.json").read_bytes())
             return [config["id2label"][str(number)] for number in range(len(config["id2label"]))]

@@ -34,9 +34,8 @@ class TrainEngine:
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: DataRules | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or DataRules()
         collectives.join(world, "tp")
-        self.data, self.model, self.variants = plan_job(
-            config, world.mesh, world.device, world, dropout=dropout, rules=self.rules
-        )
+        job = plan_job(config, world.mesh, world.device, world, dropout=dropout, rules=self.rules)
+        self.data, self.model, self.variants = job
         self.compiled = self.variants.compiled
         self.plan = self.compiled.plan
         self.loader = Loader(self.data, config.data, config.train, world.coordinate["dp"], world.mesh.size("dp"))

@@ -112,6 +112,5 @@ def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str
         return statistics.median(known) if known else None
 
     loss = next((line["loss"] for line in reversed(lines) if math.isfinite(line["loss"])), None)
-    return Summary(
-        steps, loss, evaluation.get("eval_loss"), median("samples_per_second"), median("tokens_per_second"), stop
-    )
+    speeds = median("samples_per_second"), median("tokens_per_second")
+    return Summary(steps, loss, evaluation.get("eval_loss"), *speeds, stop)

@@ -163,9 +163,8 @@ class Denominators(TorchDispatchMode):
         for inner in _behind(_inputs(node)[0], through=_LINEAR | {"Mul", "Sum"}):
             factors = [_saved(inner, name) for name in ("self", "other")] if _kind(inner) in ("Mul", "Div") else []
             divisors = [(self._shares | self._inverses).get(at.data_ptr()) for at in filter(_is_dense, factors)]
-            divisors += [
-                self._counts.get(at.data_ptr()) for at in factors[1:] if _is_dense(at) and _kind(inner) == "Div"
-            ]
+            if _kind(inner) == "Div":
+                divisors += [self._counts.get(at.data_ptr()) for at in filter(_is_dense, factors[1:])]
             for divisor in divisors:
                 if divisor is not None:
                     return self._counted(_Term(1.0, count, shape), divisor)
@@ -184,9 +183,7 @@ class Denominators(TorchDispatchMode):
                     yield _Term(term.coefficient, None)
                 elif place in self._computed or factor.requires_grad or factor.dim():
                     yield term
-                elif term.over is None and (
-                    counts := [at for item, at in self._items if math.isclose(item * number, 1)]
-                ):
+                elif term.over is None and (counts := [at for n, at in self._items if math.isclose(n * number, 1)]):
                     yield self._counted(term, counts[0])
                 elif term.over is None:
                     yield term._replace(coefficient=term.coefficient * min(number, 1))

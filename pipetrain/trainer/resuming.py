@@ -54,9 +54,8 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
             config = replace(config, train=replace(config.train, init_from=None))
         rules = recorded_rules(checkpoint, today)
-        if not ranks.on_first(
-            partial(_keeps_rules, config, world, checkpoint, changes, rules, bool(checkpoints.named))
-        ):
+        is_named = checkpoints.named is not None
+        if not ranks.on_first(partial(_keeps_rules, config, world, checkpoint, changes, rules, is_named)):
             rules = DataRules(day=rules.day)
     engine = TrainEngine(config, world, rules=rules)
     model = identify_model(engine, ranks, earlier)
@@ -187,9 +186,7 @@ class _Resume:
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
         engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
-        lines = differences.of_tensors(
-            checkpoint, {name: held.shape for name, held in engine.store.param_specs.items()}
-        )
+        lines = differences.of_tensors(checkpoint, {name: at.shape for name, at in engine.store.param_specs.items()})
         if lines:
             lines += changes.lines("model.", "data.")
         elif engine.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
@@ -247,9 +244,8 @@ class _Resume:
         """Unless the launcher has told them, as it does when it replaces the .hydra/ that the checkpoint goes with."""
         world, run = self._engine.world, self._checkpoint.index.run
         last = run_folder.last_run(world.run_dir).config
-        was_told = last not in (None, run_folder.config_digest(world.run_dir)) and (
-            last == run.config or (run.id is None and not self._named)
-        )
+        is_last_runs = last == run.config or (run.id is None and not self._named)
+        was_told = is_last_runs and last not in (None, run_folder.config_digest(world.run_dir))
         lines = [] if was_told else self._changes.lines("")
         return [f"Settings that differ from the checkpoint's: {'; '.join(lines)}."] if lines else []
 

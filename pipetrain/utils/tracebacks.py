@@ -20,9 +20,8 @@ class LoadingError(RunError):
 def format_traceback(error: BaseException) -> str:
     """From the line that made the failing op, else from the first frame in the user's code, else whole."""
     report = TracebackException.from_exception(error)
-    report.stack[:] = (
-        _from_op(report.stack) or list(dropwhile(lambda at: not _is_users(at), report.stack)) or report.stack
-    )
+    from_users = list(dropwhile(lambda at: not _is_users(at), report.stack))
+    report.stack[:] = _from_op(report.stack) or from_users or report.stack
     return "".join(report.format()).rstrip()
 
 

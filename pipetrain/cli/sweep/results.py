@@ -62,9 +62,7 @@ def _as_csv(rows: list[dict[str, Any]], figures: list[str]) -> str:
     values = [{item.key: item.text for item in map(Override.parse, row["overrides"])} for row in rows]
     keys = dict.fromkeys(key for row in values for key in row)
     columns = list(dict.fromkeys(["job", "overrides", *keys, "status", *figures, "folder", "error"]))
-    lines = [
-        value | row | row["figures"] | {"overrides": " ".join(row["overrides"])} for row, value in zip(rows, values)
-    ]
+    lines = [own | row | row["figures"] | {"overrides": " ".join(row["overrides"])} for row, own in zip(rows, values)]
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, line) for line in [columns, *(map(line.get, columns) for line in lines)])
     return text.getvalue()

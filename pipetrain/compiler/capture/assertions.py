@@ -14,9 +14,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from pipetrain.utils.bundled import PACKAGE
 
 # The frames between a branch and the op that fetches its condition.
-_MACHINERY = tuple(str(Path(torch.__file__).parent / start) for start in ("_", "fx", "overrides", "utils")) + tuple(
-    f"{PACKAGE / folder}/" for folder in ("compiler", "ir", "models")
-)
+_MACHINERY = tuple(str(Path(torch.__file__).parent / start) for start in ("_", "fx", "overrides", "utils"))
+_MACHINERY += tuple(f"{PACKAGE / folder}/" for folder in ("compiler", "ir", "models"))
 
 
 class CheckingShapeEnv(ShapeEnv):
@@ -37,9 +36,8 @@ class CheckingShapeEnv(ShapeEnv):
 
 def required_outcome() -> tuple[bool, str] | None:
     """For the branch now being decided: the one outcome that does not raise, and a message for the other."""
-    frame, line = next(
-        at for at in traceback.walk_stack(inspect.currentframe()) if not at[0].f_code.co_filename.startswith(_MACHINERY)
-    )
+    stack = traceback.walk_stack(inspect.currentframe())
+    frame, line = next(at for at in stack if not at[0].f_code.co_filename.startswith(_MACHINERY))
     code = [step for step in dis.get_instructions(frame.f_code) if step.opname != "EXTENDED_ARG"]
     at = max(index for index, step in enumerate(code) if step.offset <= frame.f_lasti)
     at += code[at].opname == "TO_BOOL"

@@ -134,9 +134,8 @@ class Capturer:
 
     def _check_against_others(self, call: ModelCall, effects: SideEffects) -> None:
         first = self._first or call
-        alike = [
-            at.sets for other, at in self._writers if (other.training, set(at.sets)) == (call.training, {*effects.sets})
-        ]
+        same_mode = (at.sets for other, at in self._writers if other.training == call.training)
+        alike = [sets for sets in same_mode if set(sets) == set(effects.sets)]
         is_new_writer = effects.sets and effects.sets not in alike and len(alike) < _WRITERS_ALIKE
         pairs = [(writer, (call, effects)) for writer in self._writers]
         if is_new_writer:

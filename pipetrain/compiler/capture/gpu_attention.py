@@ -47,9 +47,8 @@ def _attention(
             efficient = aten._scaled_dot_product_efficient_attention
             return efficient(*inputs, bias, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale)[0]
     bias = None if attn_mask is None else _as_bias(attn_mask, query)
-    return aten._scaled_dot_product_attention_math(
-        *inputs, bias, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[0]
+    dense = aten._scaled_dot_product_attention_math
+    return dense(*inputs, bias, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
 
 
 def _as_bias(mask: Tensor, query: Tensor) -> Tensor:

@@ -45,9 +45,8 @@ def _states(tensors: list[Tensor], kind: str) -> list[Tensor]:
 def _call(tensors: list[Tensor], kind: str, has_biases: bool, bidirectional: bool) -> tuple[Tensor, ...]:
     states = [state.contiguous() for state in _states(tensors, kind)]
     settings = has_biases, 1, 0.0, torch.is_grad_enabled(), bidirectional, False
-    return getattr(torch, kind)(
-        tensors[0], states if kind == "lstm" else states[0], tensors[1 + len(states) :], *settings
-    )
+    weights = tensors[1 + len(states) :]
+    return getattr(torch, kind)(tensors[0], states if kind == "lstm" else states[0], weights, *settings)
 
 
 def _own(tensors: Sequence[Tensor]) -> list[Tensor]:

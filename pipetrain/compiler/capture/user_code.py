@@ -16,11 +16,7 @@ import torch
 
 from pipetrain.utils.bundled import PACKAGE
 
-_LIBRARIES = (
-    *(f"{library.__path__[0]}/" for library in (torch, sympy, numpy)),
-    f"{PACKAGE}/",
-    "<",
-)
+_LIBRARIES = (*(f"{library.__path__[0]}/" for library in (torch, sympy, numpy)), f"{PACKAGE}/", "<")
 _RECIPES = str(PACKAGE / "recipes")
 NOWHERE = "The model"  # stands for a line that was not found
 

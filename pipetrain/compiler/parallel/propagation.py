@@ -48,9 +48,7 @@ def _sum_before_reducing(step: StepGraph, layouts: dict[Node, ShardingStrategy],
     terms: dict[Node, list[Node]] = {}  # the inputs that could still be partial when this op runs
     for node in step.ops():
         if node not in layouts and _is_linear(node):
-            found = [
-                item for item in node.all_input_nodes if (item in partial or item in terms) and len(item.users) == 1
-            ]
+            found = [at for at in node.all_input_nodes if (at in partial or at in terms) and len(at.users) == 1]
             if found:
                 terms[node] = found
     needed: set[Node] = set()

@@ -48,9 +48,7 @@ class _Localizer:
     def rewrite(self, node: Node, layout: ShardingStrategy | None) -> None:
         if node.target is not operator.getitem:
             wanted = iter(layout.inputs if layout else [REPLICATE] * len(operands(node)))
-            node.args, node.kwargs = map_arg(
-                (node.args, node.kwargs), lambda item: self._convert(item, next(wanted), node)
-            )
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda at: self._convert(at, next(wanted), node))
         if layout is None:
             self.label(node, REPLICATE)
             return

@@ -170,9 +170,8 @@ class _Rewriter:
         logits = self._cast(logits, torch.float32)
         softmax = add(aten._softmax.default, logits, 1, False)
         # In fp32, large logits would leave too few digits for a loss near zero.
-        largest, its_share = (
-            self._cast(add(aten.amax.default, at, [1], True), torch.float64) for at in (logits, softmax)
-        )
+        largest = self._cast(add(aten.amax.default, logits, [1], True), torch.float64)
+        its_share = self._cast(add(aten.amax.default, softmax, [1], True), torch.float64)
         log_sum = add(aten.sub.Tensor, largest, add(aten.log.default, its_share))
         offset = add(aten.sub.Tensor, self._cast(add(aten.unsqueeze.default, self.target, 1), torch.int64), words.start)
         place = add(aten.clamp.default, offset, 0, len(words) - 1)

@@ -109,9 +109,7 @@ def _counting(step: StepGraph, means: Sequence[Term], binders: Mapping[str, Node
         if needed.issuperset(unknowns.values()):
             break
         wanted.update(unknowns.values())
-    if not reads(needed) <= {Source.BATCH, Source.CONSTANT} or any(
-        is_random(at) or has_side_effect(at) for at in needed
-    ):
+    if reads(needed) - {Source.BATCH, Source.CONSTANT} or any(is_random(at) or has_side_effect(at) for at in needed):
         return None
     graph = Graph()
     copies: dict[Any, Node] = {}

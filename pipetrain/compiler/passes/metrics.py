@@ -30,9 +30,7 @@ def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
         tracer.add_to_total("weight", late_weight)
     tracer.add_to_total("loss", weighted)
 
-    outputs = {
-        name.removeprefix("output."): tracer.tensor(node) for name, node in step.outputs.items() if name != "loss"
-    }
+    outputs = {name.removeprefix("output."): tracer.tensor(at) for name, at in step.outputs.items() if name != "loss"}
     inputs, behind_loss = MetricInputs(outputs, tracer.tensor(late_weight or share)), ancestors([loss])
     if len(entropies := [node for node in step.find(*CROSS_ENTROPIES) if node in behind_loss]) == 1:
         scores, labels = (tracer.tensor(node) for node in entropies[0].args[:2])

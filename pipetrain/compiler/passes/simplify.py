@@ -82,9 +82,5 @@ def _is_widening(cast: Node) -> bool:
 
 
 def _alike(first: torch.Tensor, second: Any) -> bool:
-    is_tensor = isinstance(second, torch.Tensor)
-    return (
-        is_tensor
-        and (first.dtype, first.device) == (second.dtype, second.device)
-        and same_sizes(first.shape, second.shape)
-    )
+    has_same_type = isinstance(second, torch.Tensor) and (first.dtype, first.device) == (second.dtype, second.device)
+    return has_same_type and same_sizes(first.shape, second.shape)

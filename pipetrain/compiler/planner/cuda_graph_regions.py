@@ -122,11 +122,8 @@ def _reason(node: Node, banned: set[str], device: torch.device) -> str | None:
     if is_random(node) and getattr(node.target, "namespace", None) != "aten":
         return "it sets the random generator on the host"
     nearby = [tensor for item in (node, *node.all_input_nodes) for tensor in tensors(item)]
-    if (
-        not nearby
-        or not (tensors(node) or has_side_effect(node))
-        or any(at.device.type != device.type for at in nearby)
-    ):
+    is_on_device = {tensor.device.type for tensor in nearby} == {device.type}
+    if not (is_on_device and (tensors(node) or has_side_effect(node))):
         return "it works on the host"
     if any(tensor.layout != torch.strided for tensor in nearby):
         return "a sparse tensor has no fixed size"

@@ -36,9 +36,8 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
     last = max((origin(node).position or 0 for node in step.ops()), default=0)
     for node in step.graph.nodes:
         if kind := source(node):
-            placed = kind in (Source.PARAMETER, Source.GRADIENT) or (
-                kind is Source.BUFFER and input_name(node) in placed_buffers
-            )
+            is_placed_buffer = kind is Source.BUFFER and input_name(node) in placed_buffers
+            placed = is_placed_buffer or kind in (Source.PARAMETER, Source.GRADIENT)
             found.holds[node] = frozenset([input_name(node)] if placed else [])
             continue
         inputs = node.all_input_nodes
@@ -80,9 +79,7 @@ def _assign_roles(found: Locations) -> None:
         if not origin(node).backward:
             found.roles[node] = Role.FORWARD
             continue
-        stays = all(
-            found.roles[user] is Role.BACKWARD_WEIGHT and found.positions[user] == position for user in node.users
-        )
+        stays = all(found.roles[at] is Role.BACKWARD_WEIGHT and found.positions[at] == position for at in node.users)
         is_weight = stays and "binds" not in node.meta and (bool(node.users) or has_side_effect(node))
         found.roles[node] = Role.BACKWARD_WEIGHT if is_weight else Role.BACKWARD_INPUT
     for node in found.positions:

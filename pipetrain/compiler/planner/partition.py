@@ -51,9 +51,8 @@ def partition(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int
         )
         first = {Kind.FORWARD: (forward, ahead[stage + 1])}
         programs = make_programs({**first, Kind.BACKWARD: (inputs + weights, back[stage])})
-        programs |= make_programs(
-            {**first, Kind.BACKWARD_INPUT: (inputs, back[stage]), Kind.BACKWARD_WEIGHT: (weights, ())}
-        )
+        halves = {Kind.BACKWARD_INPUT: (inputs, back[stage]), Kind.BACKWARD_WEIGHT: (weights, [])}
+        programs |= make_programs({**first, **halves})
         prepared = frozenset(node for program in programs.values() for node in program.resident if not source(node))
         needed = ancestors(prepared)
         given = frozenset(filter(source, needed))

@@ -1,9 +1,9 @@
 """Describes a stage for the plan: its ops by role, its cost, its memory and its traffic."""
 
-import dataclasses
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
@@ -71,7 +71,7 @@ def describe_stage(
         once=seconds[Kind.PREPARE] + per_step,
         sends_early=early,
     )
-    memory = dataclasses.replace(
+    memory = replace(
         update,
         weights=sum(spec.local_bytes(mesh) for spec in lasting) + prepared.left + update.weights,
         working=max(working.values()),
@@ -101,14 +101,14 @@ def with_memory_of(stage: Stage, other: Stage) -> Stage:
     """The stage with its own times, and with room for the microbatch that `other` was described for too."""
 
     def larger(first: Any, second: Any, *fields: str) -> Any:
-        return dataclasses.replace(first, **{at: max(getattr(first, at), getattr(second, at)) for at in fields})
+        return replace(first, **{at: max(getattr(first, at), getattr(second, at)) for at in fields})
 
     others = dict(other.memory.working_by_kind)
     by_kind = tuple((kind, max(size, others[kind])) for kind, size in stage.memory.working_by_kind)
-    return dataclasses.replace(
+    return replace(
         larger(stage, other, "forward_bytes", "backward_bytes"),
         cost=larger(stage.cost, other.cost, "activation_bytes", "deferred_bytes"),
-        memory=dataclasses.replace(larger(stage.memory, other.memory, "weights", "working"), working_by_kind=by_kind),
+        memory=replace(larger(stage.memory, other.memory, "weights", "working"), working_by_kind=by_kind),
     )
 
 
@@ -117,9 +117,7 @@ def grown_units(units: Sequence[Cost], before: Sequence[Stage], after: Sequence[
     old, new = (sum(stage.cost.activation_bytes for stage in stages) for stages in (before, after))
     growth = new / old if old else 1.0
     return [
-        dataclasses.replace(
-            at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth
-        )
+        replace(at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth)
         for at in units
     ]
 
@@ -160,7 +158,7 @@ def _update(
     updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) else sum)(spread)
     # It averages the gradients itself, and gathers the weights.
     again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
-    return dataclasses.replace(update, weights=copies, updating=updating), per_step + again, per_microbatch
+    return replace(update, weights=copies, updating=updating), per_step + again, per_microbatch
 
 
 def _deepspeed_bytes(sizes: Sequence[int], settings: PlanSettings, dp: int, is_offloaded: bool) -> tuple[int, int]:

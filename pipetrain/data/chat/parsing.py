@@ -93,9 +93,7 @@ def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
         turns = [*turns, *response]
     elif "response" in values:
         turns = [*turns, {"role": "assistant", "content": record.text("response")}]
-    opening = [
-        turn for turn in turns[:1] if isinstance(turn, dict) and "system" in (turn.get("role"), turn.get("from"))
-    ]
+    opening = [at for at in turns[:1] if isinstance(at, dict) and "system" in (at.get("role"), at.get("from"))]
     rest, system = turns[len(opening) :], record.text("system")
     if system.strip() and not any(system in turn.values() for turn in opening):
         opening.insert(0, {"role": "system", "content": system})

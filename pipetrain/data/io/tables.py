@@ -61,9 +61,8 @@ def _find_header(
     path: Path, encoding: str, columns: Columns, context: SourceContext, stats: ReadStats
 ) -> _Header | None:
     """The header is the first line that, split by some delimiter, names the columns. None for a blank file."""
-    lines = itertools.islice(
-        filter(lambda item: item[1].strip(), enumerate(read_lines(path, encoding), 1)), _HEADER_WITHIN
-    )
+    filled = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
+    lines = itertools.islice(filled, _HEADER_WITHIN)
     delimiters = "\t,;|" if suffix(path) in (".tsv", ".tab") else _DELIMITERS
     above: list[tuple[int, list[str]]] = []
     for number, line in lines:

@@ -104,9 +104,7 @@ def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> It
 def _refuse_second_text(records: Sequence[Record]) -> None:
     """The label may be about both texts, and half of a pair would train without a sign of trouble."""
     for name in dict.fromkeys(name for record in records for name in record.unused):
-        cells = {
-            cell: record for record in records if isinstance(cell := record.unused.get(name), str) and cell.strip()
-        }
+        cells = {cell: at for at in records if isinstance(cell := at.unused.get(name), str) and cell.strip()}
         is_prose = sum(map(_is_prose, cells)) > len(records) / 2  # a column of class names repeats itself
         if cells and (is_prose or _SECOND_TEXT.fullmatch(plain(name))):
             cell, record = next(iter(cells.items()))

@@ -195,9 +195,8 @@ class Pretrained(Tokenizer):
         """Those before and after a `text` or a `text_target`."""
         # A text that this tokenizer surely knows, even if it has only a few characters.
         ordinary = [index for index in range(min(self.vocab_size, 200)) if index not in self.special_ids]
-        probe = self._inner(
-            **{side: self._inner.decode(ordinary[-20:])}, return_special_tokens_mask=True, verbose=False
-        )
+        text = self._inner.decode(ordinary[-20:])
+        probe = self._inner(**{side: text}, return_special_tokens_mask=True, verbose=False)
         ids, added = probe["input_ids"], probe["special_tokens_mask"]
         return (ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]) if 0 in added else ([], [])
 

@@ -23,9 +23,7 @@ def meta_result(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*meta_args, **meta_kwargs)
     except Exception:  # if the op is at fault, running it for real gives the user the usual error
         return None
-    if not all(
-        isinstance(leaf, Tensor) and leaf.is_meta and leaf.layout == torch.strided for leaf in tree_leaves(result)
-    ):
+    if not all(isinstance(at, Tensor) and at.is_meta and at.layout == torch.strided for at in tree_leaves(result)):
         return None
     if any(meta.shape != tensor.shape for meta, tensor in twins):  # an `out=` tensor was resized
         return None

@@ -52,9 +52,7 @@ class Adapters:
             adapters[place] = {prefix + key: names[id(tensor)] for key, tensor in chosen.items()}
             _write_config(settings, base, folder / place)
         # Keys as peft will look them up: on a PeftModel, or without the prefix on a model that holds the adapters.
-        start = (
-            next(name + "." for name, part in module.named_modules() if part is base) if is_peft(module) else _PREFIX
-        )
+        start = next(name + "." for name, at in module.named_modules() if at is base) if is_peft(module) else _PREFIX
         in_use = {start + key: names[id(tensor)] for key, tensor in own.items() if key not in replaced}
         plain = {unwrapped(key): tensor for key, tensor in own.items()}
         pretrained = [

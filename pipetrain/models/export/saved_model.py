@@ -75,9 +75,8 @@ class SavedModel:
         return dataclasses.asdict(self)
 
     def paths(self) -> list[str]:
-        return [
-            str(Path(path)) for path in (WEIGHTS_FILE, *self.files, *(self.adapters.files() if self.adapters else ()))
-        ]
+        adapters = self.adapters.files() if self.adapters else ()
+        return [str(Path(path)) for path in (WEIGHTS_FILE, *self.files, *adapters)]
 
     def write_weights(self, path: Path, tensors: Tensors) -> int:
         """Returns the number of tensors written."""

@@ -51,9 +51,8 @@ def conversion_from(description: Mapping[str, Any]) -> Convert:
     kind = getattr(transformers, description["class"])
     if not issubclass(kind, transformers.PreTrainedModel):
         raise TypeError(f"{description['class']} is not a transformers model")
-    config = transformers.CONFIG_MAPPING[description["config"]["model_type"]].from_dict(
-        copy.deepcopy(description["config"])
-    )
+    settings = copy.deepcopy(description["config"])
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     with torch.device("meta"), torch.random.fork_rng(devices=[]), without_hub_kernels():
         module = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
     known = get_model_conversion_mapping(module)

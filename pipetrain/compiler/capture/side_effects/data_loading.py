@@ -18,9 +18,8 @@ _CHECKED = 10_000  # entries for each microbatch; longer containers are compared
 def watch_loading(data: Data, objective: Objective) -> None:
     """Call it before any loading, which may happen in a forked process whose changes the model would never see."""
     model = PythonState.of_model(objective.module, objective.loss)
-    loading = PythonState(
-        {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}, longest=_LONGEST
-    )
+    roots = {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}
+    loading = PythonState(roots, longest=_LONGEST)
     held = [(group.holders, group.access) for group, owner in model.groups.items() if owner < Owner.LIBRARY]
     held += [(model.tensors, snapshots.TENSOR)]
     groups = [Snapshot(shared, access) for some, access in held if (shared := [at for at in some if at in loading])]

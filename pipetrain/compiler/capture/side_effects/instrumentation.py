@@ -76,11 +76,9 @@ def clocks_ahead(state: PythonState, seconds: int, lines: list[str]) -> Iterator
         return clock(*args, **kwargs) + shift
 
     clocks = {name: partial(read, getattr(time, name), seconds * 10 ** (9 * name.endswith("_ns"))) for name in _CLOCKS}
-    dates = {}
+    dates, shift = {}, datetime.timedelta(seconds=seconds)
     for kind in (datetime.datetime, datetime.date):
-        ahead = {
-            at: partial(read, getattr(kind, at), datetime.timedelta(0, seconds)) for at in _DATES if hasattr(kind, at)
-        }
+        ahead = {at: partial(read, getattr(kind, at), shift) for at in _DATES if hasattr(kind, at)}
         dates[kind.__name__] = type(kind.__name__, (kind,), {at: staticmethod(call) for at, call in ahead.items()})
     pairs: list[tuple[Any, Any]] = [(getattr(time, name), clock) for name, clock in clocks.items()]
     pairs += [(getattr(datetime, name), kind) for name, kind in dates.items()]

@@ -93,9 +93,8 @@ class PythonState:
         state = copy.copy(self)
         for name, item in vars(self).items():
             setattr(state, name, copy.copy(item))
-        state.groups = {
-            Snapshot(at.holders, at.access) if at in changed else at: owner for at, owner in self.groups.items()
-        }
+        renewed = {at: Snapshot(at.holders, at.access) for at in self.groups if at in changed}
+        state.groups = {renewed.get(at, at): owner for at, owner in self.groups.items()}
         for group, changes in changed.items():
             state._follow([change.new for change in changes], self.groups[group])
         return state
@@ -286,9 +285,8 @@ class PythonState:
 
     def _leaves(self, home: Any, owner: Owner, item: Any) -> bool:
         """Whether it leads from one library into another. That way lies all that the process has imported."""
-        if owner is not Owner.LIBRARY or not issubclass(
-            kind := type(item), type | types.ModuleType | types.FunctionType
-        ):
+        kind = type(item)
+        if owner is not Owner.LIBRARY or not issubclass(kind, type | types.ModuleType | types.FunctionType):
             return False
         field = "__name__" if issubclass(kind, types.ModuleType) else "__module__"
         other = item.__module__ if kind is types.FunctionType else vars(item).get(field)
@@ -333,9 +331,8 @@ def observer(changes: Iterable[Change]) -> Callable[[], Any]:
         for change in some:
             contents = change.group.access.contents(change.holder)
             alive.append(item := contents.get(change.key, ABSENT))
-            found.append(
-                (len(contents) * (change.old is ABSENT or change.new is ABSENT), snapshots.number(item) or id(item))
-            )
+            is_resized = change.old is ABSENT or change.new is ABSENT
+            found.append((len(contents) * is_resized, snapshots.number(item) or id(item)))
         return found
 
     return observe
