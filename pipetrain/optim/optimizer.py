@@ -18,6 +18,8 @@ from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.utils.errors import RefusedError
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 _SAMPLE_SHAPES = {"matrix": (5, 7), "vector": (11,)}
 _PRICED_SIDE = 256  # large enough for optimizers that factor or quantise only large matrices
 
@@ -64,11 +66,7 @@ def parameter_groups(config: OptimizerSettings, tensors: list[tuple[torch.Tensor
 
 
 def make_updater(
-    config: OptimizerSettings,
-    weights: Mapping[str, torch.Tensor],
-    shapes: Mapping[str, tuple[int, ...]],
-    *,
-    fused: bool = False,
+    config: OptimizerSettings, weights: Mapping[str, torch.Tensor], shapes: Shapes, *, fused: bool = False
 ) -> Updater:
     """`weights` are parts of the parameters that have the whole `shapes`."""
     parameters = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
@@ -154,7 +152,7 @@ def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: Mapping[
 
 class NativeOptimizer:
     def __init__(self, config: OptimizerSettings, store: ParamStore) -> None:
-        self._config, self._store = config, store
+        self._config, self._store, self._device = config, store, store.world.device
         self._traits = inspect_optimizer(config)
         self.peak_lr = self._traits.peak_lr
         self._starts: dict[str, tuple[int, bool]] = {}
@@ -176,10 +174,6 @@ class NativeOptimizer:
         updater = make_updater(self._config, self._weights, shapes, fused=self._fused)
         pieces = {name: StateShard(updater, *self._starts[name]) for name in self._weights}
         return updater, start_state(self._config, self._store, pieces, self._device)
-
-    @property
-    def _device(self) -> torch.device:
-        return next(iter(self._weights.values())).device
 
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None:
         """Updates with the gradients divided by `divisor`. What is not in `trained` had none, and is left alone."""

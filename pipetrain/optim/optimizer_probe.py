@@ -4,7 +4,7 @@ It is tried on small tensors, whole and in pieces, so that this holds for optimi
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from pipetrain.data.seeding import globals_kept, seed_globals
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
-from pipetrain.optim.optimizer import inspect_optimizer, make_updater
+from pipetrain.optim.optimizer import Shapes, inspect_optimizer, make_updater
 from pipetrain.optim.optimizer_state import unsavable
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater
@@ -54,7 +54,7 @@ def _uncut(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 class _Probe:
-    def __init__(self, config: OptimizerSettings, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, config: OptimizerSettings, shapes: Shapes) -> None:
         self._config, self._name = config, config.name
         self._traits = inspect_optimizer(config)
         self._shapes = {name: shape for name, shape in shapes.items() if self._traits.takes_vectors or len(shape) > 1}

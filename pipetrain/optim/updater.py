@@ -1,7 +1,7 @@
 """Drives one torch optimizer, however it is written: its rates, its eval mode, and the places where it keeps state."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -166,10 +166,8 @@ class Updater:
         summary = {}
         for key, value in values.items():
             if isinstance(key, str) and key not in _NOT_STATE:
-                try:
+                with suppress(UnsavableError):
                     summary[key] = repr(encode(value, keep))
-                except UnsavableError:
-                    continue
         return summary
 
 

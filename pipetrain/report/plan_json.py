@@ -10,10 +10,8 @@ from pipetrain.utils.files import select
 FORMAT = 1
 RANK_MEMORY = "weights", "gradients", "optimizer", "activations", "working", "total"
 _STAGE_MEMORY = "weights", "gradients", "optimizer", "working", "working_by_kind", "updating"
-_COST = (
-    *("forward", "backward_input", "backward_weight", "activation_bytes", "deferred_bytes"),
-    *("latency", "once", "sends_early"),
-)
+_TIMES = "forward", "backward_input", "backward_weight"
+_COST = *_TIMES, "activation_bytes", "deferred_bytes", "latency", "once", "sends_early"
 
 
 def render_json(plan: Plan, prediction: Prediction) -> str:

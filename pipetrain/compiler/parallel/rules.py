@@ -188,44 +188,33 @@ PERMUTATIONS = frozenset(_ops("t transpose.int permute"))
 MATMULS = frozenset(_ops("mm addmm bmm baddbmm"))
 SIZED = frozenset(_ops("expand slice_backward select_backward"))  # their second argument is their result's shape
 
+# torch does not tag these as elementwise.
+_ELEMENTWISE = _ops(
+    "_to_copy copy alias detach expand empty_like zeros_like ones_like full_like rand_like randn_like fill.Scalar "
+    "masked_fill.Tensor native_dropout native_dropout_backward bernoulli bernoulli.p gelu gelu_backward silu_backward "
+    "elu elu_backward leaky_relu leaky_relu_backward mish mish_backward softplus softplus_backward hardswish "
+    "hardswish_backward hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward"
+)
+_ALONG_ONE_DIMENSION = _ops(
+    "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat slice.Tensor "
+    "slice_backward slice_scatter split.Tensor split_with_sizes"
+)
+_LEFT_TO_DTENSOR = _ops(
+    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward embedding "
+    "embedding_dense_backward constant_pad_nd flip roll index_select select_scatter"
+)
+_ATTENTION_KERNELS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
+_ATTENTION = _ops(" ".join(f"_scaled_dot_product_{at} _scaled_dot_product_{at}_backward" for at in _ATTENTION_KERNELS))
 _FAMILIES: tuple[tuple[Iterable[Any], Rule], ...] = (
-    (  # elementwise, though torch does not tag them so
-        _ops(
-            "_to_copy copy alias detach expand empty_like zeros_like ones_like full_like rand_like randn_like "
-            "fill.Scalar masked_fill.Tensor native_dropout native_dropout_backward bernoulli bernoulli.p "
-            "gelu gelu_backward silu_backward elu elu_backward leaky_relu leaky_relu_backward mish mish_backward "
-            "softplus softplus_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward "
-            "hardtanh hardtanh_backward"
-        ),
-        _along,
-    ),
-    (
-        _ops(
-            "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat "
-            "slice.Tensor slice_backward slice_scatter split.Tensor split_with_sizes"
-        ),
-        _along_others,
-    ),
+    (_ELEMENTWISE, _along),
+    (_ALONG_ONE_DIMENSION, _along_others),
     (_ops("tril triu"), lambda node: _along(node, -2, -1)),
     (PERMUTATIONS, _permuted),
     (_ops("sum sum.dim_IntList mean.dim amax amin linalg_vector_norm select.int unbind.int"), _reduced),
     (_ops("stack select_backward"), _stacked),
     (MATMULS, _matmul),
-    (
-        [
-            getattr(aten, f"_scaled_dot_product_{kernel}{direction}").default
-            for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-            for direction in ("", "_backward")
-        ],
-        _attention,
-    ),
+    (_ATTENTION, _attention),
     (_ops("new_empty new_zeros new_ones new_full"), _type_only),
-    (
-        _ops(
-            "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward embedding "
-            "embedding_dense_backward constant_pad_nd flip roll index_select select_scatter"
-        ),
-        _dtensor,
-    ),
+    (_LEFT_TO_DTENSOR, _dtensor),
 )
 _RULES = {op: rule for ops, rule in _FAMILIES for op in ops}

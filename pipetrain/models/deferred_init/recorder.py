@@ -70,11 +70,8 @@ class InitRecorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with (
-            patch.object(torch.nn.init, trunc_normal_kernel.__name__, self._trunc_normal),
-            _Ops(self),
-            _RawAccess(self),
-        ):
+        trunc_normal = patch.object(torch.nn.init, trunc_normal_kernel.__name__, self._trunc_normal)
+        with trunc_normal, _Ops(self), _RawAccess(self):
             yield
 
     def lazy(self, stored: Stored) -> Tensor:

@@ -13,25 +13,15 @@ from pipetrain.utils.errors import RunError
 from pipetrain.utils.files import write_whole
 from pipetrain.utils.run_folder import notice, place_aside, sync
 
+_CONFIGS = ["config.json", "adapter_config.json"]
+_PROCESSORS = ["preprocessor_config.json", "processor_config.json"]
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"]
 # Where a file of the first list is ours, another's file of the second would be loaded instead of it, or with it.
 _RIVALS = (
     (["model.safetensors"], ["model.safetensors.index.json", "model-*-of-*.safetensors"]),
-    (
-        ["config.json", "adapter_config.json"],
-        ["config.json", "generation_config.json", "adapter_config.json", "adapter_model.*"],
-    ),
-    (
-        ["tokenizer_config.json"],
-        [
-            "tokenizer.json",
-            "tokenizer.model",
-            "special_tokens_map.json",
-            "added_tokens.json",
-            "chat_template.j*",
-            "additional_chat_templates/*",
-        ],
-    ),
-    (["preprocessor_config.json", "processor_config.json"], ["preprocessor_config.json", "processor_config.json"]),
+    (_CONFIGS, [*_CONFIGS, "generation_config.json", "adapter_model.*"]),
+    (["tokenizer_config.json"], [*_VOCABULARIES, "chat_template.j*", "additional_chat_templates/*"]),
+    (_PROCESSORS, _PROCESSORS),
 )
 
 
