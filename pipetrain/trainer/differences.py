@@ -145,6 +145,10 @@ def of_data_files(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     return [f"the contents of the file of {key}" for key in keys]
 
 
+def of_copies(first: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    return data_identity.differences(first["data"], other["data"]) or of_data_files(first, other)
+
+
 def _has_every_sample(data: Mapping[str, Any]) -> bool:
     parts, count = len(data["the training samples"]), int(data["the number of training samples"])
     return parts > 0 and FIRST_PART << (parts - 1) >= count

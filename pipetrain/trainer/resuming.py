@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
+from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.config.schema import Config
 from pipetrain.data import Data, DataRules
 from pipetrain.data.context import VERSION
@@ -64,17 +65,28 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         model["built"] = None
     if has_lost_start:
         del model["init_from"]
-    # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
-    reading = partial(identify, engine.data, config.data)
-    data = ranks.on_first(reading) if config.data.prefetch else ranks.on_all(reading)[0]
-    identity: dict[str, Any] = {"model": model, "data": data, "classes": list(engine.data.info.class_names or ())}
-    identity["files"] = ranks.on_first(partial(differences.data_files, config))
+    identity = {"model": model, **_identify_data(engine, ranks), "classes": list(engine.data.info.class_names or ())}
     if config.data.tokenizer == "char":  # the only one that follows from the data
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, engine.data))
     if checkpoint is None:
         return engine, Start(identity, engine.loader.total_steps())
     fields = ranks.on_first(lambda: vars(_Resume(engine, checkpoints, checkpoint, identity).start()))
     return engine, replace(Start(**fields), checkpoint=checkpoint)
+
+
+def _identify_data(engine: TrainEngine, ranks: Ranks) -> dict[str, Any]:
+    """Each node reads its own copy. If they differed, one stage's inputs would meet the labels of other samples."""
+    config, world = engine.config, engine.world
+
+    def read() -> dict[str, Any]:
+        return {"data": identify(engine.data, config.data), "files": differences.data_files(config)}
+
+    # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
+    everyone = ranks.on_all(read if world.rank % world.local_size == 0 or not config.data.prefetch else dict)
+    for rank, theirs in enumerate(everyone):
+        if lines := theirs and differences.of_copies(everyone[0], theirs):
+            raise RefusedError(f"Ranks 0 and {rank} differ in {' and '.join(lines)}. Give every node the same data.")
+    return everyone[0]
 
 
 def _has_lost_start(config: Config, changes: Changes) -> bool:

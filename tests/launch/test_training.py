@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 
+from pipetrain.config.schema import DataConfig
 from pipetrain.trainer import loop
-from pipetrain.utils.errors import RunError
-from tests.support import Result, Scenario
+from pipetrain.utils.errors import RefusedError, RunError
+from tests.support import Result, Scenario, given
 from tests.toys import VOCABULARY, TinyLM, tokens
 
 SETTINGS = ("train.steps=4", "checkpoint.every=2")
@@ -54,3 +55,22 @@ def test_a_stopped_then_killed_run_ends_as_an_unbroken_one(tmp_path):
     broken = Result.read(tmp_path / "broken")
     assert [line["loss"] for line in broken.metrics] == [line["loss"] for line in unbroken.metrics]
     torch.testing.assert_close(broken.weights, unbroken.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("source", ["dataset", "text"])
+def test_nodes_whose_copies_of_the_data_differ_are_refused(tmp_path, source):
+    copies = [tmp_path / "first.txt", tmp_path / "second.txt"]
+    for copy, word in zip(copies, ("cat", "dog")):
+        copy.write_text("a long text " * 40 + word + " and its end" * 40)
+
+    def on_two_nodes(config, world):
+        world.local_size = 1
+        if source == "text":
+            config.data = DataConfig(path=str(copies[world.rank]), tokenizer="bytes", seq_len=8, shuffle=False)
+        elif world.rank == 1:
+            labels = given("data.train")[20]["labels"]
+            labels[0] = (labels[0] + 1) % VOCABULARY
+        return loop.train(config, world)
+
+    with pytest.raises(RefusedError, match="Ranks 0 and 1 differ in the training samples"):
+        job().launch(tmp_path / "run", *SETTINGS, task=on_two_nodes)
