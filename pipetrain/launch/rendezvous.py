@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,13 @@ def join(request: LaunchRequest, assignment: RankAssignment, notify: Callable[[s
     deadline = time.monotonic() + request.config.launch.timeout
     host, port = assignment.address or (LOOPBACK, 0)
     under_torchrun = assignment.outside and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    server = None
+    job = job_digest(request, assignment) if assignment.launchers > 1 else {}
+    server, greeting = None, GREETING + hashlib.sha256(json.dumps(job, sort_keys=True).encode()).digest()
     if assignment.launcher == 0 and not under_torchrun:
-        server = _serve(host, port, assignment, deadline, notify)
+        server = _serve(host, port, assignment, partial(_address_dialled, port, greeting, deadline), notify)
         host, port = server.host, server.port
     node = {
-        "job": job_digest(request, assignment) if assignment.launchers > 1 else {},
+        "job": job,
         "run_dir": str(request.run_dir),
         "cpus": [socket.gethostname(), allowed_cpus()],
         "restarts": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if assignment.outside else 0,
@@ -72,7 +74,7 @@ def join(request: LaunchRequest, assignment: RankAssignment, notify: Callable[[s
             with socket.create_connection((host, port), timeout=5) as probe:  # TCPStore's own retries are slow
                 own, node["store"] = probe.getsockname()[0], probe.getpeername()[0]
                 if not (server or assignment.outside):
-                    probe.sendall(GREETING)
+                    probe.sendall(greeting)
                     probe.shutdown(socket.SHUT_WR)
                     probe.recv(1)  # until node 0 hangs up; see `_address_dialled`
             connection = server or _connect(str(node["store"]), port)
@@ -148,11 +150,12 @@ def _admit(
             if not is_closed:
                 store.set(keys[assignment.launcher], json.dumps(node))
                 entered = number
+        store.add(f"beats{assignment.launcher}", entered == number)
         if time.monotonic() > deadline:
             missing = ", ".join(assignment.name_of(at) for at, key in enumerate(keys) if not store.check([key]))
             if not missing:
                 raise TimeoutError("a run that has all its nodes is there")
-            raise RunError(f"Not every node started within launch.timeout. Missing: {missing}.")
+            raise RunError(f"Not every node reached {node['store']} within launch.timeout. Missing: {missing}.")
         time.sleep(POLL_SECONDS)
 
 
@@ -163,7 +166,7 @@ def _refuse_stranger(store: dist.Store, assignment: RankAssignment, job: dict[st
             f"The launcher of {assignment.name} has another job than {assignment.name_of(0)}: they differ in "
             f"{', '.join(differing)}. Give all nodes of a job the same settings, and each job its own address."
         )
-    elif claim and store.add(f"claims{assignment.launcher}", 1) > 1:
+    elif claim and store.add(f"claims{assignment.launcher}", 1) > 1 and _still_waits(store, assignment.launcher):
         reason = f"Two launchers claim to be {assignment.name}. Give each node its own launch.node_rank."
     else:
         return
@@ -172,8 +175,15 @@ def _refuse_stranger(store: dist.Store, assignment: RankAssignment, job: dict[st
     raise RefusedError(reason)
 
 
+def _still_waits(store: dist.Store, launcher: int) -> bool:
+    """A launcher that ended while it waited for the others leaves its place to its successor."""
+    beats = store.add(f"beats{launcher}", 0)
+    time.sleep(100 * POLL_SECONDS)
+    return store.add(f"beats{launcher}", 0) > beats or store.check(["closed"])
+
+
 def _serve(
-    host: str, port: int, assignment: RankAssignment, deadline: float, notify: Callable[[str], None]
+    host: str, port: int, assignment: RankAssignment, dialled: Callable[[], str], notify: Callable[[str], None]
 ) -> dist.TCPStore:
     """Left to itself, TCPStore listens on every interface."""
     try:
@@ -182,7 +192,7 @@ def _serve(
         if _is_loopback(address) and not _is_loopback(host) and assignment.local_size < assignment.world_size:
             if assignment.outside:  # this node's other launchers dial the loopback address
                 notify(f"{host} is {address} here, so the store listens on every interface. Name it by its IP address.")
-            address = "" if assignment.outside else _address_dialled(port, deadline)
+            address = "" if assignment.outside else dialled()
         listener = _listen(address, port)
     except OSError as error:
         raise RefusedError(
@@ -193,16 +203,18 @@ def _serve(
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _address_dialled(port: int, deadline: float) -> str:
+def _address_dialled(port: int, greeting: bytes, deadline: float) -> str:
     """The address of this machine at which another node looks for the store. Nothing but its greeting is read."""
     with _listen("", port) as listener:
         listener.settimeout(1.0)
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError), listener.accept()[0] as caller:
                 caller.settimeout(1.0)
-                if caller.recv(len(GREETING)) == GREETING:
+                heard, address = caller.recv(len(greeting)), caller.getsockname()[0].removeprefix("::ffff:")
+                # Another job on this machine would draw the store to loopback, where our nodes cannot reach it.
+                if heard == greeting or (heard.startswith(GREETING) and not _is_loopback(address)):
                     listener.close()  # before the caller goes on to dial the store
-                    return caller.getsockname()[0].removeprefix("::ffff:")
+                    return address
     raise RunError("No other node joined within launch.timeout. Check launch.address, and that they have started.")
 
 

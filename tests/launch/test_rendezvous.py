@@ -1,6 +1,8 @@
 """Admission to a run, with threads in place of the launchers."""
 
+import contextlib
 import copy
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -10,7 +12,7 @@ import torch.distributed as dist
 
 from pipetrain.distributed.devices import RankAssignment
 from pipetrain.launch import rendezvous
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import make_config, wait_for
 
 
@@ -58,6 +60,36 @@ def test_a_second_claimant_and_a_late_stranger_are_refused(port):
     assert first.result().round == last.round
     with pytest.raises(RefusedError, match=r"differ in mesh\.dp"):
         join(1, dp=2)
+
+
+def test_a_node_that_ended_while_waiting_can_be_started_again(port):
+    def join(launcher, **settings):
+        return rendezvous.join(request(**settings), assignment(launcher, port, launchers=3), print)
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(join, 0)
+        with pytest.raises(RunError, match="Missing: node 2"):
+            join(1, timeout=1)
+        again = pool.submit(join, 1)
+        store = dist.PrefixStore("pipetrain1", dist.TCPStore("127.0.0.1", port))
+        beats = store.add("beats1", 0)
+        wait_for(lambda: store.add("beats1", 0) > beats or again.done())
+        last = join(2)
+    assert first.result().round == again.result().round == last.round
+
+
+def test_another_job_on_node_0s_machine_does_not_choose_the_stores_address(port):
+    def call(address, greeting):
+        with contextlib.suppress(ConnectionError), socket.create_connection((address, port), timeout=30) as caller:
+            caller.sendall(greeting)
+            return caller.recv(1) == b""
+
+    with ThreadPoolExecutor(1) as pool:
+        ours = rendezvous.GREETING + b"ours"
+        dialled = pool.submit(rendezvous._address_dialled, port, ours, time.monotonic() + 30)
+        wait_for(lambda: call("127.0.0.2", rendezvous.GREETING + b"else"))
+        call("127.0.0.1", ours)
+    assert dialled.result() == "127.0.0.1"
 
 
 def test_launchers_under_torchrun_agree_on_the_round_whatever_it_has_counted(port, monkeypatch):
