@@ -37,7 +37,7 @@ def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summ
     with concealing(references.hidden(config.from_environment)):
         rules.check(to_config(to_settings(config)))  # the program may have changed it since it was loaded
         folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
-        return _train(config, Composer().compose(folder))
+        return _train(config, Composer().compose(folder).resolve_run_dir())
 
 
 def run(command: str, config: Config, composition: Composition) -> int:
@@ -84,12 +84,12 @@ def check_job(command: str, config: Config, *, paths: bool = True, may_resume: b
 
 
 def _launch(task: str, config: Config, folder: Path) -> Any:
-    precheck = None if spans_nodes(config) else "pipetrain.trainer.build.check_model_config"
+    precheck = "" if spans_nodes(config) else "pipetrain.trainer.build.check_model_config"
     return launch(task, config, folder, precheck=precheck)
 
 
 def _train(config: Config, composition: Composition) -> Summary:
-    run_dir = composition.run_dir()
+    run_dir = composition.run_dir
     has_path = config.checkpoint.resume not in ("auto", "never")
     check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
     with _claimed(run_dir, config, composition, config.checkpoint.resume) as folder:
@@ -160,7 +160,7 @@ def beside_results(folder: Path, command: str) -> tuple[Path, str]:
 
 
 def _side_folder(command: str, config: Config, composition: Composition) -> AbstractContextManager[Path]:
-    folder = composition.run_dir()
+    folder = composition.run_dir
     if composition.sets("hydra.run.dir"):
         folder, why = beside_results(folder, command)
         if why and owns_run_folder(config):

@@ -36,7 +36,7 @@ def dispatch(flags: Namespace) -> int:
     if flags.cfg:
         composition = composer.compose(arguments)
         config = validated(composition)
-        composition.run_dir()
+        composition.resolve_run_dir()
         if isinstance(sys.stdout, io.TextIOWrapper):  # it is a recipe, where an escaped accent would be other text
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         print(as_text(config, composition, flags), end="")
@@ -64,10 +64,10 @@ def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
         refuse_spare_tasks(config.launch.nodes)
     if composition.uses_run_dir and not composition.sets("hydra.run.dir") and owns_run_folder(config):
         # The folder gets a number if another run starts in the same second, and the config must name the right one.
-        folder = commands.new_folder(composition.run_dir(), reuse=False)
+        folder = commands.new_folder(composition.run_dir, reuse=False)
         composition = composer.compose([*arguments, str(Override.literal("hydra.run.dir", str(folder)))])
         config = validated(composition)
-    with composition.resolving():
+    with composition.resolve_run_dir().resolving():  # first, as the job's own variables do not name its folder
         os.environ.update(composition.config.hydra.job.env_set.items())
     return commands.run(flags.command, config, composition)
 

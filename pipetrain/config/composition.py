@@ -33,6 +33,7 @@ class Composition:
     chosen: set[str] = field(default_factory=set)  # the keys that the user set, and the groups that they switched
     layers: str = ""  # the values of every layer, even those that were overridden
     notes: list[str] = field(default_factory=list)  # for the user, to be printed once
+    run_dir: Path = Path()  # once `resolve_run_dir` has been called
 
     def sets(self, key: str) -> bool:
         """Whether the user set the key, in a file or on the command line."""
@@ -68,18 +69,19 @@ class Composition:
         with self.resolving():
             _check_references(self.written)
             if self.uses_run_dir:
-                self.run_dir()
+                self.resolve_run_dir()
             return {name: resolved(self.config[name]) for name in fields(Config)}
 
-    def run_dir(self) -> Path:
+    def resolve_run_dir(self) -> "Composition":
         """Also sets `hydra.runtime.output_dir`, as Hydra would on starting the job."""
         hydra = self.config.hydra
         with self.resolving():
             if not hydra.run.dir:
                 raise RefusedError("hydra.run.dir is empty. Name a folder, or leave it out.")
-            folder = Path(str(hydra.run.dir)).expanduser()
-        hydra.runtime.output_dir = escaped(os.path.abspath(folder), variables_in(self.written))
-        return folder
+            self.run_dir = Path(str(hydra.run.dir)).expanduser()
+        absolute = escaped(os.path.abspath(self.run_dir), variables_in(self.written))
+        hydra.runtime.output_dir = self.written["hydra"]["runtime"]["output_dir"] = absolute
+        return self
 
 
 def unresolved(node: Any) -> Any:
@@ -92,7 +94,7 @@ def resolved(node: Any) -> Any:
 
 
 def _check_references(written: dict[str, Any]) -> None:
-    values = dict(leaves(written))
+    values = dict(sorted(leaves(written), key=lambda leaf: leaf[0][0] == "hydra"))  # which repeats the overrides
     _check_growth(values)
     for key, value in values.items():
         if value == "???" and key[0] in fields(Config):

@@ -130,6 +130,8 @@ def for_hydra(file: ConfigFile, repository: IConfigRepository, is_recipe: bool) 
     for entry in file.defaults:
         key, name = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
         group = str(key).rpartition(" ")[2].lstrip("/")
+        if group in SECTIONS and isinstance(name, str) and "${" not in name and not key.startswith("optional "):
+            split_picks([(group, name)], repository, lambda _: file.place("defaults"))  # which refuses a slip
         if str(key).startswith("override ") or group in (*SECTIONS, "recipe") or group.startswith("hydra/"):
             overrides.append((group, name))
         else:

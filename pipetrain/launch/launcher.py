@@ -24,19 +24,14 @@ from pipetrain.utils.redaction import now_hidden
 if TYPE_CHECKING:
     from pipetrain.distributed.world import World
 
+Task = Callable[[Config, "World"], Any]
+
 TRANSFORMERS_BASE = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
 DUPLICATE_SECONDS = 0.02  # wrappers such as `timeout` deliver one Ctrl-C twice
 ABORT_SECONDS = 3.0
 
 
-def launch(
-    task: str | Callable[[Config, "World"], Any],
-    config: Config,
-    run_dir: Path,
-    *,
-    preload: Sequence[str] = (),
-    precheck: str | None = None,
-) -> Any:
+def launch(task: str | Task, config: Config, run_dir: Path, preload: Sequence[str] = (), precheck: str = "") -> Any:
     """Call `task(config, world)` on every rank and return the result of the first rank that this launcher started.
 
     `task` is a callable or its dotted name. Its module and those in `preload` are imported once, and the function that

@@ -18,7 +18,7 @@ ABORT = signal.SIGKILL  # the launcher sends signal numbers, and this one means:
 @dataclass(frozen=True)
 class LaunchRequest:
     task: str | bytes  # a dotted name, or a pickled callable
-    precheck: str | None  # a dotted name
+    precheck: str  # a dotted name, or empty
     config: Config
     run_dir: Path
     preload: list[str]

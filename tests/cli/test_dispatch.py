@@ -58,6 +58,14 @@ def test_info_and_hydra_help(show):
         assert text in output
 
 
+def test_the_jobs_own_variables_do_not_name_its_folder(show, monkeypatch):
+    monkeypatch.setenv("TAG", "a")
+    line = "hydra.run.dir=runs/${oc.env:TAG} +hydra.job.env_set.TAG=b"
+    assert "/runs/" in show(f"{line} --cfg hydra --package hydra.runtime.output_dir")
+    show(f"simulate {line}")
+    assert os.listdir("runs") == ["a"]
+
+
 def test_the_output_dir_is_the_folder_that_the_run_gets(show):
     for _ in range(3):
         show("simulate train.init_from=${hydra:runtime.output_dir}")

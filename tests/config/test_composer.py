@@ -40,6 +40,7 @@ train: {epochs: 2}
     "experiment/headless": "train: {seed: 3}",
     "experiment/loop": "# @package _global_\ndefaults: [loop]",
     "experiment/slip": "# @package _global_\n\namp: BF16",
+    "recipe/slip": "train: {seed: 1}\ndefaults: [override /mesh: pp3]",
     "recipe/base": "model: {_target_: a.Old, width: 1}\nmesh: {pp: 2}\namp: fp16\ntrain: {steps: 7}",
 }
 
@@ -66,6 +67,11 @@ def test_the_users_options_beat_the_recipe_and_yield_to_single_keys(load):
 def test_an_option_keeps_the_groups_inside_it(load, choice):
     assert load(choice).model.target == {"_target_": "a.Net", "backbone": {"width": 1}}
     assert load(f"{choice} model/backbone=large").model.target["backbone"] == {"width": 9}
+
+
+def test_a_slip_in_a_defaults_list_is_refused_with_its_file(load):
+    with pytest.raises(RefusedError, match=r"mesh: there is no option 'pp3'.*slip\.yaml, line 2"):
+        load("recipe=slip")
 
 
 def test_an_experiment_stands_between_the_recipe_and_the_command_line(load):
@@ -101,7 +107,6 @@ def test_hydras_own_keys_can_be_referred_to(load):
         ("${optim.lr}", ["optim.lr=${oc.env:LR}"], "1e-3"),
         ("${mesh.bucket_mb}", ["mesh.bucket_mb=8"], "8.0"),
         ("${mesh.bucket_mb}", [], "64"),
-        ("${hydra.job.override_dirname}", ['data.columns={"text": body}'], "data.columns={text:'body'}"),
     ],
 )
 def test_a_folder_has_the_name_that_the_first_release_gave_it(monkeypatch, name, overrides, expected):
@@ -110,7 +115,12 @@ def test_a_folder_has_the_name_that_the_first_release_gave_it(monkeypatch, name,
         [f"hydra.run.dir={name}", "train.init_from=${hydra:runtime.output_dir}", *overrides]
     )
     assert checked(composition).train.init_from == os.path.abspath(expected)
-    assert composition.run_dir() == Path(expected)
+    assert composition.run_dir == Path(expected)
+
+
+def test_a_mapping_in_yaml_counts_in_the_override_dirname():
+    composition = Composer().compose(["hydra.run.dir=${hydra.job.override_dirname}", 'data.columns={"text": body}'])
+    assert composition.resolve_run_dir().run_dir == Path("data.columns={text:'body'}")
 
 
 def test_the_run_folder_is_named_after_the_time_of_each_load(load, monkeypatch):
@@ -151,16 +161,18 @@ def test_slips(load, line, words):
         load(line)
 
 
-def test_inside_the_users_own_hydra_program(load, monkeypatch):
+@pytest.mark.filterwarnings("ignore:Future Hydra versions")
+@pytest.mark.parametrize("base", ["1.1", "1.2"])
+def test_inside_the_users_own_hydra_program(load, monkeypatch, base):
     seen = []
 
-    @hydra.main(config_path=os.path.abspath("conf"), version_base="1.2")
+    @hydra.main(config_path=os.path.abspath("conf"), version_base=base)
     def program(own):
         seen.extend(load(f"train.seed={own.data} train.init_from=${{hydra:job.name}}").train for _ in range(2))
         seen.extend([HydraConfig.get().job.name, hydra.compose(overrides=["+data=3"]), str(hydra.version.getbase())])
 
-    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.job.name=theirs"]
+    quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.job.name=theirs", "hydra.job.chdir=false"]
     monkeypatch.setattr(sys, "argv", ["theirs.py", "+data=5", *quiet])
     program()
     assert (seen[0].seed, seen[0].init_from) == (5, "pipetrain") and seen[1] == seen[0]
-    assert seen[2:] == ["theirs", {"data": 3}, "1.2"]
+    assert seen[2:] == ["theirs", {"data": 3}, base]
