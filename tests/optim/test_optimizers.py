@@ -192,7 +192,7 @@ def merging(params, lr):
 )
 def test_what_would_differ_is_refused_with_a_way_on(name, settings, words):
     def check(*settings):
-        target = f"tests.{name}" if "." in name else f"{__name__}.{name}"
+        target = f"tests.optim.{name}" if "." in name else f"{__name__}.{name}"
         config = load_config(["model=hf", f"optim._target_={target}", "optim.lr=0.1", *settings])
         mesh, optimizer = (
             Mesh({"dp": config.mesh.dp, "tp": config.mesh.tp}),

@@ -49,8 +49,8 @@ def test_a_mask_is_recomputed_rather_than_sent():
     [
         ("[block.1]", "Did you mean 'blocks.1'"),
         ("[embed]", "nothing to compute"),
-        ("[blocks.1,blocks.1]", "does not begin after"),
-        ("[blocks.2,blocks.1]", "in the order in which they run"),
+        ("[blocks.1,blocks.1]", "names a module twice"),
+        ("[blocks.2,blocks.1]", "'blocks.1' does not begin after 'blocks.2'"),
     ],
 )
 def test_bad_cuts_are_refused(split, message):

@@ -144,7 +144,7 @@ print(megabytes("VmHWM") - before)
 
 
 def test_a_share_of_the_model_costs_only_its_own_memory():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     result = subprocess.run([sys.executable, "-c", MEASURE], cwd=root, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     assert 24 <= int(result.stdout) < 64  # the share is 32 MB of 512

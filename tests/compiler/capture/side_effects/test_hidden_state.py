@@ -23,6 +23,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from pipetrain import load_config
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
+from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch
@@ -424,7 +425,7 @@ class Rows(list):
 def test_a_global_that_the_dataset_sets_is_refused_if_the_model_reads_it(monkeypatch, prefetch):
     monkeypatch.setitem(SHARED, "scale", 1.0)
     watched = objective(Scaled(lambda self, x: SHARED["scale"], None))
-    config, data = watched.config, Data(Subset(ConcatDataset([Rows(vectors(8))]), range(8)), None, default_collate)
+    config, data = Config(), Data(Subset(ConcatDataset([Rows(vectors(8))]), range(8)), None, default_collate)
     config.data.prefetch, config.data.shuffle, config.train.batch_size = prefetch, False, 4
     watch_loading(data, watched)
     steps = Loader(data, config.data, config.train)
