@@ -158,7 +158,10 @@ def fingerprint(batch: Batch) -> str:
 def _load_ahead(data: Data, prefetch: bool, requests: Iterable[BatchRequest]) -> Iterator[StepBatch]:
     """An error in a step that is loaded early is raised only when that step is asked for."""
     if not prefetch:
-        yield from (_checked(data, _load_here(data, request)) for request in requests)
+        for request in requests:
+            with globals_kept():
+                step = _load(data, request)
+            yield _checked(data, step)
         return
     # One worker for the whole run. `example` forks it before any weights exist, so it pins no copy of them.
     if data not in _workers and not data.thread_safe:
@@ -174,11 +177,6 @@ def _load_ahead(data: Data, prefetch: bool, requests: Iterable[BatchRequest]) ->
             yield _checked(data, pending.popleft().result())
     finally:
         thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _load_here(data: Data, request: BatchRequest) -> StepBatch:
-    with globals_kept():
-        return _load(data, request)
 
 
 def _load(data: Data, request: BatchRequest) -> StepBatch:

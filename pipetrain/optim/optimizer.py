@@ -12,7 +12,7 @@ from pipetrain.config import instantiate
 from pipetrain.data.seeding import globals_kept
 from pipetrain.ir.shard import Shard
 from pipetrain.optim.nested import tensors_in
-from pipetrain.optim.optimizer_state import OptimizerState, StateShard
+from pipetrain.optim.optimizer_state import OptimizerState, StateShard, StateShards
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
 from pipetrain.runtime.param_store import ParamStore
@@ -97,7 +97,7 @@ def inspect_optimizer(config: OptimizerSettings) -> Traits:
 
 
 def start_state(
-    config: OptimizerSettings, store: ParamStore, pieces: Mapping[str, StateShard], device: torch.device
+    config: OptimizerSettings, store: ParamStore, pieces: StateShards, device: torch.device
 ) -> OptimizerState:
     """For the `pieces` that this rank updates on `device`."""
     if config.optim.kind == "custom":
@@ -131,7 +131,7 @@ def state_ratio(config: OptimizerSettings) -> float:
     return round(sum(held.values()) / matrix.nbytes, 2)
 
 
-def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: Mapping[str, StateShard]) -> None:
+def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: StateShards) -> None:
     """An optimizer may group by sizes that `check_optimizer` has not tried, so it is shown the model's own."""
     shapes = {name: held.shape for name, held in store.param_specs.items() if held.changes}
     is_whole = all(piece.updater.weights[name].shape == shapes[name] for name, piece in pieces.items())

@@ -29,6 +29,9 @@ class StateShard(NamedTuple):
     saves: bool
 
 
+StateShards = Mapping[str, StateShard]  # by parameter
+
+
 def describe(path: Path) -> str:
     """The name of a value in a `State`. What is in the outer optimizer's `state` goes by its own key."""
     place, *keys = path
@@ -46,11 +49,7 @@ class OptimizerState:
     """`make_sample` gives the same optimizer after a step on small tensors, which shows what state it keeps."""
 
     def __init__(
-        self,
-        config: OptimizerSettings,
-        store: ParamStore,
-        pieces: Mapping[str, StateShard],
-        make_sample: Callable[[], Updater],
+        self, config: OptimizerSettings, store: ParamStore, pieces: StateShards, make_sample: Callable[[], Updater]
     ) -> None:
         self._config, self._store, self._pieces, self._make_sample = config, store, pieces, make_sample
         self._updaters = list(dict.fromkeys(piece.updater for piece in pieces.values()))

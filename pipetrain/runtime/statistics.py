@@ -17,15 +17,13 @@ from pipetrain.ir.program import BoundMicrobatch, ParamSpec, Statistic
 class SharedBuffers:
     """The changing buffers of one rank, in a run with several replicas."""
 
-    def __init__(
-        self, tensors: Mapping[str, torch.Tensor], param_specs: Mapping[str, ParamSpec], replicas: Group
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], specs: Mapping[str, ParamSpec], replicas: Group) -> None:
         self._replicas = replicas
-        self._others = [tensor for name, tensor in tensors.items() if not param_specs[name].statistic]
+        self._others = [tensor for name, tensor in tensors.items() if not specs[name].statistic]
         by_stage: dict[int, dict[str, tuple[torch.Tensor, Statistic]]] = {}
         for name, tensor in tensors.items():
-            if statistic := param_specs[name].statistic:
-                by_stage.setdefault(param_specs[name].stages[0], {})[name] = tensor, statistic
+            if statistic := specs[name].statistic:
+                by_stage.setdefault(specs[name].stages[0], {})[name] = tensor, statistic
         self._stages = {stage: _Statistics(members) for stage, members in by_stage.items()}
 
     def begin(self) -> None:

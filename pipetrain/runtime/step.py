@@ -137,9 +137,7 @@ class Stepper:
         return result
 
     def _weigh(self, microbatches: Sequence[BoundMicrobatch]) -> tuple[list[_Weighed], float, frozenset[str]]:
-        """The microbatches that count, the step's total weight, which the loss scale needs from the start, and what
-        will get a gradient.
-        """
+        """The microbatches that count, their total weight, which the loss scale needs early, and what they train."""
         counted = [(bound, self._count(bound)) for bound in microbatches]
         everyone = {bound.index: counts for bound, counts in counted}
         must_compare = not all(counts.stands_alone(self._train.microbatch_size) for _, counts in counted)
