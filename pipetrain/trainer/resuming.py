@@ -76,13 +76,14 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
 
 def _identify_data(engine: TrainEngine, ranks: Ranks) -> dict[str, Any]:
     """Each node reads its own copy. If they differed, one stage's inputs would meet the labels of other samples."""
-    config, world = engine.config, engine.world
+    config, leads_node = engine.config, engine.world.rank % engine.world.local_size == 0
 
     def read() -> dict[str, Any]:
-        return {"data": identify(engine.data, config.data), "files": differences.data_files(config)}
+        files = differences.data_files(config) if leads_node else {}
+        return {"data": identify(engine.data, config.data), "files": files}
 
     # Without a fork the samples are read in the rank, and a generator of the dataset's must advance alike on all.
-    everyone = ranks.on_all(read if world.rank % world.local_size == 0 or not config.data.prefetch else dict)
+    everyone = ranks.on_all(read if leads_node or not config.data.prefetch else dict)
     for rank, theirs in enumerate(everyone):
         if lines := theirs and differences.of_copies(everyone[0], theirs):
             raise RefusedError(f"Ranks 0 and {rank} differ in {' and '.join(lines)}. Give every node the same data.")
