@@ -3,6 +3,7 @@ defaults:
   - mesh: auto
   - pipeline: 1f1b
   - amp: fp32
+  - hardware: local
   - cuda_graph: disabled
   - model: hf
   - data: text

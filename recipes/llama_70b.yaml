@@ -1,6 +1,7 @@
 # A Llama of 70 billion parameters on 16 pipeline ranks, given only as a config.
 # Planning it needs no weights and no GPU:  pipetrain plan recipe=llama_70b
-# To train it, set data.path and data.tokenizer, and add mesh.tp or mesh.dp until the plan says that it fits.
+# To train it, set data.path and data.tokenizer, and name your cards, as in hardware=h100: the plan then says
+# whether it fits, and with what settings it would.
 model:
   config:
     model_type: llama

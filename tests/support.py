@@ -5,7 +5,6 @@
 Builders, samples, collate functions and losses are ordinary Python objects; closures work too.
 """
 
-import contextlib
 import copy
 import json
 import math
@@ -26,6 +25,8 @@ from tests import gpus
 
 # SGD without clipping, because Adam and clipping both hide a wrongly scaled gradient.
 DEFAULTS = ("optim=sgd", "optim.lr=0.1", "train.clip_norm=null", "train.steps=2", "train.batch_size=8", "mesh.pp=2")
+
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _GIVEN = {}
 
@@ -83,7 +84,7 @@ class Scenario:
         from pipetrain.trainer.build import preview
 
         _GIVEN.update(self.objects())
-        return preview(self.config("data.prefetch=false", *overrides))
+        return preview(self.config("data.prefetch=false", *overrides))[2]
 
 
 @dataclass
@@ -115,14 +116,17 @@ class _Denominators(TorchFunctionMode):
 
 def _plain_losses(job, config, model, samples):
     """The loss and weight of each microbatch that counts. One of weight 0 adds nothing, to the buffers either."""
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.amp.kind)
+    half = HALVES.get(config.amp.kind)
     size, key = config.train.microbatch_size, config.train.loss_weight
     for first in range(0, len(samples), size):
         rows = samples[first : first + size]
         batch = dict((job.collate or default_collate)(rows))
         weight = float(torch.as_tensor(batch.pop(key)).sum()) if key in batch else len(rows)
         before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        with torch.autocast("cpu", half) if half else contextlib.nullcontext(), _Denominators() as denominators:
+        with (
+            torch.autocast("cpu", half, enabled=bool(half) and config.amp.level == "O1"),
+            _Denominators() as denominators,
+        ):
             if job.loss:
                 target = batch.pop(config.loss.target_key)
                 loss = job.loss(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
@@ -136,13 +140,22 @@ def _plain_losses(job, config, model, samples):
                 buffer.data.copy_(before[name])
 
 
+def _halve(model, half):
+    """Casts the parameters but not the buffers, and returns the fp32 masters of those that are trained."""
+    masters = {at: at.detach().clone().requires_grad_() for at in model.parameters() if at.requires_grad}
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(half)
+    return masters
+
+
 def train_plain(job, config):
     torch.manual_seed(config.train.seed)
     model = job.model().train()
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     settings = dict(config.optim.target)
     make = getattr(torch.optim, settings.pop("_target_").rpartition(".")[2])
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    masters = _halve(model, HALVES[config.amp.kind]) if config.amp.level == "O2" else {}
+    trained = [masters.get(parameter, parameter) for parameter in model.parameters() if parameter.requires_grad]
     exempt = [parameter for parameter in trained if config.train.decay == "matrices" and parameter.dim() < 2]
     groups = [{"params": [parameter for parameter in trained if not any(parameter is other for other in exempt)]}]
     optimizer = make(groups + [{"params": exempt, "weight_decay": 0.0}] * bool(exempt), **settings)
@@ -158,12 +171,16 @@ def train_plain(job, config):
         optimizer.zero_grad()
         for loss, weight in pairs:
             (loss.float() * (scale * weight / total)).backward()
+            for half, master in ((half, master) for half, master in masters.items() if half.grad is not None):
+                master.grad, half.grad = half.grad.float() + (0 if master.grad is None else master.grad), None
         for parameter in trained:
             if parameter.grad is not None:
                 parameter.grad /= scale
         norm = float(torch.nn.utils.clip_grad_norm_(trained, config.train.clip_norm or math.inf))
         if math.isfinite(norm):
             optimizer.step()
+        for half, master in masters.items():
+            half.data.copy_(master.detach())
         loss = sum(loss.item() * weight for loss, weight in pairs) / total
         metrics.append(
             {"loss": loss, "grad_norm": norm, "skipped": False} if math.isfinite(norm) else {"skipped": True}
@@ -174,7 +191,8 @@ def train_plain(job, config):
         with torch.no_grad():
             pairs = list(_plain_losses(job, config, model.eval(), job.eval_samples))
         metrics[-1]["eval_loss"] = sum(loss.item() * weight for loss, weight in pairs) / sum(at for _, at in pairs)
-    return Result(metrics, dict(model.state_dict()), start)
+    weights = {name: masters.get(at, at).detach() for name, at in model.state_dict(keep_vars=True).items()}
+    return Result(metrics, weights, {name: tensor.to(weights[name].dtype) for name, tensor in start.items()})
 
 
 def assert_same(ours, plain, tolerance):

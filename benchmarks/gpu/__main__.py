@@ -84,7 +84,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path(time.strftime("outputs/gpu/%Y-%m-%d_%H-%M-%S")), help="the results' folder")
-    add("--cells", nargs="+", default=["long/bf16", "small/bf16", "small/fp32"], metavar="WORKLOAD/PRECISION")
+    add("--cells", nargs="+", default=["1b/O2", "long/bf16", "small/bf16", "small/fp32"], metavar="WORKLOAD/PRECISION")
     add("--try", dest="extra", action="append", default=[], metavar="OVERRIDES", help="a further contender")
     add("--steps", type=int, default=20, help="timed steps in a row")
     add("--seconds", type=float, default=480, help="the deadline for everything")

@@ -45,7 +45,14 @@ def measure(row: Row, steps: int, device: str, scratch: Path) -> dict[str, Any]:
     overrides = ours.overrides(contender, cell, folder, UNTIMED_STEPS + steps)
     record = _on_ranks(functools.partial(_without_saving, task), overrides, scratch)
     seconds = [end - start for start, end in itertools.pairwise(record["ends"][UNTIMED_STEPS - 1 :])]
-    kept = ("losses", "reserved_bytes", "seconds_to_first_step", "predicted_seconds", "predicted_bytes")
+    kept = (
+        "losses",
+        "reserved_bytes",
+        "allocated_bytes",
+        "seconds_to_first_step",
+        "predicted_seconds",
+        "predicted_bytes",
+    )
     return {"seconds": seconds, "tokens": cell.samples * cell.sequence} | {name: record.get(name) for name in kept}
 
 
@@ -88,16 +95,22 @@ def _without_saving(task: Task, config: Config, world: World) -> dict[str, Any]:
         record = task(config, world)
     if world.rank == 0:
         record["reserved_bytes"] = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None
+        record["allocated_bytes"] = torch.cuda.max_memory_allocated() if world.device.type == "cuda" else None
         record["seconds_to_first_step"] = record["ends"][0] - start
     return record
 
 
 def _plain(cell: Cell, folder: Path, rate: float, config: Config, world: World) -> dict[str, Any]:
-    """An ordinary loop, which like pipetrain waits for the device once a step."""
+    """An ordinary loop, which like pipetrain waits for the device once a step. At O2 it keeps fp32 masters."""
     from transformers import AutoModelForCausalLM
 
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     parameters = list(model.to(world.device).train().parameters())
+    halves = parameters if cell.precision == "O2" else []
+    if halves:
+        parameters = [half.detach().clone().requires_grad_() for half in halves]
+        for half, master in zip(halves, parameters):
+            half.data, master.grad = half.data.bfloat16(), torch.zeros_like(master)
     optimizer = torch.optim.AdamW(parameters, lr=rate, weight_decay=WEIGHT_DECAY, fused=True)
     model = torch.compile(model) if config.compile.enabled else model
     ends, losses = [], []
@@ -108,10 +121,15 @@ def _plain(cell: Cell, folder: Path, rate: float, config: Config, world: World) 
             with torch.autocast(world.device.type, torch.bfloat16, enabled=cell.precision == "bf16"):
                 loss = model(microbatch, labels=microbatch).loss / cell.microbatches
             loss.backward()
+            for half, master in zip(halves, parameters):
+                master.grad += half.grad
+                half.grad = None
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not halves)
+        for half, master in zip(halves, parameters):
+            half.data.copy_(master.detach())
         ends.append(ours.time_when_idle())
         losses.append(total.item())
     return {"ends": ends, "losses": losses}

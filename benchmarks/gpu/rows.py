@@ -12,9 +12,12 @@ from pipetrain.utils.files import write_whole
 PLAIN, OURS = "plain PyTorch", "pipetrain"
 GRAPHS, COMPILED = "cuda_graph.enabled=true", "compile.enabled=true"
 UNTIMED_STEPS = 5  # compiling, the graphs' warm-up, their capture, and one more
-TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
+TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "O2": 5e-2}  # O2 is in bf16
 _COMPARED_STEPS = UNTIMED_STEPS + 2  # later losses drift apart by rounding
-_HEADINGS = "Cell", "Contender", "ms a step", "Tokens/s", "Times plain PyTorch", "Predicted ms", "MiB", "Outcome"
+_HEADINGS = (
+    *("Cell", "Contender", "ms a step", "Tokens/s", "Times plain PyTorch", "Times compiled PyTorch", "Predicted ms"),
+    *("MiB", "Plan over allocated peak", "Outcome"),
+)
 
 Record = dict[str, Any]
 
@@ -30,13 +33,22 @@ class Row(NamedTuple):
 
 
 def in_order(cells: Sequence[str], extra: Sequence[str], cards: int, *, compiled: bool) -> list[Row]:
-    """The most important first. Compiling comes last, because it is slow and its time is the least certain."""
+    """The most important first. Compiling comes last, because it is slow and its time is the least certain.
+
+    The first cell is the exception: it runs whole before the others.
+    """
     groups = [
         [(PLAIN, ""), *((OURS, overrides) for overrides in ("", GRAPHS, *extra))],
         [(OURS, "mesh.pp=2"), (OURS, f"mesh.pp=2 {GRAPHS}")] * (cards > 1),
         [(OURS, f"{GRAPHS} {COMPILED}"), (PLAIN, COMPILED)] * compiled,
     ]
-    return [Row(cell, *contender) for group in groups for cell in cells for contender in group]
+    return [
+        Row(cell, *contender)
+        for part in (cells[:1], cells[1:])
+        for group in groups
+        for cell in part
+        for contender in group
+    ]
 
 
 class Results:
@@ -76,23 +88,26 @@ class Results:
         names = [record["cell"], record["contender"]]
         if "seconds" not in record:
             outcome = f"FAILED: {record['failed']}" if "failed" in record else f"skipped: {record['skipped']}"
-            return [*names, *[""] * 5, outcome]
+            return [*names, *[""] * (len(_HEADINGS) - 3), outcome]
         seconds, reference = statistics.median(record["seconds"]), self._reference(record["cell"])
+        compiled = self._reference(record["cell"], f"{PLAIN} {COMPILED}")
+        planned, allocated = record.get("predicted_bytes"), record.get("allocated_bytes")
         outcomes = {True: "losses agree", False: "LOSSES DIFFER", None: "losses not compared"}
         outcome = "the reference" if record is reference else outcomes[record.get("losses_agree")]
         return [
             *names,
             f"{1000 * seconds:.1f}",
             f"{record['tokens'] / seconds:,.0f}",
-            f"{statistics.median(reference['seconds']) / seconds:.2f}" if reference else "",
+            *(f"{statistics.median(peer['seconds']) / seconds:.2f}" if peer else "" for peer in (reference, compiled)),
             f"{1000 * record['predicted_seconds']:.1f}" if record["predicted_seconds"] else "",
             f"{record['reserved_bytes'] / 2**20:,.0f}" if record["reserved_bytes"] else "",
+            f"{planned[0] / allocated:.2f}" if planned and allocated else "",
             "; ".join([outcome, *record["warnings"]]),
         ]
 
-    def _reference(self, cell: str) -> Record | None:
+    def _reference(self, cell: str, contender: str = PLAIN) -> Record | None:
         timed = (record for record in self.records if "seconds" in record)
-        return next((record for record in timed if (record["cell"], record["contender"]) == (cell, PLAIN)), None)
+        return next((record for record in timed if (record["cell"], record["contender"]) == (cell, contender)), None)
 
 
 def _agree(losses: Sequence[float | None], expected: Sequence[float | None], precision: str) -> bool:

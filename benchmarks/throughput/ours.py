@@ -56,7 +56,7 @@ def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]
         "data.shuffle=false",
         f"mesh.pp={RANKS}",
         "launch.device=cpu",
-        f"amp={cell.precision}",
+        *(["amp=bf16", "amp.level=O2"] if cell.precision == "O2" else [f"amp={cell.precision}"]),
         f"optim.lr={LR}",
         f"optim.weight_decay={WEIGHT_DECAY}",
         f"train.clip_norm={CLIP_NORM}",

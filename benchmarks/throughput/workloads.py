@@ -62,6 +62,9 @@ MODELS = {
     "wide-head": _shape("llama", 2, 256, 4, 32000, intermediate_size=768),  # a head that outweighs a rank
     "large": _shape("llama", 24, 1024, 16, 8192, intermediate_size=4096),  # 419M parameters, for memory only
     "long": _shape("llama", 8, 2048, 16, 65536, intermediate_size=5632),  # enough work to keep a GPU busy
+    "1b": _shape(
+        "llama", 16, 2048, 32, 128256, intermediate_size=8192, num_key_value_heads=8, tie_word_embeddings=True
+    ),
     "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # these two try out the benchmark itself
     "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
 }
@@ -74,6 +77,7 @@ WORKLOADS = {
         Cell("wide-head", 128, 8, 1),
         Cell("large", 16, 4, 1),
         Cell("long", 2048, 4, 2),
+        Cell("1b", 2048, 4, 2),
         Cell("tiny", 16, 4, 2),
         Cell("tiny-head", 16, 4, 1),
     ]

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
+from pipetrain.checkpoint.weights import bases_of, read_bases, trained_model
 from pipetrain.data import Data
 from pipetrain.data.class_labels import are_named
 from pipetrain.models.export.model_folder import replace_model, rivals
@@ -22,7 +22,7 @@ from pipetrain.models.export.saved_model import SavedModel, unpack
 from pipetrain.models.export.weight_file import Tensors
 from pipetrain.models.model import Model
 from pipetrain.models.module_tensors import named_tensors, state_keys
-from pipetrain.models.weights import WEIGHTS_FILE, Stored
+from pipetrain.models.weights import WEIGHTS_FILE
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import notice
 
@@ -43,9 +43,9 @@ def describe(model: Model, data: Data) -> dict[str, Any]:
     return state
 
 
-def write_model(model: Model, data: Data, checkpoint: Checkpoint, folder: Path, progress: Callable[[], None]) -> None:
-    """A run's model/ folder, from its last checkpoint."""
-    saved, tensors = _saved(model, data), _tensors(checkpoint, progress)
+def write_model(model: Model, data: Data, tensors: Tensors, folder: Path, progress: Callable[[], None]) -> None:
+    """A run's model/ folder."""
+    saved = _saved(model, data)
     replace_model(folder, lambda new: saved.write(new, folder, tensors), progress)
 
 
@@ -58,7 +58,8 @@ def export(checkpoint: Path, out: Path) -> Path:
     file = out if out.suffix == ".safetensors" and not out.is_dir() else out / WEIGHTS_FILE
     _refuse_if_taken(file if out.is_dir() else out)
     source = _newest_usable(Path(checkpoint).expanduser())
-    saved, tensors = saved_model(source), _tensors(source, lambda: None)
+    bases = read_bases(bases_of(source), lambda: None)
+    saved, tensors = saved_model(source), trained_model(source, bases, torch.device("cpu"), lambda: None)
     try:
         if file == out:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -87,15 +88,6 @@ def _with_classes(model: Model, data: Data) -> Model:
     config = copy.deepcopy(model.hf_config)
     config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
     return dataclasses.replace(model, hf_config=config)
-
-
-def _tensors(checkpoint: Checkpoint, progress: Callable[[], None]) -> Tensors:
-    def read(name: str) -> torch.Tensor:
-        progress()
-        return checkpoint.read_result(name)
-
-    stored = checkpoint.model_tensors()
-    return {name: Stored(each.shape, each.dtype, partial(read, name)) for name, each in stored.items()}
 
 
 def _write_folder(saved: SavedModel, tensors: Tensors, out: Path) -> int:

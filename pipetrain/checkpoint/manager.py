@@ -3,7 +3,6 @@
 import json
 import threading
 import uuid
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from pipetrain.checkpoint.reader import Checkpoint, open_numbered
 from pipetrain.checkpoint.writer import Save
 from pipetrain.config.schema import CheckpointConfig
 from pipetrain.distributed.world import World
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shards
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import CHECKPOINTS, MODEL, notice
@@ -73,7 +72,7 @@ class Checkpoints:
         self.confirm_place()
         self._run, self._newest = self.ranks.on_first(self._adopt, tuple[Run, Path | None])
 
-    def save(self, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool = False) -> None:
+    def save(self, step: int, shards: Shards, state: dict[str, Any], *, wait: bool = False) -> None:
         """Copy the shards, and write them in the background. Collective; `state` is rank 0's.
 
         With `wait` it writes at once from live memory, and needs no room for a copy. A step is saved only once.
@@ -119,10 +118,10 @@ class Checkpoints:
         if self._place and self._place.has_moved():
             raise self._moved_error(self._place.new_path())
 
-    def _start(self, path: Path, step: int, shards: Mapping[str, Shard], state: dict[str, Any], *, wait: bool) -> None:
+    def _start(self, path: Path, step: int, shards: Shards, state: dict[str, Any], *, wait: bool) -> None:
         state = json.loads(json.dumps(state))  # a copy: the caller goes on changing its own
         save = Save(path, self._world.rank, shards, Index(step, state, self.settings, {}, {}, self._run))
-        tensors = [shard.data.detach() for shard in shards.values()]
+        tensors = [shard.data.detach() for _, shard in shards]
         blocks = self._staging.stream(tensors) if wait else self._staging.snapshot(tensors)
 
         def progress() -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 
 MODEL_PREFIX = "model/"
+NF4_PREFIX = "nf4/"  # the bytes of a quantised weight
 EVALUATION_PREFIX = "evaluation/"  # a weight in the optimizer's eval mode, if it has one
 
 
@@ -34,25 +35,22 @@ class Checkpoint:
         for name, expected in list(self.index.files.items())[part::parts]:
             verify_file(self.path / name, expected, self._progress)
 
-    def model_tensors(self) -> dict[str, StoredTensor]:
-        """The parameters and buffers, under the model's own names."""
+    def model_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all the parameters and buffers, under the model's own names, wherever their values are."""
         keys = (key for key in self.tensors if key.startswith(MODEL_PREFIX))
-        return {key.removeprefix(MODEL_PREFIX): self.tensors[key] for key in keys}
+        frozen = {name: tuple(form["shape"]) for name, form in self.state.get("frozen", {}).items()}
+        return {key.removeprefix(MODEL_PREFIX): self.tensors[key].shape for key in keys} | frozen
 
     def read(self, key: str) -> torch.Tensor:
         """One whole tensor, on the CPU."""
         stored = self._stored(key)
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.load({key: Shard.whole(tensor)})
+        self.load([(key, Shard.whole(tensor))])
         return tensor
 
-    def read_result(self, name: str) -> torch.Tensor:
-        """A parameter or buffer as the trained model uses it."""
-        return self.read((EVALUATION_PREFIX if EVALUATION_PREFIX + name in self.tensors else MODEL_PREFIX) + name)
-
-    def load(self, shards: Mapping[str, Shard]) -> None:
+    def load(self, shards: Iterable[tuple[str, Shard]]) -> None:
         """Fill the shards in place, whatever the layout that saved them. Not collective."""
-        for key, shard in shards.items():
+        for key, shard in shards:
             stored = self._stored(key)
             if stored.shape != tuple(shard.shape):
                 raise RefusedError(f"{key} has shape {stored.shape} in {self.path}, but {tuple(shard.shape)} here.")

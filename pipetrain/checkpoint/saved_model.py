@@ -25,10 +25,10 @@ def saved_model(checkpoint: Checkpoint) -> SavedModel:
         return _recorded(checkpoint)
     for path in checkpoint_paths(folder):  # the run may have been continued since
         with suppress(RefusedError):
-            if SAVED_MODEL in (later := Checkpoint(path)).state and _shapes(later) == _shapes(checkpoint):
+            if SAVED_MODEL in (later := Checkpoint(path)).state and later.model_shapes() == checkpoint.model_shapes():
                 return _recorded(later)
     unsaved = checkpoint.state.get("unsaved_buffers", ())
-    shapes = {name: shape for name, shape in _shapes(checkpoint).items() if name not in unsaved}
+    shapes = {name: shape for name, shape in checkpoint.model_shapes().items() if name not in unsaved}
     saved = SavedModel(WeightFile({name: name for name in shapes}, checkpoint.state.get("tied", {})))
     model = folder.parent / MODEL
     if _elements(model) != sum(map(math.prod, shapes.values())):  # its names may be those of save_pretrained
@@ -60,10 +60,6 @@ def _recorded(checkpoint: Checkpoint) -> SavedModel:
         return SavedModel.from_json(checkpoint.state[SAVED_MODEL])
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(checkpoint.path, f"its {SAVED_MODEL} is not valid ({error})") from error
-
-
-def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return {name: each.shape for name, each in checkpoint.model_tensors().items()}
 
 
 def _elements(model: Path) -> int | None:

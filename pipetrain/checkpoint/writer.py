@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
 from pipetrain.checkpoint.index import DTYPES, INDEX, Chunk, DataFile, Index, Progress, StoredTensor, dtype_name
 from pipetrain.distributed.exchange import all_gather_json, gather_json
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shards
 from pipetrain.utils.errors import RunError
 from pipetrain.utils.run_folder import METRICS, notice, place_aside, sync
 
@@ -31,11 +31,11 @@ class _Written(NamedTuple):
 class Save:
     """Writes `path` from this rank's shards. The folder has another name until every rank's data is on disk."""
 
-    def __init__(self, path: Path, rank: int, shards: Mapping[str, Shard], index: Index) -> None:
+    def __init__(self, path: Path, rank: int, shards: Shards, index: Index) -> None:
         """`index` lacks only the files and the tensors."""
         self._path, self._rank, self._index = path, rank, index
         self._unfinished = path.with_name(retention.UNFINISHED + path.name)
-        self._shards = dict(shards)
+        self._shards = list(shards)
 
     def run(self, blocks: Iterable[torch.Tensor], group: dist.ProcessGroup, progress: Progress) -> None:
         """Collective over `group`. `blocks` are the bytes of the shards' data, in order.
@@ -67,9 +67,10 @@ class Save:
         self._unfinished.mkdir()
 
     def _write(self, blocks: Iterable[torch.Tensor]) -> _Written:
-        name, tensors, position = _file_name(self._rank), {}, 0
-        for key, shard in self._shards.items():
-            chunks = []
+        name, position = _file_name(self._rank), 0
+        tensors: dict[str, tuple[tuple[int, ...], str, list[Chunk]]] = {}
+        for key, shard in self._shards:
+            chunks = tensors[key][2] if key in tensors else []
             for box in boxes_of(shard):
                 chunks.append(Chunk(name, position, box.offsets, tuple(box.data.shape)))
                 position += box.data.nbytes

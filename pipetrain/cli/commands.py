@@ -1,7 +1,6 @@
 """What train, check, plan and simulate do with a loaded config, and the run folder that each gets."""
 
 import itertools
-import math
 import os
 import sys
 from collections.abc import Iterator
@@ -18,8 +17,7 @@ from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import to_config, to_settings
-from pipetrain.distributed.devices import owns_run_folder, resolve_device, resolve_mesh, spans_nodes
-from pipetrain.ir.plan import Plan
+from pipetrain.distributed.devices import owns_run_folder, spans_nodes
 from pipetrain.launch import launch
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder
@@ -122,29 +120,22 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
         plan = simulate(config)
     else:
         sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
-        from pipetrain.trainer.build import preview
+        from pipetrain.report.memory import memory_warning
+        from pipetrain.trainer.build import preview, tracing_device
+        from pipetrain.trainer.remedies import fitting_settings
 
-        plan = preview(config)
-        warning = _memory_warning(plan, config)
+        data, model, plan = preview(config)
+        if warning := memory_warning(plan):
+            with tracing_device(config) as device:
+                warning += f" {fitting_settings(config, data, model, plan, device)}"
     if owns_run_folder(config):
         with _side_folder(command, config, composition) as folder:
             plan_view.write_plan(plan, folder, html=True)
         plan_view.print_plan(plan)
         if warning:
-            print(f"On machines like this one: {warning}")
+            is_named = config.hardware.gpu or config.hardware.memory_gib
+            print(f"{'It does not fit.' if is_named else 'On machines like this one:'} {warning}")
         print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
-
-
-def _memory_warning(plan: Plan, config: Config) -> str | None:
-    """A GPU plan is taken to have a card for each rank. Without one here to ask, there is no warning."""
-    import torch
-
-    from pipetrain.report.memory import memory_per_rank, memory_warning
-
-    if resolve_device(config) == "cpu":
-        ranks = math.ceil(resolve_mesh(config).size() / config.launch.nodes)
-        return memory_warning(plan, memory_per_rank(torch.device("cpu"), ranks))
-    return memory_warning(plan, memory_per_rank(torch.device("cuda", 0), 1)) if torch.cuda.is_available() else None
 
 
 def beside_results(folder: Path, command: str) -> tuple[Path, str]:

@@ -14,7 +14,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config.composition import Composition, unresolved
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import OPTIMIZERS, SECTIONS, SettingError, dotted_keys, leaves, to_settings, unknown_key
+from pipetrain.config.typed import (
+    OF_ANY_MODEL,
+    OPTIMIZERS,
+    SECTIONS,
+    SettingError,
+    dotted_keys,
+    leaves,
+    to_settings,
+    unknown_key,
+)
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
 
@@ -23,7 +32,14 @@ KINDS = ("amp", "model", "data", "optim", "lr_schedule")
 _CUSTOM = {"model": "_target_", "optim": "_target_", "data": "train"}  # the key that brings in the user's own code
 _OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _MODEL_KEYS = {"model.kind", "model.name", "model._target_", "model.config.model_type"}
-_NEED_NO_PLUS = ("model.lora", "model.kind", "optim.kind", "optim.lr", "optim.weight_decay", "loss.target_key")
+_NEED_NO_PLUS = (
+    *(f"model.{key}" for key in OF_ANY_MODEL),
+    "model.kind",
+    "optim.kind",
+    "optim.lr",
+    "optim.weight_decay",
+    "loss.target_key",
+)
 
 
 @dataclass(eq=False)
@@ -143,7 +159,7 @@ class Merger:
         elif section == "lr_schedule":
             kept = option(section, kind)
         elif section == "model" and (was_custom or is_custom):
-            kept = ["lora"]
+            kept = OF_ANY_MODEL
         elif was_custom or is_custom:
             kept = old.keys() - ({"train", "eval", "collate"} if was_custom else {"kind", "path", "columns"})
         self.composed[section] = {key: value for key, value in old.items() if key in kept}

@@ -11,7 +11,7 @@ from pipetrain.config.typed import SettingError
 
 
 def check(config: Config) -> None:
-    for rule in (_targets, _mesh, _pipeline, _optimizer, _training, _launch):
+    for rule in (_targets, _mesh, _pipeline, _precision, _optimizer, _training, _launch):
         rule(config)
 
 
@@ -62,6 +62,11 @@ def _pipeline(config: Config) -> None:
     _require(len(costs) == 3 and any(costs), "simulate.costs", problem)
 
 
+def _precision(config: Config) -> None:
+    problem = "O2 holds the weights in half precision, but amp is fp32. Choose amp=bf16 or amp=fp16."
+    _require(config.amp.level == "O1" or config.amp.kind != "fp32", "amp.level", problem)
+
+
 def _optimizer(config: Config) -> None:
     optim, schedule, amp = config.optim.target, config.lr_schedule, config.amp
     if config.optim.kind != "custom":
@@ -107,4 +112,6 @@ def _launch(config: Config) -> None:
         valid = host and port.isdecimal() and 0 < int(port) < 65536
         _require(valid, "launch.address", f"found {launch.address!r}, but it must be node 0's host:port.")
     on_cpu = launch.device == "cpu" and launch.backend == "nccl"
+    problem = f"the plan is for {config.hardware.gpu} cards, but launch.device=cpu. Add hardware=local."
+    _require(not config.hardware.gpu or launch.device != "cpu", "hardware", problem)
     _require(not on_cpu, "launch.backend", "nccl needs GPUs, but launch.device=cpu. Use gloo.")

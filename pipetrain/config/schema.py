@@ -33,13 +33,15 @@ class PipelineConfig:
     split: Literal["auto"] | list[str] = "auto"
     cost_model: Literal["estimate", "profile"] = "estimate"
     activation_ratio: Positive = 1.0
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Literal["none", "selective", "full", "auto"] = "none"
     disabled_passes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class AmpConfig:
     kind: Literal["fp32", "bf16", "fp16"] = "fp32"
+    level: Literal["O1", "O2"] = "O1"
+    tf32: bool = False
     init_scale: Positive = 65536.0
     growth_interval: Count = 2000
     growth_factor: Annotated[float, Ge(1)] = 2.0
@@ -47,6 +49,13 @@ class AmpConfig:
     hysteresis: Count = 1
     min_scale: Positive = 1.0
     keep_fp32: list[str] = field(default_factory=list)
+
+
+@dataclass
+class HardwareConfig:
+    gpu: str | None = None  # the card to plan for; null for this machine's own devices
+    device_memory_gib: Positive | None = None  # all that the card has
+    memory_gib: Positive | None = None  # what a plan may use of it
 
 
 @dataclass
@@ -82,6 +91,7 @@ class ModelConfig:
     config: dict[str, Any] = field(default_factory=dict)  # overrides the named model's; with `model_type`, stands alone
     trust_remote_code: bool = False
     lora: LoraConfig = field(default_factory=LoraConfig)
+    quantize: Literal["nf4"] | None = None
 
 
 @dataclass
@@ -199,6 +209,7 @@ class Config:
     mesh: MeshConfig = field(default_factory=MeshConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
     amp: AmpConfig = field(default_factory=AmpConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
     cuda_graph: CudaGraphConfig = field(default_factory=CudaGraphConfig)
     compile: CompileConfig = field(default_factory=CompileConfig)
     model: ModelConfig = field(default_factory=ModelConfig)

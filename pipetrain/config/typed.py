@@ -22,6 +22,7 @@ OPTIMIZERS = {
 }
 _OPTIMIZER_TYPES: dict[str, Any] = dict.fromkeys(("lr", "weight_decay", "eps", "momentum"), NonNegative)
 _OPTIMIZER_TYPES |= {"dampening": float, "betas": list[Fraction]}
+OF_ANY_MODEL = ("lora", "quantize")  # the keys under `model` that a user's builder does not get
 _NO_KEYS = ("target", "from_environment")
 _WANTED = {  # by the start of pydantic's error type
     "int": "a whole number",
@@ -124,7 +125,7 @@ def to_settings(config: Config) -> dict[str, Any]:
     del settings["from_environment"]
     model, loss, optim = (settings[section].pop("target") for section in ("model", "loss", "optim"))
     if model:
-        settings["model"] = {"lora": settings["model"]["lora"], **model}
+        settings["model"] = {key: settings["model"][key] for key in OF_ANY_MODEL} | model
     settings["loss"].update(loss or {})
     if config.optim.kind != "custom":
         optim = {"kind": config.optim.kind} | {key: value for key, value in optim.items() if key != "_target_"}
@@ -140,6 +141,8 @@ def _is_own_key(section: str, key: str, value: Any) -> bool:
     """Beside a `_target_` every key is its argument, even `name` or `config`, except these."""
     if section == "loss":
         return key == "target_key"
+    if key == "quantize":  # a builder may have a switch of that name
+        return value is None or isinstance(value, str)
     return key == "lora" and isinstance(value, dict) and (not value or bool(value.keys() & fields(LoraConfig).keys()))
 
 

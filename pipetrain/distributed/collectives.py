@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pipetrain.distributed.groups import all_gather_single
 from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import leaves
 from pipetrain.utils.torch_private import schema_of
@@ -47,8 +48,8 @@ def _all_reduce(term: torch.Tensor, axis: str) -> torch.Tensor:
 def _all_gather(part: torch.Tensor, dim: int, axis: str, ranks: int) -> torch.Tensor:
     parts = part.new_empty(ranks, *part.shape)
     parts[_index(axis)] = part
-    rows = parts.view(ranks, -1).view(torch.uint8).unbind()  # as bytes, which every backend takes
-    dist.all_gather(list(rows), rows[_index(axis)], group=_groups[axis])
+    rows = parts.view(ranks, -1).view(torch.uint8)  # as bytes, which every backend takes
+    all_gather_single(rows.view(-1), rows[_index(axis)], group=_groups[axis])
     return parts.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 

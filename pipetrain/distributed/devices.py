@@ -81,7 +81,7 @@ def spans_nodes(config: Config) -> bool:
 def resolve_device(config: Config) -> Literal["cpu", "cuda"]:
     if config.launch.device != "auto":
         return config.launch.device
-    return "cuda" if _gpus() else "cpu"
+    return "cuda" if config.hardware.gpu or _gpus() else "cpu"
 
 
 def resolve_backend(config: Config) -> Literal["gloo", "nccl"]:
@@ -147,6 +147,11 @@ def _check_devices(config: Config, assignment: RankAssignment) -> None:
     if device == "cpu":
         if backend == "nccl":
             raise RefusedError("launch.backend=nccl needs GPUs, and the device is cpu. Use launch.backend=gloo.")
+    elif config.hardware.gpu and not _gpus():
+        raise RefusedError(
+            f"hardware names the {config.hardware.gpu}, but torch sees no GPU. `pipetrain plan` needs none. "
+            "To train on this machine, add hardware=local."
+        )
     elif not _gpus():
         raise RefusedError("launch.device=cuda, but torch sees no GPU. Use launch.device=cpu or a CUDA build of torch.")
     elif backend == "nccl" and assignment.local_size > _gpus():

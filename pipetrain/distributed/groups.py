@@ -11,6 +11,10 @@ from pipetrain.distributed.world import World
 
 Wait = Callable[[], object]
 
+# They work in place, where NCCL's list forms allocate a copy. torch 2.13 gave them these names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def started(blocking: bool, *works: dist.Work | None, then: Wait | None = None) -> Wait:
     def wait() -> None:
@@ -53,7 +57,7 @@ class Group:
         parts = flat.chunk(len(self.ranks))
         own = parts[self.index]
         if not self._is_gloo:
-            return self._started(dist.reduce_scatter(own, list(parts), group=self._group, async_op=True))
+            return self._started(reduce_scatter_single(own, flat, group=self._group, async_op=True))
         if self._processes and together:
             return self._read(self._others(parts), [own] * len(self._processes), local_memory.add)
         arrivals = [torch.empty_like(own, device="cpu") for _ in self.ranks[1:]]
@@ -63,7 +67,7 @@ class Group:
         parts = flat.chunk(len(self.ranks))
         own, others = parts[self.index], self._others(parts)
         if not self._is_gloo:
-            return self._started(dist.all_gather(list(parts), own, group=self._group, async_op=True))
+            return self._started(all_gather_single(flat, own, group=self._group, async_op=True))
         if self._processes:
             return self._read([own] * len(others), others, local_memory.read)
         if flat.is_cpu:

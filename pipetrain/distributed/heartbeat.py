@@ -10,10 +10,11 @@ TEXT_BYTES = 248
 
 class Heartbeat:
     def __init__(self, ranks: int) -> None:
-        memory = memoryview(mmap.mmap(-1, 16 + ranks * (8 + TEXT_BYTES + 1)))
-        numbers_end = 16 + ranks * 8
+        memory = memoryview(mmap.mmap(-1, 16 + ranks * (16 + TEXT_BYTES + 1)))
+        numbers_end = 16 + ranks * 16
         self._flags = memory[:16].cast("q")
-        self._counts = memory[16:numbers_end].cast("q")
+        numbers = memory[16:numbers_end].cast("q")
+        self._counts, self.planned_bytes = numbers[:ranks], numbers[ranks:]  # the latter is 0 until there is a plan
         self._texts = [memory[numbers_end + index * TEXT_BYTES :][:TEXT_BYTES] for index in range(ranks)]
         self.waiting = memory[-ranks:]  # for each rank, whether it is waiting for other ranks or for its GPU
 

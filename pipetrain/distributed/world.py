@@ -63,6 +63,10 @@ class World:
         self._heartbeat.heed()
         return self._heartbeat.signal or None
 
+    def expect_memory(self, planned_bytes: int) -> None:
+        """For the message of a rank that runs out of it."""
+        self._heartbeat.planned_bytes[self._index] = planned_bytes
+
     def new_group(self, ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
         """Every rank calls this, in the same order, whether or not it is in `ranks`."""
         return new_group(ranks, backend)

@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
-from pipetrain.ir.nodes import Source, expression, has_side_effect, is_random, key, source, symbols, value
-from pipetrain.ir.program import Program, Statistic
+from pipetrain.ir.nodes import Source, expression, has_side_effect, is_random, is_transient, key, source, symbols, value
+from pipetrain.ir.program import Program, Rows, Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
@@ -47,7 +47,7 @@ class StepGraph:
     model: nn.Module  # for the names and shapes of its tensors; only capture calls it
     batch: FlatBatch  # that it was captured on
     training: bool
-    outputs: dict[str, Node] = field(default_factory=dict)  # the loss and other scalars; passes do not keep it current
+    outputs: dict[str, Node] = field(default_factory=dict)  # the loss and other scalars, until the passes run
     read: dict[Path, bytes] = field(default_factory=dict)  # the batch's entries other than tensors that the model read
     inputs: dict[str, Node] = field(default_factory=dict)  # by key
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the real values, by key
@@ -56,6 +56,7 @@ class StepGraph:
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
+    rows: dict[str, list[Rows]] = field(default_factory=dict)  # the parameters that are planned in parts
     weight: Program | None = None  # as in `Variant`
     late_weight: bool = False
     _origin: Origin | None = None
@@ -196,7 +197,7 @@ def invariant_nodes(step: StepGraph) -> set[Node]:
     invariant = {node for node in step.inputs.values() if source(node) in lasting} - changed_buffers(step)
     for node in step.ops():
         reads_invariants = invariant.issuperset(node.all_input_nodes)
-        if reads_invariants and not must_run_once(node) and not symbols((node.args, node.kwargs)):
+        if reads_invariants and not (must_run_once(node) or is_transient(node) or symbols((node.args, node.kwargs))):
             invariant.add(node)
     return invariant
 

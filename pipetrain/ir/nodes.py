@@ -5,6 +5,7 @@ change between microbatches stand in its arguments as symbolic numbers. Graphs a
 and for in-place ops whose first argument is a gradient or a view of one, a buffer or a running total.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Container, Iterable, Iterator
@@ -51,7 +52,12 @@ def value(node: Any) -> Any:
 
 
 def op_name(node: Node) -> str:
-    packet = getattr(node.target, "overloadpacket", node.target)
+    return _name(node.target)
+
+
+@functools.lru_cache(4096)
+def _name(target: Any) -> str:
+    packet = getattr(target, "overloadpacket", target)
     return getattr(packet, "__name__", str(packet))
 
 
@@ -87,6 +93,11 @@ def is_accumulation(node: Node) -> bool:
 def is_collective(node: Node) -> bool:
     """Whether it exchanges data along tp. It returns a new tensor, and all tp ranks must run it in the same order."""
     return bool(node.meta.get("collective"))
+
+
+def is_transient(node: Node) -> bool:
+    """Whether it makes a weight ready for one op alone, which it directly precedes."""
+    return bool(node.meta.get("transient"))
 
 
 def is_view(node: Node) -> bool:
@@ -170,4 +181,8 @@ def stored_bytes(tensor: torch.Tensor) -> int:
 
 
 def result_bytes(node: Node) -> int:
-    return sum(map(stored_bytes, tensors(node)))
+    example, size = node.meta.get("bytes", (..., 0))  # planning asks for each many times
+    if example is not node.meta.get("val"):
+        size = sum(map(stored_bytes, tensors(node)))
+        node.meta["bytes"] = node.meta.get("val"), size
+    return size

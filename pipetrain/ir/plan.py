@@ -1,5 +1,6 @@
 """What a step does, as plain values: roles, jobs and stages."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -91,7 +92,7 @@ class Bucket:
 
     stages: tuple[int, ...]  # those that hold it; several for tied weights
     parameters: tuple[str, ...]
-    bytes: int
+    bytes: int  # of the gradients
     policy: BucketPolicy
 
 
@@ -142,3 +143,4 @@ class Plan:
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
     units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts
     cuts: tuple[int, ...] = ()  # the first unit of each stage after the first
+    memory_limit: float = math.inf  # the bytes that it may use on each device

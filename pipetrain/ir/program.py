@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from pipetrain.ir.mesh import Mesh, Placement
+from pipetrain.ir.nf4 import Nf4
 from pipetrain.ir.nodes import key
 from pipetrain.ir.plan import Kind
 
@@ -102,20 +103,41 @@ class BoundMicrobatch:
     weight: float | None = None  # given by the user's config; otherwise the variant's
 
 
+class Rows(NamedTuple):
+    """Some rows of a parameter, which the graph and the plan treat as a parameter of their own."""
+
+    parameter: str
+    start: int
+    stop: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.parameter}[{self.start}:{self.stop}]"
+
+
 @dataclass(frozen=True)
 class ParamSpec:
-    """Where a parameter or buffer lives."""
+    """Where a parameter or buffer lives, and in what form."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    shape: tuple[int, ...]  # of the whole tensor
+    dtype: torch.dtype  # in which the model reads it
     stages: tuple[int, ...]
     changes: bool = False  # a parameter that is trained, or a buffer that the model updates
     placements: Mapping[str, Placement] = field(default_factory=dict)  # by mesh axis, for those that shard it
     statistic: Statistic | None = None  # for a buffer that only a norm updates
+    nf4: Nf4 | None = None
+    rows: Rows | None = None
+    has_master: bool = False  # the optimizer keeps a copy in fp32, and updates that
+
+    def whole_name(self, name: str) -> str:
+        """The model's name for the tensor that is planned under `name`."""
+        return self.rows.parameter if self.rows else name
 
     def local_box(self, mesh: Mesh, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The offsets and sizes of the part that `rank` holds."""
         offsets, sizes = [0] * len(self.shape), list(self.shape)
+        if self.rows:
+            offsets[0], sizes[0] = self.rows.start, self.rows.stop - self.rows.start
         for axis, placement in self.placements.items():
             assert placement.dim is not None
             sizes[placement.dim] //= mesh.size(axis)
@@ -126,7 +148,15 @@ class ParamSpec:
         return self.local_box(mesh, 0)[1]
 
     def local_bytes(self, mesh: Mesh) -> int:
-        return math.prod(self.local_shape(mesh)) * self.dtype.itemsize
+        return self.nf4.size(self.shape) if self.nf4 else math.prod(self.local_shape(mesh)) * self.dtype.itemsize
+
+    def gradient_bytes(self, mesh: Mesh) -> int:
+        return math.prod(self.local_shape(mesh)) * gradient_dtype(self.dtype).itemsize
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That in which the gradients of a parameter add up, and its master weights are kept."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 @dataclass(frozen=True)

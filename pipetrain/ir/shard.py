@@ -25,6 +25,9 @@ class Shard:
         return cls(tensor.view(-1), shape, (0,) * len(shape), shape)
 
 
+Shards = list[tuple[str, Shard]]  # each with its tensor's name; a rank may hold several parts of one
+
+
 def slices(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
     """The index of a box in its tensor."""
     return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes))

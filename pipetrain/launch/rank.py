@@ -8,6 +8,7 @@ import os
 import pickle
 import pkgutil
 import re
+import resource
 import signal
 import sys
 import tempfile
@@ -27,13 +28,14 @@ from pipetrain.launch.messages import Failure, LaunchRequest, LaunchResult
 from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.launch.rendezvous import Membership
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem
+from pipetrain.utils.formatting import size
 from pipetrain.utils.streams import outlive_reader
 from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
 STACK_SIGNAL = signal.SIGUSR1
-MEMORY_ADVICE = "Try a smaller train.microbatch_size, pipeline.recompute=full or a larger mesh.pp."
+_MEMORY_ADVICE = "Try a smaller train.microbatch_size, pipeline.recompute=full or a larger mesh.pp."
 # Importing these starts no threads and patches nothing.
-PRELOADABLE = ("torch.", "transformers.", "peft", "sympy.", "matplotlib")
+PRELOADABLE = ("torch.", "transformers.", "peft", "bitsandbytes", "sympy.", "matplotlib")
 WAITS_IN = ("torch.distributed", "torch.cuda", "pipetrain.distributed", "pipetrain.runtime", "pipetrain.optim")
 PEER_GONE = re.compile(
     r"Connection (reset|closed) by peer|Broken pipe|connectFullMesh failed|gloo/transport.*(Read|Write|writev|Socket)"
@@ -54,6 +56,14 @@ class Attempt:
     def connect(self, purpose: str) -> dist.Store:
         """Each attempt has its own keys, or ranks would dial their dead predecessors."""
         return self.membership.connect(f"attempt{self.number}/{purpose}")
+
+    def memory_advice(self, index: int, used: int, of_what: str = "memory") -> str:
+        if not (planned := self.heartbeat.planned_bytes[index]):
+            return _MEMORY_ADVICE
+        return (
+            f"The plan predicted {size(planned)} of tensors, and the rank had reached {size(used)} of {of_what}. "
+            f"Set hardware.memory_gib below the plan's figure, with pipeline.recompute=auto. {_MEMORY_ADVICE}"
+        )
 
     def blame(self, index: int, what: str) -> str:
         return f"Rank {self.ranks[index]} ({self.heartbeat.activities()[index]}) {what}"
@@ -133,10 +143,10 @@ def _join(attempt: Attempt, index: int) -> World:
     if device.type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    store, size = attempt.connect("ranks"), assignment.world_size
+    store, count = attempt.connect("ranks"), assignment.world_size
     with tuning.background_threads():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=BACKEND_TIMEOUT)
-    control, mesh = new_group(range(size), "gloo"), resolve_mesh(config)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=BACKEND_TIMEOUT)
+    control, mesh = new_group(range(count), "gloo"), resolve_mesh(config)
     restarts, heartbeat = attempt.number + membership.outside_restarts, attempt.heartbeat
     return World(rank, mesh, device, backend, membership.run_dir, local_size, restarts, control, heartbeat, index)
 
@@ -161,5 +171,10 @@ def _explain(error: BaseException, attempt: Attempt, index: int) -> Failure:
     first_line = str(error).strip().partition("\n")[0]
     headline = f"raised {type(error).__name__}" + (f": {first_line}" if first_line else "")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in first_line:
-        headline = f"ran out of memory. {MEMORY_ADVICE}"
+        if isinstance(error, torch.OutOfMemoryError) and torch.cuda.is_initialized():
+            reserved = f"tensors, in {size(torch.cuda.max_memory_reserved())} reserved on its GPU"
+            advice = attempt.memory_advice(index, torch.cuda.max_memory_allocated(), reserved)
+        else:
+            advice = attempt.memory_advice(index, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        headline = f"ran out of memory. {advice}"
     return Failure("crashed", attempt.blame(index, f"{headline}\n\n{format_traceback(error)}"))

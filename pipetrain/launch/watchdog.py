@@ -17,6 +17,7 @@ from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from pipetrain.launch import processes, rank
@@ -54,6 +55,7 @@ class Watchdog:
         self._watched = {at: _Status() for at in (range(self._assignment.launchers) if self._leads else [0])}
         self._ranks: list[BaseProcess] = []
         self._results: dict[int, LaunchResult] = {}
+        self._resident_bytes: dict[int, int] = {}  # the most seen, since a rank that is killed cannot tell
         self._clock = 0.0  # stands still while the run is suspended, as by Ctrl-Z
         self._changes: dict[object, tuple[object, float]] = {}
         self._effort = 0.0, 0.0  # its total, and when that was measured
@@ -122,6 +124,9 @@ class Watchdog:
                 self._results[index] = attempt.watchdog_ends[index].recv()
             elif process.exitcode is not None:
                 return self._death(index, process.exitcode)
+            with contextlib.suppress(psutil.Error):
+                resident = psutil.Process(process.pid).memory_info().rss
+                self._resident_bytes[index] = max(resident, self._resident_bytes.get(index, 0))
         for failure in filter(None, (result.failure for result in self._results.values())):
             if failure.kind != "lost_peer":
                 return failure
@@ -162,7 +167,8 @@ class Watchdog:
         if code >= 0:
             what = f"exited with status {code} before its work was done."
         elif code == -signal.SIGKILL:
-            what = f"was killed by SIGKILL. If nobody sent it, the machine ran out of memory. {rank.MEMORY_ADVICE}"
+            advice = self._attempt.memory_advice(index, self._resident_bytes.get(index, 0))
+            what = f"was killed by SIGKILL. If nobody sent it, the machine ran out of memory. {advice}"
         else:
             what = f"was killed by signal {-code} ({signal.strsignal(-code)}).\n\n{self._stack(index)}"
         return Failure("crashed", self._attempt.blame(index, what.rstrip()))

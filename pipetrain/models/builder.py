@@ -1,4 +1,4 @@
-"""From the config to a module: seed, construct, load starting weights, add adapters, make fp32 masters."""
+"""From the config to a module in fp32: seed, construct, load starting weights and add adapters."""
 
 import copy
 import random
@@ -22,9 +22,11 @@ from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
 from pipetrain.models.module_tensors import named_tensors, overlapping
 from pipetrain.models.train_mode import left_in_eval, start_training
-from pipetrain.models.weights import Load, open_weights
+from pipetrain.models.weights import Load, WeightFiles, open_weights
 from pipetrain.utils.errors import RefusedError, refusing
 from pipetrain.utils.formatting import some
+
+_QUANTISERS = ("bitsandbytes.", "torchao.")
 
 
 @dataclass
@@ -51,6 +53,12 @@ class Builder:
             lora.import_peft()
         path = train.init_from
         self.start = open_weights("train.init_from", Path(path).expanduser()) if path else None
+        self.files = [self.hf.files] if self.hf and self.hf.files else []
+        if path and self.start:
+            place = Path(path).expanduser()
+            # In the hub's cache a file is a link to one of another name, away from the other shards.
+            place = place.resolve() if place.is_dir() else place.parent.resolve() / place.name
+            self.files.append(WeightFiles("train.init_from", str(place), self.start))
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
@@ -60,7 +68,7 @@ class Builder:
             np.random.seed(self._train.seed % 2**32)
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
-            _make_masters(module, notes)
+            _widen(module, notes)
             kept = left_in_eval(module)  # before adapters freeze the rest
             # Starting weights may be those of the base model, or those of an earlier run with its adapters.
             adapted = bool(self._model.lora.rank)
@@ -107,6 +115,10 @@ def _refuse_unusable(module: nn.Module) -> None:
             f"The model has tensors on the meta device, with no values: {some(empty)}. "
             "Build it in the ordinary way; pipetrain keeps it out of memory itself."
         )
+    if packed := [name for name, tensor in tensors.items() if type(tensor).__module__.startswith(_QUANTISERS)]:
+        raise RefusedError(
+            f"The model's builder quantises {some(packed)}. Build it unquantised, and set model.quantize=nf4."
+        )
     if pair := overlapping(tensors):
         raise RefusedError(
             f"{pair[0]} and {pair[1]} are different tensors on the same memory, and would drift apart in training. "
@@ -114,7 +126,7 @@ def _refuse_unusable(module: nn.Module) -> None:
         )
 
 
-def _make_masters(module: nn.Module, notes: list[str]) -> None:
+def _widen(module: nn.Module, notes: list[str]) -> None:
     """Cast half-precision parameters to fp32, and with them the buffers of the same dtype."""
     others = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
     others -= {torch.float32, torch.float64}
@@ -123,4 +135,4 @@ def _make_masters(module: nn.Module, notes: list[str]) -> None:
             tensor.data = tensor.data.float()
     if others:
         dtypes = " and ".join(sorted(map(str, others)))
-        notes.append(f"The model's {dtypes} weights are kept in fp32; `amp` sets the precision of compute.")
+        notes.append(f"The model is built with {dtypes} weights, but `amp` and amp.level set their precision.")

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models.builder import Builder, Built
 from pipetrain.models.deferred_init.recorder import CannotDefer, InitRecorder
-from pipetrain.models.deferred_init.tape import View, evaluate
+from pipetrain.models.deferred_init.tape import View, evaluate, stored_source
 from pipetrain.models.hf.modules import loaded_parts, text_limits
 from pipetrain.models.module_tensors import named_tensors
+from pipetrain.models.weights import Stored, WeightFiles
 from pipetrain.utils.errors import RefusedError
 
 NOTABLE_BYTES = 1 << 24
@@ -23,7 +24,7 @@ NOTABLE_BYTES = 1 << 24
 
 @dataclass
 class Model:
-    """`module` has the right shapes, dtypes, tying and plain attributes. Take values only from `materialize`.
+    """`module` has the right shapes, dtypes, tying and plain attributes. Take values only from `values`.
 
     A deferred parameter or buffer of `module` is one NaN expanded to its shape, so its strides mean nothing.
     """
@@ -34,6 +35,7 @@ class Model:
     max_length: int | None
     hf_config: Any  # the config to save, for a transformers model with or without adapters
     sources: dict[str, View | Tensor]
+    files: list[WeightFiles]  # of model.name and train.init_from
     saved: Any = None  # its `SavedModel`, once the first checkpoint has needed it
 
     @property
@@ -45,10 +47,14 @@ class Model:
     def built_config(self) -> dict[str, Any]:
         return self.hf_config.to_dict() if self.hf_config else {}
 
-    def materialize(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """The starting values of these parameters and buffers, in the order given, each in memory of its own."""
-        for name in names:
-            yield name, _value(self.sources[name])
+    @cached_property
+    def values(self) -> dict[str, Stored]:
+        """The starting parameters and buffers. One that is merely a file's is read from there, in its stored dtype."""
+        return {
+            name: (stored_source(source) if isinstance(source, View) else None)
+            or Stored(tuple(source.shape), source.dtype, partial(_value, source))
+            for name, source in self.sources.items()
+        }
 
 
 def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model:
@@ -63,7 +69,7 @@ def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model
     else:
         built, views = outcome
     sources = {name: views.get(name) or tensor.detach() for name, tensor in named_tensors(built.module).items()}
-    return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources)
+    return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources, builder.files)
 
 
 def build_whole(model: ModelConfig, train: TrainConfig, info: DataInfo) -> nn.Module:

@@ -38,7 +38,7 @@ class Objective:
     ) -> None:
         self.module, self._weight_key, self._outputs, self._dropout = module, weight_key, outputs, dropout
         self.loss, self._target_key = _build_loss(loss, device), loss.target_key
-        self._precision, self._device = Precision(module, amp, device), device.type
+        self.precision, self._device = Precision(module, amp, device), device.type
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each of `log.outputs`, as tensors of no dimensions."""
@@ -74,7 +74,7 @@ class Objective:
     @contextmanager
     def _settings(self) -> Iterator[None]:
         recomputing = nullcontext() if torch.compiler.is_compiling() else checkpoint_wrapped(self._with_settings)
-        with nullcontext() if self._dropout else _NoDropout(), self._precision.applied(), recomputing:
+        with nullcontext() if self._dropout else _NoDropout(), self.precision.applied(), recomputing:
             yield
 
     def _with_settings(self, function: Callable[..., Any]) -> Callable[..., Any]:

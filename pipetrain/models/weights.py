@@ -5,8 +5,9 @@ import math
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pipetrain.config.paths import missing
+from pipetrain.ir.nf4 import Nf4, dequantize_nf4, quantize
 from pipetrain.utils.errors import RefusedError
 
 WEIGHTS_FILE = "model.safetensors"
@@ -48,12 +50,47 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    nf4: tuple[Nf4, Callable[[], Tensor]] | None = None  # if it is stored so: its form, and what reads its bytes
+    base: str = ""  # the name or folder of the model whose files it is known to come from
+
+    @classmethod
+    def packed(cls, shape: tuple[int, ...], dtype: torch.dtype, form: Nf4, read: Callable[[], Tensor]) -> "Stored":
+        return cls(shape, dtype, lambda: dequantize_nf4(read(), shape, *form, dtype, 0, shape[0]), (form, read))
+
+    def in_nf4(self, form: Nf4, device: torch.device) -> Tensor:
+        return self.nf4[1]() if self.nf4 and self.nf4[0] == form else quantize(self.read().to(device), form)
+
+    def as_held(self, dtype: torch.dtype, form: Nf4 | None, device: torch.device) -> "Stored":
+        """The values that a model computes with, if a rank on `device` holds the tensor so."""
+        if form:
+            return replace(self.packed(self.shape, dtype, form, partial(self.in_nf4, form, device)), base=self.base)
+        return Stored(self.shape, dtype, lambda: self.read().to(dtype), base=self.base)
+
+    def checksum(self) -> str:
+        return checksum(self.nf4[1]() if self.nf4 else self.read())
 
     def outline(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 Load = Callable[[Stored], Tensor]  # reads it at once, or when its value is needed
+
+
+def checksum(tensor: Tensor) -> str:
+    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return f"{tensor.dtype}{list(tensor.shape)}{zlib.crc32(data.data)}"
+
+
+@dataclass
+class WeightFiles:
+    """The files from which a model's starting weights were read."""
+
+    setting: str  # that names them
+    place: str  # a hub name or an absolute path
+    tensors: Mapping[str, Stored]
+    revision: str | None = None  # the hub's commit
+    digest: str = ""  # of all the tensors, once they have been read
 
 
 def open_weights(key: str, path: Path) -> dict[str, Stored]:

@@ -18,12 +18,13 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config.schema import DeepSpeedConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.plan import Plan
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.program import gradient_dtype
+from pipetrain.ir.shard import Shards
 from pipetrain.optim.optimizer import inspect_optimizer, make_updater, start_state
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.runtime.buckets import FlatBucket
-from pipetrain.runtime.param_store import ParamStore
+from pipetrain.runtime.param_store import MasterShard, ParamStore
 from pipetrain.utils.errors import RefusedError, RunError
 
 _PLACEHOLDER = ""  # a rank with nothing to train still needs an engine, and an engine needs a parameter
@@ -57,39 +58,43 @@ class DeepSpeedOptimizer:
         self._trained: Container[str] = ()
         # DeepSpeed moves these into buffers of its own, so the new weights are copied back after each update.
         self._weights = {name: store.tensors[name] for bucket in store.buckets.values() for name in bucket.spans}
-        self._weights = {name: weights for name, weights in self._weights.items() if weights.numel()}
+        # It takes the first for the model's dtype, and keeps gradients in fp32 apart only if that is another.
+        by_width = sorted(self._weights.items(), key=lambda item: item[1].element_size())
+        self._weights = {name: weights for name, weights in by_width if weights.numel()}
         self._weights = self._weights or {_PLACEHOLDER: torch.zeros(1, device=world.device)}
         self._parameters = {name: nn.Parameter(weights.detach()) for name, weights in self._weights.items()}
+        elements = sum(parameter.numel() for parameter in self._parameters.values())
+        is_half = any(spec.has_master for spec in store.param_specs.values())
+        shards_gradients = any(each.policy.shard_gradients for each in plan.buckets)
         self._engine = deepspeed.initialize(
             model=nn.ParameterList(self._parameters.values()),
             optimizer=_Delegate(self._parameters, self._update),
             mpu=_parallel_groups(world),
-            config=_settings(own, bucket_mb, plan, sum(parameter.numel() for parameter in self._parameters.values())),
+            # Its stage 2 would round the gradients to the weights' dtype.
+            config=_settings(own, bucket_mb, 2 if shards_gradients and not is_half else 1, elements),
             dist_init_required=False,
         )[0]
         self._zero = self._engine.optimizer
         self._pieces: dict[str, StateShard] = {}
         self._state: OptimizerState | None = None
+        at = world.coordinate
+        for group in self._zero.optimizer.param_groups:
+            name, (part,) = group["name"], group["params"]
+            start, size, self._device = at["dp"] * len(part), self._weights[name].numel(), part.device
+            if name != _PLACEHOLDER and start < size:
+                first_holder = min(plan.stages[stage].pp_rank for stage in store.param_specs[name].stages)
+                saves = store.speaks_for(name, sharded=True) and at["pp"] == first_holder
+                store.masters[name] = MasterShard(part.detach()[: size - start], start, saves)  # the rest is padding
 
     @torch.no_grad()
     def _start(self) -> OptimizerState:
         """The weights are set, or restored, only after the engine is made, and a constructor may copy them."""
-        if self._state is not None:
-            return self._state
-        for name, parameter in self._parameters.items():
-            parameter.copy_(self._weights[name])
-        self._zero.refresh_fp32_params()
-        store, at = self._store, self._world.coordinate
-        for group in self._zero.optimizer.param_groups:
-            name, (part,) = group["name"], group["params"]
-            start, size = at["dp"] * len(part), self._weights[name].numel()
-            if name != _PLACEHOLDER and start < size:
-                held, weights = store.param_specs[name], part[: size - start]  # the rest is padding
-                updater = make_updater(self._config, {name: weights}, {name: held.shape}, fused=self._traits.can_fuse)
-                first_holder = min(self._plan.stages[stage].pp_rank for stage in held.stages)
-                saves = store.speaks_for(name, sharded=True) and at["pp"] == first_holder
+        if self._state is None:
+            for name, (weights, start, saves) in self._store.masters.items():
+                shapes = {name: self._store.param_specs[name].shape}
+                updater = make_updater(self._config, {name: weights}, shapes, fused=self._traits.can_fuse)
                 self._pieces[name] = StateShard(updater, start, saves)
-        self._state = start_state(self._config, store, self._pieces, part.device)
+            self._state = start_state(self._config, self._store, self._pieces, self._device)
         return self._state
 
     @torch.no_grad()
@@ -118,6 +123,7 @@ class DeepSpeedOptimizer:
         places = {name: place for place, name in enumerate(self._parameters)}
 
         def hand_over(name: str, gradient: torch.Tensor) -> None:
+            self._parameters[name].grad_dtype = gradient.dtype
             self._parameters[name].grad = gradient.view_as(self._parameters[name])
             self._zero.process_gradients(self._parameters[name], places[name])
 
@@ -134,7 +140,7 @@ class DeepSpeedOptimizer:
         """A tensor whose mean over the replicas, which DeepSpeed takes, is the bucket's reduced gradient."""
         if not bucket.policy.shard_optimizer:
             return bucket.owned_gradients
-        whole = torch.zeros_like(bucket.weights)
+        whole = bucket.new_gradients()
         whole[bucket.owned.start : bucket.owned.stop] = bucket.owned_gradients
         if len(bucket.group.ranks) == self._replicas:
             return whole.mul_(self._replicas)
@@ -159,7 +165,7 @@ class DeepSpeedOptimizer:
         self._zero.update_lp_params()
         self._copy_back()
 
-    def state_shards(self) -> dict[str, Shard]:
+    def state_shards(self) -> Shards:
         return self._start().shards()
 
     def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
@@ -168,7 +174,7 @@ class DeepSpeedOptimizer:
 
 def _check_types(plan: Plan, store: ParamStore) -> None:
     for name in (bucket.parameters[0] for bucket in plan.buckets):
-        if (dtype := store.param_specs[name].dtype) != torch.float32:
+        if gradient_dtype(dtype := store.param_specs[name].dtype) != torch.float32:
             raise RefusedError(
                 f"train.engine=deepspeed: {name} is {dtype}, but DeepSpeed keeps its master weights in float32. "
                 "Use train.engine=native."
@@ -194,9 +200,8 @@ def _import_deepspeed(world: World) -> Any:
     return deepspeed
 
 
-def _settings(own: DeepSpeedConfig, bucket_mb: float, plan: Plan, elements: int) -> dict[str, Any]:
+def _settings(own: DeepSpeedConfig, bucket_mb: float, stage: int, elements: int) -> dict[str, Any]:
     bucket = max(1, min(elements, int(bucket_mb * 2**20) // 4))
-    stage = 2 if any(each.policy.shard_gradients for each in plan.buckets) else 1
     zero = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": False}
     # Its norm is not used, but offload cannot do without it.
     offload = {"offload_optimizer": {"device": "cpu"}}
@@ -205,6 +210,7 @@ def _settings(own: DeepSpeedConfig, bucket_mb: float, plan: Plan, elements: int)
         "train_micro_batch_size_per_gpu": 1,  # it sees only each step's finished gradient
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
+        "fp16": {"enabled": False, "loss_scale": 1},  # it scales for fp16 weights even so
         "zero_optimization": zero | extra,
         "zero_allow_untested_optimizer": True,  # the planner has tried it on pieces of matrices
         "zero_force_ds_cpu_optimizer": False,

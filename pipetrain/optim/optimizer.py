@@ -10,12 +10,12 @@ import torch
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config import instantiate
 from pipetrain.data.seeding import globals_kept
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shards
 from pipetrain.optim.nested import tensors_in
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard, StateShards
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
-from pipetrain.runtime.param_store import ParamStore
+from pipetrain.runtime.param_store import MasterShard, ParamStore
 from pipetrain.utils.errors import RefusedError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -159,8 +159,11 @@ class NativeOptimizer:
         weights: dict[str, torch.Tensor] = {}
         self._gradients: dict[str, torch.Tensor] = {}
         for bucket in store.buckets.values():
+            bucket.keep_masters()
             for name, start, weights[name], self._gradients[name] in bucket.pieces():
                 self._starts[name] = start, store.speaks_for(name, sharded=bucket.policy.shard_optimizer)
+                if store.param_specs[name].has_master:
+                    store.masters[name] = MasterShard(weights[name], *self._starts[name])
         self._weights = {name: weights[name] for name in store.param_specs if name in weights}  # in the model's order
         # The fused kernel also unscales and clips, in the same pass over memory.
         self._fused = self._traits.can_fuse and not any(tensor.is_complex() for tensor in weights.values())
@@ -188,6 +191,8 @@ class NativeOptimizer:
         updater.step({name: at for name, at in self._gradients.items() if name in trained}, lr, self.peak_lr)
         if divisor != 1 and self._fused:
             del updater.optimizer.grad_scale
+        for bucket in self._store.buckets.values():
+            bucket.round_masters()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -201,11 +206,12 @@ class NativeOptimizer:
 
     def _gather(self) -> None:
         for bucket in self._store.buckets.values():
+            bucket.round_masters()
             if bucket.policy.gather_after_update:
                 bucket.group.all_gather(bucket.weights)()
 
-    def state_shards(self) -> dict[str, Shard]:
-        return self._built[1].shards() if self._built else {}
+    def state_shards(self) -> Shards:
+        return self._built[1].shards() if self._built else []
 
     def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         if self._built:

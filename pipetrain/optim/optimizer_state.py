@@ -8,7 +8,7 @@ import torch
 
 from pipetrain.checkpoint.reader import EVALUATION_PREFIX, Checkpoint
 from pipetrain.config.record import differences
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shard, Shards
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import State, Updater, has_eval_mode
@@ -61,18 +61,22 @@ class OptimizerState:
         # Such as a step count, which has the shape of a scalar parameter only by chance.
         self._fixed = {path for path in follows if not follows[path]}
 
-    def shards(self) -> dict[str, Shard]:
-        shards = {}
+    def shards(self) -> Shards:
+        shards = []
         for updater in self._updaters:
             names = [name for name in updater.parameters if self._pieces[name].saves]
             if names and has_eval_mode(updater.optimizer):
                 with updater.evaluating():
                     for name in names:
-                        shards[EVALUATION_PREFIX + name] = self._shard(name, updater.weights[name].to("cpu", copy=True))
+                        shard = self._shard(name, updater.weights[name].to("cpu", copy=True))
+                        shards.append((EVALUATION_PREFIX + self._store.whole_name(name), shard))
             states = updater.state()
             for name in filter(states.get, names):
-                shards |= self._shards_of(name, states[name])
+                shards += self._shards_of(name, states[name]).items()
         return shards
+
+    def _key(self, name: str, entry: str) -> str:
+        return f"{_PREFIX}{self._store.whole_name(name)}/{entry}"
 
     def _shard(self, name: str, tensor: torch.Tensor) -> Shard:
         return self._store.shard(name, tensor.contiguous(), self._pieces[name].start)
@@ -102,31 +106,32 @@ class OptimizerState:
             raise RunError(unsavable(self._config, error)) from None
         if is_first:
             shards[_STRUCTURE] = Shard.whole(torch.frombuffer(bytearray(structure), dtype=torch.uint8))
-        return {f"{_PREFIX}{name}/{key}": shard for key, shard in shards.items()}
+        return {self._key(name, key): shard for key, shard in shards.items()}
 
     def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         entries: dict[str, list[str]] = {}
         for key in checkpoint.tensors:
             name, _, entry = key.removeprefix(_PREFIX).rpartition("/")
-            if key.startswith(_PREFIX) and name in self._pieces:
+            if key.startswith(_PREFIX):
                 entries.setdefault(name, []).append(entry)
         states = {
             name: self._read(checkpoint, name) if _STRUCTURE in found else self._read_format_1(checkpoint, name, found)
-            for name, found in entries.items()
+            for name in self._pieces
+            if (found := entries.get(self._store.whole_name(name)))
         }
         self._check_complete(checkpoint, settings, states)
         for name, state in states.items():
             self._pieces[name].updater.restore({name: state})
 
     def _read(self, checkpoint: Checkpoint, name: str) -> State:
-        structure = json.loads(checkpoint.read(f"{_PREFIX}{name}/{_STRUCTURE}").numpy().tobytes())
+        structure = json.loads(checkpoint.read(self._key(name, _STRUCTURE)).numpy().tobytes())
         return decode(structure, lambda stored: self._read_tensor(checkpoint, name, **stored))
 
     def _read_format_1(self, checkpoint: Checkpoint, name: str, entries: list[str]) -> State:
         """It has a tensor for each entry: `@key` for one of the group's, and `key:int` for a Python number."""
         state: State = {}
         for entry in entries:
-            (key, _, kind), stored = entry.partition(":"), checkpoint.tensors[f"{_PREFIX}{name}/{entry}"]
+            (key, _, kind), stored = entry.partition(":"), checkpoint.tensors[self._key(name, entry)]
             is_shared = key.startswith("@")
             is_fixed = kind or is_shared or (_STATE, key) in self._fixed
             elementwise = not is_fixed and stored.shape == self._store.param_specs[name].shape
@@ -141,10 +146,10 @@ class OptimizerState:
     def _read_tensor(
         self, checkpoint: Checkpoint, name: str, key: str, elementwise: bool, order: list[int] | None = None
     ) -> torch.Tensor:
-        updater, stored = self._pieces[name].updater, f"{_PREFIX}{name}/{key}"
+        updater, stored = self._pieces[name].updater, self._key(name, key)
         if elementwise:
             tensor = torch.zeros_like(updater.weights[name], dtype=checkpoint.tensors[stored].dtype)
-            checkpoint.load({stored: self._shard(name, tensor)})
+            checkpoint.load([(stored, self._shard(name, tensor))])
         else:
             defaults = getattr(updater.optimizer, "defaults", {})
             on_device = key != "step" or defaults.get("fused") or defaults.get("capturable")

@@ -1,6 +1,7 @@
 """plan.json."""
 
 import json
+import math
 from typing import Any
 
 from pipetrain.ir.plan import Bucket, Job, Plan, Stage
@@ -23,6 +24,8 @@ def render_json(plan: Plan, prediction: Prediction) -> str:
         "mesh": {"pp": len(plan.jobs), "dp": plan.dp, "tp": plan.tp, "zero": plan.zero},
         "bubble": prediction.bubble,
         "step_seconds": prediction.step_seconds,
+        "fits": max(prediction.peak_bytes) <= plan.memory_limit if plan.memory_limit < math.inf else None,
+        "memory_limit": plan.memory_limit if plan.memory_limit < math.inf else None,
         "memory": [select(memory, *RANK_MEMORY) for memory in prediction.memory],
         "notes": plan.notes,
         "stages": [_stage(stage, busy) for stage, busy in zip(plan.stages, prediction.stage_seconds, strict=True)],

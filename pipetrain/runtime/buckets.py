@@ -9,6 +9,7 @@ from pipetrain.distributed import local_memory
 from pipetrain.distributed.groups import Group, Wait
 from pipetrain.ir.bucket_policy import BucketPolicy
 from pipetrain.ir.nodes import Source
+from pipetrain.ir.program import gradient_dtype
 
 _ALIGNMENT = 64  # elements
 _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits
@@ -39,6 +40,8 @@ class FlatBucket:
         self.owned = self._part if policy.shard_optimizer else range(size)
         self.weights = local_memory.zeros(size, dtype, device)
         self._publish(Source.PARAMETER, self.weights)
+        self._updated = _cut(self.weights, self.owned)
+        self._gradient_dtype = dtype = gradient_dtype(dtype)
         self._gradients: torch.Tensor | None = None
         self._lasting: torch.Tensor | None = None
         self._reducing: Wait | None = None
@@ -53,16 +56,28 @@ class FlatBucket:
         for name, span in self.spans.items():
             self._resident[kind.key(name)] = _cut(flat, span).view(self.shapes[name])
 
+    def keep_masters(self) -> None:
+        """Gives the half-precision weights that this rank updates a copy in fp32, to be updated in their place."""
+        if self.weights.dtype != self._gradient_dtype:
+            self._updated = local_memory.zeros(len(self.owned), self._gradient_dtype, self.weights.device)
+
+    def round_masters(self) -> None:
+        if self._updated.dtype != self.weights.dtype:
+            _cut(self.weights, self.owned).copy_(self._updated)
+
+    def new_gradients(self) -> torch.Tensor:
+        return torch.zeros_like(self.weights, dtype=self._gradient_dtype)
+
     def fix_addresses(self) -> None:
         """Gives the whole gradients of a sharded bucket the same memory for every job, which CUDA graphs need."""
         if self.policy.shard_gradients:
-            self._lasting = torch.empty_like(self.weights)
+            self._lasting = self.new_gradients()
 
     def open(self) -> torch.Tensor:
         """Makes sure that there are whole gradients for a job to add to."""
         self.finish_reduction()
         if self._gradients is None:
-            self._gradients = torch.zeros_like(self.weights) if self._lasting is None else self._lasting.zero_()
+            self._gradients = self.new_gradients() if self._lasting is None else self._lasting.zero_()
             self._publish(Source.GRADIENT, self._gradients)
         return self._gradients
 
@@ -98,8 +113,9 @@ class FlatBucket:
             piece = range(max(span.start, self.owned.start), min(span.stop, self.owned.stop))
             if piece or (not span and self.group.index == 0):
                 shape = (len(piece),) if self.policy.shard_optimizer else self.shapes[name]
-                gradient = self.owned_gradients[piece.start - self.owned.start :][: len(piece)]
-                yield name, piece.start - span.start, _cut(self.weights, piece).view(shape), gradient.view(shape)
+                flats = self._updated, self.owned_gradients
+                weights, gradient = (flat[piece.start - self.owned.start :][: len(piece)].view(shape) for flat in flats)
+                yield name, piece.start - span.start, weights, gradient
 
     def clear_gradients(self) -> None:
         (self.owned_gradients if self._gradients is None else self._gradients).zero_()

@@ -11,6 +11,7 @@ from pipetrain.codegen.codegen import shape_function
 from pipetrain.ir.nodes import typical, value
 
 _ALIGNMENT = 64
+_ROW_ALIGNMENT = 8  # elements, which the memory-efficient attention kernel demands of a mask
 
 
 class MessageField(NamedTuple):
@@ -38,8 +39,10 @@ class MessageFormat:
                 strides, step = [0] * len(shape), 1
                 for dimension in sorted(range(len(shape)), key=lambda at: (traced[at], -at)):
                     strides[dimension], step = step, step * max(stored[dimension], 1)
-                start = -(-end // _ALIGNMENT) * _ALIGNMENT
-                end = start + math.prod(stored) * example.element_size()
+                    if dimension == len(shape) - 1 and _has_padded_rows(example):
+                        step = _round_up(step, _ROW_ALIGNMENT)
+                start = _round_up(end, _ALIGNMENT)
+                end = start + step * all(stored) * example.element_size()
                 slots.append(MessageField(example.dtype, shape, stored, strides, start, end))
             self._last = shapes, slots
         return self._last[1]
@@ -53,7 +56,8 @@ class MessageFormat:
             if (list(tensor.shape), tensor.dtype) != (slot.shape, slot.dtype):
                 raise RuntimeError(f"An op gave {tensor.dtype}{list(tensor.shape)}, not {slot.dtype}{slot.shape}.")
         only, plain = tensors[0], not (tensors[0].is_conj() or tensors[0].is_neg())
-        if len(slots) == 1 and plain and only.device == device and list(only.stride()) == slots[0].strides:
+        is_dense = len(slots) == 1 and slots[0].stop == math.prod(slots[0].stored) * only.element_size()
+        if is_dense and plain and only.device == device and list(only.stride()) == slots[0].strides:
             return only.as_strided((math.prod(slots[0].stored),), (1,)).view(torch.uint8)
         buffer = torch.empty(slots[-1].stop, dtype=torch.uint8, device=device)
         for tensor, slot in zip(tensors, slots):
@@ -65,6 +69,17 @@ class MessageFormat:
             _view(buffer, slot).expand(slot.shape).to(example.device.type)
             for slot, example in zip(self._slots(sizes), self._examples)
         ]
+
+
+def _has_padded_rows(example: torch.Tensor) -> bool:
+    """As torch pads those of an attention mask, before it slices the padding off again."""
+    *outer, inner = map(typical, example.stride())
+    has_gaps = min(filter(None, outer), default=0) > typical(example.shape[-1])
+    return inner == 1 and has_gaps and not any(stride % _ROW_ALIGNMENT for stride in outer)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def _view(buffer: torch.Tensor, slot: MessageField) -> torch.Tensor:

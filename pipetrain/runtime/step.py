@@ -18,7 +18,7 @@ from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
-from pipetrain.ir.shard import Shard
+from pipetrain.ir.shard import Shards
 from pipetrain.metrics import selection
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
@@ -38,7 +38,7 @@ class OptimizerBackend(Protocol):
         """Within it the weights are those to evaluate with. Collective."""
         ...
 
-    def state_shards(self) -> dict[str, Shard]: ...
+    def state_shards(self) -> Shards: ...
 
     def load(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         """`settings` are this run's, as a checkpoint records them."""

@@ -55,11 +55,14 @@ class Cutter:
             heaviest = max(per_rank(placement, self._loads(cuts)))
             return replay.step_seconds(costs) + IMBALANCE_PENALTY * max(0.0, heaviest - tolerated)
 
-        trials = min(TRIALS_PER_CUT * (len(placement) - 1), JOB_BUDGET // len(replay.jobs))
-        best = min(starts if start is None else [start, *starts], key=score)
-        if math.comb(self._count - 1, len(placement) - 1) <= trials:
-            return min([best, *combinations(range(1, self._count), len(placement) - 1)], key=score)
-        return self._descend(best, score, trials)
+        return self.improve(min(starts if start is None else [start, *starts], key=score), score, replay)
+
+    def improve(self, cuts: Cuts, score: Callable[[Cuts], float], replay: Replay) -> Cuts:
+        """The cuts of the lowest score found from these. Each score is taken to cost one run of `replay`."""
+        trials = min(TRIALS_PER_CUT * len(cuts), JOB_BUDGET // len(replay.jobs))
+        if math.comb(self._count - 1, len(cuts)) <= trials:
+            return min([cuts, *combinations(range(1, self._count), len(cuts))], key=score)
+        return self._descend(cuts, score, trials)
 
     def _loads(self, cuts: Cuts) -> list[float]:
         return [self._before[stop] - self._before[start] for start, stop in pairwise((0, *cuts, self._count))]

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.index import DTYPES, dtype_name
+from pipetrain.checkpoint.reader import MODEL_PREFIX
 from pipetrain.config.schema import Config
 from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
-from pipetrain.ir.shard import Shard, slices
+from pipetrain.ir.shard import Shard, Shards, slices
 from pipetrain.optim import lr_schedule
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer.engine import TrainEngine
@@ -39,16 +40,15 @@ def check(config: Config, world: World) -> bool:
 
     def keep_gradients(result: StepResult) -> None:
         gradients.clear()
-        for name, gradient in _gather(engine.store.gradient_shards(), world).items():
-            if name in result.trained:
-                gradients[name] = gradient / result.divisor
+        for name, gradient in _gather(engine.store.gradient_shards(result.trained), world).items():
+            gradients[name] = gradient / result.divisor
 
     engine.stepper.before_update = keep_gradients
     total, updates = engine.loader.total_steps(), 0
     for step in range(1, _STEPS + _MOST_SKIPS + 1):
         lr = lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step, max(total, step))
         result = engine.step(step, next(engine.loader), lr)
-        weights = _gather(engine.store.weight_shards(), world)
+        weights = _weights(engine)
         everyone = gather_json(engine.stepper.shares, world.control, dict[int, float])
         shares = {index: share for theirs in everyone for index, share in theirs.items()}
         if comparison:
@@ -58,19 +58,24 @@ def check(config: Config, world: World) -> bool:
         if updates == _STEPS:
             break
     with engine.optimizer.evaluating():
-        weights = _gather(engine.store.weight_shards(), world)
+        weights = _weights(engine)
     is_equal = torch.tensor(comparison.report(weights) if comparison else True)
     dist.broadcast(is_equal, 0, world.control)  # every launcher exits with its own ranks' result
     return bool(is_equal)
 
 
-def _gather(shards: Mapping[str, Shard], world: World) -> dict[str, torch.Tensor]:
+def _weights(engine: TrainEngine) -> dict[str, torch.Tensor]:
+    """Without those in NF4, which nothing changes."""
+    shards = engine.store.weight_shards(without=engine.compiled.context.settings.quantized)
+    return _gather([(key.removeprefix(MODEL_PREFIX), shard) for key, shard in shards], engine.world)
+
+
+def _gather(shards: Shards, world: World) -> dict[str, torch.Tensor]:
     """Whole tensors, on rank 0."""
     world.activity = "gathering tensors to compare"
-    flats = [shard.data.cpu() for shard in shards.values()]
+    flats = [shard.data.cpu() for _, shard in shards]
     own = [
-        (name, dtype_name(at.data.dtype), at.shape, at.offsets, at.sizes, at.start, len(at.data))
-        for name, at in shards.items()
+        (name, dtype_name(at.data.dtype), at.shape, at.offsets, at.sizes, at.start, len(at.data)) for name, at in shards
     ]
     wholes: dict[str, torch.Tensor] = {}
     for rank, theirs in enumerate(gather_json(own, world.control)):
@@ -123,13 +128,20 @@ class _Step(NamedTuple):
 class _Comparison:
     def __init__(self, engine: TrainEngine) -> None:
         self._engine = engine
-        self._plain = PlainLoop(engine.config, engine.data, engine.world.device)
+        self._plain = self._plain_loop(engine.config)
         self._start = _on_cpu(self._plain.tensors()) if self._plain.enter_eval_mode else {}
-        self._tolerance = 1e-3 if engine.config.amp.kind == "fp32" else 5e-2
+        has_tf32 = engine.config.amp.tf32 and engine.world.device.type == "cuda"  # which has the digits of fp16
+        self._tolerance = 1e-3 if engine.config.amp.kind == "fp32" and not has_tf32 else 5e-2
         self._worst: dict[str, tuple[float, str]] = {}
         self._steps: list[_Step] = []
         self._noisy: set[str] = set()
         self._differing_buffers: set[str] = set()  # other than the norms' statistics
+
+    def _plain_loop(self, config: Config) -> PlainLoop:
+        engine, device = self._engine, self._engine.world.device
+        forms = engine.compiled.context.settings.quantized
+        dequantized = {name: engine.model.values[name].as_held(torch.float32, at, device) for name, at in forms.items()}
+        return PlainLoop(config, engine.data, device, dequantized)
 
     def _note(self, measure: str, difference: float, place: str) -> None:
         if measure not in self._worst or difference > self._worst[measure][0]:
@@ -176,7 +188,8 @@ class _Comparison:
 
     def _compare_updates(self, ours: Tensors, before: Tensors, place: str) -> None:
         self._note("update", 0.0, place)
-        for name, tensor in self._plain.tensors().items():
+        quantized = self._engine.compiled.context.settings.quantized
+        for name, tensor in (item for item in self._plain.tensors().items() if item[0] not in quantized):
             expected, got, start = (_widened(at.to(tensor.device)) for at in (tensor, ours[name], before[name]))
             if not torch.allclose(expected, got, rtol=0, atol=0, equal_nan=True):
                 # Storing the new weight rounds it, which can be much beside a small update.
@@ -195,7 +208,7 @@ class _Comparison:
         """
         config = self._engine.config
         alike = self._repeat(config, 1.0)
-        otherwise = self._repeat(replace(config, amp=replace(config.amp, kind="fp32")), _OTHER_DIGITS)
+        otherwise = self._repeat(replace(config, amp=replace(config.amp, kind="fp32", level="O1")), _OTHER_DIGITS)
         # A GPU's kernels sum in no fixed order, so there a gradient that should be 0 does not repeat.
         jitter = self._tolerance if self._engine.world.device.type == "cuda" else 0.0
         for number, step in enumerate(self._steps, 1):
@@ -209,7 +222,7 @@ class _Comparison:
     def _repeat(self, config: Config, scale: float) -> dict[tuple[int, str], float]:
         """Runs the plain steps again on a new model. For each step and suspect, how far the gradient then lies off."""
         world, distances = self._engine.world, {}
-        plain = PlainLoop(config, self._engine.data, world.device)
+        plain = self._plain_loop(config)
         for number, step in enumerate(self._steps, 1):
             world.activity = f"repeating plain PyTorch's step {number}"
             gradients = plain.next_gradients(step.scale * scale, step.shares)[1]

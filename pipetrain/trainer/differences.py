@@ -55,7 +55,7 @@ class Changes:
 
 
 def of_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    saved = {name: tensor.shape for name, tensor in checkpoint.model_tensors().items()}
+    saved = checkpoint.model_shapes()
     unused = unused_copies(saved)
     saved = {name: shape for name, shape in saved.items() if name in shapes or not name.startswith(unused)}
     lines = [
@@ -103,7 +103,8 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
             return not keys and (name in before["config"]) == (name in now["config"])
         if changes.now.get("model.kind") == "hf" and key in ("model.name", "model.pretrained", "model.lora.targets"):
             return True
-        return key == "model.trust_remote_code" or (is_alike and changes.is_text(key) and not lines)
+        is_argument = changes.is_text(key) and key != "model.quantize"
+        return key == "model.trust_remote_code" or (is_alike and is_argument and not lines)
 
     return lines + changes.lines("model.", "loss.", unless=is_settled)
 

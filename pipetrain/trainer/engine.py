@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
 from pipetrain.data import DataRules
@@ -16,12 +18,14 @@ from pipetrain.optim.deepspeed_engine import DeepSpeedOptimizer
 from pipetrain.optim.optimizer import NativeOptimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.report import plan_view
-from pipetrain.report.memory import memory_per_rank, memory_warning
+from pipetrain.report.memory import memory_warning
 from pipetrain.runtime.cuda_graph_cache import start_graphs
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
+from pipetrain.schedule import predict
 from pipetrain.trainer.build import plan_job
+from pipetrain.trainer.remedies import fitting_settings
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
@@ -33,6 +37,8 @@ class TrainEngine:
 
     def __init__(self, config: Config, world: World, *, dropout: bool = True, rules: DataRules | None = None) -> None:
         self.config, self.world, self.rules = config, world, rules or DataRules()
+        if config.amp.tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
         collectives.join(world, "tp")
         job = plan_job(config, world.mesh, world.device, world, dropout=dropout, rules=self.rules)
         self.data, self.model, self.variants = job
@@ -40,10 +46,8 @@ class TrainEngine:
         self.plan = self.compiled.plan
         self.loader = Loader(self.data, config.data, config.train, world.coordinate["dp"], world.mesh.size("dp"))
         self._confirm_same_plan()
-        if world.rank == 0:
-            plan_view.print_summary(self.plan)
-            if warning := memory_warning(self.plan, memory_per_rank(world.device, world.local_size)):
-                notice(f"Warning: {warning}")
+        self._announce()
+        world.expect_memory(predict(self.plan).peak_bytes[world.coordinate["pp"]])
         world.activity = "allocating the weights"
         p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
@@ -61,7 +65,7 @@ class TrainEngine:
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"
-        self.store.fill(self.model.materialize)
+        self.store.fill(self.model.values)
 
     def step(self, number: int, batch: StepBatch, lr: float) -> StepResult:
         return self.stepper.train(number, self._bind(batch, training=True), lr)
@@ -82,6 +86,15 @@ class TrainEngine:
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
             )
         return bound
+
+    def _announce(self) -> None:
+        world = self.world
+        if warning := memory_warning(self.plan):
+            say = notice if world.rank == 0 else lambda _: None
+            say(f"Warning: {warning}")
+            say(fitting_settings(self.config, self.data, self.model, self.plan, world.device, world))
+        if world.rank == 0:
+            plan_view.print_summary(self.plan)
 
     def _confirm_same_plan(self) -> None:
         """The launchers have compared the settings, but the nodes' code and data may differ too."""

@@ -18,6 +18,7 @@ from typing import Any, TypedDict
 import torch
 
 from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.checkpoint.weights import digest_of
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.config.schema import AmpConfig
 from pipetrain.distributed.world import World
@@ -25,10 +26,9 @@ from pipetrain.ir.batch import FlatBatch, describe, rebuild
 from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model
-from pipetrain.models.builder import Builder
 from pipetrain.models.deferred_init.tape import Step, View
 from pipetrain.models.objective import Objective
-from pipetrain.models.weights import Stored
+from pipetrain.models.weights import Stored, WeightFiles, checksum
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.bundled import PACKAGE
 from pipetrain.utils.errors import RefusedError
@@ -55,11 +55,10 @@ class ModelIdentity(TypedDict, total=False):
 def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) -> ModelIdentity:
     """Collective. The ranks share the reading of weights, so that each is read once."""
     config, model = engine.config, engine.model
-    has_files = config.model.name or config.train.init_from
-    builder = Builder(config.model, config.train, engine.data.info) if has_files else None
+    digests = {files.setting: read_digest(engine, ranks, files) for files in model.files}
     identity = ModelIdentity(
-        pretrained=_stored(engine, ranks, builder.hf.stored if builder and builder.hf else None),
-        init_from=_stored(engine, ranks, builder.start if builder else None),
+        pretrained=digests.get("model.name"),
+        init_from=digests.get("train.init_from"),
         config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
         trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
     )
@@ -75,8 +74,9 @@ def built_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
     return shared_digest(engine.world, ranks, model.sources, _source)
 
 
-def _stored(engine: TrainEngine, ranks: Ranks, tensors: Mapping[str, Stored] | None) -> str | None:
-    return shared_digest(engine.world, ranks, tensors, lambda stored: _contents(stored.read())) if tensors else None
+def read_digest(engine: TrainEngine, ranks: Ranks, files: WeightFiles) -> str:
+    files.digest = files.digest or shared_digest(engine.world, ranks, files.tensors, Stored.checksum)
+    return files.digest
 
 
 def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Any], read: Callable[[Any], str]) -> str:
@@ -85,18 +85,12 @@ def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Any], read: Ca
             world.activity = "reading the starting weights"
             yield name, read(parts[name])
 
-    return digest(sorted(tuple(pair) for pairs in ranks.on_all(lambda: list(share())) for pair in pairs))
-
-
-def _contents(tensor: torch.Tensor) -> str:
-    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
-    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    return f"{tensor.dtype}{list(tensor.shape)}{zlib.crc32(data.data)}"
+    return digest_of(pair for pairs in ranks.on_all(lambda: list(share())) for pair in pairs)
 
 
 def _source(source: View | torch.Tensor) -> str:
     if isinstance(source, torch.Tensor):
-        return _contents(source)
+        return checksum(source)
     steps: set[Step] = set()
     waiting = [source.block.writer] if source.block.writer else []
     while waiting:
@@ -108,7 +102,7 @@ def _source(source: View | torch.Tensor) -> str:
         start = step.draws_from if isinstance(step.draws_from, torch.Tensor) else None
         given = tree_map_only(View, attrgetter("shape", "stride", "offset"), (step.args, step.kwargs, start))
         name = getattr(step.function, "__name__", "")
-        lines.append((name, tree_map_only(torch.Tensor, _contents, given)))
+        lines.append((name, tree_map_only(torch.Tensor, checksum, given)))
     return digest(lines)
 
 

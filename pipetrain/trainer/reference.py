@@ -14,6 +14,7 @@ from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
+from pipetrain.models.weights import Stored
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import with_wrapped
@@ -24,11 +25,21 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class PlainLoop:
-    def __init__(self, config: Config, data: Data, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, data: Data, device: torch.device, dequantized: Mapping[str, Stored] = {}
+    ) -> None:
         self._config, self._device = config, device
         self._model = build_whole(config.model, config.train, data.info).to(device)
         self._objective = build_objective(self._model, config, device, dropout=False)
-        self._trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
+        self._trained: dict[str, torch.Tensor] = {}  # at O2, the master weights
+        self._halves: dict[str, torch.Tensor] = {}  # the parameters that have such
+        for name, parameter in self._model.named_parameters():
+            whole = dequantized[name].read().to(device) if name in dequantized else parameter.data
+            parameter.data = whole.to(self._objective.precision.dtype_of(parameter))
+            if parameter.requires_grad and parameter.dtype != whole.dtype:
+                self._trained[name], self._halves[name] = whole.requires_grad_(), parameter
+            elif parameter.requires_grad:
+                self._trained[name] = parameter
         settings = OptimizerSettings(config.optim, config.train.decay)
         groups = parameter_groups(settings, [(tensor, tensor.dim()) for tensor in self._trained.values()])
         self._optimizer = build_optimizer(settings, groups)
@@ -41,7 +52,7 @@ class PlainLoop:
         torch.manual_seed(config.train.seed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        named = (*self._model.named_parameters(), *self._model.named_buffers())
+        named = (*self._model.named_parameters(), *self._model.named_buffers(), *self._trained.items())
         return {name: tensor.detach() for name, tensor in named}
 
     def load(self, tensors: Tensors) -> None:
@@ -55,7 +66,10 @@ class PlainLoop:
         by microbatch, only make that guess, so that fp16 and gradient hooks see values of the usual size.
         """
         step = next(self._batches)
-        self._model.zero_grad()
+        for tensor in self._trained.values():
+            tensor.grad = None
+        for name, half in self._halves.items():
+            half.data.copy_(self._trained[name].detach())
         start = self._buffers()
         loss_sum = total = guess = 0.0
         first: tuple[FlatBatch, float] | None = None
@@ -67,6 +81,7 @@ class PlainLoop:
             if factor:
                 guess = guess or factor / shares.get(microbatch.index, microbatch.samples / step.samples)
                 (loss.float() * (scale * factor / guess)).backward()
+                self._move_gradients()
                 loss_sum, total = loss_sum + loss.item() * factor, total + weight
             else:
                 self.load(buffers)  # it adds nothing
@@ -75,6 +90,13 @@ class PlainLoop:
             return math.nan, {}
         divisor = scale * total / guess
         return loss_sum / total, {name: at.grad / divisor for name, at in self._trained.items() if at.grad is not None}
+
+    def _move_gradients(self) -> None:
+        """To the master weights, where they add up in fp32."""
+        for name, half in self._halves.items():
+            if half.grad is not None:
+                master = self._trained[name]
+                master.grad, half.grad = half.grad.float() + (0 if master.grad is None else master.grad), None
 
     def _buffers(self) -> Tensors:
         return {name: buffer.clone() for name, buffer in self._model.named_buffers()}

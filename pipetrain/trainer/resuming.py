@@ -91,7 +91,7 @@ def _identify_data(engine: TrainEngine, ranks: Ranks) -> dict[str, Any]:
 
 
 def _has_lost_start(config: Config, changes: Changes) -> bool:
-    """Whether train.init_from is the checkpoint's own and is gone. The checkpoint has all the weights."""
+    """Whether train.init_from is the checkpoint's own and is gone. The checkpoint may have all the weights."""
     path = config.train.init_from
     return path is not None and not changes.lines("train.init_from") and not os.path.exists(os.path.expanduser(path))
 
@@ -199,7 +199,8 @@ class _Resume:
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
         engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
-        lines = differences.of_tensors(checkpoint, {name: at.shape for name, at in engine.store.param_specs.items()})
+        shapes = {spec.whole_name(name): spec.shape for name, spec in engine.store.param_specs.items()}
+        lines = differences.of_tensors(checkpoint, shapes)
         if lines:
             lines += changes.lines("model.", "data.")
         elif engine.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on

@@ -1,8 +1,9 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
-from pipetrain.checkpoint.reader import MODEL_PREFIX
+from pipetrain.checkpoint.weights import describe_frozen, own_weights, read_bases, trained_model
 from pipetrain.runtime.scaler import Scaler
+from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.resuming import Start, record_rules
 from pipetrain.utils.files import select
@@ -16,6 +17,7 @@ class TrainState:
 
     def __init__(self, engine: TrainEngine, checkpoints: Checkpoints, start: Start) -> None:
         self._engine, self._checkpoints, self._start = engine, checkpoints, start
+        self._base = find_base_weights(engine, checkpoints.ranks, start.checkpoint)
 
     def restore(self) -> None:
         """Sets the weights, from a checkpoint if there is one. Only then does anything in the run folder change."""
@@ -31,7 +33,7 @@ class TrainState:
     def _load(self, checkpoint: Checkpoint) -> None:
         engine, store = self._engine, self._engine.store
         engine.world.activity = "loading a checkpoint"
-        checkpoint.load({MODEL_PREFIX + name: store.shard(name, tensor) for name, tensor in store.tensors.items()})
+        store.load(checkpoint, {**self._base.values, **own_weights(checkpoint)})
         engine.optimizer.load(checkpoint, self._checkpoints.settings)
         engine.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == engine.config.amp.kind:
@@ -39,7 +41,8 @@ class TrainState:
 
     def save(self, step: int, *, last: bool) -> None:
         engine = self._engine
-        shards = {MODEL_PREFIX + name: shard for name, shard in engine.store.weight_shards().items()}
+        in_bases = {name for base in self._base.bases for name in base.keys | base.converted}
+        shards = engine.store.weight_shards(without=in_bases) + engine.optimizer.state_shards()
         state = {
             "position": engine.loader.state_dict(),
             "schedule_start": self._start.schedule_start,
@@ -48,9 +51,11 @@ class TrainState:
             "amp": engine.config.amp.kind,
             "scaler": select(engine.stepper.scaler, *_SCALER_FIELDS),
             "optimizer": engine.config.optim.target["_target_"],
+            "bases": list(map(vars, self._base.bases)),
+            "frozen": describe_frozen(engine.store.param_specs, in_bases),
             **export.describe(engine.model, engine.data),
         }
-        self._checkpoints.save(step, shards | engine.optimizer.state_shards(), state, wait=last)
+        self._checkpoints.save(step, shards, state, wait=last)
 
     def write_model(self) -> None:
         """Rank 0 reads the last checkpoint a tensor at a time, so no process holds the whole model."""
@@ -64,6 +69,9 @@ class TrainState:
         self._checkpoints.confirm_place()
         try:
             if checkpoint := self._checkpoints.newest():
-                export.write_model(engine.model, engine.data, checkpoint, world.run_dir / MODEL, progress)
+                # The base's files may have changed while the run went on.
+                bases = {**self._base.values, **read_bases(self._base.bases, progress)}
+                tensors = trained_model(checkpoint, bases, world.device, progress)
+                export.write_model(engine.model, engine.data, tensors, world.run_dir / MODEL, progress)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong

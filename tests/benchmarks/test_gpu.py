@@ -14,7 +14,7 @@ from benchmarks.gpu.rows import COMPILED, OURS, PLAIN, Results, Row, in_order
 from benchmarks.gpu.worker import ROOT, CallFailed, TimedOut, Worker
 
 FAULTS = "tests.benchmarks.faults"
-TINY = ["--device", "cpu", "--cells", "tiny/fp32", "--steps", "2", "--skip-compiled"]
+TINY = ["--device", "cpu", "--cells", "tiny/O2", "--steps", "2", "--skip-compiled"]
 
 
 def read_rows(folder):
@@ -66,7 +66,7 @@ def test_the_deadline_holds_when_every_call_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: now[0], strftime=str))
     assert command.main(["--out", str(tmp_path)]) == 1
     rows = read_rows(tmp_path)
-    assert 400 < now[0] < 480 and len(rows) == 21
+    assert 400 < now[0] < 480 and len(rows) == 28
     assert "failed" in rows[0] and rows[-1]["skipped"] == "no time was left"
     assert "did not finish" in (tmp_path / "table.md").read_text()
 
@@ -76,9 +76,9 @@ def test_the_process_that_keeps_the_deadline_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=100).returncode == 0
 
 
-def test_compiling_waits_for_every_cell_s_other_rows():
-    rows = in_order(["a/bf16", "b/fp32"], [], 1, compiled=True)
-    assert [COMPILED in row.overrides for row in rows] == [False] * 6 + [True] * 4
+def test_after_the_first_cell_compiling_waits_for_every_cell_s_other_rows():
+    rows = in_order(["a/O2", "b/bf16", "c/fp32"], [], 1, compiled=True)
+    assert [COMPILED in row.overrides for row in rows] == [False] * 3 + [True] * 2 + [False] * 6 + [True] * 4
 
 
 def test_losses_that_are_not_finite_never_agree(tmp_path):

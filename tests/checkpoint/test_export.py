@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.export import describe, export, write_model
+from pipetrain.checkpoint.weights import trained_model
 from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
@@ -37,7 +38,7 @@ def run(world):
         tensors = {f"model/{name}": value for name, value in weights(step).items()}
         tensors |= {"model/cache": torch.ones(2), "optimizer/a.weight/exp_avg": torch.ones(3, 4)}
         shards = {key: Shard.whole(value) for key, value in tensors.items()}
-        checkpoints.save(step, shards, {"unsaved_buffers": ["cache"]}, wait=True)
+        checkpoints.save(step, shards.items(), {"unsaved_buffers": ["cache"]}, wait=True)
     return world.run_dir
 
 
@@ -104,7 +105,7 @@ def test_a_folder_gets_the_config_of_a_matching_final_model(run, tmp_path, final
 def save(world, tensors, state, step=1):
     checkpoints = Checkpoints(Config().checkpoint, world, {})
     shards = {f"model/{name}": Shard.whole(value.detach()) for name, value in tensors.items()}
-    checkpoints.save(step, shards, state, wait=True)
+    checkpoints.save(step, shards.items(), state, wait=True)
     return checkpoints.newest()
 
 
@@ -140,7 +141,9 @@ def test_a_checkpoint_alone_gives_the_files_of_the_model_folder(world, tmp_path,
     stock(task, config).save_pretrained(tmp_path / "base")
     model, data, tensors = described(hf(tmp_path / "base", task=task, lora=lora), ends)
     checkpoint = save(world, tensors, describe(model, data))
-    write_model(model, data, checkpoint, world.run_dir / "model", lambda: None)
+    write_model(
+        model, data, trained_model(checkpoint, {}, world.device, lambda: None), world.run_dir / "model", lambda: None
+    )
     expected = files(world.run_dir / "model")
     assert {"model.safetensors", "tokenizer.json", "adapter_config.json" if lora else "config.json"} <= expected.keys()
     shutil.move(checkpoint.path, tmp_path / "alone")

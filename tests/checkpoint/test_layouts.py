@@ -56,7 +56,7 @@ def assert_holds_tensors(checkpoint):
             for shard in shards_of(expected, *layout):
                 wanted = shard.data.clone()
                 shard.data.zero_()
-                checkpoint.load({key: shard})
+                checkpoint.load([(key, shard)])
                 assert torch.equal(shard.data, wanted)
 
 
@@ -74,17 +74,17 @@ def save_on_four_ranks(config, world):
     checkpoints = Checkpoints(config.checkpoint, world, {})
     assert checkpoints.find() is None
     shards = {key: each for key, value in tensors().items() for each in [*shards_of(value, -1, 2, 2)][world.rank :][:1]}
-    checkpoints.save(1, shards, {"rank": world.rank})
+    checkpoints.save(1, shards.items(), {"rank": world.rank})
     checkpoints.wait()
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if world.rank == 2:  # the kernel refuses this rank's writes, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     with pytest.raises(RunError, match=r"step_2: rank 2: .*too large.*unharmed"):
-        checkpoints.save(2, shards, {}, wait=True)
+        checkpoints.save(2, shards.items(), {}, wait=True)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    checkpoints.save(3, shards, {}, wait=True)
+    checkpoints.save(3, shards.items(), {}, wait=True)
     if world.rank == 3:  # a file that only this rank verifies
         os.truncate(world.run_dir / "checkpoints/step_3/rank_3.bin", 10)
     checkpoints = Checkpoints(config.checkpoint, world, {})
@@ -102,7 +102,7 @@ def test_four_ranks_save_and_agree_on_failures(tmp_path):
 
 def save_whole(world, wait=True):
     checkpoints = Checkpoints(Config().checkpoint, world, {})
-    checkpoints.save(1, {key: Shard.whole(value) for key, value in tensors().items()}, {}, wait=wait)
+    checkpoints.save(1, [(key, Shard.whole(value)) for key, value in tensors().items()], {}, wait=wait)
     checkpoints.newest().verify()
     return checkpoints.newest()
 
@@ -125,7 +125,7 @@ def test_opening_unpickles_nothing(world, monkeypatch):
 def test_a_tensor_with_a_hole_is_never_published(world):
     half = Shard(torch.ones(2), (4,), (0,), (4,))
     with pytest.raises(RunError, match="model/weight"):
-        Checkpoints(Config().checkpoint, world, {}).save(1, {"model/weight": half}, {}, wait=True)
+        Checkpoints(Config().checkpoint, world, {}).save(1, [("model/weight", half)], {}, wait=True)
     assert not list(world.run_dir.glob("checkpoints/*"))
 
 
@@ -133,10 +133,10 @@ def round_trips(config, world):
     shards = {key: Shard.whole(value.to(world.device)) for key, value in tensors().items()}
     checkpoints, is_equal = Checkpoints(config.checkpoint, world, {}), []
     for step, wait in enumerate([False, True], 1):
-        checkpoints.save(step, shards, {}, wait=wait)
+        checkpoints.save(step, shards.items(), {}, wait=wait)
         for shard in shards.values():
             shard.data.zero_()
-        checkpoints.newest().load(shards)
+        checkpoints.newest().load(shards.items())
         is_equal += [torch.equal(shards[key].data.cpu(), value.view(-1)) for key, value in tensors().items()]
     return is_equal
 

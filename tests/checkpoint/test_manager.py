@@ -30,7 +30,7 @@ def manager(world, **settings):
 
 def save(checkpoints, *steps, base=0):
     for step in steps:
-        checkpoints.save(step, {"model/weight": Shard.whole(torch.full((40, 50), base + step * 1.0))}, {"at": step})
+        checkpoints.save(step, [("model/weight", Shard.whole(torch.full((40, 50), base + step * 1.0)))], {"at": step})
     checkpoints.wait()
 
 
@@ -54,7 +54,7 @@ def test_a_save_is_a_snapshot_and_invisible_until_whole(world, monkeypatch):
 
     monkeypatch.setattr(writer, "write_data_file", held)
     weight, state = torch.full((40, 50), 2.0), {"position": [2]}
-    checkpoints.save(2, {"model/weight": Shard.whole(weight)}, state)
+    checkpoints.save(2, [("model/weight", Shard.whole(weight))], state)
     assert reached.wait(60)
     weight.zero_()
     state["position"].clear()
@@ -127,7 +127,7 @@ def test_with_no_usable_checkpoint_the_run_is_refused_every_time(world):
 def test_a_newer_format_is_refused_not_skipped(world):
     save(manager(world), 1, 2)
     (world.run_dir / "checkpoints/step_2/index.json").write_text(json.dumps({"format": 7}))
-    with pytest.raises(RefusedError, match="format 7, newer than the format 2"):
+    with pytest.raises(RefusedError, match="format 7, newer than the format 3"):
         manager(world).newest()
     assert listing(world) == ["step_1", "step_2"]
 
@@ -292,7 +292,7 @@ def test_a_folder_that_goes_away_under_a_run_costs_no_work(world, tmp_path, monk
     if when == "in a background save":
         save(checkpoints, 2)
     with pytest.raises(RunError, match="was moved or replaced") as stop:
-        checkpoints.save(3, {"model/weight": Shard.whole(torch.full((4,), 3.0))}, {}, wait=when == "in the last save")
+        checkpoints.save(3, [("model/weight", Shard.whole(torch.full((4,), 3.0)))], {}, wait=when == "in the last save")
     (place,) = tmp_path.glob("run_rescued_*" if fate == "removed" else "moved")
     assert f"hydra.run.dir={place}" in str(stop.value)
     assert manager(dataclasses.replace(world, run_dir=place)).newest().read("model/weight").eq(3).all()
@@ -313,13 +313,13 @@ def test_every_block_that_is_saved_verified_or_loaded_is_progress(world, monkeyp
         monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
     checkpoints, write = manager(world), writer.write_data_file
     shards = {"model/weight": Shard.whole(torch.ones(50, 1024))}
-    assert posts(lambda: checkpoints.save(1, shards, {}, wait=True)) >= 50
+    assert posts(lambda: checkpoints.save(1, shards.items(), {}, wait=True)) >= 50
     monkeypatch.setattr(writer, "write_data_file", held)
-    assert posts(lambda: (checkpoints.save(2, shards, {}), checkpoints.wait())) >= 50
+    assert posts(lambda: (checkpoints.save(2, shards.items(), {}), checkpoints.wait())) >= 50
     assert posts(checkpoints.find) >= 50
     found = checkpoints.find()
-    assert posts(lambda: found.load(shards)) >= 50
-    assert posts(lambda: checkpoints.newest().read_result("weight")) >= 50
+    assert posts(lambda: found.load(shards.items())) >= 50
+    assert posts(lambda: checkpoints.newest().read("model/weight")) >= 50
 
 
 def look_ups_in_vain(config, world):
@@ -342,7 +342,7 @@ def look_ups_in_vain(config, world):
         for steps in (1, 2, 3), (3, 4):
             checkpoints = manager(world)
             for step in steps:
-                checkpoints.save(step, shards, {}, wait=step == steps[-1])
+                checkpoints.save(step, shards.items(), {}, wait=step == steps[-1])
             if world.rank == 0:
                 (checkpoints.newest().path / "rank_1.bin").unlink()
     return checkpoints.ranks.on_all(lambda: missing)

@@ -48,3 +48,19 @@ def test_values_of_any_length_keep_their_types(tmp_path):
     typed, texts = Scenario(TinyLM, []).launch(tmp_path, task=exchange)
     assert typed == [{rank: (Path(f"caf\udce9/{'x' * 50 * rank}"), float("inf"))} for rank in range(2)]
     assert texts == ["\udce9"] * 2
+
+
+def as_on_nccl(config, world):
+    """gloo runs the calls that NCCL would get. The list forms, for which NCCL allocates a copy, are taken away."""
+    from pipetrain.distributed.groups import Group
+
+    group, flat = Group(world, [0, 1], blocking=False), torch.arange(6.0) + 10 * world.rank
+    group._is_gloo = False
+    torch.distributed.reduce_scatter = torch.distributed.all_gather = None
+    group.reduce_scatter(flat)()
+    group.all_gather(flat)()
+    return flat.tolist()
+
+
+def test_zero_s_collectives_work_in_place(tmp_path):
+    assert Scenario(TinyLM, []).launch(tmp_path, task=as_on_nccl) == [10, 12, 14, 16, 18, 20]

@@ -51,13 +51,19 @@ def tensors_of(module):
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def materialize(model, names=None):
+    """In the module's dtypes. A tensor that is only a file's comes in the file's."""
+    outline = tensors_of(model.module)
+    return {name: model.values[name].read().to(outline[name].dtype) for name in names or outline}
+
+
 def assert_starts_as(model, expected):
     """Asks for the last tensor first, as the last stage of a pipeline would."""
     wanted, outline = tensors_of(expected), tensors_of(model.module)
     assert {name: (t.shape, t.dtype, t.requires_grad) for name, t in outline.items()} == {
         name: (t.shape, t.dtype, t.requires_grad) for name, t in wanted.items()
     }
-    for name, value in model.materialize(reversed(wanted)):
+    for name, value in materialize(model, reversed(wanted)).items():
         assert value.is_contiguous()
         assert torch.equal(value, wanted[name]), name
 
@@ -78,7 +84,7 @@ def save_model(model, folder, values, add_files=None, ends=()):
 def save_trained(model, folder, **more):
     """Save with every parameter moved off its start, and return the values."""
     parameters = dict(model.module.named_parameters())
-    values = dict(model.materialize(tensors_of(model.module)))
+    values = materialize(model)
     for name, parameter in parameters.items():
         if parameter.requires_grad:
             values[name] += 0.1 * torch.randn(parameter.shape)

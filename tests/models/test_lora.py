@@ -53,7 +53,7 @@ def test_a_users_model_gets_adapters_over_its_starting_weights(tmp_path):
     trainable = [name for name, parameter in model.module.named_parameters() if parameter.requires_grad]
     assert len(trainable) == 4
     assert all("lora_" in name for name in trainable)
-    [(_, weight)] = model.materialize(["base_model.model.1.base_layer.weight"])
+    weight = model.values["base_model.model.1.base_layer.weight"].read()
     assert torch.equal(weight, saved[1].weight)
 
 

@@ -123,11 +123,7 @@ def test_names_are_joined_by_their_first_index():
     assert collapse(names) == ["h.{0-2,7}.w", "h.3.e.1", "head", "{0-1}", "l2.x", "v.01", "h.2x"]
 
 
-def test_a_warning_names_the_rank_and_a_change_that_can_help():
-    assert memory_warning(model_plan(), 45 * MIB) is None
-    state = memory_warning(model_plan(), 30 * MIB)
-    assert "rank 0" in state and "ranks 0-1" in state and "44.0 MiB" in state
-    assert "mesh.zero=1" in state and "microbatch_size" not in state
-    activations = memory_warning(model_plan("gpipe", activations=100 * MIB), 500 * MIB)
-    assert "pipeline.schedule=1f1b" in activations and "pipeline.recompute" in activations
-    assert "mesh.zero" not in activations
+def test_a_warning_names_the_rank_and_what_fills_it():
+    assert memory_warning(dataclasses.replace(model_plan(), memory_limit=45 * MIB)) is None
+    warning = memory_warning(dataclasses.replace(model_plan(), memory_limit=30 * MIB))
+    assert "rank 0" in warning and "ranks 0-1" in warning and "44.0 MiB but has 30.0 MiB" in warning

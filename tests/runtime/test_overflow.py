@@ -39,7 +39,7 @@ def watch_steps(config, world):
     training.start_afresh()
 
     def state():
-        shards = training.store.weight_shards() | training.optimizer.state_shards()
+        shards = dict(training.store.weight_shards() + training.optimizer.state_shards())
         return {name: shard.data.tolist() for name, shard in shards.items()}
 
     seen = []

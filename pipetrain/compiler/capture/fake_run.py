@@ -27,6 +27,7 @@ from pipetrain.compiler.capture.untraceable import Functionalization, with_numbe
 from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
 from pipetrain.ir.nodes import Source, is_random, reads_only_shape, source, storage_owner, value
+from pipetrain.ir.program import gradient_dtype
 from pipetrain.models.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
@@ -100,7 +101,8 @@ class FakeRun(TorchFunctionMode):
         self.inputs: dict[Any, Node] = {}
         for name, tensor in self.originals.items():
             kind = Source.PARAMETER if name in self.parameters else Source.BUFFER
-            self.inputs[name] = tracer.input(kind, name, tensor.shape, tensor.dtype)
+            dtype = objective.precision.dtype_of(tensor) if name in self.parameters else tensor.dtype
+            self.inputs[name] = tracer.input(kind, name, tensor.shape, dtype)
         self.batches: dict[int, dict[Path, Node]] = {}  # the inputs for each, by its id
         for batch in {id(batch): batch for batch, _ in calls}.values():
             self.add_batch(batch)
@@ -343,5 +345,6 @@ class FakeRun(TorchFunctionMode):
             if name in stores:
                 step.append(origin(stores[name]), aten.copy_.default, buffer, stores[name])
         for name, gradient in gradients.items():
-            total = step.input(Source.GRADIENT, name, value(self.inputs[name]))
+            parameter = value(self.inputs[name])
+            total = step.input(Source.GRADIENT, name, step.empty(parameter.shape, gradient_dtype(parameter.dtype)))
             step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)

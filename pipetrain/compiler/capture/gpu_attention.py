@@ -43,12 +43,23 @@ def _attention(
         if fits_flash and (has_all_heads or enable_gqa) and (not is_causal or query.shape[2] == key.shape[2]):
             return aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal, scale=scale)[0]
         if has_all_heads and all(tensor.shape[-1] * tensor.element_size() % 16 == 0 for tensor in inputs):
-            bias = None if attn_mask is None else _as_bias(attn_mask, query).expand(*query.shape[:3], key.shape[2])
+            bias = (
+                None
+                if attn_mask is None
+                else _aligned(_as_bias(attn_mask, query)).expand(*query.shape[:3], key.shape[2])
+            )
             efficient = aten._scaled_dot_product_efficient_attention
             return efficient(*inputs, bias, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale)[0]
     bias = None if attn_mask is None else _as_bias(attn_mask, query)
     dense = aten._scaled_dot_product_attention_math
     return dense(*inputs, bias, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _aligned(bias: Tensor) -> Tensor:
+    """The memory-efficient kernel needs each row to begin at a multiple of 8 elements."""
+    if bias.stride(-1) == 1 and all(stride % 8 == 0 for stride in bias.stride()[:-1]):
+        return bias
+    return torch.nn.functional.pad(bias, (0, 8 - bias.shape[-1] % 8))[..., : bias.shape[-1]]
 
 
 def _as_bias(mask: Tensor, query: Tensor) -> Tensor:

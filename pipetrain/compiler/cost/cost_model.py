@@ -10,6 +10,7 @@ from pipetrain.ir.nodes import (
     argument,
     elements,
     is_collective,
+    is_transient,
     is_view,
     op_name,
     result_bytes,
@@ -43,7 +44,7 @@ class CostModel:
         is_half = any(tensor.element_size() == 2 for tensor in inputs)
         arithmetic = flops(node) / (self.half_flops if is_half else self.flops)
         arithmetic *= self.causal_share if _is_causal_attention(node) else 1
-        return self.op_overhead + max(arithmetic, _traffic(node) / self.bandwidth)
+        return self.op_overhead + max(arithmetic, traffic(node) / self.bandwidth)
 
     def message(self, size: float) -> float:
         return self.latency + size / self.link_bandwidth
@@ -85,7 +86,14 @@ _PCIE_BANDWIDTH, _HOST_BANDWIDTH = 2.5e10, 5e10  # one GPU's share of a server's
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 
 
-def _traffic(node: Node) -> float:
+def seconds_with_weights(node: Node, costs: CostModel) -> float:
+    """For an op, and for those that make its weights ready."""
+    weights = filter(is_transient, node.all_input_nodes)
+    return costs.op(node) + sum(seconds_with_weights(item, costs) for item in weights)
+
+
+def traffic(node: Node) -> int:
+    """The bytes that it reads and writes."""
     if op_name(node) in _LOOKUPS:
         return 2 * result_bytes(node)
     if op_name(node).startswith("index_add_") or node.target is torch.ops.aten.index_put_.default:
@@ -110,6 +118,8 @@ def flops(node: Node) -> float:
         sequence, *others = (value(item) for item in node.args[0])  # type: ignore[union-attr]
         weights = sum(elements(tensor) for tensor in others if tensor.dim() == 2)
         return (6 if passes == 2 else 2) * elements(sequence) / typical(sequence.shape[-1]) * weights
+    if name == "_grouped_mm":  # two matrices give a stack of them, which is a weight's gradient
+        return 2 * elements(operands[0]) * typical(operands[1].shape[-1])
     if "grouped_mm" in name:
         rows, weights = operands[passes - 1 : passes + 1]
         return 2 * passes * elements(rows) * typical(weights.shape[-1])

@@ -9,13 +9,12 @@ from pipetrain.compiler.parallel.user_placements import match_globs
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.mesh import Placement
 from pipetrain.ir.nodes import Source, input_name, source
-from pipetrain.ir.program import ParamSpecs
 
 
-def apply_tensor_parallel(step: StepGraph, context: PlanContext, param_specs: ParamSpecs | None) -> None:
-    """The first graph decides the parameters' placements. Later graphs follow its `param_specs`."""
+def apply_tensor_parallel(step: StepGraph, context: PlanContext) -> None:
+    """The first graph decides the parameters' placements. Later graphs follow it."""
     tp, globs = context.mesh.size(AXIS), context.settings.mesh.placements
-    if param_specs:
+    if param_specs := context.param_specs:
         placements = {name: at.placements[AXIS] for name, at in param_specs.parameters.items() if AXIS in at.placements}
     else:
         given = None if isinstance(globs, str) else match_globs(globs, step.model, tp)  # refuses a slip at any degree

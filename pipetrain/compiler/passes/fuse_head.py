@@ -16,13 +16,14 @@ from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, must_run_once, origin, reads, same_sizes
-from pipetrain.ir.nodes import Source, argument, is_accumulation, symbols, value
+from pipetrain.ir.nodes import Source, argument, input_name, is_accumulation, source, symbols, value
+from pipetrain.ir.program import Rows
 
 aten = torch.ops.aten
 
 _BLOCK_WORDS = {"cpu": 4096, "cuda": 16384}  # at least; a GPU needs larger blocks to hide their launches
 _MOST_BLOCKS = 16
-# Every stage with a part of the head holds all its weights, so a slight excess is not worth spreading.
+# A spread head sends more between stages, so a slight excess is not worth it.
 _HEAVY = 1.15  # times a rank's share of the matmuls
 _MATMULS = (aten.mm.default, aten.addmm.default)
 _RELABELLING = (aten.reshape.default, aten._to_copy.default)
@@ -157,6 +158,9 @@ class _Rewriter:
             self._narrow_entropy(self._cast(add(aten.sub.Tensor, picked, log_sum), torch.float32), parts[-1].stop)
         if self.head.entropy_backward:
             self._backward(blocks, log_sum)
+        held = self.weight.args[0] if self.weight.target is aten._to_copy.default else self.weight
+        if spread and source(held) is Source.PARAMETER:
+            self.step.rows[input_name(held)] = [Rows(input_name(held), words.start, words.stop) for words in parts]
 
     def _forward(self, words: range, position: float) -> tuple[_VocabularyBlock, Node]:
         add, weight = self.add, self._part(self.weight, words)

@@ -50,10 +50,10 @@ def fuse_accumulation(step: StepGraph, context: PlanContext) -> None:
         total, part = addition.args
         transposed = part.target is aten.t.default and len(part.users) == 1
         maker = part.args[0] if transposed else part
-        if len(maker.users) > 1 or value(maker).dtype != value(total).dtype or source(maker):
+        if len(maker.users) > 1 or source(maker):
             continue
         with step.before(addition, like=maker):
-            if maker.target is aten.mm.default:
+            if maker.target is aten.mm.default and value(maker).dtype == value(total).dtype:
                 operands = [step.add(aten.t.default, item) for item in maker.args[::-1]] if transposed else maker.args
                 fused = step.add(aten.addmm_.default, total, *operands)
             elif maker.target is aten.embedding_dense_backward.default and not (transposed or maker.args[4]):
@@ -68,6 +68,8 @@ def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices:
     """Touches only the rows that were looked up."""
     indices = step.add(aten.reshape.default, indices, [-1])
     rows = step.add(aten.reshape.default, gradient, [-1, value(total).shape[1]])
+    if value(rows).dtype != value(total).dtype:
+        rows = step.add(aten._to_copy.default, rows, dtype=value(total).dtype)
     if padding >= 0:
         is_padding = step.add(aten.unsqueeze.default, step.add(aten.eq.Scalar, indices, padding), 1)
         rows = step.add(aten.masked_fill.Scalar, rows, is_padding, 0)

@@ -13,7 +13,7 @@ Rewrite = Callable[[StepGraph, PlanContext], None]
 # Where tensor parallelism shards the graph. It needs plain ATen ops, so passes that bring in kernels come later.
 SHARDING_ORDER = 300
 # These can be disabled too, but are options of capture, of `fuse_head` and of the planner.
-_OPTIONS = ("causal_mask", "spread_head", "early_send")
+_OPTIONS = ("causal_mask", "spread_head", "cheap_recompute", "early_send")
 
 
 class GraphPass(NamedTuple):

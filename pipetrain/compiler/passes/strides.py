@@ -15,7 +15,7 @@ aten = torch.ops.aten
 # Their callers in torch make the inputs contiguous, which leaves no op in a trace where they already were.
 _NEED_CONTIGUOUS = (
     *("native_group_norm", "_cdist_", "_pdist_", "_weight_norm_interface", "view_as_complex"),
-    *("mkldnn_rnn_layer", "_embedding_bag"),
+    *("mkldnn_rnn_layer", "_embedding_bag", "_fused_rms_norm"),
 )
 
 

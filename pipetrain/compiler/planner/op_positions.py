@@ -2,6 +2,7 @@
 
 - An invariant op gives the same result for every microbatch. Each stage that needs it runs it once a step.
 - A cheap op that depends on the batch but on no weight is duplicated on each stage that needs it.
+- A transient op, which widens or dequantises a weight, runs with the op that reads it.
 - Any other op gets a position, and runs on one stage. Backward ops never stand later than the gradients they read,
   so gradients only ever travel towards the first stage.
 """
@@ -14,7 +15,17 @@ from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.ir.graph import StepGraph, invariant_nodes, must_run_once, origin
-from pipetrain.ir.nodes import Source, has_side_effect, input_name, is_gradient, result_bytes, source, symbols, tensors
+from pipetrain.ir.nodes import (
+    Source,
+    has_side_effect,
+    input_name,
+    is_gradient,
+    is_transient,
+    result_bytes,
+    source,
+    symbols,
+    tensors,
+)
 from pipetrain.ir.plan import Role
 
 
@@ -43,7 +54,7 @@ def locate(step: StepGraph, costs: CostModel, placed_buffers: Collection[str]) -
         inputs = node.all_input_nodes
         found.holds[node] = frozenset().union(*(found.holds[item] for item in inputs if item not in found.positions))
         # A view of a gradient goes with the op that adds to it: across a cut it would be a copy, and lose the sum.
-        if node in found.invariant or is_gradient(node):
+        if node in found.invariant or is_gradient(node) or is_transient(node):
             continue
         shapes = (tensor.shape for item in (node, *inputs) for tensor in tensors(item))
         shared = unknown and unknown & symbols((node.args, node.kwargs, list(shapes)))

@@ -36,7 +36,9 @@ def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[No
             (Source.PARAMETER, param_specs.parameters, member.named_parameters(prefix, recurse=False)),
             (Source.BUFFER, param_specs.buffers, member.named_buffers(prefix, recurse=False)),
         ):
-            for name, tensor in own:
+            parts = ((name, rows, tensor) for name, tensor in own for rows in step.rows.get(name, [None]))
+            for whole_name, rows, tensor in parts:
+                name = rows.name if rows else whole_name
                 if (given := step.inputs.get(kind.key(name))) is None:
                     continue  # another name for a tied tensor
                 if kind is Source.BUFFER and name not in placed:
@@ -46,7 +48,12 @@ def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[No
                 stages = tuple(sorted(users[name])) if name in users else stages[-1:]
                 changes = tensor.requires_grad or name in changing
                 placements, statistic = given.meta.get("placements", {}), step.statistics.get(name)
-                table[name] = ParamSpec(tuple(tensor.shape), value(given).dtype, stages, changes, placements, statistic)
+                nf4, dtype = given.meta.get("nf4", (None, value(given).dtype))
+                shape, has_master = (
+                    tuple(tensor.shape),
+                    tensor.requires_grad and dtype != tensor.dtype and tensor.numel() > 0,
+                )
+                table[name] = ParamSpec(shape, dtype, stages, changes, placements, statistic, nf4, rows, has_master)
     return param_specs
 
 
@@ -57,7 +64,7 @@ def make_buckets(
     elementwise = settings.optim.kind != "custom" and settings.train.engine == "native"
     for name, spec in param_specs.parameters.items():
         if spec.changes:
-            size = spec.local_bytes(mesh)
+            size = spec.gradient_bytes(mesh)
             group = groups.setdefault((spec.stages, spec.dtype, *spec.placements), [])
             if not group or group[-1].bytes + size > settings.mesh.bucket_mb * 2**20:
                 pp_ranks = [placement[stage] for stage in spec.stages]

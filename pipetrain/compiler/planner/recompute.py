@@ -1,70 +1,113 @@
 """Rewrites a stage's programs so that its backward jobs run some forward ops again, in place of keeping their results.
 
-It comes after the cuts are chosen, so it changes neither them nor the dropout masks that follow from them.
+An op that is cheaper to redo than to keep always runs again. `pipeline.recompute` adds others, whatever they cost.
 """
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
-from pipetrain.compiler.cost.cost_model import CostModel, flops
+from pipetrain.compiler.cost.cost_model import CostModel, flops, seconds_with_weights, traffic
 from pipetrain.ir.blocks import blocks
-from pipetrain.ir.graph import must_run_once, origin
-from pipetrain.ir.nodes import depends_on_values, has_side_effect, is_collective, is_view, result_bytes, storage_owner
+from pipetrain.ir.graph import ancestors, must_run_once, origin
+from pipetrain.ir.nodes import (
+    Source,
+    depends_on_values,
+    has_side_effect,
+    is_collective,
+    is_transient,
+    is_view,
+    op_name,
+    result_bytes,
+    source,
+    storage_owner,
+)
 from pipetrain.ir.plan import Cost, Kind
 from pipetrain.ir.program import Program, StagePrograms, in_sequence
 
 _LEAST_SAVING = 4  # a block's edge is kept once this many times its size can be dropped before it
+_TRAFFIC_PER_BYTE = 5  # reads and writes that are worth one byte less to keep
+SMALLEST_SAVING = 1 << 18  # bytes that are worth calling one more op
+# Like the ops that torch tags as pointwise, these take a pass or two over memory.
+_CHEAP = {
+    *("_to_copy", "clone", "cat", "constant_pad_nd", "masked_fill", "gelu", "elu", "leaky_relu", "hardtanh", "mish"),
+    *("softplus", "hardswish", "native_layer_norm", "native_group_norm", "_fused_rms_norm"),
+    *("tril", "triu", "full", "ones", "zeros", "new_full", "new_ones", "new_zeros"),
+}
 
 
-def recomputes(nodes: Iterable[Node], mode: str) -> bool:
-    return mode != "none" or any(origin(node).checkpoint for node in nodes)
+class Recomputation(NamedTuple):
+    mode: str = "none"  # or "selective" or "full"
+    blocks: Collection[str] = ()  # that are recomputed in full all the same; "" stands for the ops between blocks
+    cheap: bool = True
+
+    def demands(self, node: Node) -> bool:
+        """What the model itself checkpoints runs again under any mode."""
+        place = origin(node)
+        is_chosen = self.mode == "full" or place.block in self.blocks
+        return is_chosen or bool(place.checkpoint) or (self.mode == "selective" and not flops(node))
 
 
-def recompute(stage: StagePrograms, mode: str) -> StagePrograms:
-    """What the model itself checkpoints runs again under any `mode`."""
+def recompute(stage: StagePrograms, wanted: Recomputation) -> StagePrograms:
     forward = stage.programs[Kind.FORWARD]
-    if not (forward.keeps and recomputes(forward.nodes, mode)):
+    has_large = wanted.cheap and any(result_bytes(storage_owner(node)) > SMALLEST_SAVING for node in forward.keeps)
+    if not (has_large or any(map(wanted.demands, forward.nodes))):
         return stage
-    again = _cheapest_cut(forward, _run_once(forward, mode))
+    if not (again := _cheapest_cut(forward, _prices(forward, wanted))):
+        return stage
     programs = dict(stage.programs)
     resident = frozenset[Node]().union(*(program.resident for program in programs.values()))
+    whole, weights = _just_in_time(programs[Kind.BACKWARD].nodes, again), programs[Kind.BACKWARD_WEIGHT].nodes
+    # All runs again in the first half, so that the second waits with its matmuls' operands and nothing else.
+    late = set(weights)
+    halves = {Kind.BACKWARD_INPUT: [node for node in whole if node not in late], Kind.BACKWARD_WEIGHT: weights}
     keeps: frozenset[Node] = frozenset()
-    for kinds in ([Kind.BACKWARD], [Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT]):
-        waiting = set(again)
-        parts = [(_just_in_time(programs[kind].nodes, waiting), programs[kind].sends) for kind in kinds]
+    for jobs in ({Kind.BACKWARD: whole}, halves):
+        parts = [(nodes, programs[kind].sends) for kind, nodes in jobs.items()]
         first, *later = in_sequence([(forward.nodes, forward.sends), *parts], resident)
-        programs.update(zip(kinds, later))
+        programs.update(zip(jobs, later))
         keeps |= first.keeps
     programs[Kind.FORWARD] = dataclasses.replace(forward, keeps=keeps)
     return dataclasses.replace(stage, programs=programs)
 
 
-def _run_once(forward: Program, mode: str) -> set[Node]:
-    """The ops that must not run again, or are not worth it."""
+def _prices(forward: Program, wanted: Recomputation) -> dict[Node, int]:
+    """The ops that may run again, each with the bytes that it must save to be worth it."""
     own, inputs = set(forward.nodes), set(forward.inputs)
     written = {item for item in inputs if any(has_side_effect(user) and item in user.args[:1] for user in item.users)}
-    once = set() if mode == "none" else _block_edges(forward)
+    # Such as a dense attention mask, which is made once for all the blocks, so its traffic hardly counts.
+    unweighted = {item for item in inputs if source(item) in (Source.BATCH, Source.BUFFER, Source.CONSTANT)}
+    unweighted |= {item for item in forward.resident if Source.PARAMETER not in map(source, ancestors([item]))}
+    prices, once = dict[Node, int](), set[Node]()
     for node in forward.nodes:
-        checkpoint = origin(node).checkpoint
-        if mode != "full" and checkpoint:
+        is_unweighted = unweighted.issuperset(node.all_input_nodes) and not flops(node)
+        unweighted |= {node} if is_unweighted else set()
+        if (checkpoint := origin(node).checkpoint) and wanted.mode != "full":
             once.update(item for item in node.all_input_nodes if item in own and origin(item).checkpoint != checkpoint)
         if (
             must_run_once(node)
             or is_collective(node)
             or depends_on_values(node)
             or any(storage_owner(item) in written for item in node.all_input_nodes)
-            or (node.target is operator.getitem and node.args[0] in once)
-            or (not checkpoint and (mode == "none" or (mode == "selective" and flops(node) > 0)))
         ):
-            once.add(node)
+            continue
+        if wanted.demands(node) or is_view(node) or is_transient(node) or node.target is operator.getitem:
+            prices[node] = 0
+        elif wanted.cheap and (torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in _CHEAP):
+            prices[node] = max(SMALLEST_SAVING, 0 if is_unweighted else traffic(node) // _TRAFFIC_PER_BYTE)
+    once |= _block_edges(forward, without=unweighted)
+    free = prices.keys() - once
+    once |= {node for node in prices if node.target is operator.getitem and node.args[0] not in free}
     # A kept view keeps its memory. Two copies of that under one name would mislead the ops that work in place.
-    return once | ({storage_owner(node, inputs) for node in once} & own)
+    once |= {storage_owner(node, inputs) for node in once | (own - prices.keys())}
+    return {node: price for node, price in prices.items() if node not in once}
 
 
-def _block_edges(forward: Program) -> set[Node]:
+def _block_edges(forward: Program, without: set[Node]) -> set[Node]:
     """What passes from one block to the next. With these kept, only one block's values exist at a time."""
     inputs = set(forward.inputs)
     last_use = {storage_owner(item, inputs): node for node in forward.nodes for item in node.all_input_nodes}
@@ -76,38 +119,41 @@ def _block_edges(forward: Program) -> set[Node]:
         if dropped >= _LEAST_SAVING * sum(map(result_bytes, live)):
             edges, live, dropped = edges | live, set(), 0
         for node in block.nodes:
-            live |= {node} if node in last_use else set()
+            live |= {node} if node in last_use and node not in without else set()
             owners = (storage_owner(item, inputs) for item in node.all_input_nodes)
             live -= {owner for owner in owners if last_use[owner] is node}
             dropped += result_bytes(node) if node in stored else 0
     return edges
 
 
-def _cheapest_cut(forward: Program, once: set[Node]) -> set[Node]:
-    """The fewest ops to run again that leave the fewest bytes to keep."""
+def _cheapest_cut(forward: Program, prices: Mapping[Node, int]) -> set[Node]:
+    """The fewest ops to run again that make the least sum of their prices and the bytes to keep."""
     import networkx  # slow to import
 
-    own, flow = set(forward.nodes), networkx.DiGraph()
+    flow = networkx.DiGraph()
+    flow.add_nodes_from(["forward", "backward"])
+    needed = ancestors(forward.keeps, lambda node, item: node in prices and item not in forward.resident)
     # Each value is an edge, from its making to its use, and cutting that edge keeps it. No capacity means no limit.
-    for node in (*(item for item in forward.inputs if item not in forward.resident), *forward.nodes):
+    for node in needed:
         made, used = (node.name, "made"), (node.name, "used")
         is_tuple = isinstance(node.meta["val"], tuple | list)
-        if node in once or node not in own:
-            flow.add_edge("forward", made)
-            flow.add_edge(made, used, capacity=(result_bytes(node) + 1) * (1 + is_tuple) + is_tuple * len(node.users))
-        else:
+        if node in prices:
+            flow.add_edge("forward", made, capacity=prices[node])
             flow.add_edge(made, used, **{} if is_tuple or is_view(node) else {"capacity": result_bytes(node) + 1})
             flow.add_edges_from(((item.name, "used"), made) for item in node.all_input_nodes)
+        else:
+            flow.add_edge("forward", made)
+            flow.add_edge(made, used, capacity=(result_bytes(node) + 1) * (1 + is_tuple) + is_tuple * len(node.users))
         if node in forward.keeps:
             flow.add_edge(used, "backward")
-    flow.add_nodes_from(["forward", "backward"])
-    _, (_, beyond) = networkx.minimum_cut(flow, "forward", "backward")
-    return {node for node in forward.nodes if (node.name, "made") in beyond}
+    _, (_, beyond) = networkx.minimum_cut(flow, "forward", "backward", flow_func=networkx.flow.boykov_kolmogorov)
+    again, inputs = {node for node in needed if (node.name, "made") in beyond}, set(forward.inputs)
+    return {node for node in again if storage_owner(node, inputs) in again}  # a view of what is kept is kept too
 
 
-def _just_in_time(nodes: Iterable[Node], waiting: set[Node]) -> tuple[Node, ...]:
-    """`nodes`, each after the ops of `waiting` that it is the first to need. Those leave `waiting`."""
-    ordered: list[Node] = []
+def _just_in_time(nodes: Iterable[Node], again: set[Node]) -> list[Node]:
+    """`nodes`, each after the ops of `again` that it is the first to need."""
+    ordered, waiting = list[Node](), set(again)
     for node in nodes:
         due, wanted = [], list(node.all_input_nodes)
         while wanted:
@@ -116,25 +162,25 @@ def _just_in_time(nodes: Iterable[Node], waiting: set[Node]) -> tuple[Node, ...]
                 due.append(item)
                 wanted += [*item.all_input_nodes, *(user for user in item.users if user.target is operator.getitem)]
         ordered += [*sorted(due), node]
-    return tuple(ordered)
+    return ordered
 
 
 def recomputed_units(
     units: Sequence[Cost], unit_of: Mapping[Node, int], stages: Iterable[StagePrograms], costs: CostModel
 ) -> list[Cost]:
-    """The units' costs under the rewrite, so that other schedules are compared on equal terms.
-
-    Sending early ends here, as the weights' gradients would wait with every block's recomputed values.
-    """
-    seconds, stored = [0.0] * len(units), [0] * len(units)
+    """From the units' costs without any recomputation, those under the rewrite."""
+    seconds, stored, deferred = [0.0] * len(units), [0] * len(units), [0] * len(units)
     for stage in stages:
         forward = stage.programs[Kind.FORWARD]
         again = unit_of.keys() & forward.nodes & set(stage.programs[Kind.BACKWARD].nodes)
         for node in sorted(again):  # in order, so that the sums round alike each time
-            seconds[unit_of[node]] += costs.op(node)
-        for node in unit_of.keys() & {storage_owner(kept) for kept in forward.keeps}:
-            stored[unit_of[node]] += result_bytes(node)
+            seconds[unit_of[node]] += seconds_with_weights(node, costs)
+        for sizes, held in ((stored, forward.keeps), (deferred, stage.programs[Kind.BACKWARD_WEIGHT].inputs)):
+            for node in unit_of.keys() & set(map(storage_owner, held)):
+                sizes[unit_of[node]] += result_bytes(node)
     return [
-        dataclasses.replace(unit, backward_input=unit.backward_input + extra, activation_bytes=size, sends_early=False)
-        for unit, extra, size in zip(units, seconds, stored)
+        dataclasses.replace(
+            unit, backward_input=unit.backward_input + extra, activation_bytes=size, deferred_bytes=late
+        )
+        for unit, extra, size, late in zip(units, seconds, stored, deferred)
     ]

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch.fx import Node
 
-from pipetrain.compiler.cost.cost_model import CostModel
+from pipetrain.compiler.cost.cost_model import CostModel, seconds_with_weights
 from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import has_side_effect, is_view, op_name, result_bytes, source, storage_owner
@@ -35,30 +35,16 @@ class Units:
     def costs(self, model: CostModel, trained_bytes: Mapping[str, float], *, sends_early: bool) -> list[Cost]:
         count, roles = len(self.starts), self.locations.roles
         seconds = {role: [0.0] * count for role in Role}
-        crossing = {ahead: [0] * (count + 1) for ahead in (True, False)}  # as differences
         stored: list[set[Node]] = [set() for _ in range(count)]
         deferred: list[set[Node]] = [set() for _ in range(count)]
-        once, counted = [0.0] * count, set()
         for node, unit in self.index.items():
-            seconds[roles[node]][unit] += model.op(node)
-            reach = [unit, *(self.index[user] for user in node.users)]
-            for ahead, (low, high) in ((True, (unit, max(reach))), (False, (min(reach), unit))):
-                if low < high:
-                    crossing[ahead][low] += result_bytes(node)
-                    crossing[ahead][high] -= result_bytes(node)
+            seconds[roles[node]][unit] += seconds_with_weights(node, model)
             owner = storage_owner(node)
             later = {roles[user] for user in node.users} - {Role.FORWARD}
             if later and roles.get(owner) is Role.FORWARD:
                 stored[self.index[owner]].add(owner)
             if Role.BACKWARD_WEIGHT in later and roles[node] is not Role.BACKWARD_WEIGHT and owner in self.index:
                 deferred[self.index[owner]].add(owner)
-            if roles[node] is Role.FORWARD:
-                for name in self.locations.holds[node]:
-                    # A second use nearby is on the same stage; one far away is a tied copy, which is updated too.
-                    if (name, 2 * unit // count) not in counted:
-                        counted.add((name, 2 * unit // count))
-                        once[unit] += model.update(trained_bytes.get(name, 0))
-        sizes = map(max, itertools.accumulate(crossing[True]), itertools.accumulate(crossing[False]))
         return [
             Cost(
                 forward=seconds[Role.FORWARD][unit],
@@ -67,11 +53,34 @@ class Units:
                 activation_bytes=sum(map(result_bytes, stored[unit])),
                 deferred_bytes=sum(map(result_bytes, deferred[unit])),
                 latency=model.message(size),
-                once=once[unit],
+                once=sum(model.update(trained_bytes.get(name, 0)) for name in held),
                 sends_early=sends_early,
             )
-            for unit, size in zip(range(count), sizes)
+            for unit, (size, held) in enumerate(zip(self.crossing_bytes(), self.holdings()))
         ]
+
+    def crossing_bytes(self) -> list[int]:
+        """The larger of the two messages across the cut that follows each unit."""
+        changes = {ahead: [0] * len(self.starts) for ahead in (True, False)}
+        for node, unit in self.index.items():
+            reach = [unit, *(self.index[user] for user in node.users)]
+            for ahead, (low, high) in ((True, (unit, max(reach))), (False, (min(reach), unit))):
+                if low < high:
+                    changes[ahead][low] += result_bytes(node)
+                    changes[ahead][high] -= result_bytes(node)
+        return list(map(max, itertools.accumulate(changes[True]), itertools.accumulate(changes[False])))
+
+    def holdings(self) -> list[list[str]]:
+        """The parameters and buffers that each unit brings to its stage."""
+        held: list[list[str]] = [[] for _ in self.starts]
+        counted = set()
+        for node, unit in self.index.items():
+            for name in sorted(self.locations.holds[node]) if self.locations.roles[node] is Role.FORWARD else ():
+                # A second use nearby is on the same stage; one far away is a tied copy.
+                if (name, 2 * unit // len(held)) not in counted:
+                    counted.add((name, 2 * unit // len(held)))
+                    held[unit].append(name)
+        return held
 
     def cuts_at(self, step: StepGraph, modules: Sequence[str]) -> tuple[int, ...]:
         """The unit with which each named module begins."""

@@ -12,6 +12,7 @@ from pipetrain.compiler.context import PlanContext, PlanSettings
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.cost.memory import footprints
 from pipetrain.compiler.parallel.plan_notes import collective_lines
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.graph import origin
 from pipetrain.ir.mesh import REPLICATE
 from pipetrain.ir.nodes import op_name, result_bytes
@@ -85,16 +86,31 @@ def describe_stage(
         placement[index],
         cost,
         {
-            name: tuple(str(spec.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp")
+            spec.whole_name(name): tuple(
+                str(spec.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp"
+            )
             for name, spec in parameters.items()
         },
-        sum(math.prod(spec.shape) for spec in parameters.values()),
+        sum(
+            math.prod(spec.local_shape(mesh)) * math.prod(map(mesh.size, spec.placements))
+            for spec in parameters.values()
+        ),
         tuple(op for op in ops if op.name != operator.getitem.__name__),
         memory,
         forward_bytes,
         backward_bytes,
         collective_lines(programs),
     )
+
+
+def lasting_bytes(name: str, param_specs: ParamSpecs, context: PlanContext) -> int:
+    """About what a parameter or buffer takes on a device, with its gradient and its optimizer state."""
+    mesh, spec = context.mesh, param_specs.parameters.get(name) or param_specs.buffers[name]
+    if not spec.changes or name in param_specs.buffers:
+        return spec.local_bytes(mesh)
+    alone = Bucket(spec.stages, (name,), spec.gradient_bytes(mesh), bucket_policy(mesh, context.settings.mesh.zero))
+    memory = _update([alone], param_specs, context, context.hardware.estimate)[0]
+    return spec.local_bytes(mesh) + memory.gradients + memory.optimizer + memory.working
 
 
 def with_memory_of(stage: Stage, other: Stage) -> Stage:
@@ -112,16 +128,6 @@ def with_memory_of(stage: Stage, other: Stage) -> Stage:
     )
 
 
-def grown_units(units: Sequence[Cost], before: Sequence[Stage], after: Sequence[Stage]) -> list[Cost]:
-    """With their bytes grown as the stages' have, so that other schedules are compared on equal terms."""
-    old, new = (sum(stage.cost.activation_bytes for stage in stages) for stages in (before, after))
-    growth = new / old if old else 1.0
-    return [
-        replace(at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth)
-        for at in units
-    ]
-
-
 def _op(node: Node, role: Role) -> Op:
     return Op(op_name(node), role, origin(node).module, node.meta.get("placement", "replicate"))
 
@@ -135,12 +141,15 @@ def _update(
     """
     settings, mesh, states = context.settings, context.mesh, context.settings.state_ratio
     on_deepspeed = settings.train.engine == "deepspeed"
-    gradients = updated = passing = 0
+    gradients = updated = masters = passing = 0
     per_step = per_microbatch = 0.0
     for bucket in buckets:
         size, copies = bucket.bytes, bucket.policy.copies
         part, seconds = size // copies if bucket.policy.shard_optimizer else size, costs.reduction(size, copies)
         updated += size // mesh.size("dp") if on_deepspeed else part
+        if param_specs.parameters[bucket.parameters[0]].has_master and not on_deepspeed:
+            masters += part
+            per_step += costs.update(part) / 6  # to read them, and write them in half precision
         if bucket.policy.shard_gradients:
             gradients, passing = gradients + part, passing + 2 * size - part
             per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
@@ -148,14 +157,16 @@ def _update(
             gradients, per_step = gradients + size, per_step + seconds
     is_offloaded = settings.deepspeed.offload_optimizer and context.hardware.device != "cpu"
     per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
-    update = Memory(gradients=gradients, optimizer=0 if is_offloaded else round(updated * states), working=passing)
+    optimizer = 0 if is_offloaded else round(updated * states) + masters
+    update = Memory(gradients=gradients, optimizer=optimizer, working=passing)
     if not (on_deepspeed and buckets):
         return update, per_step, per_microbatch
-    sizes = [param_specs.parameters[name].local_bytes(mesh) for bucket in buckets for name in bucket.parameters]
+    specs = [param_specs.parameters[name] for bucket in buckets for name in bucket.parameters]
+    sizes, is_half = [spec.gradient_bytes(mesh) for spec in specs], any(spec.has_master for spec in specs)
     copies, updating = _deepspeed_bytes(sizes, settings, mesh.size("dp"), is_offloaded)
     # The engine spreads our part of a bucket over a whole one, and keeps them all unless it shards gradients.
     spread = [bucket.bytes for bucket in buckets if bucket.policy.shard_optimizer] or [0]
-    updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) else sum)(spread)
+    updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) and not is_half else sum)(spread)
     # It averages the gradients itself, and gathers the weights.
     again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
     return replace(update, weights=copies, updating=updating), per_step + again, per_microbatch

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.planner.op_positions import Locations, locate
+from pipetrain.compiler.planner.recompute import Recomputation
 from pipetrain.compiler.planner.split_points import Units
 from pipetrain.ir.graph import Origin, StepGraph, changed_buffers
 from pipetrain.ir.nodes import Source, input_name, is_accumulation, storage_owner
@@ -27,6 +28,7 @@ class StageAssignment:
     stage_by_op: Mapping[Hashable, int]  # by `Units.op_ids`
     param_specs: ParamSpecs
     placed_buffers: Collection[str]
+    recomputed: tuple[Recomputation, ...]  # for each stage
 
 
 def place_variant(step: StepGraph, costs: CostModel, first: StageAssignment) -> tuple[Locations, dict[Node, int]]:

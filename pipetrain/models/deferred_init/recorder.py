@@ -77,7 +77,7 @@ class InitRecorder:
     def lazy(self, stored: Stored) -> Tensor:
         """A pending tensor that is read when its value is needed."""
         with self.pause():
-            return self._reserve(stored.outline(), Step(next(self.indices), stored.read, (), {}, []))
+            return self._reserve(stored.outline(), Step(next(self.indices), stored.read, (), {}, [], stored=stored))
 
     def view(self, tensor: Tensor) -> View | None:
         """How to replay the tensor as it is now; None if it is real."""

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from pipetrain.models.weights import Stored
 from pipetrain.utils.torch_private import tree_leaves, tree_map_only
 
 SKIP_CHUNK = 1 << 18  # elements drawn at a time to pass over a tensor that is not wanted; a multiple of 16
+_WIDENINGS = ((torch.bfloat16, torch.float32), (torch.float16, torch.float32))
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class Step:
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     draws_from: "Step | Tensor | None" = None  # the previous draw, or a generator state; None unless random
     state_after: Tensor | None = None  # the generator's, once known
+    stored: Stored | None = None  # what it reads from a file
 
     def blocks(self) -> list[DeferredStorage]:
         return [leaf.block for leaf in tree_leaves((self.args, self.kwargs, self.outputs)) if isinstance(leaf, View)]
@@ -60,6 +63,24 @@ class Step:
 def evaluate(view: View) -> Tensor:
     """The tensor's present value, in new memory."""
     return view.on(contents(view.block))
+
+
+def stored_source(view: View) -> Stored | None:
+    """The tensor in a file that this one is, value for value, though perhaps copied into a wider dtype."""
+    aten, step = torch.ops.aten, view.block.writer
+    while step and not step.stored:
+        if step.function in (aten._to_copy.default, aten.clone.default) and step.outputs == [view]:
+            given = step.args[0]
+        elif step.function is aten.copy_.default and step.args[0] == view:
+            given = step.args[1]
+        else:
+            return None
+        if not isinstance(given, View) or given.shape != view.shape or len(step.needs) != 1:
+            return None
+        if given.dtype != view.dtype and (given.dtype, view.dtype) not in _WIDENINGS:
+            return None
+        view, step = given, step.needs[0]
+    return step.stored if step and step.outputs == [view] else None
 
 
 def contents(block: DeferredStorage) -> UntypedStorage:

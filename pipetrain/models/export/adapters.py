@@ -132,25 +132,39 @@ def _within(state: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
     return {key.removeprefix(path): tensor for key, tensor in state.items() if key.startswith(path)}
 
 
+def _quantises_alike(theirs: Stored, ours: Stored) -> bool:
+    """A weight that was dequantised and is quantised again keeps its codes, while its scales are rounded once more."""
+    assert ours.nf4
+    form, packed = ours.nf4[0], ours.nf4[1]().cpu()
+    expected, codes = theirs.in_nf4(form, packed.device), form.sections(ours.shape)[0]
+    first, second = (Stored.packed(ours.shape, torch.float32, form, each.clone).read() for each in (expected, packed))
+    return torch.equal(expected[codes], packed[codes]) and bool((first - second).norm() <= 1e-2 * first.norm())
+
+
 def _unchanged(source: str, file: WeightFile, tensors: Tensors) -> set[str]:
     """The names of the tensors that loading `source` gives, value for value."""
+    known = {name for name, each in tensors.items() if each.base == source}  # though they may be held in fewer bits
     try:
-        stored = open_pretrained(source, source, download=False)
+        files = open_pretrained(source, source, download=False)
     except RefusedError:
-        stored = None
-    if stored is None:
+        files = None
+    if files is None and not known:
         notice(f"The weights of {source} are not here to compare with, so the adapter's file holds them all.")
-        return set()
+    if files is None:
+        return known
+    stored = files.tensors
     # A model with a head loads the files of one without, and the other way round.
     shorter = {key.partition(".")[2]: each for key, each in stored.items()}
 
     def is_same(key: str, ours: Stored) -> bool:
         value = ours.read()
         theirs = stored.get(key) or stored.get(key.partition(".")[2]) or shorter.get(key)
-        return theirs is not None and theirs.shape == ours.shape and torch.equal(theirs.read().to(ours.dtype), value)
+        if theirs is None or theirs.shape != ours.shape:
+            return False
+        return _quantises_alike(theirs, ours) if ours.nf4 else torch.equal(theirs.read().to(ours.dtype), value)
 
-    same, differing = set[str](), set[str]()
-    for names, part in file.parts(tensors):
+    same, differing = set(known), set[str]()
+    for names, part in (each for each in file.parts(tensors) if not known.issuperset(each[0])):
         results = [is_same(key, each) for key, each in part.items()]  # all are read, or a group would stay in memory
         (same if all(results) else differing).update(names)
     return same - differing

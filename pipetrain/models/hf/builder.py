@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
@@ -19,7 +20,7 @@ from pipetrain.models.hf.config import CLASSIFIERS, load_config
 from pipetrain.models.hf.generation_config import stored_settings
 from pipetrain.models.hf.modules import text_limits
 from pipetrain.models.hf.pretrained import PICKLE_FILE, open_pretrained
-from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored
+from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored, WeightFiles
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
 
@@ -39,12 +40,12 @@ class HfBuilder:
         self.settings = model
         self.config = load_config(model, info)
         self.key = f"model.name={model.name}" if model.name else "model.config"
-        self.stored = self._open_weights() if model.name and model.pretrained else None
+        self.files = self._open_weights() if model.name and model.pretrained else None
         self.new_weights: list[str] = []  # those that the pretrained files do not supply
 
     def __call__(self, load: Load, notes: list[str]) -> nn.Module:
         try:
-            return self._from_config() if self.stored is None else self._from_weights(self.stored, load, notes)
+            return self._from_weights(self.files.tensors, load, notes) if self.files else self._from_config()
         except RefusedError:
             raise
         except Exception as error:
@@ -68,9 +69,14 @@ class HfBuilder:
             module.generation_config = self._generation_config(module)
         return module
 
-    def _from_weights(self, stored: dict[str, Stored], load: Load, notes: list[str]) -> nn.Module:
+    def _from_weights(self, stored: Mapping[str, Stored], load: Load, notes: list[str]) -> nn.Module:
         """`from_pretrained` itself renames, fuses and ties the tensors and initialises new ones, deferred or not."""
         outline = self.outline()
+        if any(each.nf4 for each in stored.values()) and any(isinstance(at, Conv1D) for at in outline.modules()):
+            raise RefusedError(
+                f"{self.key}: its NF4 weights are stored transposed, for Conv1D layers, which pipetrain cannot read. "
+                "Name the unquantised model, and set model.quantize=nf4."
+            )
         # Loader threads would be out of the InitRecorder's sight.
         with _quiet(), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
             module, report = type(outline).from_pretrained(
@@ -116,13 +122,13 @@ class HfBuilder:
             settings.decoder_start_token_id = getattr(self.config, "decoder_start_token_id", None)
         return settings
 
-    def _open_weights(self) -> dict[str, Stored]:
-        if (stored := open_pretrained(self.key, self.config.name_or_path)) is None:
+    def _open_weights(self) -> WeightFiles:
+        if (files := open_pretrained(self.key, self.config.name_or_path)) is None:
             raise RefusedError(
                 f"{self.key}: found neither {WEIGHTS_FILE} nor {PICKLE_FILE}, whole or sharded. "
                 "To train from a random start, set model.pretrained=false."
             )
-        return stored
+        return dataclasses.replace(files, setting="model.name")
 
 
 def max_length(model: ModelConfig) -> int | None:

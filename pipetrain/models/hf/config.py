@@ -14,6 +14,7 @@ from pipetrain.config.schema import ModelConfig
 from pipetrain.data.context import stored_config
 from pipetrain.data.info import DataInfo
 from pipetrain.models.hf.modules import locate
+from pipetrain.models.hf.nf4_files import check_format
 from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 CLASSIFIERS = ("text_classification", "image_classification")
@@ -26,8 +27,9 @@ def load_config(model: ModelConfig, info: DataInfo) -> Any:
         raise RefusedError(
             f"model.config.model_type differs from that of {model.name}, '{kind.model_type}'. Remove it."
         )
-    if stored.get("quantization_config"):
-        raise RefusedError(f"model.name={model.name} is quantized. Name a copy with fp32, bf16 or fp16 weights.")
+    if quantization := stored.get("quantization_config"):
+        check_format(str(model.name), quantization)
+        stored = {key: value for key, value in stored.items() if key != "quantization_config"}
     given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
     if "num_labels" in given:
         stored = {key: value for key, value in stored.items() if key not in ("id2label", "label2id")}

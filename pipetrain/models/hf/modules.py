@@ -1,12 +1,14 @@
 """What is read from, or set on, a transformers model, whoever built it. Imports neither transformers nor peft."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -34,6 +36,17 @@ def unsaved_keys(module: nn.Module) -> set[str]:
     """Fixed tables that `save_pretrained` leaves out, as loading computes them."""
     keys = getattr(module, "_keys_to_ignore_on_save", None) or ()
     return set(keys) - {name for name, tensor in module.named_parameters() if tensor.requires_grad} if keys else set()
+
+
+def fp32_parameters(module: nn.Module, half: torch.dtype) -> set[nn.Parameter]:
+    """Those that `from_pretrained(dtype=half)` would keep in fp32."""
+    kept = set()
+    for part in filter(is_transformers, module.modules()):
+        only_for_fp16: Any = getattr(part, "_keep_in_fp32_modules", None) if half == torch.float16 else None
+        globs = [*(getattr(part, "_keep_in_fp32_modules_strict", None) or ()), *(only_for_fp16 or ())]
+        pattern = "|".join(glob.replace("*", ".*") for glob in globs)
+        kept |= {parameter for name, parameter in part.named_parameters() if globs and re.search(pattern, name)}
+    return kept
 
 
 def locate(name: str) -> str:

@@ -14,7 +14,7 @@ from pipetrain.models.hf.pretrained import base_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # How a model was stored or trained, which says nothing of what it computes in use.
-_INCIDENTAL = ("_", "architectures", "dtype", "transformers_version", "use_cache")
+_INCIDENTAL = ("_", "architectures", "dtype", "quantization_config", "transformers_version", "use_cache")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _PLAIN_TOKENIZER = '''"""Reads tokenizer.json as it is, whatever tokenizer the model's family usually has."""
 

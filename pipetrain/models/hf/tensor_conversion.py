@@ -47,7 +47,12 @@ def describe_conversion(module: Any) -> dict[str, Any]:
 
 
 def conversion_from(description: Mapping[str, Any]) -> Convert:
-    """The conversion that `save_pretrained` makes. Only transformers' own classes are looked up."""
+    """The conversion that `save_pretrained` makes."""
+    return partial(loading.revert_weight_conversion, outline_from(description))
+
+
+def outline_from(description: Mapping[str, Any]) -> Any:
+    """The described model on the meta device. Only transformers' own classes are looked up."""
     kind = getattr(transformers, description["class"])
     if not issubclass(kind, transformers.PreTrainedModel):
         raise TypeError(f"{description['class']} is not a transformers model")
@@ -57,7 +62,7 @@ def conversion_from(description: Mapping[str, Any]) -> Convert:
         module = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
     known = get_model_conversion_mapping(module)
     module._weight_conversions = [each for each in known if _patterns(each) in description["used"]]
-    return partial(loading.revert_weight_conversion, module)
+    return module
 
 
 def own_names(module: Any, stored: Mapping[str, Stored]) -> dict[str, Stored]:

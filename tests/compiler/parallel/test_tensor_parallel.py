@@ -277,7 +277,7 @@ def gradient_errors(config, world):
             dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, placements=globs)), world
         )
         training.start_afresh()
-        module.load_state_dict(dict(training.model.materialize(list(shapes))), strict=False)
+        module.load_state_dict({name: training.model.values[name].read() for name in shapes}, strict=False)
         batch = next(training.loader)
         module.zero_grad()
         module(**batch.microbatches[0].batch).loss.backward()

@@ -10,7 +10,7 @@ from torch.nn import functional
 from pipetrain.schedule import predict
 from pipetrain.utils.errors import RunError
 from tests import toys
-from tests.support import Scenario, assert_equals_plain, train_plain
+from tests.support import Scenario, assert_equals_plain, assert_same, train_plain
 
 WORDS = 12_301  # three blocks, of unequal size
 
@@ -130,3 +130,43 @@ def test_a_fused_head_stores_its_logits_once():
         predict(job.plan("mesh.pp=1", f"pipeline.disabled_passes=[{name}]")).peak_bytes[0] for name in ("", "fuse_head")
     )
     assert fused < 1.5 * logits and whole > 3 * logits
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_part_of_a_spread_head_holds_only_its_own_rows(tied):
+    plan = Scenario(partial(Model, tied=tied), samples()).plan("mesh.pp=3")
+    table, last = WORDS * 16, plan.stages[-1]
+    assert ("embed.weight" if tied else "head.weight") in last.parameters
+    assert last.parameter_count < 0.4 * table and last.memory.weights + last.memory.gradients < 0.4 * 8 * table
+    assert sum(stage.parameter_count for stage in plan.stages) < 2.02 * table
+
+
+def test_a_head_in_parts_resumes_whole_and_the_other_way_round(tmp_path):
+    job, settings = Scenario(partial(Model, tied=True), samples()), ("optim=adamw", "optim.lr=0.01", "+optim.eps=1e-4")
+    job.train(tmp_path, *settings, "train.steps=1", "mesh.dp=2", "mesh.zero=1")
+    job.train(tmp_path, *settings, "train.steps=2", "mesh.pp=1")
+    resumed = job.train(tmp_path, *settings, "train.steps=3", "mesh.pp=3")
+    assert_same(resumed, train_plain(job, job.config(*settings, "train.steps=3")), 1e-3)
+
+
+class Irregular(Model):
+    """A padding word inside a later block, and an evaluation that reads the logits and the table whole."""
+
+    def __init__(self):
+        super().__init__(tied=True)
+        self.embed.padding_idx = 4096
+
+    def score(self, x, labels):
+        self.extra = None if self.training else lambda logits: logits.square().mean() + self.head.weight.mean()
+        loss, self.extra = super().score(x, labels), None
+        return loss
+
+
+def test_other_uses_of_a_head_in_parts_get_all_of_it(tmp_path):
+    rows = samples()
+    for row in rows:
+        row["input_ids"][:3] = torch.tensor([4096, 0, WORDS - 1])
+    assert_equals_plain(tmp_path / "a", Irregular, rows, "mesh.pp=3", eval_samples=rows[:5])
+    rows[3]["input_ids"][-1] = WORDS
+    with pytest.raises(RunError, match="index out of range"):
+        Scenario(Irregular, rows).train(tmp_path / "b")

@@ -32,7 +32,10 @@ def train_on(features, config, world):
     return loop.train(config, world)
 
 
-@pytest.mark.parametrize("name", [name for name in optional_passes() if "head" not in name and name != "early_send"])
+TESTED_APART = ("fuse_head", "spread_head", "early_send", "cheap_recompute", "rms_norm")
+
+
+@pytest.mark.parametrize("name", [name for name in optional_passes() if name not in TESTED_APART])
 def test_a_pass_changes_the_program(name, monkeypatch):
     monkeypatch.setattr(matmuls, "cpu_features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
     monkeypatch.setattr(matmuls, "_ONEDNN_SMALLEST", 0)

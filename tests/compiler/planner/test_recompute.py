@@ -105,7 +105,8 @@ def test_adapters_train_behind_a_frozen_embedding(tmp_path):
 
 def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
     job = Scenario(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=1024))
-    configs = [job.config(f"pipeline.recompute={mode}", "pipeline.split=[blocks.6]") for mode in MODES]
+    settings = "pipeline.split=[blocks.6]", "pipeline.disabled_passes=[cheap_recompute]"
+    configs = [job.config(f"pipeline.recompute={mode}", *settings) for mode in MODES]
     results = job.launch(tmp_path, task=partial(each, weigh, configs))
     for predicted, measured, _ in (rank for ranks in results for rank in ranks):
         assert predicted == pytest.approx(measured, rel=0.1)

@@ -9,7 +9,7 @@ import torch
 
 from pipetrain.utils.errors import RefusedError
 from tests.models import builders
-from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, tensors_of, whole
+from tests.models.helpers import SEED, assert_starts_as, build, custom, is_deferred, materialize, tensors_of, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 
@@ -48,7 +48,8 @@ def test_any_share_of_the_weights_starts_the_same_and_no_two_layers_alike():
     expected = tensors_of(plainly(builders.stack, depth=4))
     weights = []
     for layer in range(4):
-        [(name, weight)] = build(custom(builders.stack, depth=4)).materialize([f"{layer}.weight"])
+        name = f"{layer}.weight"
+        weight = build(custom(builders.stack, depth=4)).values[name].read()
         assert torch.equal(weight, expected[name])
         assert not any(torch.equal(weight, other) for other in weights)
         weights.append(weight)
@@ -75,13 +76,13 @@ def test_building_and_materializing_leave_the_generators_alone():
     expected = plainly(draws)
     plainly(lambda: None)
     model = build(custom(builders.generators))
-    dict(model.materialize(tensors_of(model.module)))
+    materialize(model)
     assert draws() == expected
 
 
 def test_changing_a_materialized_tensor_changes_nothing_else():
     model = build(custom(builders.layers))
-    for _, value in model.materialize(tensors_of(model.module)):
+    for value in materialize(model).values():
         value.fill_(7)
     assert_starts_as(model, plainly(builders.layers))
 
@@ -109,7 +110,7 @@ def test_giving_up_on_deferring_leaves_the_builders_cache_right():
     builders.cached_noise.cache_clear()
     model = build(custom(builders.sparse_after_cache))
     assert "built whole" in model.notes[0]
-    assert torch.equal(dict(model.materialize(["noise"]))["noise"], builders.cached_noise.__wrapped__())
+    assert torch.equal(model.values["noise"].read(), builders.cached_noise.__wrapped__())
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def megabytes(field):
 build(custom(builders.layers))
 before = megabytes("VmRSS")
 model = build(custom(builders.stack, width=2048, depth=32))
-share = dict(model.materialize(["30.weight", "31.weight"]))
+share = [model.values[name].read() for name in ("30.weight", "31.weight")]
 print(megabytes("VmHWM") - before)
 """
 

@@ -19,6 +19,7 @@ from tests.models.helpers import (
     build,
     custom,
     hf,
+    materialize,
     save_model,
     tensors_of,
     whole,
@@ -208,7 +209,7 @@ def test_a_users_model_keeps_its_random_layers_and_statistics_but_not_what_it_lo
 def test_a_base_that_is_gone_or_rewritten_is_held_by_the_adapter(tmp_path, capsys):
     stock("causal_lm", LLAMA, seed=50).save_pretrained(base := tmp_path / "base")
     model = build(hf(base, lora=LORA))
-    values = dict(model.materialize(tensors_of(model.module)))
+    values = materialize(model)
     stored = load_file(base / "model.safetensors")
     save_file(stored | {"model.norm.weight": torch.zeros(64)}, tmp_path / "new.safetensors")
     shutil.move(tmp_path / "new.safetensors", base / "model.safetensors")

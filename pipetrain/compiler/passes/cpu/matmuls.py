@@ -14,7 +14,7 @@ from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph
-from pipetrain.ir.nodes import is_accumulation, symbols, tensors, value
+from pipetrain.ir.nodes import is_accumulation, op_name, symbols, tensors, value
 
 aten = torch.ops.aten
 
@@ -62,7 +62,10 @@ def widen_matmuls(step: StepGraph, context: PlanContext) -> None:
         keep = value(old).dtype == torch.float32 or (is_summed and value(old).dtype == torch.bfloat16)
         step.replace(old, wide if keep else step.add(aten._to_copy.default, wide, dtype=value(old).dtype))
 
-    for node in list(step.find(*_ARITHMETIC)):
+    for node in step.find(aten._grouped_mm.default):
+        if value(node).dtype in slow:
+            node.meta["flops"], node.target = flops(node), widened_grouped_mm
+    for node in [node for node in step.ops() if node.target in _ARITHMETIC or "grouped_mm_fallback" in op_name(node)]:
         if any(tensor.dtype in slow for tensor in tensors(node)):
             with step.before(node):
                 wide = step.add(node.target, *map_arg(node.args, widen), **map_arg(node.kwargs, widen))
@@ -71,6 +74,16 @@ def widen_matmuls(step: StepGraph, context: PlanContext) -> None:
                 else:
                     for result in list(node.users):
                         narrow(result, step.add(operator.getitem, wide, result.args[1]))
+
+
+def widened_grouped_mm(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """One op, since torch can trace a grouped matmul only in bf16."""
+    if type(left) is not torch.Tensor:
+        return aten._grouped_mm.default(left, right, *args, **kwargs)
+    return aten._grouped_mm.default(left.float(), right.float(), *args, **kwargs).to(left.dtype)
+
+
+widened_grouped_mm.opaque = True  # type: ignore[attr-defined]
 
 
 @register_pass("onednn", order=900, devices=["cpu"])

@@ -1,0 +1,2 @@
+gpu: H100
+device_memory_gib: 79.1  # as torch reports it

@@ -1,0 +1,54 @@
+"""Dequantises or widens a weight just before each op that reads it, so that no such copy outlasts the op.
+
+Other work on weights alone, such as autocast's at O1, runs once a step, and its results stay in memory.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.registry import register_pass
+from pipetrain.ir.graph import StepGraph, invariant_nodes
+from pipetrain.ir.nf4 import dequantize_nf4
+from pipetrain.ir.nodes import Source, is_view, source, storage_owner, value
+
+aten = torch.ops.aten
+
+
+@register_pass("transient_weights", order=1150, required=True)
+def transient_weights(step: StepGraph, context: PlanContext) -> None:
+    invariant, is_o2 = invariant_nodes(step), context.settings.amp.level == "O2"
+    packed = {step.inputs[Source.PARAMETER.key(name)]: form for name, form in context.settings.quantized.items()}
+    if not (packed or is_o2):
+        return
+    copies = set(packed)  # and the views and casts of those
+    for node in filter(invariant.__contains__, step.ops()):
+        is_cast = node.target is aten._to_copy.default
+        if (is_cast or is_view(node)) and isinstance(value(node), torch.Tensor) and len(node.all_input_nodes) == 1:
+            (given,) = node.all_input_nodes
+            if given in copies or (is_cast and is_o2 and source(storage_owner(given)) is Source.PARAMETER):
+                copies.add(node)
+    dense = {node: value(node) for node in packed}
+    for node, form in packed.items():
+        node.meta.update(nf4=(form, value(node).dtype), val=step.empty([form.size(value(node).shape)], torch.uint8))
+
+    def remake(node: Any) -> Node:
+        if node not in copies:
+            return node
+        # A block of a vocabulary head needs only its own rows.
+        is_rows = node.target is aten.slice.Tensor and len(node.args) == 4 and node.args[1] == 0
+        if (weight := node.args[0] if is_rows else node) in packed:
+            shape, rows = list(dense[weight].shape), range(len(dense[weight]))[slice(*node.args[2:] or [None])]
+            new = step.add(dequantize_nf4, weight, shape, *packed[weight], dense[weight].dtype, rows.start, rows.stop)
+        else:
+            new = step.add(node.target, *map_arg(node.args, remake), **node.kwargs)
+        new.meta["transient"] = True
+        return new
+
+    for reader in [node for node in step.ops() if node not in copies]:
+        for item in [item for item in reader.all_input_nodes if item in copies]:
+            with step.before(reader):
+                reader.replace_input_with(item, remake(item))

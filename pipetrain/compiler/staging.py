@@ -1,0 +1,147 @@
+"""Cuts a rewritten graph into stages at a given layout, and makes their programs and the plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from pipetrain import schedule
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.cost.cost_model import CostModel
+from pipetrain.compiler.planner.op_positions import locate
+from pipetrain.compiler.planner.param_specs import find_param_specs, make_buckets, placed_buffers
+from pipetrain.compiler.planner.partition import partition
+from pipetrain.compiler.planner.recompute import SMALLEST_SAVING, Recomputation, recompute, recomputed_units
+from pipetrain.compiler.planner.split_points import Units
+from pipetrain.compiler.planner.stage_summary import describe_stage, with_memory_of
+from pipetrain.compiler.planner.variant_stages import StageAssignment, place_variant
+from pipetrain.data.loader import microbatches_per_replica
+from pipetrain.ir.graph import StepGraph, origin
+from pipetrain.ir.nodes import Source, input_name, result_bytes, source
+from pipetrain.ir.plan import Cost, Kind, Plan, Stage
+from pipetrain.ir.program import ParamSpecs, StagePrograms
+from pipetrain.schedule.layout import Layout
+
+
+class UncutStep:
+    """A graph that the passes have rewritten, as units."""
+
+    def __init__(self, step: StepGraph, context: PlanContext) -> None:
+        self.step, self.context = step, context
+        self.largest: StepGraph | None = None  # the graph of the largest microbatch, rewritten too
+        hardware, pipeline = context.hardware, context.settings.pipeline
+        self.costs: CostModel = hardware.profiler(step) if hardware.profiler else hardware.estimate
+        self.microbatches = microbatches_per_replica(context.settings.train, context.mesh.size("dp"))
+        self.units = Units(locate(step, hardware.estimate, placed_buffers(step)), finest=pipeline.split != "auto")
+        sends_early = "early_send" not in pipeline.disabled_passes
+        self.plain_costs = self.units.costs(self.costs, gradient_bytes(step), sends_early=sends_early)
+        mode = "none" if pipeline.recompute == "auto" else pipeline.recompute
+        self.recomputation = Recomputation(mode, cheap="cheap_recompute" not in pipeline.disabled_passes)
+        self._unit_costs: dict[str, list[Cost]] = {}
+
+    @cached_property
+    def param_specs(self) -> ParamSpecs:
+        """As on a single stage."""
+        return find_param_specs(self.step, self.units.locations, dict.fromkeys(self.units.index, 0), 1)
+
+    @cached_property
+    def _whole(self) -> StagePrograms:
+        return partition(self.step, self.units.locations, dict.fromkeys(self.units.index, 0), 1)[0]
+
+    def unit_costs(self, mode: str) -> list[Cost]:
+        """As they would be under that `pipeline.recompute`, wherever the cuts fall."""
+        if mode == "none" and all(unit.activation_bytes <= SMALLEST_SAVING for unit in self.plain_costs):
+            return self.plain_costs
+        if mode not in self._unit_costs:
+            programs = recompute(self._whole, self.recomputation._replace(mode=mode))
+            self._unit_costs[mode] = recomputed_units(self.plain_costs, self.units.index, [programs], self.costs)
+        return self._unit_costs[mode]
+
+
+def gradient_bytes(step: StepGraph) -> dict[str, int]:
+    return {input_name(node): result_bytes(node) for node in step.inputs.values() if source(node) is Source.GRADIENT}
+
+
+class Staging:
+    """One set of cuts. Each stage's recomputation is still open."""
+
+    def __init__(self, uncut: UncutStep, layout: Layout) -> None:
+        self.uncut, self.layout = uncut, layout
+        step, units, context, count = uncut.step, uncut.units, uncut.context, len(layout.placement)
+        stage_of = {node: sum(cut <= unit for cut in layout.cuts) for node, unit in units.index.items()}
+        param_specs = find_param_specs(step, units.locations, stage_of, count)
+        stage_by_op = {op_id: stage_of[node] for node, op_id in units.op_ids().items()}
+        recomputed = (uncut.recomputation,) * count
+        self.assignment = StageAssignment(count, stage_by_op, param_specs, placed_buffers(step), recomputed)
+        self._buckets = make_buckets(param_specs, layout.placement, context.mesh, context.settings)
+        self.graphs, self._stages = [step], [partition(step, units.locations, stage_of, count)]
+        if uncut.largest:
+            self.graphs.append(largest := uncut.largest.copy())
+            placed = place_variant(largest, context.hardware.estimate, self.assignment)
+            self._stages.append(partition(largest, *placed, count))
+        self._made: dict[tuple[int, Recomputation, bool], _MadeStage] = {}
+
+    def blocks(self, stage: int) -> list[str]:
+        """In the order in which they run."""
+        names = (origin(node).block for node in self._stages[0][stage].programs[Kind.FORWARD].nodes)
+        return list(filter(None, dict.fromkeys(names)))
+
+    def finish(self, recomputed: Sequence[Recomputation] = (), *, sends_early: bool = False) -> "StagedStep":
+        recomputed = tuple(recomputed or self.assignment.recomputed)
+        made = [self._make(*each, sends_early) for each in enumerate(recomputed)]
+        context, layout, stages = self.uncut.context, self.layout, tuple(each.summary for each in made)
+        jobs = schedule.lower(layout, [stage.cost for stage in stages], self._buckets)
+        degrees = context.mesh.size("dp"), context.mesh.size("tp"), context.settings.mesh.zero
+        plan = Plan(layout.schedule, self.uncut.microbatches, stages, jobs, self._buckets, *degrees)
+        plan = replace(plan, cuts=layout.cuts, memory_limit=context.hardware.memory)
+        programs = list(zip(*(each.programs for each in made)))
+        stored = sum(each.stored for each in made)
+        return StagedStep(self, plan, replace(self.assignment, recomputed=recomputed), programs, stored)
+
+    def _make(self, index: int, wanted: Recomputation, sends_early: bool) -> "_MadeStage":
+        if (index, wanted, sends_early) not in self._made:
+            uncut, context = self.uncut, self.uncut.context
+            programs = [recompute(stages[index], wanted) for stages in self._stages]
+            # The weights' gradients would wait with every block's recomputed values.
+            is_plain = not any(map(wanted.demands, programs[0].programs[Kind.FORWARD].nodes))
+            early = sends_early and is_plain and uncut.plain_costs[0].sends_early
+            given = self.layout, self._buckets, self.assignment.param_specs, context
+            first, *largest = (
+                describe_stage(index, each, *given, costs, early)
+                for each, costs in zip(programs, (uncut.costs, context.hardware.estimate))
+            )
+            summary = with_memory_of(first, largest[0]) if largest else first
+            self._made[index, wanted, sends_early] = _MadeStage(programs, summary, first.cost.activation_bytes)
+        return self._made[index, wanted, sends_early]
+
+
+class _MadeStage(NamedTuple):
+    programs: list[StagePrograms]  # for the first microbatch, then for the largest
+    summary: Stage
+    stored: float  # by the first microbatch
+
+
+@dataclass(frozen=True)
+class StagedStep:
+    staging: Staging
+    plan: Plan  # without its notes and units
+    assignment: StageAssignment
+    programs: list[tuple[StagePrograms, ...]]  # for each of `staging.graphs`
+    stored: float  # by the first microbatch, on all stages
+
+    @cached_property
+    def prediction(self) -> schedule.Prediction:
+        return schedule.predict(self.plan)
+
+    @property
+    def excess(self) -> float:
+        """The bytes by which the fullest rank is over the limit; not above 0 if all fit."""
+        return max(self.prediction.peak_bytes) - self.plan.memory_limit
+
+    def grown(self, units: Sequence[Cost]) -> list[Cost]:
+        """With the bytes of the largest microbatch in place of the first one's."""
+        growth = sum(stage.cost.activation_bytes for stage in self.plan.stages) / self.stored if self.stored else 1.0
+        return [
+            replace(at, activation_bytes=at.activation_bytes * growth, deferred_bytes=at.deferred_bytes * growth)
+            for at in units
+        ]
