@@ -30,8 +30,7 @@ def _recut(fastest: StagedStep, mode: str) -> StagedStep:
     uncut, layout = fastest.staging.uncut, fastest.staging.layout
     limit, ranks = fastest.plan.memory_limit, len(layout.order)
     wanted = [uncut.recomputation._replace(mode=mode)] * len(layout.placement)
-    lasting = _lasting_bytes(fastest)
-    if sum(lasting) > ranks * limit:
+    if sum(at.weights + at.gradients + at.optimizer for at in fastest.prediction.memory) > ranks * limit:
         return fastest
     # Sending early holds more, and is given up first.
     tried = [fastest.staging.finish(wanted)]
@@ -42,7 +41,8 @@ def _recut(fastest: StagedStep, mode: str) -> StagedStep:
         [replace(unit, sends_early=False) for unit in fastest.grown(uncut.unit_costs(each))]
         for each in (uncut.recomputation.mode, mode)
     )
-    cutter = MemoryCutter(layout, uncut.microbatches, units, recomputed, lasting, uncut.units.crossing_bytes())
+    lasting, crossing = _lasting_bytes(fastest), uncut.units.crossing_bytes()
+    cutter = MemoryCutter(layout, uncut.microbatches, units, recomputed, lasting, crossing)
     room = [limit] * ranks
     for attempt in range(_ATTEMPTS):
         exact, estimated = tried[-1].prediction.peak_bytes, cutter.least_bytes(tried[-1].plan.cuts)
