@@ -18,6 +18,7 @@ from pipetrain.trainer import loop
 from pipetrain.trainer.engine import TrainEngine
 from tests import graph_stand_in, toys
 from tests.gpus import on_gpu
+from tests.runtime import test_nf4
 from tests.support import Result, Scenario, assert_same, train_plain
 
 ON = ("cuda_graph.enabled=true", "cuda_graph.warmup_steps=1")
@@ -121,6 +122,15 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
     result, counts = train(job, tmp_path, *where, *settings)
     assert not said(counts)
     assert_plain(result, job, *settings)
+
+
+@pytest.mark.parametrize("more", [(), ("compile.enabled=true",)], ids=["uncompiled", "compiled"])
+def test_half_precision_weights_over_an_nf4_base(tmp_path, where, more):
+    build = partial(test_nf4.adapted, num_hidden_layers=2)
+    settings = ("train.steps=3", "pipeline.cost_model=profile", *test_nf4.O2)
+    result, counts = train(Scenario(build, toys.tokens(24)), tmp_path, *where, *settings, test_nf4.NF4, *more)
+    assert not said(counts)
+    assert_plain(result, Scenario(partial(test_nf4.dequantized, build), toys.tokens(24)), *settings)
 
 
 def test_a_graph_adds_to_a_gradient_and_to_a_view_of_it_made_outside(tmp_path, where):
