@@ -5,8 +5,11 @@ followed by their own fp32 scales and their mean.
 """
 
 import functools
+import logging
 import math
+import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +42,19 @@ class Nf4(NamedTuple):
         return self.sections(shape)[-1].stop
 
 
+@functools.cache
 def import_bitsandbytes() -> Any:
+    """Hides `kernels` from it. On a CPU with bf16 it would download and run a hub kernel that only inference uses."""
+    kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = ModuleType("kernels"), True
     try:
         import bitsandbytes.functional
     except ImportError as error:
         raise RefusedError("NF4 weights need bitsandbytes: pip install 'pipetrain[nf4]'.") from error
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+        log.disabled = False
     return bitsandbytes.functional
 
 

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
 from pipetrain.config.schema import ModelConfig
+from pipetrain.ir.nf4 import import_bitsandbytes
 from pipetrain.models.hf.modules import is_transformers
 from pipetrain.utils.errors import RefusedError, suggest
 
@@ -20,6 +22,8 @@ def import_peft() -> Any:
         import peft
     except ImportError as error:
         raise RefusedError("model.lora needs peft: pip install 'pipetrain[lora]'.") from error
+    if find_spec("bitsandbytes"):  # peft would import it with its hub kernel
+        import_bitsandbytes()
     return peft
 
 

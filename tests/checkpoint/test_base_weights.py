@@ -47,6 +47,8 @@ def weights(folder):
 
 def eval_loss(model):
     batch = torch.utils.data.default_collate(toys.tokens(2))
+    for module in model.modules():  # on a CPU with bf16, bitsandbytes would evaluate in it, and only for some shapes
+        module.support_avx512bf16_for_cpu = False
     with torch.no_grad():
         return model.eval()(**batch).loss.item()
 

@@ -1,14 +1,15 @@
 """`model.quantize=nf4`, against plain loops over weights that bitsandbytes itself has quantised and dequantised."""
 
 import random
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
-from bitsandbytes import functional as bnb
 from torch import nn
 
-from pipetrain.ir.nf4 import Nf4, dequantize_nf4, quantize
+from pipetrain.ir.nf4 import Nf4, dequantize_nf4, import_bitsandbytes, quantize
 from pipetrain.schedule import predict
 from pipetrain.trainer.check import check
 from pipetrain.utils.errors import RefusedError
@@ -21,6 +22,7 @@ NF4, O2 = "model.quantize=nf4", ("amp=bf16", "amp.level=O2")
 
 
 def round_trip(weight, **settings):
+    bnb = import_bitsandbytes()
     return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", **{"compress_statistics": True} | settings))
 
 
@@ -87,6 +89,25 @@ def test_no_weight_is_stored_dequantised(tmp_path):
     for ((predicted, measured, _),) in job.launch(tmp_path, "mesh.pp=1", task=partial(each, weigh, configs)):
         assert predicted == pytest.approx(measured, rel=0.05) and measured < 1.2 * linear  # a copy in bf16 would be 2
     assert predict(job.plan(NF4, "mesh.pp=1", *O2)).memory[0].weights < 0.55 * linear
+
+
+BUILDS_ADAPTERS = """
+import kernels
+from tests.models.helpers import LLAMA, build, hf
+
+kernels.get_kernel = lambda name, **settings: print("downloads", name)
+build(hf(config=LLAMA, lora={"rank": 2}))
+from kernels import get_kernel
+
+get_kernel("what the user asks for")
+"""
+
+
+def test_bitsandbytes_downloads_no_kernel():
+    if not import_bitsandbytes().has_avx512bf16():
+        pytest.skip("it does so only on a CPU with AVX-512 BF16")
+    done = subprocess.run([sys.executable, "-c", BUILDS_ADAPTERS], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("downloads what the user asks for\n", "")
 
 
 @pytest.mark.parametrize(
