@@ -81,7 +81,8 @@ def test_a_sharded_bf16_folder_loads_as_from_pretrained_and_the_result_opens_wit
     assert_starts_as(model, pretrained(task, tmp_path / "in"))
     assert_starts_as(model, whole(hf(tmp_path / "in", task=task)))
     if config is not MIXTRAL:  # whose experts are joined from several tensors
-        assert {model.values[name].read().dtype for name, _ in model.module.named_parameters()} == {torch.bfloat16}
+        wider = {name for name, _ in model.module.named_parameters() if model.values[name].read().element_size() != 2}
+        assert wider <= {"cls.predictions.bias"}  # which transformers pads after loading
 
     values = save_trained(model, tmp_path / "out")
     opened, report = AUTO[task].from_pretrained(tmp_path / "out", output_loading_info=True)
