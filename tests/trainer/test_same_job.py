@@ -155,7 +155,7 @@ def test_a_dataset_that_sets_what_the_model_reads_is_refused(run):
 
 def test_format_1_may_hold_unused_copies_of_a_head():
     old = Checkpoint(FIXTURES / "format_1/checkpoints/step_3")
-    shapes = {name: tensor.shape for name, tensor in old.model_tensors().items()}
+    shapes = old.model_shapes()
     shapes["head.modules_to_save.default.dense.weight"] = (8, 8)
     for name in (
         "head.modules_to_save.default.dense.weight",
