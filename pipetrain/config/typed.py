@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pipetrain.config.other_trainers import advice_for
 from pipetrain.config.schema import Config, Fraction, LoraConfig, NonNegative
@@ -105,7 +105,7 @@ def to_config(settings: dict[str, Any]) -> Config:
         elif "target" in values:
             raise unknown_key(f"{section}.target")
     optim = dict(settings.pop("optim"))
-    config: Config = validated_as((), settings, Config)
+    config: Config = validated_as((), _respelled(settings, Config), Config)
     config.model.target, config.loss.target = targets.get("model"), targets.get("loss")
     config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
     if config.optim.kind != "custom":
@@ -131,6 +131,16 @@ def to_settings(config: Config) -> dict[str, Any]:
         optim = {"kind": config.optim.kind} | {key: value for key, value in optim.items() if key != "_target_"}
     settings["optim"] = optim
     return settings
+
+
+def _respelled(value: Any, annotation: Any) -> Any:
+    """A choice may be in any letter case. A `kind` may not, as it names a file of Hydra's."""
+    if dataclasses.is_dataclass(annotation) and isinstance(value, dict):
+        types = fields(annotation) | {"kind": None}
+        return {key: _respelled(item, types.get(key)) for key, item in value.items()}
+    literals = [member for member in (annotation, *get_args(annotation)) if get_origin(member) is Literal]
+    choices = {choice.lower(): choice for each in literals for choice in get_args(each) if isinstance(choice, str)}
+    return choices.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _names_under(prefix: str) -> list[str]:

@@ -55,6 +55,12 @@ def test_a_recipe_becomes_typed_picklable_data(load):
     assert pickle.loads(pickle.dumps(config)) == config
 
 
+def test_a_choice_may_be_in_any_letter_case(load):
+    config = load("amp=bf16", "amp.level=o2", "model.quantize=NF4", "mesh.pp=Auto", "pipeline.split=[Auto]")
+    assert (config.amp.level, config.model.quantize, config.mesh.pp) == ("O2", "nf4", "auto")
+    assert config.pipeline.split == ["Auto"]  # a module's name
+
+
 def test_the_command_line_wins(load):
     config = load("train.batch_size=8", "amp=fp16", "model.width=3", "data.train.split=all", "data.eval=null")
     assert (config.train.batch_size, config.amp.kind, config.model.target["width"]) == (8, "fp16", 3)
