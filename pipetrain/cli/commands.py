@@ -113,7 +113,6 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
     from pipetrain.report import plan_view
 
     check_job(command, config)
-    warning = None
     if command == "simulate":
         from pipetrain.cli.simulate import simulate
 
@@ -122,20 +121,20 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
         sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
         from pipetrain.report.memory import memory_warning
         from pipetrain.trainer.build import preview, tracing_device
-        from pipetrain.trainer.remedies import fitting_settings
+        from pipetrain.trainer.remedies import SEARCHING, fitting_settings
 
         data, model, plan = preview(config)
-        if warning := memory_warning(plan):
-            with tracing_device(config) as device:
-                warning += f" {fitting_settings(config, data, model, plan, device)}"
-    if owns_run_folder(config):
-        with _side_folder(command, config, composition) as folder:
-            plan_view.write_plan(plan, folder, html=True)
-        plan_view.print_plan(plan)
-        if warning:
-            is_named = config.hardware.gpu or config.hardware.memory_gib
-            print(f"{'It does not fit.' if is_named else 'On machines like this one:'} {warning}")
-        print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
+    if not owns_run_folder(config):
+        return
+    with _side_folder(command, config, composition) as folder:
+        plan_view.write_plan(plan, folder, html=True)
+    plan_view.print_plan(plan)
+    print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
+    if command == "plan" and (warning := memory_warning(plan)):
+        is_named = config.hardware.gpu or config.hardware.memory_gib
+        print(f"{'It does not fit.' if is_named else 'On machines like this one:'} {warning} {SEARCHING}", flush=True)
+        with tracing_device(config) as device:
+            print(fitting_settings(config, data, model, plan, device))
 
 
 def beside_results(folder: Path, command: str) -> tuple[Path, str]:

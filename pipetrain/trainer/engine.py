@@ -25,7 +25,7 @@ from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
 from pipetrain.schedule import predict
 from pipetrain.trainer.build import plan_job
-from pipetrain.trainer.remedies import fitting_settings
+from pipetrain.trainer.remedies import SEARCHING, fitting_settings
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
@@ -91,7 +91,7 @@ class TrainEngine:
         world = self.world
         if warning := memory_warning(self.plan):
             say = notice if world.rank == 0 else lambda _: None
-            say(f"Warning: {warning}")
+            say(f"Warning: {warning} {SEARCHING}")
             say(fitting_settings(self.config, self.data, self.model, self.plan, world.device, world))
         if world.rank == 0:
             plan_view.print_summary(self.plan)

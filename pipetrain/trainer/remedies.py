@@ -21,6 +21,7 @@ from pipetrain.utils.errors import RefusedError
 
 Settings = dict[str, Any]
 
+SEARCHING = "Planning other settings to find some that fit, which can take minutes."
 _LORA_RANK = 16
 _NF4_BYTES = 0.5
 

@@ -93,7 +93,7 @@ def test_the_settings_that_are_offered_fit(tmp_path, capsys, gib, needed):
         assert main([*given, "data.seq_len=256", "train.microbatch_size=1", f"hydra.run.dir={tmp_path}", *more]) == 0
         return capsys.readouterr().out
 
-    warning = re.search(r"It does not fit\. Pipeline rank \d is predicted to need.*", plan())[0]
+    warning = re.search(r"It does not fit\. Pipeline rank \d is predicted to need.*\n.*", plan())[0]
     offers = re.findall("`(.*?)`", warning)
     assert needed in offers[0] and '"fits": false' in (tmp_path / "plan.json").read_text()
     for offer in offers:
