@@ -38,8 +38,10 @@ def given(name):
 
 
 def _with_given(objects, task, config, world):
+    from pipetrain.report import run_logger
     from pipetrain.trainer import loop
 
+    run_logger.draw_curves = lambda lines: b""  # a tenth of a short run; the command line's tests draw them
     _GIVEN.update(objects)
     return (task or loop.train)(config, world)
 

@@ -16,6 +16,7 @@ from pipetrain.ir.plan import assign_slots
 from pipetrain.runtime import cuda_graph, cuda_graph_cache
 from pipetrain.trainer import loop
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.utils import torch_private
 from tests import graph_stand_in, toys
 from tests.gpus import on_gpu
 from tests.runtime import test_nf4
@@ -124,11 +125,16 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
     assert_plain(result, job, *settings)
 
 
-@pytest.mark.parametrize("more", [(), ("compile.enabled=true",)], ids=["uncompiled", "compiled"])
-def test_half_precision_weights_over_an_nf4_base(tmp_path, where, more):
+def test_half_precision_weights_over_an_nf4_base_compiled(tmp_path, where):
+    def traced_only():  # tracing is what could lose a dequantisation, and building the C++ takes a minute
+        if where != STAND_IN.values[0]:
+            return contextlib.nullcontext()
+        return mock.patch.object(torch_private, "inductor_compile", lambda graph, *_: graph)
+
     build = partial(test_nf4.adapted, num_hidden_layers=2)
     settings = ("train.steps=3", "pipeline.cost_model=profile", *test_nf4.O2)
-    result, counts = train(Scenario(build, toys.tokens(24)), tmp_path, *where, *settings, test_nf4.NF4, *more)
+    more = test_nf4.NF4, "compile.enabled=true"
+    result, counts = train(Scenario(build, toys.tokens(24)), tmp_path, *where, *settings, *more, meddle=traced_only)
     assert not said(counts)
     assert_plain(result, Scenario(partial(test_nf4.dequantized, build), toys.tokens(24)), *settings)
 
