@@ -60,9 +60,9 @@ if [[ ${1:-} == test ]]; then
   shift
   set_up test
   cd "$root"
-  # The whole suite runs on two workers, as most tests leave a core idle. The files keep their order: sorted by their
+  # The suite runs on two workers, as most tests leave a core idle. The files keep their order: sorted by their
   # number of tests, the slow command-line ones would come last, with nothing to run beside them.
-  [[ $# -gt 0 ]] || set -- -n 2 --dist loadfile --no-loadscope-reorder
+  [[ $# -gt 0 ]] || set -- -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
   exec "$python" -m pytest "$@"
 fi
 

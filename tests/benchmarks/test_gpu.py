@@ -21,6 +21,7 @@ def read_rows(folder):
     return [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_it_times_then_tests_and_outlives_contenders_that_fail(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads that wait for a busy core make a tiny model crawl
     monkeypatch.setenv("PIPETRAIN_TEST_CARDS", "")

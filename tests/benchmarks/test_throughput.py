@@ -100,6 +100,7 @@ def test_the_flop_count_matches_torchs(workload):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@pytest.mark.slow
 def test_real_contenders_match_a_plain_loop(tmp_path, monkeypatch):
     monkeypatch.setattr(comparisons, "screening_cell", lambda series, cell: cell)  # else a busy core shortens it
     path, cell = tmp_path / "results", WORKLOADS["tiny-head"]

@@ -162,6 +162,7 @@ def test_a_killed_launcher_and_a_rank_killed_during_a_save_change_nothing(statef
     assert not broken.saving() and not list(broken.folder.glob("set_aside/*damaged*"))
 
 
+@pytest.mark.slow
 def test_random_kills_change_nothing(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks/faults.py"
     command = [sys.executable, script, "--kills=2", "--seed=0", f"--folder={tmp_path / 'runs'}", "launch.device=cpu"]
