@@ -74,7 +74,8 @@ class Scenario:
         Path(run_dir).mkdir(parents=True, exist_ok=True)
         work = partial(_with_given, self.objects(), task)
         has_device = any(override.startswith("launch.device=") for override in overrides)
-        config = self.config(*overrides, *(() if has_device else gpus.DEFAULTS))
+        # Sooner than pytest's own limit, so that a stall shows where each rank is.
+        config = self.config("launch.timeout=120", *overrides, *(() if has_device else gpus.DEFAULTS))
         with gpus.shown_to(config) as preload:
             return launch(work, config, Path(run_dir), preload=["pipetrain.trainer.loop", "tests.warm_up", *preload])
 

@@ -6,6 +6,7 @@ handler, in the middle of whatever the rank is doing.
 """
 
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -98,6 +99,7 @@ class Worker:
 
 def _serve(answer: Callable[[Any], Any], requests: Connection, replies: Connection) -> NoReturn:
     try:
+        gc.freeze()  # the parent's garbage may have finalizers that wait for its threads, which are not here
         # Ctrl-C reaches the whole process group, and the rank still needs data to finish its step.
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import io
 import multiprocessing
 import os
@@ -82,6 +83,9 @@ def main(attempt: Attempt, index: int) -> None:
     outlive_reader(sys.__stdout__)
     outlive_reader(sys.__stderr__)
     try:
+        # Until all are forked. The store's server, a thread of the agent, looks up each caller's name, and a rank that
+        # is forked meanwhile inherits the resolver's lock and hangs.
+        attempt.rank_ends[index].recv()
         result = _run(attempt, index)
     except BaseException as error:
         result = LaunchResult(_explain(error, attempt, index))
@@ -113,8 +117,19 @@ def _take_signals(heartbeat: Heartbeat) -> None:
 def _report_waiting(heartbeat: Heartbeat, index: int, thread: int) -> None:
     """NCCL and CUDA spin while they wait, so the watchdog must be told that this use of the CPU is no work."""
     while not heartbeat.heeded:
-        heartbeat.waiting[index] = sys._current_frames()[thread].f_globals.get("__name__", "").startswith(WAITS_IN)
+        heartbeat.waiting[index] = running_module(thread).startswith(WAITS_IN)
         time.sleep(0.5)
+
+
+def running_module(thread: int) -> str:
+    collects = gc.isenabled()
+    gc.disable()  # before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter
+    try:
+        frames = sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+    return frames[thread].f_globals.get("__name__", "")
 
 
 def _run(attempt: Attempt, index: int) -> LaunchResult:

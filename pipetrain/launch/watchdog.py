@@ -6,10 +6,12 @@ and they watch its own.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -21,7 +23,7 @@ import psutil
 import torch.distributed as dist
 
 from pipetrain.launch import processes, rank
-from pipetrain.launch.messages import ABORT, Failure, LaunchResult, notify
+from pipetrain.launch.messages import ABORT, STARTED, Failure, LaunchResult, notify
 
 TICK_SECONDS = 0.1
 LOST_PEER_SECONDS = 3.0  # how long a lost-peer error waits for its cause to be reported
@@ -32,15 +34,29 @@ SET_UP_TIMEOUTS = 10  # how many times launch.timeout a busy phase before traini
 BUSY_EFFORT = 0.05  # per second; see `processes.effort`
 STACK_LINES = 12
 
+# A rank that was forked in the middle of a call to the store would inherit the locks that the call holds.
+_NO_FORK = threading.Lock()
+
 
 @dataclasses.dataclass
 class _Status:
     beat: int = 0
+    forked: bool = False  # its ranks may dial the store
     activities: str = ""
     progress: int = 0  # rises with every job
     effort: int = 0  # rises while ranks that have not begun training use the CPU, the disk or the network
     finished: bool = False
     lost_peer: str = ""
+
+
+@functools.cache
+def _delay_forks() -> None:
+    os.register_at_fork(before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_NO_FORK.release)
+
+
+def _without_forks(function: Callable[..., Any], *arguments: object) -> Any:
+    with _NO_FORK:
+        return function(*arguments)
 
 
 class Watchdog:
@@ -60,6 +76,7 @@ class Watchdog:
         self._changes: dict[object, tuple[object, float]] = {}
         self._effort = 0.0, 0.0  # its total, and when that was measured
         self._told_busy = self._stopping = False
+        _delay_forks()
 
     def watch(self) -> LaunchResult | None:
         """Returns once the ranks are dead: the run's result, or None if they are to start again."""
@@ -115,6 +132,10 @@ class Watchdog:
             started = {*self._ranks, *multiprocessing.active_children()}
             self._ranks = sorted(started, key=lambda process: (len(process.name), process.name))
             return self._take_signal(0)
+        if not self._status.forked and (self._leads or self._watched[0].forked):  # launcher 0 may host the store
+            self._status.forked = True
+            for end in attempt.watchdog_ends:
+                end.send(STARTED)
         running = {index: process for index, process in enumerate(self._ranks) if index not in self._results}
         sentinels = [process.sentinel for process in running.values()]
         connection.wait([*(attempt.watchdog_ends[at] for at in running), *sentinels, self._launcher], TICK_SECONDS)
@@ -191,7 +212,7 @@ class Watchdog:
 
     def _ask_store(self, function: Callable[..., Any], *arguments: object, patience: int = SILENT_SECONDS) -> Any:
         """A call to a store whose machine has vanished may never return."""
-        answer = self._store_thread.submit(function, *arguments)
+        answer = self._store_thread.submit(_without_forks, function, *arguments)
         any(wait([answer], 1.0).done for _ in range(patience))  # in steps, so that Ctrl-Z costs only one
         return answer.result(timeout=0)
 

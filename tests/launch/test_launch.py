@@ -1,8 +1,10 @@
+import gc
 import json
 import os
 import resource
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.launch import fork_server, launch
+from pipetrain.launch.rank import running_module
 from pipetrain.utils.errors import RefusedError
 from tests.launch.program import MODULE, ROOT, make_config, total, wait_for
 
@@ -196,3 +199,27 @@ def test_ranks_share_the_cores_and_only_gloo_threads_are_batch(tmp_path):
     for threads, own, gloo in on_every_rank(task, tmp_path):
         assert threads <= max(1, len(os.sched_getaffinity(0)) // 2)
         assert (own, gloo) == (os.sched_getscheduler(0), {os.SCHED_BATCH})
+
+
+def test_looking_at_a_ranks_stack_survives_a_collection(tmp_path):
+    def look(world):
+        for threshold in range(1, 40):
+            gc.set_threshold(threshold)
+            for _ in range(50):
+                gc.collect(0)
+                garbage = [threading.local()]  # whose finalizer takes the lock that `_current_frames` holds
+                garbage.append(garbage)
+                del garbage
+                found = running_module(threading.get_ident())
+        return found, gc.isenabled()
+
+    assert on_every_rank(look, tmp_path)[0] == (running_module.__module__, True)
+
+
+def test_no_rank_dials_the_store_until_all_are_forked(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_FOR_A_SERVER_OF_ITS_OWN", "1")
+    config, preload = make_config(), ["tests.launch.slow_forks"]
+    seen, ranks = launch(
+        lambda _, world: (os.environ["RANKS_AT_DIALLING"], world.mesh.size()), config, tmp_path, preload
+    )
+    assert int(seen) == ranks > 1
