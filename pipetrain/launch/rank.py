@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from operator import attrgetter, itemgetter
 
 import cloudpickle
 import torch
@@ -122,14 +123,18 @@ def _report_waiting(heartbeat: Heartbeat, index: int, thread: int) -> None:
 
 
 def running_module(thread: int) -> str:
+    """One call does it all, so the thread cannot go on meanwhile.
+
+    A frame that was held past its return would keep its tensors alive, and torch then traces other ops for those.
+    """
+    names = map(attrgetter("f_globals"), map(itemgetter(thread), iter(sys._current_frames, None)))
     collects = gc.isenabled()
     gc.disable()  # before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter
     try:
-        frames = sys._current_frames()
+        return next(names).get("__name__", "")
     finally:
         if collects:
             gc.enable()
-    return frames[thread].f_globals.get("__name__", "")
 
 
 def _run(attempt: Attempt, index: int) -> LaunchResult:

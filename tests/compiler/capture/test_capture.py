@@ -2,6 +2,8 @@
 
 import inspect
 import random
+import sys
+import threading
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +14,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
 
+from pipetrain.compiler.capture.capture import capture
+from pipetrain.config.schema import Config
+from pipetrain.ir.batch import FlatBatch
+from pipetrain.launch.rank import running_module
+from pipetrain.trainer.build import build_objective
 from pipetrain.utils.errors import RefusedError
 from tests.compiler.memory import tensor_bytes
 from tests.support import Scenario, assert_equals_plain, assert_same, train_plain
@@ -389,3 +397,26 @@ def test_keep_fp32(tmp_path):
         assert not job.train(tmp_path / str(index), *overrides, f"amp.keep_fp32=[{kept}]").metrics[0]["skipped"]
     with pytest.raises(RefusedError, match="Did you mean 'big'"):
         job.plan(*overrides, "amp.keep_fp32=[bigg]")
+
+
+def test_a_thread_that_looks_at_the_stack_does_not_change_the_graph():
+    def positions(self, x):
+        return x + sum(torch.arange(8) for _ in range(50))
+
+    def traced():
+        objective = build_objective(Around(positions), Config(), torch.device("cpu"))
+        step = capture(objective, FlatBatch.of(default_collate(vectors(2)), 2), torch.device("cpu"))
+        return [node.target for node in step.ops()]
+
+    def look(thread):
+        while not done.is_set():
+            running_module(thread)
+
+    alone, done, interval = traced(), threading.Event(), sys.getswitchinterval()
+    threading.Thread(target=look, args=(threading.get_ident(),)).start()
+    sys.setswitchinterval(1e-5)
+    try:
+        assert [traced() for _ in range(3)] == [alone] * 3
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
