@@ -1,6 +1,7 @@
 """Times a contender against our defaults on the same ranks, a step of each in turn, so that drift cancels."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import statistics
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from benchmarks.throughput import peers
 from benchmarks.throughput.workloads import LR, RANKS, Cell, step_tokens
 from pipetrain.config.schema import Config
+from pipetrain.distributed.devices import resolve_mesh
 from pipetrain.distributed.world import World
 
 Step = Callable[[], float]  # takes the next step, and returns this rank's share of its loss
@@ -57,7 +59,7 @@ def against_shorter(shorter: Config, times: int, config: Config, world: World) -
 def _training(config: Config, world: World) -> Any:
     from pipetrain.trainer.engine import TrainEngine
 
-    return TrainEngine(config, world)
+    return TrainEngine(config, dataclasses.replace(world, mesh=resolve_mesh(config)))
 
 
 def _started(training: Any) -> Step:
