@@ -41,6 +41,20 @@ def fullest(*overrides: str) -> str:
     return " ".join([f"{max(predict(found).peak_bytes) / GIB:.1f} GiB.", *notes])
 
 
+def divided() -> dict[str, float]:
+    """Two layers of each, at its real width, with an odd vocabulary."""
+    shares = {}
+    for name, kind in {"Llama": "llama", "GPT-2": "gpt2", "Phi-3": "phi3", "Mixtral": "mixtral"}.items():
+        model = f"+model.config={{model_type:{kind},num_hidden_layers:2,vocab_size:50257,use_cache:false}}"
+        settings = model, "data=text", "data.path=python:docs", "data.tokenizer=bytes", "data.seq_len=1024"
+        settings += "launch.device=cuda", "amp=bf16", "amp.level=O2", "mesh.pp=1"
+        whole, half = (plan("model=hf", *settings, f"mesh.tp={tp}").stages[0] for tp in (1, 2))
+        shares[f"Weights of {name}"] = half.memory.weights / whole.memory.weights
+        if kind == "llama":
+            shares["Stored activations of Llama"] = half.cost.activation_bytes / whole.cost.activation_bytes
+    return shares
+
+
 def planned() -> Iterator[Row]:
     for level in ("O1", "O2"):
         alone, of_four = (one_more_layer(f"amp.level={level}", "mesh.zero=1", f"mesh.dp={dp}")[0] for dp in (1, 4))
@@ -56,12 +70,16 @@ def planned() -> Iterator[Row]:
     h100s = "recipe=llama_8b", "hardware=h100", "data.seq_len=8192", "pipeline.recompute=none"
     yield "Llama-8B, 8,192 tokens, pp=8 on H100s, no recomputation", fullest(*h100s)
     yield "Llama-8B, 2,048 tokens, eight 24 GB cards", fullest("recipe=llama_8b")
+    sharded = "hardware=h100", "mesh.pp=1", "mesh.dp=8", "mesh.zero=3", "pipeline.recompute=full"
+    yield "Llama-8B, 2,048 tokens, dp=8, ZeRO-3, full recomputation", fullest("recipe=llama_8b", *sharded)
+    for name, share in divided().items():
+        yield f"{name} on a rank at tp=2, against tp=1", f"{share:.1%}"
     yield "Llama-70B QLoRA, 1,024 tokens, two 24 GB cards", fullest("recipe=qlora_70b")
 
 
 def weighed(scratch: Path) -> Iterator[Row]:
     sizes = [f"model.config.{key}={size}" for key, size in SMALL_SIZES.items()]
-    for name, settings in {"O2": [], "NF4": [LORA, NF4]}.items():
+    for name, settings in {"O2": [], "NF4": [LORA, NF4], "ZeRO-3": ["mesh.pp=1", "mesh.dp=2", "mesh.zero=3"]}.items():
         (folder := scratch / name).mkdir()
         ranks = launch(weigh, load_config([*SMALL, *sizes, *settings]), folder, preload=["pipetrain.trainer.loop"])
         errors = ", ".join(f"{rank.predicted / rank.measured - 1:+.1%}" for rank in ranks)

@@ -20,6 +20,8 @@ MIXTRAL = {
     "model_type": "mixtral",
     **{"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
+PHI3 = {**LLAMA, "model_type": "phi3", "pad_token_id": 0, "eos_token_id": 1, "num_key_value_heads": 2}
+NEOX = {"model_type": "gpt_neox", "vocab_size": VOCABULARY, **WIDTHS}
 BERT = {"model_type": "bert", "vocab_size": VOCABULARY, **WIDTHS, **NO_DROPOUT}
 T5 = {
     "model_type": "t5",
@@ -54,6 +56,17 @@ class UNet(nn.Module):
         for level, skip in zip(self.up, skips[-2::-1]):
             image = level(torch.cat([functional.interpolate(image, scale_factor=2), skip], dim=1))
         return functional.cross_entropy(self.head(image), labels)
+
+
+def lively(config, **changes):
+    """A causal language model with an odd vocabulary, four heads, and no weight or bias that is too small to show."""
+    heads = {"n_head" if "n_head" in config else "num_attention_heads": 4}
+    settings = transformers.AutoConfig.for_model(**config | heads | {"vocab_size": VOCABULARY + 1} | changes)
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or parameter.dim() > 1:
+            nn.init.normal_(parameter, std=0.2)
+    return model
 
 
 def lora_llama():

@@ -216,10 +216,18 @@ def assert_same(ours, plain, tolerance):
         assert error <= tolerance * update.norm() + noise, f"{name}: off by {error:.3g} of {update.norm():.3g}"
 
 
+def _train_once(config, world):
+    """Skips the second capture, a fifth of a short run, by which a resumed run would know its model."""
+    from pipetrain.trainer import loop, model_identity
+
+    model_identity._computation = lambda *_: {}
+    return loop.train(config, world)
+
+
 def assert_equals_plain(run_dir, model, samples, *overrides, collate=None, eval_samples=None, loss=None):
     job = Scenario(model, samples, collate, eval_samples, loss)
     config = job.config(*overrides)
-    ours, plain = job.train(run_dir, *overrides), train_plain(job, config)
+    ours, plain = job.train(run_dir, *overrides, task=_train_once), train_plain(job, config)
     if not ours.weights.keys() <= plain.weights.keys():  # the names are those of save_pretrained
         ours.weights = type(model()).from_pretrained(Path(run_dir) / "model").state_dict()
     assert_same(ours, plain, 1e-3 if config.amp.kind == "fp32" else 5e-2)

@@ -25,6 +25,7 @@ from pipetrain.utils.run_folder import METRICS
 
 NAME = DEFAULTS  # followed by its overrides, if any
 ZERO = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=1"
+ZERO_3 = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=3"
 
 # "Our best settings" is the fastest of these and the defaults. The best of them is also tried compiled.
 SETTINGS = [f"{NAME} pipeline.schedule=zb_v", f"{NAME} pipeline.schedule=auto", ZERO]

@@ -34,6 +34,7 @@ SCHEDULES = {
 }
 PIPELINES = [f"torch {schedule}" for schedule in SCHEDULES]
 UNCOMPILED = [*PIPELINES, "DDP", "one process", "DeepSpeed pipeline", "DeepSpeed ZeRO-1"]
+SHARDED = ["FSDP2", "DeepSpeed ZeRO-3"]  # compared only with our ZeRO-3
 # torch refuses compiled stages under the schedules that split backward.
 COMPILABLE = [name for name in UNCOMPILED if not re.search("ZeroBubble|DualPipe|DeepSpeed", name)]
 COMPILED = " compiled"
@@ -42,7 +43,7 @@ ALONE = " alone"  # a run with no pipetrain beside it, for its memory
 
 @dataclass(frozen=True)
 class Peer:
-    name: str  # one of UNCOMPILED, perhaps followed by ALONE, or of COMPILABLE followed by COMPILED
+    name: str  # one of UNCOMPILED or SHARDED, perhaps followed by ALONE, or of COMPILABLE followed by COMPILED
 
     @property
     def base(self) -> str:
@@ -79,8 +80,10 @@ def build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
         return _torch_pipeline(peer, cell, surgery.take_apart(model, cell.sequence), rank)
     if peer.base == "DeepSpeed pipeline":
         return _deepspeed_pipeline(cell, surgery.take_apart(model, cell.sequence))
-    if peer.base == "DeepSpeed ZeRO-1":
-        return _deepspeed_zero(cell, model, rank)
+    if peer.base.startswith("DeepSpeed ZeRO-"):
+        return _deepspeed_zero(cell, model, rank, int(peer.base[-1]))
+    if peer.base == "FSDP2":
+        return _fsdp(cell, model, rank)
     return _whole_model(peer, cell, model, rank)
 
 
@@ -165,6 +168,32 @@ def _whole_model(peer: Peer, cell: Cell, model: Any, rank: int) -> Step:
     return step
 
 
+def _fsdp(cell: Cell, model: Any, rank: int) -> Step:
+    """A unit for each block, and one for the rest of the model."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    half = torch.bfloat16 if cell.precision == "bf16" else None
+    settings: Any = {"mesh": init_device_mesh("cpu", (RANKS,)), "mp_policy": MixedPrecisionPolicy(half, torch.float32)}
+    for block in next(member for member in model.modules() if isinstance(member, nn.ModuleList)):
+        fully_shard(block, **settings)
+    fully_shard(model, **settings)
+    optimizer = _adamw(model.parameters())
+
+    def step(tokens: torch.Tensor) -> float:
+        mine, total = tokens.split(cell.microbatch_size)[rank::RANKS], 0.0
+        for microbatch in mine:
+            loss = model(microbatch, labels=microbatch).loss / len(mine)
+            loss.backward()
+            total += loss.item()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        return total / RANKS
+
+    return step
+
+
 def _deepspeed() -> Any:
     import deepspeed
 
@@ -210,8 +239,8 @@ def _deepspeed_pipeline(cell: Cell, parts: surgery.Parts) -> Step:
     return step
 
 
-def _deepspeed_zero(cell: Cell, model: nn.Module, rank: int) -> Step:
-    engine = _engine(cell, model, cell.microbatches // RANKS, zero_optimization={"stage": 1})
+def _deepspeed_zero(cell: Cell, model: nn.Module, rank: int, stage: int) -> Step:
+    engine = _engine(cell, model, cell.microbatches // RANKS, zero_optimization={"stage": stage})
 
     def step(tokens: torch.Tensor) -> float:
         total = 0.0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.throughput import ours, pairs
+from benchmarks.throughput import ours, pairs, peers
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.tables import Table, megabytes, ratio
@@ -26,6 +26,21 @@ def zero(results: Results, cells: Sequence[Cell], series: Series | None) -> Tabl
             table.add(
                 cell.name, f"{own.seconds:.3f}", *(ratio(peer, own) if peer else "-" for peer in (ddp, deepspeed))
             )
+    return table
+
+
+def zero_3(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
+    table = Table("dp=2 with ZeRO-3", ["Cell", "Contender", "s/step", "Ours is as fast, times", "Peak memory"])
+    # A setting that changes nothing gives our run alone a name of its own.
+    alone = {ours.ZERO_3: f"{ours.ZERO_3} mesh.keep_gathered=auto"} | {at: at + peers.ALONE for at in peers.SHARDED}
+    for cell in cells:
+        if series:
+            series.pair(cell, alone)
+            series.alternate([(cell, name) for name in alone.values()], 1)
+        for name, for_memory in alone.items():
+            own, timed, weighed = (results.get(cell.name, at) for at in (ours.ZERO_3, name, for_memory))
+            if own and timed and weighed:
+                table.add(cell.name, name, f"{timed.seconds:.3f}", ratio(timed, own), megabytes(weighed.memory))
     return table
 
 
@@ -137,6 +152,7 @@ class Study(NamedTuple):
 
 STUDIES = {
     "zero": Study(zero, ["medium/fp32", "medium/bf16"]),
+    "zero3": Study(zero_3, ["medium/fp32", "medium/bf16"]),
     "start": Study(start, ["small/fp32"]),
     "scaling": Study(scaling, ["small/fp32"]),
     "saving": Study(saving, ["medium/fp32"]),

@@ -27,6 +27,6 @@ def simulate(config: Config) -> Plan:
     units = (unit,) * (ranks * shares)
     layout = choose(units, pipeline, ranks, given.microbatches, "equal")
     stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, layout.costs, strict=True))
-    plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, layout.costs), units=units, cuts=layout.cuts)
+    plan = Plan(layout.schedule, given.microbatches, stages, lower(layout, stages), units=units, cuts=layout.cuts)
     verify(plan)
     return plan

@@ -13,14 +13,15 @@ from typing import NamedTuple
 from pipetrain import schedule
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.context import Hardware, PlanContext, PlanSettings
-from pipetrain.compiler.fitting import fit
-from pipetrain.compiler.parallel import apply_tensor_parallel
+from pipetrain.compiler.fitting import fit, keep_what_fits
+from pipetrain.compiler.parallel import sharding_passes
 from pipetrain.compiler.parallel.plan_notes import label_new_ops
 from pipetrain.compiler.passes.loss_weight import add_loss_weight
 from pipetrain.compiler.passes.metrics import add_metrics
 from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.compiler.passes.registry import run_passes
 from pipetrain.compiler.planner.cuda_graph_regions import check_blacklist, describe_regions, mark_regions
+from pipetrain.compiler.planner.param_specs import policy_for
 from pipetrain.compiler.planner.partition import partition
 from pipetrain.compiler.planner.recompute import recompute, recomputed_units
 from pipetrain.compiler.planner.variant_stages import StageAssignment, place_variant
@@ -32,7 +33,7 @@ from pipetrain.ir.nodes import is_random
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.program import ParamSpecs, StagePrograms, Variant
 from pipetrain.schedule.search import CutRule
-from pipetrain.utils.formatting import counted, size
+from pipetrain.utils.formatting import collapse, counted, ranges, size, some
 
 
 class GuardedVariant(NamedTuple):
@@ -72,7 +73,7 @@ def plan(
     if largest is not None:
         uncut.largest = _rewrite(largest.copy(), replace(context, param_specs=uncut.param_specs))
     fastest = Staging(uncut, layout).finish(sends_early=True)
-    staged = fit(fastest)
+    staged = keep_what_fits(fit(fastest))
 
     programs, training = staged.programs[0], staged.plan
     units = staged.grown(recomputed_units(uncut.plain_costs, uncut.units.index, programs, uncut.costs))
@@ -82,8 +83,9 @@ def plan(
     variants = tuple(_variant(*each, settings) for each in zip(staged.staging.graphs, staged.programs))
     if settings.cuda_graph.enabled:
         training = describe_regions(training, variants[0].variant.stages)
-    costs = [stage.cost for stage in training.stages]
-    evaluation = replace(training, jobs=schedule.lower_evaluation(layout.placement, costs, uncut.microbatches))
+    evaluation = replace(
+        training, jobs=schedule.lower_evaluation(training.stages, uncut.microbatches, training.buckets)
+    )
     schedule.verify(training)
     schedule.verify(evaluation, evaluation=True)
     return CompiledStep(training, evaluation, variants, any(map(is_random, step.ops())), context, staged.assignment)
@@ -103,7 +105,7 @@ def _rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     step.late_weight = late_weight is not None
     add_metrics(step, late_weight)
     step.outputs.clear()  # the passes would leave it stale
-    run_passes(step, context, shard=apply_tensor_parallel)
+    run_passes(step, context, sharding_passes(context))
     label_new_ops(step)
     return step
 
@@ -134,4 +136,20 @@ def _notes(staged: StagedStep, fastest: StagedStep) -> Iterator[str]:
     ]
     if uncut.context.settings.pipeline.recompute == "auto":
         yield f"pipeline.recompute=auto recomputes {', '.join(recomputed) or 'no block'}."
+    yield from _zero_notes(staged.plan, uncut.context)
     yield from check_blacklist(uncut.context.settings.cuda_graph.blacklist, uncut.step.ops())
+
+
+def _zero_notes(plan: Plan, context: PlanContext) -> Iterator[str]:
+    policy = policy_for(context.settings, context.mesh)
+    if plan.zero > 1 and plan.dp > 1 and not policy.shard_gradients:
+        yield f"With CUDA graphs, which need fixed addresses, mesh.zero={plan.zero} shards only the optimizer's state."
+    tied = [name for at in plan.buckets if policy.shard_gradients > at.policy.shard_gradients for name in at.parameters]
+    if tied:
+        yield f"ZeRO shards only the optimizer's state of what several pipeline ranks train: {some(collapse(tied), 4)}."
+    if policy.shard_weights:
+        keeping = {plan.stages[bucket.stages[0]].pp_rank for bucket in plan.buckets if bucket.policy.keep_gathered}
+        others = set(range(len(plan.jobs))) - keeping
+        for ranks, when in ((keeping, "once a step, and kept"), (others, "a block at a time, for each microbatch")):
+            where = f"On pipeline rank{'s' * (len(ranks) > 1)} {ranges(ranks)}, the" if keeping and others else "The"
+            yield from [f"{where} weights are gathered {when}."] * bool(ranks)

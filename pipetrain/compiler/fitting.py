@@ -1,6 +1,7 @@
 """Fits a step into the devices' memory: by other cuts, and under `pipeline.recompute=auto` by recomputation."""
 
 from dataclasses import replace
+from functools import partial
 
 from pipetrain.compiler.planner.recompute import Recomputation
 from pipetrain.compiler.planner.stage_summary import lasting_bytes
@@ -20,6 +21,20 @@ def fit(fastest: StagedStep) -> StagedStep:
     if found.excess <= 0 or uncut.context.settings.pipeline.recompute != "auto":
         return found
     return min(found, _least_recomputation(_recut(fastest, "full")), key=lambda at: at.excess)
+
+
+def keep_what_fits(staged: StagedStep) -> StagedStep:
+    """Under ZeRO-3, each pipeline rank that has the room keeps its gathered weights for the whole step.
+
+    A lone rank does not, as it would then hold the whole model.
+    """
+    ranks, limit = range(len(staged.plan.jobs)), staged.plan.memory_limit
+    is_open = staged.staging.uncut.context.settings.mesh.keep_gathered == "auto" and len(ranks) > 1
+    if not (is_open and any(bucket.policy.shard_weights for bucket in staged.plan.buckets)):
+        return staged
+    finish = partial(staged.staging.finish, staged.assignment.recomputed, sends_early=staged.sends_early)
+    peaks = finish(keeping=ranks).prediction.peak_bytes
+    return finish(keeping=[rank for rank in ranks if peaks[rank] <= limit])
 
 
 def _recut(fastest: StagedStep, mode: str) -> StagedStep:

@@ -1,6 +1,6 @@
 """Cuts a rewritten graph into stages at a given layout, and makes their programs and the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from pipetrain.compiler.planner.variant_stages import StageAssignment, place_var
 from pipetrain.data.loader import microbatches_per_replica
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import Source, input_name, result_bytes, source
-from pipetrain.ir.plan import Cost, Kind, Plan, Stage
+from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
 from pipetrain.schedule.layout import Layout
 
@@ -79,40 +79,57 @@ class Staging:
             self.graphs.append(largest := uncut.largest.copy())
             placed = place_variant(largest, context.hardware.estimate, self.assignment)
             self._stages.append(partition(largest, *placed, count))
-        self._made: dict[tuple[int, Recomputation, bool], _MadeStage] = {}
+        self._made: dict[tuple[int, Recomputation, bool, bool], _MadeStage] = {}
 
     def blocks(self, stage: int) -> list[str]:
         """In the order in which they run."""
         names = (origin(node).block for node in self._stages[0][stage].programs[Kind.FORWARD].nodes)
         return list(filter(None, dict.fromkeys(names)))
 
-    def finish(self, recomputed: Sequence[Recomputation] = (), *, sends_early: bool = False) -> "StagedStep":
+    def finish(
+        self,
+        recomputed: Sequence[Recomputation] = (),
+        *,
+        sends_early: bool = False,
+        keeping: Container[int] | None = None,
+    ) -> "StagedStep":
+        """`keeping` are the pipeline ranks that keep their gathered weights for the whole step."""
+        keeps = [
+            self.uncut.context.settings.mesh.keep_gathered is True if keeping is None else rank in keeping
+            for rank in self.layout.placement
+        ]
+        buckets = tuple(
+            replace(at, policy=replace(at.policy, keep_gathered=at.policy.shard_weights and keeps[at.stages[0]]))
+            for at in self._buckets
+        )
         recomputed = tuple(recomputed or self.assignment.recomputed)
-        made = [self._make(*each, sends_early) for each in enumerate(recomputed)]
+        made = [self._make(index, at, sends_early, keeps[index], buckets) for index, at in enumerate(recomputed)]
         context, layout, stages = self.uncut.context, self.layout, tuple(each.summary for each in made)
-        jobs = schedule.lower(layout, [stage.cost for stage in stages], self._buckets)
+        jobs = schedule.lower(layout, stages, buckets, context.mesh.size("tp"))
         degrees = context.mesh.size("dp"), context.mesh.size("tp"), context.settings.mesh.zero
-        plan = Plan(layout.schedule, self.uncut.microbatches, stages, jobs, self._buckets, *degrees)
+        plan = Plan(layout.schedule, self.uncut.microbatches, stages, jobs, buckets, *degrees)
         plan = replace(plan, cuts=layout.cuts, memory_limit=context.hardware.memory)
         programs = list(zip(*(each.programs for each in made)))
         stored = sum(each.stored for each in made)
-        return StagedStep(self, plan, replace(self.assignment, recomputed=recomputed), programs, stored)
+        return StagedStep(self, plan, replace(self.assignment, recomputed=recomputed), programs, stored, sends_early)
 
-    def _make(self, index: int, wanted: Recomputation, sends_early: bool) -> "_MadeStage":
-        if (index, wanted, sends_early) not in self._made:
+    def _make(
+        self, index: int, wanted: Recomputation, sends_early: bool, keeps: bool, buckets: Sequence[Bucket]
+    ) -> "_MadeStage":
+        if (key := (index, wanted, sends_early, keeps)) not in self._made:
             uncut, context = self.uncut, self.uncut.context
             programs = [recompute(stages[index], wanted) for stages in self._stages]
             # The weights' gradients would wait with every block's recomputed values.
             is_plain = not any(map(wanted.demands, programs[0].programs[Kind.FORWARD].nodes))
             early = sends_early and is_plain and uncut.plain_costs[0].sends_early
-            given = self.layout, self._buckets, self.assignment.param_specs, context
+            given = self.layout, buckets, self.assignment.param_specs, context
             first, *largest = (
                 describe_stage(index, each, *given, costs, early)
                 for each, costs in zip(programs, (uncut.costs, context.hardware.estimate))
             )
             summary = with_memory_of(first, largest[0]) if largest else first
-            self._made[index, wanted, sends_early] = _MadeStage(programs, summary, first.cost.activation_bytes)
-        return self._made[index, wanted, sends_early]
+            self._made[key] = _MadeStage(programs, summary, first.cost.activation_bytes)
+        return self._made[key]
 
 
 class _MadeStage(NamedTuple):
@@ -128,6 +145,7 @@ class StagedStep:
     assignment: StageAssignment
     programs: list[tuple[StagePrograms, ...]]  # for each of `staging.graphs`
     stored: float  # by the first microbatch, on all stages
+    sends_early: bool
 
     @cached_property
     def prediction(self) -> schedule.Prediction:

@@ -260,10 +260,7 @@ class Translation(DeepSpeedFile):
     def zero(self) -> None:
         is_on = self.is_auto("zero_optimization.stage")
         stage = self.take("zero_optimization.stage", int)
-        if stage == 3:
-            problem = "stage 3 is not supported: a pipeline already splits the parameters. Set mesh.zero=2."
-            self.obstacle("mesh.zero", "zero_optimization.stage", problem)
-        elif stage is not None:
+        if stage is not None:
             self.settings["mesh.zero"] = stage
         if not (stage or is_on):
             return

@@ -21,7 +21,9 @@ class MeshConfig:
     pp: Annotated[Count, Le(limits.PIPELINE_STAGES)] | Literal["auto"] = "auto"
     dp: Count = 1
     tp: Count = 1
-    zero: Literal[0, 1, 2] = 0
+    zero: Literal[0, 1, 2, 3] = 0
+    keep_gathered: Literal["auto"] | bool = "auto"
+    sequence_parallel: bool = True
     placements: Literal["auto"] | dict[str, str] = "auto"
     bucket_mb: Positive = 64
 

@@ -52,13 +52,13 @@ class Group:
         summed = self.reduce_scatter(flat)
         return self._started(then=lambda: (summed(), self.all_gather(flat)()))
 
-    def reduce_scatter(self, flat: torch.Tensor, *, together: bool = True) -> Wait:
-        """Leaves the sum of everyone's part `index` in this rank's. `together`: all will wait for it at one point."""
+    def reduce_scatter(self, flat: torch.Tensor) -> Wait:
+        """Leaves the sum of everyone's part `index` in this rank's. All must wait for it at one point."""
         parts = flat.chunk(len(self.ranks))
         own = parts[self.index]
         if not self._is_gloo:
             return self._started(reduce_scatter_single(own, flat, group=self._group, async_op=True))
-        if self._processes and together:
+        if self._processes:
             return self._read(self._others(parts), [own] * len(self._processes), local_memory.add)
         arrivals = [torch.empty_like(own, device="cpu") for _ in self.ranks[1:]]
         return self._swap(self._others(parts), arrivals, lambda: [own.add_(part.to(own.device)) for part in arrivals])
@@ -75,10 +75,22 @@ class Group:
         arrivals = [torch.empty_like(own, device="cpu") for _ in others]
         return self._swap([own] * len(others), arrivals, lambda: list(map(torch.Tensor.copy_, others, arrivals)))
 
+    def gather(self, part: torch.Tensor, whole: torch.Tensor) -> Wait:
+        """Each rank may wait when it likes. `part` must stay as it is until all have met again after that."""
+        if not self._is_gloo:
+            return self._started(all_gather_single(whole, part, group=self._group, async_op=True))
+        parts = whole.chunk(len(self.ranks))
+        parts[self.index].copy_(part)
+        if not self._processes:
+            return self.all_gather(whole)
+        return self._read([part] * len(self._processes), self._others(parts), local_memory.read, confirm=False)
+
     def _others(self, items: Sequence) -> list:
         return [item for index, item in enumerate(items) if index != self.index]
 
-    def _read(self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor], take: Callable[..., object]) -> Wait:
+    def _read(
+        self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor], take: Callable, *, confirm: bool = True
+    ) -> Wait:
         """Sends only where each part is. A last exchange keeps the parts unchanged until all have been read."""
         ours = [torch.tensor([part.data_ptr()]) for part in outgoing]
         theirs = [torch.empty_like(address) for address in ours]
@@ -86,7 +98,8 @@ class Group:
         def read() -> None:
             for process, address, part in zip(self._processes or (), theirs, incoming):
                 take(process, int(address), part)
-            self._swap(ours, theirs, None)()
+            if confirm:
+                self._swap(ours, theirs, None)()
 
         return self._swap(ours, theirs, read)
 

@@ -57,6 +57,7 @@ class StepGraph:
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     rows: dict[str, list[Rows]] = field(default_factory=dict)  # the parameters that are planned in parts
+    partial_gradients: frozenset[str] = frozenset()  # as in `ParamSpec`
     weight: Program | None = None  # as in `Variant`
     late_weight: bool = False
     _origin: Origin | None = None
@@ -100,9 +101,16 @@ class StepGraph:
 
     def add(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
+        node.meta["origin"] = self._origin
+        return self.retrace(node)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value(node).dtype == dtype else self.add(torch.ops.aten._to_copy.default, node, dtype=dtype)
+
+    def retrace(self, node: Any) -> Node:
+        """Brings its fake result up to date with its arguments."""
         with self.mode, enable_python_dispatcher():
-            result = target(*map_arg(args, value), **map_arg(kwargs, value))
-        node.meta.update(val=result, origin=self._origin)
+            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
         return node
 
     def append(self, place: Origin, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -1,7 +1,7 @@
 """A mesh of ranks with named axes, and how a tensor is placed along one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,16 +47,22 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Placement:
-    """How a tensor lies along one mesh axis."""
+    """How a tensor lies along one mesh axis.
 
-    kind: Literal["replicate", "shard", "partial"] = "replicate"
+    A `routed` one has a row for each token and expert. A rank's begins with the rows of its own experts, and its other
+    rows mean nothing.
+    """
+
+    kind: Literal["replicate", "shard", "partial", "routed"] = "replicate"
     dim: int | None = None
     groups: int = 1  # the dimension is this many runs, each divided among the ranks, as batch x heads is
+    padded: bool = False  # the ranks do not divide the dimension, so the last parts end in padding
+    routing: Hashable = None  # for `routed`, what says which rows go to which expert
 
     def __str__(self) -> str:
         if self.groups > 1:
             return f"strided_shard:{self.dim}"
-        return {"replicate": "replicate", "shard": f"shard:{self.dim}", "partial": "partial:sum"}[self.kind]
+        return {"replicate": "replicate", "partial": "partial:sum"}.get(self.kind, f"{self.kind}:{self.dim}")
 
 
 REPLICATE = Placement()

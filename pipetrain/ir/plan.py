@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from pipetrain.ir.bucket_policy import BucketPolicy
 
@@ -25,9 +26,10 @@ class Kind(StrEnum):
     RECV = "recv"  # posts a receive; the compute job that reads the message waits for it
     FREE = "free"  # drops all that a stage still holds of a microbatch
     REDUCE = "reduce"  # starts summing a bucket's gradients over its copies
+    SYNC_GRADIENTS = "sync_gradients"  # along tp: gives all ranks the same gradients of the replicated weights
     SYNC_SCALE = "sync_scale"  # waits for reductions, then agrees on overflow, norm and loss over the global mesh
     OPTIMIZE = "optimize"
-    GATHER = "gather"  # ZeRO: collects a bucket's updated shards
+    GATHER = "gather"  # ZeRO: starts collecting the shards of a bucket's weights
 
 
 LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.BACKWARD_INPUT: "I", Kind.BACKWARD_WEIGHT: "W"}
@@ -39,7 +41,8 @@ class Job:
 
     Stages form a chain: activations go from stage s to s + 1 and gradients back, and a value that skips a
     stage is relayed by it. For a send or receive, `stage` is the stage on this rank and `peer` the stage at
-    the other end. Neighbouring stages on one rank exchange no messages.
+    the other end. Neighbouring stages on one rank exchange no messages. The gathers and reductions that run `during`
+    a compute job follow it in the list, in their order.
     """
 
     kind: Kind
@@ -47,13 +50,22 @@ class Job:
     microbatch: int | None = None
     peer: int | None = None
     bucket: int | None = None
+    during: Kind | None = None
 
     def __str__(self) -> str:
         """`2F3` is stage 2's forward of microbatch 3, and `2send3>3` its message to stage 3."""
         stage, microbatch = ("" if value is None else value for value in (self.stage, self.microbatch))
         peer = "" if self.peer is None else f"{'>' if self.kind is Kind.SEND else '<'}{self.peer}"
         bucket = "" if self.bucket is None else f"[{self.bucket}]"
-        return f"{stage}{LETTERS.get(self.kind, self.kind.value)}{microbatch}{peer}{bucket}"
+        during = f"in{LETTERS[self.during]}" if self.during else ""
+        return f"{stage}{LETTERS.get(self.kind, self.kind.value)}{microbatch}{peer}{bucket}{during}"
+
+
+class BucketJob(NamedTuple):
+    """A gather or reduction that each compute job of some kind runs."""
+
+    kind: Kind
+    bucket: int
 
 
 def assign_slots(jobs: Iterable[Job]) -> dict[tuple[int, int], int]:
@@ -94,6 +106,15 @@ class Bucket:
     parameters: tuple[str, ...]
     bytes: int  # of the gradients
     policy: BucketPolicy
+    weight_bytes: int = 0
+    is_trained: bool = True  # frozen weights have a bucket only where they are sharded
+    block: str = ""  # where gradients are sharded, the buckets of one block are gathered and reduced together
+
+    def jobs_during(self, kind: Kind) -> list[Kind]:
+        """What every such job of its stages must do with it, whichever parameters the microbatch uses."""
+        if kind is Kind.FORWARD:
+            return [Kind.GATHER] * self.policy.gather_in_each_job
+        return [Kind.REDUCE] * (kind is not Kind.BACKWARD_INPUT and self.is_trained and self.policy.shard_gradients)
 
 
 @dataclass(frozen=True)
@@ -128,6 +149,7 @@ class Stage:
     backward_bytes: int = 0  # sent to the previous stage, per microbatch
     collectives: tuple[str, ...] = ()  # a line for each kind that its placements cause
     regions: tuple[str, ...] = ()  # a line for each CUDA graph region and each break
+    bucket_jobs: Mapping[Kind, tuple[BucketJob, ...]] = field(default_factory=dict)  # by kind of compute job
 
 
 @dataclass(frozen=True)

@@ -104,15 +104,17 @@ class BoundMicrobatch:
 
 
 class Rows(NamedTuple):
-    """Some rows of a parameter, which the graph and the plan treat as a parameter of their own."""
+    """Some rows of a parameter, or its columns, which the graph and the plan treat as a parameter of their own."""
 
     parameter: str
     start: int
     stop: int
+    dim: int = 0
+    is_projection: bool = False  # one of several that the matrix fuses; otherwise a block of a vocabulary head
 
     @property
     def name(self) -> str:
-        return f"{self.parameter}[{self.start}:{self.stop}]"
+        return f"{self.parameter}[{':, ' * self.dim}{self.start}:{self.stop}]"
 
 
 @dataclass(frozen=True)
@@ -128,24 +130,33 @@ class ParamSpec:
     nf4: Nf4 | None = None
     rows: Rows | None = None
     has_master: bool = False  # the optimizer keeps a copy in fp32, and updates that
+    partial_gradient: bool = False  # it is replicated along tp, and each rank finds one term of its gradient
+    block: str = ""  # the repeated module that first uses it
 
     def whole_name(self, name: str) -> str:
         """The model's name for the tensor that is planned under `name`."""
         return self.rows.parameter if self.rows else name
 
     def local_box(self, mesh: Mesh, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The offsets and sizes of the part that `rank` holds."""
+        """The offsets and sizes of the part that `rank` holds, without padding."""
         offsets, sizes = [0] * len(self.shape), list(self.shape)
         if self.rows:
-            offsets[0], sizes[0] = self.rows.start, self.rows.stop - self.rows.start
+            offsets[self.rows.dim], sizes[self.rows.dim] = self.rows.start, self.rows.stop - self.rows.start
         for axis, placement in self.placements.items():
             assert placement.dim is not None
-            sizes[placement.dim] //= mesh.size(axis)
-            offsets[placement.dim] += sizes[placement.dim] * mesh.coordinate(rank)[axis]
+            whole, part = sizes[placement.dim], -(-sizes[placement.dim] // mesh.size(axis))
+            start = min(whole, part * mesh.coordinate(rank)[axis])
+            sizes[placement.dim] = min(part, whole - start)
+            offsets[placement.dim] += start
         return tuple(offsets), tuple(sizes)
 
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        """With any padding, so the same on every rank."""
         return self.local_box(mesh, 0)[1]
+
+    def elements(self) -> int:
+        """On all ranks together."""
+        return math.prod(self.local_shape(Mesh({})))
 
     def local_bytes(self, mesh: Mesh) -> int:
         return self.nf4.size(self.shape) if self.nf4 else math.prod(self.local_shape(mesh)) * self.dtype.itemsize

@@ -17,6 +17,7 @@ from torch import nn
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config.schema import DeepSpeedConfig
 from pipetrain.distributed.world import World
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.program import gradient_dtype
 from pipetrain.ir.shard import Shards
@@ -52,12 +53,17 @@ class DeepSpeedOptimizer:
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
         self._config, self._plan, self._store, self._world = config, plan, store, world
+        # Where the weights are sharded already, DeepSpeed takes this rank's shards for a whole model of one replica.
+        self._has_shards = bucket_policy(world.mesh, plan.zero).shard_weights
         self._replicas = world.mesh.size("dp")
+        pieces = {piece[0]: piece for bucket in store.buckets.values() for piece in bucket.pieces()}
         self._traits = inspect_optimizer(config)
         self.peak_lr = self._lr = self._traits.peak_lr
         self._trained: Container[str] = ()
         # DeepSpeed moves these into buffers of its own, so the new weights are copied back after each update.
         self._weights = {name: store.tensors[name] for bucket in store.buckets.values() for name in bucket.spans}
+        if self._has_shards:
+            self._weights = {name: weights for name, _, weights, _ in pieces.values()}
         # It takes the first for the model's dtype, and keeps gradients in fp32 apart only if that is another.
         by_width = sorted(self._weights.items(), key=lambda item: item[1].element_size())
         self._weights = {name: weights for name, weights in by_width if weights.numel()}
@@ -69,7 +75,7 @@ class DeepSpeedOptimizer:
         self._engine = deepspeed.initialize(
             model=nn.ParameterList(self._parameters.values()),
             optimizer=_Delegate(self._parameters, self._update),
-            mpu=_parallel_groups(world),
+            mpu=_parallel_groups(world, self._has_shards),
             # Its stage 2 would round the gradients to the weights' dtype.
             config=_settings(own, bucket_mb, 2 if shards_gradients and not is_half else 1, elements),
             dist_init_required=False,
@@ -81,7 +87,10 @@ class DeepSpeedOptimizer:
         for group in self._zero.optimizer.param_groups:
             name, (part,) = group["name"], group["params"]
             start, size, self._device = at["dp"] * len(part), self._weights[name].numel(), part.device
-            if name != _PLACEHOLDER and start < size:
+            if name != _PLACEHOLDER and self._has_shards:
+                saves = store.speaks_for(name, sharded=True)
+                store.masters[name] = MasterShard(part.detach()[:size], pieces[name][1], saves)
+            elif name != _PLACEHOLDER and start < size:
                 first_holder = min(plan.stages[stage].pp_rank for stage in store.param_specs[name].stages)
                 saves = store.speaks_for(name, sharded=True) and at["pp"] == first_holder
                 store.masters[name] = MasterShard(part.detach()[: size - start], start, saves)  # the rest is padding
@@ -129,6 +138,10 @@ class DeepSpeedOptimizer:
 
         self._zero.set_gradient_accumulation_boundary(True)
         for bucket in self._store.buckets.values():
+            if self._has_shards:
+                for name, _, _, gradient in (piece for piece in bucket.pieces() if piece[0] in places):
+                    hand_over(name, gradient.div_(divisor))
+                continue
             gradients = self._to_average(bucket).div_(divisor)
             for name in filter(places.__contains__, bucket.spans):
                 hand_over(name, gradients[bucket.spans[name].start : bucket.spans[name].stop])
@@ -164,6 +177,9 @@ class DeepSpeedOptimizer:
     def _gather(self) -> None:
         self._zero.update_lp_params()
         self._copy_back()
+        for bucket in self._store.buckets.values():
+            if self._has_shards and bucket.policy.gather_after_update:
+                bucket.group.all_gather(bucket.weights)()
 
     def state_shards(self) -> Shards:
         return self._start().shards()
@@ -173,7 +189,7 @@ class DeepSpeedOptimizer:
 
 
 def _check_types(plan: Plan, store: ParamStore) -> None:
-    for name in (bucket.parameters[0] for bucket in plan.buckets):
+    for name in (bucket.parameters[0] for bucket in plan.buckets if bucket.is_trained):
         if gradient_dtype(dtype := store.param_specs[name].dtype) != torch.float32:
             raise RefusedError(
                 f"train.engine=deepspeed: {name} is {dtype}, but DeepSpeed keeps its master weights in float32. "
@@ -217,19 +233,18 @@ def _settings(own: DeepSpeedConfig, bucket_mb: float, stage: int, elements: int)
     }
 
 
-def _parallel_groups(world: World) -> SimpleNamespace:
+def _parallel_groups(world: World, has_shards: bool) -> SimpleNamespace:
     """DeepSpeed's `mpu`. Without it, it would average the gradients of different stages.
 
     Each rank is a whole model to it: it would otherwise meet the other stages once for each parameter group, and
     they have different numbers of those.
     """
-    mesh, at = world.mesh, world.coordinate
-    replicas = world.axis_group("dp")
-    alone = [world.new_group([rank]) for rank in range(mesh.size())][world.rank]
+    alone = [world.new_group([rank]) for rank in range(world.mesh.size())][world.rank]
+    replicas = alone if has_shards else world.axis_group("dp")
     return SimpleNamespace(
         get_data_parallel_group=lambda: replicas,
-        get_data_parallel_rank=lambda: at["dp"],
-        get_data_parallel_world_size=lambda: mesh.size("dp"),
+        get_data_parallel_rank=replicas.rank,
+        get_data_parallel_world_size=replicas.size,
         get_model_parallel_group=lambda: alone,
         get_model_parallel_rank=lambda: 0,
         get_model_parallel_world_size=lambda: 1,

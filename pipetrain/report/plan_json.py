@@ -54,7 +54,7 @@ def _stage(stage: Stage, busy_seconds: float) -> dict[str, Any]:
 
 
 def _job(job: Job) -> dict[str, Any]:
-    optional = {key: value for key, value in select(job, "peer", "bucket").items() if value is not None}
+    optional = {key: value for key, value in select(job, "peer", "bucket", "during").items() if value is not None}
     return select(job, "kind", "stage", "microbatch") | optional
 
 

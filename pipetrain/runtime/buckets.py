@@ -1,7 +1,9 @@
 """Parameters and gradients as views into flat buffers, which are reduced and gathered whole."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -14,13 +16,22 @@ from pipetrain.ir.program import gradient_dtype
 _ALIGNMENT = 64  # elements
 _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits
 
+Gathered = Callable[[], torch.Tensor]  # waits for a bucket's whole weights
 
-class FlatBucket:
-    """One rank's copy of a bucket. `group` are the ranks that hold one."""
+
+class LocalShape(NamedTuple):
+    """Where tp does not divide a parameter's rows, the last ranks' are padded with zeros, which no update touches."""
+
+    padded: tuple[int, ...]
+    real: tuple[int, ...]
+
+
+class FlatWeights:
+    """One rank's weights of a bucket. `group` are the ranks that hold it."""
 
     def __init__(
         self,
-        shapes: Mapping[str, tuple[int, ...]],
+        shapes: Mapping[str, LocalShape],
         dtype: torch.dtype,
         device: torch.device,
         group: Group,
@@ -32,29 +43,56 @@ class FlatBucket:
         self.spans: dict[str, range] = {}
         end = 0
         for name, shape in shapes.items():
-            self.spans[name] = range(end, end + math.prod(shape))
-            end = _round_up(self.spans[name].stop, _ALIGNMENT)
-        size = _round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
-        part = size // len(group.ranks)
+            self.spans[name] = range(end, end + math.prod(shape.real))
+            end = _round_up(end + math.prod(shape.padded), _ALIGNMENT)
+        self._size = _round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
+        part = self._size // len(group.ranks)
         self._part = range(group.index * part, (group.index + 1) * part)
-        self.owned = self._part if policy.shard_optimizer else range(size)
-        self.weights = local_memory.zeros(size, dtype, device)
-        self._publish(Source.PARAMETER, self.weights)
-        self._updated = _cut(self.weights, self.owned)
-        self._gradient_dtype = dtype = gradient_dtype(dtype)
-        self._gradients: torch.Tensor | None = None
-        self._lasting: torch.Tensor | None = None
-        self._reducing: Wait | None = None
-        if policy.shard_gradients:
-            self.owned_gradients = torch.zeros(part, dtype=dtype, device=device)
-        else:
-            self._gradients = local_memory.zeros(size, dtype, device)
-            self._publish(Source.GRADIENT, self._gradients)
-            self.owned_gradients = _cut(self._gradients, self.owned)
+        self._held = self._part if policy.shard_weights else range(self._size)
+        self.weights = local_memory.zeros(len(self._held), dtype, device)
+        if not policy.shard_weights:
+            self.publish(Source.PARAMETER, self.weights)
 
-    def _publish(self, kind: Source, flat: torch.Tensor) -> None:
+    def publish(self, kind: Source, flat: torch.Tensor) -> None:
+        """Lets programs find the tensors in a whole buffer."""
         for name, span in self.spans.items():
-            self._resident[kind.key(name)] = _cut(flat, span).view(self.shapes[name])
+            shape = self.shapes[name].padded
+            self._resident[kind.key(name)] = flat[span.start : span.start + math.prod(shape)].view(shape)
+
+    def withdraw(self, kind: Source) -> None:
+        for name in self.spans:
+            self._resident.pop(kind.key(name), None)
+
+    def held(self, name: str) -> tuple[torch.Tensor, int]:
+        """What this rank keeps of a parameter, and its first element."""
+        piece = _common(self.spans[name], self._held)
+        weights = _cut(self.weights, piece, self._held)
+        if self.policy.shard_weights:
+            return weights, piece.start - self.spans[name].start if piece else 0
+        return weights.view(self.shapes[name].real), 0
+
+    def gather(self) -> Gathered:
+        """Starts to collect the sharded weights in new memory."""
+        whole = self.weights.new_empty(self._size)
+        wait = self.group.gather(self.weights, whole)
+        return cache(lambda: (wait(), whole)[1])
+
+
+class FlatBucket(FlatWeights):
+    """With the gradients, for parameters that are trained."""
+
+    def allocate_gradients(self) -> None:
+        self.owned = self._part if self.policy.shard_optimizer else range(self._size)
+        self._updated = self._owned_weights = _cut(self.weights, self.owned, self._held)
+        self._gradient_dtype = dtype = gradient_dtype(self.weights.dtype)
+        self._gradients: torch.Tensor | None = None
+        self._reducing: Wait | None = None
+        if self.policy.shard_gradients:
+            self.owned_gradients = local_memory.zeros(len(self.owned), dtype, self.weights.device)
+        else:
+            self._gradients = local_memory.zeros(self._size, dtype, self.weights.device)
+            self.publish(Source.GRADIENT, self._gradients)
+            self.owned_gradients = _cut(self._gradients, self.owned)
 
     def keep_masters(self) -> None:
         """Gives the half-precision weights that this rank updates a copy in fp32, to be updated in their place."""
@@ -63,29 +101,22 @@ class FlatBucket:
 
     def round_masters(self) -> None:
         if self._updated.dtype != self.weights.dtype:
-            _cut(self.weights, self.owned).copy_(self._updated)
+            self._owned_weights.copy_(self._updated)
 
     def new_gradients(self) -> torch.Tensor:
-        return torch.zeros_like(self.weights, dtype=self._gradient_dtype)
-
-    def fix_addresses(self) -> None:
-        """Gives the whole gradients of a sharded bucket the same memory for every job, which CUDA graphs need."""
-        if self.policy.shard_gradients:
-            self._lasting = self.new_gradients()
+        return self.weights.new_zeros(self._size, dtype=self._gradient_dtype)
 
     def open(self) -> torch.Tensor:
         """Makes sure that there are whole gradients for a job to add to."""
-        self.finish_reduction()
+        assert self._reducing is None
         if self._gradients is None:
-            self._gradients = self.new_gradients() if self._lasting is None else self._lasting.zero_()
-            self._publish(Source.GRADIENT, self._gradients)
+            self._gradients = self.new_gradients()
+            self.publish(Source.GRADIENT, self._gradients)
         return self._gradients
 
     def start_reduction(self) -> None:
-        if self.policy.shard_optimizer:
-            self._reducing = self.group.reduce_scatter(self.open(), together=not self.policy.shard_gradients)
-        else:
-            self._reducing = self.group.all_reduce(self.open())
+        reduce = self.group.reduce_scatter if self.policy.shard_optimizer else self.group.all_reduce
+        self._reducing = reduce(self.open())
 
     def finish_reduction(self) -> None:
         if self._reducing is None:
@@ -96,12 +127,11 @@ class FlatBucket:
             assert self._gradients is not None
             self.owned_gradients += _cut(self._gradients, self.owned)
             self._gradients = None
-            for name in self.spans:
-                del self._resident[Source.GRADIENT.key(name)]
+            self.withdraw(Source.GRADIENT)
 
     def squared_norms(self) -> Iterator[torch.Tensor]:
         """Of this rank's part of the reduced gradients. The parts of all copies make up the bucket once."""
-        own = self.owned_gradients if self.policy.shard_optimizer else _cut(self.owned_gradients, self._part)
+        own = _cut(self.owned_gradients, self._part, self.owned)
         own = torch.view_as_real(own).flatten() if own.is_complex() else own
         if own.is_cpu:
             return (torch.dot(chunk, chunk) for chunk in own.split(_NORM_CHUNK))
@@ -110,19 +140,23 @@ class FlatBucket:
     def pieces(self) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor]]:
         """What this rank updates of each parameter: its name, first element, weights and gradient."""
         for name, span in self.spans.items():
-            piece = range(max(span.start, self.owned.start), min(span.stop, self.owned.stop))
-            if piece or (not span and self.group.index == 0):
-                shape = (len(piece),) if self.policy.shard_optimizer else self.shapes[name]
-                flats = self._updated, self.owned_gradients
-                weights, gradient = (flat[piece.start - self.owned.start :][: len(piece)].view(shape) for flat in flats)
-                yield name, piece.start - span.start, weights, gradient
+            piece = _common(span, self.owned)
+            if piece or (not math.prod(self.shapes[name].padded) and self.group.index == 0):
+                shape = (len(piece),) if self.policy.shard_optimizer else self.shapes[name].real
+                weights, gradient = (_cut(at, piece, self.owned) for at in (self._updated, self.owned_gradients))
+                yield name, piece.start - span.start, weights.view(shape), gradient.view(shape)
 
     def clear_gradients(self) -> None:
         (self.owned_gradients if self._gradients is None else self._gradients).zero_()
 
 
-def _cut(flat: torch.Tensor, span: range) -> torch.Tensor:
-    return flat[span.start : span.stop]
+def _common(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _cut(flat: torch.Tensor, span: range, within: range = range(0)) -> torch.Tensor:
+    """`flat` has the elements `within` of the whole bucket."""
+    return flat[span.start - within.start :][: len(span)]
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -10,16 +10,20 @@ from typing import Any
 
 import torch
 
+from pipetrain.codegen import segments
 from pipetrain.codegen.codegen import Build, Function, generate
+from pipetrain.distributed import collectives
 from pipetrain.distributed.groups import Wait
 from pipetrain.distributed.p2p import P2P
 from pipetrain.ir.nodes import Source, is_random, key
-from pipetrain.ir.plan import Job, Kind, Plan
+from pipetrain.ir.plan import LETTERS, Job, Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch, StagePrograms, Variant
+from pipetrain.runtime.buckets import Gathered
 from pipetrain.runtime.clock import Clock
 from pipetrain.runtime.cuda_graph_cache import CudaGraphCache
 from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.param_store import ParamStore
+from pipetrain.runtime.sharded_buckets import SegmentedProgram, ShardedBuckets
 
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 _Message = Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]  # the tensors, or what waits for them
@@ -29,8 +33,11 @@ _Scalars = Sequence[tuple[float, float]]  # each microbatch's seed and share
 class LoadedStage:
     """A stage's programs as functions, each made when it first runs."""
 
-    def __init__(self, index: int, stage: StagePrograms, build: Build) -> None:
+    def __init__(self, index: int, stage: StagePrograms, build: Build, plan: Plan) -> None:
         self._index, self._programs, self._build = index, stage.programs, build
+        orders = plan.stages[index].bucket_jobs
+        self._segments = {kind: segments.cut(stage.programs[kind], orders[kind], plan.buckets) for kind in orders}
+        self._segmented: dict[Kind, SegmentedProgram] = {}
         self._functions: dict[Kind, Function] = {}
         self.is_random = any(map(is_random, stage.programs[Kind.FORWARD].nodes))
         self.prepared = {key(node) for node in stage.programs[Kind.PREPARE].keeps}
@@ -47,6 +54,14 @@ class LoadedStage:
             self._functions[kind] = build(self._programs[kind], f"stage {self._index} {kind}")
         return self._functions[kind]
 
+    def segmented(self, kind: Kind) -> SegmentedProgram:
+        if kind not in self._segmented:
+            found, title = self._segments[kind], f"stage {self._index} {kind}"
+            keeps = [at for each in self._segments.values() for at in each.ungathered if kind is Kind.FORWARD]
+            functions = [(segment, self._build(segment.program, title)) for segment in found.segments]
+            self._segmented[kind] = SegmentedProgram(functions, found.reads, keeps)
+        return self._segmented[kind]
+
 
 @dataclass
 class MicrobatchState:
@@ -54,6 +69,7 @@ class MicrobatchState:
     inputs: dict[str, Any]  # its tensors on the device, its sizes and its scalars
     values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
     messages: dict[tuple[int, int], _Message] = field(default_factory=dict)  # by (from stage, to stage)
+    weights: dict[int, dict[int, Gathered]] = field(default_factory=dict)  # kept from a forward job, by stage
 
 
 class Runner:
@@ -64,8 +80,7 @@ class Runner:
         self._plan, self.store, self._world, self._p2p, self._seed = plan, store, world, p2p, seed
         self._ranks = [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self._loaded: weakref.WeakKeyDictionary[Variant, dict[int, LoadedStage]] = weakref.WeakKeyDictionary()
-        sharded = [(plan.buckets[index].stages, at) for index, at in store.buckets.items() if at.policy.shard_gradients]
-        self._sharded_gradients = [[at for held, at in sharded if stage in held] for stage in range(len(plan.stages))]
+        self._sharded = ShardedBuckets(store)
         is_cuda = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if is_cuda else torch.default_generator
         self._microbatches: list[MicrobatchState] = []
@@ -84,21 +99,26 @@ class Runner:
     ) -> None:
         """Runs this rank's jobs. `closing` ends a training step.
 
-        With fewer microbatches than the plan has, the jobs of the others do nothing.
+        With fewer microbatches than the plan has, the jobs of the others only take part in ZeRO's collectives.
         """
         self._step, self._microbatches = step, self._load(microbatches, scalars)
         jobs, present = plan.jobs[self._world.coordinate["pp"]], {None, *range(len(microbatches))}
         if self._graphs:
             self._graphs.begin(jobs, microbatches)
-        self._jobs = deque(job for job in jobs if job.microbatch in present or job.kind is Kind.REDUCE)
+        self._jobs = deque(job for job in jobs if job.microbatch in present or job.during or job.kind in LETTERS)
         while self._jobs:
             job = self._reach(self._jobs.popleft())
             if job.kind in closing:
                 self._drain()
                 self.clock.time(job, closing[job.kind])
-            else:
-                with torch.inference_mode():
+                continue
+            with torch.inference_mode():
+                if job.kind in LETTERS:
+                    self._sharded.finish_reductions()
+                if job.microbatch in present:
                     _ACTIONS[job.kind](self, job)
+                elif job.during:
+                    self._sharded.take_part(job)
         self._drain()
         self._microbatches = []
 
@@ -121,7 +141,7 @@ class Runner:
                 for name, constant in bound.variant.constants.items():
                     self.store.resident.setdefault(name, constant)  # named by content, and graphs know its address
                 self._loaded[bound.variant] = {
-                    index: LoadedStage(index, stage, self._build)
+                    index: LoadedStage(index, stage, self._build, self._plan)
                     for index, stage in enumerate(bound.variant.stages)
                     if self._ranks[index] == self._world.rank
                 }
@@ -134,6 +154,7 @@ class Runner:
     def _drain(self) -> None:
         """Waits for all that was started, and drops the prepared values, which an update makes stale."""
         self._p2p.finish_sends()
+        self._sharded.finish()
         for bucket in self.store.buckets.values():
             bucket.finish_reduction()
         while self._gathers:
@@ -158,7 +179,7 @@ class Runner:
 
     def _forward(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
-        microbatch.values[index] = dict(microbatch.inputs)
+        microbatch.values[index], microbatch.weights[index] = dict(microbatch.inputs), {}
         if stage.is_random:
             place = f"{self._seed} {self._step} {microbatch.bound.index} {index}".encode()
             for generator in {self._generator, torch.default_generator}:  # a model on a GPU may draw on the CPU too
@@ -167,20 +188,14 @@ class Runner:
         self.clock.time(job, self._compute, job)
         if self.store.shared_buffers:
             self.store.shared_buffers.note(index, microbatch.bound)
-        for bucket in self._sharded_gradients[index]:
-            bucket.finish_reduction()
 
     def _backward(self, job: Job) -> None:
         index = self._find(job)[2]
-        for bucket in self._sharded_gradients[index] if job.kind is Kind.BACKWARD else ():
-            bucket.open()
         self._collect(job, index + 1)
         is_divided = job.kind is Kind.BACKWARD and self._plan.stages[index].cost.sends_early
         self.clock.time(job, self._compute_around_send if is_divided else self._compute, job)
 
     def _backward_weight(self, job: Job) -> None:
-        for bucket in self._sharded_gradients[self._find(job)[2]]:
-            bucket.open()
         self.clock.time(job, self._compute, job)
 
     def _collect(self, job: Job, source: int) -> None:
@@ -193,7 +208,14 @@ class Runner:
     def _compute(self, job: Job) -> None:
         microbatch, stage, index = self._find(job)
         values, resident = microbatch.values[index], self.store.resident
-        if results := self._graphs.run(job, values) if self._graphs else stage.function(job.kind)(values, resident):
+        if self._plan.stages[index].bucket_jobs:
+            during = []
+            while self._jobs and self._jobs[0].during is job.kind:
+                during.append(self._jobs.popleft())
+            results: Sequence = self._sharded.run(stage.segmented(job.kind), during, values, microbatch.weights[index])
+        else:
+            results = self._graphs.run(job, values) if self._graphs else stage.function(job.kind)(values, resident)
+        if results:
             microbatch.messages[index, index + 1 if job.kind is Kind.FORWARD else index - 1] = results
 
     def _compute_around_send(self, job: Job) -> None:
@@ -229,7 +251,7 @@ class Runner:
 
     def _free(self, job: Job) -> None:
         microbatch, _, index = self._find(job)
-        del microbatch.values[index]
+        del microbatch.values[index], microbatch.weights[index]
 
     def _reduce(self, job: Job) -> None:
         assert job.bucket is not None
@@ -237,8 +259,19 @@ class Runner:
 
     def _gather(self, job: Job) -> None:
         assert job.bucket is not None
-        bucket = self.store.buckets[job.bucket]
-        self._gathers.append(bucket.group.all_gather(bucket.weights))
+        bucket = self.store.weights[job.bucket]
+        if bucket.policy.shard_weights:
+            self._sharded.gather_for_step(job.bucket)
+        else:
+            self._gathers.append(bucket.group.all_gather(bucket.weights))
+
+    def _sync_gradients(self, _: Job) -> None:
+        """Kernels that sum in no fixed order would otherwise let the copies of a replicated weight drift apart."""
+        self._drain()
+        for index, bucket in self.store.buckets.items():
+            spec = self.store.param_specs[self._plan.buckets[index].parameters[0]]
+            if "tp" not in spec.placements:
+                collectives.make_equal(bucket.owned_gradients, "tp", is_partial=spec.partial_gradient)
 
 
 _ACTIONS: dict[Kind, Callable[[Runner, Job], None]] = {
@@ -252,4 +285,5 @@ _ACTIONS: dict[Kind, Callable[[Runner, Job], None]] = {
     Kind.FREE: Runner._free,
     Kind.REDUCE: Runner._reduce,
     Kind.GATHER: Runner._gather,
+    Kind.SYNC_GRADIENTS: Runner._sync_gradients,
 }

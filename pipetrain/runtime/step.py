@@ -81,7 +81,7 @@ class Stepper:
         self._names = ["loss", "weight", *selection.total_names(self._metrics[False])]
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
-        self._trainable = [name for bucket in plan.buckets for name in bucket.parameters]
+        self._trainable = [name for bucket in plan.buckets if bucket.is_trained for name in bucket.parameters]
         self._count = WeightCounter()
 
     def train(self, step: int, microbatches: Sequence[BoundMicrobatch], lr: float) -> StepResult:

@@ -1,11 +1,12 @@
 """Proves a job plan complete, correctly ordered and free of deadlock before anything runs it."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from pipetrain.ir.plan import Job, Kind, Plan
-from pipetrain.schedule.lowering import holders
-from pipetrain.schedule.timing import address, message
+from pipetrain.schedule.lowering import holders, parts
+from pipetrain.schedule.timing import DIRECTION, address, message
 from pipetrain.utils.errors import RunError
 
 Needs = dict[Job, list[Job]]  # every job that a rank must run, and the jobs of that rank that must come before it
@@ -20,7 +21,8 @@ def verify(plan: Plan, *, evaluation: bool = False) -> None:
     if set(placement) != set(range(len(plan.jobs))):
         raise PlanError(f"The plan has {len(plan.jobs)} job lists, but its stages are on ranks {placement}.")
     for rank, jobs in enumerate(plan.jobs):
-        _check_rank(rank, jobs, _needs(plan, placement, rank, evaluation))
+        _check_rank(rank, [job for job in jobs if not job.during], _needs(plan, placement, rank, evaluation))
+        _check_bucket_jobs(plan, rank)
     _check_message_order(plan.jobs, placement)
     _check_progress(plan, placement)
 
@@ -84,30 +86,56 @@ def _needs(plan: Plan, placement: Sequence[int], rank: int, evaluation: bool) ->
                 last_weight = weight
                 users += [*connect(inputs, -1), weight]
             needs[Job(Kind.FREE, stage, microbatch)] = users
+    held = [(index, bucket) for index, bucket in enumerate(plan.buckets) if rank in holders(bucket, placement)]
+    for index, bucket in held:
+        if bucket.policy.keep_gathered:
+            needs[gather := Job(Kind.GATHER, bucket=index)] = []
+            for stage in bucket.stages:
+                needs[Job(Kind.PREPARE, stage)].append(gather)
     if evaluation:
         return needs
 
-    held = [(index, bucket) for index, bucket in enumerate(plan.buckets) if rank in holders(bucket, placement)]
     for index, bucket in held:
-        if bucket.policy.reduce_each_microbatch:
-            stage = bucket.stages[0]
-            for microbatch in range(plan.microbatches):
-                reduce = Job(Kind.REDUCE, stage, microbatch, bucket=index)
-                needs[reduce] = [backward(stage, microbatch, Kind.BACKWARD_WEIGHT)]
-                if microbatch + 1 < plan.microbatches:
-                    needs[backward(stage, microbatch + 1, Kind.BACKWARD_WEIGHT)].append(reduce)
-        elif plan.dp * len(holders(bucket, placement)) > 1:
+        if not bucket.policy.shard_gradients and plan.dp * len(holders(bucket, placement)) > 1:
             needs[Job(Kind.REDUCE, bucket=index)] = [
                 backward(stage, plan.microbatches - 1, Kind.BACKWARD_WEIGHT)
                 for stage in bucket.stages
                 if stage in stages
             ]
+    if plan.tp > 1:
+        needs[Job(Kind.SYNC_GRADIENTS)] = list(needs)
     needs[Job(Kind.SYNC_SCALE)] = list(needs)
     needs[Job(Kind.OPTIMIZE)] = [Job(Kind.SYNC_SCALE)]
     for index, bucket in held:
         if bucket.policy.gather_after_update:
             needs[Job(Kind.GATHER, bucket=index)] = [Job(Kind.OPTIMIZE)]
     return needs
+
+
+def _check_bucket_jobs(plan: Plan, rank: int) -> None:
+    """Each compute job must be followed by the gathers and reductions that its stage's programs were cut for."""
+    for index, stage in enumerate(plan.stages):
+        held = [(number, at) for number, at in enumerate(plan.buckets) if index in at.stages and stage.pp_rank == rank]
+        for kind, (number, bucket) in itertools.product(DIRECTION, held):
+            for missing in (
+                at for at in bucket.jobs_during(kind) if (at, number) not in stage.bucket_jobs.get(kind, ())
+            ):
+                raise PlanError(f"Stage {index}'s {kind} jobs do not {missing} bucket {number}.")
+    waiting = deque(plan.jobs[rank])
+    while waiting:
+        job = waiting.popleft()
+        if job.during:
+            raise PlanError(f"Rank {rank} runs {job} outside the job that it belongs to.")
+        if job.kind not in DIRECTION:
+            continue
+        stage = plan.stages[address(job)[0]]
+        for number, part in enumerate(parts(job, stage)):
+            while number and waiting and waiting[0].kind in (Kind.SEND, Kind.RECV):
+                waiting.popleft()
+            for kind, index in stage.bucket_jobs.get(part, ()):
+                expected = Job(kind, *address(job), bucket=index, during=part)
+                if not waiting or waiting.popleft() != expected:
+                    raise PlanError(f"Rank {rank} does not run {expected} in its place after {job}.")
 
 
 def _check_message_order(lists: Sequence[Sequence[Job]], placement: Sequence[int]) -> None:
@@ -136,7 +164,7 @@ def _meetings(plan: Plan, placement: Sequence[int], rank: int) -> Iterator[tuple
             yield job, message(job), 2
         elif job.kind is Kind.SYNC_SCALE:
             yield job, job, len(plan.jobs)
-        elif job.bucket is not None:
+        elif job.bucket is not None and not job.during:
             yield job, job, len(holders(plan.buckets[job.bucket], placement))
 
 

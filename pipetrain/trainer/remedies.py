@@ -11,6 +11,7 @@ from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.distributed.devices import resolve_device
 from pipetrain.distributed.world import World
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.models import Model, build_model
@@ -42,7 +43,9 @@ def fitting_settings(
         # Planning takes long, so what the weights alone rule out is not tried.
         each, adapts = 2 if trial.amp.level == "O2" else 4, "model.lora.rank" in settings
         least = (frozen + trained * adapts) * (_NF4_BYTES if trial.model.quantize else each) / plan.tp
-        least += 0 if adapts else trained * each / plan.tp + held / (plan.dp if "mesh.zero" in settings else 1)
+        least += 0 if adapts else trained * each / plan.tp
+        least /= plan.dp if bucket_policy(mesh, trial.mesh.zero).shard_weights else 1
+        least += 0 if adapts else held / (plan.dp if "mesh.zero" in settings else 1)
         if least > mesh.size("pp") * plan.memory_limit:
             return False
         try:
@@ -72,6 +75,7 @@ def _on_these_devices(config: Config, plan: Plan, device: torch.device, is_mostl
     steps: list[tuple[Any, Settings]] = [
         (_recomputing(config), _recomputing(config)),
         (plan.dp > 1 and not plan.zero, {"mesh.zero": 1}),
+        (plan.dp > 1 and plan.zero < 3 and not config.cuda_graph.enabled, {"mesh.zero": 3}),
         (plan.schedule != "1f1b", {"pipeline.schedule": "1f1b", "pipeline.chunks": "null"}),
         (config.train.microbatch_size > 1, {"train.microbatch_size": 1}),
         (config.amp.level != "O2", ({"amp": half} if config.amp.kind == "fp32" else {}) | {"amp.level": "O2"}),

@@ -170,10 +170,16 @@ def test_the_recipe_and_the_command_line_win_but_an_unasked_quickstart_does_not(
     assert load([f"deepspeed.config={tmp_path / 'ds.json'}"]).config.train.batch_size == 24
 
 
+def test_stage_3_shards_the_weights(tmp_path):
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "stage3_prefetch_bucket_size": "auto"}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    config = load([f"deepspeed.config={tmp_path / 'ds.json'}"]).config
+    assert (config.mesh.zero, config.train.engine, config.deepspeed.offload_optimizer) == (3, "deepspeed", True)
+
+
 @pytest.mark.parametrize(
     ("values", "words", "remedy"),
     [
-        ({"zero_optimization": {"stage": 3}}, "stage 3", "mesh.zero=2"),
         ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, "Lamb", "optim=adamw"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle", "lr_schedule=cosine"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "bf16 is enabled too", "amp=bf16"),

@@ -263,7 +263,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("optim.lr=-1", "at least 0"),
         ("optim.lr=${nothing}", "optim.lr: .*nothing"),
         ("optim.lr=${optim.lr}", "loop"),
-        ("mesh.zero=3", "0, 1 or 2"),
+        ("mesh.zero=4", "0, 1, 2 or 3"),
         ("mesh.zero=true", "mesh.zero: found True"),
         ("mesh.placements.a.b=shard", "shard:DIM"),
         ("data.eval_fraction=1", "below 1"),

@@ -36,9 +36,10 @@ CASES = {
     "zero1": f"mesh.zero=1 {ADAMW}",
     "zero2": "mesh.zero=2 optim.lr=0.02 +optim.momentum=0.9 optim.weight_decay=0.1 pipeline.schedule=zb_h1",
     "offload": f"mesh.zero=2 deepspeed.offload_optimizer=true {ADAMW}",
+    "zero3": f"mesh.zero=3 deepspeed.offload_optimizer=true {ADAMW}",
 }
 UNUSUAL = {
-    "Averaging": "optim._target_=tests.optim.optimizers.Averaging lr_schedule=linear",
+    "Averaging": "optim._target_=tests.optim.optimizers.Averaging lr_schedule=linear mesh.zero=3",
     "Lookahead": "optim._target_=tests.optim.optimizers.Lookahead lr_schedule=linear deepspeed.offload_optimizer=true",
 }
 

@@ -85,7 +85,7 @@ def test_split_backward_with_a_reused_layer_and_replicas(tmp_path, schedule):
     assert_equals_plain(tmp_path, Reusing, tokens(), "mesh.dp=2", f"pipeline.schedule={schedule}")
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2])
+@pytest.mark.parametrize("zero", [0, 2, 3])
 def test_zero_levels_on_a_tied_llama(tmp_path, zero):
     overrides = "mesh.dp=2", f"mesh.zero={zero}", "train.clip_norm=0.5", "mesh.bucket_mb=0.01", "+optim.momentum=0.9"
     samples = tokens(counted=[1, 7, 3, 0, 5])
@@ -93,7 +93,7 @@ def test_zero_levels_on_a_tied_llama(tmp_path, zero):
     assert ours.metrics[0]["grad_norm"] > 0.5
 
 
-@pytest.mark.parametrize("zero", [0, 2])
+@pytest.mark.parametrize("zero", [0, 3])
 def test_a_last_batch_too_short_for_every_replica(tmp_path, zero):
     overrides = "mesh.pp=1", "mesh.dp=3", f"mesh.zero={zero}", "train.batch_size=6", "train.clip_norm=0.5"
     assert_equals_plain(tmp_path, TIED_LLAMA, tokens(7, counted=[2, 7, 4]), *overrides)

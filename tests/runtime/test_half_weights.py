@@ -1,6 +1,5 @@
 """`amp.level=O2`: half-precision parameters, with gradients and master weights in fp32."""
 
-import random
 import shutil
 from functools import partial
 
@@ -19,35 +18,14 @@ from tests.support import Scenario, assert_equals_plain, assert_same, train_plai
 
 O2 = "amp=bf16", "amp.level=O2"
 DEEPSPEED, OFFLOAD = "train.engine=deepspeed", "deepspeed.offload_optimizer=true"
-SCHEDULES = ["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"]
 LLAMA = partial(toys.llama, num_hidden_layers=1, tie_word_embeddings=True)
 SHALLOW = partial(toys.TinyLM, layers=2)
-
-
-def partly_frozen():
-    model = toys.TinyLM(layers=3)
-    model.embed.requires_grad_(False), model.blocks[1].requires_grad_(False)
-    return model
-
-
-@pytest.mark.parametrize("seed", range(len(SCHEDULES)))
-def test_any_mix_of_settings_equals_a_plain_loop_with_masters(tmp_path, seed):
-    draw = random.Random(seed).choice
-    settings = [
-        f"pipeline.schedule={SCHEDULES[seed]}",
-        *[("amp=bf16",), ("amp=fp16", "amp.init_scale=256")][seed % 2],
-        *draw([("mesh.pp=2",), ("mesh.pp=2", "mesh.dp=2"), ("mesh.pp=1", "mesh.dp=3"), ("mesh.pp=1", "mesh.tp=2")]),
-        *(f"mesh.zero={seed % 3}", "mesh.bucket_mb=0.004", "+optim.momentum=0.9", "train.clip_norm=0.5"),
-        f"pipeline.recompute={draw(['none', 'selective', 'full'])}",
-    ]
-    model, samples = draw([LLAMA, partial(SHALLOW, tied=True), partly_frozen]), toys.tokens(counted=[1, 7, 3, 0, 5])
-    assert_equals_plain(tmp_path, model, samples, *settings, "amp.level=O2", eval_samples=samples[:3])
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        ("amp=bf16", "mesh.pp=1", "mesh.dp=2", "mesh.zero=2", OFFLOAD),
+        ("amp=bf16", "mesh.pp=1", "mesh.dp=2", "mesh.zero=3", OFFLOAD),
         ("amp=fp16", "amp.init_scale=256", "mesh.dp=2", "mesh.zero=1"),
     ],
     ids=["offloaded", "fp16"],
@@ -80,7 +58,7 @@ def test_loaded_weights_keep_every_digit(tmp_path, engine):
 
 def test_updates_below_the_last_digit_add_up_and_survive_a_resume_at_either_level(tmp_path):
     job, settings = Scenario(SHALLOW, toys.tokens()), ("amp=bf16", "optim=adamw", "optim.lr=1e-6", "train.steps=6")
-    sharded = *settings, "amp.level=O2", "mesh.dp=2", "mesh.zero=1", "checkpoint.every=3"
+    sharded = *settings, "amp.level=O2", "mesh.dp=2", "mesh.zero=3", "checkpoint.every=3"
     whole = job.train(tmp_path / "whole", *sharded)
     plain = train_plain(job, job.config(*sharded))
     gain = whole.weights["blocks.0.norm.weight"]

@@ -51,7 +51,7 @@ def assert_equals_dequantized(run_dir, build, samples, *settings):
     "settings",
     [
         (),
-        ("mesh.dp=2", "mesh.zero=1", "pipeline.recompute=full", "amp=bf16"),
+        ("mesh.dp=2", "mesh.zero=3", "pipeline.recompute=full", "amp=bf16"),
         ("pipeline.schedule=zb_v", "pipeline.recompute=selective", *O2),
         gpus.on_gpu("mesh.pp=1", *O2, name="gpu"),
     ],

@@ -106,7 +106,7 @@ class Normalised(torch.optim.SGD):
     ("target", "mesh", "message"),
     [
         ("torch.optim.Adafactor", ["mesh.dp=2", "mesh.zero=1"], "needs whole matrices"),
-        ("torch.optim.Muon", ["mesh.dp=2", "mesh.zero=2"], "needs whole matrices"),
+        ("torch.optim.Muon", ["mesh.dp=2", "mesh.zero=3"], "needs whole matrices"),
         ("tests.runtime.test_runner.Normalised", [], "mixes all parameters"),
         ("torch.optim.LBFGS", [], "cannot take a plain step"),
     ],

@@ -7,7 +7,7 @@ from functools import partial
 from pipetrain.config.schema import PipelineConfig
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
-from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
+from pipetrain.ir.plan import Bucket, BucketJob, Cost, Kind, Plan, Stage
 from pipetrain.schedule import choice, lower
 
 NAMED = ("1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v")
@@ -28,18 +28,33 @@ def choose(units, *, ranks, microbatches, cuts=None, **pipeline):
     return choice.choose(units, PipelineConfig(**pipeline), ranks, microbatches, "tuned" if cuts is None else (*cuts,))
 
 
-def make_plan(units, *, buckets=(), dp=1, zero=0, elementwise=False, **settings):
+def bucket_jobs(stage, buckets):
+    """As for programs that read all the stage's weights, but not while they find the weights' gradients."""
+    held = [(index, at.policy) for index, at in enumerate(buckets) if stage in at.stages and at.policy.shard_gradients]
+    gathers = tuple(BucketJob(Kind.GATHER, index) for index, policy in held if policy.gather_in_each_job)
+    reductions = tuple(BucketJob(Kind.REDUCE, index) for index, _ in held)
+    return dict(zip(COMPUTE, (gathers, gathers + reductions, gathers, reductions))) if held else {}
+
+
+def make_plan(units, *, buckets=(), dp=1, tp=1, zero=0, elementwise=False, keep=False, **settings):
     """`buckets` has the stages that hold each."""
     layout = choose(units, **settings)
     costs = [
         cost if stage and layout.placement[stage - 1] != rank else dataclasses.replace(cost, sends_early=False)
         for stage, (rank, cost) in enumerate(zip(layout.placement, layout.costs))
     ]
-    stages = tuple(Stage(rank, cost) for rank, cost in zip(layout.placement, costs))
     policy = partial(bucket_policy, Mesh({"dp": dp}), zero, elementwise=elementwise)
     buckets = [Bucket(held, ("embed.weight",), 4, policy([layout.placement[at] for at in held])) for held in buckets]
-    jobs = lower(layout, costs, buckets)
-    details = {"dp": dp, "zero": zero, "units": tuple(units), "cuts": layout.cuts}
+    buckets = [
+        dataclasses.replace(at, policy=dataclasses.replace(at.policy, keep_gathered=keep and at.policy.shard_weights))
+        for at in buckets
+    ]
+    stages = tuple(
+        Stage(rank, cost, bucket_jobs=bucket_jobs(index, buckets))
+        for index, (rank, cost) in enumerate(zip(layout.placement, costs))
+    )
+    jobs = lower(layout, stages, buckets, tp)
+    details = {"dp": dp, "tp": tp, "zero": zero, "units": tuple(units), "cuts": layout.cuts}
     return Plan(layout.schedule, settings["microbatches"], stages, jobs, tuple(buckets), **details)
 
 
@@ -59,7 +74,9 @@ def random_plan(seed):
         random_units(rng, stages + rng.randint(0, 4)),
         buckets=buckets,
         dp=rng.randint(1, 2),
-        zero=rng.randint(0, 2),
+        zero=rng.randint(0, 3),
+        tp=1 + seed % 2,
+        keep=seed % 3 == 0,
         elementwise=rng.random() < 0.5,
         schedule=schedule,
         ranks=ranks,
@@ -92,7 +109,7 @@ def step_seconds(plan, *, serialised=False):
         for rank in ranks:
             while todo[rank]:
                 job = todo[rank][0]
-                if job.kind not in (Kind.SEND, Kind.RECV):
+                if job.kind not in (Kind.SEND, Kind.RECV) and job.during is not Kind.BACKWARD_INPUT:
                     clock[rank], unfinished[rank] = clock[rank] + unfinished[rank], 0.0
                 if job.kind is Kind.SEND and not serialised:
                     started[job.stage, job.peer, job.microbatch] = clock[rank]
@@ -175,13 +192,16 @@ def run_blocking(plan):
                 assert value in own and ("saved", *here) in own
                 values[other].add(value)
                 members.append(other)
+            elif job.during:
+                assert ("saved", *here) in own and (job.kind is Kind.GATHER or summed[job.stage][-1] == job.microbatch)
+            elif job.kind is Kind.GATHER and plan.buckets[job.bucket].policy.shard_weights:
+                assert not any(stage in plan.buckets[job.bucket].stages for _, stage, _ in own)
             elif job.kind in (Kind.REDUCE, Kind.GATHER, Kind.SYNC_SCALE):
                 stages = range(last + 1) if job.bucket is None else plan.buckets[job.bucket].stages
                 members = {rank_of[stage] for stage in stages}
                 if any(todo[member][:1] != [job] for member in members):
                     continue
-                expected = plan.microbatches if job.microbatch is None else job.microbatch + 1
-                assert all(len(summed[stage]) == expected for stage in stages)
+                assert all(len(summed[stage]) == plan.microbatches for stage in stages)
             elif job.kind is Kind.FORWARD:
                 assert job.stage == 0 or ("output", job.stage - 1, job.microbatch) in own
                 own |= {("output", *here), ("saved", *here)}

@@ -10,8 +10,7 @@ from tests.schedule.reference import make_plan, random_plan
 
 
 def evaluation_of(plan):
-    placement, costs = zip(*((stage.pp_rank, stage.cost) for stage in plan.stages))
-    return dataclasses.replace(plan, jobs=lower_evaluation(placement, costs, plan.microbatches))
+    return dataclasses.replace(plan, jobs=lower_evaluation(plan.stages, plan.microbatches, plan.buckets))
 
 
 @pytest.mark.parametrize("seed", range(105))
@@ -80,7 +79,12 @@ def test_shared_buckets_are_reduced_once_and_in_one_order_on_their_holders():
     [
         (0, "0F0 0B0 0free0 0F1 0B1 0free1 reduce[0] sync_scale optimize"),
         (1, "0F0 0B0 0free0 0F1 0B1 0free1 reduce[0] sync_scale optimize gather[0]"),
-        (2, "0F0 0B0 0free0 0reduce0[0] 0F1 0B1 0free1 0reduce1[0] sync_scale optimize gather[0]"),
+        (2, "0F0 0B0 0reduce0[0]inB 0free0 0F1 0B1 0reduce1[0]inB 0free1 sync_scale optimize gather[0]"),
+        (
+            3,
+            "0F0 0gather0[0]inF 0B0 0gather0[0]inB 0reduce0[0]inB 0free0 "
+            "0F1 0gather1[0]inF 0B1 0gather1[0]inB 0reduce1[0]inB 0free1 sync_scale optimize",
+        ),
     ],
 )
 def test_replicas_reduce_and_gather_by_zero_level(zero, expected):

@@ -96,6 +96,17 @@ def test_reductions_must_follow_their_contributions_and_agree_in_order():
         verify(moved(plan, 0, "reduce[1]", "reduce[0]"))
 
 
+def test_a_stage_must_gather_and_reduce_each_of_its_sharded_buckets():
+    plan = two_ranks("zb_h1", buckets=[(0,), (0,)], dp=2, zero=3)
+    with pytest.raises(PlanError, match=r"does not run 0gather0\[0\]inF in its place"):
+        verify(moved(plan, 0, "0gather0[1]inF", "0gather0[0]inF"))
+    for kind, verb in ((Kind.FORWARD, "gather"), (Kind.BACKWARD_WEIGHT, "reduce")):
+        fewer = {**plan.stages[0].bucket_jobs, kind: plan.stages[0].bucket_jobs[kind][:1]}
+        stages = dataclasses.replace(plan.stages[0], bucket_jobs=fewer), plan.stages[1]
+        with pytest.raises(PlanError, match=f"{kind} jobs do not {verb} bucket 1"):
+            verify(dataclasses.replace(plan, stages=stages))
+
+
 def test_a_whole_backward_cannot_be_mixed_with_its_halves():
     plan = two_ranks("1f1b")
     with pytest.raises(PlanError, match="0W2, which is no part"):

@@ -36,7 +36,7 @@ class CostModel:
     def op(self, node: Node) -> float:
         if node.target is operator.getitem or source(node):
             return 0.0
-        if is_collective(node):
+        if is_collective(node) and not is_view(node):
             return self.message(result_bytes(node))
         if is_view(node):
             return self.op_overhead / 4

@@ -25,8 +25,11 @@ class _Allocation:
     last: int
 
 
-def footprints(programs: Sequence[Program]) -> list[Footprint]:
-    """One for each of the programs, which run in this order. Weights and prepared values are not counted."""
+def footprints(programs: Sequence[Program], beside: Sequence[Sequence[int]] = ()) -> list[Footprint]:
+    """One for each of the programs, which run in this order. Weights and prepared values are not counted.
+
+    `beside` has, for each program, further bytes that are held during each of its ops.
+    """
     allocations: list[_Allocation] = []
     memory: dict[Node, Any] = {}  # an allocation, None, or a list of those for an op with several results
     moment, spans = 0, []
@@ -69,4 +72,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
         changes[allocation.first] += allocation.size
         changes[allocation.last + 1] -= allocation.size
     live = list(itertools.accumulate(changes))
+    for (start, _), sizes in zip(spans, beside):
+        for moment, size in enumerate(sizes, start):
+            live[moment] += size
     return [Footprint(max(live[start:end]), live[end]) for start, end in spans]

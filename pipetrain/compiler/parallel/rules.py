@@ -7,6 +7,7 @@ for a whole tensor, or `SUM` for a term of a sum over the ranks.
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -16,7 +17,17 @@ from torch.fx.node import map_arg
 
 from pipetrain.ir.graph import same_sizes
 from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
-from pipetrain.ir.nodes import argument, expression, has_side_effect, leaves, op_name, schema, symbols, value
+from pipetrain.ir.nodes import (
+    argument,
+    expression,
+    has_side_effect,
+    leaves,
+    op_name,
+    reads_only_shape,
+    schema,
+    symbols,
+    value,
+)
 from pipetrain.utils.torch_private import dtensor_strategies
 
 aten = torch.ops.aten
@@ -36,38 +47,99 @@ def operands(node: Node) -> list[Node]:
     return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
 
 
+def rows(node: Node) -> Iterator[Row]:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    rule = _RULES.get(node.target, _along if is_pointwise else None)
+    count = len(tensors_of(node)) if rule else 0
+    return (row for row in (rule(node) if rule else ()) if len(row) == count)
+
+
 def follow(node: Node, index: int, shard: Placement, tp: int) -> ShardingStrategy | None:
     """How the op runs if entry `index` of its inputs and results is `shard`, or None if it cannot."""
     if has_side_effect(node) or "binds" in node.meta:
         return None
     if redraws_dropout(node) and operands(node)[index : index + 1] != [argument(node, "out")]:
         return None  # it finds the forward op's mask only if both are divided alike
-    count, tensors = len(operands(node)), _tensors(node)
+    if is_grouped(node):
+        return _by_expert(node, index, shard)
+    count, tensors = len(operands(node)), tensors_of(node)
+    is_even = shard.kind == "shard" and not shard.padded
     if node.target in RESHAPES:
-        other = _reshaped(tensors[index].shape, shard, tensors[1 - index].shape, tp)
+        shapes = tensors[index].shape, tensors[1 - index].shape
+        other = _reshaped(shapes[0], shard, shapes[1], tp) if is_even else _unmoved(shapes[0], shard, shapes[1])
         if other is None:
             return None
         return ShardingStrategy((other,), (shard,)) if index else ShardingStrategy((shard,), (other,))
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    rule = _RULES.get(node.target, _along if is_pointwise else None)
-    for row in rule(node) if rule else ():
-        if len(row) != len(tensors) or row[index] != shard.dim:
+    for row in (*rows(node), *(_across_words(node) if shard.kind == "shard" and shard.groups == 1 else ())):
+        if row[index] != shard.dim:
             continue
-        sizes = {_fixed(tensor.shape[dim]) for tensor, dim in zip(tensors, row) if isinstance(dim, int)}
-        if all(size and size % (shard.groups * tp) == 0 for size in sizes) and (shard.groups == 1 or len(sizes) == 1):
+        sizes = [tensor.shape[dim] for tensor, dim in zip(tensors, row) if isinstance(dim, int)]
+        divides = all(size and size % (shard.groups * tp) == 0 for size in map(_fixed, sizes))
+        is_alike = len(set(map(expression, sizes))) == 1
+        if shard.kind == "routed":  # the rows of other ranks' experts must stay out of any sum
+            divides = is_alike and SUM not in row and not reads_only_shape(node)
+        elif shard.padded or shard.groups > 1:
+            divides = is_alike and (divides or shard.padded)
+        if divides:
             placements = tuple(
-                Placement("shard", dim, shard.groups) if isinstance(dim, int) else PARTIAL if dim else REPLICATE
-                for dim in row
+                replace(shard, dim=dim) if isinstance(dim, int) else PARTIAL if dim else REPLICATE for dim in row
             )
             return ShardingStrategy(placements[:count], placements[count:])
     return None
+
+
+def resize(node: Node, shape: Any) -> None:
+    """Tells an op that names its result's shape the shape of a part."""
+    if node.target in RESHAPES:  # a squeeze would also drop a dimension that dividing has left with size 1
+        node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], shape), {}
+    elif node.target in SIZED:
+        node.update_arg(1, shape)
+
+
+def is_grouped(node: Node) -> bool:
+    """Whether it multiplies runs of rows, each by its expert's matrix: torch's op, or transformers' loop."""
+    return "grouped_mm" in op_name(node)
+
+
+def _by_expert(node: Node, index: int, placement: Placement) -> ShardingStrategy | None:
+    """Each rank takes whole experts. A weight's gradient, which sums over the rows, follows what asks for it."""
+    given, tensors = operands(node), tensors_of(node)
+    if len(given) < 3 or given[2] is not node.args[2] or tensors[0].dim() != 2 or tensors[2].dim() != 1:
+        return None
+    is_gradient = tensors[1].dim() == 2
+    experts, routed = Placement("shard", 0), Placement("routed", 0, routing=given[2])
+    placements = [experts if tensor.dim() == 3 else routed for tensor in tensors]
+    placements[0], placements[2] = replace(routed, dim=int(is_gradient)), replace(routed, dim=None)
+    if not placements[index] == placement == experts:
+        return None
+    return ShardingStrategy(tuple(placements[: len(given)]), tuple(placements[len(given) :]))
+
+
+def _across_words(node: Node) -> Iterator[Row]:
+    """The ops that work on a divided vocabulary once `vocabulary.py` has rewritten them."""
+    count = len(operands(node))
+    if node.target is aten.embedding.default:
+        yield 0, None, SUM
+    elif node.target is aten.embedding_dense_backward.default and not argument(node, "scale_grad_by_freq"):
+        yield None, None, 0
+    elif node.target in LOG_SOFTMAXES and value(node).dim():
+        yield (argument(node, "dim") % value(node).dim(),) * (count + 1)
+    elif node.target in ENTROPIES and value(argument(node, "self")).dim() > 1:
+        is_backward = op_name(node).endswith("backward")
+        inputs = [1 if index == is_backward else None for index in range(count)]
+        yield *inputs, *([1] if is_backward else [None, None])
+
+
+def crosses_words(node: Node, layout: ShardingStrategy) -> bool:
+    placements = *layout.inputs, *layout.results
+    return tuple(SUM if at == PARTIAL else at.dim for at in placements) in _across_words(node)
 
 
 def redraws_dropout(node: Node) -> bool:
     return op_name(node).endswith("attention_backward") and node.target in _RULES and argument(node, "dropout_p") != 0
 
 
-def _tensors(node: Node) -> list[Any]:
+def tensors_of(node: Node) -> list[Any]:
     return [*map(value, operands(node)), *leaves(value(node))]
 
 
@@ -88,9 +160,22 @@ def _reshaped(before: Sequence[Any], shard: Placement, after: Sequence[Any], tp:
     return None
 
 
+def _unmoved(before: Sequence[Any], shard: Placement, after: Sequence[Any]) -> Placement | None:
+    """Parts that differ in size stay parts only where a reshape leaves their dimension as it is."""
+    assert shard.dim is not None
+    found = (dim for dim in range(len(after)) if same_sizes([after[dim]], [before[shard.dim]]))
+    return next((replace(shard, dim=dim) for dim in found if same_count(after[:dim], before[: shard.dim])), None)
+
+
+def same_count(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    """Whether two shapes have as many elements, in every microbatch."""
+    difference = math.prod(map(expression, first)) - math.prod(map(expression, second))
+    return (difference if isinstance(difference, int) else sympy.expand(difference)) == 0
+
+
 def _along(node: Node, *acts_on: int) -> Iterator[Row]:
     """For an op whose tensors broadcast together, and which treats alike all dimensions but those it `acts_on`."""
-    tensors = _tensors(node)
+    tensors = tensors_of(node)
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         return
     shape = tensors[-1].shape
@@ -121,7 +206,7 @@ def _permuted(node: Any) -> Iterator[Row]:
 
 def _reduced(node: Any) -> Iterator[Row]:
     """For an op whose results lack some dimensions of its input, or keep them with size 1."""
-    whole, *results = _tensors(node)
+    whole, *results = tensors_of(node)
     named = None if node.target is aten.sum.default else argument(node, "dim")
     dims = range(whole.dim())
     gone = {dims[dim] for dim in leaves(named)} if dims and named not in (None, []) else set(dims)
@@ -141,7 +226,7 @@ def _stacked(node: Node) -> Iterator[Row]:
 
 
 def _matmul(node: Node) -> Iterator[Row]:
-    *bias, _, _, result = _tensors(node)
+    *bias, _, _, result = tensors_of(node)
     rows, columns = result.dim() - 2, result.dim() - 1
     for left, right, dim in [(rows, None, rows), (None, columns, columns), *[(0, 0, 0)] * rows]:
         yield *(_broadcast(item, dim - result.dim()) for item in bias), left, right, dim
@@ -162,6 +247,22 @@ def _attention(node: Node) -> Iterator[Row]:
     results += [None] * len(value(node))
     # Tensors come in the schema's order, except for keywords, and no op here takes two by keyword.
     yield *map(dims.get, tensors), *(None if item is None else dim for item, dim in zip(value(node), results))
+
+
+def _normalised(node: Node) -> Iterator[Row]:
+    """DTensor has these rules only from torch 2.13, and sequence parallelism depends on them."""
+    kept = value(argument(node, "input")).dim() - len(argument(node, "normalized_shape"))
+    names = [at.name for at in schema(node).arguments if isinstance(argument(node, at.name), Node)]
+    is_backward = op_name(node).endswith("backward")
+    for dim in range(kept):
+        results = [
+            None if at is None else SUM if is_backward and index else dim for index, at in enumerate(value(node))
+        ]
+        yield *(None if name in ("weight", "bias") else dim for name in names), *results
+
+
+def _as_pairs(node: Node) -> Iterator[Row]:
+    return ((dim, dim) for dim in range(min(tensor.dim() for tensor in tensors_of(node))))
 
 
 def _type_only(node: Node) -> Iterator[Row]:
@@ -187,33 +288,34 @@ RESHAPES = frozenset(_ops("reshape unsqueeze squeeze squeeze.dim squeeze.dims"))
 PERMUTATIONS = frozenset(_ops("t transpose.int permute"))
 MATMULS = frozenset(_ops("mm addmm bmm baddbmm"))
 SIZED = frozenset(_ops("expand slice_backward select_backward"))  # their second argument is their result's shape
+LOG_SOFTMAXES = frozenset(_ops("_log_softmax _log_softmax_backward_data"))
+ENTROPIES = frozenset(_ops("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
 
 # torch does not tag these as elementwise.
 _ELEMENTWISE = _ops(
     "_to_copy copy alias detach expand empty_like zeros_like ones_like full_like rand_like randn_like fill.Scalar "
     "masked_fill.Tensor native_dropout native_dropout_backward bernoulli bernoulli.p gelu gelu_backward silu_backward "
     "elu elu_backward leaky_relu leaky_relu_backward mish mish_backward softplus softplus_backward hardswish "
-    "hardswish_backward hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward"
+    "hardswish_backward hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward _conj"
 )
 _ALONG_ONE_DIMENSION = _ops(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat slice.Tensor "
     "slice_backward slice_scatter split.Tensor split_with_sizes"
 )
-_LEFT_TO_DTENSOR = _ops(
-    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward embedding "
-    "embedding_dense_backward constant_pad_nd flip roll index_select select_scatter"
-)
+_LEFT_TO_DTENSOR = _ops("embedding embedding_dense_backward constant_pad_nd flip roll index_select select_scatter")
 _ATTENTION_KERNELS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
-_ATTENTION = _ops(" ".join(f"_scaled_dot_product_{at} _scaled_dot_product_{at}_backward" for at in _ATTENTION_KERNELS))
+ATTENTION = _ops(" ".join(f"_scaled_dot_product_{at} _scaled_dot_product_{at}_backward" for at in _ATTENTION_KERNELS))
 _FAMILIES: tuple[tuple[Iterable[Any], Rule], ...] = (
     (_ELEMENTWISE, _along),
     (_ALONG_ONE_DIMENSION, _along_others),
     (_ops("tril triu"), lambda node: _along(node, -2, -1)),
+    (_ops("view_as_complex view_as_real"), _as_pairs),
     (PERMUTATIONS, _permuted),
     (_ops("sum sum.dim_IntList mean.dim amax amin linalg_vector_norm select.int unbind.int"), _reduced),
     (_ops("stack select_backward"), _stacked),
     (MATMULS, _matmul),
-    (_ATTENTION, _attention),
+    (ATTENTION, _attention),
+    (_ops("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"), _normalised),
     (_ops("new_empty new_zeros new_ones new_full"), _type_only),
     (_LEFT_TO_DTENSOR, _dtensor),
 )

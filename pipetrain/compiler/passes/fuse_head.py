@@ -1,7 +1,8 @@
 """Fuses a vocabulary head with its cross-entropy, a block of the vocabulary at a time.
 
 Each block's softmax is taken alone, and backward weighs it by the block's share of the whole. Of the logits, their
-log-softmax and the gradients of both, only these softmaxes are ever stored.
+log-softmax and the gradients of both, only these softmaxes are ever stored. Where tp divides the vocabulary, a
+rank does this for its own part, and the ranks exchange two numbers for each token.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from pipetrain.compiler import tp_ops
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.compiler.passes.registry import register_pass
@@ -58,7 +60,8 @@ def fuse_head(step: StepGraph, context: PlanContext) -> None:
         if count > 1 and (head := _match(step, entropy)):
             forward = sum(flops(node) for node in step.find(*_MATMULS) if not origin(node).backward)
             is_heavy = flops(head.matmul) * ranks > _HEAVY * forward
-            _Rewriter(step, head).rewrite(_divide(words, count), spread=is_heavy)
+            rewriter = _Rewriter(step, head, context.mesh.size("tp"))
+            rewriter.rewrite(_divide(words, count), spread=is_heavy and not rewriter.whole_words)
 
 
 def _divide(words: int, count: int) -> list[range]:
@@ -135,8 +138,10 @@ def _relabelled(node: Any) -> Any:
 
 
 class _Rewriter:
-    def __init__(self, step: StepGraph, head: _Head) -> None:
-        self.step, self.add, self.head = step, step.add, head
+    def __init__(self, step: StepGraph, head: _Head, tp: int) -> None:
+        self.step, self.add, self._cast, self.head, self.tp = step, step.add, step.cast, head, tp
+        self.whole_words = head.entropy.meta.pop(tp_ops.DIVIDED_CLASSES, 0)  # where tp divides them
+        self.own_words = value(head.matmul).shape[1]
         *bias, self.rows, columns = head.matmul.args
         self.bias, self.weight = bias[0] if bias else None, columns.args[0]
         self.target, self.start = head.entropy.args[1], origin(head.matmul)
@@ -155,7 +160,10 @@ class _Rewriter:
                 log_sum = add(aten.logaddexp.default, block.log_sum, log_sum) if log_sum else block.log_sum
                 blocks.append(block)
         with self.step.before(entropy):
-            self._narrow_entropy(self._cast(add(aten.sub.Tensor, picked, log_sum), torch.float32), parts[-1].stop)
+            if self.whole_words:
+                picked, log_sum = self._over_ranks(picked, log_sum)
+            log_probability = self._cast(add(aten.sub.Tensor, picked, log_sum), torch.float32)
+            self._narrow_entropy(log_probability, self.whole_words or self.own_words)
         if self.head.entropy_backward:
             self._backward(blocks, log_sum)
         held = self.weight.args[0] if self.weight.target is aten._to_copy.default else self.weight
@@ -172,15 +180,31 @@ class _Rewriter:
             bias = add(aten.clamp_min.default, self._part(self.bias, words), lowest)
             logits = add(aten.addmm.default, bias, self.rows, add(aten.t.default, weight))
         logits = self._cast(logits, torch.float32)
+        if self.whole_words and (self.tp - 1) * self.own_words + words.stop > self.whole_words:
+            is_padding = tp_ops.is_padding(self.step, self.own_words, self.whole_words)
+            logits = add(aten.masked_fill.Scalar, logits, self._part(is_padding, words), tp_ops.LOWEST_LOGIT)
         softmax = add(aten._softmax.default, logits, 1, False)
         # In fp32, large logits would leave too few digits for a loss near zero.
         largest = self._cast(add(aten.amax.default, logits, [1], True), torch.float64)
         its_share = self._cast(add(aten.amax.default, softmax, [1], True), torch.float64)
         log_sum = add(aten.sub.Tensor, largest, add(aten.log.default, its_share))
-        offset = add(aten.sub.Tensor, self._cast(add(aten.unsqueeze.default, self.target, 1), torch.int64), words.start)
+        offset = add(aten.sub.Tensor, self._own_target(), words.start)
         place = add(aten.clamp.default, offset, 0, len(words) - 1)
         block = _VocabularyBlock(words, position, weight, softmax, log_sum, place, add(aten.eq.Tensor, place, offset))
         return block, add(aten.gather.default, logits, 1, place)
+
+    def _own_target(self) -> Node:
+        """As a column, counted from this rank's first word."""
+        target = self._cast(self.add(aten.unsqueeze.default, self.target, 1), torch.int64)
+        return tp_ops.within_own(self.step, target, self.own_words)[0] if self.whole_words else target
+
+    def _over_ranks(self, picked: Node | None, log_sum: Node | None) -> tuple[Node, Node]:
+        add, target = self.add, self.add(aten.unsqueeze.default, self.target, 1)
+        is_elsewhere = tp_ops.within_own(self.step, target, self.own_words)[1]
+        own = self._cast(add(aten.masked_fill.Scalar, picked, is_elsewhere, 0), torch.float64)
+        both = tp_ops.all_gather(self.step, add(aten.stack.default, [own, log_sum]), 2, self.tp, self.tp)
+        everyones = [add(aten.select.int, both, 0, index) for index in (0, 1)]
+        return add(aten.sum.dim_IntList, everyones[0], [1], True), add(aten.logsumexp.default, everyones[1], [1], True)
 
     def _narrow_entropy(self, log_probability: Node, words: int) -> None:
         """The loss keeps its op, on the targets' column alone. A label out of range stays as it is, and raises."""
@@ -226,6 +250,3 @@ class _Rewriter:
         if whole.target is aten._to_copy.default:
             return self.add(whole.target, self._part(whole.args[0], words), **whole.kwargs)
         return self.add(aten.slice.Tensor, whole, 0, words.start, words.stop)
-
-    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if value(node).dtype == dtype else self.add(aten._to_copy.default, node, dtype=dtype)

@@ -4,14 +4,12 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, same_sizes
 from pipetrain.ir.nodes import argument, value
 from pipetrain.ir.patterns import sole_user
-from pipetrain.utils.torch_private import enable_python_dispatcher
 
 aten = torch.ops.aten
 _CAST = aten._to_copy.default
@@ -41,8 +39,7 @@ def grouped_query(step: StepGraph, context: PlanContext) -> None:
         forward.args = forward.args[0], *heads, *forward.args[3:]
         for node in backwards:
             node.args = *node.args[:2], *heads, *node.args[4:]
-            with step.mode, enable_python_dispatcher():
-                node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+            step.retrace(node)
         for gradient, total in sums.items():
             gradient.meta["val"] = value(gradient.args[0])[gradient.args[1]]
             with step.before(total):
@@ -73,4 +70,4 @@ def _summed(gradient: Node, heads: Node) -> Any:
 
 
 def _like(step: StepGraph, node: Node, other: Node) -> Node:
-    return node if value(node).dtype == value(other).dtype else step.add(_CAST, node, dtype=value(other).dtype)
+    return step.cast(node, value(other).dtype)

@@ -10,8 +10,6 @@ from pipetrain.utils.errors import suggest
 
 Rewrite = Callable[[StepGraph, PlanContext], None]
 
-# Where tensor parallelism shards the graph. It needs plain ATen ops, so passes that bring in kernels come later.
-SHARDING_ORDER = 300
 # These can be disabled too, but are options of capture, of `fuse_head` and of the planner.
 _OPTIONS = ("causal_mask", "spread_head", "cheap_recompute", "early_send")
 
@@ -54,10 +52,12 @@ def check_disabled(names: Iterable[str]) -> None:
             raise SettingError("pipeline.disabled_passes", problem)
 
 
-def run_passes(step: StepGraph, context: PlanContext, shard: Rewrite) -> None:
+def run_passes(step: StepGraph, context: PlanContext, sharding: Iterable[tuple[int, Rewrite]]) -> None:
+    """`sharding` are tensor parallelism's rewrites, each with its order."""
     disabled = context.settings.pipeline.disabled_passes
     check_disabled(disabled)
-    for each in sorted([*PASSES, GraphPass("sharding", SHARDING_ORDER, shard)], key=lambda each: each.order):
+    passes = [*PASSES, *(GraphPass("sharding", *each) for each in sharding)]
+    for each in sorted(passes, key=lambda each: each.order):
         # The hardware's device and not the graph's: without a GPU, a GPU plan is traced for the CPU.
         if each.name not in disabled and context.hardware.device in each.devices:
             each.rewrite(step, context)

@@ -28,7 +28,11 @@ def split_rows(step: StepGraph, context: PlanContext) -> None:
         for rows in filter(None, (spec.rows for spec in context.param_specs.parameters.values())):
             step.rows.setdefault(rows.parameter, []).append(rows)
     else:
-        step.rows = {name: blocks for name, blocks in step.rows.items() if _can_split(step, context, name, blocks)}
+        step.rows = {
+            name: blocks
+            for name, blocks in step.rows.items()
+            if blocks[0].is_projection or _can_split(step, context, name, blocks)
+        }
     for name, blocks in step.rows.items():
         for kind, rewrite in ((Source.PARAMETER, _read), (Source.GRADIENT, _accumulate)):
             if whole := step.inputs.get(kind.key(name)):

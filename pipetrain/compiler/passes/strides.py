@@ -32,7 +32,7 @@ dense_rows.is_view = True  # type: ignore[attr-defined]
 
 @register_pass("guard_layouts", order=1200, required=True)
 def guard_layouts(step: StepGraph, context: PlanContext) -> None:
-    """Some kernels assume a layout without checking, and would read the wrong memory. It runs after all rewrites."""
+    """Some kernels assume a layout without checking, and would read the wrong memory. It follows all rewrites."""
     guard: Any
     for node in step.ops():
         name, guard, inputs = op_name(node), aten.contiguous.default, node.all_input_nodes

@@ -1,8 +1,10 @@
 """Dequantises or widens a weight just before each op that reads it, so that no such copy outlasts the op.
 
 Other work on weights alone, such as autocast's at O1, runs once a step, and its results stay in memory.
+Under ZeRO-3 none does, since the weights are whole only while their block runs.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
+from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.graph import StepGraph, invariant_nodes
 from pipetrain.ir.nf4 import dequantize_nf4
 from pipetrain.ir.nodes import Source, is_view, source, storage_owner, value
@@ -18,16 +21,19 @@ from pipetrain.ir.nodes import Source, is_view, source, storage_owner, value
 aten = torch.ops.aten
 
 
-@register_pass("transient_weights", order=1150, required=True)
+@register_pass("transient_weights", order=1300, required=True)
 def transient_weights(step: StepGraph, context: PlanContext) -> None:
     invariant, is_o2 = invariant_nodes(step), context.settings.amp.level == "O2"
     packed = {step.inputs[Source.PARAMETER.key(name)]: form for name, form in context.settings.quantized.items()}
-    if not (packed or is_o2):
+    is_sharded = bucket_policy(context.mesh, context.settings.mesh.zero).shard_weights
+    if not (packed or is_o2 or is_sharded):
         return
     copies = set(packed)  # and the views and casts of those
     for node in filter(invariant.__contains__, step.ops()):
         is_cast = node.target is aten._to_copy.default
-        if (is_cast or is_view(node)) and isinstance(value(node), torch.Tensor) and len(node.all_input_nodes) == 1:
+        if is_sharded and any(item in copies or source(item) is Source.PARAMETER for item in node.all_input_nodes):
+            copies.add(node)
+        elif (is_cast or is_view(node)) and isinstance(value(node), torch.Tensor) and len(node.all_input_nodes) == 1:
             (given,) = node.all_input_nodes
             if given in copies or (is_cast and is_o2 and source(storage_owner(given)) is Source.PARAMETER):
                 copies.add(node)
@@ -35,6 +41,7 @@ def transient_weights(step: StepGraph, context: PlanContext) -> None:
     for node, form in packed.items():
         node.meta.update(nf4=(form, value(node).dtype), val=step.empty([form.size(value(node).shape)], torch.uint8))
 
+    @functools.cache
     def remake(node: Any) -> Node:
         if node not in copies:
             return node
@@ -44,11 +51,14 @@ def transient_weights(step: StepGraph, context: PlanContext) -> None:
             shape, rows = list(dense[weight].shape), range(len(dense[weight]))[slice(*node.args[2:] or [None])]
             new = step.add(dequantize_nf4, weight, shape, *packed[weight], dense[weight].dtype, rows.start, rows.stop)
         else:
-            new = step.add(node.target, *map_arg(node.args, remake), **node.kwargs)
+            new = step.add(node.target, *map_arg(node.args, remake), **map_arg(node.kwargs, remake))
+            new.meta |= {name: node.meta[name] for name in ("collective", "placement", "flops") if name in node.meta}
         new.meta["transient"] = True
         return new
 
     for reader in [node for node in step.ops() if node not in copies]:
+        remake.cache_clear()
+        reader.meta["gathers_table"] = is_sharded and reader.target is aten.embedding.default
         for item in [item for item in reader.all_input_nodes if item in copies]:
             with step.before(reader):
                 reader.replace_input_with(item, remake(item))

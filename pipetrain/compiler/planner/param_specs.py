@@ -7,8 +7,8 @@ from torch.fx import Node
 
 from pipetrain.compiler.context import PlanSettings
 from pipetrain.compiler.planner.op_positions import Locations
-from pipetrain.ir.bucket_policy import bucket_policy
-from pipetrain.ir.graph import StepGraph, changed_buffers
+from pipetrain.ir.bucket_policy import BucketPolicy, bucket_policy
+from pipetrain.ir.graph import StepGraph, changed_buffers, origin
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import Source, input_name, value
 from pipetrain.ir.plan import Bucket
@@ -25,9 +25,11 @@ def placed_buffers(step: StepGraph) -> set[str]:
 
 def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[Node, int], count: int) -> ParamSpecs:
     users: dict[str, set[int]] = {}
+    blocks: dict[str, str] = {}
     for node, stage in stage_of.items():
         for name in locations.holds[node]:
             users.setdefault(name, set()).add(stage)
+            blocks.setdefault(name, origin(node).block)
     placed, changing = placed_buffers(step), {input_name(node) for node in changed_buffers(step)}
     param_specs = ParamSpecs({}, {})
     stages: tuple[int, ...] = (0,)
@@ -53,22 +55,51 @@ def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[No
                     tuple(tensor.shape),
                     tensor.requires_grad and dtype != tensor.dtype and tensor.numel() > 0,
                 )
-                table[name] = ParamSpec(shape, dtype, stages, changes, placements, statistic, nf4, rows, has_master)
+                spec = ParamSpec(shape, dtype, stages, changes, placements, statistic, nf4, rows, has_master)
+                is_partial = name in step.partial_gradients
+                table[name] = replace(spec, partial_gradient=is_partial, block=blocks.get(name, ""))
     return param_specs
+
+
+def policy_for(settings: PlanSettings, mesh: Mesh, pp_ranks: Sequence[int] = (0,)) -> BucketPolicy:
+    elementwise = settings.optim.kind != "custom" and settings.train.engine == "native"
+    graphs = settings.cuda_graph.enabled
+    return bucket_policy(mesh, settings.mesh.zero, pp_ranks, elementwise=elementwise, cuda_graphs=graphs)
 
 
 def make_buckets(
     param_specs: ParamSpecs, placement: Sequence[int], mesh: Mesh, settings: PlanSettings
 ) -> tuple[Bucket, ...]:
-    groups: dict[object, list[Bucket]] = {}
-    elementwise = settings.optim.kind != "custom" and settings.train.engine == "native"
+    buckets: list[Bucket] = []
+    latest: dict[object, int] = {}
+    limit, blocks = settings.mesh.bucket_mb * 2**20, _blocks(param_specs, mesh, settings.mesh.bucket_mb * 2**20)
     for name, spec in param_specs.parameters.items():
-        if spec.changes:
-            size = spec.gradient_bytes(mesh)
-            group = groups.setdefault((spec.stages, spec.dtype, *spec.placements), [])
-            if not group or group[-1].bytes + size > settings.mesh.bucket_mb * 2**20:
-                pp_ranks = [placement[stage] for stage in spec.stages]
-                policy = bucket_policy(mesh, settings.mesh.zero, pp_ranks, elementwise=elementwise)
-                group.append(Bucket(spec.stages, (), 0, policy))
-            group[-1] = replace(group[-1], parameters=(*group[-1].parameters, name), bytes=group[-1].bytes + size)
-    return tuple(bucket for group in groups.values() for bucket in group)
+        # Nothing is summed for a frozen weight, so each pipeline rank shards its own copy.
+        ranks = sorted({placement[stage] for stage in spec.stages})
+        copies = [tuple(stage for stage in spec.stages if placement[stage] == rank) for rank in ranks]
+        for stages in [spec.stages] if spec.changes else copies:
+            policy = policy_for(settings, mesh, [placement[stage] for stage in stages])
+            if not (spec.changes or policy.shard_weights):
+                continue
+            block = blocks[name] if policy.shard_gradients else ""
+            kind = stages, block, spec.changes, spec.dtype, bool(spec.nf4), spec.partial_gradient, *spec.placements
+            size, weight_bytes = spec.gradient_bytes(mesh) * spec.changes, spec.local_bytes(mesh)
+            last = buckets[latest[kind]] if kind in latest else None
+            if not last or max(last.bytes + size, last.weight_bytes + weight_bytes) > limit:
+                latest[kind], last = len(buckets), Bucket(stages, (), 0, policy, 0, spec.changes, block)
+                buckets.append(last)
+            grown = {"bytes": last.bytes + size, "weight_bytes": last.weight_bytes + weight_bytes}
+            buckets[latest[kind]] = replace(last, parameters=(*last.parameters, name), **grown)  # type: ignore[arg-type]
+    return tuple(buckets)
+
+
+def _blocks(param_specs: ParamSpecs, mesh: Mesh, limit: float) -> dict[str, str]:
+    """Neighbours outside the repeated blocks, such as a last norm and the head, count as one until they are large."""
+    blocks, first, size = {}, "", 0
+    for name, spec in param_specs.parameters.items():
+        if spec.block or size >= limit:
+            first, size = "", 0
+        if not spec.block:
+            first, size = first or name, size + spec.local_bytes(mesh)
+        blocks[name] = spec.block or first
+    return blocks

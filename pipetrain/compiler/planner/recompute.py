@@ -90,8 +90,9 @@ def _prices(forward: Program, wanted: Recomputation) -> dict[Node, int]:
             once.update(item for item in node.all_input_nodes if item in own and origin(item).checkpoint != checkpoint)
         if (
             must_run_once(node)
-            or is_collective(node)
+            or (is_collective(node) and not (op_name(node) == "all_gather" and wanted.demands(node)))
             or depends_on_values(node)
+            or node.meta.get("gathers_table")  # a whole embedding, only to look a few rows up again
             or any(storage_owner(item) in written for item in node.all_input_nodes)
         ):
             continue

@@ -1,24 +1,25 @@
 """Describes a stage for the plan: its ops by role, its cost, its memory and its traffic."""
 
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
+from pipetrain.codegen import segments
 from pipetrain.compiler.context import PlanContext, PlanSettings
 from pipetrain.compiler.cost.cost_model import CostModel
-from pipetrain.compiler.cost.memory import footprints
+from pipetrain.compiler.cost.memory import Footprint, footprints
 from pipetrain.compiler.parallel.plan_notes import collective_lines
-from pipetrain.ir.bucket_policy import bucket_policy
+from pipetrain.compiler.planner.param_specs import policy_for
 from pipetrain.ir.graph import origin
 from pipetrain.ir.mesh import REPLICATE
 from pipetrain.ir.nodes import op_name, result_bytes
-from pipetrain.ir.plan import Bucket, Cost, Kind, Memory, Op, Role, Stage
+from pipetrain.ir.plan import LETTERS, Bucket, BucketJob, Cost, Kind, Memory, Op, Role, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
 from pipetrain.schedule.layout import Layout
+from pipetrain.utils.formatting import counted, size
 
 _PARTS = (Kind.FORWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGHT)  # each runs the ops of the role of its name
 
@@ -42,30 +43,38 @@ def describe_stage(
         """Stages on one rank share a copy, which counts with the first of them."""
         return index == min((at for at in stages if placement[at] == placement[index]), default=None)
 
-    def leaves_rank(size: int, peer: int) -> int:
-        return size if size and placement[peer] != placement[index] else 0
+    def leaves_rank(sent: int, peer: int) -> int:
+        return sent if sent and placement[peer] != placement[index] else 0
+
+    def used(*kinds: Kind) -> list[Footprint]:
+        whole = [segments.whole_bytes(programs[kind], orders[kind], buckets) for kind in kinds if orders]
+        return footprints([programs[kind] for kind in kinds], whole)
 
     lasting = [spec for spec in (param_specs.parameters | param_specs.buffers).values() if counts_here(spec.stages)]
     own = [bucket for bucket in buckets if counts_here(bucket.stages)]
-    update, per_step, per_microbatch = _update(own, param_specs, context, costs)
+    update, per_step = _update(own, param_specs, context, costs)
+    sharded = [bucket for bucket in buckets if index in bucket.stages and bucket.policy.shard_gradients]
+    orders = {kind: segments.order_bucket_jobs(programs[kind], kind, index, buckets) for kind in LETTERS if sharded}
     seconds = {kind: sum(map(costs.op, program.nodes)) for kind, program in programs.items()}
+    for kind, order in orders.items():
+        seconds[kind] += sum(costs.reduction(_moved(job, buckets), mesh.size("dp")) / 2 for job in order)
     forward_bytes, backward_bytes = (_size(programs[kind].sends) for kind in (Kind.FORWARD, Kind.BACKWARD))
     ahead, back = leaves_rank(forward_bytes, index + 1), leaves_rank(backward_bytes, index - 1)
     (prepared,) = footprints([programs[Kind.PREPARE]])
-    forward, inputs, weights = footprints([programs[kind] for kind in _PARTS])
+    forward, inputs, weights = used(*_PARTS)
     early = bool(back) and sends_early
-    backward = (inputs, weights) if early else footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])[1:]
+    backward = (inputs, weights) if early else used(Kind.FORWARD, Kind.BACKWARD)[1:]
     working = {
         Kind.FORWARD: forward.peak - forward.left,
         Kind.BACKWARD: max(part.peak for part in backward) - forward.left,
         Kind.BACKWARD_INPUT: inputs.peak - max(forward.left, inputs.left),
         Kind.BACKWARD_WEIGHT: weights.peak - inputs.left,
     }
-    working = {kind: size + update.working for kind, size in working.items() if kind in kinds}
+    working = {kind: working[kind] for kind in working if kind in kinds}
     cost = Cost(
         seconds[Kind.FORWARD] + costs.job(ahead),
         seconds[Kind.BACKWARD_INPUT] + costs.job(back),
-        seconds[Kind.BACKWARD_WEIGHT] + per_microbatch,
+        seconds[Kind.BACKWARD_WEIGHT],
         activation_bytes=forward.left,
         deferred_bytes=inputs.left,
         latency=costs.message(max(forward_bytes, _size(stage.receives[Kind.BACKWARD]))),
@@ -82,35 +91,50 @@ def describe_stage(
     ops += [_op(node, Role(kind)) for kind in _PARTS for node in programs[kind].nodes]
     optimizer = settings.optim.target["_target_"].rpartition(".")[2].lower()
     ops += [Op(optimizer, Role.OPTIMIZE, name.rpartition(".")[0]) for name, spec in parameters.items() if spec.changes]
+    gathered = {name for bucket in sharded if bucket.policy.shard_weights for name in bucket.parameters}
+    placed: dict[str, tuple[str, ...]] = {}
+    for name, spec in sorted(parameters.items(), key=lambda item: bool(item[1].rows and item[1].placements)):
+        along_dp = "shard:flat" if name in gathered else str(REPLICATE)
+        placed[spec.whole_name(name)] = along_dp, str(spec.placements.get("tp", REPLICATE))
+    run = [*(_PARTS if early or Kind.BACKWARD not in kinds else (Kind.FORWARD, Kind.BACKWARD))]
     return Stage(
         placement[index],
         cost,
-        {
-            spec.whole_name(name): tuple(
-                str(spec.placements.get(axis, REPLICATE)) for axis in mesh.axes if axis != "pp"
-            )
-            for name, spec in parameters.items()
-        },
-        sum(
-            math.prod(spec.local_shape(mesh)) * math.prod(map(mesh.size, spec.placements))
-            for spec in parameters.values()
-        ),
+        placed,
+        sum(spec.elements() for spec in parameters.values()),
         tuple(op for op in ops if op.name != operator.getitem.__name__),
         memory,
         forward_bytes,
         backward_bytes,
-        collective_lines(programs),
+        (*collective_lines(programs), *_zero_lines({kind: orders.get(kind, ()) for kind in run}, own, buckets)),
+        bucket_jobs=orders,
     )
+
+
+def _moved(job: BucketJob, buckets: Sequence[Bucket]) -> int:
+    return buckets[job.bucket].weight_bytes if job.kind is Kind.GATHER else buckets[job.bucket].bytes
+
+
+def _zero_lines(
+    orders: Mapping[Kind, Sequence[BucketJob]], own: Sequence[Bucket], buckets: Sequence[Bucket]
+) -> Iterator[str]:
+    if kept := [bucket.weight_bytes for bucket in own if bucket.policy.keep_gathered]:
+        yield f"{Kind.PREPARE}: {counted(len(kept), 'all-gather')} along dp, {size(sum(kept))} per step"
+    for kind, order in orders.items():
+        for wanted, name in ((Kind.GATHER, "all-gather"), (Kind.REDUCE, "reduce-scatter")):
+            if moved := [_moved(job, buckets) for job in order if job.kind is wanted]:
+                yield f"{kind}: {counted(len(moved), name)} along dp, {size(sum(moved))} per microbatch"
 
 
 def lasting_bytes(name: str, param_specs: ParamSpecs, context: PlanContext) -> int:
     """About what a parameter or buffer takes on a device, with its gradient and its optimizer state."""
     mesh, spec = context.mesh, param_specs.parameters.get(name) or param_specs.buffers[name]
-    if not spec.changes or name in param_specs.buffers:
+    if name in param_specs.buffers:
         return spec.local_bytes(mesh)
-    alone = Bucket(spec.stages, (name,), spec.gradient_bytes(mesh), bucket_policy(mesh, context.settings.mesh.zero))
+    policy, weights = policy_for(context.settings, mesh), spec.local_bytes(mesh)
+    alone = Bucket(spec.stages, (name,), spec.gradient_bytes(mesh), policy, weights, spec.changes)
     memory = _update([alone], param_specs, context, context.hardware.estimate)[0]
-    return spec.local_bytes(mesh) + memory.gradients + memory.optimizer + memory.working
+    return weights + min(0, memory.weights) + memory.gradients + memory.optimizer
 
 
 def with_memory_of(stage: Stage, other: Stage) -> Stage:
@@ -134,48 +158,48 @@ def _op(node: Node, role: Role) -> Op:
 
 def _update(
     buckets: Sequence[Bucket], param_specs: ParamSpecs, context: PlanContext, costs: CostModel
-) -> tuple[Memory, float, float]:
-    """What trained parameters need beyond their weights, and the seconds that they take per step and per microbatch.
-
-    The working memory is what ZeRO-2 holds from a backward job until its reduction ends.
-    """
+) -> tuple[Memory, float]:
+    """What the buckets need beyond one whole copy of their weights, and the seconds that they take once a step."""
     settings, mesh, states = context.settings, context.mesh, context.settings.state_ratio
-    on_deepspeed = settings.train.engine == "deepspeed"
-    gradients = updated = masters = passing = 0
-    per_step = per_microbatch = 0.0
+    on_deepspeed, dp = settings.train.engine == "deepspeed", mesh.size("dp")
+    weights = gradients = updated = masters = 0
+    seconds = 0.0
+    for bucket in (bucket for bucket in buckets if bucket.policy.shard_weights):
+        weights += bucket.weight_bytes // dp - bucket.weight_bytes * bucket.policy.gather_in_each_job
+        seconds += costs.reduction(bucket.weight_bytes, dp) / 2 * bucket.policy.keep_gathered
+    buckets = [bucket for bucket in buckets if bucket.is_trained]
     for bucket in buckets:
-        size, copies = bucket.bytes, bucket.policy.copies
-        part, seconds = size // copies if bucket.policy.shard_optimizer else size, costs.reduction(size, copies)
-        updated += size // mesh.size("dp") if on_deepspeed else part
+        policy, half = bucket.policy, costs.reduction(bucket.bytes, bucket.policy.copies) / 2
+        part = bucket.bytes // policy.copies if policy.shard_optimizer else bucket.bytes
+        updated += bucket.bytes // dp if on_deepspeed else part
         if param_specs.parameters[bucket.parameters[0]].has_master and not on_deepspeed:
             masters += part
-            per_step += costs.update(part) / 6  # to read them, and write them in half precision
-        if bucket.policy.shard_gradients:
-            gradients, passing = gradients + part, passing + 2 * size - part
-            per_step, per_microbatch = per_step + seconds / 2, per_microbatch + seconds / 2
-        else:
-            gradients, per_step = gradients + size, per_step + seconds
+            seconds += costs.update(part) / 6  # to read them, and write them in half precision
+        gradients += part if policy.shard_gradients else bucket.bytes
+        seconds += half * (2 - policy.shard_gradients - policy.shard_weights)
     is_offloaded = settings.deepspeed.offload_optimizer and context.hardware.device != "cpu"
-    per_step += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
+    seconds += costs.offloaded_update(updated) if is_offloaded else costs.update(updated)
     optimizer = 0 if is_offloaded else round(updated * states) + masters
-    update = Memory(gradients=gradients, optimizer=optimizer, working=passing)
+    update = Memory(weights, gradients, optimizer)
     if not (on_deepspeed and buckets):
-        return update, per_step, per_microbatch
+        return update, seconds
     specs = [param_specs.parameters[name] for bucket in buckets for name in bucket.parameters]
     sizes, is_half = [spec.gradient_bytes(mesh) for spec in specs], any(spec.has_master for spec in specs)
-    copies, updating = _deepspeed_bytes(sizes, settings, mesh.size("dp"), is_offloaded)
+    if policy_for(settings, mesh).shard_weights:  # it is given only this rank's shards
+        copies, updating = _deepspeed_bytes([whole // dp for whole in sizes], settings, 1, is_offloaded)
+        return replace(update, weights=weights + copies, updating=updating), seconds
+    copies, updating = _deepspeed_bytes(sizes, settings, dp, is_offloaded)
     # The engine spreads our part of a bucket over a whole one, and keeps them all unless it shards gradients.
     spread = [bucket.bytes for bucket in buckets if bucket.policy.shard_optimizer] or [0]
     updating += (max if any(bucket.policy.shard_gradients for bucket in buckets) and not is_half else sum)(spread)
     # It averages the gradients itself, and gathers the weights.
-    again = 1.5 * costs.reduction(sum(sizes), mesh.size("dp"))
-    return replace(update, weights=copies, updating=updating), per_step + again, per_microbatch
+    return replace(update, weights=copies, updating=updating), seconds + 1.5 * costs.reduction(sum(sizes), dp)
 
 
 def _deepspeed_bytes(sizes: Sequence[int], settings: PlanSettings, dp: int, is_offloaded: bool) -> tuple[int, int]:
     """What DeepSpeed holds on the device for parameters of `sizes` bytes: always, and during the update only."""
     total, largest, bucket = sum(sizes), max(sizes), min(sum(sizes), int(settings.mesh.bucket_mb * 2**20))
-    padded = sum(size for size in sizes if size % (8 * dp))  # it works on our memory, unless it must pad to align
+    padded = sum(each for each in sizes if each % (8 * dp))  # it works on our memory, unless it must pad to align
     if not settings.deepspeed.offload_optimizer:
         return padded + total // dp, bucket + total  # master weights; a copy of the gradients
     on_host = 3 * total // dp + largest  # master weights, their gradients, and buffers for the transfers

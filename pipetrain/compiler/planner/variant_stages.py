@@ -15,7 +15,7 @@ from pipetrain.compiler.planner.op_positions import Locations, locate
 from pipetrain.compiler.planner.recompute import Recomputation
 from pipetrain.compiler.planner.split_points import Units
 from pipetrain.ir.graph import Origin, StepGraph, changed_buffers
-from pipetrain.ir.nodes import Source, input_name, is_accumulation, storage_owner
+from pipetrain.ir.nodes import Source, input_name, is_accumulation, is_transient, storage_owner
 from pipetrain.ir.program import ParamSpecs
 from pipetrain.utils.errors import RefusedError
 
@@ -61,6 +61,11 @@ def _send(step: StepGraph, name: str) -> list[Node]:
     with step.before(step.ops()[0]):
         alias = step.add(torch.ops.aten.alias.default, held)
     held.replace_all_uses_with(alias, lambda user: user is not alias)
+    copies = {alias}
+    for node in step.ops():  # what is made of the sent tensor needs a place of its own
+        if is_transient(node) and copies.intersection(node.all_input_nodes):
+            copies.add(node)
+            del node.meta["transient"]
     gradient = step.inputs.get(Source.GRADIENT.key(name))
     additions = filter(is_accumulation, step.ops())
     nodes = [alias, *(node for node in additions if storage_owner(node.all_input_nodes[0]) is gradient)]

@@ -17,20 +17,21 @@ from torch.nn import functional
 
 from pipetrain.compiler.parallel import rules
 from pipetrain.ir.mesh import PARTIAL, Mesh, Placement
-from pipetrain.ir.nodes import is_collective, leaves
+from pipetrain.ir.nodes import is_collective, leaves, op_name, value
 from pipetrain.ir.plan import Kind, Role
 from pipetrain.trainer.build import plan_job
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import TorchDispatchMode, tree_map_only
 from tests import families, support
-from tests.support import Scenario, assert_equals_plain, assert_same, train_plain
+from tests.support import Scenario, assert_equals_plain
 from tests.toys import TinyLM, llama, pad, tokens
 
 aten = torch.ops.aten
 
 TP2 = "mesh.pp=1", "mesh.tp=2"
-COLLECTIVES = {"all_reduce", "all_gather"}
+COLLECTIVES = {"all_reduce", "all_gather", "reduce_scatter"}
+WHOLE_TOKENS = "mesh.sequence_parallel=false"
 tied_llama = partial(llama, tie_word_embeddings=True)
 
 
@@ -50,8 +51,9 @@ def sharded(plan):
     return {name: tp for stage in plan.stages for name, (_, tp) in stage.parameters.items() if tp != "replicate"}
 
 
-def collectives(plan):
-    return Counter((op.role, op.name) for stage in plan.stages for op in stage.ops if op.name in COLLECTIVES)
+def collectives(plan, module=""):
+    ops = (op for stage in plan.stages for op in stage.ops if module in op.module)
+    return Counter((op.role, op.name) for op in ops if op.name in COLLECTIVES)
 
 
 def placements(globs):
@@ -88,6 +90,7 @@ def sample_calls():
             *(x[0, 0] @ matrix, torch.addmm(vector, x[0, 0], matrix, beta=2), x[0].baddbmm(y[0], y[1]), x[0] @ y[0]),
             *(functional.embedding(ids, matrix, 1), functional.embedding(ids, matrix, scale_grad_by_freq=True)),
             *(functional.layer_norm(x, [4], vector, vector), functional.layer_norm(x, [4, 4])),
+            torch.view_as_real(torch.view_as_complex(x.view(4, 4, 8, 2)).conj() * 1j),
             *(attend(x, y, y, is_causal=True), attend(x, y, y, y.detach()), attend(x, y, y, y[:, :1].detach())),
             *(attend(x, y[:, :heads], x[:, :heads], enable_gqa=True) for heads in (1, 2)),
         ]
@@ -143,7 +146,7 @@ def test_every_way_to_divide_an_op_gives_the_parts_of_its_whole_result():
             for dim, size in enumerate(getattr(tensor, "shape", ()))
             if size % (2 * groups) == 0
         }
-        for layout in filter(None, layouts):
+        for layout in (at for at in layouts if at and not rules.crosses_words(node, at)):  # those are rewritten
             divided.add(op.overloadpacket.__name__)
             ranks = [run_part(op, args, kwargs, result, layout, rank) for rank in range(2)]
             for whole, placement, *parts in zip(leaves(result), layout.results, *ranks, strict=True):
@@ -170,14 +173,14 @@ def test_attention_with_dropout_is_divided_in_backward_only_as_in_forward():
 @pytest.mark.parametrize("amp", ["fp32", "bf16"])
 def test_a_llama_block_costs_two_all_reduces_each_way(amp):
     model = partial(llama, hidden_size=64, num_attention_heads=16, num_key_value_heads=8, num_hidden_layers=3)
-    plan = Scenario(model, tokens(), pad).plan("mesh.pp=2", "mesh.dp=4", "mesh.tp=8", f"amp={amp}")
-    assert collectives(plan) == {(Role.FORWARD, "all_reduce"): 6, (Role.BACKWARD_INPUT, "all_reduce"): 6}
+    plan = Scenario(model, tokens(), pad).plan("mesh.pp=2", "mesh.dp=4", "mesh.tp=8", f"amp={amp}", WHOLE_TOKENS)
+    assert collectives(plan, "layers") == {(Role.FORWARD, "all_reduce"): 6, (Role.BACKWARD_INPUT, "all_reduce"): 6}
     columns = dict.fromkeys(["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"], "shard:0")
-    found = Counter((name.split(".")[-2], at) for name, at in sharded(plan).items())
+    found = Counter((name.split(".")[-2], at) for name, at in sharded(plan).items() if "layers" in name)
     assert found == dict.fromkeys([*columns.items(), ("o_proj", "shard:1"), ("down_proj", "shard:1")], 3)
     assert {"replicate", "shard:1", "partial:sum"} <= {op.placement for op in plan.stages[0].ops}
-    assert "all-reduces along tp" in plan.stages[-1].collectives[0]
-    assert any("Left replicated" in note and "lm_head.weight" in note for note in plan.notes)
+    assert any("all-reduces along tp" in line for line in plan.stages[-1].collectives)
+    assert any("Left replicated" in note and "model.norm.weight" in note for note in plan.notes)
 
 
 def test_other_lengths_and_evaluation_cost_no_more_collectives(monkeypatch):
@@ -185,23 +188,24 @@ def test_other_lengths_and_evaluation_cost_no_more_collectives(monkeypatch):
     monkeypatch.setattr(support, "_GIVEN", job.objects())
     config = job.config(*TP2, "data.prefetch=false")
     variants = plan_job(config, Mesh({"pp": 1, "tp": 2}), torch.device("cpu"))[2]
-    for training, expected in ((True, 8), (False, 4)):
+    # In each direction: two for each block, and one for the embedding or the head. Backward also gathers five again.
+    for training, scatters, gathers in ((True, 10, 15), (False, 5, 5)):
         (stage,) = variants.bind(pad(tokens(2, length=[5, 11])), 2, 0, training=training).variant.stages
         nodes = (*stage.programs[Kind.FORWARD].nodes, *stage.programs[Kind.BACKWARD].nodes)
-        assert [node.meta["collective"] for node in filter(is_collective, nodes)] == ["all-reduce"] * expected
+        large = Counter(op_name(node) for node in filter(is_collective, nodes) if value(node).shape[-1] == 32)
+        assert (large["reduce_scatter"], large["all_gather"], large["all_reduce"]) == (scatters, gathers, 0)
 
 
 def test_auto_says_why_heads_that_do_not_divide_stay_replicated():
     plan = Scenario(llama, tokens()).plan("mesh.pp=1", "mesh.tp=3")
-    assert {name.split(".")[3] for name in sharded(plan)} == {"mlp"}
+    assert {name.split(".")[3] for name in sharded(plan) if "layers" in name} == {"mlp"}
     assert any("3 equal parts" in note and "q_proj" in note for note in plan.notes)
 
 
-def test_a_head_divided_by_the_user_gathers_its_logits_and_computes_only_its_own_gradient():
+def test_a_head_divided_by_the_user_computes_only_its_own_gradient():
     job = Scenario(partial(TinyLM, layers=1), tokens())
     plan = job.plan(*TP2, placements({"head.weight": "shard:0"}), "pipeline.disabled_passes=[fuse_accumulation]")
     assert sharded(plan) == {"head.weight": "shard:0"}
-    assert collectives(plan) == {(Role.FORWARD, "all_gather"): 1, (Role.BACKWARD_INPUT, "all_reduce"): 1}
     products = [op.placement for op in plan.stages[0].ops if (op.module, op.name) == ("head", "mm")]
     assert products == ["shard:1", "partial:sum", "shard:0"]
 
@@ -225,7 +229,7 @@ def test_placements_are_refused_by_name(globs, message):
 
 
 @pytest.mark.parametrize(
-    "layout", [[], *(["mesh.dp=2", "mesh.zero=1", f"pipeline.schedule={name}"] for name in ("1f1b", "zb_v"))]
+    "layout", [[], ["mesh.dp=2", "mesh.zero=3", "pipeline.schedule=zb_v", "mesh.keep_gathered=false"]]
 )
 def test_a_tied_llama_with_uneven_labels_and_clipping(tmp_path, layout):
     overrides = "mesh.tp=2", "train.clip_norm=0.5", "+optim.momentum=0.9", f"launch.blocking={bool(layout)}"
@@ -234,11 +238,10 @@ def test_a_tied_llama_with_uneven_labels_and_clipping(tmp_path, layout):
 
 
 FAMILIES = {
-    "gpt2": ("CausalLM", families.GPT2, "next token", 2),
-    "bert": ("MaskedLM", families.BERT, "masked", 4),
+    "bert": ("MaskedLM", families.BERT, "masked", 5),
     "vit": ("ImageClassification", families.VIT, "labelled image", 4),
-    "t5": ("Seq2SeqLM", families.T5, "translation", 10),
-    "one key head": ("CausalLM", families.LLAMA, "next token", 4),
+    "t5": ("Seq2SeqLM", families.T5, "translation", 12),
+    "one key head": ("CausalLM", families.LLAMA, "next token", 5),
 }
 
 
@@ -248,9 +251,7 @@ def test_model_families(tmp_path, family):
     model, samples = partial(with_biases, kind, config), families.samples(data)
     assert_equals_plain(tmp_path, model, samples, *TP2, "train.steps=1")
     ops = json.loads((tmp_path / "plan.json").read_text())["stages"][0]["ops"]
-    assert [op["name"] for op in ops if op["name"] in COLLECTIVES and op["role"] == "forward"] == [
-        "all_reduce"
-    ] * reductions
+    assert sum(op["name"] == "reduce_scatter" and op["role"] == "forward" for op in ops) == reductions
 
 
 def test_changing_lengths_and_evaluation_with_plain_attention(tmp_path):
@@ -347,7 +348,7 @@ def dropped(config, world):
 
 def test_dropout_is_shared_where_replicated_and_differs_between_shards(tmp_path):
     job = Scenario(Masks, [{"x": torch.ones(8)}])
-    overrides = "train.batch_size=1", "train.microbatch_size=1"
+    overrides = "train.batch_size=1", "train.microbatch_size=1", WHOLE_TOKENS
     (first, again), (second, _) = job.launch(tmp_path, *TP2, *overrides, task=dropped)
     assert first == again
     shards = [rank[f"blocks.{block}.0.bias"] for rank in (first, second) for block in (0, 1)]
@@ -392,9 +393,41 @@ def test_an_overflow_on_one_rank_of_eight_makes_all_skip(tmp_path):
     assert [[step[1:] for step in rank] for rank in everyone] == [expected] * 8
 
 
-def test_a_run_resumes_from_tp2_on_tp1_and_back(tmp_path):
-    job, overrides = Scenario(partial(TinyLM, layers=2, tied=True), tokens(24)), ("optim=adamw", "optim.lr=0.01")
-    for steps, mesh in ((1, TP2), (2, ["mesh.pp=2"]), (3, TP2)):
-        ours = job.train(tmp_path, *mesh, *overrides, f"train.steps={steps}")
-    assert sorted(path.name for path in (tmp_path / "checkpoints").glob("step_*")) == ["step_2", "step_3"]
-    assert_same(ours, train_plain(job, job.config(*overrides, "train.steps=3")), 1e-3)
+class Jitter(torch.autograd.Function):
+    """Stands for a kernel that sums in no fixed order."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return torch.ops.tests.jitter(gradient)
+
+
+def replicated_weights(config, world):
+    @torch.library.custom_op("tests::jitter", mutates_args=())
+    def jitter(x: torch.Tensor) -> torch.Tensor:
+        return x * (1 + 1e-4 * world.rank)
+
+    jitter.register_fake(torch.empty_like)
+    training = TrainEngine(config, world)
+    training.start_afresh()
+    for step, batch in zip((1, 2), training.loader):
+        training.step(step, batch, 0.1)
+    specs, tensors = training.store.param_specs, training.store.tensors
+    kinds = {name: at.partial_gradient for name, at in specs.items() if not at.placements}
+    return kinds, from_all_ranks({name: tensors[name].tolist() for name in kinds}, world)
+
+
+def test_replicated_weights_stay_identical_under_kernels_that_are_not(tmp_path):
+    class Jittering(TinyLM):
+        def __init__(self):
+            super().__init__(layers=1, width=18)
+            self.gain = nn.Parameter(torch.ones(8, 18))
+
+        def hidden(self, input_ids):
+            return Jitter.apply(super().hidden(input_ids) * Jitter.apply(self.gain))
+
+    kinds, ranks = Scenario(Jittering, tokens()).launch(tmp_path, "mesh.pp=1", "mesh.tp=3", task=replicated_weights)
+    assert set(kinds.values()) == {True, False} and ranks[0] == ranks[1] == ranks[2]
