@@ -60,6 +60,8 @@ def planned() -> Iterator[Row]:
         alone, of_four = (one_more_layer(f"amp.level={level}", "mesh.zero=1", f"mesh.dp={dp}")[0] for dp in (1, 4))
         sharded = (alone - of_four) * 4 / 3
         yield f"Bytes a trained parameter, AdamW, ZeRO-1, {level}", f"{alone - sharded:.2f} + {sharded:.2f}/dp"
+        sharded = one_more_layer(f"amp.level={level}", "mesh.zero=3", "mesh.dp=4")[0] * 4
+        yield f"Bytes a trained parameter, AdamW, ZeRO-3, {level}", f"{sharded:.2f}/dp"
     # The adapters are on the head, so that a layer holds only frozen weights.
     frozen = LORA, "model.lora.targets=[lm_head]"
     for name, settings in {"O1": ["amp.level=O1"], "O2": [], "NF4": [NF4]}.items():
@@ -70,8 +72,8 @@ def planned() -> Iterator[Row]:
     h100s = "recipe=llama_8b", "hardware=h100", "data.seq_len=8192", "pipeline.recompute=none"
     yield "Llama-8B, 8,192 tokens, pp=8 on H100s, no recomputation", fullest(*h100s)
     yield "Llama-8B, 2,048 tokens, eight 24 GB cards", fullest("recipe=llama_8b")
-    sharded = "hardware=h100", "mesh.pp=1", "mesh.dp=8", "mesh.zero=3", "pipeline.recompute=full"
-    yield "Llama-8B, 2,048 tokens, dp=8, ZeRO-3, full recomputation", fullest("recipe=llama_8b", *sharded)
+    zero_3 = "hardware=h100", "mesh.pp=1", "mesh.dp=8", "mesh.zero=3", "pipeline.recompute=full"
+    yield "Llama-8B, 2,048 tokens, dp=8, ZeRO-3, full recomputation", fullest("recipe=llama_8b", *zero_3)
     for name, share in divided().items():
         yield f"{name} on a rank at tp=2, against tp=1", f"{share:.1%}"
     yield "Llama-70B QLoRA, 1,024 tokens, two 24 GB cards", fullest("recipe=qlora_70b")

@@ -23,8 +23,8 @@ def placement_notes(
         for part in [rows.name for rows in step.rows.get(name, ())] or [name]
     }
     if placements:
-        share = sum(sizes[name] for name in placements) / sum(sizes.values())
-        yield f"Tensor parallelism divides {share:.0%} of the weights among {tp} ranks."
+        percent = 100 * sum(sizes[name] for name in placements) // sum(sizes.values())
+        yield f"Tensor parallelism divides {percent}% of the weights among {tp} ranks."
     else:
         yield f"Tensor parallelism divides no weight, so {tp} ranks do the same work. Set mesh.placements."
     groups: dict[str, list[str]] = defaultdict(list)
