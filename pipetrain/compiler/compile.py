@@ -33,6 +33,7 @@ from pipetrain.ir.nodes import is_random
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.program import ParamSpecs, StagePrograms, Variant
 from pipetrain.schedule.search import CutRule
+from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, counted, ranges, size, some
 
 
@@ -65,6 +66,11 @@ def plan(
 ) -> CompiledStep:
     """Leaves its arguments unchanged. The graph of the `largest` microbatch counts for the plan's memory alone."""
     context, pipeline = PlanContext(hardware, mesh, settings), settings.pipeline
+    if settings.cuda_graph.enabled and hardware.device == "cuda" and policy_for(settings, mesh).shard_weights:
+        raise RefusedError(
+            "mesh.zero=3 gathers the weights into new memory for each use, but a CUDA graph needs them at fixed "
+            "addresses. Set cuda_graph.enabled=false, or mesh.zero=1."
+        )
     step = _rewrite(graph.copy(), context)
     uncut = UncutStep(step, context)
     cuts: CutRule = "tuned" if pipeline.split == "auto" else uncut.units.cuts_at(step, pipeline.split)

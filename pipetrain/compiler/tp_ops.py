@@ -41,6 +41,15 @@ def all_gather(step: StepGraph, part: Node, dim: int, size: Any, tp: int) -> Nod
     return collective(step, REPLICATE, collectives.all_gather, part, dim, size, AXIS, tp)
 
 
+def log_sum(step: StepGraph, logs: Node, dim: int) -> Node:
+    """As `logsumexp`, which cannot be traced where the number of rows depends on values."""
+    largest = step.add(aten.amax.default, logs, [dim], True)
+    shares = step.add(aten.exp.default, step.add(aten.sub.Tensor, logs, largest))
+    return step.add(
+        aten.add.Tensor, step.add(aten.log.default, step.add(aten.sum.dim_IntList, shares, [dim], True)), largest
+    )
+
+
 def own_start(step: StepGraph, part: Any) -> Node:
     return step.add(aten.mul.Tensor, labelled(step.add(collectives.own_index, AXIS, step.device), "local"), part)
 

@@ -94,6 +94,8 @@ def wait(result: torch.Tensor, _term: torch.Tensor) -> torch.Tensor:
 
 
 def _all_gather(part: torch.Tensor, dim: int, size: int, axis: str, ranks: int) -> torch.Tensor:
+    if not part.numel():
+        return _resized(part, dim, size)
     parts = part.new_empty(ranks, *part.shape)
     parts[_index(axis)] = part
     rows = parts.view(ranks, -1).view(torch.uint8)  # as bytes, which every backend takes

@@ -16,7 +16,6 @@ from pipetrain.ir.program import BoundMicrobatch, Region, Variant
 from pipetrain.runtime import cuda_graph
 from pipetrain.runtime.cuda_graph import CapturedRegion, GraphBuffers, copy_into, detached_copy
 from pipetrain.runtime.param_store import ParamStore
-from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
 
@@ -43,11 +42,6 @@ def start_graphs(config: CudaGraphConfig, store: ParamStore, build: Build) -> "C
         if store.world.rank == 0:
             notice("cuda_graph.enabled: CUDA graphs are off, because this run is not on a CUDA device.")
         return None
-    if any(bucket.policy.shard_weights for bucket in store.plan.buckets):
-        raise RefusedError(
-            "mesh.zero=3 gathers the weights into new memory for each use, but a CUDA graph needs them at fixed "
-            "addresses. Set cuda_graph.enabled=false, or mesh.zero=1."
-        )
     return CudaGraphCache(config, store.world, store.resident, build)
 
 

@@ -39,7 +39,10 @@ def test_the_parts_along_two_axes_make_up_a_parameter_once(dims):
         (4, 0, [0, 3], True, (8, False, False)),
         (4, 1, [0], False, (4, True, False)),
         (4, 2, [0], False, (4, True, True)),
-        (4, 2, [0, 0], False, (4, True, False)),
+        (4, 2, [0, 0], False, (4, True, True)),
+        (4, 3, [0], False, (4, True, True, True)),
+        (4, 3, [0, 3], False, (8, True, False, False)),
+        (1, 3, [0], False, (1, False, False, False)),
     ],
 )
 def test_bucket_policies(dp, zero, pp_ranks, elementwise, expected):

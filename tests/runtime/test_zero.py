@@ -8,6 +8,7 @@ from torch import nn
 
 from pipetrain.ir.plan import Kind
 from pipetrain.schedule import predict
+from pipetrain.utils.errors import RefusedError
 from tests import families
 from tests.compiler.memory import each, weigh
 from tests.support import Scenario, assert_equals_plain, assert_same, train_plain
@@ -40,6 +41,11 @@ def test_a_pipeline_rank_keeps_its_gathered_weights_only_where_they_fit():
     assert once == [4, 0] and max(predict(tight).peak_bytes) <= tight.memory_limit
     assert "On pipeline rank 1, the weights are gathered a block at a time, for each microbatch." in tight.notes
     assert gathers("mesh.keep_gathered=false")[0] == [0, 0]
+
+
+def test_cuda_graphs_are_refused_by_the_plan():
+    with pytest.raises(RefusedError, match=r"cuda_graph.enabled=false, or mesh.zero=1"):
+        Scenario(TinyLM, tokens()).plan("mesh.dp=2", "mesh.zero=3", "hardware=h100", "cuda_graph.enabled=true")
 
 
 class Shuffled(TinyLM):

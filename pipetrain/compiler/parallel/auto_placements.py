@@ -48,14 +48,19 @@ def _starts(step: StepGraph) -> Iterator[tuple[Node, Node, int]]:
     invariant = invariant_nodes(step)
     forward = [node for node in step.ops() if not origin(node).backward]
     for node in (node for node in forward if node not in invariant):
-        if node.target in (aten.mm.default, aten.addmm.default) and (weight := operands(node)[-1]) in invariant:
-            yield weight, node, 1
+        # An einsum is a batch of one matmul.
+        if node.target in MATMULS and (weight := operands(node)[-1]) in invariant and not _is_stack(weight):
+            yield weight, node, value(node).dim() - 1
     for node in forward:
         if node.target is aten.embedding.default and node.all_input_nodes[0] in invariant:
             yield node.all_input_nodes[0], node.all_input_nodes[0], 0
         elif node not in invariant and (rules.is_grouped(node) or node.target in _BATCHED):
-            stacks = (item for item in operands(node) if item in invariant and value(item).dim() == 3)
+            stacks = (item for item in operands(node) if item in invariant and _is_stack(item))
             yield from ((item, item, 0) for item in stacks)
+
+
+def _is_stack(weight: Node) -> bool:
+    return value(weight).dim() == 3 and len(value(weight)) > 1
 
 
 class _Search:
@@ -74,7 +79,7 @@ class _Search:
             return
         if size < tp:
             raise _Stuck(f"they have fewer than {tp} rows or experts")
-        are_experts = value(start).dim() == 3
+        are_experts = dim == 0 and _is_stack(start)
         found = {start: Placement("shard", dim, padded=size % tp != 0)}
         placed, waiting, ends = ChainMap(found, self.placed), deque([start]), set[Any]()
         while waiting:

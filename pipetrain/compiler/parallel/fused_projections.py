@@ -7,7 +7,7 @@ for each, forward and backward.
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.compiler.parallel import rules
 from pipetrain.ir.graph import StepGraph, invariant_nodes, must_run_once, origin, same_sizes
+from pipetrain.ir.mesh import Placement
 from pipetrain.ir.nodes import Source, argument, input_name, source, symbols, value
 from pipetrain.ir.program import Rows
 
@@ -173,15 +174,19 @@ class _Slicer:
     def spread(self, weight: Node, ranges: Sequence[_Range]) -> None:
         """A matmul that sums over all the projections, as their input's gradient does, becomes a sum of matmuls."""
         step, dim = self._step, ranges[0].dim
-        user: Any
         for user in list(weight.users):
-            if user.target is aten.t.default or user.target is aten._to_copy.default:
-                turned = user.target is aten.t.default and value(weight).dim() == 2
-                self.spread(user, [at._replace(dim=1 - dim) if turned else at for at in ranges])
-            elif user.target is aten.mm.default and user.args[1] is weight and dim == 0:
-                pairs = [(self.part(user.args[0], at._replace(dim=1)), self.part(weight, at)) for at in ranges]
+            given = rules.operands(user)
+            row = next((row for row in rules.rows(user) if row[given.index(weight)] == dim), None)
+            if user.target in rules.RESHAPES:
+                moved = rules.unmoved(value(weight).shape, Placement("shard", dim), value(user).shape)
+                row = moved and (dim, moved.dim)
+            if row and (user.target in rules.RESHAPES | rules.PERMUTATIONS or user.target is aten._to_copy.default):
+                self.spread(user, [at._replace(dim=cast(int, row[-1])) for at in ranges])
+            elif row and row[-1] == rules.SUM and user.target in (aten.mm.default, aten.bmm.default):
+                dims = cast(list[int], row)
+                pairs = [[self.part(item, at._replace(dim=each)) for item, each in zip(given, dims)] for at in ranges]
                 with step.before(user):
-                    terms = [step.add(user.target, *pair) for pair in pairs if pair[0]]
+                    terms = [step.add(user.target, *pair) for pair in pairs if all(pair)]
                     while len(terms) > 1:
                         terms[:2] = [step.add(aten.add.Tensor, *terms[:2])]
                 user.replace_all_uses_with(terms[0] if terms else user)

@@ -66,11 +66,12 @@ def follow(node: Node, index: int, shard: Placement, tp: int) -> ShardingStrateg
     is_even = shard.kind == "shard" and not shard.padded
     if node.target in RESHAPES:
         shapes = tensors[index].shape, tensors[1 - index].shape
-        other = _reshaped(shapes[0], shard, shapes[1], tp) if is_even else _unmoved(shapes[0], shard, shapes[1])
+        other = _reshaped(shapes[0], shard, shapes[1], tp) if is_even else unmoved(shapes[0], shard, shapes[1])
         if other is None:
             return None
         return ShardingStrategy((other,), (shard,)) if index else ShardingStrategy((shard,), (other,))
-    for row in (*rows(node), *(_across_words(node) if shard.kind == "shard" and shard.groups == 1 else ())):
+    found = [*rows(node)] if is_even or not checks_values(node) else []
+    for row in (*found, *(_across_words(node) if shard.kind == "shard" and shard.groups == 1 else ())):
         if row[index] != shard.dim:
             continue
         sizes = [tensor.shape[dim] for tensor, dim in zip(tensors, row) if isinstance(dim, int)]
@@ -86,6 +87,14 @@ def follow(node: Node, index: int, shard: Placement, tp: int) -> ShardingStrateg
             )
             return ShardingStrategy(placements[:count], placements[count:])
     return None
+
+
+def checks_values(node: Node) -> bool:
+    """Whether it raises on some values, and so must not be given padding, which may hold any."""
+    if op_name(node) in ("div", "floor_divide", "remainder", "fmod", "pow"):
+        divisor = node.args[1]
+        return isinstance(divisor, Node) and not (value(divisor).is_floating_point() or value(divisor).is_complex())
+    return node.target in (aten.bernoulli.default, aten.embedding.default, aten.index_select.default)
 
 
 def resize(node: Node, shape: Any) -> None:
@@ -160,7 +169,7 @@ def _reshaped(before: Sequence[Any], shard: Placement, after: Sequence[Any], tp:
     return None
 
 
-def _unmoved(before: Sequence[Any], shard: Placement, after: Sequence[Any]) -> Placement | None:
+def unmoved(before: Sequence[Any], shard: Placement, after: Sequence[Any]) -> Placement | None:
     """Parts that differ in size stay parts only where a reshape leaves their dimension as it is."""
     assert shard.dim is not None
     found = (dim for dim in range(len(after)) if same_sizes([after[dim]], [before[shard.dim]]))

@@ -90,6 +90,8 @@ def _follow(node: Node, index: int, leading: Leading) -> _Strategy | None:
     """How the op runs if that operand is divided. A matmul would need its input again, so it takes a whole one."""
     if has_side_effect(node) or depends_on_values(node) or node.target in (*rules.MATMULS, *rules.ATTENTION):
         return None
+    if rules.checks_values(node):
+        return None
     tensors, count = rules.tensors_of(node), len(operands(node))
     if node.target is aten.expand.default and math.prod(map(typical, tensors[0].shape[len(leading) :])) > 1:
         return None  # it repeats each token for its experts, which need all tokens

@@ -68,7 +68,7 @@ class _Rewriter:
         largest = [self._cast(add(aten.amax.default, each, [dim], True), torch.float64) for each in (logits, own)]
         log_sum = add(aten.sub.Tensor, *largest)
         everyones = tp_ops.all_gather(self._step, log_sum, dim, self._tp, self._tp)
-        shift = add(aten.sub.Tensor, log_sum, add(aten.logsumexp.default, everyones, [dim], True))
+        shift = add(aten.sub.Tensor, log_sum, tp_ops.log_sum(self._step, everyones, dim))
         return self._cast(add(aten.add.Tensor, own, self._cast(shift, value(own).dtype)), value(node).dtype)
 
     def log_softmax_backward(self) -> Node:
@@ -76,7 +76,8 @@ class _Rewriter:
         dim = argument(node, "dim") % value(node).dim()
         gradient = self._without_padding(self._widened(node.args[0]), dim, 0)
         total = tp_ops.all_reduce(self._step, add(aten.sum.dim_IntList, gradient, [dim], True))
-        spread = add(aten.mul.Tensor, add(aten.exp.default, self._widened(node.args[1])), add(aten.neg.default, total))
+        softmax = self._without_padding(add(aten.exp.default, self._widened(node.args[1])), dim, 0)
+        spread = add(aten.mul.Tensor, softmax, add(aten.neg.default, total))
         return self._cast(add(aten.add.Tensor, spread, gradient), value(node).dtype)
 
     def entropy(self) -> tuple[Node, Node]:

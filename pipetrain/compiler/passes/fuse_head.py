@@ -204,7 +204,7 @@ class _Rewriter:
         own = self._cast(add(aten.masked_fill.Scalar, picked, is_elsewhere, 0), torch.float64)
         both = tp_ops.all_gather(self.step, add(aten.stack.default, [own, log_sum]), 2, self.tp, self.tp)
         everyones = [add(aten.select.int, both, 0, index) for index in (0, 1)]
-        return add(aten.sum.dim_IntList, everyones[0], [1], True), add(aten.logsumexp.default, everyones[1], [1], True)
+        return add(aten.sum.dim_IntList, everyones[0], [1], True), tp_ops.log_sum(self.step, everyones[1], 1)
 
     def _narrow_entropy(self, log_probability: Node, words: int) -> None:
         """The loss keeps its op, on the targets' column alone. A label out of range stays as it is, and raises."""

@@ -4,6 +4,7 @@ import inspect
 import random
 import sys
 import threading
+import time
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -360,6 +361,7 @@ def count_variants_and_bytes(config, world):
     for step, batch in zip(range(1, config.train.steps + 1), training.loader):
         training.step(step, batch, 0.01)
         if step in (50, 200):  # the same length, after all have been seen
+            time.sleep(0.2)  # for gloo's threads to drop the step's last collective
             held.append(tensor_bytes())
     return training.variants.planned, *held
 

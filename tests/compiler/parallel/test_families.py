@@ -78,16 +78,20 @@ def test_experts_that_the_ranks_do_not_divide_stay_whole_and_the_plan_says_why()
 
 
 class HandWritten(nn.Module):
-    """Attention that unbinds one matrix's product, and experts that are batched matmuls over all tokens."""
+    """Attention that unbinds one matrix's product, gates by `.T` and by einsum, and experts as batched matmuls."""
 
     def __init__(self):
         super().__init__()
         self.qkv, self.out, self.router = nn.Linear(16, 48), nn.Linear(16, 16), nn.Linear(16, 4)
+        self.gates = nn.ParameterList(torch.randn(shape) / 4 for shape in ((24, 16), (16, 12)) * 2)
         self.experts = nn.ParameterList(torch.randn(4, *shape) / 4 for shape in ((16, 8), (8, 16)))
 
     def forward(self, x):
         query, key, value = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
         x = x + self.out(functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        x = x + torch.mul(*(x @ self.gates[0].T).chunk(2, -1)) @ self.gates[1].T
+        gated = torch.mul(*torch.einsum("btd,ed->bte", x.tanh(), self.gates[2]).chunk(2, -1))
+        x = x + torch.einsum("bte,de->btd", gated, self.gates[3])
         rows = x.flatten(0, 1)
         results = torch.bmm(torch.bmm(rows.repeat(4, 1, 1), self.experts[0]).tanh(), self.experts[1])
         return x + (results * self.router(rows).softmax(-1).t()[..., None]).sum(0).view_as(x)

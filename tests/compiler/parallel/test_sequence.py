@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import op_name
@@ -17,7 +18,7 @@ from tests.toys import TinyLM, llama, pad, tokens
 
 
 class Delicate(TinyLM):
-    """Its padding would turn to NaN, and it has a weight for each position and a sum over the tokens."""
+    """Its padding would turn to NaN, and it has a weight for each position, a lookup and a sum over the tokens."""
 
     def __init__(self):
         super().__init__(layers=2, width=18)
@@ -26,6 +27,7 @@ class Delicate(TinyLM):
     def forward(self, input_ids, labels):
         x = self.embed(input_ids)
         x = self.blocks[0](x / x.norm(dim=-1, keepdim=True) * self.gain + self.places[: x.shape[1]])
+        x = x + self.places[:1] * functional.embedding((x[..., 0] / x.abs().amax(-1) + 1).long(), self.places)
         return self.score(self.blocks[1](x), labels) + (x + 1).square().sum() / 1000
 
 

@@ -72,6 +72,35 @@ def test_it_equals_plain_and_never_gathers_the_logits(tmp_path, case):
     ]
 
 
+class Distilled(Model):
+    """A second log-softmax runs whole, so its result comes to the divided backward op padded with zeros."""
+
+    def __init__(self):
+        super().__init__(33)
+        self.shift = nn.Linear(16, 1)
+
+    def score(self, x, labels):
+        own, prior = (
+            self.head(x).log_softmax(-1),
+            (torch.linspace(0, 1, 33) * self.shift(x) + self.shift(x)).log_softmax(-1),
+        )
+        return functional.nll_loss(own.flatten(0, 1), labels.flatten()) + (own.exp() * (own - prior)).sum(-1).mean()
+
+
+def test_padding_stays_out_of_a_sum_over_the_words(tmp_path):
+    assert_equals_plain(tmp_path, Distilled, samples(33), *TP2)
+
+
+def test_the_head_may_get_only_some_rows_or_none(tmp_path):
+    class Picking(Model):
+        def score(self, x, labels):
+            return functional.cross_entropy(self.head(x[labels > 8]), labels[labels > 8], reduction="sum")
+
+    rows = samples(33)
+    rows[0]["labels"][:] = rows[1]["labels"][:] = 0
+    assert_equals_plain(tmp_path, partial(Picking, 33), rows, *TP2)
+
+
 def test_every_target_in_one_part_gives_both_their_gradient(tmp_path):
     assert_equals_plain(tmp_path, partial(Model, 33), samples(33, labels=16), *TP2)
 
