@@ -125,6 +125,14 @@ def test_zero_2_with_prepared_weights(tmp_path, where):
     assert_plain(result, job, *settings)
 
 
+def test_graphs_run_between_overlapped_collectives_along_tp(tmp_path, where):
+    job = Scenario(partial(toys.TinyLM, layers=2, vocabulary=33), toys.tokens(24, length=7))
+    settings = ("mesh.pp=1", "mesh.tp=2", "train.microbatch_size=1", "train.batch_size=2", "train.steps=4")
+    result, counts = train(job, tmp_path, *where, *settings)
+    assert not said(counts)
+    assert_plain(result, job, *settings)
+
+
 def test_half_precision_weights_over_an_nf4_base_compiled(tmp_path, where):
     def traced_only():  # tracing is what could lose a dequantisation, and building the C++ takes a minute
         if where != STAND_IN.values[0]:

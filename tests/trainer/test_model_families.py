@@ -31,8 +31,13 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("pp", [2, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+# At pp=4, CI takes those whose values skip stages.
+LONGER = [
+    pytest.param(name, 4, marks=() if name in ("t5", "unet", "mixtral") else pytest.mark.slow) for name in FAMILIES
+]
+
+
+@pytest.mark.parametrize(("family", "pp"), [*((name, 2) for name in FAMILIES), *LONGER])
 def test_an_unedited_model_trains_as_in_plain_pytorch(family, pp, tmp_path):
     model, kind = FAMILIES[family]
     loss = nn.CrossEntropyLoss() if kind == "features" else None

@@ -179,7 +179,7 @@ class _Slicer:
             row = next((row for row in rules.rows(user) if row[given.index(weight)] == dim), None)
             if user.target in rules.RESHAPES:
                 moved = rules.unmoved(value(weight).shape, Placement("shard", dim), value(user).shape)
-                row = moved and (dim, moved.dim)
+                row = (dim, moved.dim) if moved else None
             if row and (user.target in rules.RESHAPES | rules.PERMUTATIONS or user.target is aten._to_copy.default):
                 self.spread(user, [at._replace(dim=cast(int, row[-1])) for at in ranges])
             elif row and row[-1] == rules.SUM and user.target in (aten.mm.default, aten.bmm.default):

@@ -1,5 +1,6 @@
 """The passes that choose a GPU's kernels: what a GPU plan calls, and the same rewrites on real numbers on the CPU."""
 
+import json
 from collections import Counter
 from functools import partial
 
@@ -69,6 +70,15 @@ def test_a_norm_is_fused_unless_its_backward_is_another(tmp_path, amp):
     ours = job.train(tmp_path, *settings, task=with_fused_norms)
     assert "_fused_rms_norm_backward" in (tmp_path / "plan.json").read_text()
     assert_same(ours, train_plain(job, job.config(*settings)), 5e-2 if amp else 1e-3)
+
+
+def test_a_fused_norm_works_on_a_share_of_the_tokens_and_on_gathered_weights(tmp_path):
+    job = Scenario(partial(toys.llama, num_hidden_layers=1), toys.tokens(length=7))
+    settings = "mesh.pp=1", "mesh.dp=2", "mesh.tp=2", "mesh.zero=3", "train.microbatch_size=1", "train.steps=1"
+    ours = job.train(tmp_path, *settings, task=with_fused_norms)
+    ops = json.loads((tmp_path / "plan.json").read_text())["stages"][0]["ops"]
+    assert [op["placement"] for op in ops if op["name"] == "_fused_rms_norm_backward"] == ["shard:tokens"] * 3
+    assert_same(ours, train_plain(job, job.config(*settings)), 1e-3)
 
 
 @pytest.mark.parametrize("settings", [["amp=bf16"], O2, [*O2, "mesh.tp=2"]])
