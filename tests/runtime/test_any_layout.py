@@ -1,6 +1,5 @@
 """The mesh, the ZeRO level, the schedule, the precision and the model, drawn together."""
 
-import math
 import random
 from functools import partial
 
@@ -11,7 +10,7 @@ from tests.compiler.parallel.test_families import MODELS
 from tests.runtime.test_equal_to_plain import SCHEDULES, Reusing
 from tests.support import assert_equals_plain
 
-IN_CI = len(SCHEDULES)
+IN_CI = 11, 14, 15, 21, 45, 47, 49  # at most four ranks each; together, every axis with ZeRO-3, and both levels
 PRECISIONS = [
     ["amp=fp32"],
     ["amp=bf16", "amp.level=O2"],
@@ -32,11 +31,11 @@ TOYS = [Reusing, partly_frozen, partial(toys.TinyLM, layers=2, tied=True, vocabu
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(IN_CI), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(IN_CI, 60))]
+    "seed", [pytest.param(seed, marks=() if seed in IN_CI else pytest.mark.slow) for seed in range(60)]
 )
 def test_it_equals_plain_with_clipping(tmp_path, seed):
     draw = random.Random(seed).choice
-    mesh = draw([mesh for mesh in MESHES if seed >= IN_CI or math.prod(mesh) <= 4])
+    mesh = draw(MESHES)
     name = draw([*MODELS, *TOYS])
     # In half precision, rounding may send a token to another expert.
     precision = PRECISIONS[0 if name == "mixtral" else seed % len(PRECISIONS)]

@@ -260,10 +260,9 @@ def test_changing_lengths_and_evaluation_with_plain_attention(tmp_path):
     assert_equals_plain(tmp_path, model, samples, *TP2, collate=pad, eval_samples=samples[2:6])
 
 
-@pytest.mark.parametrize("settings", [["mesh.tp=4", "amp=bf16"], ["mesh.tp=2", "amp=fp16", "amp.init_scale=1024"]])
-def test_half_precision(tmp_path, settings):
+def test_half_precision(tmp_path):
     model = partial(tied_llama, num_hidden_layers=1, num_key_value_heads=4)
-    assert_equals_plain(tmp_path, model, tokens(), "mesh.pp=1", *settings)
+    assert_equals_plain(tmp_path, model, tokens(), "mesh.pp=1", "mesh.tp=4", "amp=bf16")
 
 
 def gradient_errors(config, world):
