@@ -5,8 +5,9 @@ So the plan fixes each job's gathers and reductions, from the first graph, and a
 that list it goes before each segment.
 """
 
+import bisect
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pipetrain.ir.graph import origin
@@ -43,17 +44,17 @@ def order_bucket_jobs(program: Program, kind: Kind, stage: int, buckets: Sequenc
     """For the plan. A block's weights are gathered while the block before it runs."""
     runs, order = _runs(program, buckets), list[BucketJob]()
     for index, run in enumerate(runs):
-        order += [BucketJob(Kind.GATHER, bucket) for each in runs[index : index + 2] for bucket in each.reads]
+        order += [job for job in _gathers(runs, index) if buckets[job.bucket].policy.gather_in_each_job]
         order += [BucketJob(Kind.REDUCE, bucket) for bucket in run.finished]
-    # Another variant may use the buckets that this one does not.
-    required = list(required_jobs(kind, stage, buckets))
-    order = [job for job in order if job.kind is Kind.REDUCE or buckets[job.bucket].policy.gather_in_each_job]
-    return tuple(dict.fromkeys([*order, *required]))
+    for index, bucket in enumerate(buckets):  # another variant may use those that this one does not
+        if stage in bucket.stages:
+            order += [BucketJob(each, index) for each in bucket.jobs_during(kind)]
+    return tuple(dict.fromkeys(order))
 
 
-def required_jobs(kind: Kind, stage: int, buckets: Sequence[Bucket]) -> Iterator[BucketJob]:
-    for index, bucket in enumerate(buckets):
-        yield from (BucketJob(each, index) for each in bucket.jobs_during(kind) if stage in bucket.stages)
+def _gathers(runs: Sequence[_Run], index: int) -> list[BucketJob]:
+    """For that run and the next."""
+    return [BucketJob(Kind.GATHER, bucket) for run in runs[index : index + 2] for bucket in run.reads]
 
 
 def cut(program: Program, order: Sequence[BucketJob], buckets: Sequence[Bucket]) -> Segments:
@@ -63,8 +64,7 @@ def cut(program: Program, order: Sequence[BucketJob], buckets: Sequence[Bucket])
     unfinished = {place[BucketJob(Kind.REDUCE, bucket)] for run in runs for bucket in run.adds}
     segments, ungathered, wanted, started = [], set(), 0, 0
     for index, (run, part) in enumerate(zip(runs, parts)):
-        gathers = [BucketJob(Kind.GATHER, bucket) for each in runs[index : index + 2] for bucket in each.reads]
-        wanted = max([wanted, *(place[job] + 1 for job in gathers if job in place)])
+        wanted = max([wanted, *(place[job] + 1 for job in _gathers(runs, index) if job in place)])
         started = min([wanted, *unfinished])
         for bucket in run.reads:
             if buckets[bucket].policy.gather_in_each_job and BucketJob(Kind.GATHER, bucket) not in order[:started]:
@@ -93,8 +93,9 @@ def whole_bytes(program: Program, order: Sequence[BucketJob], buckets: Sequence[
 
 
 def _runs(program: Program, buckets: Sequence[Bucket]) -> list[_Run]:
-    weights = {Source.PARAMETER.key(name): index for index, name in _members(buckets, "shard_weights")}
-    gradients = {Source.GRADIENT.key(name): index for index, name in _members(buckets, "shard_gradients")}
+    members = [(name, index, bucket.policy) for index, bucket in enumerate(buckets) for name in bucket.parameters]
+    weights = {Source.PARAMETER.key(name): index for name, index, policy in members if policy.shard_weights}
+    gradients = {Source.GRADIENT.key(name): index for name, index, policy in members if policy.shard_gradients}
     reads, adds = _uses(program, weights), _uses(program, gradients)
     touches = sorted((at, buckets[index].block) for uses in (reads, adds) for index in uses for at in uses[index])
     starts, previous = dict[str, int](), -1
@@ -102,21 +103,24 @@ def _runs(program: Program, buckets: Sequence[Bucket]) -> list[_Run]:
         if block not in starts:
             starts[block] = _block_start(program, at, previous) if starts else 0
         previous = at
-    runs = {start: _Run(start, [], [], [], []) for start in (0, *starts.values())}
-    for uses, first, last in ((reads, "reads", "unread"), (adds, "adds", "finished")):
-        for index, places in uses.items():
-            for field, at in ((first, places[0]), (last, places[-1])):
-                getattr(runs[max(start for start in runs if start <= at)], field).append(index)
-    return [runs[start] for start in sorted(runs)]
+    edges = sorted({0, *starts.values()})
+    runs = [_Run(start, [], [], [], []) for start in edges]
 
+    def run_at(place: int) -> _Run:
+        return runs[bisect.bisect_right(edges, place) - 1]
 
-def _members(buckets: Sequence[Bucket], flag: str) -> Iterator[tuple[int, str]]:
-    return ((index, name) for index, at in enumerate(buckets) if getattr(at.policy, flag) for name in at.parameters)
+    for index, places in reads.items():
+        run_at(places[0]).reads.append(index)
+        run_at(places[-1]).unread.append(index)
+    for index, places in adds.items():
+        run_at(places[0]).adds.append(index)
+        run_at(places[-1]).finished.append(index)
+    return runs
 
 
 def _uses(program: Program, bucket_of: Mapping[str, int]) -> dict[int, list[int]]:
     """The ops that use each bucket, directly or through a view that this program makes."""
-    inputs: Collection = set(program.inputs)
+    inputs = set(program.inputs)
     uses: dict[int, list[int]] = {}
     for index, node in enumerate(program.nodes if bucket_of else ()):
         for item in node.all_input_nodes:

@@ -158,4 +158,5 @@ def _zero_notes(plan: Plan, context: PlanContext) -> Iterator[str]:
         others = set(range(len(plan.jobs))) - keeping
         for ranks, when in ((keeping, "once a step, and kept"), (others, "a block at a time, for each microbatch")):
             where = f"On pipeline rank{'s' * (len(ranks) > 1)} {ranges(ranks)}, the" if keeping and others else "The"
-            yield from [f"{where} weights are gathered {when}."] * bool(ranks)
+            if ranks:
+                yield f"{where} weights are gathered {when}."

@@ -14,7 +14,18 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
-from pipetrain.ir.nodes import Source, expression, has_side_effect, is_random, is_transient, key, source, symbols, value
+from pipetrain.ir.nodes import (
+    Source,
+    expression,
+    has_side_effect,
+    is_accumulation,
+    is_random,
+    is_transient,
+    key,
+    source,
+    symbols,
+    value,
+)
 from pipetrain.ir.program import Program, Rows, Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
@@ -192,6 +203,11 @@ def is_literal(node: Node) -> bool:
 def must_run_once(node: Node) -> bool:
     """Whether running it again, or elsewhere, could differ from running it once."""
     return has_side_effect(node) or is_random(node) or "binds" in node.meta or "on_owner" in node.meta
+
+
+def accumulations(step: StepGraph) -> list[Any]:
+    """The plain additions to parameters' gradients."""
+    return list(filter(is_accumulation, step.find(torch.ops.aten.add_.Tensor)))
 
 
 def changed_buffers(step: StepGraph) -> set[Node]:

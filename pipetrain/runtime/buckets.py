@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -81,7 +81,8 @@ class FlatWeights:
 class FlatBucket(FlatWeights):
     """With the gradients, for parameters that are trained."""
 
-    def allocate_gradients(self) -> None:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.owned = self._part if self.policy.shard_optimizer else range(self._size)
         self._updated = self._owned_weights = _cut(self.weights, self.owned, self._held)
         self._gradient_dtype = dtype = gradient_dtype(self.weights.dtype)

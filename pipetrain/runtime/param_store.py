@@ -39,10 +39,10 @@ class ParamStore:
             if here in self._pp_ranks(bucket.stages):
                 shapes = {name: self._local_shape(name) for name in bucket.parameters}
                 given = shapes, self._dtype(bucket.parameters[0]), world.device, group, self.resident, bucket.policy
-                self.weights[index] = flat = (FlatBucket if bucket.is_trained else FlatWeights)(*given)
-                if isinstance(flat, FlatBucket):
-                    flat.allocate_gradients()
-                    self.buckets[index] = flat
+                if bucket.is_trained:
+                    self.weights[index] = self.buckets[index] = FlatBucket(*given)
+                else:
+                    self.weights[index] = FlatWeights(*given)
         in_buckets = {name: flat for flat in self.weights.values() for name in flat.spans}
         self.tensors: dict[str, torch.Tensor] = {}  # without padding, and only a range where weights are sharded
         self._starts: dict[str, int] = {}  # of those ranges
@@ -53,7 +53,8 @@ class ParamStore:
                     self._starts |= {name: start} if in_buckets[name].policy.shard_weights else {}
                 elif here in self._pp_ranks(held.stages):
                     padded, real = self._local_shape(name)
-                    tensor = torch.zeros(padded, dtype=self._dtype(name), device=world.device)
+                    allocate = torch.empty if padded == real else torch.zeros  # loading sets all but the padding
+                    tensor = allocate(padded, dtype=self._dtype(name), device=world.device)
                     self.resident[kind.key(name)], self.tensors[name] = tensor, tensor[tuple(map(slice, real))]
         changing = [name for name, held in param_specs.buffers.items() if held.changes]
         replicas = [groups.copies([pp]) for pp in range(mesh.size("pp"))] if changing and mesh.size("dp") > 1 else None

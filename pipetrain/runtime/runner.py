@@ -24,6 +24,7 @@ from pipetrain.runtime.cuda_graph_cache import CudaGraphCache
 from pipetrain.runtime.messages import MessageFormat
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.sharded_buckets import SegmentedProgram, ShardedBuckets
+from pipetrain.schedule.lowering import parts
 
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 _Message = Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]  # the tensors, or what waits for them
@@ -192,7 +193,7 @@ class Runner:
     def _backward(self, job: Job) -> None:
         index = self._find(job)[2]
         self._collect(job, index + 1)
-        is_divided = job.kind is Kind.BACKWARD and self._plan.stages[index].cost.sends_early
+        is_divided = len(parts(job, self._plan.stages[index])) > 1
         self.clock.time(job, self._compute_around_send if is_divided else self._compute, job)
 
     def _backward_weight(self, job: Job) -> None:

@@ -24,7 +24,9 @@ def lower(layout: Layout, stages: Sequence[Stage], buckets: Sequence[Bucket] = (
     # The sort is stable and the replay lists a job after those it waits for, so ties keep dependencies in order.
     sequence = [replay.jobs[index][1] for index in sorted(range(len(ready)), key=ready.__getitem__)]
 
-    reduced = [(index, bucket) for index, bucket in enumerate(buckets) if is_reduced_once(bucket)]
+    reduced = [
+        (index, at) for index, at in enumerate(buckets) if at.policy.copies > 1 and not at.policy.shard_gradients
+    ]
     held = [[(index, bucket) for index, bucket in reduced if stage in bucket.stages] for stage in range(len(placement))]
     contributions = Counter(job.stage for job in sequence if job.kind in CONTRIBUTING)
 
@@ -59,16 +61,12 @@ def lower_evaluation(stages: Sequence[Stage], microbatches: int, buckets: Sequen
     ends = {}
     for stage in reversed(range(len(placement))):
         ends[stage] = clocks[placement[stage]] = clocks[placement[stage]] + stages[stage].cost.forward
-    lists = _prepared(placement, buckets)
+    lists, order = _prepared(placement, buckets), sorted(ends, key=ends.__getitem__)
     for wave in range(microbatches + len(placement) - 1):
-        for stage in sorted(ends, key=ends.__getitem__):
+        for stage in order:
             if 0 <= wave - stage < microbatches:
                 _append(lists, Job(Kind.FORWARD, stage, wave - stage), placement, is_last=True)
     return tuple(tuple(_with_bucket_jobs(_receive_early(jobs), stages)) for jobs in lists)
-
-
-def is_reduced_once(bucket: Bucket) -> bool:
-    return bucket.policy.copies > 1 and not bucket.policy.shard_gradients
 
 
 def parts(job: Job, stage: Stage) -> list[Kind]:

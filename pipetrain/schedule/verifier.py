@@ -117,10 +117,9 @@ def _check_bucket_jobs(plan: Plan, rank: int) -> None:
     for index, stage in enumerate(plan.stages):
         held = [(number, at) for number, at in enumerate(plan.buckets) if index in at.stages and stage.pp_rank == rank]
         for kind, (number, bucket) in itertools.product(DIRECTION, held):
-            for missing in (
-                at for at in bucket.jobs_during(kind) if (at, number) not in stage.bucket_jobs.get(kind, ())
-            ):
-                raise PlanError(f"Stage {index}'s {kind} jobs do not {missing} bucket {number}.")
+            for required in bucket.jobs_during(kind):
+                if (required, number) not in stage.bucket_jobs.get(kind, ()):
+                    raise PlanError(f"Stage {index}'s {kind} jobs do not {required} bucket {number}.")
     waiting = deque(plan.jobs[rank])
     while waiting:
         job = waiting.popleft()

@@ -58,6 +58,8 @@ def find_projections(step: StepGraph) -> list[Rows]:
 
 def separate(step: StepGraph, projections: Sequence[Rows]) -> None:
     """Any op that still needs a whole matrix gets its projections joined."""
+    if not projections:
+        return
     slicer, joined = _Slicer(step), dict[Node, str]()
     for name, group in itertools.groupby(projections, lambda rows: rows.parameter):
         step.rows[name] = parts = list(group)
@@ -75,7 +77,7 @@ def separate(step: StepGraph, projections: Sequence[Rows]) -> None:
             for node in (*total.users, total):
                 step.graph.erase_node(node)
     invariant, known = invariant_nodes(step), set(projections)
-    for node in step.ops() if projections else ():
+    for node in step.ops():
         if node in joined:
             slicer.spread(node, list(map(_Range.of, step.rows[joined[node]])))
         for reader, wanted in ({} if node in invariant else _taken(node)).items():

@@ -11,7 +11,7 @@ from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.cost_model import flops
 from pipetrain.compiler.parallel.rules import PERMUTATIONS, RESHAPES
 from pipetrain.distributed import collectives
-from pipetrain.ir.graph import StepGraph, ancestors, origin
+from pipetrain.ir.graph import StepGraph, accumulations, ancestors, origin
 from pipetrain.ir.mesh import PARTIAL
 from pipetrain.ir.nodes import input_name, is_accumulation, is_collective, storage_owner
 
@@ -24,7 +24,7 @@ _MOST_OVERLAPPED = 3  # matmuls, whose operands must be held until then
 def defer_gradient_sums(step: StepGraph, context: PlanContext) -> None:
     """Where each rank finds a term of a replicated weight's gradient, the terms are summed once, after the step."""
     additions: dict[str, list[Any]] = defaultdict(list)
-    for addition in filter(is_accumulation, step.find(aten.add_.Tensor)):
+    for addition in accumulations(step):
         if "placements" not in (total := storage_owner(addition.all_input_nodes[0])).meta:
             additions[input_name(total)].append(addition)
     if context.param_specs:

@@ -8,14 +8,10 @@ from torch.fx import Node
 
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
-from pipetrain.ir.graph import StepGraph, origin, same_sizes
-from pipetrain.ir.nodes import argument, is_accumulation, source, value
+from pipetrain.ir.graph import StepGraph, accumulations, origin, same_sizes
+from pipetrain.ir.nodes import argument, source, value
 
 aten = torch.ops.aten
-
-
-def accumulations(step: StepGraph) -> list[Any]:
-    return list(filter(is_accumulation, step.find(aten.add_.Tensor)))
 
 
 @register_pass("place_accumulation", order=500, required=True)

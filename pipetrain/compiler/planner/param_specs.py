@@ -72,7 +72,8 @@ def make_buckets(
 ) -> tuple[Bucket, ...]:
     buckets: list[Bucket] = []
     latest: dict[object, int] = {}
-    limit, blocks = settings.mesh.bucket_mb * 2**20, _blocks(param_specs, mesh, settings.mesh.bucket_mb * 2**20)
+    limit = settings.mesh.bucket_mb * 2**20
+    blocks = _blocks(param_specs, mesh, limit)
     for name, spec in param_specs.parameters.items():
         # Nothing is summed for a frozen weight, so each pipeline rank shards its own copy.
         ranks = sorted({placement[stage] for stage in spec.stages})
@@ -88,8 +89,12 @@ def make_buckets(
             if not last or max(last.bytes + size, last.weight_bytes + weight_bytes) > limit:
                 latest[kind], last = len(buckets), Bucket(stages, (), 0, policy, 0, spec.changes, block)
                 buckets.append(last)
-            grown = {"bytes": last.bytes + size, "weight_bytes": last.weight_bytes + weight_bytes}
-            buckets[latest[kind]] = replace(last, parameters=(*last.parameters, name), **grown)  # type: ignore[arg-type]
+            buckets[latest[kind]] = replace(
+                last,
+                parameters=(*last.parameters, name),
+                bytes=last.bytes + size,
+                weight_bytes=last.weight_bytes + weight_bytes,
+            )
     return tuple(buckets)
 
 

@@ -96,7 +96,7 @@ def describe_stage(
     for name, spec in sorted(parameters.items(), key=lambda item: bool(item[1].rows and item[1].placements)):
         along_dp = "shard:flat" if name in gathered else str(REPLICATE)
         placed[spec.whole_name(name)] = along_dp, str(spec.placements.get("tp", REPLICATE))
-    run = [*(_PARTS if early or Kind.BACKWARD not in kinds else (Kind.FORWARD, Kind.BACKWARD))]
+    run = _PARTS if early or Kind.BACKWARD not in kinds else (Kind.FORWARD, Kind.BACKWARD)
     return Stage(
         placement[index],
         cost,

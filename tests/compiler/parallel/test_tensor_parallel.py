@@ -206,6 +206,8 @@ def test_a_head_divided_by_the_user_computes_only_its_own_gradient():
     job = Scenario(partial(TinyLM, layers=1), tokens())
     plan = job.plan(*TP2, placements({"head.weight": "shard:0"}), "pipeline.disabled_passes=[fuse_accumulation]")
     assert sharded(plan) == {"head.weight": "shard:0"}
+    # Two float64 for each of the 16 tokens, and no logits.
+    assert "forward: 1 all-gather along tp, 256 B per microbatch" in plan.stages[0].collectives
     products = [op.placement for op in plan.stages[0].ops if (op.module, op.name) == ("head", "mm")]
     assert products == ["shard:1", "partial:sum", "shard:0"]
 
