@@ -7,6 +7,7 @@ defaults:
   - cuda_graph: disabled
   - model: hf
   - data: text
+  - objective: model
   - optim: adamw
   - lr_schedule: constant
   - _self_

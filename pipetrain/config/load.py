@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from pipetrain.config import references, rules
 from pipetrain.config.composition import COMMAND_LINE, Composition, unresolved
-from pipetrain.config.precedence import option
-from pipetrain.config.schema import Config, LrScheduleConfig, SearchKey
+from pipetrain.config.precedence import OWN_KEYS, option
+from pipetrain.config.schema import Config, SearchKey
 from pipetrain.config.search import SEARCH_KEYS
 from pipetrain.config.typed import SECTIONS, SettingError, fields, leaves, to_config, to_settings, unknown_key
 
@@ -30,10 +30,10 @@ def _typed(composition: Composition) -> Config:
     """Also gives the composed values their types, so a folder named after `optim.lr=1` or `1.0` is the same one."""
     settings = composition.settings()
     config = to_config(settings)
-    known = option("lr_schedule", kind := config.lr_schedule.kind)
-    for name in fields(LrScheduleConfig):
-        if name in settings["lr_schedule"] and name not in known:
-            raise SettingError(f"lr_schedule.{name}", f"lr_schedule={kind} has only {', '.join(list(known)[1:])}.")
+    for section, known in _keys_of_kinds(config).items():
+        for name in (name for name in settings[section] if name not in known):
+            has = f"has only {', '.join(known[1:])}" if known[1:] else "has no keys"
+            raise SettingError(f"{section}.{name}", f"{section}={getattr(config, section).kind} {has}.")
     sources = {name: value for name, value in composition.written.items() if name != "hydra"}
     if "${hydra" in str(sources):
         sources["hydra"] = unresolved(composition.config.hydra)
@@ -61,9 +61,14 @@ def _keys_to_search(config: Config, composition: Composition) -> bool | list[Sea
 def as_recipe(config: Config) -> dict[str, Any]:
     """Every setting, in the form of a recipe that loads to the same config."""
     settings = to_settings(config)
-    known = option("lr_schedule", config.lr_schedule.kind)
-    settings["lr_schedule"] = {key: value for key, value in settings["lr_schedule"].items() if key in known}
+    for section, known in _keys_of_kinds(config).items():
+        settings[section] = {key: value for key, value in settings[section].items() if key in known}
     return settings
+
+
+def _keys_of_kinds(config: Config) -> dict[str, list[str]]:
+    kinds = {section: getattr(config, section).kind for section in OWN_KEYS}
+    return {section: list(option(section, kind)) for section, kind in kinds.items() if kind != "custom"}
 
 
 def _check_users_keys(composition: Composition) -> None:

@@ -28,8 +28,10 @@ from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
 
 # A bundled option of these groups is a kind of thing, whose keys are defaults. Any other option sets its keys.
-KINDS = ("amp", "model", "data", "optim", "lr_schedule")
-_CUSTOM = {"model": "_target_", "optim": "_target_", "data": "train"}  # the key that brings in the user's own code
+KINDS = ("amp", "model", "data", "objective", "optim", "lr_schedule")
+OWN_KEYS = ("objective", "lr_schedule")  # each kind takes only the keys in its file
+# The key that brings in the user's own code.
+_CUSTOM = {"model": "_target_", "objective": "_target_", "optim": "_target_", "data": "train"}
 _OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _MODEL_KEYS = {"model.kind", "model.name", "model._target_", "model.config.model_type"}
 _NEED_NO_PLUS = (
@@ -136,7 +138,7 @@ class Merger:
             given = unresolved(self.composed[name])
             if "_target_" in given:
                 defaults = {key: value for key, value in defaults.items() if key == "target_key"}
-            elif name in ("optim", "lr_schedule"):
+            elif name in ("optim", *OWN_KEYS):
                 defaults = option(name, given.get("kind", defaults["kind"]))
             elif name == "data" and given.get("train") is not None:
                 given["kind"] = "custom"
@@ -157,8 +159,8 @@ class Merger:
         kept: Iterable[str] = old
         if section == "optim":
             kept = OPTIMIZERS[str(kind)][1] if names_kind else ("lr", "weight_decay")
-        elif section == "lr_schedule":
-            kept = option(section, kind)
+        elif section in OWN_KEYS:
+            kept = option(section, kind) if names_kind else ()
         elif section == "model" and (was_custom or is_custom):
             kept = OF_ANY_MODEL
         elif was_custom or is_custom:

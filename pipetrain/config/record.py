@@ -9,15 +9,16 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pipetrain.config.references import rewritten
 from pipetrain.config.schema import Config, FromEnvironment
-from pipetrain.config.typed import Key, leaves
+from pipetrain.config.typed import Key, fields, leaves
 from pipetrain.utils.redaction import VARIABLE, conceal, is_credential, is_distinctive
 
 # Those that decide what is learnt. `log` stays out of checkpoints because a logger's arguments may hold secrets.
-RECORDED_GROUPS = ("model", "loss", "data", "optim", "lr_schedule", "train", "amp")
+RECORDED_GROUPS = ("model", "loss", "objective", "data", "optim", "lr_schedule", "train", "amp")
 NOT_SHOWN = "(not shown)"
 _DIGESTED = re.compile(r"(?P<reference>.*\$\{.*) \((?P<credential>credential, )?digest (?P<digest>\w{8})\)", re.DOTALL)
 _SHADOWED = ".target."  # in the key of a `_target_`'s argument that has the name of one of the group's own keys
@@ -28,12 +29,25 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for group in RECORDED_GROUPS:
         values = dataclasses.asdict(getattr(config, group))
+        if group == "model":
+            values["lora"] |= values["lora"].pop("options")
         arguments = digested({group: values.pop("target", None)}, config.from_environment)
         own = digested({group: values}, config.from_environment)
         settings |= own
         for key, value in arguments.items():
             settings[key.replace(".", _SHADOWED, 1) if key in own and key != f"{group}.kind" else key] = value
     return json.loads(json.dumps(settings, default=str))
+
+
+def with_defaults(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A record leaves out null, and the keys that were added after it. Those that cannot be null had their defaults."""
+    defaults = {}
+    for group in RECORDED_GROUPS:
+        section = getattr(Config(), group)
+        for name, annotation in fields(type(section)).items():
+            if isinstance(value := getattr(section, name), str | float | int) and NoneType not in get_args(annotation):
+                defaults[f"{group}.{name}"] = value
+    return defaults | dict(recorded)
 
 
 def digested(settings: dict[str, Any], source: FromEnvironment) -> dict[str, Any]:

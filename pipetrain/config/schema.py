@@ -104,6 +104,9 @@ class LoraConfig:
     alpha: Positive | None = None
     targets: list[str] | str | None = None
     dropout: Fraction = 0.0
+    options: dict[str, Any] = field(
+        default_factory=dict
+    )  # the other keys under `model.lora`, for peft
 
 
 @dataclass
@@ -113,6 +116,7 @@ class ModelConfig:
     kind: Literal["hf", "custom"] = "hf"
     target: Target | None = None
     name: str | None = None
+    revision: str | None = None
     pretrained: bool = True
     task: Literal["causal_lm", "masked_lm", "seq2seq", "text_classification", "image_classification"] = "causal_lm"
     config: dict[str, Any] = field(default_factory=dict)  # overrides the named model's; with `model_type`, stands alone
@@ -128,14 +132,50 @@ class LossConfig:
 
 
 @dataclass
+class ObjectiveConfig:
+    """`kind` is "custom" with `target` holding the user's `objective._target_` and its arguments."""
+
+    kind: Literal["model", "dpo", "distill", "custom"] = "model"
+    target: Target | None = None
+    beta: Positive = 0.1
+    reference: str | None = None  # null: the starting weights
+    teacher: str | Target | None = None
+    temperature: Positive = 1.0
+    alpha: Annotated[NonNegative, Le(1)] = 0.5
+
+
+@dataclass
+class SourceConfig:
+    """One part of a mixture."""
+
+    path: str | list[str]
+    weight: Positive = 1.0
+
+
+@dataclass
+class TemplateConfig:
+    prompt: str
+    response: str
+
+
+@dataclass
 class DataConfig:
     """`kind` is "custom" when `train` names the user's own dataset."""
 
     kind: str = "text"  # a module of data/sources/
     path: str | list[str] | None = None
+    sources: list[SourceConfig] | None = None
+    eval_path: str | list[str] | None = None
+    split: str | None = None  # of a hub data set
+    subset: str | None = None
+    max_samples: Count | None = None
     seq_len: Count | None = None  # null: records stay whole, and running text is cut into 128 tokens
     eval_fraction: Fraction = 0.05
     columns: dict[str, str] = field(default_factory=dict)
+    template: TemplateConfig | None = None
+    chat_template: str | None = None
+    train_on_prompts: bool = False
+    packing: bool = False
     tokenizer: str = "auto"
     train: Target | None = None
     eval: Target | None = None
@@ -177,6 +217,7 @@ class TrainConfig:
     clip_norm: float | None = 1.0
     decay: Literal["all", "matrices"] = "all"
     loss_weight: str = "auto"
+    group_by_length: Literal["auto"] | bool = "auto"
     init_from: str | None = None
     eval_every: Count | None = None
     engine: Literal["native", "deepspeed"] = "native"
@@ -247,6 +288,7 @@ class Config:
     compile: CompileConfig = field(default_factory=CompileConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: DataConfig = field(default_factory=DataConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     lr_schedule: LrScheduleConfig = field(default_factory=LrScheduleConfig)

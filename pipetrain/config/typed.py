@@ -23,7 +23,8 @@ OPTIMIZERS = {
 _OPTIMIZER_TYPES: dict[str, Any] = dict.fromkeys(("lr", "weight_decay", "eps", "momentum"), NonNegative)
 _OPTIMIZER_TYPES |= {"dampening": float, "betas": list[Fraction]}
 OF_ANY_MODEL = ("lora", "quantize")  # the keys under `model` that a user's builder does not get
-_NO_KEYS = ("target", "from_environment")
+_NO_KEYS = ("target", "options", "from_environment")
+_WITH_TARGET = ("model", "loss", "objective")
 _WANTED = {  # by the start of pydantic's error type
     "int": "a whole number",
     "float|finite": "a number",
@@ -58,7 +59,8 @@ SECTIONS = [name for name, schema in fields(Config).items() if dataclasses.is_da
 
 
 def all_keys(schema: Any = Config, prefix: str = "") -> list[str]:
-    keys = ["optim.lr", "optim.weight_decay", "optim._target_", "model._target_", "loss._target_"] if not prefix else []
+    targets = [f"{section}._target_" for section in ("optim", *_WITH_TARGET)]
+    keys = [] if prefix else ["optim.lr", "optim.weight_decay", *targets]
     for name, annotation in fields(schema).items():
         keys += all_keys(annotation, f"{prefix}{name}.") if dataclasses.is_dataclass(annotation) else [prefix + name]
     return keys
@@ -96,17 +98,22 @@ def to_config(settings: dict[str, Any]) -> Config:
     """Checks every key and type. A `_target_` and its arguments, written beside other keys, move to `target`."""
     settings = dict(settings)
     targets = {}
-    for section in ("model", "loss"):
+    for section in _WITH_TARGET:
         values = settings.get(section, {})
         if "_target_" in values:
             own = {key: value for key, value in values.items() if _is_own_key(section, key, value)}
             targets[section] = {key: value for key, value in values.items() if key not in own}
-            settings[section] = own | ({"kind": "custom"} if section == "model" else {})
+            settings[section] = own | ({} if section == "loss" else {"kind": "custom"})
         elif "target" in values:
             raise unknown_key(f"{section}.target")
-    optim = dict(settings.pop("optim"))
+    optim, options = dict(settings.pop("optim")), {}
+    if isinstance(lora := settings.get("model", {}).get("lora"), dict):
+        options = {key: value for key, value in lora.items() if key not in fields(LoraConfig)}
+        settings["model"] = settings["model"] | {"lora": {key: lora[key] for key in lora.keys() - options.keys()}}
     config: Config = validated_as((), _respelled(settings, Config), Config)
-    config.model.target, config.loss.target = targets.get("model"), targets.get("loss")
+    for section in _WITH_TARGET:
+        getattr(config, section).target = targets.get(section)
+    config.model.lora.options = options
     config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
     if config.optim.kind != "custom":
         target, arguments = OPTIMIZERS[config.optim.kind]
@@ -123,7 +130,9 @@ def to_settings(config: Config) -> dict[str, Any]:
     """The inverse of `to_config`."""
     settings = dataclasses.asdict(config)
     del settings["from_environment"]
-    model, loss, optim = (settings[section].pop("target") for section in ("model", "loss", "optim"))
+    model, loss, objective, optim = (settings[section].pop("target") for section in (*_WITH_TARGET, "optim"))
+    settings["model"]["lora"] |= settings["model"]["lora"].pop("options")
+    settings["objective"] = objective or settings["objective"]
     if model:
         settings["model"] = {key: settings["model"][key] for key in OF_ANY_MODEL} | model
     settings["loss"].update(loss or {})
@@ -149,8 +158,8 @@ def _names_under(prefix: str) -> list[str]:
 
 def _is_own_key(section: str, key: str, value: Any) -> bool:
     """Beside a `_target_` every key is its argument, even `name` or `config`, except these."""
-    if section == "loss":
-        return key == "target_key"
+    if section != "model":
+        return (section, key) == ("loss", "target_key")
     if key == "quantize":  # a builder may have a switch of that name
         return value is None or isinstance(value, str)
     return key == "lora" and isinstance(value, dict) and (not value or bool(value.keys() & fields(LoraConfig).keys()))

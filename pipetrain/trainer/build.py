@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,7 @@ from pipetrain.config.search import open_keys
 from pipetrain.config.typed import SECTIONS
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
-from pipetrain.data.loader import Loader
-from pipetrain.data.survey import Survey, microbatch_of, survey
-from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
-from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
 from pipetrain.ir.plan import Plan
@@ -38,6 +33,7 @@ from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.profiler import Profiler
+from pipetrain.trainer.examples import example_microbatches
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
 
@@ -125,21 +121,15 @@ def capture_step(
     surveys: bool,
     size: int,
 ) -> CapturedStep:
-    """For microbatches of `size` samples. Unless it `surveys` a user's dataset, the first stands for the largest."""
-    train = dataclasses.replace(config.train, microbatch_size=size)
-    samples = min(size, train.batch_size, len(data.train))
-    example = FlatBatch.of(Loader(data, config.data, train).example(), samples)
-    if data.digest is None and not data.longest and surveys:
-        data.longest = _find_longest(data, config, world)
-    rows = list(itertools.islice(itertools.cycle(data.longest), samples))
-    largest = FlatBatch.of(microbatch_of(data, config.data, rows, config.launch.timeout), samples) if rows else None
-    given_weight(example.batch, train.loss_weight)  # refuses a wrong key before capture does
+    """For microbatches of `size` samples."""
+    example, largest = example_microbatches(config, data, world, surveys, size)
+    given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
     capturer = Capturer(
         objective,
         device,
         fold_masks="causal_mask" not in config.pipeline.disabled_passes,
         evaluates=data.eval is not None and len(data.eval) > 0,
-        trains_after_evaluation=bool(train.eval_every),
+        trains_after_evaluation=bool(config.train.eval_every),
     )
     graph, is_larger = capturer(example, True), largest and largest.shapes() != example.shapes()
     return CapturedStep(capturer, graph, capturer(largest, True) if largest and is_larger else None)
@@ -205,15 +195,3 @@ def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = l
         model = own_model()
     data.check_fits(model.vocab_size, model.max_length)
     return data, model
-
-
-def _find_longest(data: Data, config: Config, world: World | None) -> tuple[int, ...]:
-    """The search is bounded by the clock, so rank 0's counts. Without a fork all read, to advance a generator alike."""
-    found = survey(data, config.data) if not (world and world.rank and config.data.prefetch) else Survey()
-    own = found.samples, *found.largest
-    read, elements, index = all_gather_json(own, world.control)[0] if world else own
-    if read < len(data.train):
-        data.notes.append(
-            f"Memory is planned for the largest of {read:,} samples that were read, of {len(data.train):,}"
-        )
-    return (index,) if elements else ()

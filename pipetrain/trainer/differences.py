@@ -14,7 +14,7 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.checkpoint.saved_model import unused_copies
-from pipetrain.config.record import changed_settings
+from pipetrain.config.record import changed_settings, with_defaults
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import leaves
 from pipetrain.data import identity as data_identity
@@ -35,7 +35,7 @@ class Changes:
     """The settings that differ from a checkpoint's."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.before, self.now = dict(checkpoint.index.settings), settings
+        self.before, self.now = with_defaults(checkpoint.index.settings), settings
         is_old = checkpoint.state.get("data_version", 1) == 1
         if is_old and "data.seq_len" not in settings:  # the run keeps its length
             self.before.pop("data.seq_len", None)

@@ -1,0 +1,4 @@
+# Direct preference optimisation, for data=preference.
+kind: dpo
+beta: 0.1
+reference: null

@@ -1,0 +1,2 @@
+# The model's own loss, or loss._target_.
+kind: model
