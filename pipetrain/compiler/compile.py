@@ -53,6 +53,7 @@ class CompiledStep:
     is_random: bool
     context: PlanContext
     assignment: StageAssignment
+    outputs: tuple[str, ...]  # the scalars that are recorded beside the loss
 
     @property
     def param_specs(self) -> ParamSpecs:
@@ -97,7 +98,9 @@ def plan(
     )
     schedule.verify(training)
     schedule.verify(evaluation, evaluation=True)
-    return CompiledStep(training, evaluation, variants, any(map(is_random, step.ops())), context, staged.assignment)
+    draws = any(map(is_random, step.ops()))
+    outputs = tuple(name.removeprefix("output.") for name in graph.outputs if name != "loss")
+    return CompiledStep(training, evaluation, variants, draws, context, staged.assignment, outputs)
 
 
 def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero: int) -> None:
