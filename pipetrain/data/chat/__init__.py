@@ -1,1 +1,1 @@
-"""From the records of `data=instruct` to token ids and labels."""
+"""From the records of `data=instruct` and `data=preference` to token ids and labels."""

@@ -12,6 +12,19 @@ from pipetrain.utils.errors import RefusedError
 Turn = dict[str, Any]  # as `apply_chat_template` takes it
 REASONING = ("reasoning_content", "thinking", "reasoning")
 MEDIA: dict[str, tuple[str, ...]] = {"images": ("image", "image_url"), "videos": ("video",), "audios": ("audio",)}
+# The roles that a record may have beside its prompt and its answers, each with its columns' other names.
+EXTRAS: dict[str, tuple[str, ...]] = {
+    "context": ("input",),
+    "system": ("system_prompt",),
+    "history": (),
+    "tools": ("functions",),
+    "documents": (),
+    "chat_template_kwargs": (),
+    "weight": (),
+    "train": ("training",),
+    "masked": (),
+    **MEDIA,
+}
 _SPEAKERS = {
     "system": "system",
     "developer": "developer",
@@ -25,7 +38,7 @@ _FLAGS = {
     "masked": False,
 }
 _MAY_MEAN_BAD = ("0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
-_TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
+TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,9 @@ class Chat:
     def characters(self) -> int:
         return sum(len(turn.get("content", "")) + len(reasoning(turn)) for turn in self.turns)
 
+    def text(self) -> str:
+        return "".join(turn.get("content", "") + "\n" for turn in self.turns)
+
 
 def read_chat(record: Record, stats: ReadStats) -> Chat | None:
     """None for a record with nothing to train on; `stats` says why."""
@@ -48,7 +64,7 @@ def read_chat(record: Record, stats: ReadStats) -> Chat | None:
         return None
     turns, answers, marked = [], [], False
     for number, given in enumerate(_given_turns(record, stats)):
-        turn, wanted = _read_turn(given, f"{where}: turn {number + 1}")
+        turn, wanted = read_turn(given, f"{where}: turn {number + 1}")
         turns.append(turn)
         if turn["role"] != "assistant":
             if wanted:
@@ -56,7 +72,7 @@ def read_chat(record: Record, stats: ReadStats) -> Chat | None:
         elif wanted is False:
             stats.add("answers left out of the loss because they are marked so", where)
             marked = True
-        elif turn.get("content", "").strip() or turn.get("tool_calls") or reasoning(turn):
+        elif is_answer(turn):
             answers.append(number)
         elif "messages" in record.values:
             stats.add("empty answers left out of the loss", where)
@@ -70,6 +86,11 @@ def read_chat(record: Record, stats: ReadStats) -> Chat | None:
     return Chat(where, turns, answers, _settings(record))
 
 
+def is_answer(turn: Turn) -> bool:
+    says_something = turn.get("content", "").strip() or turn.get("tool_calls") or reasoning(turn)
+    return turn["role"] == "assistant" and bool(says_something)
+
+
 def reasoning(turn: Turn) -> str:
     return next((turn[key] for key in REASONING if turn.get(key, "").strip()), "")
 
@@ -77,7 +98,7 @@ def reasoning(turn: Turn) -> str:
 def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
     values, where = record.values, record.where
     if "messages" in values or isinstance(values["prompt"], list):
-        turns = _structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", _TURNS)
+        turns = structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", TURNS)
         if not _is_missing(values.get("context")):
             stats.add("records whose context is not used, because they have messages", where)
     else:
@@ -85,7 +106,7 @@ def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
         turns = [{"role": "user", "content": prompt}]
     response = values.get("response")
     if "messages" in values and (
-        not turns or _read_turn(turns[-1], f"{where}: turn {len(turns)}")[0]["role"] == "assistant"
+        not turns or read_turn(turns[-1], f"{where}: turn {len(turns)}")[0]["role"] == "assistant"
     ):
         if not _is_missing(response):
             stats.add("records whose response is not used, because their messages end with an answer", where)
@@ -103,7 +124,7 @@ def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
 def _history(record: Record) -> list[Any]:
     what, expected = f"{record.where}: the history", "a list of [prompt, response] pairs or of turns"
     turns = []
-    for item in _structure(record.values.get("history"), list, what, expected):
+    for item in structure(record.values.get("history"), list, what, expected):
         if isinstance(item, dict):
             turns.append(item)
         elif isinstance(item, list) and len(item) == 2:
@@ -113,7 +134,7 @@ def _history(record: Record) -> list[Any]:
     return turns
 
 
-def _read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
+def read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
     """The turn, and whether it is marked to be trained on. Keys that mean nothing here go on to the template."""
     turn = {key.strip().lower(): item for key, item in given.items()} if isinstance(given, dict) else {}
     has_content = bool({"content", "value", "tool_calls", "function_call"} & turn.keys()) or len(turn) == 1
@@ -121,7 +142,7 @@ def _read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
     role = _SPEAKERS.get(str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
     if role is None or not has_content:
         raise RefusedError(
-            f"{where} is {str(given)[:80]}. The messages must be {_TURNS}, with the roles system, user, assistant "
+            f"{where} is {str(given)[:80]}. The messages must be {TURNS}, with the roles system, user, assistant "
             "or tool."
         )
     _refuse_media(turn, where)
@@ -147,7 +168,7 @@ def _content(content: Any, where: str) -> str:
         is_text = isinstance(part, dict) and "text" in part and str(part.get("type") or "text").endswith("text")
         if not is_text:
             raise RefusedError(
-                f"{where} has a part that is not text: {str(part)[:60]}. data=instruct trains on text alone. "
+                f"{where} has a part that is not text: {str(part)[:60]}. only text is trained on. "
                 "Remove the part, or give a dataset of your own in data.train."
             )
         _refuse_media(part, where)
@@ -157,8 +178,8 @@ def _content(content: Any, where: str) -> str:
 def _tool_calls(turn: Turn, where: str) -> list[dict[str, Any]]:
     """Takes the calls out of the turn. `function_call` is the older form, with one call."""
     what, expected = f"{where}: the tool calls", "a list like [{'function': {'name': '...', 'arguments': {...}}}]"
-    calls = _structure(turn.pop("tool_calls", None), list, what, expected)
-    if single := _structure(turn.pop("function_call", None), dict, what, expected):
+    calls = structure(turn.pop("tool_calls", None), list, what, expected)
+    if single := structure(turn.pop("function_call", None), dict, what, expected):
         calls = [*calls, {"type": "function", "function": single}]
     for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else None
@@ -170,11 +191,11 @@ def _tool_calls(turn: Turn, where: str) -> list[dict[str, Any]]:
 def _settings(record: Record) -> dict[str, Any]:
     what = f"{record.where}: the"
     given = record.values.get("chat_template_kwargs")
-    settings = _structure(given, dict, f"{what} chat_template_kwargs", "an object")
+    settings = structure(given, dict, f"{what} chat_template_kwargs", "an object")
     settings = {key: value for key, value in settings.items() if value is not None}
     for role in ("tools", "documents"):
-        if items := _structure(record.values.get(role), list, f"{what} {role}", "a list of objects"):
-            settings[role] = [_structure(item, dict, f"{what} {role}", "a list of objects") for item in items]
+        if items := structure(record.values.get(role), list, f"{what} {role}", "a list of objects"):
+            settings[role] = [structure(item, dict, f"{what} {role}", "a list of objects") for item in items]
     return settings
 
 
@@ -209,7 +230,7 @@ def _refuse_media(values: dict[str, Any], where: str) -> None:
     for kind, aliases in MEDIA.items():
         if any(not _is_missing(values.get(key)) for key in (kind, *aliases)):
             raise RefusedError(
-                f"{where} has {kind}, and data=instruct trains on text alone. Remove them, or give a dataset of your "
+                f"{where} has {kind}, and only text is trained on. Remove them, or give a dataset of your "
                 "own in data.train."
             )
 
@@ -220,7 +241,7 @@ def _is_missing(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-def _structure(value: Any, kind: type, what: str, expected: str) -> Any:
+def structure(value: Any, kind: type, what: str, expected: str) -> Any:
     """A list or an object, which a table holds as JSON text."""
     if _is_missing(value):
         return kind()

@@ -12,6 +12,7 @@ from pipetrain.data.chat.template import ChatTemplate
 from pipetrain.data.dataset import IGNORED
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.token_rows import fit
 from pipetrain.data.tokenizers.tokenizer import Passage, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
@@ -50,6 +51,20 @@ class ChatSamples:
         for chat in chats:
             self._check_plain(chat, stats)
         return self._pairs(chats) if self.pairs else self._plain(chats)
+
+    def cut(self, sample: Sample, limit: int | None) -> Sample | None:
+        """`sample` itself if it fits, and None if no counted token is left.
+
+        A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
+        """
+        where, ids, labels = sample
+        if limit is None or max(len(ids), len(labels)) <= limit:
+            return sample
+        if self.pairs:
+            prefix, suffix = self.tokenizer.prefix, self.tokenizer.suffix
+            ids = fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, limit)[0]
+        is_empty = (labels[0 if self.pairs else 1 : limit] == IGNORED).all()
+        return None if is_empty else Sample(where, ids[:limit], labels[:limit])
 
     def _templated(self, chats: Sequence[Chat], template: ChatTemplate, stats: ReadStats) -> Iterator[Sample]:
         passages = [(chat.where, passage) for chat in chats for passage in template.passages(chat, stats)]

@@ -4,46 +4,32 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from pipetrain.data.chat.parsing import MEDIA, Chat, read_chat
+from pipetrain.data.chat.parsing import EXTRAS, Chat, read_chat
 from pipetrain.data.chat.samples import ChatSamples
 from pipetrain.data.context import SourceContext
-from pipetrain.data.dataset import IGNORED, Data
+from pipetrain.data.dataset import Data
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import find_record_files, read_records
 from pipetrain.data.legacy import version_1_chats
 from pipetrain.data.splits import hold_out
-from pipetrain.data.token_rows import fit, padded_data, read_rows, write_row
+from pipetrain.data.token_rows import padded_data, read_rows, write_row
 from pipetrain.data.tokenizers.choice import choose_tokenizer
-from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
+from pipetrain.data.tokenizers.tokenizer import in_groups
 
 TASKS = ("causal_lm", "seq2seq")
 NEEDS_PATH = True
-_EXTRAS: dict[str, tuple[str, ...]] = {
-    "history": (),
-    "tools": ("functions",),
-    "documents": (),
-    "chat_template_kwargs": (),
-    "label": ("kto_tag",),
-    "weight": (),
-    "train": ("training",),
-    "masked": (),
-    **MEDIA,
-}
 _COLUMNS = Columns(
     forms=(("messages",), ("prompt", "response")),
-    optional=("response", "context", "system", *_EXTRAS),
+    optional=("response", "label", *EXTRAS),
     pairs=(("source", "target"),),
     aliases={
         "messages": ("conversations", "conversation"),
         "prompt": ("instruction", "question", "input", "source"),
         "response": ("completion", "output", "answer", "target"),
-        "context": ("input",),
-        "system": ("system_prompt",),
-        **_EXTRAS,
+        "label": ("kto_tag",),
+        **EXTRAS,
     },
 )
 
@@ -64,7 +50,7 @@ def load(context: SourceContext) -> Data:
 
 
 def _texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
-    return (turn.get("content", "") + "\n" for chat in _read(context, files, ReadStats()) for turn in chat.turns)
+    return map(Chat.text, _read(context, files, ReadStats()))
 
 
 def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[Chat]:
@@ -75,23 +61,16 @@ def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> It
 
 
 def _tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> None:
-    stats, limit, record, last = writer.stats, context.max_tokens, -1, None
+    stats, record, last = writer.stats, -1, None
     for group in in_groups(_read(context, files, stats), Chat.characters):
-        for where, ids, labels in samples.encode(group, stats):
-            if limit is not None and max(len(ids), len(labels)) > limit:
-                # A source keeps its closing tokens. An answer that is cut gets none, as it does not end there.
-                source = _cut_source(ids, samples.tokenizer, limit) if samples.pairs else ids[:limit]
-                ids, labels = source, labels[:limit]
-                if (labels[0 if samples.pairs else 1 :] == IGNORED).all():
-                    stats.add(f"records dropped because the prompt alone fills {context.name_limit()}", where)
-                    continue
+        for whole in samples.encode(group, stats):
+            where = whole.where
+            if (sample := samples.cut(whole, context.max_tokens)) is None:
+                stats.add(f"records dropped because the prompt alone fills {context.name_limit()}", where)
+                continue
+            if sample is not whole:
                 stats.add(f"records cut to {context.name_limit()}", where)
             record, last = record + (where != last), where
-            write_row(writer, input_ids=ids, labels=labels)
+            write_row(writer, input_ids=sample.ids, labels=sample.labels)
             writer.append("records", [record], "int64")
         writer.advance(sum(map(Chat.characters, group)))
-
-
-def _cut_source(ids: np.ndarray, tokenizer: Tokenizer, limit: int) -> np.ndarray:
-    prefix, suffix = tokenizer.prefix, tokenizer.suffix
-    return fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, limit)[0]
