@@ -1,4 +1,4 @@
-"""Reading records from JSON Lines, JSON, CSV, TSV and Parquet."""
+"""Reading records from JSON Lines, JSON, CSV, TSV, Parquet and Arrow."""
 
 import itertools
 import json
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.data.context import SourceContext
+from pipetrain.data.io import arrow_files
 from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
-from pipetrain.data.io.files import find_files, reading, suffix
+from pipetrain.data.io.files import find_files, suffix
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.tables import read_table
 from pipetrain.data.io.text_files import MAX_RECORD, find_encoding, open_text, read_blocks, read_lines, too_long
@@ -19,7 +20,7 @@ from pipetrain.data.splits import Splits, is_split_name, split_named
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
 
-_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".parquet", ".pq")
+_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -52,12 +53,12 @@ def as_text(value: Any, what: str) -> str:
 
 
 def is_records(path: Path) -> bool:
-    return suffix(path) in (*_JSON, *_TABLES, *_PARQUET)
+    return suffix(path) in (*_JSON, *_TABLES, *arrow_files.SUFFIXES)
 
 
 def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats) -> Splits:
     columns.check(context.data)
-    files = find_files(context, is_records, "JSON, CSV, TSV or Parquet files", stats)
+    files = find_files(context, is_records, "JSON, CSV, TSV, Parquet or Arrow files", stats)
     evaluation = []
     for path in files.eval:
         try:
@@ -70,8 +71,8 @@ def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats
 
 def read_records(path: Path, columns: Columns, context: SourceContext, stats: ReadStats) -> Iterator[Record]:
     """A file with an unknown suffix is JSON if it begins like JSON, and otherwise a table."""
-    if suffix(path) in _PARQUET:
-        rows = _read_parquet(path, columns, context)
+    if suffix(path) in arrow_files.SUFFIXES:
+        rows = arrow_files.read_arrow(path, columns, context)
     else:
         encoding = find_encoding(path, context, stats)
         with open_text(path, encoding) as stream:
@@ -177,45 +178,6 @@ def _bad_json(path: Path, line: int | None, error: Exception) -> RefusedError:
     return RefusedError(f"{path}{f', line {line}' if line else ''}: not valid JSON: {cause}. Repair or remove it.")
 
 
-def _read_parquet(path: Path, columns: Columns, context: SourceContext) -> _Rows:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise RefusedError(f"{path}: reading Parquet needs pyarrow. Run: pip install 'pipetrain[parquet]'") from None
-    with reading(path, json.JSONDecodeError, pyarrow.ArrowException), parquet.ParquetFile(path) as table:
-        names = table.schema_arrow.names
-        roles = columns.require(names, context, str(path))
-        # A column of images or sound that has no role is left unread.
-        texts = {column.name for column in table.schema_arrow if "string" in str(column.type)}
-        wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
-        rows = (row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
-        kinds = {column.name: column.type for column in table.schema_arrow if context.rules.version > 1}
-        for number, row in enumerate(rows, 1):
-            row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
-            yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
-
-
-def _as_written(value: Any, kind: Any) -> Any:
-    """Parquet gives an object the keys of all others in its column, and `datasets` stores mixed values as JSON."""
-    if isinstance(value, dict):
-        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_written(item, kind.value_type) for item in value]
-    is_json = isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json"
-    return json.loads(value) if is_json else value
-
-
 def declared_classes(path: Path, columns: Columns, context: SourceContext, role: str) -> tuple[str, ...]:
-    """The names that Hugging Face's `datasets` stores in a Parquet file for a column of class numbers."""
-    if suffix(path) not in _PARQUET:
-        return ()
-    from pyarrow import parquet
-
-    schema = parquet.read_schema(path)
-    roles = columns.match(schema.names, context, str(path)) or {}
-    try:
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[roles[role]]]
-        return tuple(map(str, feature["names"]))
-    except (KeyError, TypeError, ValueError):
-        return ()
+    """The names that Hugging Face's `datasets` stores in a Parquet or Arrow file for a column of class numbers."""
+    return arrow_files.class_names(path, columns, context, role) if suffix(path) in arrow_files.SUFFIXES else ()
