@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from pipetrain.config.data_sources import paths_of
 from pipetrain.config.schema import Config
 from pipetrain.utils.errors import RefusedError, suggest
 
@@ -14,10 +15,10 @@ _MOST_NEIGHBOURS = 1000  # that are compared for the nearest name
 def check_paths(config: Config, *, may_resume: bool = False) -> None:
     """Only that they exist: whatever opens them checks their contents. A resume needs no starting weights."""
     data, model = config.data, config.model
-    for pattern in filter(None, [data.path] if isinstance(data.path, str) else data.path or ()):
+    for key, pattern in paths_of(data):
         is_file_name = not re.match(r"\w+:", pattern)  # a scheme, as in python:docs, is for the source to interpret
         if is_file_name and _is_absent(pattern) and not any(glob.iglob(os.path.expanduser(pattern), recursive=True)):
-            raise missing("data.path", pattern)
+            raise missing(key, pattern)
     if config.train.init_from and not may_resume and _is_absent(config.train.init_from):
         raise missing("train.init_from", config.train.init_from)
     for key, name in (("model.name", model.name), ("data.tokenizer", data.tokenizer)):
@@ -28,7 +29,7 @@ def check_paths(config: Config, *, may_resume: bool = False) -> None:
 
 def missing(key: str, name: str | Path) -> RefusedError:
     path = Path(os.path.expanduser(name))
-    if key == "data.path" and any(character in str(path) for character in "*?["):
+    if key.endswith("path") and any(character in str(path) for character in "*?["):
         return RefusedError(f"{key}: no file matches {path} (from {Path.cwd()}).")
     # The slip is in the first part of the path that does not exist.
     wrong = next((part for part in (path, *path.parents) if os.path.exists(part.parent)), path)

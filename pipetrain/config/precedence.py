@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config.composition import Composition, unresolved
+from pipetrain.config.data_sources import reads
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import (
     OF_ANY_MODEL,
@@ -33,6 +34,8 @@ OWN_KEYS = ("objective", "lr_schedule")  # each kind takes only the keys in its 
 # The key that brings in the user's own code.
 _CUSTOM = {"model": "_target_", "objective": "_target_", "optim": "_target_", "data": "train"}
 _OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_OTHER_FILES = {"data.path": "data.sources", "data.sources": "data.path"}
+_OF_FILES = {"kind", "path", "sources", "eval_path", "split", "subset", "columns"}
 _MODEL_KEYS = {"model.kind", "model.name", "model._target_", "model.config.model_type"}
 _NEED_NO_PLUS = (
     *(f"model.{key}" for key in OF_ANY_MODEL),
@@ -110,6 +113,9 @@ class Merger:
         self.chosen.update(key for key in layer.origins if "." in key)
         for section in KINDS:
             self._switch(section, layer.section(section), layer.group == section)
+        given = {key for key, value in layer.values if value is not None}
+        for key in given & _OTHER_FILES.keys():  # a layer that gives both is refused later
+            self.composed.data.pop(_OTHER_FILES[key].partition(".")[2], None)
         for key, value in layer.values:
             if key in layer.must_exist:
                 self._require_argument(key, [key for key, _ in layer.values])
@@ -164,7 +170,9 @@ class Merger:
         elif section == "model" and (was_custom or is_custom):
             kept = OF_ANY_MODEL
         elif was_custom or is_custom:
-            kept = old.keys() - ({"train", "eval", "collate"} if was_custom else {"kind", "path", "columns"})
+            kept = old.keys() - ({"train", "eval", "collate"} if was_custom else _OF_FILES)
+        if section == "data" and (names_kind or is_custom):
+            kept = [key for key in kept if reads("custom" if is_custom else str(kind), key)]
         self.composed[section] = {key: value for key, value in old.items() if key in kept}
 
     def _set(self, key: str, value: Any) -> None:

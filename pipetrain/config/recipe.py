@@ -18,7 +18,14 @@ from pipetrain.utils.hydra_private import IConfigRepository
 
 Pairs = list[tuple[str, Any]]
 
-_FILE_KEYS = ("data.path", "deepspeed.config", "train.init_from")
+_FILE_KEYS = (
+    "data.path",
+    "data.eval_path",
+    "data.sources",
+    "data.chat_template",
+    "deepspeed.config",
+    "train.init_from",
+)
 
 
 @dataclass
@@ -146,6 +153,8 @@ def _beside(name: Any, recipe: Path) -> Any:
     """Like its modules, a recipe's files may be in the working directory or beside it."""
     if isinstance(name, list):
         return [_beside(item, recipe) for item in name]
+    if isinstance(name, dict):  # one of data.sources
+        return {key: _beside(item, recipe) if key == "path" else item for key, item in name.items()}
     if name and isinstance(name, str) and not os.path.exists(name) and os.path.exists(recipe.parent / name):
         return str(recipe.absolute().parent / name)
     return name

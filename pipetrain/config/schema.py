@@ -104,9 +104,7 @@ class LoraConfig:
     alpha: Positive | None = None
     targets: list[str] | str | None = None
     dropout: Fraction = 0.0
-    options: dict[str, Any] = field(
-        default_factory=dict
-    )  # the other keys under `model.lora`, for peft
+    options: dict[str, Any] = field(default_factory=dict)  # the other keys under `model.lora`, for peft
 
 
 @dataclass
@@ -145,17 +143,19 @@ class ObjectiveConfig:
 
 
 @dataclass
+class TemplateConfig:
+    prompt: str
+    response: str
+
+
+@dataclass
 class SourceConfig:
     """One part of a mixture."""
 
     path: str | list[str]
     weight: Positive = 1.0
-
-
-@dataclass
-class TemplateConfig:
-    prompt: str
-    response: str
+    columns: dict[str, str] | None = None  # these two replace those of `data`
+    template: TemplateConfig | None = None
 
 
 @dataclass

@@ -3,11 +3,15 @@
 import dataclasses
 import importlib
 
+from torch.utils.data import IterableDataset
+
 from pipetrain.config.data_sources import check_source
 from pipetrain.data.context import DataRules, SourceContext
 from pipetrain.data.dataset import Data
 from pipetrain.data.legacy import version_1
+from pipetrain.data.mixture import limit_samples, load_mixture
 from pipetrain.data.sources.custom import build_collate
+from pipetrain.utils.errors import RefusedError
 
 __all__ = ["Data", "DataRules", "SourceContext", "load_data"]
 
@@ -17,7 +21,16 @@ def load_data(context: SourceContext) -> Data:
     check_source(context.data, context.model)
     source = importlib.import_module(f"{__name__}.sources.{context.data.kind}")
     is_old = context.rules.version == 1
-    data: Data = source.load(version_1.context(context) if is_old else context)
+    context = version_1.context(context) if is_old else context
+    if context.eval_paths:
+        context = dataclasses.replace(context, data=dataclasses.replace(context.data, eval_fraction=0))
+    data: Data = load_mixture(source.load, context) if context.data.sources else source.load(context)
+    if context.eval_paths and data.eval is None:
+        problem = f"data.eval_path: {', '.join(context.eval_paths)} has no sample to evaluate on."
+        raise RefusedError("\n".join([problem, *data.notes]))
+    is_stream = isinstance(data.train, IterableDataset) or not hasattr(data.train, "__getitem__")
+    if context.data.max_samples and not is_stream:
+        data = limit_samples(data, context.data.max_samples)
     if is_old and context.data.train is None:
         data.notes.append(version_1.NOTE)
     if context.data.collate is not None:

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipetrain.data.context import SourceContext
 from pipetrain.utils.errors import RefusedError
@@ -20,6 +20,45 @@ def class_name(text: str) -> str:
         number = Decimal(name.replace(",", "."))
         return str(int(number)) if number == int(number) else f"{number:f}"
     return name
+
+
+class Labels(NamedTuple):
+    """Those of some files."""
+
+    places: Mapping[str, str]  # where each is first met
+    declared: tuple[str, ...] = ()  # the names that the files give to class numbers
+
+
+def common_classes(context: SourceContext, parts: Sequence[Labels]) -> tuple[tuple[str, ...], list[dict[str, int]]]:
+    """The classes of all the sources, and each part's numbers for its labels.
+
+    `parts` are this source's training files, then its evaluation files if it has any.
+    """
+    pool: list[Sequence[Labels]] = context.pooled("classes", parts)
+    declared = {part.declared for source in pool for part in source if part.declared}
+    # A number may be another class in each file, so it stands for its name unless all count alike.
+    by_name = len(declared) > 1 or not all(_are_numbers(part.places) for source in pool for part in source)
+
+    def spell(part: Labels) -> dict[str, str]:
+        names = {str(number): name for number, name in enumerate(part.declared if by_name else ())}
+        return {label: names.get(label, label) for label in part.places}
+
+    met: dict[str, str] = {}
+    evaluated: dict[str, str] = {}
+    for trained, *held in pool:
+        new, earlier = {name: trained.places[label] for label, name in spell(trained).items()}, _folded(met)
+        if met and _are_numbers(met) != _are_numbers(new):
+            (first, there), (label, here) = next(iter(met.items())), next(iter(new.items()))
+            raise RefusedError(
+                f"{here}: the label is {label!r}, but that of {there} is {first!r}. Give the classes of all "
+                "data.sources names, or numbers."
+            )
+        met |= {name: where for name, where in new.items() if name.casefold() not in earlier}
+        evaluated |= {name: part.places[label] for part in held for label, name in spell(part).items()}
+    own = {name: part.places[label] for part in parts for label, name in spell(part).items()}
+    common = () if by_name else next(iter(declared), ())
+    names, numbers = number_classes(context, met, own | evaluated, common)
+    return names, [{label: numbers[name] for label, name in spell(part).items()} for part in parts]
 
 
 def number_classes(
@@ -111,6 +150,10 @@ def are_named(names: Collection[str]) -> bool:
 
 def _is_number(label: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]+", label))
+
+
+def _are_numbers(labels: Collection[str]) -> bool:
+    return all(map(_is_number, labels))
 
 
 def _folded(names: Collection[str]) -> set[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pipetrain.config.data_sources import as_list
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
 from pipetrain.utils.errors import RefusedError
 
@@ -35,11 +36,20 @@ class SourceContext:
     positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
     built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
+    # The rest is for one of `data.sources`, whose path is in `data.path`.
+    key: str = "data.path"
+    reads_eval_path: bool = True
+    # Given a name and this source's part of what all must have in common, such as classes, it returns everyone's.
+    pooled: Callable[[str, Any], list[Any]] = lambda name, own: [own]
 
     @property
     def paths(self) -> list[str]:
         """The files, folders and globs of `data.path`."""
-        return [self.data.path] if isinstance(self.data.path, str) else list(self.data.path or ())
+        return as_list(self.data.path)
+
+    @property
+    def eval_paths(self) -> list[str]:
+        return as_list(self.data.eval_path or None)
 
     @property
     def source(self) -> str:

@@ -1,7 +1,7 @@
 """Which files and samples are trained on, and which are held out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -19,7 +19,7 @@ _SPLITS = {
 }
 _FILLERS = {"", "of", "set", "data", "dataset", "split", "part", "shard"}
 _DATA_SUFFIXES = {"", ".txt", ".raw", ".tokens", ".bin", ".npy", ".csv", ".tsv", ".tab"}
-_DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq"}
+_DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".arrow"}
 _SCRIPT_SUFFIXES = {".py", ".ipynb", ".sh"}
 _ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e(-\w+)?|citation|dataset_(infos?|dict)|sample_?submission.*")
 
@@ -63,8 +63,11 @@ def _rest(name: str) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in _SPLITS and word not in _FILLERS)
 
 
-def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> Splits:
-    """`names` has each file's path below the folder or glob that found it, or None if the user named it outright."""
+def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats, apart: Collection[Path] = ()) -> Splits:
+    """`names` has each file's path below the folder or glob that found it, or None if the user named it outright.
+
+    Files that are set `apart` for evaluation need no split in their names.
+    """
     outright = [path for path, name in names.items() if name is None]
     stems = _data_stems({path: name for path, name in names.items() if name and not _is_about_the_data(name)})
     marks = _marks(stems)
@@ -72,7 +75,7 @@ def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> Split
         return Splits(list(names), [])
     by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
     held = by_split["validation"] or by_split["test"]
-    unnamed = [path for path in stems if path not in marks]
+    unnamed = [path for path in stems if path not in marks and path not in apart]
     if by_split["train"] and held and unnamed:
         raise RefusedError(
             f"data.path has files to train on and files to hold out, such as {by_split['train'][0]} and {held[0]}, "
@@ -88,9 +91,20 @@ def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> Split
             f"data.path has only files that are named as held out: {some(list(map(str, marks)))}. To train on them "
             "all the same, name each file in data.path."
         )
-    for path in names.keys() - wanted - set(held):
+    for path in names.keys() - {*wanted, *held, *apart}:
         stats.add("test files left unused" if path in marks else "files skipped because they are in no split", path)
     return Splits([path for path in names if path in wanted], held)
+
+
+def evaluation_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> list[Path]:
+    """Those of a folder or glob in `data.eval_path`: all, unless some are named for training."""
+    files = {path: name for path, name in names.items() if not (name and _is_about_the_data(name))}
+    marks = _marks(_data_stems({path: name for path, name in files.items() if name}))
+    by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
+    held = (by_split["train"] and (by_split["validation"] or by_split["test"])) or list(files)
+    for path in sorted(names.keys() - set(held)):
+        stats.add("files of data.eval_path left unused because of their names", path)
+    return held
 
 
 def _is_about_the_data(path: PurePath) -> bool:
@@ -140,6 +154,14 @@ def held_out(count: int, fraction: float) -> int:
     return min(max(round(count * fraction), 1), count - 1) if fraction > 0 else 0
 
 
+def describe_split(trained: int, held: int) -> str:
+    return f"{trained:,} samples to train on, {held:,} held out for evaluation"
+
+
+def is_split_note(note: str) -> bool:
+    return bool(re.match(r"[\d,]+ samples to train on, ", note))
+
+
 def hold_out(
     parts: Sequence[Dataset],
     fraction: float,
@@ -168,5 +190,5 @@ def hold_out(
         for end, size in zip(np.cumsum(sizes).tolist(), sizes.tolist()):
             is_held[order[end - held_out(size, fraction) : end]] = True
         kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-    notes.append(f"{len(kept):,} samples to train on, {len(held):,} held out for evaluation")
+    notes.append(describe_split(len(kept), len(held)))
     return Subset(train, kept), Subset(train, held) if len(held) else None

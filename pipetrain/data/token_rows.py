@@ -73,16 +73,16 @@ def padded_data(
         extent=Extent(context.source, max_id, width),
         save=tokenizer.save,
         thread_safe=True,
-        longest=_longest(splits[0]),
+        longest=longest(lengths(splits[0])),
         **rest,
     )
 
 
-def _longest(dataset: Any) -> tuple[int, ...]:
-    """Of `Rows` or a subset of them: the sample with the most tokens, then those with the longest of each sequence."""
+def lengths(dataset: Any) -> np.ndarray:
+    """Of `Rows` or a subset of them."""
+    return lengths(dataset.dataset)[:, dataset.indices] if isinstance(dataset, Subset) else dataset.lengths()
 
-    def lengths(part: Any) -> np.ndarray:
-        return lengths(part.dataset)[:, part.indices] if isinstance(part, Subset) else part.lengths()
 
-    found = lengths(dataset)
+def longest(found: np.ndarray) -> tuple[int, ...]:
+    """From their `lengths`: the sample with the most tokens, then those with the longest of each sequence."""
     return tuple(dict.fromkeys([int(found.sum(0).argmax()), *found.argmax(1).tolist()]))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pipetrain.config.data_sources import has_only_shapes
+from pipetrain.config.data_sources import has_only_shapes, paths_of
 from pipetrain.config.schema import Config
 from pipetrain.config.search import as_overrides, changed, open_keys
 from pipetrain.data import Data
@@ -130,7 +130,7 @@ def _on_these_devices(config: Config, plan: Plan, device: torch.device, is_mostl
 
 def _shorter(config: Config, plan: Plan) -> Iterator[Settings]:
     """From the length at which the activations, taken to shrink in proportion, would fit."""
-    if not (plan.run and plan.run.tokens and (config.data.path or has_only_shapes(config.data))):
+    if not (plan.run and plan.run.tokens and (paths_of(config.data) or has_only_shapes(config.data))):
         return
     memory = max(predict(plan).memory, key=lambda at: at.total)
     activations = memory.activations + memory.working

@@ -19,15 +19,16 @@ from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
-from pipetrain.data.io.files import reading, visible, walk
+from pipetrain.data.io.files import keep_apart, reading, visible, walk
 from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
-from pipetrain.data.splits import Splits, held_out, is_split_name, split_named, split_of_folder
+from pipetrain.data.splits import Splits, describe_split, held_out, is_split_name, split_named, split_of_folder
 from pipetrain.utils.errors import RefusedError, refusing
 
 TASKS = ("image_classification",)
 NEEDS_PATH = True
+KEYS = ()
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _Prepare = Callable[[Image.Image], np.ndarray]
@@ -77,10 +78,10 @@ def load(context: SourceContext) -> Data:
     stats, settings, version = ReadStats(), context.model_settings(), context.rules.version
     train, evaluation = _find(context, stats)
     places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
-    names, numbers = class_labels.number_classes(context, places[0], places[1])
+    names, numbers = class_labels.common_classes(context, list(map(class_labels.Labels, places)))
     train_items, eval_items = (
-        [(path, numbers[name]) for name in sorted(found, key=numbers.__getitem__) for path in images[name]]
-        for images, found in zip((train, evaluation), places)
+        [(path, found[name]) for name in sorted(found, key=found.__getitem__) for path in images[name]]
+        for images, found in zip((train, evaluation), numbers)
     )
     files = [path for path, _ in train_items + eval_items]
     survey = cached(files, ["images", version], functools.partial(image_files.survey, files, version), "Checking")
@@ -94,7 +95,7 @@ def load(context: SourceContext) -> Data:
     )
     if unlabelled := len(files) - len(train_set) - len(eval_set):
         notes.append(f"Images dropped because their folder's name, -1, means no label: {unlabelled:,}")
-    notes.append(f"{len(train_set):,} samples to train on, {len(eval_set):,} held out for evaluation")
+    notes.append(describe_split(len(train_set), len(eval_set)))
     samples = [contents(files)[: len(train_items)], [label for _, label in train_items], context.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
     info = DataInfo(class_names=names)
@@ -102,24 +103,19 @@ def load(context: SourceContext) -> Data:
 
 
 def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
-    """Evaluation images are a folder beside train/ if there is one, and otherwise the end of each class."""
+    """Evaluation images are data.eval_path's, else a folder beside train/, and otherwise the end of each class."""
+    own = [_in_folder(context, context.key, pattern, stats) for pattern in context.paths]
+    others = [_in_folder(context, "data.eval_path", pattern, stats) for pattern in context.eval_paths]
+    trained, evaluated = ([image for found in own for image in found[part]] for part in (0, 1))
+    named = [image for whole, held in others for image in held or whole]
+    train_files, eval_files, named_files = ([path for _, path in found] for found in (trained, evaluated, named))
+    files = keep_apart(context, Splits(train_files, eval_files), named_files, stats)
+    classes = {path: name for name, path in trained + evaluated + named}
     train: _ByClass = defaultdict(list)
     evaluation: _ByClass = defaultdict(list)
-    for root in (Path(pattern).expanduser() for pattern in context.paths):
-        if not root.is_dir():
-            raise _no_classes(root) if root.exists() else missing("data.path", root)
-        with reading(root):
-            folders = [entry for entry in visible(root) if entry.is_dir()]
-            splits = version_1.image_folders(folders) if context.rules.version == 1 else _split_folders(root, folders)
-            trained, evaluated = ([*_in_classes(each, stats)] for each in (splits.train or [root], splits.eval))
-        if not splits.train and context.rules.version > 1:
-            trained, evaluated = _split_within_classes(root, trained, stats)
-        for images, found in ((train, trained), (evaluation, evaluated)):
-            for name, path in found:
-                images[name].append(path)
-        for folder in folders if splits.train else ():
-            if folder not in splits.all:
-                stats.add(f"folders beside {splits.train[0].name}/ left unused", folder)
+    for images, paths in ((train, files.train), (evaluation, files.eval)):
+        for path in paths:
+            images[classes[path]].append(path)
     if not evaluation:
         for name, paths in train.items():
             cut = len(paths) - held_out(len(paths), context.data.eval_fraction)
@@ -127,7 +123,24 @@ def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]
     return train, evaluation
 
 
-def _split_folders(root: Path, folders: list[Path]) -> Splits:
+def _in_folder(context: SourceContext, key: str, pattern: str, stats: ReadStats) -> tuple[_Found, _Found]:
+    """The images that the folder has for training, and for evaluation."""
+    root = Path(pattern).expanduser()
+    if not root.is_dir():
+        raise _no_classes(key, root) if root.exists() else missing(key, root)
+    with reading(root):
+        folders = [entry for entry in visible(root) if entry.is_dir()]
+        splits = version_1.image_folders(folders) if context.rules.version == 1 else _split_folders(key, root, folders)
+        trained, evaluated = ([*_in_classes(key, each, stats)] for each in (splits.train or [root], splits.eval))
+    for folder in folders if splits.train else ():
+        if folder not in splits.all:
+            stats.add(f"folders beside {splits.train[0].name}/ left unused", folder)
+    if not splits.train and context.rules.version > 1:
+        return _split_within_classes(root, trained, stats)
+    return trained, evaluated
+
+
+def _split_folders(key: str, root: Path, folders: list[Path]) -> Splits:
     """No folders if they are classes, one of which may be trains."""
     nested = [folder for folder in folders if any(entry.is_dir() for entry in visible(folder))]
     train, validation, test = (
@@ -137,7 +150,7 @@ def _split_folders(root: Path, folders: list[Path]) -> Splits:
         return Splits(train, validation or test)
     if any(is_split_name(folder.name) and split_named(folder.name) != "train" for folder in folders):
         raise RefusedError(
-            f"data.path: {root} has a folder of held-out images, which would become a class. Give it a train folder "
+            f"{key}: {root} has a folder of held-out images, which would become a class. Give it a train folder "
             "beside it, and each of them a folder for each class: train/cats/1.jpg."
         )
     return Splits([], [])
@@ -153,7 +166,7 @@ def _split_within_classes(root: Path, found: _Found, stats: ReadStats) -> tuple[
     return by_split["train"], by_split["validation"] or by_split["test"]
 
 
-def _in_classes(roots: list[Path], stats: ReadStats) -> Iterator[tuple[str, Path]]:
+def _in_classes(key: str, roots: list[Path], stats: ReadStats) -> Iterator[tuple[str, Path]]:
     for root in roots:
         names = set()
         for entry in visible(root):
@@ -168,12 +181,12 @@ def _in_classes(roots: list[Path], stats: ReadStats) -> Iterator[tuple[str, Path
             if entry.is_dir() and entry.name not in names:
                 stats.add("folders without images skipped", entry)
         if not names:
-            raise _no_classes(root)
+            raise _no_classes(key, root)
 
 
-def _no_classes(root: Path) -> RefusedError:
+def _no_classes(key: str, root: Path) -> RefusedError:
     return RefusedError(
-        f"data.path: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
+        f"{key}: found no classes of images in {root}. Name a folder with a folder for each class: cats/1.jpg."
     )
 
 

@@ -27,6 +27,7 @@ from pipetrain.utils.errors import RefusedError
 
 TASKS = ("text_classification",)
 NEEDS_PATH = True
+KEYS = ("split", "subset")
 _COLUMNS = Columns(
     forms=(("text", "label"),),
     aliases={
@@ -57,10 +58,10 @@ def load(context: SourceContext) -> Data:
     tokenizer = choose_tokenizer(context, files.all, texts, notes)
     parts = read_rows(context, files, tokenizer.fingerprint, functools.partial(_tokenise, context, tokenizer))
     met = [part.entry.metadata["classes"] for part in parts]
-    declared = declared_classes(files.train[0], _COLUMNS, context, "label")
-    names, numbers = class_labels.number_classes(context, met[0], met[-1], declared)
+    declared = [declared_classes(paths[0], _COLUMNS, context, "label") for paths in files.parts]
+    names, numbers = class_labels.common_classes(context, list(map(class_labels.Labels, met, declared)))
 
-    def samples(rows: Rows, met: dict[str, str]) -> tuple[Subset, np.ndarray]:
+    def samples(rows: Rows, met: dict[str, str], numbers: dict[str, int]) -> tuple[Subset, np.ndarray]:
         """Those that have a class, and their classes."""
         labels = np.array([numbers[name] for name in met], np.int64)[rows.entry.arrays.get("classes", [])]
         kept = np.flatnonzero(labels != class_labels.UNLABELLED)
@@ -72,11 +73,11 @@ def load(context: SourceContext) -> Data:
     count = sum(map(len, parts))
     notes += [f"{context.source}: {count:,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
-    labelled, labels = zip(*map(samples, parts, met))
+    labelled, labels = zip(*map(samples, parts, met, numbers))
     by_class = labels[0] if context.rules.version > 1 else None
     splits = hold_out(labelled, context.data.eval_fraction, notes, classes=by_class)
     info = dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names)
-    identity = digest([parts[0].entry.digest, [numbers[name] for name in met[0]]])
+    identity = digest([parts[0].entry.digest, [numbers[0][name] for name in met[0]]])
     return padded_data(context, parts, splits, tokenizer, notes=notes, info=info, digest=identity)
 
 

@@ -1,5 +1,6 @@
 """`data=text`: documents, tokenised and packed end to end."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -17,7 +18,6 @@ from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.files import find_files
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.text_files import find_encoding, is_text, read_blocks
-from pipetrain.data.splits import Splits
 from pipetrain.data.token_windows import Tokens, packed_data
 from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups, shared_length
@@ -25,6 +25,7 @@ from pipetrain.utils.errors import RefusedError
 
 TASKS = ("causal_lm", "masked_lm", "seq2seq")
 NEEDS_PATH = True
+KEYS = ("split", "subset")
 PYTHON_DOCS = "python:docs"
 _PIECE = 2**15  # characters; a tokenizer needs hundreds of bytes of memory for each
 _OVERLAP = 2**9
@@ -49,16 +50,11 @@ class _Piece(NamedTuple):
 def load(context: SourceContext) -> Data:
     stats, notes = ReadStats(), list[str]()
     _COLUMNS.check(context.data)
-    if context.data.path == PYTHON_DOCS:
-        from pydoc_data import topics
-
-        files = Splits([Path(topics.__file__)], [])
-    else:
-        files = find_files(context, lambda path: records.is_records(path) or is_text(path), "text files", stats)
+    files = find_files(_with_docs_file(context), _is_readable, "text files", stats)
     texts = (piece.text for paths in files.parts for piece in _pieces(context, paths, ReadStats(), end_lines=True))
     tokenizer = choose_tokenizer(context, files.all, texts, notes, specials=context.model.task != "causal_lm")
     marks, parts = _choose_marks(context, tokenizer), []
-    settings = [context.reading_settings(), context.data.path == PYTHON_DOCS, tokenizer.fingerprint, repr(marks)]
+    settings = [context.reading_settings(), bool(_docs_file(context)), tokenizer.fingerprint, repr(marks)]
     notes += stats.notes()
     for paths in files.parts:
         entry = cached(paths, settings, functools.partial(_write, context, tokenizer, marks, paths))
@@ -67,6 +63,27 @@ def load(context: SourceContext) -> Data:
         notes += entry.metadata["notes"]
         parts.append(Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest))
     return packed_data(context, parts, tokenizer, notes)
+
+
+def _is_readable(path: Path) -> bool:
+    return records.is_records(path) or is_text(path)
+
+
+def _docs_file(context: SourceContext) -> Path | None:
+    """The file that stands for python:docs, if that is named."""
+    if PYTHON_DOCS not in (*context.paths, *context.eval_paths):
+        return None
+    from pydoc_data import topics
+
+    return Path(topics.__file__)
+
+
+def _with_docs_file(context: SourceContext) -> SourceContext:
+    path, eval_path = (
+        [str(_docs_file(context)) if name == PYTHON_DOCS else name for name in names]
+        for names in (context.paths, context.eval_paths)
+    )
+    return dataclasses.replace(context, data=dataclasses.replace(context.data, path=path, eval_path=eval_path))
 
 
 def _choose_marks(context: SourceContext, tokenizer: Tokenizer) -> _Marks:
@@ -119,11 +136,10 @@ def _join(held: np.ndarray, both: np.ndarray, piece: _Piece, tokenizer: Tokenize
 
 def _documents(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[Iterable[str]]:
     """Each document as blocks of text, so that none is held whole."""
-    if context.data.path == PYTHON_DOCS:
-        yield [_python_docs()]
-        return
     for path in files:
-        if records.is_records(path):
+        if path == _docs_file(context):
+            yield [_python_docs()]
+        elif records.is_records(path):
             for record in records.read_records(path, _COLUMNS, context, stats):
                 if (text := record.text("text")).strip():
                     yield [text]

@@ -49,7 +49,9 @@ def choose_tokenizer(
     """Only `char` reads `texts`, those of `files`. It has padding, end and mask tokens only with `specials`."""
     tokenizer: Tokenizer
     if context.data.tokenizer == "char":
-        tokenizer = Characters(_find_alphabet(context, files, texts), specials)
+        tokenizer = Characters(
+            set("".join(context.pooled("alphabet", _find_alphabet(context, files, texts)))), specials
+        )
     else:
         tokenizer = known_tokenizer(context.data, context.model, context.pretrained()) or _bytes(context, notes)
     if context.model.task == "text_classification" and (reads_last := _reads_last_position(context)) is not None:
