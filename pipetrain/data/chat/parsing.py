@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipetrain.data.context import VERSION
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, as_text
 from pipetrain.utils.errors import RefusedError
@@ -29,7 +30,7 @@ _SPEAKERS = {
     "system": "system",
     "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 # The keys that say whether to train on an answer, each with the value that means yes.
@@ -47,6 +48,7 @@ class Chat:
     turns: list[Turn]
     answers: list[int]  # the turns that count in the loss
     settings: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own arguments
+    has_unwanted_answer: bool = False
 
     def characters(self) -> int:
         return sum(len(turn.get("content", "")) + len(reasoning(turn)) for turn in self.turns)
@@ -55,15 +57,16 @@ class Chat:
         return "".join(turn.get("content", "") + "\n" for turn in self.turns)
 
 
-def read_chat(record: Record, stats: ReadStats) -> Chat | None:
-    """None for a record with nothing to train on; `stats` says why."""
-    where = record.where
-    _refuse_media(record.values, where)
-    if not _is_wanted(record, stats):
-        stats.add("records dropped because they are marked not to be trained on", where)
+def read_chat(record: Record, stats: ReadStats, version: int = VERSION) -> Chat | None:
+    """None for a record with nothing to train on; `stats` says why. `version` is that of the data rules."""
+    where, values = record.where, record.values
+    if not is_wanted(record, stats):
         return None
-    turns, answers, marked = [], [], False
-    for number, given in enumerate(_given_turns(record, stats)):
+    turns, answers, marked, all_given = [], [], False, _given_turns(record, stats)
+    first_counted = 0  # of a prompt and a completion that are turns, only the completion counts, as in TRL
+    if version > 3 and isinstance(values.get("prompt"), list):
+        first_counted = len(all_given) - (len(values["response"]) if isinstance(values["response"], list) else 1)
+    for number, given in enumerate(all_given):
         turn, wanted = read_turn(given, f"{where}: turn {number + 1}")
         turns.append(turn)
         if turn["role"] != "assistant":
@@ -72,9 +75,11 @@ def read_chat(record: Record, stats: ReadStats) -> Chat | None:
         elif wanted is False:
             stats.add("answers left out of the loss because they are marked so", where)
             marked = True
+        elif number < first_counted and not wanted:
+            continue
         elif is_answer(turn):
             answers.append(number)
-        elif "messages" in record.values:
+        elif "messages" in values:
             stats.add("empty answers left out of the loss", where)
     if not answers:
         reason = "are marked not to be trained on" if marked else "have no response"
@@ -83,7 +88,11 @@ def read_chat(record: Record, stats: ReadStats) -> Chat | None:
     if not any(turn["content"].strip() for turn in turns if turn["role"] != "assistant"):
         stats.add("records dropped because they have no prompt", where)
         return None
-    return Chat(where, turns, answers, _settings(record))
+    settings = _settings(record)
+    if version > 3 and "tools" in settings and any("from" in turn for turn in all_given):
+        # ShareGPT lists bare functions, but a template takes them as OpenAI's API does.
+        settings["tools"] = [{"type": "function", "function": at} if "name" in at else at for at in settings["tools"]]
+    return Chat(where, turns, answers, settings, marked)
 
 
 def is_answer(turn: Turn) -> bool:
@@ -99,7 +108,7 @@ def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
     values, where = record.values, record.where
     if "messages" in values or isinstance(values["prompt"], list):
         turns = structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", TURNS)
-        if not _is_missing(values.get("context")):
+        if not is_missing(values.get("context")):
             stats.add("records whose context is not used, because they have messages", where)
     else:
         prompt = "\n\n".join(text for role in ("prompt", "context") if (text := record.text(role)).strip())
@@ -108,7 +117,7 @@ def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
     if "messages" in values and (
         not turns or read_turn(turns[-1], f"{where}: turn {len(turns)}")[0]["role"] == "assistant"
     ):
-        if not _is_missing(response):
+        if not is_missing(response):
             stats.add("records whose response is not used, because their messages end with an answer", where)
     elif isinstance(response, list):
         turns = [*turns, *response]
@@ -139,17 +148,19 @@ def read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
     turn = {key.strip().lower(): item for key, item in given.items()} if isinstance(given, dict) else {}
     has_content = bool({"content", "value", "tool_calls", "function_call"} & turn.keys()) or len(turn) == 1
     turn = {key: item for key, item in turn.items() if item is not None}
-    role = _SPEAKERS.get(str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
+    role = _SPEAKERS.get(speaker := str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
     if role is None or not has_content:
         raise RefusedError(
             f"{where} is {str(given)[:80]}. The messages must be {TURNS}, with the roles system, user, assistant "
             "or tool."
         )
     _refuse_media(turn, where)
-    flags = [_flag(turn.pop(key), key, where) for key in _FLAGS if key in turn]
+    flags = [flag(turn.pop(key), key, where) for key in _FLAGS if key in turn]
     wanted = {flag for flag in flags if flag is not None}
     if len(wanted) > 1:
         raise RefusedError(f"{where} is marked both to be trained on and not to be. Keep one of the marks.")
+    if speaker == "function_call":
+        turn["tool_calls"] = _sharegpt_calls(turn.pop("content" if "content" in turn else "value", None), where)
     if calls := _tool_calls(turn, where):
         turn["tool_calls"] = calls
     content = turn.pop("content" if "content" in turn else "value", None)
@@ -173,6 +184,14 @@ def _content(content: Any, where: str) -> str:
             )
         _refuse_media(part, where)
     return "".join(as_text(part["text"], where) for part in content)
+
+
+def _sharegpt_calls(value: Any, where: str) -> list[dict[str, Any]]:
+    """One call or a list of them, as JSON text."""
+    expected = 'JSON like {"name": "...", "arguments": {...}}, or a list of such'
+    is_list = value.lstrip().startswith("[") if isinstance(value, str) else isinstance(value, list)
+    calls = structure(value, list if is_list else dict, f"{where}: the function call", expected)
+    return [{"type": "function", "function": call} for call in (calls if is_list else [calls])]
 
 
 def _tool_calls(turn: Turn, where: str) -> list[dict[str, Any]]:
@@ -199,10 +218,11 @@ def _settings(record: Record) -> dict[str, Any]:
     return settings
 
 
-def _is_wanted(record: Record, stats: ReadStats) -> bool:
+def is_wanted(record: Record, stats: ReadStats) -> bool:
     """A `label` is a verdict on the response only when it is true or false: a number or a name may be a class."""
-    flags = [_flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
-    label = "" if _is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()
+    _refuse_media(record.values, record.where)
+    flags = [flag(record.values.get(role), role, record.where) for role in ("weight", "train", "masked")]
+    label = "" if is_missing(record.values.get("label")) else str(record.values["label"]).strip().lower()
     if label in _MAY_MEAN_BAD:
         raise RefusedError(
             f"{record.where}: the label {label} may mark a bad response, or be a class. Write true and false to say "
@@ -210,12 +230,15 @@ def _is_wanted(record: Record, stats: ReadStats) -> bool:
         )
     if label not in ("", "true", "false", "1", "1.0"):
         stats.add("records whose label is not used, because it is neither true nor false", record.where)
-    return label != "false" and False not in flags
+    if label == "false" or False in flags:
+        stats.add("records dropped because they are marked not to be trained on", record.where)
+        return False
+    return True
 
 
-def _flag(value: Any, key: str, where: str) -> bool | None:
+def flag(value: Any, key: str, where: str) -> bool | None:
     """Whether a mark asks for training. A table gives it as text."""
-    if _is_missing(value):
+    if is_missing(value):
         return None
     meanings = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
     if (meaning := meanings.get(str(value).strip().lower())) is None:
@@ -228,14 +251,14 @@ def _flag(value: Any, key: str, where: str) -> bool | None:
 
 def _refuse_media(values: dict[str, Any], where: str) -> None:
     for kind, aliases in MEDIA.items():
-        if any(not _is_missing(values.get(key)) for key in (kind, *aliases)):
+        if any(not is_missing(values.get(key)) for key in (kind, *aliases)):
             raise RefusedError(
                 f"{where} has {kind}, and only text is trained on. Remove them, or give a dataset of your "
                 "own in data.train."
             )
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() in ("", "[]", "null")
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
@@ -243,7 +266,7 @@ def _is_missing(value: Any) -> bool:
 
 def structure(value: Any, kind: type, what: str, expected: str) -> Any:
     """A list or an object, which a table holds as JSON text."""
-    if _is_missing(value):
+    if is_missing(value):
         return kind()
     try:
         parsed = json.loads(value, strict=False) if isinstance(value, str) else value

@@ -24,18 +24,19 @@ class Sample(NamedTuple):
 
 
 class ChatSamples:
-    def __init__(self, tokenizer: Tokenizer, *, pairs: bool, day: datetime.date) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, pairs: bool, day: datetime.date, counts_prompts: bool = False) -> None:
         """With `pairs`, an encoder gets the ids and a decoder the labels.
 
         A template that prints today's date gets `day`, which must be the same for every rank and every resume.
         """
-        self.tokenizer, self.pairs = tokenizer, pairs
+        self.tokenizer, self.pairs, self.counts_prompts = tokenizer, pairs, counts_prompts
         self._template = None
         if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template and not pairs:
             self._template = ChatTemplate(tokenizer, day)
         self.style = "its chat template" if self._template else "no chat template"
         is_dated = self._template is not None and self._template.prints_date
-        self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None]
+        self.fingerprint = [tokenizer.fingerprint, pairs, day.isoformat() if is_dated else None, counts_prompts]
+        self.template_has_end_token = self._template is not None and any(self._template.end_tokens)
 
     def info(self) -> DataInfo:
         info = self.tokenizer.info()
@@ -46,6 +47,12 @@ class ChatSamples:
 
     def encode(self, chats: Sequence[Chat], stats: ReadStats) -> Iterator[Sample]:
         """One sample or more for each chat, in order, with all their special tokens. None is cut."""
+        for chat in chats:
+            if self.counts_prompts and chat.has_unwanted_answer:
+                raise RefusedError(
+                    f"{chat.where}: an answer is marked not to be trained on, but data.train_on_prompts counts every "
+                    "token. Remove the record, or the setting."
+                )
         if self._template:
             return self._templated(chats, self._template, stats)
         for chat in chats:
@@ -63,14 +70,18 @@ class ChatSamples:
         if self.pairs:
             prefix, suffix = self.tokenizer.prefix, self.tokenizer.suffix
             ids = fit(ids[len(prefix) : len(ids) - len(suffix)], prefix, suffix, limit)[0]
-        is_empty = (labels[0 if self.pairs else 1 : limit] == IGNORED).all()
-        return None if is_empty else Sample(where, ids[:limit], labels[:limit])
+        sample = Sample(where, ids[:limit], labels[:limit])
+        return sample if self.teaches(sample) else None
+
+    def teaches(self, sample: Sample) -> bool:
+        """A causal model does not predict its first token."""
+        return bool((sample.labels[0 if self.pairs else 1 :] != IGNORED).any())
 
     def _templated(self, chats: Sequence[Chat], template: ChatTemplate, stats: ReadStats) -> Iterator[Sample]:
         passages = [(chat.where, passage) for chat in chats for passage in template.passages(chat, stats)]
         encoded = self.tokenizer.encode_passages([passage for _, passage in passages])
         for (where, _), (ids, counted) in zip(passages, encoded):
-            yield _sample(where, ids, counted)
+            yield self._sample(where, ids, counted)
 
     def _plain(self, chats: Sequence[Chat]) -> Iterator[Sample]:
         """The end token goes in by its id, as not every tokenizer finds it at the end of a word."""
@@ -84,7 +95,11 @@ class ChatSamples:
                 skip = 1 if number and tokenizer.end_text else 0
                 ids += [*new_ids[skip:].tolist(), *ending]
                 counted += [*new_counted[skip:].tolist(), *[bool(passage.spans)] * len(ending)]
-            yield _sample(chat.where, np.array(ids), np.array(counted))
+            yield self._sample(chat.where, np.array(ids), np.array(counted))
+
+    def _sample(self, where: str, ids: np.ndarray, counted: np.ndarray) -> Sample:
+        ids = ids.astype(np.int32)
+        return Sample(where, ids, np.where(counted | self.counts_prompts, ids, np.int32(IGNORED)))
 
     def _pairs(self, chats: Sequence[Chat]) -> Iterator[Sample]:
         """Each answer is a target, the last one first, and all before it is its source."""
@@ -106,7 +121,7 @@ class ChatSamples:
             cause = "seq2seq uses none" if self.pairs else f"the tokenizer {self.tokenizer.name} has none"
             raise RefusedError(
                 f"{chat.where}: only a chat template can write the record's {extras[0]}, and {cause}. Move that into "
-                "a turn's content, remove it, or train a causal model with a data.tokenizer whose template writes it."
+                "a turn's content, remove it, or train a causal model with a data.chat_template that writes it."
             )
         if self.pairs and chat.answers[0] == 0:
             raise RefusedError(
@@ -126,7 +141,3 @@ def _exchanges(chat: Chat, end_text: str) -> Iterator[Passage]:
             text = end_text
         else:
             text += content + "\n"
-
-
-def _sample(where: str, ids: np.ndarray, counted: np.ndarray) -> Sample:
-    return Sample(where, ids.astype(np.int32), np.where(counted, ids.astype(np.int32), np.int32(IGNORED)))

@@ -216,7 +216,7 @@ class ChatTemplate:
         if start >= end or any(start < place <= end for place in others) or unmarked not in written.text[start:end]:
             raise RefusedError(
                 f"{chat.where}: the chat template of {self._tokenizer.name} does not set the answer in turn "
-                f"{number + 1} apart from the prompts, so it is not known which tokens count. Use another template."
+                f"{number + 1} apart from the prompts, so it is not known which tokens count. Set data.chat_template."
             )
         return start, end
 
@@ -255,7 +255,7 @@ class ChatTemplate:
     def _leaves_out(self, chat: Chat, what: str) -> RefusedError:
         return RefusedError(
             f"{chat.where}: the chat template of {self._tokenizer.name} drops {what}. Move that into the content of "
-            "a user's turn or an answer, remove it, or set data.tokenizer to one whose template writes it."
+            "a user's turn or an answer, remove it, or set data.chat_template to one that writes it."
         )
 
 

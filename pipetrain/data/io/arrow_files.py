@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.data.context import SourceContext
-from pipetrain.data.io.columns import Columns, by_role
+from pipetrain.data.io.columns import Columns, Row, by_role, used
 from pipetrain.data.io.files import reading, suffix
 from pipetrain.utils.errors import RefusedError
 
@@ -42,20 +42,18 @@ def _open(path: Path) -> Iterator[tuple[Any, Callable[[list[str]], Iterable[Any]
         yield reader.schema, lambda names: (batch.select(names) for batch in batches)
 
 
-def read_arrow(
-    path: Path, columns: Columns, context: SourceContext
-) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+def read_arrow(path: Path, columns: Columns, context: SourceContext) -> Iterator[Row]:
     with _open(path) as (schema, batches):
         names = schema.names
         roles = columns.require(names, context, str(path))
         # A column of images or sound that has no role is left unread.
         texts = {column.name for column in schema if "string" in str(column.type)}
-        wanted = [name for index, name in enumerate(names) if name in texts or index in roles.values()]
+        wanted = [name for index, name in enumerate(names) if name in texts or index in used(roles)]
         slices = (batch.slice(start, _BATCH) for batch in batches(wanted) for start in range(0, len(batch), _BATCH))
         kinds = {column.name: column.type for column in schema if context.rules.version > 1}
         for number, row in enumerate((row for batch in slices for row in batch.to_pylist()), 1):
             row |= {name: _as_written(row.get(name), kind) for name, kind in kinds.items()}
-            yield f"{path}, row {number}", *by_role(names, [row.get(name) for name in names], roles)
+            yield by_role(f"{path}, row {number}", names, [row.get(name) for name in names], roles)
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -72,7 +70,9 @@ def class_names(path: Path, columns: Columns, context: SourceContext, role: str)
     with _open(path) as (schema, _):
         roles = columns.match(schema.names, context, str(path)) or {}
     try:
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[roles[role]]]
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for key in (schema.names[roles[role].column], *roles[role].keys):
+            feature = feature[key]
         return tuple(map(str, feature["names"]))
     except (KeyError, TypeError, ValueError):
         return ()

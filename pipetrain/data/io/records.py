@@ -11,7 +11,7 @@ from typing import Any
 
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io import arrow_files
-from pipetrain.data.io.columns import Columns, MissingColumns, by_role, plain
+from pipetrain.data.io.columns import Columns, MissingColumns, Roles, Row, by_role, plain
 from pipetrain.data.io.files import find_files, suffix
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.tables import read_table
@@ -25,7 +25,6 @@ _MAX_JSON = 2**29  # characters in a file that must be parsed whole
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _Objects = Iterator[tuple[str, Any]]  # JSON values, each after its place
-_Rows = Iterator[tuple[str, dict[str, Any], dict[str, Any]]]  # the fields of a `Record`
 
 
 @dataclass(frozen=True)
@@ -99,20 +98,20 @@ def read_records(path: Path, columns: Columns, context: SourceContext, stats: Re
                     )
         if context.rules.version == 1:
             values |= {role: text.replace("\r\n", "\n") for role, text in values.items() if isinstance(text, str)}
-        yield Record(where, values, unused)
+        yield Record(where, columns.complete((where, values, unused), stats), unused)
     if not count:
         stats.add("files without records skipped", path)
 
 
-def _by_role(objects: _Objects, columns: Columns, context: SourceContext) -> _Rows:
+def _by_role(objects: _Objects, columns: Columns, context: SourceContext) -> Iterator[Row]:
     names: list[str] = []
-    roles: dict[str, int] = {}
+    roles: Roles = {}
     for where, value in objects:
         if not isinstance(value, dict):
             raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
         if not roles or list(value) != names:
             names, roles = list(value), columns.require(list(value), context, where)
-        yield where, *by_role(names, list(value.values()), roles)
+        yield by_role(where, names, list(value.values()), roles)
 
 
 def _read_json(path: Path, encoding: str, head: str, columns: Columns, context: SourceContext) -> _Objects:

@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pipetrain.data.context import SourceContext
-from pipetrain.data.io.columns import Columns, by_role
+from pipetrain.data.io.columns import Columns, Roles, Row, by_role, used
 from pipetrain.data.io.files import suffix
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.text_files import MAX_RECORD, read_lines
@@ -23,7 +22,7 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
-    roles: dict[str, int]
+    roles: Roles
     padded: bool  # a space follows each delimiter
 
     @property
@@ -31,16 +30,14 @@ class _Header:
         return max(index for index, name in enumerate(self.names) if name) + 1
 
 
-def read_table(
-    path: Path, encoding: str, columns: Columns, context: SourceContext, stats: ReadStats
-) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+def read_table(path: Path, encoding: str, columns: Columns, context: SourceContext, stats: ReadStats) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     header = _find_header(path, encoding, columns, context, stats)
     if header is None:
         return
     quoted = header.delimiter != "\t" or _uses_quotes(path, encoding, header)
     width = header.width
-    fewest = width if context.rules.version > 1 else max(header.roles.values()) + 1  # version 1 took short rows
+    fewest = width if context.rules.version > 1 else max(used(header.roles)) + 1  # version 1 took short rows
     for line, cells in _rows(path, encoding, header, quoted):
         where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
         if not any(stripped):
@@ -54,7 +51,7 @@ def read_table(
                 f"not data: {header.delimiter.join(cells)[:80]!r}"
             )
         else:
-            yield where, *by_role(header.names, cells, header.roles)
+            yield by_role(where, header.names, cells, header.roles)
 
 
 def _find_header(
@@ -121,7 +118,7 @@ def _uses_quotes(path: Path, encoding: str, header: _Header) -> bool:
             is_whole = len(row) >= header.width and not any(row[header.width :])
             if not is_whole or any(map(_has_doubled_quotes, row)):
                 return True
-            if not all(row[index].strip() for index in header.roles.values()):
+            if not all(row[index].strip() for index in used(header.roles)):
                 return True
     return False
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipetrain.data.chat.choice import choose_samples
 from pipetrain.data.chat.pairs import SIDES, read_pair
 from pipetrain.data.chat.parsing import EXTRAS, Chat
 from pipetrain.data.chat.samples import ChatSamples, Sample
@@ -17,15 +18,16 @@ from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.io.record_template import with_template
 from pipetrain.data.io.records import find_record_files, read_records
 from pipetrain.data.splits import hold_out
 from pipetrain.data.token_rows import Rows, padded_data, read_rows, write_row
-from pipetrain.data.tokenizers.choice import choose_tokenizer
 from pipetrain.data.tokenizers.tokenizer import in_groups
 from pipetrain.utils.errors import RefusedError
 
 TASKS = ("causal_lm", "seq2seq")
 NEEDS_PATH = True
+KEYS = ("template", "chat_template", "split", "subset")
 _COLUMNS = Columns(
     forms=(SIDES,),
     optional=("prompt", "messages", *EXTRAS),
@@ -65,11 +67,11 @@ class CollatePairs:
 
 def load(context: SourceContext) -> Data:
     stats, notes = ReadStats(), list[str]()
-    files = find_record_files(context, _COLUMNS, stats)
+    files = find_record_files(context, with_template(_COLUMNS, context.data), stats)
     texts = (chat.text() for pair in _read(context, files.all, ReadStats()) for chat in pair)
-    tokenizer = choose_tokenizer(context, files.all, texts, notes)
-    samples = ChatSamples(tokenizer, pairs=context.model.task == "seq2seq", day=context.rules.day)
-    rows = read_rows(context, files, samples.fingerprint, functools.partial(_tokenise, context, samples))
+    samples = choose_samples(context, files.all, texts, notes)
+    tokenizer, fingerprint = samples.tokenizer, [samples.fingerprint, repr(context.data.template)]
+    rows = read_rows(context, files, fingerprint, functools.partial(_tokenise, context, samples))
     parts: list[Rows] = [_Pairs(part.entry, context.data.packing) for part in rows]
     notes += [f"{context.source}: {sum(map(len, parts)):,} pairs (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
@@ -79,8 +81,9 @@ def load(context: SourceContext) -> Data:
 
 
 def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[tuple[Chat, Chat]]:
+    columns = with_template(_COLUMNS, context.data)
     for path in files:
-        for record in read_records(path, _COLUMNS, context, stats):
+        for record in read_records(path, columns, context, stats):
             if pair := read_pair(record, stats):
                 yield pair
 

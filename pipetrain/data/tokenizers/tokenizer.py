@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -67,6 +68,14 @@ class Tokenizer(ABC):
                 counted[shared_length(before, ids) : min(shared_length(through, ids) + 1, len(through))] = True
             encoded.append((ids, counted))
         return encoded
+
+    def with_chat_template(self, template: str) -> "Pretrained":
+        """Only transformers writes chats, so it opens this tokenizer as it would the saved one."""
+        from transformers import PreTrainedTokenizerFast
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            return Pretrained(self.name, PreTrainedTokenizerFast.from_pretrained(folder, chat_template=template))
 
     def ending(self) -> list[int]:
         return [] if self.eos_id is None else [self.eos_id]
@@ -240,6 +249,10 @@ class Pretrained(Tokenizer):
                 counted[inside] = True
             encoded.append((np.array(ids, np.int32), counted))
         return encoded
+
+    def with_chat_template(self, template: str) -> "Pretrained":
+        self._inner.chat_template = template
+        return Pretrained(self.name, self._inner)
 
     def chat_template(self, *, with_tools: bool) -> str:
         return self._inner.get_chat_template(tools=[] if with_tools else None)
