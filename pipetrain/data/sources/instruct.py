@@ -23,6 +23,7 @@ from pipetrain.data.legacy import version_1_chats
 from pipetrain.data.splits import hold_out
 from pipetrain.data.token_rows import padded_data, read_rows, write_row
 from pipetrain.data.tokenizers.tokenizer import Pretrained, in_groups
+from pipetrain.utils.errors import RefusedError
 
 TASKS = ("causal_lm", "seq2seq")
 NEEDS_PATH = True
@@ -49,6 +50,11 @@ _Item = Chat | Segments | Record  # the last has token ids
 
 def load(context: SourceContext) -> Data:
     stats, notes, is_old = ReadStats(), list[str](), context.rules.version == 1
+    if is_old and (context.data.template or context.data.chat_template or context.data.train_on_prompts):
+        raise RefusedError(
+            "This run keeps the samples that an earlier release made for it, so it cannot take data.template, "
+            "data.chat_template or data.train_on_prompts. Begin a new run, with train.init_from."
+        )
     files = find_record_files(context, version_1_chats.COLUMNS if is_old else _columns(context), stats)
     texts = version_1_chats.texts(context, files.all) if is_old else map(_text, _read(context, files.all, ReadStats()))
     samples = choose_samples(context, files.all, texts, notes)

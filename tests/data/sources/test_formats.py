@@ -259,3 +259,9 @@ def test_prompts_count_on_request(load, records, template):
     path = records({"messages": [*turns("p"), {"role": "assistant", "content": "a", "weight": 0}, *turns("q", "b")]})
     with pytest.raises(RefusedError, match="an answer is marked not to be trained on"):
         load("instruct", path, chat_template=template, train_on_prompts=True)
+
+
+def test_a_run_of_the_first_release_does_not_ignore_the_new_keys(load, records):
+    path = records({"prompt": "a", "response": "b"})
+    with pytest.raises(RefusedError, match="an earlier release"):
+        load("instruct", path, train_on_prompts=True, context={"rules": DataRules(1)})
