@@ -1,6 +1,7 @@
 """The checks that the schema cannot express, and that need no model and no data."""
 
 import math
+import os
 import re
 from typing import Any
 
@@ -13,7 +14,7 @@ _CARD_FIGURES = "device_memory_gib", "tflops", "memory_gb_per_s", "link_gb_per_s
 
 
 def check(config: Config) -> None:
-    for rule in (_targets, _mesh, _hardware, _pipeline, _precision, _optimizer, _training, _launch):
+    for rule in (_targets, _model, _mesh, _hardware, _pipeline, _precision, _optimizer, _training, _launch):
         rule(config)
 
 
@@ -46,6 +47,17 @@ def _targets(config: Config) -> None:
             dotted = isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split(".")))
             found = "it is missing" if name is None else f"found {name!r}"
             _require(dotted, f"{key}._target_", f"{found}, but it must be a dotted name such as my_module.build.")
+
+
+def _model(config: Config) -> None:
+    model, lora = config.model, config.model.lora
+    folders = [os.path.expanduser(name) for name in (model.name, config.train.init_from) if name]
+    is_on = lora.rank or any(os.path.isfile(os.path.join(folder, "adapter_config.json")) for folder in folders)
+    for key, value in ({"alpha": lora.alpha, "targets": lora.targets} | lora.options).items():
+        _require(value is None or is_on, f"model.lora.{key}", "LoRA is off. Set model.lora.rank too.")
+    is_on_hub = model.name and not os.path.isdir(os.path.expanduser(model.name))
+    problem = "only a model on the hub has revisions, and model.name is not one. Set model.revision=null."
+    _require(is_on_hub or not model.revision, "model.revision", problem)
 
 
 def _mesh(config: Config) -> None:
@@ -106,7 +118,7 @@ def _optimizer(config: Config) -> None:
 
 
 def _training(config: Config) -> None:
-    train, model = config.train, config.model
+    train = config.train
     problem = f"found {train.clip_norm}, but it must be above 0. For no clipping, write null."
     _require(train.clip_norm is None or train.clip_norm > 0, "train.clip_norm", problem)
     microbatches = -(-train.batch_size // train.microbatch_samples)
@@ -119,8 +131,6 @@ def _training(config: Config) -> None:
         _require(not config.data.path, "data.path", "data.train is set too. Keep one, or pick files with data=text.")
     else:
         _require(not config.data.eval, "data.eval", "it needs data.train. Files are split by data.eval_fraction.")
-    for key, value in (("alpha", model.lora.alpha), ("targets", model.lora.targets)):
-        _require(value is None or model.lora.rank, f"model.lora.{key}", "LoRA is off. Set model.lora.rank too.")
 
 
 def _launch(config: Config) -> None:

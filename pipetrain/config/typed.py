@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
+from pipetrain.config import lora_options
 from pipetrain.config.other_trainers import advice_for
 from pipetrain.config.schema import Config, Fraction, LoraConfig, NonNegative
 from pipetrain.utils.errors import RefusedError, suggest
@@ -113,7 +114,7 @@ def to_config(settings: dict[str, Any]) -> Config:
     config: Config = validated_as((), _respelled(settings, Config), Config)
     for section in _WITH_TARGET:
         getattr(config, section).target = targets.get(section)
-    config.model.lora.options = options
+    config.model.lora.options = {key: _lora_option(key, at) for key, at in options.items() if at is not None}
     config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
     if config.optim.kind != "custom":
         target, arguments = OPTIMIZERS[config.optim.kind]
@@ -142,6 +143,20 @@ def to_settings(config: Config) -> dict[str, Any]:
     return settings
 
 
+def _lora_option(name: str, value: Any) -> Any:
+    key = f"model.lora.{name}"
+    if reason := lora_options.UNSUPPORTED.get(name):
+        raise SettingError(key, f"this key of peft's cannot be set, because {reason}.")
+    if name not in lora_options.OPTIONS:
+        raise unknown_key(key, [*fields(LoraConfig), *lora_options.OPTIONS])
+    typed = validated_as(("model", "lora", name), value, lora_options.OPTIONS[name])
+    if name == "init_lora_weights" and typed not in lora_options.STARTS:
+        starts = ", ".join(str(each).lower() for each in lora_options.STARTS)
+        advice = "pipetrain has no start that changes the base's weights or needs data."
+        raise SettingError(key, f"found {typed!r}, but it must be one of {starts}. {advice}")
+    return [typed] if name == "modules_to_save" and isinstance(typed, str) else typed
+
+
 def _respelled(value: Any, annotation: Any) -> Any:
     """A choice may be in any letter case. A `kind` may not, as it names a file of Hydra's."""
     if dataclasses.is_dataclass(annotation) and isinstance(value, dict):
@@ -162,7 +177,9 @@ def _is_own_key(section: str, key: str, value: Any) -> bool:
         return (section, key) == ("loss", "target_key")
     if key == "quantize":  # a builder may have a switch of that name
         return value is None or isinstance(value, str)
-    return key == "lora" and isinstance(value, dict) and (not value or bool(value.keys() & fields(LoraConfig).keys()))
+    if key != "lora" or not isinstance(value, dict):
+        return False
+    return value.keys() <= lora_options.OPTIONS.keys() or bool(value.keys() & fields(LoraConfig).keys())
 
 
 @cache

@@ -77,8 +77,10 @@ class Builder:
                 self._load_start(module, load)
             if adapted:
                 module = lora.add_adapters(module, self._model, self.hf.new_weights if self.hf else ())
+                _refuse_unusable(module)
             if start_has_adapters:
                 self._load_start(module, load)
+                lora.mark_loaded(module)
         base = adapted_base(module)
         hf_config = copy.deepcopy(base.config) if is_transformers(base) else None
         switch_cache_off(module)

@@ -10,6 +10,7 @@ import yaml
 from pipetrain import RefusedError, load_config
 from pipetrain.config import limits
 from pipetrain.config.load import as_recipe
+from pipetrain.config.lora_options import OPTIONS
 from pipetrain.config.other_trainers import _ADVICE, advice_for
 from pipetrain.config.schema import Config
 from pipetrain.config.search import SEARCH_KEYS
@@ -277,6 +278,15 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("data.train._target_=rows", "dotted name"),
         ("pipeline.split=[a", "not valid"),
         ("model.lora.alpha=8", "model.lora.rank"),
+        ("model.lora.use_dora=true", "use_dora: LoRA is off"),
+        ("model.lora.rank=2 model.lora.use_dorra=true", "Did you mean 'model.lora.use_dora'"),
+        ("model=hf model.lora.rnak=2", "Did you mean 'model.lora.rank'"),
+        ("model=hf model.lora.r=2", "Set model.lora.rank"),
+        ("model.lora.rank=2 model.lora.target_modules=[a]", "Set model.lora.targets"),
+        ("model.lora.rank=2 model.lora.use_dora=maybe", "true or false"),
+        ("model.lora.rank=2 model.lora.init_lora_weights=pissa", "changes the base"),
+        ("model.lora.rank=2 model.lora.layer_replication=[[0,1]]", "cannot be set"),
+        ("model=hf model.name=. model.revision=v1", "only a model on the hub"),
         ("lr_schedule=cosine lr_schedule.min_lr=1", "above optim.lr"),
         ("lr_schedule.warmup_type=log", "constant has only"),
         ("launch.node_rank=1", "launch.nodes"),
@@ -320,7 +330,7 @@ def test_another_trainers_key_gets_the_way_to_say_it(load, key, advice):
 def test_all_advice_names_real_keys_and_hides_none():
     named = {key for advice in _ADVICE.values() for key in re.findall(r"\b\w+(?:\.\w+)+", advice)}
     others = {"optim.betas", "optim.eps", "data.train._target_", "hydra.run.dir", "metrics.jsonl", "0.9", "0.95"}
-    assert named - set(all_keys()) == others
+    assert named - {*all_keys(), *(f"model.lora.{name}" for name in OPTIONS)} == others
     assert [key for key in all_keys() if advice_for(key)] == []
 
 

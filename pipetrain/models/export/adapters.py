@@ -114,7 +114,9 @@ def _adapter_state(module: Any, state: dict[str, Tensor], adapter: str) -> dict[
             raise ValueError(f"the prompt of a {type(encoder).__name__} is computed, and only peft can save it")
         return {"prompt_embeddings": encoder.embedding.weight}
     # Embeddings are added where they differ from the named base's, like any other tensor.
-    return import_peft().get_peft_model_state_dict(module, state, adapter, save_embedding_layers=False)
+    chosen = import_peft().get_peft_model_state_dict(module, state, adapter, save_embedding_layers=False)
+    # transformers' from_pretrained misses DoRA's magnitudes under peft's key, and would leave them untrained.
+    return chosen | {f"{key}.weight": tensor for key, tensor in chosen.items() if key.endswith("magnitude_vector")}
 
 
 def _write_config(settings: Any, base: Any, folder: Path) -> None:
