@@ -1,4 +1,4 @@
-"""What train, check, plan and simulate do with a loaded config, and the run folder that each gets."""
+"""What train, check, plan, data and simulate do with a loaded config, and the run folder that each gets."""
 
 import itertools
 import os
@@ -47,7 +47,9 @@ def run(command: str, config: Config, composition: Composition) -> int:
             check_job(command, config)
             with _side_folder(command, config, composition) as folder:
                 return 0 if _launch("pipetrain.trainer.check.check", config, folder) else 1
-        if command != "train":
+        if command == "data":
+            _show_data(config)
+        elif command != "train":
             _show_plan(command, config, composition)
         elif stop_signal := _train(config, composition).stop_signal:
             raise Interrupted(stop_signal)
@@ -77,7 +79,7 @@ def check_job(command: str, config: Config, *, paths: bool = True, may_resume: b
     if command != "simulate":
         rules.check_trainable(config, only_plans=command == "plan")
         # A file may be missing on one node alone. If that node left now, the others would wait until the timeout.
-        if paths and (command == "plan" or not spans_nodes(config)):
+        if paths and (command in ("plan", "data") or not spans_nodes(config)):
             check_paths(config, may_resume=may_resume)
 
 
@@ -109,6 +111,18 @@ def _metrics_size(folder: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
+def _show_data(config: Config) -> None:
+    check_job("data", config, may_resume=True)  # like a resume, it needs no starting weights
+    _add_import_paths(config)
+    from pipetrain.trainer.data_preview import preview_data
+
+    preview_data(config).print()
+
+
+def _add_import_paths(config: Config) -> None:
+    sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
+
+
 def _show_plan(command: str, config: Config, composition: Composition) -> None:
     from pipetrain.report import plan_view
 
@@ -118,7 +132,7 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
 
         plan = simulate(config)
     else:
-        sys.path[:0] = [folder for folder in config.import_paths if folder not in sys.path]
+        _add_import_paths(config)
         from pipetrain.report.memory import fits
         from pipetrain.trainer.preview import preview, tracing_device, without_download
         from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits

@@ -47,7 +47,7 @@ def dispatch(flags: Namespace) -> int:
 def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
     may_sweep = flags.multirun or any(Override.parse(item).is_sweep() for item in arguments)
     composition = composer.compose(arguments, may_sweep)
-    starts_ranks = flags.command not in ("plan", "simulate") and "launch.nodes=1" not in arguments
+    starts_ranks = flags.command not in ("plan", "data", "simulate") and "launch.nodes=1" not in arguments
     if flags.multirun or (flags.command == "train" and composition.config.hydra.mode == RunMode.MULTIRUN):
         from pipetrain.cli.sweep.sweeper import Sweep
 
@@ -62,7 +62,8 @@ def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
     config = validated(composition)
     if starts_ranks:
         refuse_spare_tasks(config.launch.nodes)
-    if composition.uses_run_dir and not composition.sets("hydra.run.dir") and owns_run_folder(config):
+    has_new_folder = flags.command != "data" and not composition.sets("hydra.run.dir")
+    if composition.uses_run_dir and has_new_folder and owns_run_folder(config):
         # The folder gets a number if another run starts in the same second, and the config must name the right one.
         folder = commands.new_folder(composition.run_dir, reuse=False)
         composition = composer.compose([*arguments, str(Override.literal("hydra.run.dir", str(folder)))])

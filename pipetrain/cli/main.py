@@ -17,7 +17,7 @@ from pipetrain.config.other_trainers import advice_for
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem, suggest
 
-_COMMANDS = ("train", "plan", "check", "simulate", "export")
+_COMMANDS = ("train", "plan", "check", "data", "simulate", "export")
 _OPTIONS = ("--help", "--version", "--multirun", "--cfg", "--config-dir", "--info", "--resolve", "--package")
 _BARE = {"--cfg": "job", "-c": "job", "--info": "all", "-i": "all"}  # what these flags mean with no value
 _HELP = """\
@@ -27,6 +27,7 @@ Commands:
   pipetrain [OVERRIDES]            train; with no recipe and no model, the quickstart
   pipetrain plan [OVERRIDES]       show stages and job order, for a mesh of any size
   pipetrain check [OVERRIDES]      compare a few steps with plain PyTorch
+  pipetrain data [OVERRIDES]       show what will be trained on, with the counted tokens marked
   pipetrain simulate [OVERRIDES]   a schedule from given job times, with no model
   pipetrain export CHECKPOINT OUT  a checkpoint as a model folder, or as one .safetensors file
 
@@ -94,6 +95,8 @@ def _run(argv: list[str]) -> int:
         print(f"pipetrain {__version__}")
         return 0
     flags = _parse(argv)
+    if flags.command == "data" and flags.multirun:
+        raise RefusedError("data shows one job's samples, and takes no -m. Run it for each value.")
     if flags.command != "export":
         from pipetrain.cli.dispatch import complete, dispatch
 

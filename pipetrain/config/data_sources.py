@@ -43,10 +43,10 @@ def check_source(data: DataConfig, model: ModelConfig) -> None:
 
 
 def reads(source: str, key: str) -> bool:
-    """Whether that key under `data` has an effect. A source without `KEYS` is taken to read them all."""
+    """Whether that key under `data` has an effect."""
     if key in ("sources", "eval_path"):
         return bool(_declared(source, "NEEDS_PATH"))
-    return key not in _OF_SOME_SOURCES or key in _declared(source, "KEYS", _OF_SOME_SOURCES)
+    return key not in _OF_SOME_SOURCES or key in _declared(source, "KEYS")
 
 
 def _check_keys(data: DataConfig) -> None:
@@ -96,10 +96,11 @@ def has_only_shapes(data: DataConfig) -> bool:
     return bool(data.seq_len and not paths_of(data) and data.kind != "images" and _declared(data.kind, "NEEDS_PATH"))
 
 
-def _declared(source: str, constant: str, default: Any = ()) -> Any:
+def _declared(source: str, constant: str) -> Any:
+    """Empty if the source does not set it."""
     for node in ast.parse((FOLDER / f"{source}.py").read_bytes()).body:
         match node:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
                 if name == constant:
                     return ast.literal_eval(value)
-    return default
+    return ()

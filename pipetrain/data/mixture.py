@@ -67,6 +67,7 @@ def load_mixture(load: Callable[[SourceContext], Data], context: SourceContext) 
         notes=notes,
         info=max((part.info for part in parts), key=lambda info: info.vocab_size or 0),
         extent=widest.extent and Extent(", ".join(names), most_id, most_tokens),
+        save=next((part.save for part in parts if part.save), None),
         thread_safe=all(part.thread_safe for part in parts),
         digest=digest(digests) if all(digests) else None,
         longest=tuple(train.position(*places[at]) for at in longest(np.hstack(found))) if places else (),

@@ -78,6 +78,8 @@ def test_the_output_dir_is_the_folder_that_the_run_gets(show):
     ("line", "words"),
     [
         ("pl", "plan"),
+        ("da", "data data. data="),
+        ("data data.max", "data.max_samples="),
         ("plan -m mesh.pp=1,2 train.mi", "train.microbatch_size="),
         ("amp=", "amp=bf16 amp=fp16 amp=fp32"),
         ("recipe=own_model model.", "model._target_= model.depth= model.width="),

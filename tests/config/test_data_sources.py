@@ -60,6 +60,8 @@ def test_another_source_drops_the_recipes_keys_that_it_does_not_read():
         ("data.train_on_prompts=true", "data.train_on_prompts: data=text does not read it.*data=instruct"),
         ("data.sources=[{path:a.txt,template:{prompt:p,response:r}}]", "data.sources.0.template: data=text does not"),
         ("data=tokens data.path=a.txt data.chat_template=t", "data.chat_template: data=tokens does not read it"),
+        ("data=preference data.train_on_prompts=true", "data=preference does not read it"),
+        (f"{OWN} data.chat_template=t", "data.chat_template: data.train does not read it"),
         (f"{OWN} data.eval_path=a.txt", "data.eval_path: data.train does not read it"),
         (f"{OWN} data.sources=[{{path:a.txt}}]", "data.sources: data.train does not read it"),
         ("data.path=a.txt data.split=train", "data.split is for a hub data set"),

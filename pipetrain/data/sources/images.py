@@ -28,7 +28,6 @@ from pipetrain.utils.errors import RefusedError, refusing
 
 TASKS = ("image_classification",)
 NEEDS_PATH = True
-KEYS = ()
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _Prepare = Callable[[Image.Image], np.ndarray]

@@ -20,7 +20,6 @@ from pipetrain.utils.errors import RefusedError
 
 TASKS = ("causal_lm", "masked_lm", "seq2seq")
 NEEDS_PATH = True
-KEYS = ()
 _BLOCK = 2**22  # tokens
 _MAX_ID = 2**24  # far above any vocabulary
 _NOT_IDS = re.compile(r"(?<![a-z])(masks?|labels?|token_type_ids|position_ids|offsets|lengths)(?![a-z])")

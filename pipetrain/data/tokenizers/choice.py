@@ -109,7 +109,12 @@ def _model_names(model: ModelConfig, pretrained: tuple[str, ...]) -> list[str]:
 
 
 def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
-    """None for a model that comes without a tokenizer."""
+    inner = open_tokenizer(key, name, trust_remote_code)
+    return None if inner is None else Pretrained(name, inner)
+
+
+def open_tokenizer(key: str, name: str, trust_remote_code: bool) -> Any:
+    """One of transformers, or None for a model that comes without a tokenizer."""
     path = Path(name).expanduser()
     if path.is_file():
         path = path.parent
@@ -134,4 +139,4 @@ def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
             f"bytes, char or another model.\n{type(error).__name__}: {error}"
         ) from None
     # Without vocabulary files, transformers makes up a tokenizer that has only special tokens.
-    return Pretrained(name, inner) if len(inner) > len(inner.all_special_ids) + 1 else None
+    return inner if len(inner) > len(inner.all_special_ids) + 1 else None
