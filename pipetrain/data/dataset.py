@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipetrain.data.info import DataInfo
+from pipetrain.data.streams.stream import Stream
 from pipetrain.utils.errors import RefusedError
 
 Batch = dict[str, Any]
@@ -43,7 +44,7 @@ class Extent:
 
 @dataclass(eq=False)
 class Data:
-    train: Dataset
+    train: Dataset  # or a `Stream`, as `eval` may be, which has no length and no index
     eval: Dataset | None
     collate: Callable[[list[Any]], Any]
     notes: list[str] = field(default_factory=list)
@@ -54,6 +55,10 @@ class Data:
     digest: str | None = None  # of the training samples; None when only loading them would tell
     longest: tuple[int, ...] = ()  # the training samples that make the largest microbatch, where sizes differ
     limits: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def has_eval(self) -> bool:
+        return isinstance(self.eval, Stream) or (self.eval is not None and len(self.eval) > 0)
 
     def check_fits(self, vocab_size: int | None, max_length: int | None) -> None:
         """Refuse tokens that the model cannot take: now if they are known, else as they are loaded."""

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,16 +25,24 @@ def seed_globals(*parts: int | str) -> None:
     np.random.seed(derive("numpy", *parts) % 2**32)
 
 
+def global_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state()
+
+
+def set_global_states(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
 @contextmanager
 def globals_kept() -> Iterator[None]:
     """Put the global generators back as they were."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    states = global_states()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        set_global_states(states)
 
 
 class Shuffle:

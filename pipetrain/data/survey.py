@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from pipetrain.config.schema import DataConfig
+from pipetrain.data.checksums import Checksum
 from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.seeding import Shuffle, globals_kept, seed_globals
@@ -22,12 +23,6 @@ from pipetrain.utils.torch_private import tree_leaves
 _SECONDS = 3
 FIRST_PART = 8  # samples; each later part is as large as all before it
 _WITHOUT_FORK = 64  # samples. A fixed number, as loading them may advance a generator that training goes on to use
-
-
-class Checksum(NamedTuple):
-    exact: str  # of the shapes and the integers
-    total: float  # a weighted sum of the floats
-    size: float  # their norm
 
 
 @dataclass

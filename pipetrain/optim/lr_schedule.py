@@ -5,9 +5,17 @@ import math
 from pipetrain.config.schema import LrScheduleConfig
 from pipetrain.utils.errors import RefusedError
 
+_WITHOUT_DECAY = ("constant", "deepspeed_warmup")
 
-def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int) -> float:
+
+def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | None) -> float:
     """The rate of `step`, counted from 1, in a run of `total_steps`. Refuses a run that would end at a rate of 0."""
+    if total_steps is None and not schedule.total_steps and schedule.kind not in _WITHOUT_DECAY:
+        raise RefusedError(
+            f"lr_schedule={schedule.kind} decays to the run's last step, but data.train is a stream of unknown length. "
+            "Set train.steps, data.max_samples or lr_schedule.total_steps, or use lr_schedule=constant."
+        )
+    total_steps = step if total_steps is None else total_steps
     total = schedule.total_steps or total_steps
     if schedule.kind.startswith("deepspeed_"):
         return _deepspeed_rate(schedule, peak, step, total)

@@ -17,8 +17,8 @@ RATE_WINDOW = 50  # steps behind the throughput and the time left
 
 
 class ProgressView:
-    def __init__(self, first_step: int, total_steps: int) -> None:
-        self._total = total_steps
+    def __init__(self, first_step: int, total_steps: int | None) -> None:
+        self.total = total_steps  # a stream's may be unknown, or change
         self._recent: deque[tuple[float, Mapping[str, Any]]] = deque(maxlen=RATE_WINDOW)
         self._shown_at = -float("inf")
         self._unshown = False
@@ -36,7 +36,7 @@ class ProgressView:
         now = time.monotonic()
         self._recent.append((now, line))
         self._unshown = True
-        if now - self._shown_at >= (BAR_SECONDS if self._bar else LINE_SECONDS) or line["step"] == self._total:
+        if now - self._shown_at >= (BAR_SECONDS if self._bar else LINE_SECONDS) or line["step"] == self.total:
             self._show()
 
     def announce(self, step: int, values: Mapping[str, Any]) -> None:
@@ -44,7 +44,7 @@ class ProgressView:
         if self._unshown:
             self._show()
         figures = "  ".join(f"{name} {_figure(value, '.4f')}" for name, value in values.items() if name != "step")
-        print(f"step {step}/{self._total}  {figures}", flush=True)
+        print(f"{self._place(step)}  {figures}", flush=True)
 
     def close(self) -> None:
         if self._unshown:
@@ -60,14 +60,18 @@ class ProgressView:
             if is_number(rate := line.get(f"{unit}_per_second")) and rate:
                 parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s")
                 break
-        if line["step"] < self._total and (seconds := self._seconds_per_step()) is not None:
-            parts.append(f"{_duration(seconds * (self._total - line['step']))} left")
+        if self.total and line["step"] < self.total and (seconds := self._seconds_per_step()) is not None:
+            parts.append(f"{_duration(seconds * (self.total - line['step']))} left")
         if line.get("skipped"):
             parts.append("skipped")
         if self._bar:
-            self._bar.update(self._task, completed=line["step"], description="  ".join(parts), refresh=True)
+            text = "  ".join(parts)
+            self._bar.update(self._task, total=self.total, completed=line["step"], description=text, refresh=True)
         else:
-            print(f"step {line['step']}/{self._total}", *parts, sep="  ", flush=True)
+            print(self._place(line["step"]), *parts, sep="  ", flush=True)
+
+    def _place(self, step: int) -> str:
+        return f"step {step}" if self.total is None else f"step {step}/{self.total}"
 
     def _seconds_per_step(self) -> float | None:
         """By the clock, so evaluations and saves count. The first step, which warms up, does not."""

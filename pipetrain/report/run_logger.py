@@ -19,7 +19,7 @@ class RunLogger:
     Record and amend a step before saving it, so that no checkpoint is ahead of the metrics.
     """
 
-    def __init__(self, config: LogConfig, run_dir: Path, first_step: int, total_steps: int) -> None:
+    def __init__(self, config: LogConfig, run_dir: Path, first_step: int, total_steps: int | None) -> None:
         self._run_dir, self._first_step, self._total_steps = Path(run_dir), first_step, total_steps
         self._loggers = Loggers(config)
 
@@ -37,6 +37,10 @@ class RunLogger:
 
     def __exit__(self, *exception: object) -> None:
         self._close()
+
+    def expect(self, total_steps: int | None) -> None:
+        """A stream tells its length only as it is read."""
+        self._progress.total = total_steps
 
     def record(self, line: Mapping[str, Any]) -> None:
         line = strict(line)

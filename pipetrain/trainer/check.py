@@ -46,7 +46,7 @@ def check(config: Config, world: World) -> bool:
     engine.stepper.before_update = keep_gradients
     total, updates = engine.loader.total_steps(), 0
     for step in range(1, _STEPS + _MOST_SKIPS + 1):
-        lr = lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step, max(total, step))
+        lr = lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step, max(total or 0, step))
         result = engine.step(step, next(engine.loader), lr)
         weights = _weights(engine)
         everyone = gather_json(engine.stepper.shares, world.control, dict[int, float])

@@ -151,8 +151,8 @@ def of_copies(first: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
 
 
 def _has_every_sample(data: Mapping[str, Any]) -> bool:
-    parts, count = len(data["the training samples"]), int(data["the number of training samples"])
-    return parts > 0 and FIRST_PART << (parts - 1) >= count
+    parts, count = len(data["the training samples"]), data["the number of training samples"]
+    return parts > 0 and count.isdigit() and FIRST_PART << (parts - 1) >= int(count)
 
 
 def of_classes(before: Sequence[str], now: Sequence[str]) -> list[str]:

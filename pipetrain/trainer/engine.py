@@ -9,7 +9,11 @@ from pipetrain.codegen.inductor import choose_builder
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
 from pipetrain.data import DataRules
-from pipetrain.data.loader import Loader, StepBatch, fingerprint
+from pipetrain.data.checksums import Checksum, agree, combined
+from pipetrain.data.identity import stated_length
+from pipetrain.data.loader import Loader, fingerprint
+from pipetrain.data.steps import StepBatch
+from pipetrain.data.streams.stream import Stream
 from pipetrain.distributed import collectives
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.groups import Groups
@@ -63,7 +67,8 @@ class TrainEngine:
             self.config = config = changed(config, self.plan.choice.settings)
             world.mesh = self.plan.choice.mesh
         collectives.join(world, "tp")
-        self.loader = Loader(self.data, config.data, config.train, world.coordinate["dp"], world.mesh.size("dp"))
+        replica = world.coordinate["dp"], world.mesh.size("dp")
+        self.loader = Loader(self.data, config.data, config.train, *replica, self._report_reading)
         world.expect_memory(predict(self.plan).peak_bytes[world.coordinate["pp"]])
         world.activity = "allocating the weights"
         p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
@@ -94,6 +99,9 @@ class TrainEngine:
             return self.stepper.evaluate(self.compiled.evaluation_plan, bound)
 
     def _bind(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
+        if batch.checksum:
+            batches = [fingerprint(at.batch) for at in batch.microbatches]
+            self._confirm_same_samples("data.train" if training else "data.eval", batch.checksum, batches)
         self.world.activity = "planning for a batch"
         before = self.variants.planned
         bound = [self.variants.bind(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
@@ -103,6 +111,31 @@ class TrainEngine:
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
             )
         return bound
+
+    def _report_reading(self, line: str | None) -> None:
+        self.world.activity = "reading a stream"
+        if line and self.world.rank == 0:
+            notice(line)
+
+    def _confirm_same_samples(self, key: str, checksum: Checksum, batches: list[str]) -> None:
+        """Each rank reads for itself. If they differed, one stage's inputs would meet other samples' labels."""
+        world = self.world
+        if world.mesh.size() == 1:
+            return
+        world.activity = "comparing a stream's samples"
+        everyone, first_of_replica = all_gather_json((checksum, batches), world.control), dict[int, list[str]]()
+        for rank, (theirs, collated) in enumerate(everyone):
+            if not agree([everyone[0][0]], [theirs]):
+                raise RefusedError(
+                    f"The stream of {key} gives ranks 0 and {rank} different samples, or ends sooner on one. pipetrain "
+                    "divides the samples among the replicas itself, so the stream must give all of them on every rank, "
+                    "in one order. Do not shard it by rank, and give its shuffling a fixed seed."
+                )
+            if first_of_replica.setdefault(world.mesh.coordinate(rank)["dp"], collated) != collated:
+                raise RefusedError(
+                    f"Rank {rank} and another of its replica made different microbatches from the stream of {key}. "
+                    "Make the samples and data.collate the same on every rank, and give their generators a fixed seed."
+                )
 
     def _announce(self) -> None:
         world = self.world
@@ -118,11 +151,13 @@ class TrainEngine:
 
     def _confirm_same_plan(self) -> None:
         """The launchers have compared the settings, but the nodes' code and data may differ too."""
+        if isinstance(stream := self.data.train, Stream):
+            self._confirm_same_samples(stream.key, combined(stream.head.checksums[: self.compiled.example.samples]), [])
         self.world.activity = "comparing plans"
         parameters = self.compiled.param_specs.parameters
         facts: dict[str, Any] = {f"the shape of {name}": spec.shape for name, spec in parameters.items()}
         facts["the mesh and schedule"] = self.plan.choice
-        facts["the number of training samples"] = len(self.data.train)
+        facts["the number of training samples"] = stated_length(self.data)
         facts["the first microbatch"] = fingerprint(dict(self.compiled.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes

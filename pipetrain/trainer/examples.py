@@ -17,21 +17,25 @@ def example_microbatches(
 ) -> tuple[FlatBatch, FlatBatch | None]:
     """The run's first of `size` samples, and its largest. That is unknown for a user's dataset, unless it `surveys`."""
     train = dataclasses.replace(config.train, microbatch_size=size)
-    samples = min(size, train.batch_size, len(data.train))
-    example = FlatBatch.of(Loader(data, config.data, train).example(), samples)
+    loader = Loader(data, config.data, train)
+    sampled = loader.sampled()
+    samples = min(size, train.batch_size, len(sampled.train))
+    example = FlatBatch.of(loader.example(), samples)
     if data.digest is None and not data.longest and surveys:
-        data.longest = _find_longest(data, config, world)
+        data.longest = _find_longest(data, sampled, config, world)
     rows = list(itertools.islice(itertools.cycle(data.longest), samples))
-    largest = FlatBatch.of(microbatch_of(data, config.data, rows, config.launch.timeout), samples) if rows else None
+    largest = FlatBatch.of(microbatch_of(sampled, config.data, rows, config.launch.timeout), samples) if rows else None
     return example, largest
 
 
-def _find_longest(data: Data, config: Config, world: World | None) -> tuple[int, ...]:
+def _find_longest(data: Data, sampled: Data, config: Config, world: World | None) -> tuple[int, ...]:
     """The search is bounded by the clock, so rank 0's counts. Without a fork all read, to advance a generator alike."""
-    found = survey(data, config.data) if not (world and world.rank and config.data.prefetch) else Survey()
+    found = survey(sampled, config.data) if not (world and world.rank and config.data.prefetch) else Survey()
     own = found.samples, *found.largest
     read, elements, index = all_gather_json(own, world.control)[0] if world else own
-    if read < len(data.train):
+    if sampled is not data:
+        data.notes.append(f"Memory is planned for the largest of {read:,} samples from the start of the stream")
+    elif read < len(data.train):
         data.notes.append(
             f"Memory is planned for the largest of {read:,} samples that were read, of {len(data.train):,}"
         )

@@ -21,6 +21,7 @@ from pipetrain.trainer import resuming
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.state import TrainState
 from pipetrain.trainer.summary import Summary
+from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
 _RECENT_STEPS = 100  # that the summary's figures are taken from
@@ -32,10 +33,13 @@ def train(config: Config, world: World) -> Summary:
     step, total, offset = start.step, start.total_steps, start.schedule_start
 
     def rate(step: int) -> float:
-        return lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step - offset, total - offset)
+        return lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step - offset, total and total - offset)
 
-    if step < total:
-        rate(total)  # it may refuse the schedule, and must do so before the run folder changes
+    def goes_on() -> bool:
+        return total is None or step < total
+
+    if goes_on():
+        rate(step + 1)  # it may refuse the schedule, and must do so before the run folder changes
     state = TrainState(engine, checkpoints, start)
     state.restore()
     timings = Timings(engine.plan, engine.runner.clock, world, config.log.trace_steps)
@@ -46,33 +50,40 @@ def train(config: Config, world: World) -> Summary:
         plan_view.write_plan(engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
     with ExitStack() as stack:
         logger = stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
-        while step < total and stop_signal is None:
+        while goes_on() and stop_signal is None:
+            try:
+                lr = rate(step + 1)
+            except RefusedError:  # a stream has outlasted the schedule
+                state.save(step, last=True)
+                raise
             step, started = step + 1, time.perf_counter()
             timings.begin(step)
             world.activity = "waiting for data"
-            batch, lr = next(engine.loader), rate(step)
+            batch = next(engine.loader)
+            total = engine.loader.total_steps(step)
             result = engine.step(step, batch, lr)
             stop_signal = result.stop_signal
             recent.append(_metrics(step, lr, result, batch.samples, time.perf_counter() - started))
             timings.end()
             if logger:
+                logger.expect(total)
                 logger.record(recent[-1])
-            if step < total and _is_due(step, config.train.eval_every):
+            if goes_on() and _is_due(step, config.train.eval_every):
                 evaluation = _evaluate(engine, step, logger)
             checkpoints.poll()
-            if _is_due(step, config.checkpoint.every) and step < total and stop_signal is None:
+            if _is_due(step, config.checkpoint.every) and goes_on() and stop_signal is None:
                 state.save(step, last=False)
         state.save(step, last=True)
-        if step >= total:  # after the save, so that a fault in evaluation loses no training
+        if not goes_on():  # after the save, so that a fault in evaluation loses no training
             evaluation = _evaluate(engine, step, logger)
-    if step >= total:
+    if not goes_on():
         state.write_model()
     timings.report()
     summary = _summarise(step, recent, evaluation, stop_signal)
     if world.rank == 0:
         if recent and all(line["skipped"] for line in recent):
             notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
-        print(f"{'Finished' if step >= total else 'Saved and stopped'} after step {step}. Run folder: {world.run_dir}")
+        print(f"{'Saved and stopped' if goes_on() else 'Finished'} after step {step}. Run folder: {world.run_dir}")
     return summary
 
 
@@ -81,7 +92,7 @@ def _is_due(step: int, every: int | None) -> bool:
 
 
 def _evaluate(engine: TrainEngine, step: int, logger: RunLogger | None) -> dict[str, float]:
-    if engine.data.eval is None or not len(engine.data.eval):
+    if not engine.data.has_eval:
         return {}
     result = engine.evaluate()
     evaluation = {f"eval_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}

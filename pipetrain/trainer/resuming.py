@@ -36,7 +36,7 @@ _FROM_WEIGHTS = "export them and name them in train.init_from, with another run 
 @dataclass(frozen=True)
 class Start:
     identity: dict[str, Any]  # of the model, the data and the classes, for checkpoints to record
-    total_steps: int
+    total_steps: int | None  # None for a stream of unknown length
     checkpoint: Checkpoint | None = None
     step: int = 0  # those done
     loader_state: dict[str, Any] = field(default_factory=dict)  # to go on from, where there is a checkpoint
@@ -70,7 +70,10 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         identity["vocabulary"] = ranks.on_first(partial(_vocabulary, engine.data))
     if checkpoint is None:
         return engine, Start(identity, engine.loader.total_steps())
-    fields = ranks.on_first(lambda: vars(_Resume(engine, checkpoints, checkpoint, identity).start()))
+    resume = _Resume(engine, checkpoints, checkpoint, identity)
+    # Every rank reads its own stream, so all look for the position at once.
+    has_position = not ranks.on_first(resume.data_differences) and all(ranks.on_all(resume.finds_position))
+    fields = ranks.on_first(lambda: vars(resume.start(has_position)))
     return engine, replace(Start(**fields), checkpoint=checkpoint)
 
 
@@ -142,18 +145,28 @@ class _Resume:
         self._changes = Changes(checkpoint, checkpoints.settings)
         self._before = checkpoint.state.get("identity", {})
 
-    def start(self) -> Start:
+    def data_differences(self) -> list[str]:
+        data = differences.of_data(self._before.get("data"), self._identity["data"], self._changes)
+        data += differences.of_data_files(self._before, self._identity)
+        if self._engine.rules.version != self._checkpoint.state.get("data_version", 1):
+            data = data or ["the training samples"]
+        return data
+
+    def finds_position(self) -> bool:
+        """A stream is not read for a run that has no step left."""
+        loader, saved, step = self._engine.loader, self._loader_state(), self._checkpoint.step
+        total = loader.total_steps(step, saved)
+        return ("stream" in saved and total is not None and total <= step) or loader.can_load(saved)
+
+    def start(self, has_position: bool) -> Start:
         engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
         config, step, loader, saved = engine.config, checkpoint.step, engine.loader, self._loader_state()
         before, now = self._before.get("model", {}), self._identity["model"]
         self._check_state_fits()
         model = differences.of_model(before, now, changes)
-        data = differences.of_data(self._before.get("data"), self._identity["data"], changes)
-        data += differences.of_data_files(self._before, self._identity)
-        if engine.rules.version != checkpoint.state.get("data_version", 1):
-            data = data or ["the training samples"]
-        if not loader.can_load(saved):
-            data = data or ["the number of training samples"]
+        data = self.data_differences()
+        if not (data or has_position):
+            data = ["the samples where the stream stopped" if "stream" in saved else "the number of training samples"]
         self._check_classes(is_other_data=bool(data))
         # The digest of a built-in source is of its samples before they are collated.
         collate = changes.lines("data.collate.") if engine.data.digest else []
@@ -183,11 +196,12 @@ class _Resume:
         if loader.finishes_other_order:
             notices.append("The epoch that has begun ends in its own order. The new order starts with the next.")
         total = loader.total_steps(step)
-        if total <= step:
+        if total is not None and total <= step:
             self._check_nothing_is_passed_off([*model, *data, *collate], is_past=total < step)
+            total = step
         if "init_from" in before and before["init_from"] and not now.get("init_from"):
             now["init_from"] = before["init_from"]
-        return Start(self._identity, max(total, step), None, step, loader.state_dict(), schedule_start, tuple(notices))
+        return Start(self._identity, total, None, step, loader.state_dict(), schedule_start, tuple(notices))
 
     def _loader_state(self) -> dict[str, Any]:
         """Format 1 has the epoch's order only among its settings."""

@@ -26,7 +26,8 @@ def run_size(config: Config, data: Data, model: Model, compiled: CompiledStep) -
     final = trained + sum(spec.elements() * spec.dtype.itemsize for spec in frozen) + buffers
 
     steps = Loader(data, config.data, settings.train).total_steps()
-    saves = 1 + (steps - 1) // (config.checkpoint.every or steps)
+    every = config.checkpoint.every
+    saves = 1 if not every else config.checkpoint.keep + 1 if steps is None else 1 + (steps - 1) // every
     on_hosts = checkpoint * (saves > 1)  # a copy is written while training goes on, except at the end
     if config.deepspeed.offload_optimizer and hardware.device != "cpu":
         on_hosts += round(trained * (2 + settings.state_ratio))

@@ -294,7 +294,7 @@ def task(tmp_path, monkeypatch):
     (tmp_path / "loader_task.py").write_text(
         "import torch\n"
         "def rows(count): return [{'input_ids': row} for row in torch.randint(50, (count, 8))]\n"
-        "def stream(): return iter([])\n"
+        "def batches(): return torch.utils.data.DataLoader([1])\n"
         "def splits(): return {'train': [1]}\n"
         "def encode(samples, extra):\n"
         "    from transformers import BatchEncoding\n"
@@ -321,7 +321,7 @@ def test_a_partial_collate_may_return_any_mapping(task):
 
 def test_unusable_targets_are_refused(task):
     for settings, message in [
-        ({"train": task("stream")}, "not a map-style dataset"),
+        ({"train": task("batches")}, "not a DataLoader"),
         ({"train": task("splits")}, "Return one split"),
         ({"train": task("rows", count=0)}, "is empty"),
         ({"train": task("rows", count=2), "collate": task("encode", extra=1)}, "_partial_: true"),

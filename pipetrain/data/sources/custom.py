@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from pipetrain.config import instantiate
 from pipetrain.config.schema import Target
@@ -14,6 +14,7 @@ from pipetrain.data.collate import stack
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Data, Dataset
 from pipetrain.data.seeding import globals_kept, seed_globals
+from pipetrain.data.streams.stream import Stream
 from pipetrain.data.tokenizers.choice import known_tokenizer
 from pipetrain.utils.errors import RefusedError
 
@@ -21,17 +22,20 @@ from pipetrain.utils.errors import RefusedError
 def load(context: SourceContext) -> Data:
     if context.data.train is None:
         raise RefusedError("data.train is not set. Give it a `_target_` that returns the dataset to train on.")
-    train = _build_dataset("data.train", context.data.train, context.seed)
-    if not len(train):
+    train = _build_dataset("data.train", context.data.train, context.seed, context.data.max_samples)
+    if not isinstance(train, Stream) and not len(train):
         raise RefusedError(f"data.train ({context.data.train['_target_']}) is empty: there is nothing to train on.")
     data = Data(train, None, stack, save=functools.partial(_save_tokenizer, context))
     if context.data.eval is not None:
         data.eval = _build_dataset("data.eval", context.data.eval, context.seed)
-        if not len(data.eval):
+        if not isinstance(data.eval, Stream) and not len(data.eval):
             raise RefusedError(f"data.eval ({context.data.eval['_target_']}) is empty. Set data.eval=null for none.")
     if context.data.tokenizer != "auto" and (tokenizer := known_tokenizer(context.data, context.model)):
         data.info = tokenizer.info()
-    classes = getattr(train, "classes", None)  # torchvision's convention
+    if isinstance(train, Stream):
+        data.notes.append("data.train is a stream, so it keeps its own order, and every rank reads all of it.")
+    own = train.dataset if isinstance(train, Stream) else train
+    classes = getattr(own, "classes", None)  # torchvision's convention
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
         data.info = dataclasses.replace(data.info, class_names=tuple(classes) or None)
     return data
@@ -59,15 +63,20 @@ def _build_seeded(key: str, spec: Target, seed: int) -> Any:
         return instantiate.build(key, spec)
 
 
-def _build_dataset(key: str, spec: Target, seed: int) -> Dataset:
-    dataset = _build_seeded(key, spec, seed)
+def _build_dataset(key: str, spec: Target, seed: int, limit: int | None = None) -> Dataset:
+    """`limit` is for a stream."""
+    build = functools.partial(_build_seeded, key, spec, seed)
+    dataset = build()
     found = f"{key} ({spec['_target_']}) gave a {type(dataset).__name__}"
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise RefusedError(f"{found} with the keys {list(dataset)[:5]}. Return one split, indexed by number.")
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    is_iterable = isinstance(dataset, Iterable) and not isinstance(dataset, DataLoader | Set)
+    if isinstance(dataset, IterableDataset) or (is_iterable and not hasattr(dataset, "__getitem__")):
+        return Stream(key, dataset, build, limit)
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise RefusedError(
-            f"{found}, not a map-style dataset. Shuffling and resuming need __len__ and __getitem__: "
-            "return a list or a torch Dataset, not a stream or a DataLoader."
+            f"{found}, which is neither a map-style dataset nor a stream of samples. Return a list, a torch Dataset "
+            "or an IterableDataset, not a DataLoader."
         )
     return dataset
 
