@@ -14,7 +14,7 @@ from pipetrain import schedule
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.context import PlanContext, PlanSettings, Profiling
 from pipetrain.compiler.fitting import fit, keep_what_fits
-from pipetrain.compiler.parallel import sharding_passes
+from pipetrain.compiler.parallel import packing, sharding_passes
 from pipetrain.compiler.parallel.plan_notes import label_new_ops
 from pipetrain.compiler.passes.loss_weight import add_loss_weight
 from pipetrain.compiler.passes.metrics import add_metrics
@@ -109,6 +109,11 @@ def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero:
             "mesh.zero=3 gathers the weights into new memory for each use, but a CUDA graph needs them at fixed "
             "addresses. Set cuda_graph.enabled=false, or mesh.zero=1."
         )
+    if settings.cuda_graph.enabled and hardware.device == "cuda" and settings.packing:
+        raise RefusedError(
+            "data.packing gives nearly every microbatch another number of tokens, but a CUDA graph serves only one. "
+            "Set cuda_graph.enabled=false, or data.packing=false."
+        )
 
 
 def plan_variant(step: StepGraph, context: PlanContext, assignment: StageAssignment) -> GuardedVariant:
@@ -126,7 +131,8 @@ def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     step.late_weight = late_weight is not None
     add_metrics(step, late_weight)
     step.outputs.clear()  # the passes would leave it stale
-    run_passes(step, context, sharding_passes(context))
+    packs = [(packing.ORDER, packing.pack_rows)] * context.settings.packing
+    run_passes(step, context, [*packs, *sharding_passes(context)])
     label_new_ops(step)
     return step
 
@@ -134,7 +140,8 @@ def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
 def _variant(step: StepGraph, stages: Sequence[StagePrograms], settings: PlanSettings) -> GuardedVariant:
     if settings.cuda_graph.enabled:
         stages = [mark_regions(stage, settings.cuda_graph.blacklist, step.device) for stage in stages]
-    variant = Variant(tuple(stages), step.constants, frozenset(gradient_bytes(step)), step.weight, step.late_weight)
+    trained = frozenset(gradient_bytes(step))
+    variant = Variant(tuple(stages), step.constants, trained, step.weight, step.late_weight, step.pack)
     return GuardedVariant(step.batch, Guard(step), variant)
 
 

@@ -30,6 +30,7 @@ class PlanSettings:
     deepspeed: schema.DeepSpeedConfig
     state_ratio: float  # the size of the optimizer's state over that of the weights
     quantized: Mapping[str, Nf4] = field(default_factory=dict)
+    packing: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ class VariantCache:
         variant, sizes = self.get(flat, training)
         tensors = {Source.BATCH.key(str(at)): tensor.contiguous() for at, tensor in enumerate(flat.tensors.values())}
         weight = given_weight(batch, self.compiled.context.settings.train.loss_weight)
-        return BoundMicrobatch(variant, {**tensors, **sizes}, index, samples, flat.tokens(), weight)
+        values = {**tensors, **sizes}
+        values |= variant.pack(values) if variant.pack else {}
+        return BoundMicrobatch(variant, values, index, samples, flat.tokens(), weight)
 
     def _key(self, batch: FlatBatch, training: bool) -> Hashable:
         changing = changing_sizes(batch, self.compiled.example)

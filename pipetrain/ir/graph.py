@@ -26,7 +26,7 @@ from pipetrain.ir.nodes import (
     symbols,
     value,
 )
-from pipetrain.ir.program import Program, Rows, Statistic
+from pipetrain.ir.program import Packer, Program, Rows, Statistic
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
@@ -65,12 +65,14 @@ class StepGraph:
     module_starts: dict[str, int] = field(default_factory=dict)  # the position at which each is first called
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
+    counted_sizes: dict[str, Callable[[FlatBatch], int]] = field(default_factory=dict)  # that no shape gives
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     rows: dict[str, list[Rows]] = field(default_factory=dict)  # the parameters that are planned in parts
     partial_gradients: frozenset[str] = frozenset()  # as in `ParamSpec`
     weight: Program | None = None  # as in `Variant`
     late_weight: bool = False
+    pack: Packer | None = None
     _origin: Origin | None = None
 
     def copy(self) -> "StepGraph":

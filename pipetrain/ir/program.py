@@ -1,7 +1,7 @@
 """What the planner hands to the runtime: a program per stage and kind of job, and the messages between stages."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,9 @@ from pipetrain.ir.mesh import Mesh, Placement
 from pipetrain.ir.nf4 import Nf4
 from pipetrain.ir.nodes import key
 from pipetrain.ir.plan import Kind
+
+# From a microbatch's tensors and sizes to the further ones by which its rows are packed. It runs on the host.
+Packer = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Variant:
     trained: frozenset[str]  # the parameters that it gives a gradient
     weight: Program | None = None  # computes the counts that the loss weight follows from, on the CPU
     late_weight: bool = False  # the loss weight is known only after the forward pass, as the total `weight`
+    pack: Packer | None = None
 
     @cached_property
     def weight_constants(self) -> Mapping[str, torch.Tensor]:

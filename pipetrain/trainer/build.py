@@ -159,7 +159,7 @@ def earlier_choice(record: Mapping[str, Any] | None, hardware: Hardware) -> Cand
 
 def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
     sections = {name: getattr(config, name) for name in PlanSettings.__annotations__ if name in SECTIONS}
-    return PlanSettings(**sections, state_ratio=state_ratio)
+    return PlanSettings(**sections, state_ratio=state_ratio, packing=config.data.packing)
 
 
 def build_objective(module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> Objective:

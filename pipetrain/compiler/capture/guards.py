@@ -50,7 +50,7 @@ class Guard:
     """All that capture assumed of the symbolic sizes, and of the entries that are not tensors."""
 
     def __init__(self, step: StepGraph) -> None:
-        environment, names = step.mode.shape_env, set(step.sizes.values())
+        environment, names = step.mode.shape_env, {*step.sizes.values(), *step.counted_sizes}
         assert environment is not None
         conditions = [guard.expr for guard in environment.guards]
         conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
@@ -58,18 +58,19 @@ class Guard:
         known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
         self._condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
         self._symbols, self._tests, self._read = step.sizes, tuple(step.size_tests), step.read
-        self._shapes = step.batch.shapes()
+        self._shapes, self._counted = step.batch.shapes(), step.counted_sizes
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
         if any(batch.content(path) != content for path, content in self._read.items()):
             return None
         shapes = batch.shapes()
-        if not self._symbols:
-            return {} if shapes == self._shapes else None
+        if not self._symbols and shapes != self._shapes:
+            return None
+        counted = {name: count(batch) for name, count in self._counted.items()}
         sizes = {name: shapes[index][dimension] for (index, dimension), name in self._symbols.items()}
         try:
-            holds = eval(self._condition, {"math": math, "torch": torch, **sizes})
+            holds = eval(self._condition, {"math": math, "torch": torch, **sizes, **counted})
         except ZeroDivisionError:
             return None
         return sizes if holds and all(test(sizes) for test in self._tests) else None

@@ -107,6 +107,8 @@ class GpuCostModel(CostModel):
         if "scaled_dot_product" in op_name(node):
             # A causal kernel skips the hidden half.
             seconds /= _ATTENTION_SHARE * (2 if argument(node, "is_causal") else 1)
+        elif op_name(node).startswith("packed_attention"):
+            seconds /= _ATTENTION_SHARE
         else:
             depth = work / 2 / tiles / _TILE**2
             seconds *= 1 + _TILE / depth  # to start and to store a tile costs about as much as a square of depth

@@ -3,6 +3,7 @@
 import torch
 from torch.fx import Node
 
+from pipetrain.ir import packed_attention
 from pipetrain.ir.nodes import argument, elements, op_name, result_bytes, typical, value
 
 # These touch only the rows that their indices name, not the whole table.
@@ -45,4 +46,8 @@ def flops(node: Node) -> float:
     if "scaled_dot_product" in name:
         query, keys = operands[passes - 1 : passes + 1]
         return (10 if passes == 2 else 4) * elements(query) * typical(keys.shape[-2])
+    if name.startswith("packed_attention"):
+        _, heads, _, width = operands[0].shape
+        pairs = packed_attention.pairs(value(argument(node, "starts")), argument(node, "left"), argument(node, "right"))
+        return (10 if passes == 2 else 4) * typical(heads) * typical(width) * pairs
     return 0.0

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import same_sizes
 from pipetrain.ir.mesh import PARTIAL, REPLICATE, Placement
 from pipetrain.ir.nodes import (
@@ -49,7 +50,7 @@ def operands(node: Node) -> list[Node]:
 
 def rows(node: Node) -> Iterator[Row]:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    rule = _RULES.get(node.target, _along if is_pointwise else None)
+    rule = _RULES.get(node.target, along if is_pointwise else None)
     count = len(tensors_of(node)) if rule else 0
     return (row for row in (rule(node) if rule else ()) if len(row) == count)
 
@@ -145,7 +146,8 @@ def crosses_words(node: Node, layout: ShardingStrategy) -> bool:
 
 
 def redraws_dropout(node: Node) -> bool:
-    return op_name(node).endswith("attention_backward") and node.target in _RULES and argument(node, "dropout_p") != 0
+    is_backward = op_name(node).endswith("attention_backward") and node.target is not packed_attention.BACKWARD
+    return is_backward and node.target in _RULES and argument(node, "dropout_p") != 0
 
 
 def tensors_of(node: Node) -> list[Any]:
@@ -182,7 +184,7 @@ def same_count(first: Iterable[Any], second: Iterable[Any]) -> bool:
     return (difference if isinstance(difference, int) else sympy.expand(difference)) == 0
 
 
-def _along(node: Node, *acts_on: int) -> Iterator[Row]:
+def along(node: Node, *acts_on: int) -> Iterator[Row]:
     """For an op whose tensors broadcast together, and which treats alike all dimensions but those it `acts_on`."""
     tensors = tensors_of(node)
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
@@ -200,7 +202,7 @@ def _broadcast(tensor: torch.Tensor, from_end: int) -> int | None:
 
 
 def _along_others(node: Node) -> Iterator[Row]:
-    return _along(node, argument(node, "dim"))
+    return along(node, argument(node, "dim"))
 
 
 def _permuted(node: Any) -> Iterator[Row]:
@@ -213,7 +215,7 @@ def _permuted(node: Any) -> Iterator[Row]:
     return ((before, after) for after, before in enumerate(order))
 
 
-def _reduced(node: Any) -> Iterator[Row]:
+def reduced(node: Any) -> Iterator[Row]:
     """For an op whose results lack some dimensions of its input, or keep them with size 1."""
     whole, *results = tensors_of(node)
     named = None if node.target is aten.sum.default else argument(node, "dim")
@@ -289,43 +291,44 @@ def _dtensor(node: Node) -> Iterator[Row]:
             yield *inputs, *results
 
 
-def _ops(names: str) -> list[Any]:
+def ops(names: str) -> list[Any]:
     return [operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split()]
 
 
-RESHAPES = frozenset(_ops("reshape unsqueeze squeeze squeeze.dim squeeze.dims"))
-PERMUTATIONS = frozenset(_ops("t transpose.int permute"))
-MATMULS = frozenset(_ops("mm addmm bmm baddbmm"))
-SIZED = frozenset(_ops("expand slice_backward select_backward"))  # their second argument is their result's shape
-LOG_SOFTMAXES = frozenset(_ops("_log_softmax _log_softmax_backward_data"))
-ENTROPIES = frozenset(_ops("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
+RESHAPES = frozenset(ops("reshape unsqueeze squeeze squeeze.dim squeeze.dims"))
+PERMUTATIONS = frozenset(ops("t transpose.int permute"))
+MATMULS = frozenset(ops("mm addmm bmm baddbmm"))
+SIZED = frozenset(ops("expand slice_backward select_backward"))  # their second argument is their result's shape
+LOG_SOFTMAXES = frozenset(ops("_log_softmax _log_softmax_backward_data"))
+ENTROPIES = frozenset(ops("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
 
 # torch does not tag these as elementwise.
-_ELEMENTWISE = _ops(
+_ELEMENTWISE = ops(
     "_to_copy copy alias detach expand empty_like zeros_like ones_like full_like rand_like randn_like fill.Scalar "
     "masked_fill.Tensor native_dropout native_dropout_backward bernoulli bernoulli.p gelu gelu_backward silu_backward "
     "elu elu_backward leaky_relu leaky_relu_backward mish mish_backward softplus softplus_backward hardswish "
     "hardswish_backward hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward _conj"
 )
-_ALONG_ONE_DIMENSION = _ops(
+_ALONG_ONE_DIMENSION = ops(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat slice.Tensor "
     "slice_backward slice_scatter split.Tensor split_with_sizes"
 )
-_LEFT_TO_DTENSOR = _ops("embedding embedding_dense_backward constant_pad_nd flip roll index_select select_scatter")
+_LEFT_TO_DTENSOR = ops("embedding embedding_dense_backward constant_pad_nd flip roll index_select select_scatter")
 _ATTENTION_KERNELS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
-ATTENTION = _ops(" ".join(f"_scaled_dot_product_{at} _scaled_dot_product_{at}_backward" for at in _ATTENTION_KERNELS))
+ATTENTION = ops(" ".join(f"_scaled_dot_product_{at} _scaled_dot_product_{at}_backward" for at in _ATTENTION_KERNELS))
+ATTENTION += packed_attention.FORWARD, packed_attention.BACKWARD
 _FAMILIES: tuple[tuple[Iterable[Any], Rule], ...] = (
-    (_ELEMENTWISE, _along),
+    (_ELEMENTWISE, along),
     (_ALONG_ONE_DIMENSION, _along_others),
-    (_ops("tril triu"), lambda node: _along(node, -2, -1)),
-    (_ops("view_as_complex view_as_real"), _as_pairs),
+    (ops("tril triu"), lambda node: along(node, -2, -1)),
+    (ops("view_as_complex view_as_real"), _as_pairs),
     (PERMUTATIONS, _permuted),
-    (_ops("sum sum.dim_IntList mean.dim amax amin linalg_vector_norm select.int unbind.int"), _reduced),
-    (_ops("stack select_backward"), _stacked),
+    (ops("sum sum.dim_IntList mean.dim amax amin linalg_vector_norm select.int unbind.int"), reduced),
+    (ops("stack select_backward"), _stacked),
     (MATMULS, _matmul),
     (ATTENTION, _attention),
-    (_ops("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"), _normalised),
-    (_ops("new_empty new_zeros new_ones new_full"), _type_only),
+    (ops("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"), _normalised),
+    (ops("new_empty new_zeros new_ones new_full"), _type_only),
     (_LEFT_TO_DTENSOR, _dtensor),
 )
 _RULES = {op: rule for ops, rule in _FAMILIES for op in ops}

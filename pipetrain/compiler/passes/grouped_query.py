@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
+from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import StepGraph, same_sizes
 from pipetrain.ir.nodes import argument, value
 from pipetrain.ir.patterns import sole_user
@@ -18,7 +19,7 @@ _CAST = aten._to_copy.default
 _KERNELS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: getattr(aten, f"_scaled_dot_product_{name}_backward").default
     for name in ("flash_attention", "cudnn_attention", "flash_attention_for_cpu")
-}
+} | {packed_attention.FORWARD: packed_attention.BACKWARD}
 
 
 @register_pass("grouped_query", order=710)

@@ -53,7 +53,7 @@ def check_disabled(names: Iterable[str]) -> None:
 
 
 def run_passes(step: StepGraph, context: PlanContext, sharding: Iterable[tuple[int, Rewrite]]) -> None:
-    """`sharding` are tensor parallelism's rewrites, each with its order."""
+    """`sharding` are the rewrites of packing and tensor parallelism, each with its order."""
     disabled = context.settings.pipeline.disabled_passes
     check_disabled(disabled)
     passes = [*PASSES, *(GraphPass("sharding", *each) for each in sharding)]

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.cost.work import flops
 from pipetrain.compiler.passes.registry import register_pass
+from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import is_accumulation, op_name, symbols, tensors, value
 
@@ -23,6 +24,8 @@ _ARITHMETIC = (
     *(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward)),
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    packed_attention.FORWARD,
+    packed_attention.BACKWARD,
 )
 _AMD_AVX512 = {"AuthenticAMD", "avx512f"}
 _FULL_WIDTH = "avx512_vp2intersect"  # marks Zen 5 and later; Zen 4 runs AVX-512 in two halves, and gains less
@@ -50,7 +53,7 @@ def widen_matmuls(step: StepGraph, context: PlanContext) -> None:
     slow = slow_dtypes()
 
     def widen(item: Any) -> Node:
-        if value(item).dtype not in slow:
+        if not any(tensor.dtype in slow for tensor in tensors(item)):
             return item
         if item.target is aten.t.default:  # so that a matrix and its transpose share one copy
             return step.add(aten.t.default, widen(item.args[0]))

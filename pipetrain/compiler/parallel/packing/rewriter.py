@@ -1,0 +1,137 @@
+"""Runs the chosen ops on packed tensors, and packs or unpacks what passes between them and the others."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from pipetrain.compiler.parallel import rules
+from pipetrain.compiler.parallel.packing.attention import Attention
+from pipetrain.compiler.parallel.packing.layout import (
+    Layout,
+    as_argument,
+    broadcasts,
+    expanded,
+    factored,
+    packed_shape,
+)
+from pipetrain.compiler.parallel.packing.propagation import Propagation
+from pipetrain.compiler.parallel.packing.tokens import Tokens
+from pipetrain.ir import packed_attention
+from pipetrain.ir.graph import StepGraph, origin, same_sizes
+from pipetrain.ir.nodes import argument, leaves, op_name, value
+
+aten = torch.ops.aten
+
+
+class Rewriter:
+    def __init__(self, step: StepGraph, tokens: Tokens, propagation: Propagation) -> None:
+        self._step, self._tokens, self._plan = step, tokens, propagation
+        self._padded = {node: value(node) for node in step.graph.nodes}
+        self._layouts: dict[Node, Layout] = {}  # of what is packed by now
+        self._converted: dict[Any, Node] = {}
+        self._kernels: dict[Any, Attention] = {}  # the packed attention ops
+
+    def rewrite(self) -> None:
+        node: Any
+        for node in self._step.ops():
+            strategy = self._plan.strategies.get(node)
+            if node.target is operator.getitem:
+                form = strategy.results[0] if strategy else None
+                form = self._kernels[node.args[0]].layout if node.args[0] in self._kernels else form
+                if node.args[1] < len(value(node.args[0])):  # a packed kernel has no dropout, and no state for it
+                    node.meta["val"] = value(node.args[0])[node.args[1]]
+            elif (attention := self._packed_attention(node)) and attention.window:
+                self._attend(node, attention)
+                continue
+            else:
+                wanted = iter(strategy.inputs if strategy else [None] * len(rules.operands(node)))
+                with self._step.before(node):
+                    given = map_arg((node.args, node.kwargs), lambda at: self._convert(at, next(wanted), node))  # noqa: B023
+                node.args, node.kwargs = given
+                if not strategy:
+                    continue
+                form = strategy.results[0]
+                shape = next(leaves(self._padded[node]), None)
+                if isinstance(form, tuple):
+                    rules.resize(node, self._shape(shape, form))
+                self._step.retrace(node)
+            if isinstance(form, tuple) and isinstance(value(node), torch.Tensor):
+                self._layouts[node] = form
+
+    def _packed_attention(self, node: Node) -> Attention | None:
+        is_backward = node.target in rules.ATTENTION and origin(node).backward
+        return self._plan.attention.get(argument(node, "out").args[0] if is_backward else node)
+
+    def _attend(self, node: Node, attention: Attention) -> None:
+        assert attention.window
+        tensors = [argument(node, name) for name in ("query", "key", "value")]
+        if origin(node).backward:
+            tensors = [node.all_input_nodes[0], *tensors, argument(node, "out"), argument(node, "logsumexp")]
+        with self._step.before(node):
+            tensors = [self._convert(item, attention.layout, node) for item in tensors]
+        rows = self._tokens.inputs["offsets"], self._tokens.inputs["starts"]
+        node.args, node.kwargs = (*tensors, *rows, *attention.window, argument(node, "scale")), {}
+        node.target = packed_attention.BACKWARD if origin(node).backward else packed_attention.FORWARD
+        self._kernels[self._step.retrace(node)] = attention
+
+    def _shape(self, padded: Any, layout: Layout) -> list[Any]:
+        return as_argument(self._step, packed_shape(padded.shape, layout, self._tokens.count))
+
+    def _convert(self, item: Node, wanted: Layout | None, user: Node) -> Node:
+        """Where it is first needed. Backward unpacks again, so that only packed tensors are stored."""
+        if (item in self._layouts) == bool(wanted):
+            return item
+        shape = self._padded[item].shape
+        if wanted and broadcasts(user):
+            shape = expanded(shape, wanted, self._padded[user].shape)
+        key = item, wanted, len(shape), not wanted and origin(user).backward
+        if key not in self._converted:
+            self._converted[key] = self._pack(item, shape, wanted) if wanted else self._unpack(item)
+        return self._converted[key]
+
+    def _pack(self, item: Node, shape: Sequence[Any], layout: Layout) -> Node:
+        add, (factors, places) = self._step.add, factored(shape, layout)
+        if op_name(item) in ("new_zeros", "zeros", "new_empty", "empty"):
+            sizes = as_argument(self._step, packed_shape(shape, layout, self._tokens.count))
+            return add(aten.zeros.default, sizes, dtype=value(item).dtype, device=value(item).device)
+        if not same_sizes(value(item).shape, shape):
+            item = add(aten.expand.default, item, list(shape))
+        order, first = _side_by_side(len(factors), places)
+        merged = [factors[dim] for dim in order]
+        merged[first : first + len(places)] = [self._tokens.rows * self._tokens.length]
+        rows = self._reshape(_permuted(self._step, self._reshape(item, factors), order), merged)
+        packed = add(aten.index_select.default, rows, first, self._tokens.inputs["tokens"])
+        return self._reshape(packed, packed_shape(shape, layout, self._tokens.count))
+
+    def _unpack(self, item: Node) -> Node:
+        """The padding of a gradient is zero. Elsewhere it repeats a token, since an op such as log may fail on 0."""
+        add, shape, inputs = self._step.add, self._padded[item].shape, self._tokens.inputs
+        factors, places = factored(shape, self._layouts[item])
+        order, first = _side_by_side(len(factors), places)
+        ordered = [factors[dim] for dim in order]
+        after = ordered[first + len(places) :]
+        packed = self._reshape(item, [*ordered[:first], self._tokens.count, *after])
+        rows = add(aten.index_select.default, packed, first, inputs["places"])
+        if origin(item).backward or item in self._plan.zeroed:
+            is_padding = add(aten.logical_not.default, self._reshape(inputs["kept"], [-1, *[1] * len(after)]))
+            rows = add(aten.masked_fill.Scalar, rows, is_padding, 0)
+        back = [order.index(dim) for dim in range(len(order))]
+        return add(aten.reshape.default, _permuted(self._step, self._reshape(rows, ordered), back), list(shape))
+
+    def _reshape(self, item: Node, sizes: Sequence[Any]) -> Node:
+        return self._step.add(aten.reshape.default, item, as_argument(self._step, sizes))
+
+
+def _side_by_side(rank: int, places: Sequence[int]) -> tuple[list[int], int]:
+    """An order of the dimensions in which the rows have moved to just before the positions, and where they begin."""
+    order = [dim for dim in range(rank) if dim not in places[:-1]]
+    first = order.index(places[-1])
+    return [*order[:first], *places, *order[first + 1 :]], first
+
+
+def _permuted(step: StepGraph, item: Node, order: list[int]) -> Node:
+    return item if order == sorted(order) else step.add(aten.permute.default, item, order)
