@@ -54,6 +54,7 @@ class Data:
     thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them
     digest: str | None = None  # of the training samples; None when only loading them would tell
     longest: tuple[int, ...] = ()  # the training samples that make the largest microbatch, where sizes differ
+    may_group: bool = False  # planning has shown that grouping by length cannot change the result
     limits: tuple[int | None, int | None] = (None, None)
 
     @property

@@ -18,7 +18,7 @@ from pipetrain.utils.errors import RefusedError
 
 
 class Loader(Iterator[StepBatch]):
-    """One replica's training batches, without end. `report` hears how a stream finds its position, and its progress."""
+    """One replica's training batches, without end. `report` hears how a position is found, and of progress."""
 
     def __init__(
         self,
@@ -31,7 +31,9 @@ class Loader(Iterator[StepBatch]):
     ) -> None:
         self._data, self._prefetch, self._train, self._report = data, config.prefetch, train, report
         self._order = train.seed, config.shuffle and not isinstance(data.train, Stream)
-        self._share = Share("train", train.batch_size, train.microbatch_samples, replica, replicas)
+        grouped = data.may_group if train.group_by_length == "auto" else train.group_by_length
+        sizes = train.batch_size, train.microbatch_samples
+        self._share = Share("train", *sizes, replica, replicas, grouped, config.packing)
         self._steps = self._steps_of(data, self._share, self._order)
         self._position = Position()  # after the batches that were consumed
         self._ahead: Iterator[tuple[StepBatch, Position]] | None = None
@@ -46,7 +48,8 @@ class Loader(Iterator[StepBatch]):
         """JSON values, which a checkpoint stores as they are."""
         position = self._position
         state = {"epoch": position.epoch, "sample": position.sample, "order": position.order and list(position.order)}
-        return state | ({"stream": position.stream} if position.stream else {})
+        optional = {"stream": position.stream, "grouped": self._share.grouped}
+        return state | {key: value for key, value in optional.items() if value}
 
     def can_load(self, state: Mapping[str, Any]) -> bool:
         """A stream finds out by going there, which may take long."""
@@ -62,6 +65,10 @@ class Loader(Iterator[StepBatch]):
                 "train.init_from."
             )
         self._position, self._ahead = position, None
+        if self._train.group_by_length == "auto" and self._share.grouped and not state.get("grouped"):
+            self._report("train.group_by_length=auto stays off, as it was off for the checkpoint's steps.")
+            self._share = dataclasses.replace(self._share, grouped=False)
+            self._steps = self._steps_of(self._data, self._share, self._order)
 
     @property
     def finishes_other_order(self) -> bool:
@@ -102,7 +109,7 @@ class Loader(Iterator[StepBatch]):
 
     @functools.cached_property
     def _eval_steps(self) -> IndexedSteps | StreamSteps | None:
-        share = dataclasses.replace(self._share, split="eval")
+        share = dataclasses.replace(self._share, split="eval", grouped=False)
         return None if self._data.eval is None else self._steps_of(self._data, share, (self._train.seed, False))
 
     def _steps_of(self, data: Data, share: Share, order: tuple[int, bool]) -> IndexedSteps | StreamSteps:

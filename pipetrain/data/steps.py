@@ -8,6 +8,7 @@ from typing import Any
 from pipetrain.data.checksums import Checksum
 from pipetrain.data.collate import as_batch
 from pipetrain.data.dataset import Batch, Data
+from pipetrain.data.grouping import group
 from pipetrain.data.seeding import seed_globals
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.tracebacks import LoadingError, format_traceback
@@ -46,6 +47,8 @@ class Share:
     microbatch_size: int
     replica: int = 0
     replicas: int = 1
+    grouped: bool = False  # by length
+    packed: bool = False
 
     def ends_at(self, position: Position) -> bool:
         """Training goes on without end, and an evaluation is one epoch."""
@@ -55,17 +58,23 @@ class Share:
         self, data: Data, sample: Callable[[int], Any], positions: range, seed: int, epoch: int
     ) -> list[Microbatch]:
         """`sample` loads the one at a position in the epoch's order, and `positions` are the step's."""
-        size = self.microbatch_size
-        spans = [positions[offset : offset + size] for offset in range(0, len(positions), size)]
         found = []
-        for index in range(self.replica, len(spans), self.replicas):
-            samples = list(map(sample, spans[index]))
+        for index, samples in self._own(sample, positions):
             if not data.thread_safe:
-                seed_globals(seed, self.split, epoch, spans[index].start, "collate")
+                seed_globals(seed, self.split, epoch, positions[index * self.microbatch_size], "collate")
             with explained(f"Collating a microbatch of data.{self.split}"):
                 collated = data.collate(samples)
             found.append(Microbatch(index, as_batch(collated), len(samples)))
         return found
+
+    def _own(self, sample: Callable[[int], Any], positions: range) -> Iterator[tuple[int, list[Any]]]:
+        size = self.microbatch_size
+        if self.grouped:
+            groups = group(list(map(sample, positions)), size, self.replicas, packed=self.packed)
+            yield from ((index, samples) for index, (samples, owner) in enumerate(groups) if owner == self.replica)
+        else:
+            for start in range(self.replica * size, len(positions), self.replicas * size):
+                yield start // size, list(map(sample, positions[start : start + size]))
 
 
 @contextmanager

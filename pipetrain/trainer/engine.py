@@ -113,7 +113,7 @@ class TrainEngine:
         return bound
 
     def _report_reading(self, line: str | None) -> None:
-        self.world.activity = "reading a stream"
+        self.world.activity = "reading the data"
         if line and self.world.rank == 0:
             notice(line)
 
