@@ -51,6 +51,8 @@ def _split(record: Record, prompts: list[_Given], stats: ReadStats) -> tuple[_Gi
     if prompts and all(turns[0]["role"] == "assistant" for turns in read):
         if any(prompts[1:]):
             stats.add("pairs whose prompt is not used, because they have messages", where)
+        if isinstance(prompts[0], str) and prompts[0] and all(str(side).startswith(prompts[0]) for side in given):
+            stats.add("pairs whose answers both begin by repeating the prompt", where)
         asked = _read_turns(prompts[0], f"{where}: prompt") if isinstance(prompts[0], list) else []
         if asked and asked[-1]["role"] == "assistant":
             raise RefusedError(f"{where}: the prompt ends with an answer. Move that into chosen and rejected.")

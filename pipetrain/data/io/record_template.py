@@ -90,8 +90,8 @@ def with_template(columns: Columns, config: DataConfig) -> Columns:
 
     def write(fields: Mapping[str, Any], names: list[str], where: str, stats: ReadStats) -> dict[str, str]:
         filled = {name: _without_nulls(value) for name, value in fields.items()}
-        if filled != fields:
-            stats.add("records with a null field, which data.template takes as empty", where)
+        if filled != fields or "" in filled.values():
+            stats.add("records in which a field of data.template is empty or holds a null", where)
         return {role: template.render(filled, where, names) for role, template in templates.items()}
 
     return dataclasses.replace(

@@ -186,6 +186,12 @@ def test_a_template_gives_a_table_its_prefix_and_enters_the_cache_key(load, writ
         assert f"Files with unused columns 'note': 1 ({path})" in data.notes
 
 
+def test_empty_fields_of_a_template_are_counted(load, records):
+    path = records({"q": "q", "a": 0}, {"q": "", "a": 1}, {"q": None, "a": 2})
+    notes = load("instruct", path, template=TemplateConfig("Q: {{ q }}", "{{ a }}")).notes
+    assert f"Records in which a field of data.template is empty or holds a null: 2 (first: {path}, line 2)" in notes
+
+
 def test_a_template_writes_the_prompt_of_a_pair(load, records):
     path = records({"topic": "t", "chosen": "a", "rejected": "b"})
     pair = load("preference", path, template=TemplateConfig("On {{ topic }}", None)).train[0]

@@ -100,6 +100,13 @@ def test_whole_texts_are_split_between_words(load, write):
     assert any("the words that both sides begin with: 1" in note for note in data.notes)
 
 
+def test_whole_texts_beside_their_prompt_are_noted(load, write):
+    path = write("a.csv", "prompt,chosen,rejected\nIt is,It is blue,It is red\nIt is,It is blue,red\n")
+    assert (
+        f"Pairs whose answers both begin by repeating the prompt: 1 ({path}, line 2)" in load("preference", path).notes
+    )
+
+
 def test_all_answers_after_the_prompt_count(load, write):
     path = write("a.jsonl", lines({"prompt": "q", "chosen": answer("a", "r", "b"), "rejected": "c"}))
     assert as_bytes(load("preference", path)) == [(b"q\na\3r\nb\3", b"a\3b\3"), (b"q\nc\3", b"c\3")]
