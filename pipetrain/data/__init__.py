@@ -3,14 +3,13 @@
 import dataclasses
 import importlib
 
-from torch.utils.data import IterableDataset
-
 from pipetrain.config.data_sources import check_source
 from pipetrain.data.context import DataRules, SourceContext
 from pipetrain.data.dataset import Data
 from pipetrain.data.legacy import version_1
 from pipetrain.data.mixture import limit_samples, load_mixture
 from pipetrain.data.sources.custom import build_collate
+from pipetrain.data.streams.stream import Stream
 from pipetrain.utils.errors import RefusedError
 
 __all__ = ["Data", "DataRules", "SourceContext", "load_data"]
@@ -28,8 +27,7 @@ def load_data(context: SourceContext) -> Data:
     if context.eval_paths and data.eval is None:
         problem = f"data.eval_path: {', '.join(context.eval_paths)} has no sample to evaluate on."
         raise RefusedError("\n".join([problem, *data.notes]))
-    is_stream = isinstance(data.train, IterableDataset) or not hasattr(data.train, "__getitem__")
-    if context.data.max_samples and not is_stream:
+    if context.data.max_samples and not isinstance(data.train, Stream):  # which stops by itself
         data = limit_samples(data, context.data.max_samples)
     if is_old and context.data.train is None:
         data.notes.append(version_1.NOTE)

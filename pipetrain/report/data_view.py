@@ -19,6 +19,7 @@ from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.column_roles import ColumnRoles
 from pipetrain.data.dataset import IGNORED, Batch
+from pipetrain.data.streams.stream import Stream
 from pipetrain.utils.formatting import counted, some
 from pipetrain.utils.redaction import conceal
 
@@ -151,7 +152,7 @@ class DataView:
             yield "Nothing is dropped or cut"
 
     def _figures(self) -> Iterator[str]:
-        part = "the first" if isinstance(self.data.train, torch.utils.data.IterableDataset) else "a random"
+        part = "the first" if isinstance(self.data.train, Stream) else "a random"
         if self._sizes or self._classes:
             yield from ("", f"In {'all' if self.is_whole else part} {counted(self.measured, 'training sample')}:")
         if self._sizes:

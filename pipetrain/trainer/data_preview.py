@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
 from pipetrain.data import Data, SourceContext, load_data
@@ -18,6 +16,7 @@ from pipetrain.data.dataset import Batch
 from pipetrain.data.info import DataInfo
 from pipetrain.data.loader import Loader
 from pipetrain.data.selection import Interleaved
+from pipetrain.data.streams.stream import Stream
 from pipetrain.data.survey import microbatch_of
 from pipetrain.data.tokenizers.choice import open_tokenizer
 from pipetrain.models import build_model
@@ -34,7 +33,7 @@ def preview_data(config: Config) -> DataView:
     context = _context(config)
     data = load_data(context)
     view = DataView(config, data, column_roles(context), functools.cache(lambda: _saved_tokenizer(config, data)))
-    is_stream = isinstance(data.train, IterableDataset)
+    is_stream = isinstance(data.train, Stream)
     for title, index in () if is_stream else _to_show(data):
         view.show(title, _sample(config, data, index))
     for batch in _first_samples(config, data, view):

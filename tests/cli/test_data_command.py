@@ -97,6 +97,12 @@ def test_a_users_dataset(show):
     assert "In all 2 training samples" in shown
 
 
+@pytest.mark.parametrize(("count", "read"), [("null", "the first 30"), (2, "all 2")])
+def test_a_stream(show, count, read):
+    shown = show(f"data.train={{_target_:shown_rows.stream,count:{count}}}")
+    assert f"In {read} training samples" in shown and "Sample 2: 2 tokens, 1 counted\n    b\n  + b\n" in shown
+
+
 def test_a_models_folder_needs_no_weights(show):
     Path("model").mkdir()
     Path("model/config.json").write_text('{"model_type": "gpt2", "n_positions": 8, "n_layer": 1, "vocab_size": 256}')
