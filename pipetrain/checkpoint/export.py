@@ -22,6 +22,7 @@ from pipetrain.models.export.saved_model import SavedModel, unpack
 from pipetrain.models.export.weight_file import Tensors
 from pipetrain.models.model import Model
 from pipetrain.models.module_tensors import named_tensors, state_keys
+from pipetrain.models.saved_adapter import START_SETTINGS
 from pipetrain.models.weights import WEIGHTS_FILE
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import notice
@@ -36,6 +37,8 @@ def describe(model: Model, data: Data) -> dict[str, Any]:
         "unsaved_buffers": [name for name in named_tensors(model.module) if name not in keys],
         "tied": {alias: name for name, aliases in keys.items() for alias in aliases[1:]},
     }
+    if stored := getattr(model.module, START_SETTINGS, None):
+        state[START_SETTINGS] = stored
     try:
         state[SAVED_MODEL] = _saved(model, data).to_json()
     except Exception as error:  # which must not cost the run its checkpoint

@@ -5,11 +5,16 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.reader import Checkpoint
-from pipetrain.models.export.adapters import ADAPTER_CONFIG, Adapters, unwrapped
+from pipetrain.config.schema import Config
+from pipetrain.data.model_name import ADAPTER_CONFIG
+from pipetrain.models.export.adapters import Adapters
+from pipetrain.models.hf.modules import unwrapped
+from pipetrain.models.saved_adapter import START_SETTINGS
 from pipetrain.models.export.saved_model import SavedModel, pack
 from pipetrain.models.export.weight_file import WeightFile
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
@@ -40,6 +45,14 @@ def saved_model(checkpoint: Checkpoint) -> SavedModel:
     if ADAPTER_CONFIG in saved.files:
         _add_adapter(saved, model / ADAPTER_CONFIG)
     return saved
+
+
+def without_start(config: Config, checkpoint: Checkpoint) -> Config:
+    """For a run whose train.init_from is gone. If that was an adapter, the checkpoint knows its settings."""
+    model = config.model
+    if stored := checkpoint.state.get(START_SETTINGS):
+        model = replace(model, lora=replace(model.lora, options=model.lora.options | {START_SETTINGS: stored}))
+    return replace(config, model=model, train=replace(config.train, init_from=None))
 
 
 def unused_copies(names: Iterable[str]) -> tuple[str, ...]:

@@ -13,7 +13,8 @@ from pipetrain.checkpoint.reader import EVALUATION_PREFIX, MODEL_PREFIX, NF4_PRE
 from pipetrain.ir.nf4 import Nf4
 from pipetrain.ir.program import ParamSpec
 from pipetrain.models.hf.pretrained import open_pretrained
-from pipetrain.models.weights import Stored, WeightFiles, open_weights
+from pipetrain.models.saved_adapter import ADAPTER_PICKLE, NAMED_ADAPTER
+from pipetrain.models.weights import Stored, WeightFiles, open_files, open_weights
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import digest
 
@@ -32,6 +33,9 @@ class Base:
 
     def open(self) -> WeightFiles:
         try:
+            if self.setting == NAMED_ADAPTER or Path(self.place).name == ADAPTER_PICKLE:
+                tensors = open_files(self.setting, [Path(self.place)], allow_pickle=True)
+                return WeightFiles(self.setting, self.place, tensors)
             if self.setting == "train.init_from":
                 return WeightFiles(self.setting, self.place, open_weights(self.setting, Path(self.place)))
             if files := open_pretrained(self.setting, self.place, revision=self.revision):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +16,16 @@ from torch import nn
 from pipetrain.config import instantiate
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
+from pipetrain.data.model_name import Location
 from pipetrain.data.seeding import globals_kept
 from pipetrain.models import lora
-from pipetrain.models.hf.modules import adapted_base, is_transformers, switch_cache_off, without_hub_kernels
+from pipetrain.models.hf.modules import adapted_base, has_adapters, is_transformers, switch_cache_off, without_hub_kernels
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
 from pipetrain.models.module_tensors import named_tensors, overlapping
+from pipetrain.models.saved_adapter import NAMED_ADAPTER, START_SETTINGS, SavedAdapter, adapter_at, fit_vocabulary
 from pipetrain.models.train_mode import left_in_eval, start_training
-from pipetrain.models.weights import Load, WeightFiles, open_weights
+from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, Load, Stored, WeightFiles, open_weights
 from pipetrain.utils.errors import RefusedError, refusing
 from pipetrain.utils.formatting import some
 
@@ -49,16 +52,35 @@ class Builder:
         else:
             with suppress(Exception):  # calling the target reports it
                 get_object((model.target or {})["_target_"])
-        if model.lora.rank:
-            lora.import_peft()
-        path = train.init_from
-        self.start = open_weights("train.init_from", Path(path).expanduser()) if path else None
         self.files = [self.hf.files] if self.hf and self.hf.files else []
-        if path and self.start:
-            place = Path(path).expanduser()
-            # In the hub's cache a file is a link to one of another name, away from the other shards.
-            place = place.resolve() if place.is_dir() else place.parent.resolve() / place.name
-            self.files.append(WeightFiles("train.init_from", str(place), self.start))
+        self._start: Mapping[str, Stored] | None = None  # a whole model, with or without adapters
+        self._adapter = SavedAdapter(NAMED_ADAPTER, self.hf.adapter) if self.hf and self.hf.adapter else None
+        self._adapter_tensors: Mapping[str, Stored] | None = None
+        if self._adapter and model.pretrained:
+            self._open_adapter(self._adapter)
+        if train.init_from:
+            self._open_start(Path(train.init_from).expanduser())
+        elif stored := model.lora.options.get(START_SETTINGS):
+            self._adapter = SavedAdapter("train.init_from", Location("the checkpoint"), stored)
+            self._adapter_tensors = None
+        if model.lora.rank or self._adapter:
+            lora.import_peft()
+
+    def _open_adapter(self, adapter: SavedAdapter) -> None:
+        self.files.append(files := adapter.open_files())
+        self._adapter, self._adapter_tensors = adapter, files.tensors
+
+    def _open_start(self, path: Path) -> None:
+        adapter = adapter_at(path)
+        if adapter and not any((path / name).is_file() for name in (WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX)):
+            self._open_adapter(adapter)
+            return
+        self._start = open_weights("train.init_from", path)
+        # In the hub's cache a file is a link to one of another name, away from the other shards.
+        place = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+        self.files.append(WeightFiles("train.init_from", str(place), self._start))
+        if _is_adapted(self._start):  # an earlier run, whose file has the base too
+            self._adapter, self._adapter_tensors = adapter or self._adapter, None
 
     def __call__(self, load: Load) -> Built:
         notes: list[str] = []
@@ -70,17 +92,7 @@ class Builder:
             _refuse_unusable(module)
             _widen(module, notes)
             kept = left_in_eval(module)  # before adapters freeze the rest
-            # Starting weights may be those of the base model, or those of an earlier run with its adapters.
-            adapted = bool(self._model.lora.rank)
-            start_has_adapters = adapted and any(key.startswith(lora.PEFT_PREFIX) for key in self.start or ())
-            if not start_has_adapters:
-                self._load_start(module, load)
-            if adapted:
-                module = lora.add_adapters(module, self._model, self.hf.new_weights if self.hf else ())
-                _refuse_unusable(module)
-            if start_has_adapters:
-                self._load_start(module, load)
-                lora.mark_loaded(module)
+            module = self._with_start(module, load, notes)
         base = adapted_base(module)
         hf_config = copy.deepcopy(base.config) if is_transformers(base) else None
         switch_cache_off(module)
@@ -101,9 +113,35 @@ class Builder:
             )
         return result
 
+    def _with_start(self, module: nn.Module, load: Load, notes: list[str]) -> nn.Module:
+        """With its adapters, and the weights that files give it and them."""
+        adapter = None if has_adapters(module) else self._adapter
+        adapts = bool(adapter or self._model.lora.rank)
+        loads_last = adapts and _is_adapted(self._start)
+        if not loads_last:
+            self._load_start(module, load)
+        if adapter:
+            fit_vocabulary(module, self._adapter_tensors or self._start or {})
+            module = adapter.add_to(module, self._model, notes)
+        elif adapts:
+            module = lora.add_adapters(module, self._model, self.hf.new_weights if self.hf else ())
+        if adapts:
+            _refuse_unusable(module)
+        if loads_last:
+            self._load_start(module, load)
+        if self._adapter and self._adapter_tensors is not None:
+            self._adapter.load_into(module, self._adapter_tensors, load)
+        if loads_last or self._adapter:
+            lora.mark_loaded(module)
+        return module
+
     def _load_start(self, module: nn.Module, load: Load) -> None:
-        if self.start is not None:
-            load_into(module, self.start, load, str(self._train.init_from))
+        if self._start is not None:
+            load_into(module, self._start, load, str(self._train.init_from))
+
+
+def _is_adapted(tensors: Mapping[str, Stored] | None) -> bool:
+    return any(key.startswith(lora.PEFT_PREFIX) for key in tensors or ())
 
 
 def _refuse_unusable(module: nn.Module) -> None:

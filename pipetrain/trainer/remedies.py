@@ -15,6 +15,7 @@ from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import AXES, Mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.models import Model, build_model
+from pipetrain.models.hf.modules import has_adapters
 from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.report import search_text
@@ -92,7 +93,8 @@ def fitting_settings(
             if would_fit(settings, times):
                 yield settings
 
-    offers = [next(filter(would_fit, _on_these_devices(config, plan, device, frozen > trained)), None)]
+    may_adapt = frozen <= trained and not has_adapters(model.module)
+    offers = [next(filter(would_fit, _on_these_devices(config, plan, device, may_adapt)), None)]
     if resolve_device(config) == "cuda":  # more ranks on a CPU would share the same memory
         offers.append(next(on_more_devices(), None))
     offers.append(next(filter(would_fit, _shorter(config, plan)), None))
@@ -108,7 +110,7 @@ def _recomputing(config: Config) -> Settings:
     return settings | ({} if may_recompute else {"pipeline.recompute": "auto"})
 
 
-def _on_these_devices(config: Config, plan: Plan, device: torch.device, is_mostly_frozen: bool) -> Iterator[Settings]:
+def _on_these_devices(config: Config, plan: Plan, device: torch.device, may_adapt: bool) -> Iterator[Settings]:
     """Each has the settings of the one before. Those that change the result least come first."""
     half = "fp16" if device.type == "cuda" and not has_bf16() else "bf16"
     steps: list[tuple[Any, Settings]] = [
@@ -119,7 +121,7 @@ def _on_these_devices(config: Config, plan: Plan, device: torch.device, is_mostl
         (config.train.microbatch_samples > 1, {"train.microbatch_size": 1}),
         (config.amp.level != "O2", ({"amp": half} if config.amp.kind == "fp32" else {}) | {"amp.level": "O2"}),
         # A user's builder may return the very model that is to be trained, which peft would change.
-        (not is_mostly_frozen and config.model.kind == "hf", {"model.lora.rank": _LORA_RANK}),
+        (may_adapt and config.model.kind == "hf", {"model.lora.rank": _LORA_RANK}),
         (not config.model.quantize, {"model.quantize": "nf4"}),
     ]
     settings: Settings = {}

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipetrain.data.model_name import ADAPTER_CONFIG, BASE
 from pipetrain.models.export.weight_file import Tensors, WeightFile
-from pipetrain.models.hf.modules import adapted_base, is_peft, loaded_parts, locate
+from pipetrain.models.hf.modules import adapted_base, is_peft, loaded_parts, locate, location_of, unwrapped
 from pipetrain.models.hf.pretrained import open_pretrained
 from pipetrain.models.lora import import_peft
+from pipetrain.models.saved_adapter import ADAPTER_FILE
 from pipetrain.models.weights import WEIGHTS_FILE, Stored
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import notice
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILE = "adapter_model.safetensors"
-BASE = "base"
-_WRAPPERS = ("base_layer", "original_module", "token_adapter")  # what peft puts into the base's keys
 _PREFIX = "base_model.model."
 _WITH_ADDED_TOKENS = {"vocab_size", "pad_token_id", "id2label", "label2id"}  # which a caller can pass on opening
 
@@ -33,6 +31,7 @@ class Adapters:
     pretrained: list[tuple[str, WeightFile]]  # where parts of the base were loaded from, and their names there
     base: WeightFile | None = None  # a base to be written beside the adapters, as no named one has its settings
     names_own_base: bool = False  # whether the adapters' configs name that one
+    revision: str | None = None  # of the named one
 
     @classmethod
     def of(cls, module: Any, names: Mapping[int, str], folder: Path, changes: set[str]) -> "Adapters":
@@ -59,24 +58,25 @@ class Adapters:
             (locate(part.name_or_path), WeightFile.of(part, _within(plain, unwrapped(path)), names))
             for path, part in loaded_parts(base)
         ]
+        revision = location_of(base).revision
         if not changes:
-            return cls(adapters, in_use, pretrained)
+            return cls(adapters, in_use, pretrained, revision=revision)
         # peft resizes a base itself, and needs the original's name to tell that it must save the embeddings again.
         is_resized = "vocab_size" in changes and changes <= _WITH_ADDED_TOKENS
-        return cls(adapters, in_use, pretrained, WeightFile.of(base, plain, names), names_own_base=not is_resized)
+        return cls(adapters, in_use, pretrained, WeightFile.of(base, plain, names), not is_resized, revision)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Adapters":
         pretrained = [(name, WeightFile(**file)) for name, file in values["pretrained"]]
         base = values["base"] and WeightFile(**values["base"])
-        return cls(values["names"], values["base_names"], pretrained, base, values["names_own_base"])
+        return cls(values["names"], values["base_names"], pretrained, base, values["names_own_base"], values.get("revision"))
 
     def files(self) -> list[str]:
         return [f"{place}/{ADAPTER_FILE}" for place in self.names] + ([f"{BASE}/{WEIGHTS_FILE}"] if self.base else [])
 
     def write(self, folder: Path, final: Path, tensors: Tensors) -> None:
         """`folder` has the configs already, and will be moved to `final`."""
-        same = {name for source, file in self.pretrained for name in _unchanged(source, file, tensors)}
+        same = {name for source, file in self.pretrained for name in _unchanged(source, self.revision, file, tensors)}
         changed = {key: name for key, name in self.base_names.items() if name not in same}
         for place, names in self.names.items():
             WeightFile(changed | names).write(folder / place / ADAPTER_FILE, tensors)
@@ -86,11 +86,6 @@ class Adapters:
                 path.write_text(json.dumps(json.loads(path.read_bytes()) | own_base, indent=2), encoding="utf-8")
         if self.base:
             self.base.write(folder / BASE / WEIGHTS_FILE, tensors)
-
-
-def unwrapped(key: str) -> str:
-    """A key of the base, as it was before peft wrapped its layers."""
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def _base_state(base: nn.Module, adapters: Any, names: Mapping[int, str]) -> tuple[dict[str, Tensor], set[str]]:
@@ -122,7 +117,8 @@ def _adapter_state(module: Any, state: dict[str, Tensor], adapter: str) -> dict[
 def _write_config(settings: Any, base: Any, folder: Path) -> None:
     settings = copy.deepcopy(settings)
     settings.inference_mode = True
-    settings.base_model_name_or_path = locate(getattr(base, "name_or_path", "")) or None
+    name, revision = location_of(base)
+    settings.base_model_name_or_path, settings.revision = name or None, revision or settings.revision
     for key, value in vars(settings).items():
         if isinstance(value, set):  # so that the file is the same every time
             setattr(settings, key, sorted(value))
@@ -143,11 +139,11 @@ def _quantises_alike(theirs: Stored, ours: Stored) -> bool:
     return torch.equal(expected[codes], packed[codes]) and bool((first - second).norm() <= 1e-2 * first.norm())
 
 
-def _unchanged(source: str, file: WeightFile, tensors: Tensors) -> set[str]:
+def _unchanged(source: str, revision: str | None, file: WeightFile, tensors: Tensors) -> set[str]:
     """The names of the tensors that loading `source` gives, value for value."""
     known = {name for name, each in tensors.items() if each.base == source}  # though they may be held in fewer bits
     try:
-        files = open_pretrained(source, source, download=False)
+        files = open_pretrained(source, source, download=False, revision=revision)
     except RefusedError:
         files = None
     if files is None and not known:

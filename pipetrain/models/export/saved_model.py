@@ -13,7 +13,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from pipetrain.models.export.adapters import ADAPTER_CONFIG, BASE, Adapters
+from pipetrain.data.model_name import ADAPTER_CONFIG, BASE
+from pipetrain.models.export.adapters import Adapters
 from pipetrain.models.export.weight_file import Tensors, WeightFile
 from pipetrain.models.hf.modules import adapted_base, has_adapters
 from pipetrain.models.model import Model

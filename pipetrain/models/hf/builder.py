@@ -16,9 +16,10 @@ from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.info import DataInfo
+from pipetrain.data.model_name import Location, NamedModel, resolve_name
 from pipetrain.models.hf.config import CLASSIFIERS, load_config
 from pipetrain.models.hf.generation_config import stored_settings
-from pipetrain.models.hf.modules import text_limits
+from pipetrain.models.hf.modules import set_location, text_limits
 from pipetrain.models.hf.pretrained import PICKLE_FILE, open_pretrained
 from pipetrain.models.weights import WEIGHTS_FILE, Load, Stored, WeightFiles
 from pipetrain.utils.errors import RefusedError
@@ -39,6 +40,8 @@ class HfBuilder:
     def __init__(self, model: ModelConfig, info: DataInfo) -> None:
         self.settings = model
         self.config = load_config(model, info)
+        named = resolve_name(model) if model.name else NamedModel(Location(""))
+        self.base, self.adapter = named.base._replace(name=self.config.name_or_path), named.adapter
         self.key = f"model.name={model.name}" if model.name else "model.config"
         self.files = self._open_weights() if model.name and model.pretrained else None
         self.new_weights: list[str] = []  # those that the pretrained files do not supply
@@ -64,7 +67,11 @@ class HfBuilder:
     def _from_config(self) -> Any:
         auto = getattr(transformers, AUTO_CLASSES[self.settings.task])
         trust = self.settings.trust_remote_code
-        module = auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trust)
+        # A class of the same repository, rather than "other/repository--module.Class".
+        has_own_code = trust and "--" not in getattr(self.config, "auto_map", {}).get(auto.__name__, "--")
+        code = {"code_revision": self.base.revision} if has_own_code and self.base.revision else {}
+        module = auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=trust, **code)
+        set_location(module, self.base)
         if module.can_generate():
             module.generation_config = self._generation_config(module)
         return module
@@ -88,7 +95,7 @@ class HfBuilder:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        module.name_or_path = module.config.name_or_path = self.config.name_or_path
+        set_location(module, self.base)
         self._review(module, report, notes)
         return module
 
@@ -107,14 +114,15 @@ class HfBuilder:
                 f"{self.key}: the weights lack most of {type(module).__name__}: {some(self.new_weights)}. "
                 "Check model.task and model.config, or set model.pretrained=false."
             )
+        name, unless = (self.base.name, ", unless the adapter has them") if self.adapter else (self.settings.name, "")
         if self.new_weights:
-            notes.append(f"Newly initialised, as {self.settings.name} has none to fit: {some(self.new_weights)}.")
+            notes.append(f"Newly initialised{unless}, as {name} has none to fit: {some(self.new_weights)}.")
         if report["unexpected_keys"]:
-            notes.append(f"Not used from {self.settings.name}: {some(sorted(report['unexpected_keys']))}.")
+            notes.append(f"Not used from {name}: {some(sorted(report['unexpected_keys']))}.")
 
     def _generation_config(self, outline: Any) -> Any:
         """The named model's settings, with what `model.config` says of them."""
-        settings = stored_settings(self.config.name_or_path) if self.settings.name else outline.generation_config
+        settings = stored_settings(self.base) if self.settings.name else outline.generation_config
         for key, value in self.settings.config.items():
             if key in vars(transformers.GenerationConfig()):
                 setattr(settings, key, value)
@@ -123,7 +131,7 @@ class HfBuilder:
         return settings
 
     def _open_weights(self) -> WeightFiles:
-        if (files := open_pretrained(self.key, self.config.name_or_path)) is None:
+        if (files := open_pretrained(self.key, self.base.name, revision=self.base.revision)) is None:
             raise RefusedError(
                 f"{self.key}: found neither {WEIGHTS_FILE} nor {PICKLE_FILE}, whole or sharded. "
                 "To train from a random start, set model.pretrained=false."

@@ -11,8 +11,8 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.data.context import stored_config
 from pipetrain.data.info import DataInfo
+from pipetrain.data.model_name import Location, resolve_name, stored_config
 from pipetrain.models.hf.modules import locate
 from pipetrain.models.hf.nf4_files import check_format
 from pipetrain.utils.errors import RefusedError, refusing, suggest
@@ -22,7 +22,8 @@ CLASSIFIERS = ("text_classification", "image_classification")
 
 def load_config(model: ModelConfig, info: DataInfo) -> Any:
     given = dict(model.config)
-    kind, stored = _named(model, model.name) if model.name else (_bare(given), {})
+    base = resolve_name(model).base if model.name else None
+    kind, stored = _named(model, base) if base else (_bare(given), {})
     if given.pop("model_type", kind.model_type) != kind.model_type:
         raise RefusedError(
             f"model.config.model_type differs from that of {model.name}, '{kind.model_type}'. Remove it."
@@ -49,29 +50,25 @@ def load_config(model: ModelConfig, info: DataInfo) -> Any:
             f"model.config gives {config.num_labels} labels, but the data has {len(info.class_names)} classes."
         )
     config.architectures = config.architectures or []  # the Auto classes look through it
-    config.name_or_path = locate(model.name) if model.name else ""
+    config.name_or_path = locate(base.name) if base else ""
     return config
 
 
-def _named(model: ModelConfig, name: str) -> tuple[Any, dict[str, Any]]:
-    path = Path(name).expanduser()
-    if (path / "adapter_config.json").is_file():
-        raise RefusedError(
-            f"model.name={name} holds adapters. To go on from a LoRA run, name its base here, repeat its model.lora, "
-            "and set train.init_from to the folder. Otherwise merge them with peft first."
-        )
+def _named(model: ModelConfig, base: Location) -> tuple[Any, dict[str, Any]]:
+    name, path = base.name, Path(base.name).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
         raise RefusedError(f"model.name={name}: the folder has no config.json. Name one written by save_pretrained.")
     if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~"))):
         raise RefusedError(f"model.name={name} is not a folder. Name a model on the hub, or a folder with config.json.")
     with refusing(f"model.name={name} could not be opened"):
-        stored = stored_config(name)
+        stored = stored_config(base)
         known = stored.get("model_type") in transformers.CONFIG_MAPPING
         if "AutoConfig" in stored.get("auto_map", {}) and not known and not model.trust_remote_code:
             raise RefusedError(
                 f"model.name={name} needs its own Python code. If you trust it, set model.trust_remote_code=true."
             )
-        return type(AutoConfig.from_pretrained(locate(name), trust_remote_code=model.trust_remote_code)), stored
+        trust = model.trust_remote_code
+        return type(AutoConfig.from_pretrained(locate(name), revision=base.revision, trust_remote_code=trust)), stored
 
 
 def _bare(given: dict[str, Any]) -> Any:

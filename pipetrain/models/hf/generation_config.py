@@ -9,17 +9,19 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig
 
+from pipetrain.data.model_name import Location
+from pipetrain.models.hf.modules import location_of
 from pipetrain.models.hf.pretrained import base_file
 
 GENERATION_FILE = "generation_config.json"
 
 
-def stored_settings(name: str) -> Any:
+def stored_settings(model: Location) -> Any:
     """As `from_pretrained` finds them. An older model keeps them in its config.json."""
-    if file := base_file(name, GENERATION_FILE):
+    if file := base_file(model, GENERATION_FILE):
         with suppress(OSError):
             return GenerationConfig.from_pretrained(file.parent)
-    return GenerationConfig.from_pretrained(name, config_file_name="config.json", _from_model_config=True)
+    return GenerationConfig.from_pretrained(model.name, config_file_name="config.json", revision=model.revision, _from_model_config=True)
 
 
 def trained_settings(module: Any, config: Any, folder: Path, ends: Sequence[int]) -> Any:
@@ -28,11 +30,11 @@ def trained_settings(module: Any, config: Any, folder: Path, ends: Sequence[int]
     for key, value in config._get_generation_parameters().items():  # transformers no longer saves these in a config
         setattr(settings, key, value)
         delattr(config, key)
-    name, text = module.name_or_path, config.get_text_config(decoder=True)
-    tokenizer = _open_tokenizer(str(folder))
-    original = _open_tokenizer(name) if tokenizer is not None and name else None
+    name, named, text = module.name_or_path, location_of(module), config.get_text_config(decoder=True)
+    tokenizer = _open_tokenizer(Location(str(folder)))
+    original = _open_tokenizer(named) if tokenizer is not None and name else None
     # The ids that came with the model, or with its family. Any other was set by the user, for this run's tokenizer.
-    inherited = stored_settings(name) if base_file(name, "config.json") else type(text)
+    inherited = stored_settings(named) if base_file(named, "config.json") else type(text)
 
     def is_valid(key: str, index: int) -> bool:
         if tokenizer is None or index not in _as_list(getattr(inherited, key, None)):
@@ -69,13 +71,13 @@ def _token(tokenizer: Any, index: int) -> str | None:
     return tokenizer.convert_ids_to_tokens(index) if 0 <= index < len(tokenizer) else None
 
 
-def _open_tokenizer(name: str) -> Any:
+def _open_tokenizer(model: Location) -> Any:
     """None where there is none, or it needs code of its own."""
     opener: Any = transformers.AutoTokenizer
-    if file := base_file(name, "tokenizer.json"):  # as it is, whatever class the family usually has
-        opener, name = transformers.PreTrainedTokenizerFast, str(file.parent)
+    if file := base_file(model, "tokenizer.json"):  # as it is, whatever class the family usually has
+        opener, model = transformers.PreTrainedTokenizerFast, Location(str(file.parent))
     try:
-        tokenizer = opener.from_pretrained(name, trust_remote_code=False)
+        tokenizer = opener.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
     except Exception:
         return None
     # Without vocabulary files, transformers makes up a tokenizer that has only special tokens.

@@ -11,6 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipetrain.data.model_name import Location
+
+_WRAPPERS = ("base_layer", "original_module", "token_adapter")  # what peft puts into the base's keys
+_REVISION = "_pipetrain_revision"
+
 
 def is_transformers(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
@@ -30,6 +35,11 @@ def has_adapters(module: nn.Module) -> bool:
 def adapted_base(module: Any) -> Any:
     """The model inside peft's wrapper, or the module itself."""
     return module.get_base_model() if is_peft(module) else module
+
+
+def unwrapped(key: str) -> str:
+    """A key of the base, as it was before peft wrapped its layers."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def unsaved_keys(module: nn.Module) -> set[str]:
@@ -53,6 +63,16 @@ def locate(name: str) -> str:
     """A hub name as it is; a folder as an absolute path, so that what is saved can find it again."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if name and folder.is_dir() else name
+
+
+def location_of(module: Any) -> Location:
+    """Where a transformers model was loaded from. The name is empty for any other."""
+    return Location(locate(getattr(module, "name_or_path", "")), getattr(module, _REVISION, None))
+
+
+def set_location(module: Any, location: Location) -> None:
+    module.name_or_path = module.config.name_or_path = location.name
+    setattr(module, _REVISION, location.revision)  # transformers keeps only the name
 
 
 @contextmanager

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from pipetrain.data.model_name import Location
 from pipetrain.models.hf.generation_config import GENERATION_FILE, stored_settings, trained_settings
+from pipetrain.models.hf.modules import location_of
 from pipetrain.models.hf.pretrained import base_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -44,7 +46,7 @@ def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Se
     if settings is not None:
         # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run its weights.
         settings.to_json_file(folder / GENERATION_FILE)
-    return _changes(module.name_or_path, config, settings)
+    return _changes(location_of(module), config, settings)
 
 
 def copy_processor(module: Any, folder: Path) -> None:
@@ -55,7 +57,7 @@ def copy_processor(module: Any, folder: Path) -> None:
     # A processor reads its chat template from this older file, in preference to the tokenizer's.
     template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
     for file in (*PROCESSOR_FILES, *template):
-        if found := base_file(module.name_or_path, file):
+        if found := base_file(location_of(module), file):
             shutil.copyfile(found, folder / file)
 
 
@@ -82,11 +84,11 @@ def keep_tokenizer_class(folder: Path) -> None:
         (folder / _TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
-def _changes(name: str, config: Any, settings: Any) -> set[str]:
-    if not (file := base_file(name, "config.json")):
+def _changes(model: Location, config: Any, settings: Any) -> set[str]:
+    if not (file := base_file(model, "config.json")):
         return set(config.to_dict())
     changes = _differing(type(config).from_pretrained(file.parent).to_dict(), config.to_dict())
-    return changes if settings is None else changes | _differing(stored_settings(name).to_dict(), settings.to_dict())
+    return changes if settings is None else changes | _differing(stored_settings(model).to_dict(), settings.to_dict())
 
 
 def _differing(stored: dict[str, Any], ours: dict[str, Any]) -> set[str]:

@@ -220,9 +220,3 @@ def test_a_base_that_is_gone_or_rewritten_is_held_by_the_adapter(tmp_path, capsy
     assert len(base_keys(tmp_path / "out")) == len(stored)
     assert "not here to compare with" in capsys.readouterr().err
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
-
-
-def test_a_folder_of_adapters_is_not_taken_for_its_base(tmp_path):
-    train(hf(config=LLAMA, lora=LORA), TOKENS, tmp_path / "out")
-    with pytest.raises(RefusedError, match=r"holds adapters.*train\.init_from"):
-        build(hf(tmp_path / "out"))
