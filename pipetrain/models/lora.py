@@ -39,6 +39,12 @@ def mark_loaded(module: nn.Module) -> None:
     vars(module).pop(_STARTS_AS_BASE, None)
 
 
+def scales(module: nn.Module) -> list[float]:
+    """The factors of the LoRA layers' updates, which no tensor shows."""
+    layers = (each for each in module.modules() if isinstance(vars(each).get("lora_alpha"), dict))
+    return [float(scale) for layer in layers for scale in vars(layer).get("scaling", {}).values()]
+
+
 def add_adapters(module: nn.Module, model: ModelConfig, new_weights: Sequence[str]) -> nn.Module:
     """Freeze the model and add adapters. Newly initialised layers, and a classifier's head, are trained whole."""
     peft, lora = import_peft(), model.lora
