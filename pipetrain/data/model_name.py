@@ -52,8 +52,14 @@ class NamedModel(NamedTuple):
         return self._with_any("preprocessor_config.json", "processor_config.json")
 
     def _with_any(self, *files: str) -> Location:
+        from huggingface_hub import is_offline_mode
+
         own = self.adapter
-        return own if own and any(own.fetch(f"model.name={own.name}", file) for file in files) else self.base
+        for file in files:
+            if own and (found := own.fetch(f"model.name={own.name}", file)):
+                # Offline, transformers cannot tell that the repository has no config.json, and fails to fetch one.
+                return Location(str(found.parent)) if is_offline_mode() else own
+        return self.base
 
 
 def resolve_name(model: ModelConfig) -> NamedModel:
