@@ -70,13 +70,14 @@ def test_it_starts_as_in_peft_without_the_weights_and_opens_again(config, option
 TOGETHER = {"use_dora": True, "use_rslora": True, "modules_to_save": ["lm_head", "norm"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "options", "mesh"),
     [
         pytest.param(TIED | BIASED, TOGETHER, [], id="together"),
-        pytest.param(LLAMA, TOGETHER, ["mesh.pp=1", "mesh.tp=2"], id="tp", marks=pytest.mark.slow),
-        pytest.param(LLAMA, TOGETHER, ["mesh.pp=1", "mesh.dp=2", "mesh.zero=3"], id="zero", marks=pytest.mark.slow),
-        *(pytest.param(*case, [], id=name, marks=pytest.mark.slow) for name, case in CASES.items()),
+        pytest.param(LLAMA, TOGETHER, ["mesh.pp=1", "mesh.tp=2"], id="tp"),
+        pytest.param(LLAMA, TOGETHER, ["mesh.pp=1", "mesh.dp=2", "mesh.zero=3"], id="zero"),
+        *(pytest.param(*case, [], id=name) for name, case in CASES.items()),
     ],
 )
 def test_a_run_equals_a_plain_peft_loop(config, options, mesh, tmp_path):

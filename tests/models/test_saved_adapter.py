@@ -49,8 +49,8 @@ def edit(folder, **changes):
         (TIED, "", {"use_dora": True, "use_rslora": True, "modules_to_save": ["lm_head"]}),
         (LLAMA, "resized", {"task_type": None}),
         (LLAMA, "resized", {"modules_to_save": ["embed_tokens", "lm_head"]}),
-        (TIED, "resized", {"target_modules": ["embed_tokens", "q_proj"]}),
-        (MIXTRAL, "", {"target_modules": ["q_proj", "w1", "w2", "w3"]}),
+        pytest.param(TIED, "resized", {"target_modules": ["embed_tokens", "q_proj"]}, marks=pytest.mark.slow),
+        pytest.param(MIXTRAL, "", {"target_modules": ["q_proj", "w1", "w2", "w3"]}, marks=pytest.mark.slow),
     ],
     ids=["all-linear", "dora", "added tokens", "trained embeddings", "adapted embeddings", "experts"],
 )
