@@ -13,10 +13,10 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config.schema import Config
 from pipetrain.data.model_name import ADAPTER_CONFIG
 from pipetrain.models.export.adapters import Adapters
-from pipetrain.models.hf.modules import unwrapped
-from pipetrain.models.saved_adapter import START_SETTINGS
 from pipetrain.models.export.saved_model import SavedModel, pack
 from pipetrain.models.export.weight_file import WeightFile
+from pipetrain.models.hf.modules import unwrapped
+from pipetrain.models.saved_adapter import START_SETTINGS
 from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import MODEL, checkpoint_paths, notice

@@ -19,7 +19,14 @@ from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import Location
 from pipetrain.data.seeding import globals_kept
 from pipetrain.models import lora
-from pipetrain.models.hf.modules import adapted_base, has_adapters, is_transformers, switch_cache_off, without_hub_kernels
+from pipetrain.models.hf.modules import (
+    adapted_base,
+    has_adapters,
+    is_transformers,
+    switch_cache_off,
+    unwrapped,
+    without_hub_kernels,
+)
 from pipetrain.models.init_from import load_into
 from pipetrain.models.layer_specs import LayerList
 from pipetrain.models.module_tensors import named_tensors, overlapping
@@ -69,6 +76,8 @@ class Builder:
     def _open_adapter(self, adapter: SavedAdapter) -> None:
         self.files.append(files := adapter.open_files())
         self._adapter, self._adapter_tensors = adapter, files.tensors
+        if self.hf:
+            self.hf.in_adapter = {unwrapped(key).removeprefix(f"{lora.PEFT_PREFIX}model.") for key in files.tensors}
 
     def _open_start(self, path: Path) -> None:
         adapter = adapter_at(path)

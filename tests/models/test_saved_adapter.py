@@ -93,6 +93,7 @@ def test_a_classifier_keeps_its_head(tmp_path):
     module = whole(job, class_names=("a", "b", "c"))
     assert trained_names(module) == trained_names(saved)
     assert_computes_as(saved, TOKENS, module)
+    assert not any("Newly initialised" in note for note in build(job, class_names=("a", "b", "c")).notes)
     with pytest.raises(RefusedError, match=r"does not fit.*classifier"):
         build(job, class_names=("a", "b"))
     with pytest.raises(RefusedError, match=r"Set model\.task=text_classification"):

@@ -69,7 +69,8 @@ class Adapters:
     def from_json(cls, values: Mapping[str, Any]) -> "Adapters":
         pretrained = [(name, WeightFile(**file)) for name, file in values["pretrained"]]
         base = values["base"] and WeightFile(**values["base"])
-        return cls(values["names"], values["base_names"], pretrained, base, values["names_own_base"], values.get("revision"))
+        names = values["names"], values["base_names"]
+        return cls(*names, pretrained, base, values["names_own_base"], values.get("revision"))
 
     def files(self) -> list[str]:
         return [f"{place}/{ADAPTER_FILE}" for place in self.names] + ([f"{BASE}/{WEIGHTS_FILE}"] if self.base else [])

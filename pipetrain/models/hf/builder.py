@@ -45,6 +45,7 @@ class HfBuilder:
         self.key = f"model.name={model.name}" if model.name else "model.config"
         self.files = self._open_weights() if model.name and model.pretrained else None
         self.new_weights: list[str] = []  # those that the pretrained files do not supply
+        self.in_adapter: set[str] = set()  # those that an adapter will supply
 
     def __call__(self, load: Load, notes: list[str]) -> nn.Module:
         try:
@@ -108,15 +109,15 @@ class HfBuilder:
                 )
         new = {*report["missing_keys"], *(name for name, _, _ in report["mismatched_keys"])}
         names = [name for name, _ in module.named_parameters()]
-        self.new_weights = [name for name in names if name in new]
+        self.new_weights = [name for name in names if name in new and name not in self.in_adapter]
         if len(self.new_weights) > len(names) / 2:
             raise RefusedError(
                 f"{self.key}: the weights lack most of {type(module).__name__}: {some(self.new_weights)}. "
                 "Check model.task and model.config, or set model.pretrained=false."
             )
-        name, unless = (self.base.name, ", unless the adapter has them") if self.adapter else (self.settings.name, "")
+        name = self.base.name if self.adapter else self.settings.name
         if self.new_weights:
-            notes.append(f"Newly initialised{unless}, as {name} has none to fit: {some(self.new_weights)}.")
+            notes.append(f"Newly initialised, as {name} has none to fit: {some(self.new_weights)}.")
         if report["unexpected_keys"]:
             notes.append(f"Not used from {name}: {some(sorted(report['unexpected_keys']))}.")
 

@@ -21,7 +21,8 @@ def stored_settings(model: Location) -> Any:
     if file := base_file(model, GENERATION_FILE):
         with suppress(OSError):
             return GenerationConfig.from_pretrained(file.parent)
-    return GenerationConfig.from_pretrained(model.name, config_file_name="config.json", revision=model.revision, _from_model_config=True)
+    name, revision = model.name, model.revision or "main"
+    return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
 
 
 def trained_settings(module: Any, config: Any, folder: Path, ends: Sequence[int]) -> Any:

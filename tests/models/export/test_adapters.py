@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
-from pipetrain.utils.errors import RefusedError
 from tests.models.helpers import (
     BERT,
     GPT2,
