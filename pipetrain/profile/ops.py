@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from pipetrain.codegen.codegen import generate
 from pipetrain.ir.graph import StepGraph, invariant_nodes
 from pipetrain.ir.nodes import (
+    SYMBOLIC,
     depends_on_values,
     has_side_effect,
     is_collective,
@@ -27,6 +28,8 @@ from pipetrain.ir.nodes import (
     result_bytes,
     storage_owner,
     tensors,
+    typical,
+    value,
     with_results,
 )
 from pipetrain.ir.program import Program
@@ -53,11 +56,12 @@ def can_time(node: Node) -> bool:
 def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: float) -> dict[str, float]:
     """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op."""
     invariant = invariant_nodes(step)
+    sizes = {name: count(step.batch) for name, count in step.counted_sizes.items()}
     found: dict[str, list[float]] = defaultdict(list)
 
     def time_window(nodes: Sequence[Node]) -> bool:
         try:
-            times = _time_window(nodes, invariant, watch)
+            times = _time_window(nodes, invariant, sizes, watch)
         except Exception:  # an op may refuse made-up values in any way; the plan's notes name it
             return False
         for node, seconds in zip(nodes, times):
@@ -104,13 +108,13 @@ def _is_whole(node: Node) -> bool:
     return any(not (at.is_floating_point() or at.is_complex() or at.dtype == torch.bool) for at in tensors(node))
 
 
-def _time_window(nodes: Sequence[Node], invariant: set[Node], watch: Stopwatch) -> list[float]:
+def _time_window(nodes: Sequence[Node], invariant: set[Node], sizes: dict[str, int], watch: Stopwatch) -> list[float]:
     own = frozenset(nodes)
     inputs = {node: _made_up(node, node in invariant) for node in Program(tuple(nodes), frozenset()).inputs}
     keeps = frozenset(node for node in nodes if not own.issuperset(node.users))
     function = generate(Program(tuple(nodes), frozenset(inputs), keeps), "profile")
     resident = {key(node): tensor for node, tensor in inputs.items()}
-    whole = watch.seconds(lambda: function({}, resident))
+    whole = watch.seconds(lambda: function(dict(sizes), resident))
     if len(nodes) == 1:
         return [whole]
     passes = [_one_by_one(nodes, inputs, watch) for _ in range(3)]
@@ -120,9 +124,13 @@ def _time_window(nodes: Sequence[Node], invariant: set[Node], watch: Stopwatch) 
 
 def _one_by_one(nodes: Sequence[Node], inputs: dict[Node, torch.Tensor], watch: Stopwatch) -> list[float]:
     results, marks = dict(inputs), []
+
+    def concrete(item: Any) -> Any:
+        return results[item] if isinstance(item, Node) else typical(item) if isinstance(item, SYMBOLIC) else item
+
     node: Any
     for node in nodes:
-        args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+        args, kwargs = map_aggregate((node.args, node.kwargs), concrete)
         start = watch.clock.mark()
         results[node] = node.target(*args, **kwargs)
         marks.append((start, watch.clock.mark()))
@@ -132,9 +140,12 @@ def _one_by_one(nodes: Sequence[Node], inputs: dict[Node, torch.Tensor], watch: 
 
 def _made_up(node: Node, is_weight: bool) -> torch.Tensor:
     """Values that are valid as indices or probabilities, and that neither overflow nor turn subnormal."""
+    if not tensors(node):
+        return value(node)  # where a packed microbatch's rows start
     (example,) = tensors(node)
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride()))
-    flat = torch.zeros(extent if example.numel() else 0, dtype=example.dtype, device=example.device)
+    shape, strides = (list(map(typical, sizes)) for sizes in (example.shape, example.stride()))
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    flat = torch.zeros(extent if all(shape) else 0, dtype=example.dtype, device=example.device)
     if flat.is_floating_point():
         flat.uniform_(*(-0.03, 0.03) if is_weight else (0.01, 0.99))
-    return flat.as_strided(example.shape, example.stride())
+    return flat.as_strided(shape, strides)

@@ -28,7 +28,7 @@ from pipetrain.compiler.parallel.packing.reach import MOVING, Reach
 from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
 from pipetrain.compiler.parallel.rules import SUM, operands
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin
-from pipetrain.ir.nodes import op_name, reads_only_shape, value
+from pipetrain.ir.nodes import argument, op_name, reads_only_shape, value
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, some
 
@@ -42,7 +42,7 @@ _SUMS = ("sum", "mean", "nll_loss_forward", "nll_loss2d_forward", "scatter_add")
 class Propagation:
     def __init__(self, step: StepGraph, tokens: Tokens, device: str) -> None:
         self.strategies: dict[Node, Strategy] = {}  # of the ops that run packed
-        self.attention: dict[Node, Attention] = {}  # by its last op
+        self.attention: dict[Node, Attention] = {}  # by its last op, and by its backward op if that is packed
         self.zeroed: dict[Node, Node] = {}  # the packed tensors whose padding a mask has cleared, with their grids
         self._packed: dict[Node, Layout] = {}  # the tensors that their users take packed
         self._padded: dict[Node, tuple[Layout, Node]] = {}  # those with wrong values in the padding, with their grids
@@ -55,6 +55,8 @@ class Propagation:
         for node in step.ops():
             if node.target is operator.getitem and node.args[0] in self.strategies:
                 self._take_result(node)
+            elif node.target is operator.getitem and (found := self.attention.get(node.all_input_nodes[0])):
+                self._packed.update({node: found.layout} if found.layout and (found.window or not node.args[1]) else {})
             elif origin(node).backward:
                 self._backward(node)
             elif node not in self._inside:
@@ -99,7 +101,9 @@ class Propagation:
 
     def _backward(self, node: Node) -> None:
         if node.target in rules.ATTENTION:
-            return  # it runs as its forward op does
+            if (found := self.attention.get(argument(node, "out").args[0])) and found.window:
+                self.attention[node] = found
+            return
         layouts: Mapping[Node, Layout] = self._packed
         if node.target is aten.mm.default and node.args[1] in self._invariant and node.args[0] not in layouts:
             # A gradient that comes from padded ops meets nothing packed on its way through a linear layer.
@@ -120,9 +124,7 @@ class Propagation:
         if reads_only_shape(node) and not any(item in self._packed for item in given):
             return
         left = next((self._left[item] for item in given if item in self._left), None)
-        if node.target is operator.getitem and (found := self.attention.get(given[0])):
-            self._packed.update({node: found.layout} if found.layout and not node.args[1] else {})
-        elif layout := self._embedded(node):
+        if layout := self._embedded(node):
             self._run_packed(node, Strategy([None, layout], [layout]))
         elif not any(item in self._packed for item in given):
             self._left.update({node: left} if left else {})

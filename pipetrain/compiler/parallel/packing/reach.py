@@ -26,7 +26,7 @@ PICKING = (aten.index.Tensor, aten.select.int, aten.gather.default, aten.index_s
 PICKING += (aten.masked_select.default,)  # type: ignore[assignment]
 MOVING = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.cat.default)
 _COUNTS_PADDING = (
-    "lets padded positions count in the result. Give them the label -100, or leave them out with the attention_mask"
+    "lets padded positions count in the result. Pad on the right with the label -100, mask them with the attention_mask"
 )
 
 
@@ -79,7 +79,7 @@ class Reach:
             indexed = sum(value(at).dim() if at and value(at).dtype == torch.bool else 1 for at in node.args[1])
         marks = self._spread(picked, layout, grid, [*range(indexed), *(axis.dim for axis in layout)])
         indices = torch.fx.map_arg(node.args[1:], self._host.copy)
-        problem = "reads a padded position. Pick tokens by the attention_mask, or pad on the other side"
+        problem = "reads a padded position. Pick tokens by the attention_mask, pad on the other side"
         self._tokens.require(_is_clear, refusal(node, problem), self._host.call(_apply, node.target, marks, *indices))
         return True
 

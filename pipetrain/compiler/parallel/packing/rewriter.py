@@ -12,6 +12,7 @@ from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.parallel.packing.attention import Attention
 from pipetrain.compiler.parallel.packing.layout import (
     Layout,
+    Strategy,
     as_argument,
     broadcasts,
     expanded,
@@ -22,7 +23,7 @@ from pipetrain.compiler.parallel.packing.propagation import Propagation
 from pipetrain.compiler.parallel.packing.tokens import Tokens
 from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
-from pipetrain.ir.nodes import argument, leaves, op_name, value
+from pipetrain.ir.nodes import argument, op_name, value
 
 aten = torch.ops.aten
 
@@ -33,38 +34,39 @@ class Rewriter:
         self._padded = {node: value(node) for node in step.graph.nodes}
         self._layouts: dict[Node, Layout] = {}  # of what is packed by now
         self._converted: dict[Any, Node] = {}
-        self._kernels: dict[Any, Attention] = {}  # the packed attention ops
 
     def rewrite(self) -> None:
-        node: Any
         for node in self._step.ops():
             strategy = self._plan.strategies.get(node)
             if node.target is operator.getitem:
-                form = strategy.results[0] if strategy else None
-                form = self._kernels[node.args[0]].layout if node.args[0] in self._kernels else form
-                if node.args[1] < len(value(node.args[0])):  # a packed kernel has no dropout, and no state for it
-                    node.meta["val"] = value(node.args[0])[node.args[1]]
-            elif (attention := self._packed_attention(node)) and attention.window:
+                self._take_result(node, strategy)
+            elif (attention := self._plan.attention.get(node)) and attention.window:
                 self._attend(node, attention)
-                continue
             else:
-                wanted = iter(strategy.inputs if strategy else [None] * len(rules.operands(node)))
-                with self._step.before(node):
-                    given = map_arg((node.args, node.kwargs), lambda at: self._convert(at, next(wanted), node))  # noqa: B023
-                node.args, node.kwargs = given
-                if not strategy:
-                    continue
-                form = strategy.results[0]
-                shape = next(leaves(self._padded[node]), None)
-                if isinstance(form, tuple):
-                    rules.resize(node, self._shape(shape, form))
-                self._step.retrace(node)
-            if isinstance(form, tuple) and isinstance(value(node), torch.Tensor):
-                self._layouts[node] = form
+                self._run(node, strategy)
 
-    def _packed_attention(self, node: Node) -> Attention | None:
-        is_backward = node.target in rules.ATTENTION and origin(node).backward
-        return self._plan.attention.get(argument(node, "out").args[0] if is_backward else node)
+    def _run(self, node: Node, strategy: Strategy | None) -> None:
+        wanted = iter(strategy.inputs if strategy else [None] * len(rules.operands(node)))
+        with self._step.before(node):
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda at: self._convert(at, next(wanted), node))
+        if strategy is None:
+            return
+        if isinstance(form := strategy.results[0], tuple) and isinstance(value(node), torch.Tensor):
+            self._layouts[node] = form
+            rules.resize(node, self._sizes(packed_shape(value(node).shape, form, self._tokens.count)))
+        self._step.retrace(node)
+
+    def _take_result(self, node: Any, strategy: Strategy | None) -> None:
+        parent, place = node.args
+        if place >= len(value(parent)):  # a packed kernel has no state for dropout
+            return
+        node.meta["val"] = value(parent)[place]
+        if parent.target in (packed_attention.FORWARD, packed_attention.BACKWARD):
+            form: Any = self._plan.attention[parent].layout
+        else:
+            form = strategy.results[0] if strategy else None
+        if isinstance(form, tuple):
+            self._layouts[node] = form
 
     def _attend(self, node: Node, attention: Attention) -> None:
         assert attention.window
@@ -76,10 +78,10 @@ class Rewriter:
         rows = self._tokens.inputs["offsets"], self._tokens.inputs["starts"]
         node.args, node.kwargs = (*tensors, *rows, *attention.window, argument(node, "scale")), {}
         node.target = packed_attention.BACKWARD if origin(node).backward else packed_attention.FORWARD
-        self._kernels[self._step.retrace(node)] = attention
+        self._step.retrace(node)
 
-    def _shape(self, padded: Any, layout: Layout) -> list[Any]:
-        return as_argument(self._step, packed_shape(padded.shape, layout, self._tokens.count))
+    def _sizes(self, sizes: Sequence[Any]) -> list[Any]:
+        return as_argument(self._step, sizes)
 
     def _convert(self, item: Node, wanted: Layout | None, user: Node) -> Node:
         """Where it is first needed. Backward unpacks again, so that only packed tensors are stored."""
@@ -96,7 +98,7 @@ class Rewriter:
     def _pack(self, item: Node, shape: Sequence[Any], layout: Layout) -> Node:
         add, (factors, places) = self._step.add, factored(shape, layout)
         if op_name(item) in ("new_zeros", "zeros", "new_empty", "empty"):
-            sizes = as_argument(self._step, packed_shape(shape, layout, self._tokens.count))
+            sizes = self._sizes(packed_shape(shape, layout, self._tokens.count))
             return add(aten.zeros.default, sizes, dtype=value(item).dtype, device=value(item).device)
         if not same_sizes(value(item).shape, shape):
             item = add(aten.expand.default, item, list(shape))
@@ -123,7 +125,7 @@ class Rewriter:
         return add(aten.reshape.default, _permuted(self._step, self._reshape(rows, ordered), back), list(shape))
 
     def _reshape(self, item: Node, sizes: Sequence[Any]) -> Node:
-        return self._step.add(aten.reshape.default, item, as_argument(self._step, sizes))
+        return self._step.add(aten.reshape.default, item, self._sizes(sizes))
 
 
 def _side_by_side(rank: int, places: Sequence[int]) -> tuple[list[int], int]:
