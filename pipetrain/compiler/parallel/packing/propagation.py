@@ -27,7 +27,7 @@ from pipetrain.compiler.parallel.packing.layout import (
 from pipetrain.compiler.parallel.packing.reach import MOVING, Reach
 from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
 from pipetrain.compiler.parallel.rules import SUM, operands
-from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin
+from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin, same_sizes
 from pipetrain.ir.nodes import argument, op_name, reads_only_shape, value
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, some
@@ -51,7 +51,7 @@ class Propagation:
         self._finder = AttentionFinder(step, tokens, self._packed, device)
         self._invariant = invariant_nodes(step)
         self._inside: dict[Node, list[Node]] = {}  # the ops of attention that is written out, each with all of them
-        self._products: dict[Any, Layout] = {}  # the result of each packed matmul with a weight, by its position
+        self._products: dict[Any, Node] = {}  # the packed matmuls with a weight, by position
         for node in step.ops():
             if node.target is operator.getitem and node.args[0] in self.strategies:
                 self._take_result(node)
@@ -105,14 +105,25 @@ class Propagation:
                 self.attention[node] = found
             return
         layouts: Mapping[Node, Layout] = self._packed
-        if node.target is aten.mm.default and node.args[1] in self._invariant and node.args[0] not in layouts:
-            # A gradient that comes from padded ops meets nothing packed on its way through a linear layer.
-            layout = self._products.get(origin(node).position)
-            layouts = {node.all_input_nodes[0]: layout} if layout else {}
+        if (product := self._products.get(origin(node).position)) and self._is_input_gradient(node, product):
+            # A gradient that comes from padded ops would meet nothing packed on its way through a linear layer.
+            layouts = {node.all_input_nodes[0]: self._packed[product]}
         if strategy := self._follow(node, layouts):
             self._run_packed(node, strategy)
         else:
             self._refuse_sorted(node)
+
+    def _is_input_gradient(self, node: Any, product: Node) -> bool:
+        if node.target is not aten.mm.default or node.args[1] not in self._invariant:
+            return False
+        gradient = node.args[0]
+        if (
+            gradient in self._packed
+            or gradient in self._invariant
+            or origin(gradient).position == origin(node).position
+        ):
+            return False
+        return same_sizes(value(gradient).shape, value(product).shape)
 
     def _refuse_sorted(self, node: Node) -> None:
         """Sorted tokens cannot be unpacked."""
@@ -183,7 +194,7 @@ class Propagation:
         elif grid:
             self.zeroed[node] = grid
         if node.target in (aten.mm.default, aten.addmm.default) and given == [node.args[-2]] and node in self._packed:
-            self._products[origin(node).position] = self._packed[node]
+            self._products[origin(node).position] = node
 
     def _forward_padded(self, node: Any) -> None:
         if node.target is operator.getitem:
