@@ -7,6 +7,7 @@ from typing import Any
 
 from pipetrain.config import limits
 from pipetrain.config.data_sources import check_source, has_only_shapes
+from pipetrain.config.objective_rules import check_objective
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
 
@@ -23,6 +24,7 @@ def check_trainable(config: Config, *, only_plans: bool = False) -> None:
     model, data = config.model, config.data
     if model.kind == "hf" and not model.name and "model_type" not in model.config:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
+    check_objective(config)
     if not (only_plans and has_only_shapes(data) and model.task != "image_classification"):
         check_source(data, model)
 
@@ -36,6 +38,8 @@ def _targets(config: Config) -> None:
     targets = {
         "model": config.model.target,
         "loss": config.loss.target,
+        "objective": config.objective.target,
+        "objective.teacher": config.objective.teacher if isinstance(config.objective.teacher, dict) else None,
         "optim": config.optim.target,
         "data.train": config.data.train,
         "data.eval": config.data.eval,

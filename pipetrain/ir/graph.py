@@ -44,6 +44,7 @@ class Origin(NamedTuple):
     line: str = ""  # the user's file and line
     block: str = ""  # the repeated module that it is part of, such as `model.layers.3`
     checkpoint: int = 0  # which of the model's own `torch.utils.checkpoint` calls it is inside, from 1
+    call: int = 0  # which of the objective's calls of a module it is inside, from 1
 
 
 def origin(node: Any) -> Origin:
@@ -62,7 +63,7 @@ class StepGraph:
     read: dict[Path, bytes] = field(default_factory=dict)  # the batch's entries other than tensors that the model read
     inputs: dict[str, Node] = field(default_factory=dict)  # by key
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # the real values, by key
-    module_starts: dict[str, int] = field(default_factory=dict)  # the position at which each is first called
+    module_starts: dict[str, float] = field(default_factory=dict)  # the position at which each is first called
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
     counted_sizes: dict[str, Callable[[FlatBatch], int]] = field(default_factory=dict)  # that no shape gives

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,6 +36,9 @@ class Model:
     hf_config: Any  # the config to save, for a transformers model with or without adapters
     sources: dict[str, View | Tensor]
     files: list[WeightFiles]  # of model.name and train.init_from
+    new_weights: list[str] = field(default_factory=list)  # those that the pretrained files do not supply
+    frozen: dict[str, "Model"] = field(default_factory=dict)  # the objective's, without the tensors that they share
+    is_copy: bool = False  # for one of those: whether it is the model as it starts
     saved: Any = None  # its `SavedModel`, once the first checkpoint has needed it
 
     @property
@@ -50,11 +53,17 @@ class Model:
     @cached_property
     def values(self) -> dict[str, Stored]:
         """The starting parameters and buffers. One that is merely a file's is read from there, in its stored dtype."""
-        return {
+        own = {
             name: (stored_source(source) if isinstance(source, View) else None)
             or Stored(tuple(source.shape), source.dtype, partial(_value, source))
             for name, source in self.sources.items()
         }
+        return own | self.frozen_values
+
+    @cached_property
+    def frozen_values(self) -> dict[str, Stored]:
+        """Those of the objective's frozen models, which no checkpoint or export holds."""
+        return {f"{prefix}.{name}": at for prefix, model in self.frozen.items() for name, at in model.values.items()}
 
 
 def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model:
@@ -69,7 +78,8 @@ def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model
     else:
         built, views = outcome
     sources = {name: views.get(name) or tensor.detach() for name, tensor in named_tensors(built.module).items()}
-    return Model(built.module, built.notes, *text_limits(built.module), built.hf_config, sources, builder.files)
+    limits, new = text_limits(built.module), builder.hf.new_weights if builder.hf else []
+    return Model(built.module, built.notes, *limits, built.hf_config, sources, builder.files, new)
 
 
 def build_whole(model: ModelConfig, train: TrainConfig, info: DataInfo) -> nn.Module:

@@ -27,8 +27,11 @@ from pipetrain.ir.mesh import AXES, Mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.search import Candidate
 from pipetrain.models import Model, build_model
-from pipetrain.models.objective import Objective
 from pipetrain.models.quantization import check_nf4_mesh, describe_nf4, nf4_weights
+from pipetrain.objectives.choice import choose_function
+from pipetrain.objectives.dpo import check_pairs
+from pipetrain.objectives.frozen_models import add_frozen_models, wanted_by
+from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
@@ -84,8 +87,13 @@ def plan_job(
     if not searched:
         check(*map(mesh.size, AXES), config.mesh.zero)
     data, model = built or build_job(config, rules or DataRules(), begin)
+    function, loss = choose_function(config, device)
+    if wanted := wanted_by(function):
+        begin(f"building the {' and the '.join(wanted)}")
+        model = add_frozen_models(model, wanted, config, data, download=world is not None)
     begin("planning")
-    objective = build_objective(model.module, config, device, dropout=dropout)
+    frozen = {name: each.module for name, each in model.frozen.items()}
+    objective = Objective(function, loss, model.module, frozen, config.amp, device, dropout)
     quantized = nf4_weights(model, config.model.quantize, objective.precision.kept)
     check_nf4_mesh(quantized, 1 if "mesh.tp" in searched else mesh.size("tp"))
     if config.data.kind == "custom" or config.data.collate is not None:
@@ -106,7 +114,8 @@ def plan_job(
         ranks = world and dataclasses.replace(world, mesh=mesh)
         profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
         compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
-    notes = *data.notes, *model.notes, *describe_nf4(model, quantized), *hardware.notes, *compiled.plan.notes
+    of_model = *model.notes, *objective.notes, *describe_nf4(model, quantized)
+    notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes
     choice, run = _choice(compiled), run_size(config, data, model, compiled)
     noted = dataclasses.replace(compiled.plan, notes=notes, run=run, choice=choice, search=report)
     return data, model, VariantCache(dataclasses.replace(compiled, plan=noted), captured.capturer)
@@ -124,6 +133,8 @@ def capture_step(
     """For microbatches of `size` samples."""
     example, largest = example_microbatches(config, data, world, surveys, size)
     given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
+    if config.objective.kind == "dpo":
+        check_pairs(example.batch, example.samples)
     capturer = Capturer(
         objective,
         device,
@@ -162,8 +173,10 @@ def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
     return PlanSettings(**sections, state_ratio=state_ratio, packing=config.data.packing)
 
 
-def build_objective(module: nn.Module, config: Config, device: torch.device, *, dropout: bool = True) -> Objective:
-    return Objective(module, device, config.loss, config.amp, config.train.loss_weight, config.log.outputs, dropout)
+def build_objective(
+    module: nn.Module, config: Config, device: torch.device, frozen: Mapping[str, nn.Module] = {}, dropout: bool = True
+) -> Objective:
+    return Objective(*choose_function(config, device), module, frozen, config.amp, device, dropout)
 
 
 def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = lambda _: None) -> tuple[Data, Model]:

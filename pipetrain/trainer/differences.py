@@ -28,6 +28,7 @@ Settings = Mapping[str, Any]
 _MOST_LINES = 8
 _SMALLEST_DATA_FILE = 4096  # bytes. A smaller one may hold a credential, which can be rotated.
 _COMPARED_MIB = 256  # of each data file
+_THE_MODEL = ("model.", "loss.", "objective.")
 _NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch", "data.eval.")
 
 
@@ -79,7 +80,7 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
     start = changes.before.get("train.init_from")
     is_left_out = "train.init_from" not in changes.now and not (start and _path(start).exists())  # because it is gone
     if not before:
-        prefixes = ("model.", "loss.") if is_left_out else ("model.", "loss.", "train.init_from")
+        prefixes = _THE_MODEL if is_left_out else (*_THE_MODEL, "train.init_from")
         return changes.lines(*prefixes, unless=lambda key: "trust_remote" in key or changes.names_same_files(key))
     lines = of_pretrained(before, now, changes)
     if "init_from" in before and "init_from" in now and before["init_from"] != now["init_from"] and not is_left_out:
@@ -88,6 +89,7 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
     keys = [key for key, item in now["config"].items() if before["config"].get(key, item) != item]
     lines += [f"the transformers config, in {some(keys)}"] if keys else []
     lines += ["which parameters are trained"] if before["trained"] != now["trained"] else []
+    lines += [f"the weights of the objective's {name}" for name in of_frozen_models(before, now)]
     if built_differs(before, now):
         lines.append("the starting weights that model._target_ gives")
     is_comparable = before.get("conditions") == now.get("conditions") and bool(before.get("graph") and now.get("graph"))
@@ -101,12 +103,19 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
         if key.startswith("model.config."):
             name = key.removeprefix("model.config.")  # one that the model's code looks up may be in only one config
             return not keys and (name in before["config"]) == (name in now["config"])
+        if key in ("objective.teacher", "objective.reference"):
+            return not of_frozen_models(before, now)
         if changes.now.get("model.kind") == "hf" and key in ("model.name", "model.pretrained", "model.lora.targets"):
             return True
-        is_argument = changes.is_text(key) and key != "model.quantize"
+        is_argument = changes.is_text(key) and key not in ("model.quantize", "objective.kind")
         return key == "model.trust_remote_code" or (is_alike and is_argument and not lines)
 
-    return lines + changes.lines("model.", "loss.", unless=is_settled)
+    return lines + changes.lines(*_THE_MODEL, unless=is_settled)
+
+
+def of_frozen_models(before: ModelIdentity, now: ModelIdentity) -> list[str]:
+    """The names of those that are new, or have other weights."""
+    return [name for name, weights in now.get("frozen", {}).items() if before.get("frozen", {}).get(name) != weights]
 
 
 def built_differs(before: ModelIdentity, now: ModelIdentity) -> bool:

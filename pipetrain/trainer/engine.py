@@ -83,7 +83,7 @@ class TrainEngine:
             self.optimizer = DeepSpeedOptimizer(settings, config.deepspeed, config.mesh.bucket_mb, self.store)
         else:
             self.optimizer = NativeOptimizer(settings, self.store)
-        self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, config.log.outputs)
+        self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, self.compiled.outputs)
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"

@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -20,15 +21,15 @@ import torch
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.weights import digest_of
 from pipetrain.compiler.capture.capture import capture
-from pipetrain.config.schema import AmpConfig
+from pipetrain.config.schema import AmpConfig, LogConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch, describe, rebuild
 from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model
 from pipetrain.models.deferred_init.tape import Step, View
-from pipetrain.models.objective import Objective
 from pipetrain.models.weights import Stored, WeightFiles, checksum
+from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.bundled import PACKAGE
 from pipetrain.utils.errors import RefusedError
@@ -44,6 +45,7 @@ class ModelIdentity(TypedDict, total=False):
     init_from: str | None  # those of train.init_from; left out if that is gone
     config: dict[str, str]  # each key of a transformers config
     trained: str  # which parameters are
+    frozen: dict[str, str]  # the weights of each of the objective's frozen models
     # The rest is only for a model or loss with code of the user's own.
     built: str | None  # how the builder makes the starting weights, and those that it loads
     graph: str | None  # one microbatch's forward and backward pass in fp32; None if they cannot be captured so
@@ -62,11 +64,20 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
         config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
         trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
     )
+    if model.frozen:
+        identity["frozen"] = {name: _frozen_weights(engine, ranks, each) for name, each in model.frozen.items()}
     if config.model.kind == "custom":
         identity["built"] = None if config.train.init_from else built_weights(engine, ranks, model)
-    if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target:
+    if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target or config.objective.target:
         identity |= ranks.on_first(partial(_computation, engine, earlier.get("shapes", {})))
     return identity
+
+
+def _frozen_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
+    """Files decide where they can, because another version of a library may load them by other ops."""
+    is_built = not model.files or model.new_weights
+    digests = [read_digest(engine, ranks, files) for files in model.files]
+    return digest(digests, built_weights(engine, ranks, model) if is_built else None)
 
 
 def built_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
@@ -120,7 +131,8 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
     config, module, device = engine.config, engine.model.module, engine.world.device
     engine.world.activity = "identifying the model"
     batch = _reshaped(engine.compiled.example, shapes)
-    objective, graph = Objective(module, device, config.loss, AmpConfig(), config.train.loss_weight), None
+    frozen = {name: each.module for name, each in engine.model.frozen.items()}
+    objective, graph = build_objective(module, replace(config, amp=AmpConfig(), log=LogConfig()), device, frozen), None
     with suppress(RefusedError):  # as when the model runs only under autocast
         step = capture(objective, batch, device)
         names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
@@ -131,7 +143,8 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}
     packages = {"torch", *(str(kind.__module__).partition(".")[0] for kind in kinds)}
-    tracing = [file for part in ("compiler/capture", "models") for file in sorted((PACKAGE / part).rglob("*.py"))]
+    folders = "compiler/capture", "models", "objectives"
+    tracing = [file for part in folders for file in sorted((PACKAGE / part).rglob("*.py"))]
     conditions = (
         sorted((name, str(getattr(sys.modules.get(name), "__version__", ""))) for name in packages),
         [zlib.crc32(file.read_bytes()) for file in tracing],

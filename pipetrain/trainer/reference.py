@@ -15,10 +15,12 @@ from pipetrain.data.loader import Loader
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
 from pipetrain.models.weights import Stored
+from pipetrain.objectives.choice import choose_function
+from pipetrain.objectives.frozen_models import wanted_by, whole_frozen_models
+from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import with_wrapped
-from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.reference_weight import Denominators
 
 Tensors = Mapping[str, torch.Tensor]
@@ -29,8 +31,12 @@ class PlainLoop:
         self, config: Config, data: Data, device: torch.device, dequantized: Mapping[str, Stored] = {}
     ) -> None:
         self._config, self._device = config, device
-        self._model = build_whole(config.model, config.train, data.info).to(device)
-        self._objective = build_objective(self._model, config, device, dropout=False)
+        model, (function, loss) = build_whole(config.model, config.train, data.info), choose_function(config, device)
+        frozen = whole_frozen_models(model, wanted_by(function), config, data.info)
+        for module in (model, *frozen.values()):
+            module.to(device)
+        self._objective = Objective(function, loss, model, frozen, config.amp, device, dropout=False)
+        self._model = self._objective.module
         self._trained: dict[str, torch.Tensor] = {}  # at O2, the master weights
         self._halves: dict[str, torch.Tensor] = {}  # the parameters that have such
         for name, parameter in self._model.named_parameters():

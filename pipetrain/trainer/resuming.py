@@ -210,9 +210,9 @@ class _Resume:
 
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
-        engine, checkpoint, changes = self._engine, self._checkpoint, self._changes
+        engine, checkpoint, changes, model = self._engine, self._checkpoint, self._changes, self._engine.model
         shapes = {spec.whole_name(name): spec.shape for name, spec in engine.store.param_specs.items()}
-        lines = differences.of_tensors(checkpoint, shapes)
+        lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
         if lines:
             lines += changes.lines("model.", "data.")
         elif engine.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
@@ -220,6 +220,13 @@ class _Resume:
         if lines:
             advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
             raise self._refusal(f"The checkpoint {checkpoint.path} is of a different model", lines, advice)
+        for name in differences.of_frozen_models(self._before.get("model", {}), self._identity["model"]):
+            if model.frozen[name].is_copy:
+                raise RefusedError(
+                    f"The objective's {name} is the model as it starts, but {checkpoint.path} was not trained against "
+                    "the weights that this model starts from. Give the starting weights of that run again, or name "
+                    f"the {name}. To begin from the checkpoint's weights, {_FROM_WEIGHTS}."
+                )
         saved, optimizer = checkpoint.state["optimizer"], engine.config.optim.target["_target_"]
         if saved != optimizer:
             raise RefusedError(

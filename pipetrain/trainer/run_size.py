@@ -17,8 +17,11 @@ def run_size(config: Config, data: Data, model: Model, compiled: CompiledStep) -
     hardware, settings, example = compiled.context.hardware, compiled.context.settings, compiled.example
     whole, specs = Mesh({}), compiled.param_specs
     trained = sum(spec.gradient_bytes(whole) for spec in specs.parameters.values() if spec.changes)
-    frozen = [spec for spec in specs.parameters.values() if not spec.changes]
-    buffers = sum(spec.local_bytes(whole) for spec in specs.buffers.values())
+    parameters, held = (
+        [spec for name, spec in table.items() if spec.whole_name(name) not in model.frozen_values]
+        for table in (specs.parameters, specs.buffers)
+    )
+    frozen, buffers = [spec for spec in parameters if not spec.changes], sum(spec.local_bytes(whole) for spec in held)
     # With adapters, a checkpoint leaves out what the pretrained files hold.
     has_base = has_adapters(model.module) and (model.files or model.pretrained or config.model.name)
     saved = 0 if has_base else sum(spec.local_bytes(whole) for spec in frozen)

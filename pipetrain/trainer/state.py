@@ -34,7 +34,7 @@ class TrainState:
     def _load(self, checkpoint: Checkpoint) -> None:
         engine, store = self._engine, self._engine.store
         engine.world.activity = "loading a checkpoint"
-        store.load(checkpoint, {**self._base.values, **own_weights(checkpoint)})
+        store.load(checkpoint, {**self._base.values, **own_weights(checkpoint), **engine.model.frozen_values})
         engine.optimizer.load(checkpoint, self._checkpoints.settings)
         engine.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == engine.config.amp.kind:
@@ -43,7 +43,8 @@ class TrainState:
     def save(self, step: int, *, last: bool) -> None:
         engine = self._engine
         in_bases = {name for base in self._base.bases for name in base.keys | base.converted}
-        shards = engine.store.weight_shards(without=in_bases) + engine.optimizer.state_shards()
+        shards = engine.store.weight_shards(without={*in_bases, *engine.model.frozen_values})
+        shards += engine.optimizer.state_shards()
         state = {
             "position": engine.loader.state_dict(),
             "schedule_start": self._start.schedule_start,

@@ -190,3 +190,8 @@ def dtensor_strategies(op: Any, args: Any, kwargs: Any) -> Iterator[list[int | s
     for strategy in rules[op](op, *metas) if op in rules else ():
         if ... not in (row := list(map(entry, strategy))):
             yield row
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place, of the tensor or of a view of it."""
+    return tensor._version

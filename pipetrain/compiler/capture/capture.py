@@ -24,7 +24,7 @@ from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.blocks import label_blocks
 from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.nodes import input_name
-from pipetrain.models.objective import Objective
+from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
 

@@ -28,7 +28,7 @@ from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
 from pipetrain.ir.nodes import Source, is_random, reads_only_shape, source, storage_owner, value
 from pipetrain.ir.program import gradient_dtype
-from pipetrain.models.objective import Objective
+from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor

@@ -49,6 +49,7 @@ class Tracer(CachingFakeMode):
         self.backward = False
         self.checkpoint = 0
         self.recording = False
+        self._calls = 0
         self._nodes: dict[int, Node] = {}
         self._forward: list[Origin] = []
         self._sequences: list[int] = []
@@ -66,6 +67,7 @@ class Tracer(CachingFakeMode):
         return node
 
     def enter_module(self, name: str) -> None:
+        self._calls += len(self.modules) == 1
         self.modules.append(name)
         self.step.module_starts.setdefault(name, len(self._forward))
 
@@ -179,7 +181,8 @@ class Tracer(CachingFakeMode):
 
     def _origin(self) -> Origin:
         if not self.backward:
-            place = Origin(len(self._forward), self.modules[-1], False, current_line(), checkpoint=self.checkpoint)
+            call = self._calls if len(self.modules) > 1 else 0
+            place = Origin(len(self._forward), self.modules[-1], False, current_line(), "", self.checkpoint, call)
             self._forward.append(place)
             self._sequences.append(next_autograd_sequence())
             return self._forward[-1]

@@ -187,6 +187,11 @@ class Pretrained(Tokenizer):
         described += [getattr(inner, setting, None) for setting in settings]
         self.fingerprint = hashlib.blake2b(repr(described).encode()).hexdigest()
 
+    def words(self) -> dict[int, str | None]:
+        """Each id's token. None for an added one, as a chat model may name tokens that its base only reserves."""
+        added = dict.fromkeys(self._inner.get_added_vocab().values())
+        return {number: word for word, number in self._inner.get_vocab().items()} | added
+
     def _rules(self) -> Any:
         """What turns text into ids. A tokenizer written in Python has them in its files and its arguments."""
         inner = self._inner

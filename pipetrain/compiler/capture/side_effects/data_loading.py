@@ -8,7 +8,7 @@ from pipetrain.compiler.capture.side_effects.bytecode import naming_line
 from pipetrain.compiler.capture.side_effects.python_state import Owner, PythonState
 from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change, Snapshot
 from pipetrain.data import Data
-from pipetrain.models.objective import Objective
+from pipetrain.objectives.objective import Objective
 from pipetrain.utils.errors import RefusedError
 
 _LONGEST = 256  # the samples themselves are not searched for ways to the model

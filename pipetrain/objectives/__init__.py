@@ -1,0 +1,1 @@
+"""What a run minimises. An objective function takes the model, a microbatch and its frozen models, and gives a loss."""
