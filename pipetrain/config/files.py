@@ -78,7 +78,7 @@ def _survey(root: yaml.Node, source: str, lines: dict[str, int]) -> None:
             for name, value in node.value:
                 place = f"{source}, line {name.start_mark.line + 1}"
                 if not isinstance(name, yaml.ScalarNode):
-                    raise RefusedError(f"{place}: a key must be a plain name.")
+                    raise RefusedError(f"{place}: a key must be a plain name. Put quotes around a text with {{{{ }}}}.")
                 if "\xa0" in name.value and not name.style:
                     raise RefusedError(f"{place} holds {NO_BREAK}.")
                 if name.value in names:

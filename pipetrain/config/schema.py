@@ -144,8 +144,8 @@ class ObjectiveConfig:
 
 @dataclass
 class TemplateConfig:
-    prompt: str
-    response: str
+    prompt: str | None = None  # null: the record's own column
+    response: str | None = None
 
 
 @dataclass

@@ -222,7 +222,11 @@ def _plain_error(start: Key, value: Any, errors: list[Any]) -> SettingError:
     key = max(by_key, key=len)
     first = by_key[key][0]
     found = first["input"]
+    if first["type"] == "missing":
+        return SettingError(".".join((*key, first["loc"][-1])), "it is missing.")
     if first["type"] == "unexpected_keyword_argument":
+        if key[:2] == ("data", "sources") and key[-1] in ("split", "subset"):
+            return SettingError(".".join(key), "write it in the path, as in hf://datasets/OWNER/NAME:SUBSET/SPLIT.")
         return unknown_key(".".join(key), value=found)
     wanted = " or ".join(_wanted(error["type"]).format(**error.get("ctx", {})) for error in by_key[key])
     choices = re.findall(r"'(\w+)'", wanted)

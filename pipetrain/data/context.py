@@ -12,7 +12,8 @@ from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
 from pipetrain.utils.errors import RefusedError
 
 # 1: the first rules. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
-VERSION = 3
+# 4: answers inside a `prompt` are context, and ShareGPT's tools take OpenAI's form.
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class SourceContext:
 
     def reading_settings(self) -> list[Any]:
         """Those that decide what text comes out of the files, for a cache key."""
-        return [self.data.kind, self.data.encoding, self.data.columns, self.rules.version]
+        return [self.data.kind, self.data.encoding, self.data.columns, repr(self.data.template), self.rules.version]
 
 
 def stored_config(name: str) -> dict[str, Any]:

@@ -54,6 +54,8 @@ def test_another_source_drops_the_recipes_keys_that_it_does_not_read():
         ("data.sources=[{path:a.txt,weight:0}]", "data.sources.0.weight: found 0, but it must be above 0"),
         ("data.sources=[{path:a.txt,weight:-1}]", "data.sources.0.weight: found -1, but it must be above 0"),
         ("data.sources=[{path:a.txt},{path:a.tx}]", "data.sources.1.path: .*a.tx does not exist. Did you mean 'a.txt'"),
+        ("data.sources=[{weight:1}]", "data.sources.0.path: it is missing"),
+        ("data.sources=[{path:a.txt,split:test}]", "data.sources.0.split: write it in the path"),
         ("data.sources=[{path:[]}]", "data.sources.0.path is empty"),
         ("data.sources=[{path:a.txt}] data.path=a.txt", "data.path is set too"),
         ("data.eval_path=*.csv", "data.eval_path: no file matches"),

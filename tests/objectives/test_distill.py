@@ -125,6 +125,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(tmp_path):
         Scenario(TinyLM, tokens()).plan(*DISTILL, "objective.teacher={_target_:tests.toys.TinyLM,vocabulary:40}")
     job.model().save_pretrained(tmp_path / "teacher")
     Characters("abc", True).save(tmp_path / "teacher")
+    (tmp_path / "words").mkdir()
     Bytes().save(tmp_path / "words")
     with pytest.raises(RefusedError, match="in its vocabulary token 1 is 'b'"):
         job.plan(*DISTILL, f"objective.teacher={tmp_path / 'teacher'}", f"data.tokenizer={tmp_path / 'words'}")

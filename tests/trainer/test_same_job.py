@@ -322,7 +322,7 @@ def test_format_1_is_compared_by_its_settings_and_keeps_its_data_rules(run, caps
     assert "seq_len" not in capsys.readouterr().err
     assert sorted(path.name for path in Path("old/checkpoints").iterdir()) == ["step_3", "step_6", "step_8", "step_9"]
     for number, source in enumerate(["old/checkpoints/step_6", "old"]):
-        for rows, version in ("resume_task.rows", 1), ("job.more_tokens", 3):
+        for rows, version in ("resume_task.rows", 1), ("job.more_tokens", 4):
             edit("class Rows", "import resume_task\ndef more_tokens(): return resume_task.rows()[3:]\nclass Rows")
             folder = f"new_{number}_{version}"
             run("train.steps=10", f"checkpoint.resume={source}", f"data.train._target_={rows}", folder=folder, job=job)

@@ -32,7 +32,8 @@ def open_tokens(path: Path, setting: str, stats: ReadStats) -> np.ndarray:
     if is_other or head.startswith(_PACKED) or (setting != "uint8" and _is_text(head)):
         raise RefusedError(
             f"{path} is text or a container, and its bytes are not token ids. Save the ids with numpy.save, as one "
-            "array or a row for each sample. If each byte is an id, set data.token_dtype=uint8."
+            "array or a row for each sample. If each byte is an id, set data.token_dtype=uint8. For records "
+            "with input_ids, use data=instruct."
         )
     if setting != "auto":
         return map_bare(path, setting)

@@ -59,7 +59,7 @@ def load(context: SourceContext) -> Data:
     texts = version_1_chats.texts(context, files.all) if is_old else map(_text, _read(context, files.all, ReadStats()))
     samples = choose_samples(context, files.all, texts, notes)
     tokenise = functools.partial(version_1_chats.tokenise if is_old else _tokenise, context, samples)
-    parts = read_rows(context, files, [samples.fingerprint, repr(context.data.template)], tokenise)
+    parts = read_rows(context, files, samples.fingerprint, tokenise)
     tokenizer, train, found = samples.tokenizer, parts[0].entry, [part.entry.metadata for part in parts]
     count, max_id = sum(map(len, parts)), max(one["max_id"] for one in found)
     # Ids were not made with the bytes that a model without a tokenizer gets.

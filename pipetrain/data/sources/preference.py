@@ -70,8 +70,8 @@ def load(context: SourceContext) -> Data:
     files = find_record_files(context, with_template(_COLUMNS, context.data), stats)
     texts = (chat.text() for pair in _read(context, files.all, ReadStats()) for chat in pair)
     samples = choose_samples(context, files.all, texts, notes)
-    tokenizer, fingerprint = samples.tokenizer, [samples.fingerprint, repr(context.data.template)]
-    rows = read_rows(context, files, fingerprint, functools.partial(_tokenise, context, samples))
+    tokenizer = samples.tokenizer
+    rows = read_rows(context, files, samples.fingerprint, functools.partial(_tokenise, context, samples))
     parts: list[Rows] = [_Pairs(part.entry, context.data.packing) for part in rows]
     notes += [f"{context.source}: {sum(map(len, parts)):,} pairs (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]

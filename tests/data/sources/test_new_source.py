@@ -61,7 +61,7 @@ def test_a_source_with_only_load_is_planned_and_loaded(add_source):
 def test_a_source_may_name_its_tasks(add_source, load):
     add_source(COUNTING + 'TASKS = ("text_classification",)\n')
     with pytest.raises(
-        RefusedError, match=r"data=counting does not fit model.task=causal_lm.*or use data=instruct or data=text"
+        RefusedError, match=r"data=counting does not fit model.task=causal_lm.*or use data=instruct .*or data=text"
     ):
         load("counting", "any")
     with pytest.raises(RefusedError, match="or use data=counting"):
