@@ -40,9 +40,7 @@ def add_frozen_models(model: Model, wanted: Wanted, config: Config, data: Data, 
     frozen: dict[str, Model] = {}
     for name, source in wanted.items():
         if taken := [key for key, _ in model.module.named_modules() if f"{key}.".startswith(f"{name}.")]:
-            raise RefusedError(
-                f"The objective's {name} has the name of the model's module {taken[0]}. Rename that."
-            )
+            raise RefusedError(f"The objective's {name} has the name of the model's module {taken[0]}. Rename that.")
         if source is None:
             again = build_model(config.model, config.train, data.info)
             module, origins = _starting_copy(model.module, again.module, lambda tensor: tensor.data)
@@ -129,9 +127,7 @@ def _check_vocabulary(other: Model, settings: ModelConfig, config: Config, model
     """Both read the same token ids."""
     advice = "Choose one with the model's vocabulary."
     if other.vocab_size and model.vocab_size and other.vocab_size != model.vocab_size:
-        raise RefusedError(
-            f"its vocabulary has {other.vocab_size:,} ids, the model's {model.vocab_size:,}. {advice}"
-        )
+        raise RefusedError(f"its vocabulary has {other.vocab_size:,} ids, the model's {model.vocab_size:,}. {advice}")
     theirs = known_tokenizer(DataConfig(), settings, other.pretrained[:1])
     ours = theirs and known_tokenizer(config.data, config.model, model.pretrained[:1])
     if isinstance(theirs, Pretrained) and isinstance(ours, Pretrained) and theirs.fingerprint != ours.fingerprint:

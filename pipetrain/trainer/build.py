@@ -181,6 +181,22 @@ def build_objective(
 
 def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = lambda _: None) -> tuple[Data, Model]:
     """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
+    begin("loading the data")
+    context, own_model = source_context(config, rules, begin)
+    data = load_data(context)
+    if config.model.kind == "hf":
+        begin("building the model")
+        model = build_model(config.model, config.train, data.info)
+    else:
+        model = own_model()
+    data.check_fits(model.vocab_size, model.max_length)
+    return data, model
+
+
+def source_context(
+    config: Config, rules: DataRules, begin: Callable[[str], None] = lambda _: None
+) -> tuple[SourceContext, Callable[[], Model]]:
+    """And a user's model, which is built once: when a source asks about it, or the caller does."""
 
     @functools.cache
     def own_model() -> Model:
@@ -189,22 +205,15 @@ def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = l
         begin("loading the data")
         return model
 
-    begin("loading the data")
     context = SourceContext(config.data, config.model, config.loss, config.train.seed, rules)
     if config.model.kind == "hf":
         from pipetrain.models.hf.builder import max_length
 
-        data = load_data(dataclasses.replace(context, positions=functools.partial(max_length, config.model)))
-        begin("building the model")
-        model = build_model(config.model, config.train, data.info)
-    else:
-        asking = dataclasses.replace(
-            context,
-            positions=lambda: own_model().max_length,
-            pretrained=lambda: own_model().pretrained,
-            built_config=lambda: own_model().built_config,
-        )
-        data = load_data(asking)
-        model = own_model()
-    data.check_fits(model.vocab_size, model.max_length)
-    return data, model
+        return dataclasses.replace(context, positions=functools.cache(lambda: max_length(config.model))), own_model
+    asking = dataclasses.replace(
+        context,
+        positions=lambda: own_model().max_length,
+        pretrained=lambda: own_model().pretrained,
+        built_config=lambda: own_model().built_config,
+    )
+    return asking, own_model

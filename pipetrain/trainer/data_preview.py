@@ -10,17 +10,16 @@ from typing import Any
 
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
-from pipetrain.data import Data, SourceContext, load_data
+from pipetrain.data import Data, DataRules, load_data
 from pipetrain.data.column_roles import column_roles
 from pipetrain.data.dataset import Batch
-from pipetrain.data.info import DataInfo
 from pipetrain.data.loader import Loader
 from pipetrain.data.selection import Interleaved
 from pipetrain.data.streams.stream import Stream
 from pipetrain.data.survey import microbatch_of
 from pipetrain.data.tokenizers.choice import open_tokenizer
-from pipetrain.models import build_model
 from pipetrain.report.data_view import DataView
+from pipetrain.trainer.build import source_context
 
 _SHOWN = 3  # samples, or sources of a mixture if it has more, up to twice that
 _MEASURED, _SECONDS = 2000, 10  # whichever is reached first
@@ -30,7 +29,7 @@ _ALONE = {"train.batch_size": 1, "train.microbatch_size": 1, "data.packing": Fal
 def preview_data(config: Config) -> DataView:
     """Each sample is collated alone, as only the collate function tells what the model gets."""
     config = changed(config, _ALONE)
-    context = _context(config)
+    context, _ = source_context(changed(config, {"train.init_from": None}), DataRules())
     data = load_data(context)
     view = DataView(config, data, column_roles(context), functools.cache(lambda: _saved_tokenizer(config, data)))
     is_stream = isinstance(data.train, Stream)
@@ -43,23 +42,6 @@ def preview_data(config: Config) -> DataView:
     if data.longest:
         view.measure_longest(_sample(config, data, data.longest[0]))
     return view
-
-
-def _context(config: Config) -> SourceContext:
-    """A user's model is built, with its weights deferred, only if a source asks about it."""
-    context = SourceContext(config.data, config.model, config.loss, config.train.seed)
-    if config.model.kind == "hf":
-        from pipetrain.models.hf.builder import max_length
-
-        return dataclasses.replace(context, positions=functools.cache(lambda: max_length(config.model)))
-    train = dataclasses.replace(config.train, init_from=None)
-    model = functools.cache(lambda: build_model(config.model, train, DataInfo()))
-    return dataclasses.replace(
-        context,
-        positions=lambda: model().max_length,
-        pretrained=lambda: model().pretrained,
-        built_config=lambda: model().built_config,
-    )
 
 
 def _to_show(data: Data) -> list[tuple[str, int]]:

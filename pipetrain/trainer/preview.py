@@ -74,7 +74,8 @@ def outline_job(config: Config) -> tuple[Data, Model]:
     samples = [{"input_ids": tokens, "labels": tokens[0] if is_classified else tokens}] * config.train.batch_size
     info = DataInfo(pad_token_id=0 if config.model.task in ("text_classification", "seq2seq") else None)
     notes = [f"There is no data.path, so the plan is for samples of {length:,} tokens."]
-    data = Data(samples, None, stack, notes, info, Extent("data.seq_len", 1, length), thread_safe=True, digest="")
+    collate = (lambda pairs: stack(2 * pairs)) if config.data.kind == "preference" else stack
+    data = Data(samples, None, collate, notes, info, Extent("data.seq_len", 1, length), thread_safe=True, digest="")
     model = build_model(config.model, config.train, info)
     data.check_fits(model.vocab_size, model.max_length)
     return data, model

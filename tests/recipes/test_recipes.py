@@ -95,3 +95,17 @@ def test_vision(train):
 def test_own_model(train):
     _, folder = train("own_model", "model.depth=2", "data.eval.count=8")
     assert load_file(folder / "model.safetensors")["head.1.weight"].shape == (10, 64)
+
+
+def test_dpo(train, stand_in):
+    pytest.importorskip("peft")
+    last, folder = train("dpo", stand_in(transformers.LlamaForCausalLM, intermediate_size=32), "data.packing=true")
+    assert (last["eval_reward_accuracy"] * 8).is_integer()
+    assert all("lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
+
+
+def test_distill(train, stand_in, text):
+    name = stand_in(transformers.GPT2LMHeadModel, bos_token_id=3, eos_token_id=3)
+    last, folder = train("distill", name, name.replace("model.name", "objective.teacher"), text)
+    assert 0 < last["eval_kl"] < 0.01  # it began as its teacher
+    assert not any(name.startswith("teacher") for name in load_file(folder / "model.safetensors"))
