@@ -42,7 +42,7 @@ class _Run(NamedTuple):
 
 def order_bucket_jobs(program: Program, kind: Kind, stage: int, buckets: Sequence[Bucket]) -> tuple[BucketJob, ...]:
     """For the plan. A block's weights are gathered while the block before it runs."""
-    runs, order = _runs(program, buckets), list[BucketJob]()
+    runs, order = _runs(program, stage, buckets), list[BucketJob]()
     for index, run in enumerate(runs):
         order += [job for job in _gathers(runs, index) if buckets[job.bucket].policy.gather_in_each_job]
         order += [BucketJob(Kind.REDUCE, bucket) for bucket in run.finished]
@@ -57,8 +57,8 @@ def _gathers(runs: Sequence[_Run], index: int) -> list[BucketJob]:
     return [BucketJob(Kind.GATHER, bucket) for run in runs[index : index + 2] for bucket in run.reads]
 
 
-def cut(program: Program, order: Sequence[BucketJob], buckets: Sequence[Bucket]) -> Segments:
-    runs, place = _runs(program, buckets), {job: index for index, job in enumerate(order)}
+def cut(program: Program, stage: int, order: Sequence[BucketJob], buckets: Sequence[Bucket]) -> Segments:
+    runs, place = _runs(program, stage, buckets), {job: index for index, job in enumerate(order)}
     starts = [run.start for run in runs]
     parts = program.split([program.nodes[start:stop] for start, stop in zip(starts, [*starts[1:], None])])
     unfinished = {place[BucketJob(Kind.REDUCE, bucket)] for run in runs for bucket in run.adds}
@@ -75,10 +75,10 @@ def cut(program: Program, order: Sequence[BucketJob], buckets: Sequence[Bucket])
     return Segments(segments, frozenset(bucket for run in runs for bucket in run.reads), frozenset(ungathered))
 
 
-def whole_bytes(program: Program, order: Sequence[BucketJob], buckets: Sequence[Bucket]) -> list[int]:
+def whole_bytes(program: Program, stage: int, order: Sequence[BucketJob], buckets: Sequence[Bucket]) -> list[int]:
     """For each op, those of the gathered weights and whole gradients that the job holds while it runs."""
     gathered, whole, reducing, sizes, started = set[int](), set[int](), set[int](), [], 0
-    for segment in cut(program, order, buckets).segments:
+    for segment in cut(program, stage, order, buckets).segments:
         for kind, index in order[started : segment.started]:
             if kind is Kind.GATHER:
                 gathered.add(index)
@@ -92,8 +92,10 @@ def whole_bytes(program: Program, order: Sequence[BucketJob], buckets: Sequence[
     return sizes
 
 
-def _runs(program: Program, buckets: Sequence[Bucket]) -> list[_Run]:
-    members = [(name, index, bucket.policy) for index, bucket in enumerate(buckets) for name in bucket.parameters]
+def _runs(program: Program, stage: int, buckets: Sequence[Bucket]) -> list[_Run]:
+    # A frozen weight that several pipeline ranks hold is in a bucket of each.
+    own = [(index, bucket) for index, bucket in enumerate(buckets) if stage in bucket.stages]
+    members = [(name, index, bucket.policy) for index, bucket in own for name in bucket.parameters]
     weights = {Source.PARAMETER.key(name): index for name, index, policy in members if policy.shard_weights}
     gradients = {Source.GRADIENT.key(name): index for name, index, policy in members if policy.shard_gradients}
     reads, adds = _uses(program, weights), _uses(program, gradients)

@@ -37,7 +37,7 @@ class LoadedStage:
     def __init__(self, index: int, stage: StagePrograms, build: Build, plan: Plan) -> None:
         self._index, self._programs, self._build = index, stage.programs, build
         orders = plan.stages[index].bucket_jobs
-        self._segments = {kind: segments.cut(stage.programs[kind], orders[kind], plan.buckets) for kind in orders}
+        self._segments = {at: segments.cut(stage.programs[at], index, orders[at], plan.buckets) for at in orders}
         self._segmented: dict[Kind, SegmentedProgram] = {}
         self._functions: dict[Kind, Function] = {}
         self.is_random = any(map(is_random, stage.programs[Kind.FORWARD].nodes))

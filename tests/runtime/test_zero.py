@@ -71,6 +71,15 @@ def test_replicas_may_use_the_blocks_in_different_orders_or_not_at_all(tmp_path,
     assert_equals_plain(tmp_path, Shuffled, rows, *settings, eval_samples=rows[:6])
 
 
+def test_two_pipeline_ranks_each_gather_their_own_copy_of_a_frozen_weight(tmp_path):
+    def model():
+        module = TinyLM(layers=2, tied=True)
+        module.embed.requires_grad_(False)
+        return module
+
+    assert_equals_plain(tmp_path, model, tokens(), "mesh.dp=2", "mesh.zero=3")
+
+
 def test_adapters_and_a_new_head_start_and_end_as_without_zero(tmp_path):
     def classifier():
         import peft

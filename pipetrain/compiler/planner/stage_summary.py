@@ -48,7 +48,7 @@ def describe_stage(
         return sent if sent and placement[peer] != placement[index] else 0
 
     def used(*kinds: Kind) -> list[Footprint]:
-        whole = [segments.whole_bytes(programs[kind], orders[kind], buckets) for kind in kinds if orders]
+        whole = [segments.whole_bytes(programs[kind], index, orders[kind], buckets) for kind in kinds if orders]
         return footprints([programs[kind] for kind in kinds], whole)
 
     lasting = [spec for spec in (param_specs.parameters | param_specs.buffers).values() if counts_here(spec.stages)]
