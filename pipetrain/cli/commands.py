@@ -176,7 +176,7 @@ def _side_folder(command: str, config: Config, composition: Composition) -> Abst
 
 
 def _holds_users_files(folder: Path) -> bool:
-    is_ours = run_record.recorded_settings(folder) is not None
+    is_ours = run_record.recorded_settings(folder, {}) is not None
     names = (run_record.HYDRA, "plan.html", run_folder.CURVES, run_folder.SUMMARY)
     return bool(run_folder.foreign_files(folder)) or (not is_ours and any((folder / name).exists() for name in names))
 

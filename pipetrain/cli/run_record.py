@@ -45,14 +45,14 @@ def settings_in(files: Mapping[str, str]) -> dict[str, Any]:
     return record.dotted(yaml.safe_load(files[CONFIG])) | yaml.safe_load(files.get(DIGESTS, "{}"))
 
 
-def recorded_settings(folder: Path) -> dict[str, Any] | None:
-    """Those of the folder's last run; None if it has no record of ours that can be read."""
+def recorded_settings(folder: Path, now: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Those of the folder's last run, to compare with `now`. None if it has no record of ours that can be read."""
     paths = [folder / HYDRA / name for name in (CONFIG, DIGESTS)]
     try:
         settings = settings_in({path.name: path.read_text(encoding="utf-8") for path in paths if path.exists()})
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
         return None
-    return settings if "pipeline.schedule" in settings else None
+    return record.with_defaults(settings, now) if "pipeline.schedule" in settings else None
 
 
 def keeps_length(folder: Path, key: str, new: Any) -> bool:
@@ -71,7 +71,8 @@ def keeps_length(folder: Path, key: str, new: Any) -> bool:
 def recording(folder: Path, files: Mapping[str, str]) -> Iterator[None]:
     """Records the config for the run inside. If that is refused, the folder is left as it was."""
     path = folder / HYDRA
-    before, settings = recorded_settings(folder), settings_in(files)
+    settings = settings_in(files)
+    before = recorded_settings(folder, settings)
     differences = list(record.differences(before or settings, settings))
     if before and not differences:
         yield

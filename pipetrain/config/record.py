@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from pipetrain.config.references import rewritten
 from pipetrain.config.schema import Config, FromEnvironment
-from pipetrain.config.typed import Key, fields, leaves
+from pipetrain.config.typed import SECTIONS, Key, fields, leaves
 from pipetrain.utils.redaction import VARIABLE, conceal, is_credential, is_distinctive
 
 # Those that decide what is learnt. `log` stays out of checkpoints because a logger's arguments may hold secrets.
@@ -39,14 +39,13 @@ def settings_of(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps(settings, default=str))
 
 
-def with_defaults(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A record leaves out null, and the keys that were added after it. Those that cannot be null had their defaults."""
-    defaults = {}
-    for group in RECORDED_GROUPS:
-        section = getattr(Config(), group)
-        for name, annotation in fields(type(section)).items():
-            if isinstance(value := getattr(section, name), str | float | int) and NoneType not in get_args(annotation):
-                defaults[f"{group}.{name}"] = value
+def with_defaults(recorded: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A record leaves out null, and those of `settings` that are newer than it. What cannot be null had its default."""
+    defaults, sections = {}, vars(Config())
+    for section, _, name in (key.partition(".") for key in settings.keys() - recorded.keys()):
+        annotation = fields(type(sections[section])).get(name) if section in SECTIONS else None
+        if annotation and NoneType not in get_args(annotation):
+            defaults[f"{section}.{name}"] = getattr(sections[section], name)
     return defaults | dict(recorded)
 
 

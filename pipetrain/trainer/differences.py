@@ -36,7 +36,7 @@ class Changes:
     """The settings that differ from a checkpoint's."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.before, self.now = with_defaults(checkpoint.index.settings), settings
+        self.before, self.now = with_defaults(checkpoint.index.settings, settings), settings
         is_old = checkpoint.state.get("data_version", 1) == 1
         if is_old and "data.seq_len" not in settings:  # the run keeps its length
             self.before.pop("data.seq_len", None)

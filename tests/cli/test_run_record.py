@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pipetrain import load_config
 from pipetrain.cli import run_record
@@ -27,3 +28,16 @@ def test_only_a_run_of_format_1_keeps_a_length_that_is_left_out(tmp_path, capsys
 
     assert taken.name == ("0" if keeps else "0_2")
     assert ("data.seq_len" in capsys.readouterr().err) != keeps
+
+
+@pytest.mark.parametrize(("overrides", "is_same"), [([], True), (["data.packing=true"], False)])
+def test_a_key_that_is_newer_than_a_record_had_its_default(tmp_path, overrides, is_same):
+    folder, files = tmp_path / "0", settings_files(load_config([]))
+    older = yaml.safe_load(files["config.yaml"])
+    del older["objective"], older["data"]["packing"], older["mesh"]["sequence_parallel"]
+    shutil.copytree(FIXTURES / "format_1/checkpoints", folder / "checkpoints")
+    with run_record.recording(folder, {"config.yaml": yaml.safe_dump(older)}):
+        pass
+
+    now = run_record.settings_in(settings_files(load_config(overrides)))
+    assert (JobFolders.of(tmp_path, tmp_path / "claims").take(0, folder, now, []) == folder) == is_same

@@ -64,7 +64,7 @@ class JobFolders:
 
 def _continues(folder: Path, settings: Mapping[str, Any], swept: Sequence[str]) -> bool:
     """Whether going on in the folder gives the result that a fresh run of these settings would."""
-    before = recorded_settings(folder)
+    before = recorded_settings(folder, settings)
     if before is None:
         return False
     if "recipe" in swept:  # two recipes may differ only in the modules beside them
