@@ -77,7 +77,7 @@ def check_job(command: str, config: Config, *, paths: bool = True, may_resume: b
 
         check_disabled(config.pipeline.disabled_passes)
     if command != "simulate":
-        rules.check_trainable(config, only_plans=command == "plan")
+        rules.check_trainable(config, command)
         # A file may be missing on one node alone. If that node left now, the others would wait until the timeout.
         if paths and (command in ("plan", "data") or not spans_nodes(config)):
             check_paths(config, may_resume=may_resume)

@@ -19,14 +19,15 @@ def check(config: Config) -> None:
         rule(config)
 
 
-def check_trainable(config: Config, *, only_plans: bool = False) -> None:
+def check_trainable(config: Config, command: str = "train") -> None:
     """What every command but `simulate` needs."""
     model, data = config.model, config.data
     if model.kind == "hf" and not model.name and "model_type" not in model.config:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
-    check_objective(config)
-    if not (only_plans and has_only_shapes(data) and model.task != "image_classification"):
+    if not (command == "plan" and has_only_shapes(data) and model.task != "image_classification"):
         check_source(data, model)
+    if command != "data":
+        check_objective(config)
 
 
 def _require(holds: Any, key: str, problem: str) -> None:
