@@ -58,7 +58,9 @@ def eval_loss(model):
     [
         (LLAMA, ["model.name={}"], [*O2, NF4]),
         (MIXTRAL, ["model.name={}"], []),
-        (LLAMA, ["model.name={}", "model.pretrained=false", "train.init_from={}"], []),
+        pytest.param(
+            LLAMA, ["model.name={}", "model.pretrained=false", "train.init_from={}"], [], marks=pytest.mark.slow
+        ),
         (LLAMA, [f"model._target_={__name__}.opened", "+model.folder={}"], O2),
     ],
     ids=["nf4", "fused experts", "init_from", "own builder"],
@@ -97,7 +99,7 @@ def test_a_base_that_no_file_holds_is_saved_as_it_is_held(tmp_path):
     torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("nested", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_model_that_is_stored_in_nf4_trains_and_opens_with_the_run_s_loss(tmp_path, nested):
     import peft
 

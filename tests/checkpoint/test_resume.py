@@ -81,9 +81,9 @@ def test_three_steps_and_three_more_are_six_bit_for_bit(stateful, tmp_path):
 @pytest.mark.parametrize(
     "layout",
     [
-        "mesh.pp=1",
+        pytest.param("mesh.pp=1", marks=pytest.mark.slow),
         "mesh.pp=1 mesh.dp=3 mesh.zero=2",
-        "mesh.pp=2 pipeline.schedule=zb_v",
+        pytest.param("mesh.pp=2 pipeline.schedule=zb_v", marks=pytest.mark.slow),
         "mesh.pp=1 mesh.tp=2",
         "mesh.pp=2 train.engine=deepspeed",
     ],
