@@ -10,7 +10,7 @@ from torch import nn
 
 from pipetrain.config.lora_options import OPTIONS, PEFT_NAMES, STARTS
 from pipetrain.config.schema import LoraConfig, ModelConfig
-from pipetrain.data.model_name import ADAPTER_CONFIG, Location, read_adapter_config
+from pipetrain.data.model_name import ADAPTER_CONFIG, BASE, Location, read_adapter_config
 from pipetrain.models import lora
 from pipetrain.models.hf.modules import is_transformers, locate, location_of, unwrapped
 from pipetrain.models.weights import Load, Stored, WeightFiles, open_files
@@ -54,7 +54,8 @@ class SavedAdapter:
         note = f"The adapters go on from {self._location.name}: rank {settings.r}, alpha {settings.lora_alpha:g}"
         notes.append(f"{note}, dropout {settings.lora_dropout:g}.")
         was, now = locate(settings.base_model_name_or_path or ""), location_of(module).name
-        if self._setting != NAMED_ADAPTER and was and now and was != now:
+        copy_of_base = locate(f"{self._location.name}/{BASE}")  # whose weights a run's folder brings with it
+        if self._setting != NAMED_ADAPTER and now and was not in ("", now, copy_of_base):
             notes.append(f"They were saved for the base {was}, and are now put on {now}.")
         settings.inference_mode, settings.base_model_name_or_path, settings.revision = False, None, None
         adapted = lora.wrap(module, settings, self.where, trains_head=not settings.modules_to_save)
