@@ -1,6 +1,7 @@
 """Which tokens of a microbatch are kept. The host works that out when it binds one, and checks what packing assumes."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,9 +83,7 @@ class Tokens:
 
     def __init__(self, step: StepGraph, ids: Node, mask: Node) -> None:
         self._step, self.ids = step, ids
-        _assume_alike(step, ids)
-        *rows, length = sizes_of(value(ids).shape)
-        self.rows, self.length = torch.Size(map(int, rows)).numel(), length
+        self.rows, self.length = _align_sizes(step, ids), sizes_of(value(ids).shape)[-1]
         self.host, self._checks = HostGraph(step), list[Node]()
         self._kept = self.host.call(_kept, self.host.copy(ids), self.host.copy(mask))
         # By rows, unless there is only one, and positions.
@@ -124,11 +123,16 @@ class Tokens:
         self._step.pack = pack
 
 
-def _assume_alike(step: StepGraph, ids: Node) -> None:
-    """Each tensor's length has a symbol of its own until they are compared. The guard then keeps them equal."""
+def _align_sizes(step: StepGraph, ids: Node) -> int:
+    """Gives the tensors of the ids' shape one symbol for their length, and returns the number of rows.
+
+    To compare a symbolic size, or to take its value, makes that a condition of the graph.
+    """
     for index, tensor in enumerate(step.batch.tensors.values()):
         if tensor.shape == step.batch.tensors[_IDS].shape:
-            bool(value(step.inputs[Source.BATCH.key(str(index))]).shape[-1] == value(ids).shape[-1])
+            is_alike = value(step.inputs[Source.BATCH.key(str(index))]).shape == value(ids).shape
+            assert is_alike
+    return math.prod(map(int, value(ids).shape[:-1]))
 
 
 def _count(batch: FlatBatch) -> int:

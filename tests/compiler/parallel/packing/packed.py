@@ -76,7 +76,7 @@ class PackedStep:
     """The programs of a packed run on one rank, which starts with `batch`."""
 
     def __init__(self, build, batch, *overrides):
-        size = len(batch["input_ids"])
+        self.samples = size = len(batch["input_ids"])
         job = Scenario(build, [{}] * size, lambda _: batch)
         sizes = f"train.batch_size={size}", f"train.microbatch_size={size}"
         config = job.config("data.packing=true", "data.prefetch=false", "mesh.pp=1", *sizes, *overrides)
@@ -89,7 +89,7 @@ class PackedStep:
 
     def run(self, batch, training=True):
         """The loss, and the gradients by name."""
-        bound = self.variants.bind(batch, len(batch["input_ids"]), 0, training=training)
+        bound = self.variants.bind(batch, self.samples, 0, training=training)
         parameters, loss = dict(self.model.named_parameters()), torch.zeros((), dtype=torch.float64)
         gradients = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
         kinds = {"parameter": parameters, "gradient": gradients, "buffer": dict(self.model.named_buffers())}

@@ -81,6 +81,10 @@ def test_a_window_that_the_first_lengths_do_not_reach_is_found_later():
         step.assert_equals_plain(pad(rows(lengths)))
 
 
+def test_samples_that_make_any_number_of_rows():
+    PackedStep(Own, BATCH).assert_equals_plain(pad(rows([2, 6, 1, 4])))
+
+
 def test_one_row_of_one_token():
     batch = pad(rows([1]), width=4)
     PackedStep(partial(Own, score=unshifted), batch).assert_equals_plain(batch)
