@@ -42,7 +42,8 @@ def hydra_files(hydra: DictConfig) -> dict[str, str]:
 
 def settings_in(files: Mapping[str, str]) -> dict[str, Any]:
     """The settings under dotted keys, for `record.differences`."""
-    return record.dotted(yaml.safe_load(files[CONFIG])) | yaml.safe_load(files.get(DIGESTS, "{}"))
+    no_dropout = {"model.lora.dropout": 0.0}  # which a record may give as 0 or as null
+    return no_dropout | record.dotted(yaml.safe_load(files[CONFIG])) | yaml.safe_load(files.get(DIGESTS, "{}"))
 
 
 def recorded_settings(folder: Path, now: Mapping[str, Any]) -> dict[str, Any] | None:

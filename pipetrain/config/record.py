@@ -30,7 +30,7 @@ def settings_of(config: Config) -> dict[str, Any]:
     for group in RECORDED_GROUPS:
         values = dataclasses.asdict(getattr(config, group))
         if group == "model":
-            values["lora"] |= values["lora"].pop("options")
+            values["lora"] |= values["lora"].pop("options") | {"dropout": values["lora"]["dropout"] or 0.0}
         arguments = digested({group: values.pop("target", None)}, config.from_environment)
         own = digested({group: values}, config.from_environment)
         settings |= own

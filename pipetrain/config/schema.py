@@ -103,7 +103,7 @@ class LoraConfig:
     rank: Count | None = None
     alpha: Positive | None = None
     targets: list[str] | str | None = None
-    dropout: Fraction = 0.0
+    dropout: Fraction | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the other keys under `model.lora`, for peft
 
 

@@ -1,7 +1,6 @@
 """All that a source of data is given."""
 
 import datetime
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 from pipetrain.config.data_sources import as_list
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
-from pipetrain.utils.errors import RefusedError
+from pipetrain.data.model_name import resolve_name, stored_config
 
 # 1: the first rules. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
 # 4: answers inside a `prompt` are context, and ShareGPT's tools take OpenAI's form.
@@ -68,18 +67,8 @@ class SourceContext:
         """The named model's config.json under `model.config`, or the config of the model that a builder returns."""
         if self.model.kind != "hf":
             return self.built_config()
-        return (stored_config(self.model.name) if self.model.name else {}) | self.model.config
+        return (stored_config(resolve_name(self.model).base) if self.model.name else {}) | self.model.config
 
     def reading_settings(self) -> list[Any]:
         """Those that decide what text comes out of the files, for a cache key."""
         return [self.data.kind, self.data.encoding, self.data.columns, repr(self.data.template), self.rules.version]
-
-
-def stored_config(name: str) -> dict[str, Any]:
-    """The config.json of a transformers model, by hub name or folder."""
-    from transformers import PreTrainedConfig
-
-    try:
-        return PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0]
-    except (OSError, ValueError) as error:
-        raise RefusedError(f"model.name={name} could not be opened: {error}") from error

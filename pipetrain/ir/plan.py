@@ -164,6 +164,8 @@ class RunSize:
     checkpoint_bytes: int
     disk_bytes: int  # at most: the kept checkpoints, one being written, and the final model
     host_bytes: int  # on each node
+    parameters: int  # of the model and its adapters, without an objective's frozen models
+    trained_parameters: int
 
 
 @dataclass(frozen=True)

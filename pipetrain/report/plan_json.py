@@ -16,7 +16,7 @@ RANK_MEMORY = "weights", "gradients", "optimizer", "activations", "working", "to
 _STAGE_MEMORY = "weights", "gradients", "optimizer", "working", "working_by_kind", "updating"
 _HARDWARE = "device", "name", "devices", "devices_per_node", "multiprocessors"
 _RATES = "tflops", "matmul_efficiency", "fp32_tflops", "memory_gb_per_s", "link_gb_per_s", "network_gb_per_s"
-_RUN = "samples", "tokens", "steps", "checkpoint_bytes", "disk_bytes", "host_bytes"
+_RUN = "samples", "tokens", "steps", "checkpoint_bytes", "disk_bytes", "host_bytes", "parameters", "trained_parameters"
 _TIMES = "forward", "backward_input", "backward_weight"
 _COST = *_TIMES, "activation_bytes", "deferred_bytes", "latency", "once", "sends_early"
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from pipetrain.ir.plan import Plan, Role, Stage
+from pipetrain.ir.plan import Plan, Role, RunSize, Stage
 from pipetrain.report.plan_json import RANK_MEMORY
 from pipetrain.schedule import Prediction
 from pipetrain.schedule.choice import compare
@@ -34,6 +34,11 @@ def headline(plan: Plan) -> str:
     mesh = f"pp={len(plan.jobs)} dp={plan.dp} tp={plan.tp}" + (f" zero={plan.zero}" if plan.zero else "")
     stages, microbatches = counted(len(plan.stages), "stage"), counted(plan.microbatches, "microbatch")
     return f"{plan.schedule} on {mesh}: {stages}, {microbatches}"
+
+
+def trained(run: RunSize) -> str:
+    share = 100 * run.trained_parameters / (run.parameters or 1)
+    return f"trains {run.trained_parameters:,} of {run.parameters:,} parameters ({share:.3g}%)"
 
 
 def forecast(plan: Plan, prediction: Prediction) -> str:

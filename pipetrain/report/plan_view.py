@@ -37,6 +37,7 @@ def print_summary(plan: Plan) -> None:
     ]
     if len(lines) > 8:
         lines[3:-2] = [f"  ... and {len(lines) - 5} stages between"]
+    lines += [f"  {words.trained(plan.run)}"] if plan.run else []
     lines.append(f"  predicted {words.forecast(plan, predict(plan))}")
     lines += [f"  search: {line}" for line in search_text.search_lines(plan)] if plan.search else []
     for line in (*lines, *(f"  note: {note}" for note in plan.notes)):
@@ -56,7 +57,7 @@ def print_plan(plan: Plan, *, whole: bool = True) -> None:
 
     if plan.run:
         console.print(search_text.verdict(plan, prediction), style="bold", soft_wrap=True)
-    section(f"Plan: {words.headline(plan)}")
+    section(f"Plan: {words.headline(plan)}", *([f"It {words.trained(plan.run)}."] if plan.run else []))
     if plan.run:
         section("Predicted", _labelled(search_text.run_facts(plan, prediction)))
     if plan.search:

@@ -11,8 +11,7 @@ import torch
 from pipetrain.checkpoint import Checkpoint
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.weights import Base, bases_of
-from pipetrain.models.export.adapters import unwrapped
-from pipetrain.models.hf.modules import has_adapters, loaded_parts, locate
+from pipetrain.models.hf.modules import has_adapters, loaded_parts, locate, unwrapped
 from pipetrain.models.hf.pretrained import open_pretrained
 from pipetrain.models.weights import Stored, WeightFiles
 from pipetrain.trainer.engine import TrainEngine

@@ -21,6 +21,7 @@ from pipetrain.config.search import open_keys
 from pipetrain.config.typed import SECTIONS
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
+from pipetrain.data.model_name import ADAPTER_CONFIG
 from pipetrain.distributed.world import World
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
@@ -44,7 +45,9 @@ from pipetrain.trainer.run_size import run_size
 def check_model_config(config: Config) -> None:
     """Refuses a slip in `model.config`. It runs before the fork, so must not download or run a model's own code."""
     model = config.model
-    if model.config and not model.trust_remote_code and (not model.name or Path(model.name).expanduser().is_dir()):
+    folder = Path(model.name or "").expanduser()
+    is_local = not model.name or (folder.is_dir() and not (folder / ADAPTER_CONFIG).exists())
+    if model.config and not model.trust_remote_code and is_local:
         from pipetrain.models.hf.config import load_config
 
         load_config(model, DataInfo())

@@ -29,6 +29,7 @@ _MOST_LINES = 8
 _SMALLEST_DATA_FILE = 4096  # bytes. A smaller one may hold a credential, which can be rotated.
 _COMPARED_MIB = 256  # of each data file
 _THE_MODEL = ("model.", "loss.", "objective.")
+_NAME_THE_WEIGHTS = ("model.name", "model.revision", "model.pretrained")
 _NOT_THE_SAMPLES = ("data.shuffle", "data.prefetch", "data.eval.")
 
 
@@ -73,7 +74,7 @@ def of_pretrained(before: ModelIdentity, now: ModelIdentity, changes: Changes) -
     if not before:
         return changes.lines("model.name", "model.pretrained", unless=changes.names_same_files)
     differs = before["pretrained"] != now["pretrained"]
-    return ["the pretrained weights", *changes.lines("model.name", "model.pretrained")] if differs else []
+    return ["the pretrained weights", *changes.lines(*_NAME_THE_WEIGHTS)] if differs else []
 
 
 def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> list[str]:
@@ -85,6 +86,9 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
     lines = of_pretrained(before, now, changes)
     if "init_from" in before and "init_from" in now and before["init_from"] != now["init_from"] and not is_left_out:
         lines += ["the weights of train.init_from", *changes.lines("train.init_from")]
+    if before.get("adapter") != now["adapter"]:
+        lines += ["the adapter of model.name", *changes.lines("model.name", "model.revision")]
+    lines += ["the adapters' alpha or rank"] if before.get("scales", now["scales"]) != now["scales"] else []
     # Another version of transformers may have other keys.
     keys = [key for key, item in now["config"].items() if before["config"].get(key, item) != item]
     lines += [f"the transformers config, in {some(keys)}"] if keys else []
@@ -105,7 +109,7 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
             return not keys and (name in before["config"]) == (name in now["config"])
         if key in ("objective.teacher", "objective.reference"):
             return not of_frozen_models(before, now)
-        if changes.now.get("model.kind") == "hf" and key in ("model.name", "model.pretrained", "model.lora.targets"):
+        if changes.now.get("model.kind") == "hf" and key in (*_NAME_THE_WEIGHTS, "model.lora.targets"):
             return True
         is_argument = changes.is_text(key) and key not in ("model.quantize", "objective.kind")
         return key == "model.trust_remote_code" or (is_alike and is_argument and not lines)

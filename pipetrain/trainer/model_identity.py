@@ -26,8 +26,9 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch, describe, rebuild
 from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
-from pipetrain.models import Model
+from pipetrain.models import Model, lora
 from pipetrain.models.deferred_init.tape import Step, View
+from pipetrain.models.saved_adapter import NAMED_ADAPTER
 from pipetrain.models.weights import Stored, WeightFiles, checksum
 from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.engine import TrainEngine
@@ -43,6 +44,8 @@ _BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version",
 class ModelIdentity(TypedDict, total=False):
     pretrained: str | None  # the tensors of model.name
     init_from: str | None  # those of train.init_from; left out if that is gone
+    adapter: str | None  # those of an adapter in model.name
+    scales: str  # of LoRA's layers, which an adapter's own config may set
     config: dict[str, str]  # each key of a transformers config
     trained: str  # which parameters are
     frozen: dict[str, str]  # the weights of each of the objective's frozen models
@@ -61,6 +64,8 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
     identity = ModelIdentity(
         pretrained=digests.get("model.name"),
         init_from=digests.get("train.init_from"),
+        adapter=digests.get(NAMED_ADAPTER),
+        scales=digest(lora.scales(model.module)),
         config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
         trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
     )

@@ -12,9 +12,9 @@ from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
 from pipetrain.data import Data, DataRules
 from pipetrain.data.collate import stack
-from pipetrain.data.context import stored_config
 from pipetrain.data.dataset import Extent
 from pipetrain.data.info import DataInfo
+from pipetrain.data.model_name import resolve_name, stored_config
 from pipetrain.distributed.devices import resolve_device, resolve_mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.models import Model, build_model
@@ -59,9 +59,10 @@ def without_download(config: Config) -> Config:
     from pipetrain.models.hf.config import load_config
     from pipetrain.models.hf.pretrained import has_local_weights
 
-    if has_local_weights(load_config(model, DataInfo()).name_or_path):
+    base = resolve_name(model).base
+    if has_local_weights(load_config(model, DataInfo()).name_or_path, base.revision):
         return config
-    is_nf4 = "quantization_config" in stored_config(model.name)  # any other form has been refused
+    is_nf4 = "quantization_config" in stored_config(base)  # any other form has been refused
     return changed(config, {"model.pretrained": False} | ({"model.quantize": "nf4"} if is_nf4 else {}))
 
 

@@ -13,12 +13,14 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.checkpoint.saved_model import without_start
 from pipetrain.config.schema import Config
 from pipetrain.data import Data, DataRules
 from pipetrain.data.context import VERSION
 from pipetrain.data.identity import identify
 from pipetrain.distributed.world import World
 from pipetrain.models import build_model
+from pipetrain.models.hf.modules import has_adapters
 from pipetrain.trainer import differences
 from pipetrain.trainer.build import build_job
 from pipetrain.trainer.differences import Changes
@@ -53,7 +55,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         earlier = checkpoint.state.get("identity", {}).get("model", earlier)
         changes = Changes(checkpoint, checkpoints.settings)
         if has_lost_start := ranks.on_first(partial(_has_lost_start, config, changes)):
-            config = replace(config, train=replace(config.train, init_from=None))
+            config = without_start(config, checkpoint)
         rules = recorded_rules(checkpoint, today)
         is_named = checkpoints.named is not None
         if not ranks.on_first(partial(_keeps_rules, config, checkpoint, changes, rules, is_named)):
@@ -215,7 +217,7 @@ class _Resume:
         lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
         if lines:
             lines += changes.lines("model.", "data.")
-        elif engine.config.model.lora.rank:  # the adapters would be saved for a base that they were not trained on
+        elif has_adapters(engine.model.module):  # they would be saved for a base that they were not trained on
             lines = differences.of_pretrained(self._before.get("model", {}), self._identity["model"], changes)
         if lines:
             advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."

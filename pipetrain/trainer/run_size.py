@@ -40,4 +40,6 @@ def run_size(config: Config, data: Data, model: Model, compiled: CompiledStep) -
     host = on_hosts // hardware.nodes + hardware.devices_per_node * (_RANK_BYTES[hardware.device] + loading)
 
     samples, disk = config.train.batch_size, min(saves, config.checkpoint.keep + 1) * checkpoint
-    return RunSize(samples, example.tokens() * samples // example.samples, steps, checkpoint, disk + final, host)
+    tokens, weights = example.tokens() * samples // example.samples, list(model.module.parameters())
+    counts = sum(at.numel() for at in weights), sum(at.numel() for at in weights if at.requires_grad)
+    return RunSize(samples, tokens, steps, checkpoint, disk + final, host, *counts)

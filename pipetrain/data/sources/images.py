@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pipetrain.config.paths import missing
+from pipetrain.config.schema import ModelConfig
 from pipetrain.data import class_labels
 from pipetrain.data.collate import stack
 from pipetrain.data.context import SourceContext
@@ -23,6 +24,7 @@ from pipetrain.data.io.files import keep_apart, reading, visible, walk
 from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
+from pipetrain.data.model_name import Location, resolve_name
 from pipetrain.data.splits import Splits, describe_split, held_out, is_split_name, split_named, split_of_folder
 from pipetrain.utils.errors import RefusedError, refusing
 
@@ -193,7 +195,7 @@ def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> tup
     """What turns an image into pixel values, and what saves its settings."""
     size = context.data.image_size or context.model.config.get("image_size")
     name = context.model.name if context.model.kind == "hf" else next(iter(context.pretrained()), None)
-    if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, context.model.trust_remote_code)):
+    if name and settings.get("num_channels") != 1 and (inner := _open_processor(name, context.model)):
         if size:
             _resize_to(inner, size)
         return lambda image: np.asarray(inner(images=image)["pixel_values"][0], np.float32), inner.save_pretrained
@@ -202,13 +204,14 @@ def _choose_preparation(context: SourceContext, settings: dict[str, Any]) -> tup
     return resize, resize.save
 
 
-def _open_processor(name: str, trust_remote_code: bool) -> Any:
+def _open_processor(name: str, model: ModelConfig) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor, get_image_processor_config
 
+    name, revision = resolve_name(model).processor if model.kind == "hf" else Location(name)
     with refusing(f"model.name={name}: its image processor cannot be loaded"):
-        if not get_image_processor_config(name):
+        if not get_image_processor_config(name, revision=revision):
             return None
-        return AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=model.trust_remote_code)
 
 
 def _resize_to(processor: Any, size: int) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig, ModelConfig
-from pipetrain.data.context import SourceContext, stored_config
+from pipetrain.data.context import SourceContext
 from pipetrain.data.io.cache import Writer, cached
+from pipetrain.data.model_name import Location, NamedModel, resolve_name, stored_config
 from pipetrain.data.tokenizers.tokenizer import OWN_MARK, Bytes, Characters, Pretrained, Tokenizer
 from pipetrain.utils.errors import RefusedError
 
@@ -26,14 +27,14 @@ def known_tokenizer(data: DataConfig, model: ModelConfig, pretrained: tuple[str,
     if setting == "bytes":
         return Bytes()
     if setting != "auto":
-        tokenizer = _open("data.tokenizer", setting, model.trust_remote_code)
+        tokenizer = _open("data.tokenizer", Location(setting), model.trust_remote_code)
         if tokenizer is None:
             raise RefusedError(
                 f"data.tokenizer={setting} has no tokenizer files. Use bytes, char, a hub name or a folder."
             )
         return tokenizer
     key = "model.name" if model.kind == "hf" else "model"
-    opened = (_open(key, name, model.trust_remote_code) for name in _model_names(model, pretrained))
+    opened = (_open(key, named.tokenizer, model.trust_remote_code) for named in _models(model, pretrained))
     found = list({tokenizer.fingerprint: tokenizer for tokenizer in opened if tokenizer}.values())
     if len(found) > 1:
         raise RefusedError(
@@ -90,10 +91,10 @@ def _reads_last_position(context: SourceContext) -> bool | None:
 def _bytes(context: SourceContext, notes: list[str]) -> Bytes:
     """For a model without a tokenizer, unless it was trained with one."""
     pretrained = context.pretrained()
-    for name in _model_names(context.model, pretrained) if context.rules.version > 1 else ():
-        stored = {}
+    for named in _models(context.model, pretrained) if context.rules.version > 1 else ():
+        name, stored = named.base.name, {}
         with suppress(RefusedError):  # a builder may give its model any name
-            stored = stored_config(name)
+            stored = stored_config(named.base)
         size = (stored.get("text_config") or stored).get("vocab_size") or 0
         if (pretrained or context.model.pretrained) and size > _MAX_BYTES_VOCABULARY:
             raise RefusedError(
@@ -104,16 +105,18 @@ def _bytes(context: SourceContext, notes: list[str]) -> Bytes:
     return Bytes()
 
 
-def _model_names(model: ModelConfig, pretrained: tuple[str, ...]) -> list[str]:
-    return [model.name] if model.kind == "hf" and model.name else list(dict.fromkeys(pretrained))
+def _models(model: ModelConfig, pretrained: tuple[str, ...]) -> list[NamedModel]:
+    if model.kind == "hf" and model.name:
+        return [resolve_name(model)]
+    return [NamedModel(Location(name)) for name in dict.fromkeys(pretrained)]
 
 
-def _open(key: str, name: str, trust_remote_code: bool) -> Pretrained | None:
-    inner = open_tokenizer(key, name, trust_remote_code)
-    return None if inner is None else Pretrained(name, inner)
+def _open(key: str, source: Location, trust_remote_code: bool) -> Pretrained | None:
+    inner = open_tokenizer(key, source.name, trust_remote_code, source.revision)
+    return None if inner is None else Pretrained(source.name, inner)
 
 
-def open_tokenizer(key: str, name: str, trust_remote_code: bool) -> Any:
+def open_tokenizer(key: str, name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     """One of transformers, or None for a model that comes without a tokenizer."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -127,10 +130,12 @@ def open_tokenizer(key: str, name: str, trust_remote_code: bool) -> Any:
     try:
         try:
             # For a few families AutoTokenizer forces their usual class, which would misread bytes and char.
-            opener: Any = PreTrainedTokenizerFast if OWN_MARK in get_tokenizer_config(source) else AutoTokenizer
-            inner = opener.from_pretrained(source, trust_remote_code=trust_remote_code)
+            is_own = OWN_MARK in get_tokenizer_config(source, revision=revision)
+            opener: Any = PreTrainedTokenizerFast if is_own else AutoTokenizer
+            inner = opener.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
         except (ValueError, KeyError):
-            if type(AutoConfig.from_pretrained(source, trust_remote_code=False)) not in TOKENIZER_MAPPING:
+            config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+            if type(config) not in TOKENIZER_MAPPING:
                 return None  # not a model of text
             raise
     except Exception as error:
