@@ -3,8 +3,8 @@
     python benchmarks/streams.py [--samples 20000 200000] [--stream plain] [OVERRIDES]
 
 A small model trains on two pipeline ranks for one epoch of a stream of unknown length. `plain` makes its samples up.
-`hf` is a Hugging Face stream over JSON Lines files, with a shuffle buffer. Memory is the peak of the summed
-proportional set sizes (Linux) of the launcher, the ranks and their loading processes, so a shared page counts once.
+`hf` is a Hugging Face stream over JSON Lines files, with a shuffle buffer. Memory is the peak of the anonymous
+resident pages (Linux) of the launcher, the ranks and their loading processes. A page that they share counts once.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from torch.utils.data import IterableDataset
 
 MEMORY_LIMIT = 1.1
 WIDTH = 512  # numbers in a sample. Keeping 200,000 samples would take gigabytes.
-FILE_ROWS = 5000
+FILE_ROWS = 1000  # `shuffle` reads from ten files at a time, so both runs must have at least ten
 
 
 def rows(count: int) -> Iterator[dict[str, Any]]:
@@ -67,8 +67,9 @@ def write_files(folder: Path, count: int) -> None:
 def megabytes(launcher: psutil.Process) -> float:
     total = 0
     for process in (launcher, *launcher.children(recursive=True)):
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+        with suppress(OSError):
+            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+            total += sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss_Anon:"))
     return total / 1e6
 
 

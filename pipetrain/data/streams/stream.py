@@ -38,6 +38,9 @@ class Stream(IterableDataset):
         self.length = min(filter(None, (claimed, limit)), default=None)  # as stated, which may be wrong
 
     def __iter__(self) -> Iterator[Any]:
+        """For a look at the first epoch. Training reads it through `Epoch`."""
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(0)
         return itertools.islice(self.dataset, self.limit)
 
     def __len__(self) -> int:
