@@ -84,6 +84,7 @@ def test_in_fp32_a_gpu_s_attention_keeps_the_padding():
     assert any("needs bf16 or fp16" in note for note in plan.notes)
 
 
+@pytest.mark.slow
 def test_the_estimate_counts_only_the_kept_tokens():
     job = Scenario(partial(hf, families.LLAMA, hidden_size=1024, num_hidden_layers=1), SAMPLES, pad)
     plans = [job.plan("mesh.pp=1", "train.microbatch_size=4", f"data.packing={at}") for at in (False, True)]

@@ -23,7 +23,7 @@ MESHES = {
     "zero": ("mesh.pp=1", "mesh.dp=2", "mesh.zero=3", "pipeline.recompute=full"),
     "tp2": ("mesh.pp=1", "mesh.tp=2"),
 }
-QUICK = {("window", "pp2"), ("own", "zero"), ("llama", "tp2")}
+QUICK = {("window", "pp2"), ("own", "zero")}
 
 
 def assert_packs(run_dir, model, *settings, collate=PAD, **options):
@@ -66,3 +66,11 @@ def test_further_settings_with_changing_lengths(tmp_path, model, settings):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_variable_length_kernel(tmp_path, model, device):
     assert_packs(tmp_path, MODELS[model], "amp=bf16", *device)
+
+
+@pytest.mark.slow
+def test_attention_that_keeps_the_padding_is_divided_by_heads(tmp_path):
+    model = partial(hf, families.GPT2, attn_implementation="eager")
+    assert_equals_plain(tmp_path, model, SAMPLES, "data.packing=true", "mesh.tp=2", collate=PAD)
+    stages = json.loads((tmp_path / "plan.json").read_text())["stages"]
+    assert "replicate" not in {op["placement"] for stage in stages for op in stage["ops"] if op["name"] == "bmm"}

@@ -75,6 +75,7 @@ def test_any_lengths_on_either_side_equal_the_padded_step_with_few_graphs():
     assert step.variants.planned == 2  # the first batch's, and one for all other lengths
 
 
+@pytest.mark.slow
 def test_a_window_that_the_first_lengths_do_not_reach_is_found_later():
     step = PackedStep(partial(Own, partial(windowed, left=8)), BATCH)
     for lengths in ([5, 2, 1], [3, 14, 10]):
@@ -118,7 +119,7 @@ def family(kind, **settings):
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(partial(hf, families.MIXTRAL, num_hidden_layers=1), id="experts with a router loss"),
+        slow(partial(hf, families.MIXTRAL, num_hidden_layers=1), id="experts with a router loss"),
         slow(partial(hf, families.BERT, "MaskedLM"), id="bert"),
         slow(partial(hf, families.T5, "Seq2SeqLM"), id="t5"),
         slow(family("llama", attn_implementation="eager"), id="eager"),
@@ -138,7 +139,7 @@ def test_a_llama_is_packed_from_end_to_end_and_its_head_still_fused():
     assert step.ops["index_select"] == 4  # the ids, the labels and two rotary tables are packed, and nothing unpacked
 
 
-@pytest.mark.parametrize("mask", [BATCH["attention_mask"], torch.ones(3, 7).long()], ids=["padded", "all ones"])
+@pytest.mark.parametrize("mask", [slow(BATCH["attention_mask"]), torch.ones(3, 7).long()], ids=["padded", "all ones"])
 def test_changing_the_first_row_leaves_the_second_s_logits_alone(mask):
     def llama():
         model = family("llama", num_hidden_layers=1)()
@@ -192,12 +193,14 @@ def test_a_later_microbatch_in_which_padding_counts_is_refused():
         step.run(pad(rows([1, 7, 4]), "left"))
 
 
+@pytest.mark.slow
 def test_a_mask_that_only_the_device_has_is_checked_there():
     step = PackedStep(partial(Own, lambda *given: written_out(*given[:3], given[3].roll(1, 0)), unshifted), BATCH)
     with pytest.raises(RuntimeError, match="lets tokens attend to padding"):
         step.run(BATCH)
 
 
+@pytest.mark.slow
 def test_a_window_over_a_gap_is_refused():
     gap = BATCH["attention_mask"].index_fill(1, torch.tensor([1]), 0)
     batch = BATCH | {"attention_mask": gap, "labels": BATCH["labels"].masked_fill(gap == 0, -100)}
@@ -206,6 +209,7 @@ def test_a_window_over_a_gap_is_refused():
         PackedStep(partial(Own, windowed, unshifted), batch)
 
 
+@pytest.mark.slow
 def test_without_a_mask_the_plan_says_that_nothing_is_packed():
     step = PackedStep(
         family("llama", num_hidden_layers=1), {"input_ids": BATCH["input_ids"], "labels": BATCH["labels"]}
