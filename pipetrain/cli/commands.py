@@ -139,7 +139,6 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
 
         data, model, plan = preview(config)
         if config.mesh.search and not fits(plan):
-            run_folder.notice(f"No mesh fits. {SEARCHING}")
             with tracing_device(config) as device:
                 raise nothing_fits(without_download(config), data, model, plan, device)
     if not owns_run_folder(config):

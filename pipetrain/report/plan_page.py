@@ -1,6 +1,5 @@
 """A plan as one HTML page with no scripts and nothing to fetch."""
 
-import math
 from collections.abc import Iterator
 from html import escape
 
@@ -8,7 +7,7 @@ from pipetrain.ir.plan import LETTERS, Plan, Role
 from pipetrain.report import plan_text as words
 from pipetrain.report import search_text
 from pipetrain.report.search_plot import STYLE as PLOT_STYLE
-from pipetrain.report.search_plot import render_plot
+from pipetrain.report.search_plot import render_plot, ticks
 from pipetrain.schedule import Prediction
 from pipetrain.utils.formatting import counted, some
 
@@ -107,12 +106,10 @@ def _timeline(plan: Plan, prediction: Prediction) -> Iterator[str]:
     yield '<div class="timeline"><div class="ranks">'
     yield "".join(f"<div>rank {rank}</div>" for rank in range(len(plan.jobs)))
     yield f'</div><div class="scroll"><svg height="{height + 22}" role="img" aria-label="Jobs of each rank over time">'
-    decade = 10 ** math.floor(math.log10(step / 10))
-    tick = next(factor * decade for factor in (1, 2, 5, 10) if step / (factor * decade) <= 12)
-    for index in range(math.ceil(step / tick)):
-        x = f"{100 * index * tick / step:.4f}%"
+    for tick in ticks(step):
+        x = f"{100 * tick / step:.4f}%"
         yield f'<line x1="{x}" x2="{x}" y2="{height + 18}"/>'
-        yield f'<text x="{x}" dx="3" y="{height + 14}">{words.duration(plan, index * tick)}</text>'
+        yield f'<text x="{x}" dx="3" y="{height + 14}">{words.duration(plan, tick)}</text>'
     for rank, spans in enumerate(prediction.spans):
         yield f'<g class="jobs" transform="translate(0 {rank * _ROW})">'
         yield f'<rect class="U" width="{100 * prediction.once_seconds[rank] / step:.4f}%" height="23"/>'

@@ -32,10 +32,10 @@ def render_plot(plan: Plan) -> Iterator[str]:
 
     yield '<svg class="plot" viewBox="0 0 900 385" role="img" aria-label="Predicted speed against memory">'
     scale = 1024 ** int(math.log(max(widest, 1), 1024))
-    for memory in (scale * tick for tick in _ticks(widest / scale)):
+    for memory in (scale * tick for tick in ticks(widest / scale)):
         yield f'<line x1="{x(memory)}" x2="{x(memory)}" y1="{_TOP}" y2="{_BOTTOM}"/>'
         yield f'<text x="{x(memory)}" y="{_BOTTOM + 16}" text-anchor="middle">{size(memory)}</text>'
-    for rate in _ticks(fastest):
+    for rate in ticks(fastest):
         yield f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(rate)}" y2="{y(rate)}"/>'
         yield f'<text x="{_LEFT - 6}" y="{y(rate)}" dy="4" text-anchor="end">{rate:,.10g}</text>'
     yield f'<text x="{_LEFT}" y="12">predicted {unit} a second</text>'
@@ -53,7 +53,8 @@ def render_plot(plan: Plan) -> Iterator[str]:
     yield '</svg><p class="hint">Red is the choice, and grey does not fit. Point at a dot to see its settings.</p>'
 
 
-def _ticks(top: float) -> list[float]:
+def ticks(top: float) -> list[float]:
+    """At most ten round numbers from 0 up to `top`, for an axis."""
     decade = 10 ** math.floor(math.log10(top / 10))
     step = next(factor * decade for factor in (1, 2, 5, 10, 20) if top / (factor * decade) <= 10)
     return [index * step for index in range(math.ceil(top / step))]

@@ -142,7 +142,6 @@ class TrainEngine:
         if warning := memory_warning(self.plan):
             say = notice if world.rank == 0 else lambda _: None
             if self.config.mesh.search:
-                say(f"No mesh fits. {SEARCHING}")
                 raise nothing_fits(self.config, self.data, self.model, self.plan, world.device, world)
             say(f"Warning: {warning} {SEARCHING}")
             say(fitting_settings(self.config, self.data, self.model, self.plan, world.device, world))

@@ -25,6 +25,7 @@ from pipetrain.trainer.build import plan_job
 from pipetrain.trainer.hardware import has_bf16
 from pipetrain.trainer.preview import outline_job
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.run_folder import notice
 
 Settings = dict[str, Any]
 
@@ -39,6 +40,8 @@ def nothing_fits(
 ) -> RefusedError:
     """`plan` is a search's nearest miss."""
     assert plan.hardware and plan.choice and plan.search
+    if not (world and world.rank):
+        notice(f"No mesh fits. {SEARCHING}")
     lines = [
         f"mesh=search finds nothing that fits {search_text.devices(plan.hardware)}.",
         f"The nearest miss is {search_text.describe(plan.choice, plan)}. {memory_warning(plan)}",
