@@ -145,7 +145,8 @@ def capture_step(
         evaluates=data.eval is not None and len(data.eval) > 0,
         trains_after_evaluation=bool(config.train.eval_every),
     )
-    graph, is_larger = capturer(example, True), largest and largest.shapes() != example.shapes()
+    graph = capturer(example, True)
+    is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
     return CapturedStep(capturer, graph, capturer(largest, True) if largest and is_larger else None)
 
 

@@ -78,6 +78,11 @@ def test_lora_instruct(train, stand_in):
     assert learned == [True] * 8
 
 
+def test_packing(train, stand_in):
+    _, folder = train("packing", stand_in(transformers.LlamaForCausalLM, intermediate_size=32), "data.seq_len=32")
+    assert "packed_attention_backward" in (folder.parent / "plan.json").read_text()
+
+
 def test_bert_classify(train, stand_in):
     last, folder = train(
         "bert_classify", stand_in(transformers.BertForMaskedLM, intermediate_size=32), "data.seq_len=16"
