@@ -15,13 +15,14 @@ def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | 
             f"lr_schedule={schedule.kind} decays to the run's last step, but data.train is a stream of unknown length. "
             "Set train.steps, data.max_samples or lr_schedule.total_steps, or use lr_schedule=constant."
         )
+    end = "the stream ends" if total_steps is None else f"the run's {total_steps} steps are over"
     total_steps = step if total_steps is None else total_steps
     total = schedule.total_steps or total_steps
     if schedule.kind.startswith("deepspeed_"):
         return _deepspeed_rate(schedule, peak, step, total)
     if peak and not _own_rate(schedule, peak, total_steps, total):
         raise RefusedError(
-            f"lr_schedule.total_steps={total} brings the rate to 0 before the run's {total_steps} steps are over, so "
+            f"lr_schedule.total_steps={total} brings the rate to 0 before {end}, so "
             "the rest would learn nothing. Raise it, set it to null, or set lr_schedule.min_lr above 0."
         )
     return _own_rate(schedule, peak, step, total)
