@@ -90,7 +90,14 @@ def test_with_eval_path_nothing_is_held_out(make, kind):
     assert len(set(names(alone.train))) == 10 and len(set(names(both.train))) == 20
     assert sorted(names(alone.eval)) == sorted(names(both.eval)) == ["e000", "e001", "e002", "e003"]
     with pytest.raises(RefusedError, match="nothing is left to train on"):
-        loaded(kind, path=first, eval_path=first)
+        mixed(kind, {first: 1, second: 1}, eval_path=first)
+
+
+def test_the_same_file_in_both_keys_is_trained_and_evaluated_on(make):
+    path = make("instruct", "a", 3)
+    data = loaded("instruct", path=path, eval_path=path)
+    assert names(data.train) == names(data.eval) == ["a000", "a001", "a002"]
+    assert any("samples that are trained on" in note for note in data.notes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -171,6 +178,8 @@ def test_class_numbers_are_matched_by_their_names(tmp_path, write):
     for data in mixed("labelled", {a: 1, b: 1, words: 1}, eval_fraction=0), loaded("labelled", path=a, eval_path=b):
         for sample in [*data.train, *(data.eval or ())]:
             assert data.info.class_names[sample["labels"]] == bytes(sample["input_ids"].tolist()).decode()
+    with pytest.raises(RefusedError, match=r"\(neg, pos\) and .*\(pos, neg\), so a class number differs"):
+        loaded("labelled", path=tmp_path / "*.parquet")
     with pytest.raises(RefusedError, match=r"d\.csv, line 2: the label is '1', but that of .*c\.csv, line 2 is 'pos'"):
         mixed("labelled", {words: 1, write("d.csv", "text,label\nt,1\nu,0\n"): 1})
 
@@ -198,9 +207,12 @@ def test_the_built_in_text_takes_an_eval_path(write):
     )
 
 
-@pytest.mark.parametrize(("content", "cause"), [("", "without records"), ('{"prompt": "p"}\n', "lack a column")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", " has no sample to evaluate on.*without records"), ('{"prompt": "p"}\n', ", record 1: .*needs the columns")],
+)
 def test_an_eval_path_without_samples_is_refused(make, write, content, cause):
-    with pytest.raises(RefusedError, match=rf"(?s)held\.jsonl has no sample to evaluate on.*{cause}"):
+    with pytest.raises(RefusedError, match=rf"(?s)held\.jsonl{cause}"):
         loaded("instruct", path=make("instruct", "a", 9), eval_path=write("held.jsonl", content))
 
 

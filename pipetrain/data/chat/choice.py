@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from pipetrain.config.paths import missing
 from pipetrain.data.chat.samples import ChatSamples
@@ -47,7 +47,7 @@ def _with_template(tokenizer: Tokenizer, setting: str) -> Pretrained:
         templated.render_chat([{"role": "user", "content": "?"}], True)
     except TemplateSyntaxError as error:
         raise RefusedError(f"{source}, line {error.lineno}: not valid Jinja: {error.message}") from None
-    except (TemplateError, TypeError, ValueError, LookupError):  # it may ask more of a chat, and each record will tell
+    except Exception:  # it may ask more of a chat, and each record will tell
         pass
     return templated
 

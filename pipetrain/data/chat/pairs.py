@@ -5,22 +5,21 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pipetrain.data.chat.parsing import TURNS, Chat, Turn, is_answer, read_chat, read_turn, structure
+from pipetrain.data.chat.parsing import Chat, Turn, is_answer, read_chat, read_turn, text_or_turns
 from pipetrain.data.io.read_stats import ReadStats
-from pipetrain.data.io.records import Record, as_text
+from pipetrain.data.io.records import Record
 from pipetrain.utils.errors import RefusedError
 
 SIDES = ("chosen", "rejected")
 _PROMPTS = ("messages", "prompt")
 _Given = str | list[Any]  # a text, or turns
-_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")  # as a table holds them
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def read_pair(record: Record, stats: ReadStats) -> tuple[Chat, Chat] | None:
     """The chosen chat and the rejected one. None for a record with nothing to train on; `stats` says why."""
     values = {role: value for role, value in record.values.items() if role not in SIDES}
-    stated = [_text_or_turns(values.pop(role), f"{record.where}: the {role}") for role in _PROMPTS if role in values]
+    stated = [text_or_turns(values.pop(role), f"{record.where}: the {role}") for role in _PROMPTS if role in values]
     prompt, sides = _split(record, list(filter(None, stated)) or stated, stats)
     # What is said of the prompt would be counted twice.
     chosen, rejected = (
@@ -30,17 +29,10 @@ def read_pair(record: Record, stats: ReadStats) -> tuple[Chat, Chat] | None:
     return (chosen, rejected) if chosen and rejected else None
 
 
-def _text_or_turns(value: Any, what: str) -> _Given:
-    if isinstance(value, list | dict):
-        return value if isinstance(value, list) else [value]
-    text = as_text(value, what)
-    return structure(text, list, what, f"text, or {TURNS} in JSON") if _TURNS_AS_TEXT.match(text) else text
-
-
 def _split(record: Record, prompts: list[_Given], stats: ReadStats) -> tuple[_Given, list[list[Any]]]:
     """The prompt, and each side's turns after it. `prompts` are those that the record has apart from its sides."""
     where = record.where
-    given = [_text_or_turns(record.values[name], f"{where}: the {name}") for name in SIDES]
+    given = [text_or_turns(record.values[name], f"{where}: the {name}") for name in SIDES]
     for name, side in zip(SIDES, given):
         if not (side.strip() if isinstance(side, str) else side):
             raise _lacks(where, name)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +40,10 @@ _FLAGS = {
     "masked": False,
 }
 _MAY_MEAN_BAD = ("0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
-TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
+_TURNS = "a list of turns like {'role': 'user', 'content': '...'}"
+_TURNS_AS_TEXT = re.compile(  # as a table holds them
+    r"""\s*\[\s*\{(?=.*?['"](role|from)['"]\s*:)(?=.*?['"](content|value|tool_calls)['"]\s*:)""", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,10 @@ class Chat:
 
 def read_chat(record: Record, stats: ReadStats, version: int = VERSION) -> Chat | None:
     """None for a record with nothing to train on; `stats` says why. `version` is that of the data rules."""
-    where, values = record.where, record.values
     if not is_wanted(record, stats):
         return None
+    record = _with_turns_parsed(record, stats) if version > 3 else record
+    where, values = record.where, record.values
     turns, answers, marked, all_given = [], [], False, _given_turns(record, stats)
     first_counted = 0  # of a prompt and a completion that are turns, only the completion counts, as in TRL
     if version > 3 and isinstance(values.get("prompt"), list):
@@ -104,10 +109,29 @@ def reasoning(turn: Turn) -> str:
     return next((turn[key] for key in REASONING if turn.get(key, "").strip()), "")
 
 
+def text_or_turns(value: Any, what: str) -> str | list[Any]:
+    if isinstance(value, list | dict):
+        return value if isinstance(value, list) else [value]
+    text = as_text(value, what)
+    return structure(text, list, what, f"text, or {_TURNS} in JSON") if _TURNS_AS_TEXT.match(text) else text
+
+
+def _with_turns_parsed(record: Record, stats: ReadStats) -> Record:
+    """Both the prompt and the response must be turns: either alone may be a text that quotes a chat."""
+    given = {role: record.values.get(role) for role in ("prompt", "response")}
+    as_json = [role for role, value in given.items() if isinstance(value, str) and _TURNS_AS_TEXT.match(value)]
+    if all(role in as_json or isinstance(value, list | dict) for role, value in given.items()):
+        parsed = {role: text_or_turns(value, f"{record.where}: the {role}") for role, value in given.items()}
+        return Record(record.where, record.values | parsed)
+    for role in as_json:
+        stats.add(f"records whose {role} is read as text, although it looks like a list of turns", record.where)
+    return record
+
+
 def _given_turns(record: Record, stats: ReadStats) -> list[Any]:
     values, where = record.values, record.where
     if "messages" in values or isinstance(values["prompt"], list):
-        turns = structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", TURNS)
+        turns = structure(values.get("messages", values.get("prompt")), list, f"{where}: the messages", _TURNS)
         if not is_missing(values.get("context")):
             stats.add("records whose context is not used, because they have messages", where)
     else:
@@ -151,7 +175,7 @@ def read_turn(given: Any, where: str) -> tuple[Turn, bool | None]:
     role = _SPEAKERS.get(speaker := str(turn.pop("role" if "role" in turn else "from", None)).strip().lower())
     if role is None or not has_content:
         raise RefusedError(
-            f"{where} is {str(given)[:80]}. The messages must be {TURNS}, with the roles system, user, assistant "
+            f"{where} is {str(given)[:80]}. The messages must be {_TURNS}, with the roles system, user, assistant "
             "or tool."
         )
     _refuse_media(turn, where)
@@ -179,7 +203,7 @@ def _content(content: Any, where: str) -> str:
         is_text = isinstance(part, dict) and "text" in part and str(part.get("type") or "text").endswith("text")
         if not is_text:
             raise RefusedError(
-                f"{where} has a part that is not text: {str(part)[:60]}. only text is trained on. "
+                f"{where} has a part that is not text: {str(part)[:60]}. Only text is trained on. "
                 "Remove the part, or give a dataset of your own in data.train."
             )
         _refuse_media(part, where)
@@ -212,6 +236,8 @@ def _settings(record: Record) -> dict[str, Any]:
     given = record.values.get("chat_template_kwargs")
     settings = structure(given, dict, f"{what} chat_template_kwargs", "an object")
     settings = {key: value for key, value in settings.items() if value is not None}
+    if "chat_template" in settings:  # transformers would run it in place of the tokenizer's
+        raise RefusedError(f"{what} chat_template_kwargs may not bring a chat_template. Set data.chat_template.")
     for role in ("tools", "documents"):
         if items := structure(record.values.get(role), list, f"{what} {role}", "a list of objects"):
             settings[role] = [structure(item, dict, f"{what} {role}", "a list of objects") for item in items]

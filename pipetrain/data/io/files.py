@@ -42,7 +42,10 @@ def find_files(context: SourceContext, wanted: Callable[[Path], bool], noun: str
 
 def keep_apart(context: SourceContext, files: Splits, named: list[Path], stats: ReadStats) -> Splits:
     """Sees that no source trains on what one evaluates on. `named` are the files of `data.eval_path`."""
-    if context.eval_paths:
+    if _is_evaluated_on_itself(context):
+        stats.tell("data.eval_path is data.path, so evaluation is on samples that are trained on")
+        files = Splits(files.train, files.train[:])
+    elif context.eval_paths:
         apart = {path.resolve(): path for path in named}
         for path in files.train:
             if path.resolve() in apart:
@@ -60,6 +63,12 @@ def keep_apart(context: SourceContext, files: Splits, named: list[Path], stats: 
     if context.key != "data.path":
         _refuse_overlap(context, files)
     return files
+
+
+def _is_evaluated_on_itself(context: SourceContext) -> bool:
+    """Naming the very same files in both keys is a wish, as for a test that the model can overfit."""
+    own, held = ({Path(name).expanduser().resolve() for name in names} for names in (context.paths, context.eval_paths))
+    return context.key == "data.path" and own == held and all(map(Path.is_file, own))
 
 
 def _refuse_overlap(context: SourceContext, files: Splits) -> None:

@@ -49,18 +49,27 @@ class _Template:
         names = meta.find_undeclared_variables(tree)
         names |= {node.name for node in tree.find_all(nodes.Name) if node.name in environment.globals}
         # record["price ($)"] reads a column whose name cannot be a variable's.
+        named = []
         for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
             match node:
                 case nodes.Getitem(node=nodes.Name(name="record"), arg=nodes.Const(value=str(name))):
-                    names.add(name)
-                case nodes.Getattr(node=nodes.Name(name="record"), attr=name):
-                    names.add(name)
-        self.fields = names
+                    named.append(name)
+                case nodes.Getattr(node=nodes.Name(name="record"), attr=name) if not hasattr(dict, name):
+                    named.append(name)
+        # Only the fields that are named get read, so record.get(...) or a loop over `record` would miss the others.
+        uses = sum(node.name == "record" for node in tree.find_all(nodes.Name))
+        self._needs_whole_record = "record" in names and uses > len(named)
+        self.fields = names = names | set(named)
         is_request = role == "prompt" and " " in text.strip() and not re.search(r"\{[\w.]+\}", text)
         if not names and not is_request:
             raise RefusedError(f"{self._key} reads no field of a record. Write a field as {{{{ name }}}}.")
 
     def render(self, fields: dict[str, Any], where: str, columns: list[str]) -> str:
+        if self._needs_whole_record and "record" not in fields:
+            raise RefusedError(
+                f"{where}: {self._key} must name each field that it reads, as in {{{{ name | default('') }}}} or "
+                "{{ record['a name'] }}. It cannot use `record` in any other way."
+            )
         try:
             return as_text(self._template.render({"record": fields} | fields), f"{where}: {self._key}")
         except UndefinedError as error:

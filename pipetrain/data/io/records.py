@@ -22,6 +22,7 @@ from pipetrain.utils.formatting import some
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
+_LOOKED_AHEAD = 100  # records, to tell a broken first one from a file that lacks a column
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _Objects = Iterator[tuple[str, Any]]  # JSON values, each after its place
@@ -64,6 +65,8 @@ def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats
             next(read_records(path, columns, context, ReadStats()), None)
             evaluation.append(path)
         except MissingColumns:  # a contest keeps the answers of its test file to itself
+            if context.eval_paths:
+                raise
             stats.add("held-out files left unused because they lack a column", path)
     return Splits(files.train, evaluation)
 
@@ -109,6 +112,11 @@ def _by_role(objects: _Objects, columns: Columns, context: SourceContext) -> Ite
     for where, value in objects:
         if not isinstance(value, dict):
             raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
+        if not roles and context.rules.version > 3 and not columns.match(list(value), context, where):
+            later = (other for _, other in itertools.islice(objects, _LOOKED_AHEAD) if isinstance(other, dict))
+            if any(columns.match(list(other), context, where) for other in later):
+                # Not MissingColumns, for which a whole held-out file is left unused.
+                raise RefusedError(str(columns.not_found(list(value), context.data, where)))
         if not roles or list(value) != names:
             names, roles = list(value), columns.require(list(value), context, where)
         yield by_role(where, names, list(value.values()), roles)

@@ -58,7 +58,7 @@ def load(context: SourceContext) -> Data:
     tokenizer = choose_tokenizer(context, files.all, texts, notes)
     parts = read_rows(context, files, tokenizer.fingerprint, functools.partial(_tokenise, context, tokenizer))
     met = [part.entry.metadata["classes"] for part in parts]
-    declared = [declared_classes(paths[0], _COLUMNS, context, "label") for paths in files.parts]
+    declared = [_declared(context, paths) for paths in files.parts]
     names, numbers = class_labels.common_classes(context, list(map(class_labels.Labels, met, declared)))
 
     def samples(rows: Rows, met: dict[str, str], numbers: dict[str, int]) -> tuple[Subset, np.ndarray]:
@@ -79,6 +79,19 @@ def load(context: SourceContext) -> Data:
     info = dataclasses.replace(tokenizer.info(), pad_token_id=tokenizer.padding_id(), class_names=names)
     identity = digest([parts[0].entry.digest, [numbers[0][name] for name in met[0]]])
     return padded_data(context, parts, splits, tokenizer, notes=notes, info=info, digest=identity)
+
+
+def _declared(context: SourceContext, files: Sequence[Path]) -> tuple[str, ...]:
+    """The names of the class numbers. Files that are read as one must agree on them."""
+    looked_at = files if context.rules.version > 3 else files[:1]
+    found = {names: path for path in looked_at if (names := declared_classes(path, _COLUMNS, context, "label"))}
+    if len(found) > 1:
+        both = " and ".join(f"{path} has {class_labels.describe(names)}" for names, path in list(found.items())[:2])
+        raise RefusedError(
+            f"{both}, so a class number differs in meaning. Save them alike, or make each one of data.sources, which "
+            "matches classes by name."
+        )
+    return next(iter(found), ())
 
 
 def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> Iterator[tuple[str, str, str]]:

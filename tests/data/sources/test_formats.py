@@ -44,6 +44,21 @@ def test_of_a_conversational_prompt_and_completion_the_completion_counts(load, r
     assert texts(load("instruct", path, context={"rules": DataRules(version)})) == [("p\na\3q\nb\3", counted)]
 
 
+def test_a_table_holds_a_conversational_prompt_and_completion_as_json(load, tmp_path):
+    def loaded(*cells):
+        with (tmp_path / "a.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("prompt", "completion"), cells])
+        return load("instruct", tmp_path / "a.csv")
+
+    prompt, completion = turns("p"), turns("", "a")[1:]
+    assert texts(loaded(json.dumps(prompt), json.dumps(completion))) == [("p\na\3", "a\3")]
+    with pytest.raises(RefusedError, match="line 2: the prompt must be text, or a list of turns"):
+        loaded(repr(prompt), repr(completion))
+    quoting = loaded("Write a chat", json.dumps(completion))
+    assert texts(quoting)[0][1] == json.dumps(completion) + "\3"
+    assert any("looks like a list of turns" in note for note in quoting.notes)
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_tool_calls_in_both_forms_get_the_ids_of_the_saved_tokenizers_template(load, records, tmp_path, count):
     function, calls = {"name": "f", "parameters": {}}, [{"name": "f", "arguments": {"x": n}} for n in range(count)]
@@ -122,6 +137,7 @@ def test_segments_get_no_special_tokens(load, records, word_tokenizer):
         ({"input_ids": [5, 6, 7], "attention_mask": [1, 1, 2]}, "packed rows"),
         ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "packed rows"),
         ({"input_ids": [5, 6, 7], "seq_lengths": [2, 1]}, "packed rows"),
+        ({"messages": turns("p", "a"), "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not bring"),
         ({"segments": [{"text": "a"}]}, "segment 1 is"),
         ({"conversations": [{"from": "function_call", "value": "f(1)"}]}, "the function call must be JSON"),
         ({"conversations": [{"from": "function_call", "value": "{}"}]}, "the tool calls must be"),
@@ -170,6 +186,7 @@ def test_a_nested_field_that_is_missing_is_refused(load, records):
         ({"instruction": "i", "input": None, "output": "o"}, "{{ instruction ~ input }}", None, "i\no"),
         ({"system": "s", "question": "q", "a": 1}, None, "{{ a }}{{ b | default('!') }}", "s\nq\n1!"),
         ({"system": "s", "q": "q", "a": 1}, "{{ q }} {{ system }}", "{{ a }}", "q s\n1"),
+        ({"record": {"q": "q"}, "a": 1}, "{{ record.get('q') }}", "{{ a }}", "q\n1"),
         ({"poem": "p"}, "Write one.", "{{ poem }}", "Write one.\np"),
     ],
 )
@@ -211,6 +228,8 @@ def test_a_template_writes_the_prompt_of_a_pair(load, records):
         ("{{ pair.__class__.__name__ }}", "line 1: .*unsafe"),
         ("{{ pair.de.pop() }}", "line 1: .*unsafe"),
         ("{{ pair.de | random }}", "No filter named 'random'"),
+        ("{{ record.get('extra', '') }}", "must name each field"),
+        ("{{ id }}{% for name in record %}{{ record[name] }}{% endfor %}", "must name each field"),
         ("{{ pair.en }", "not valid Jinja"),
         ("Say: {pair.en}", "reads no field"),
         ("pair", "reads no field"),
@@ -248,6 +267,7 @@ def test_a_chat_template_that_is_none_is_refused(load, records, write, tmp_path)
         write("config.json", "{}"): "one template under chat_template",
         tmp_path: "cannot be read",
         "{{ messages.__class__.__name__ }}": "unsafe",
+        "{{ 1 / 0 }}": "division by zero",
     }.items():
         with pytest.raises(RefusedError, match=cause):
             load("instruct", path, chat_template=str(setting))

@@ -94,6 +94,19 @@ def test_a_table_holds_turns_as_json(load, tmp_path):
         load("preference", saved(repr))
 
 
+def test_an_answer_in_json_is_not_taken_for_turns(load, write):
+    path = write("a.jsonl", json.dumps({"prompt": "p", "chosen": '[{"value": 1}]', "rejected": '[{"from": 2}]'}))
+    assert [side[1] for side in as_bytes(load("preference", path))] == [b'[{"value": 1}]\3', b'[{"from": 2}]\3']
+
+
+def test_a_held_out_file_is_not_left_unused_for_one_broken_pair(load, write, tmp_path):
+    pair = json.dumps({"prompt": "p", "chosen": "a", "rejected": "b"}) + "\n"
+    write("set/train.jsonl", pair)
+    write("set/valid.jsonl", '{"prompt": "p", "chosen": "a"}\n' + pair)
+    with pytest.raises(RefusedError, match=r"valid\.jsonl, line 1: .*'rejected'"):
+        load("preference", tmp_path / "set")
+
+
 def test_whole_texts_are_split_between_words(load, write):
     data = load("preference", write("a.jsonl", lines({"chosen": "It is blue", "rejected": "It is black"})))
     assert as_bytes(data) == [(b"It is\n blue\3", b" blue\3"), (b"It is\n black\3", b" black\3")]
