@@ -34,7 +34,10 @@ def missing(key: str, name: str | Path) -> RefusedError:
     # The slip is in the first part of the path that does not exist.
     wrong = next((part for part in (path, *path.parents) if os.path.exists(part.parent)), path)
     neighbours = sorted(glob.glob("*", root_dir=wrong.parent))[:_MOST_NEIGHBOURS]
-    return RefusedError(f"{key}: {path.absolute()} does not exist.{suggest(wrong.name, neighbours)}")
+    hint = suggest(wrong.name, neighbours)
+    if key.endswith("path") and wrong != path and re.fullmatch(r"[\w-]+/[\w-]+", str(name)):
+        hint += f" For a hub data set, write hf://datasets/{name}."
+    return RefusedError(f"{key}: {path.absolute()} does not exist.{hint}")
 
 
 def _is_absent(name: str) -> bool:

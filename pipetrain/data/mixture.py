@@ -17,6 +17,7 @@ from pipetrain.data.collate import stack
 from pipetrain.data.context import SourceContext
 from pipetrain.data.dataset import Data, Extent
 from pipetrain.data.io.cache import digest
+from pipetrain.data.io.record_template import replaced_roles
 from pipetrain.data.seeding import globals_kept
 from pipetrain.data.selection import Interleaved, Resampled
 from pipetrain.data.splits import describe_split, is_split_note
@@ -30,12 +31,15 @@ class _Waiting(Exception):
 
 
 def source_contexts(context: SourceContext) -> list[SourceContext]:
-    """One for each of `data.sources`. `data.eval_path` is read with the columns and the template of `data` itself."""
+    """One for each of `data.sources`. The first without columns or a template of its own reads `data.eval_path`."""
     sources, positions = context.data.sources or [], functools.cache(context.positions)
     reader = next((number for number, each in enumerate(sources) if not (each.columns or each.template)), 0)
     contexts = []
     for number, source in enumerate(sources):
         own = {name: value for name in ("path", "columns", "template") if (value := getattr(source, name))}
+        if source.template and not source.columns:
+            replaced = replaced_roles(source.template)
+            own["columns"] = {role: name for role, name in context.data.columns.items() if role not in replaced}
         data = dataclasses.replace(context.data, sources=None, **own)
         settings: dict[str, Any] = {"key": f"data.sources.{number}.path", "reads_eval_path": number == reader}
         contexts.append(dataclasses.replace(context, data=data, positions=positions, **settings))

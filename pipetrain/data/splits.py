@@ -73,17 +73,16 @@ def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats, apart: C
     marks = _marks(stems)
     if not marks:
         return Splits(list(names), [])
-    by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
-    held = by_split["validation"] or by_split["test"]
+    trained, held = _trained_and_held(marks)
     unnamed = [path for path in stems if path not in marks and path not in apart]
-    if by_split["train"] and held and unnamed:
+    if trained and held and unnamed:
         raise RefusedError(
-            f"data.path has files to train on and files to hold out, such as {by_split['train'][0]} and {held[0]}, "
+            f"data.path has files to train on and files to hold out, such as {trained[0]} and {held[0]}, "
             f"but also {some(list(map(str, unnamed)))}, which may be either. Move those away, put 'train' in their "
             "names, or leave them out with globs, as in 'data.path=[DIR/train*,DIR/test*]'."
         )
-    if by_split["train"] and not unnamed:
-        wanted = {*outright, *by_split["train"]}
+    if trained and not unnamed:
+        wanted = {*outright, *trained}
     else:
         wanted = {path for path in names if marks.get(path, "train") == "train" and not _is_about_the_data(path)}
     if not wanted:
@@ -99,12 +98,16 @@ def sort_files(names: Mapping[Path, PurePath | None], stats: ReadStats, apart: C
 def evaluation_files(names: Mapping[Path, PurePath | None], stats: ReadStats) -> list[Path]:
     """Those of a folder or glob in `data.eval_path`: all, unless some are named for training."""
     files = {path: name for path, name in names.items() if not (name and _is_about_the_data(name))}
-    marks = _marks(_data_stems({path: name for path, name in files.items() if name}))
-    by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
-    held = (by_split["train"] and (by_split["validation"] or by_split["test"])) or list(files)
+    trained, held = _trained_and_held(_marks(_data_stems({path: name for path, name in files.items() if name})))
+    held = held if trained and held else list(files)
     for path in sorted(names.keys() - set(held)):
         stats.add("files of data.eval_path left unused because of their names", path)
     return held
+
+
+def _trained_and_held(marks: Mapping[Path, str]) -> tuple[list[Path], list[Path]]:
+    by_split = {split: [path for path in marks if marks[path] == split] for split in ("train", "validation", "test")}
+    return by_split["train"], by_split["validation"] or by_split["test"]
 
 
 def _is_about_the_data(path: PurePath) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipetrain.config.schema import DataConfig, ModelConfig, SourceConfig, TrainConfig
+from pipetrain.config.schema import DataConfig, ModelConfig, SourceConfig, TemplateConfig, TrainConfig
 from pipetrain.data import SourceContext, load_data
 from pipetrain.data.identity import identify
 from pipetrain.data.loader import Loader
@@ -166,6 +166,13 @@ def test_sources_share_classes_and_characters_but_not_columns(write):
         return [("".join("abxyzé"[at] for at in row["input_ids"]), int(row["labels"])) for row in dataset]
 
     assert read(data.train) == [("xy", 0), ("ab", 1), ("yé", 1), ("ba", 1)] and read(data.eval) == [("z", 0)]
+
+
+def test_a_sources_template_wins_over_the_common_columns(write):
+    first, second = write("a.csv", "q,a\na000,x\n"), write("b.csv", "n,a\n7,y\n")
+    sources = [SourceConfig(str(first)), SourceConfig(str(second), template=TemplateConfig("b00{{ n }}"))]
+    data = loaded("instruct", sources=sources, columns={"prompt": "q", "response": "a"})
+    assert sorted(names(data.train)) == ["a000", "b007"]
 
 
 def test_class_numbers_are_matched_by_their_names(tmp_path, write):

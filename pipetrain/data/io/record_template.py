@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipetrain.config.schema import DataConfig
+from pipetrain.config.schema import DataConfig, TemplateConfig
 from pipetrain.data.io.columns import Columns, MissingColumns
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import as_text
@@ -83,6 +83,10 @@ class _Template:
             raise RefusedError(f"{where}: {self._key} fails on this record: {error}") from None
 
 
+def replaced_roles(template: TemplateConfig) -> set[str]:
+    return {other for role, text in vars(template).items() if text is not None for other in _REPLACES[role]}
+
+
 def with_template(columns: Columns, config: DataConfig) -> Columns:
     """`columns` with the roles that `data.template` writes taken from it."""
     if config.template is None:
@@ -92,7 +96,7 @@ def with_template(columns: Columns, config: DataConfig) -> Columns:
         raise RefusedError("data.template has neither a prompt nor a response. Add one, or set it to null.")
     for role in given.keys() - columns.aliases.keys():
         raise RefusedError(f"data.template.{role}: data={config.kind} has no {role}. Give only data.template.prompt.")
-    replaced = {other for role in given for other in _REPLACES[role]}
+    replaced = replaced_roles(config.template)
     if both := sorted(replaced & config.columns.keys()):
         raise RefusedError(f"data.columns.{both[0]}: data.template writes that. Name the column in the template alone.")
     templates = {role: _Template(role, text) for role, text in given.items()}

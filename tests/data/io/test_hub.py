@@ -112,3 +112,8 @@ def test_a_saved_dataset_dict_is_split_as_it_says():
     assert prompts(path="saved") == [{"train"}, {"test"}]
     assert prompts(path="saved", split="unsupervised") == [{"unsupervised"}, {"test"}]
     assert prompts(path="saved/train", eval_path="saved/unsupervised") == [{"train"}, {"unsupervised"}]
+
+
+def test_a_hub_name_without_its_scheme_gets_a_hint(load):
+    with pytest.raises(RefusedError, match="write hf://datasets/some-owner/some_name"):
+        load("instruct", "some-owner/some_name")

@@ -187,6 +187,7 @@ def test_a_nested_field_that_is_missing_is_refused(load, records):
         ({"system": "s", "question": "q", "a": 1}, None, "{{ a }}{{ b | default('!') }}", "s\nq\n1!"),
         ({"system": "s", "q": "q", "a": 1}, "{{ q }} {{ system }}", "{{ a }}", "q s\n1"),
         ({"record": {"q": "q"}, "a": 1}, "{{ record.get('q') }}", "{{ a }}", "q\n1"),
+        ({"text": "t", "label": 0, "name": "no"}, "{% set _ = label %}{{ text }}", "{{ name }}", "t\nno"),
         ({"poem": "p"}, "Write one.", "{{ poem }}", "Write one.\np"),
     ],
 )
