@@ -37,6 +37,7 @@ from pipetrain.optim.optimizer import state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.profiler import Profiler
+from pipetrain.trainer.auto_grouping import decide_grouping
 from pipetrain.trainer.examples import example_microbatches
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
@@ -119,6 +120,7 @@ def plan_job(
         compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
     of_model = *model.notes, *objective.notes, *describe_nf4(model, quantized)
     notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes
+    notes += tuple(() if takes_any else decide_grouping(config, data, captured.capturer, compiled))
     choice, run = _choice(compiled), run_size(config, data, model, compiled)
     noted = dataclasses.replace(compiled.plan, notes=notes, run=run, choice=choice, search=report)
     return data, model, VariantCache(dataclasses.replace(compiled, plan=noted), captured.capturer)
@@ -142,7 +144,7 @@ def capture_step(
         objective,
         device,
         fold_masks="causal_mask" not in config.pipeline.disabled_passes,
-        evaluates=data.eval is not None and len(data.eval) > 0,
+        evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )
     graph = capturer(example, True)

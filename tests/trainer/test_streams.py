@@ -40,7 +40,7 @@ LISTS = Scenario(Regression, ROWS, eval_samples=ROWS[:13])
 
 
 def streaming(**faults):
-    return dataclasses.replace(LISTS, samples=Rows(ROWS, **faults))
+    return dataclasses.replace(LISTS, samples=Rows(ROWS, **faults), eval_samples=Rows(ROWS[:13]))
 
 
 def test_a_failed_stream_resumes_on_another_mesh_and_equals_a_plain_loop(tmp_path):
