@@ -55,6 +55,11 @@ class SourceContext:
     def source(self) -> str:
         return ", ".join(self.paths)
 
+    @property
+    def all_read(self) -> str:
+        """For a count that includes the evaluation files."""
+        return ", ".join(dict.fromkeys(self.paths + self.eval_paths * self.reads_eval_path))
+
     @cached_property
     def max_tokens(self) -> int | None:
         """The most tokens in a sample."""

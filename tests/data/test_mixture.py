@@ -89,6 +89,7 @@ def test_with_eval_path_nothing_is_held_out(make, kind):
     alone, both = loaded(kind, path=first, eval_path=held), mixed(kind, {first: 1, second: 1}, eval_path=held)
     assert len(set(names(alone.train))) == 10 and len(set(names(both.train))) == 20
     assert sorted(names(alone.eval)) == sorted(names(both.eval)) == ["e000", "e001", "e002", "e003"]
+    assert not any(note.startswith(f"{first}: 14 ") for note in alone.notes + both.notes)
     with pytest.raises(RefusedError, match="nothing is left to train on"):
         mixed(kind, {first: 1, second: 1}, eval_path=first)
 

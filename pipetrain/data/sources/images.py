@@ -86,7 +86,7 @@ def load(context: SourceContext) -> Data:
     )
     files = [path for path, _ in train_items + eval_items]
     survey = cached(files, ["images", version], functools.partial(image_files.survey, files, version), "Checking")
-    notes = [f"{context.source}: {len(files):,} images in {class_labels.describe(names)}"]
+    notes = [f"{context.all_read}: {len(files):,} images in {class_labels.describe(names)}"]
     notes += stats.notes() + survey.metadata["notes"]
     mode, white = "L" if settings.get("num_channels") == 1 else "RGB", survey.metadata["white"]
     prepare, save = _choose_preparation(context, settings)

@@ -66,9 +66,9 @@ def load(context: SourceContext) -> Data:
     has_tokenizer = isinstance(tokenizer, Pretrained) or not all(one.get("only_ids") for one in found)
     if has_tokenizer:
         style = "ready-made ids" if train.metadata.get("only_ids") else samples.style
-        notes += [f"{context.source}: {count:,} samples (tokenizer: {tokenizer.name}, {style})"]
+        notes += [f"{context.all_read}: {count:,} samples (tokenizer: {tokenizer.name}, {style})"]
     else:
-        notes = [f"{context.source}: {count:,} samples (ready-made ids)"]
+        notes = [f"{context.all_read}: {count:,} samples (ready-made ids)"]
     notes += stats.notes() + [note for one in found for note in one["notes"]]
     splits = hold_out(parts, context.data.eval_fraction, notes, records=train.arrays.get("records"))
     data = padded_data(context, parts, splits, tokenizer, notes=notes, info=samples.info(), digest=train.digest)

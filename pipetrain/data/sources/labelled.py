@@ -71,7 +71,7 @@ def load(context: SourceContext) -> Data:
         return Subset(_Labelled(rows.entry, labels), kept), labels[kept]
 
     count = sum(map(len, parts))
-    notes += [f"{context.source}: {count:,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"]
+    notes += [f"{context.all_read}: {count:,} records in {class_labels.describe(names)} (tokenizer: {tokenizer.name})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     labelled, labels = zip(*map(samples, parts, met, numbers))
     by_class = labels[0] if context.rules.version > 1 else None

@@ -73,7 +73,7 @@ def load(context: SourceContext) -> Data:
     tokenizer = samples.tokenizer
     rows = read_rows(context, files, samples.fingerprint, functools.partial(_tokenise, context, samples))
     parts: list[Rows] = [_Pairs(part.entry, context.data.packing) for part in rows]
-    notes += [f"{context.source}: {sum(map(len, parts)):,} pairs (tokenizer: {tokenizer.name}, {samples.style})"]
+    notes += [f"{context.all_read}: {sum(map(len, parts)):,} pairs (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
     splits = hold_out(parts, context.data.eval_fraction, notes)
     data = padded_data(context, parts, splits, tokenizer, notes=notes, info=samples.info(), digest=rows[0].entry.digest)
