@@ -30,7 +30,12 @@ def choose_function(config: Config, device: torch.device) -> tuple[Callable[...,
 
 
 def _build(key: str, target: Target, form: str, device: torch.device) -> Callable[..., Any]:
-    built = instantiate.build(key, target)
+    try:
+        built = instantiate.build(key, target)
+    except RefusedError as error:
+        if not (isinstance(error.__cause__, TypeError) and "required positional" in str(error)):
+            raise
+        raise RefusedError(f"{error}. If it is itself the {form}, add +{key}._partial_=true.") from error.__cause__
     if not callable(built):
         raise RefusedError(f"{key}._target_ built a {type(built).__name__}, not a callable {form}.")
     if isinstance(built, nn.Module):

@@ -15,12 +15,17 @@ from torch.nn import functional
 
 from pipetrain.config.schema import Target
 from pipetrain.data.dataset import IGNORED
+from pipetrain.models.hf.modules import adapted_base, is_transformers
 from pipetrain.objectives.head import Head, HeadFinder
 from pipetrain.objectives.model_loss import ModelLoss
 from pipetrain.utils.errors import RefusedError
 
 _BLOCKS = 8  # of rows. Each adds to the head's whole gradient, so more of them would cost time.
 _FEW_CLASSES = 1024  # their logits are no larger than a hidden state
+_OTHER_POSITIONS = (
+    "objective.teacher lines its logits up with the labels in another way than the model does, so their positions "
+    "cannot be compared. Let both pass their cross-entropy the same positions in the same order."
+)
 
 
 class _Entropy(NamedTuple):
@@ -29,6 +34,13 @@ class _Entropy(NamedTuple):
     logits: Tensor  # with the classes last
     head: Head | None
     labels: Tensor  # flat, with `IGNORED` where they do not count
+
+    def without_last_position(self, rows: int, length: int) -> "_Entropy":
+        def cut(tensor: Tensor, *width: int) -> Tensor:
+            return tensor.reshape(rows, length, *width)[:, :-1].flatten(0, 1)
+
+        logits, labels, head = cut(self.logits, self.logits.shape[-1]), cut(self.labels), self.head
+        return _Entropy(logits, head and replace(head, hidden=lambda: cut(head.hidden(), -1)), labels)
 
 
 class _OneEntropy(HeadFinder):
@@ -66,11 +78,23 @@ class Distill:
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], teacher: nn.Module) -> dict[str, Tensor]:
         with _OneEntropy("teacher", lambda _, call: call()) as taught:
-            replace(self.own_loss, outputs=())(teacher, batch)
+            self.own_loss.run(teacher, batch)
         if not taught.calls:
-            raise taught.refusal("has none")
+            raise RefusedError(
+                "objective.teacher computes no cross-entropy, so nothing shows which of its logits predict which "
+                "labels. Let it take the labels and compute its loss as the model does."
+            )
         terms: dict[str, Tensor] = {}
-        with _OneEntropy("model", lambda own, call: self._blend(own, taught.calls[0], call, terms)) as learnt:
+        kinds = adapted_base(model), adapted_base(teacher)
+        is_alike = type(kinds[0]) is type(kinds[1]) or all(map(is_transformers, kinds))
+
+        def answer(own: _Entropy, call: Callable[[], Tensor]) -> Tensor:
+            own, theirs = _lined_up(own, taught.calls[0], batch.get("labels"))
+            if not is_alike:
+                _assert_same_order(own.labels, theirs.labels)
+            return self._blend(own, theirs, call, terms)
+
+        with _OneEntropy("model", answer) as learnt:
             results = self.own_loss(model, batch)
         if not learnt.calls:
             raise learnt.refusal("has none")
@@ -82,11 +106,6 @@ class Distill:
             raise RefusedError(
                 f"objective.teacher predicts {taught.logits.shape[-1]:,} tokens or classes, and the model {classes:,}. "
                 "Choose a teacher with the model's vocabulary."
-            )
-        if taught.labels.shape != own.labels.shape:
-            raise RefusedError(
-                "objective.teacher lines its logits up with the labels in another way than the model does, so their "
-                "positions cannot be compared. Choose a teacher of the model's kind."
             )
 
         def mean(rows: Tensor) -> Tensor:
@@ -116,6 +135,29 @@ class Distill:
         if entropy.head is None:
             self.notes.add(f"The {whose}'s logits are held whole, as they do not come straight from a linear layer.")
         return entropy.head or Head(lambda: entropy.logits.flatten(0, -2), lambda rows: rows)
+
+
+def _lined_up(own: _Entropy, taught: _Entropy, labels: Any) -> tuple[_Entropy, _Entropy]:
+    """To shift the labels, transformers pads them, where other code drops the last position's logits."""
+    counts = own.labels.shape[0], taught.labels.shape[0]
+    if counts[0] == counts[1]:
+        return own, taught
+    rows, length = labels.shape if isinstance(labels, Tensor) and labels.dim() == 2 else (0, 0)
+    if counts == (rows * length, rows * (length - 1)):
+        return own.without_last_position(rows, length), taught
+    if counts == (rows * (length - 1), rows * length):
+        return own, taught.without_last_position(rows, length)
+    raise RefusedError(_OTHER_POSITIONS)
+
+
+def _assert_same_order(ours: Tensor, theirs: Tensor) -> None:
+    """Shapes do not show that one model has the time first. Labels that come shifted may be shifted once more."""
+
+    def agree(first: Tensor, second: Tensor) -> Tensor:
+        return ((first == second) | (first == IGNORED) | (second == IGNORED)).all()
+
+    holds = agree(ours, theirs) | agree(ours[1:], theirs[:-1]) | agree(ours[:-1], theirs[1:])
+    torch.ops.aten._assert_async.msg(holds, _OTHER_POSITIONS)
 
 
 class _BlendedLoss(torch.autograd.Function):

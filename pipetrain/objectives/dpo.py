@@ -53,7 +53,13 @@ def token_log_probs(model: nn.Module, batch: Mapping[str, Any]) -> torch.Tensor:
             "The objective needs the model's logits for each row and position of `labels`. Return them, alone or as "
             "`logits` beside the loss."
         )
-    if not any(getattr(getattr(part, "config", None), "is_encoder_decoder", False) for part in model.modules()):
+    if not _is_encoder_decoder(model):
         labels = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)  # the logits stay whole, so the head is fused
     losses = functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="none")
     return -losses.view(labels.shape)
+
+
+def _is_encoder_decoder(model: nn.Module) -> bool:
+    """A causal model may hold only the encoder of one, such as Whisper's, with the config of the whole."""
+    wholes = (part for part in model.modules() if part is model or hasattr(part, "decoder"))
+    return any(getattr(getattr(part, "config", None), "is_encoder_decoder", False) for part in wholes)

@@ -47,7 +47,7 @@ def add_frozen_models(model: Model, wanted: Wanted, config: Config, data: Data, 
             sources = {key: model.sources[origins[tensor]] for key, tensor in _own(module, origins)}
             frozen[name] = replace(again, module=module, notes=[], sources=sources, files=model.files, is_copy=True)
         else:
-            frozen[name] = _other_model(name, _settings(source, config), config, model, data, download)
+            frozen[name] = _other_model(name, source, config, model, data, download)
     notes = [f"The {name}: {note}" for name, each in frozen.items() for note in each.notes]
     return replace(model, frozen=frozen, notes=[*model.notes, *notes]) if frozen else model
 
@@ -93,9 +93,14 @@ def _freeze(module: nn.Module) -> nn.Module:
 
 
 def _settings(source: str | Target, config: Config) -> ModelConfig:
-    if isinstance(source, str):
-        return ModelConfig(name=source, task=config.model.task, trust_remote_code=config.model.trust_remote_code)
-    return ModelConfig("custom", dict(source))
+    if not isinstance(source, str):
+        return ModelConfig("custom", dict(source))
+    settings = ModelConfig(name=source, task=config.model.task, trust_remote_code=config.model.trust_remote_code)
+    if config.model.kind == "hf":
+        return settings
+    from pipetrain.models.hf.config import with_saved_task
+
+    return with_saved_task(settings)  # a user's model has no model.task
 
 
 def _padding(info: DataInfo) -> DataInfo:
@@ -103,8 +108,9 @@ def _padding(info: DataInfo) -> DataInfo:
     return DataInfo(pad_token_id=info.pad_token_id)
 
 
-def _other_model(name: str, settings: ModelConfig, config: Config, model: Model, data: Data, download: bool) -> Model:
+def _other_model(name: str, source: str | Target, config: Config, model: Model, data: Data, download: bool) -> Model:
     try:
+        settings = _settings(source, config)
         if settings.name and not download:
             from pipetrain.models.hf.pretrained import has_local_weights
 
@@ -117,8 +123,9 @@ def _other_model(name: str, settings: ModelConfig, config: Config, model: Model,
         limits = zip(data.limits, (other.vocab_size, other.max_length))
         data.check_fits(*(min(filter(None, both), default=None) for both in limits))
     except RefusedError as error:
-        source = settings.name or (settings.target or {})["_target_"]
-        raise RefusedError(f"The objective's {name}, {source}, cannot be used: {error}") from error
+        shown = source if isinstance(source, str) else source["_target_"]
+        cause = str(error).replace(f"model.name={shown}", "it")  # which is not the key that names it
+        raise RefusedError(f"The objective's {name}, {shown}, cannot be used: {cause}") from error
     _freeze(other.module)
     return other
 

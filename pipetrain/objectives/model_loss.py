@@ -19,6 +19,20 @@ class ModelLoss:
     outputs: Sequence[str]
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+        output, loss = self.run(model, batch)
+        if not is_scalar(loss):
+            raise RefusedError(
+                f"The {'model' if self.loss is None else 'loss function'} returned {described(loss)}, given a batch of "
+                f"{', '.join(batch)}. Return a scalar loss, or set loss._target_ for a model that returns predictions."
+            )
+        results = {name: field(output, name) for name in self.outputs}
+        for name in (name for name, scalar in results.items() if not is_scalar(scalar)):
+            known = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
+            raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
+        return results | {"loss": loss}
+
+    def run(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The model's output, and what should be its loss."""
         inputs = dict(batch)
         if self.weight_key not in ("auto", "samples") and not accepts(model, self.weight_key):
             inputs.pop(self.weight_key, None)
@@ -31,16 +45,7 @@ class ModelLoss:
             target = inputs.pop(key)
             output = model(*inputs.values()) if len(inputs) == 1 else model(**inputs)
             loss = self.loss(output, target)
-        if not is_scalar(loss):
-            raise RefusedError(
-                f"The {'model' if self.loss is None else 'loss function'} returned {described(loss)}, given a batch of "
-                f"{', '.join(batch)}. Return a scalar loss, or set loss._target_ for a model that returns predictions."
-            )
-        results = {name: field(output, name) for name in self.outputs}
-        for name in (name for name, scalar in results.items() if not is_scalar(scalar)):
-            known = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
-            raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
-        return results | {"loss": loss}
+        return output, loss
 
 
 def field(output: Any, name: str) -> Any:

@@ -1,7 +1,9 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 from pipetrain.data.tokenizers.tokenizer import Bytes, Characters
@@ -21,6 +23,7 @@ MODELS = {
     "few words": llama,
     "llama": partial(llama, vocab_size=1100),
     "soft cap": partial(families.lively, GEMMA, vocab_size=1100),
+    "own code": lambda **settings: llama(vocab_size=1100, **settings) if settings else Slicing(1100),
     "experts": partial(families.lively, families.MIXTRAL, vocab_size=1100),
 }
 
@@ -41,6 +44,8 @@ def teacher(name):
         ("soft cap", "mesh.pp=2"),
         ("llama", "mesh.pp=1 mesh.dp=2 mesh.zero=2"),
         slow("few words", "mesh.pp=2"),
+        slow("own code", "mesh.pp=2"),
+        slow("own code", "mesh.pp=2 data.packing=true"),
         slow("experts", "mesh.pp=2"),
         slow("llama", "mesh.pp=2 mesh.dp=2 mesh.zero=3"),
         slow("llama", "mesh.pp=2 mesh.tp=2"),
@@ -115,6 +120,50 @@ def test_the_blocks_have_the_gradient_of_the_whole_logits(tail):
     torch.testing.assert_close(loss, expected)
     gradients = [torch.autograd.grad(each, [model.head.weight, model.embed.weight]) for each in (loss, expected)]
     torch.testing.assert_close(*gradients)
+
+
+class Slicing(TinyLM):
+    """Shifts as most hand-written models do."""
+
+    def __init__(self, vocabulary, time_first=False, has_loss=True):
+        super().__init__(layers=2, vocabulary=vocabulary)
+        self.time_first, self.has_loss = time_first, has_loss
+
+    def forward(self, input_ids, labels=None, attention_mask=None):
+        logits = self.head(self.hidden(input_ids))
+        if labels is None or not self.has_loss:
+            return SimpleNamespace(logits=logits)
+        scores, labels = (at.transpose(0, 1) if self.time_first else at for at in (logits[:, :-1], labels[:, 1:]))
+        return SimpleNamespace(logits=logits, loss=functional.cross_entropy(scores.flatten(0, 1), labels.flatten()))
+
+
+@pytest.mark.parametrize("words", [32, 1100])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_that_slices_its_logits_lines_up_with_one_that_pads_its_labels(words, order):
+    model, taught = (Slicing(words), llama(vocab_size=words))[::order]
+    batch, distill = pad(tokens(3, [9, 6], [4, 1])), Distill(ModelLoss(None, "labels", "auto", ()), "", 2, 0.7)
+    loss = distill(model, batch, taught)["loss"]
+    torch.testing.assert_close(loss, with_teacher(lambda: model, lambda: taught, 2, 0.7)()(**batch))
+    assert not distill.notes
+
+
+def test_a_teacher_whose_positions_are_unknown_or_in_another_order_is_refused():
+    batch, distill = pad(tokens(3, 9)), Distill(ModelLoss(None, "labels", "auto", ()), "", 2, 0.7)
+    with pytest.raises(RuntimeError, match="same positions in the same order"):
+        distill(llama(), batch, Slicing(32, time_first=True))
+    with pytest.raises(RefusedError, match="teacher computes no cross-entropy"):
+        distill(llama(), batch, Slicing(32, has_loss=False))
+
+
+def classifier():
+    settings = transformers.AutoConfig.for_model(**families.BERT, num_labels=families.CLASSES)
+    return transformers.AutoModelForSequenceClassification.from_config(settings)
+
+
+def test_the_named_teacher_of_a_users_model_is_opened_for_the_task_that_it_was_saved_for(tmp_path):
+    classifier().save_pretrained(tmp_path)
+    plan = Scenario(classifier, families.samples("labelled text")).plan(*DISTILL, f"objective.teacher={tmp_path}")
+    assert "teacher.classifier.weight" in plan.stages[1].parameters
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(tmp_path):

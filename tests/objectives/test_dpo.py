@@ -3,13 +3,16 @@ import math
 from functools import partial
 
 import pytest
+import torch
+import transformers
 
 from pipetrain import load_config
 from pipetrain.config.rules import check_trainable
+from pipetrain.objectives.dpo import token_log_probs
 from pipetrain.schedule import predict
 from pipetrain.trainer.check import check
 from pipetrain.utils.errors import RefusedError
-from tests.families import lora_llama
+from tests.families import T5, lora_llama
 from tests.objectives.plain import assert_trains_as, pad_pairs, pairs, with_dpo
 from tests.support import Scenario, train_plain
 from tests.toys import TinyLM, llama, pad, tokens
@@ -80,6 +83,16 @@ def test_with_new_adapters_there_is_no_second_copy(layout):
         whole = sum(bucket.weight_bytes for bucket in plan.buckets)
         alone = predict(Scenario(model, pairs(), pad_pairs).plan(*overrides)).memory[0]
         assert predict(plan).memory[0].total < alone.total + whole / 3
+
+
+def test_labels_are_shifted_unless_the_model_has_an_encoder_and_a_decoder():
+    t5 = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(**T5))
+    causal, batch = llama(), pad(tokens(2))
+    causal.listener = torch.nn.Identity()
+    causal.listener.config = t5.config
+    for model in (t5, causal):
+        log_probs = token_log_probs(model, batch)
+        torch.testing.assert_close(-log_probs.sum() / log_probs.count_nonzero(), model(**batch).loss)
 
 
 def test_check_agrees_with_new_adapters(tmp_path):

@@ -61,6 +61,7 @@ def test_several_calls_leave_each_weight_on_one_stage():
     ("overrides", "words"),
     [
         ([own("Counting")], "calls"),
+        ([own("returning")], "objective._partial_=true"),
         ([own("returning"), "+objective._partial_=true", "+objective.what=no loss"], "returned no loss"),
         ([own("returning"), "+objective._partial_=true", "+objective.what=a vector"], "'rows' is not a scalar"),
     ],

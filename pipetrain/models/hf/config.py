@@ -3,12 +3,14 @@
 import inspect
 import re
 import sys
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.auto import modeling_auto
 
 from pipetrain.config.schema import ModelConfig
 from pipetrain.data.info import DataInfo
@@ -18,6 +20,13 @@ from pipetrain.models.hf.nf4_files import check_format
 from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 CLASSIFIERS = ("text_classification", "image_classification")
+_CLASSES: dict[Any, Any] = {
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # first, as BART's is a masked LM's too
+    "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "masked_lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "text_classification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "image_classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+}
 
 
 def load_config(model: ModelConfig, info: DataInfo) -> Any:
@@ -52,6 +61,16 @@ def load_config(model: ModelConfig, info: DataInfo) -> Any:
     config.architectures = config.architectures or []  # the Auto classes look through it
     config.name_or_path = locate(base.name) if base else ""
     return config
+
+
+def with_saved_task(model: ModelConfig) -> ModelConfig:
+    """With the task of the class that the named model was saved from, if it is known."""
+    config = load_config(model, DataInfo())
+    for task, classes in _CLASSES.items():
+        names = classes.get(config.model_type, ())
+        if {*([names] if isinstance(names, str) else names)} & {*config.architectures}:
+            return replace(model, task=task)
+    return model
 
 
 def _named(model: ModelConfig, base: Location) -> tuple[Any, dict[str, Any]]:
