@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 _PRODUCTS = (aten.bmm.default, aten.baddbmm.default)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-_RELABELLING = (*rules.RESHAPES, aten._to_copy.default, aten.clone.default, operator.getitem)
+_RELABELLING = (aten._to_copy.default, aten.clone.default, operator.getitem)
 _KEEPING_ZEROS = (*_RELABELLING, aten.native_dropout.default, aten.mul.Tensor)
 _WIDEST_HEAD = 256  # that the flash kernel takes
 
@@ -77,7 +77,7 @@ class AttentionFinder:
         place = next((at for at, node in enumerate(ops) if node.target in _SOFTMAXES), None)
         if place is None or argument(ops[place], "dim") not in (-1, value(ops[place]).dim() - 1):
             return None
-        keeps_zeros = all(node.target in _KEEPING_ZEROS for node in ops[place + 1 : -1])
+        keeps_zeros = all(node.target in _KEEPING_ZEROS or _reshapes(node) for node in ops[place + 1 : -1])
         return ops if keeps_zeros and ops[-1].target is aten.bmm.default else None
 
     def written_out(self, ops: list[Any]) -> Attention | None:
@@ -111,22 +111,35 @@ class AttentionFinder:
                 yield from (term for item in split[0] if item not in ops for term in terms_of(self._step, item))
             elif node.target is aten.baddbmm.default and argument(node, "beta") == 1:
                 yield from terms_of(self._step, node.all_input_nodes[0])
-            elif node.target not in _RELABELLING and op_name(node) not in ("maximum", "clamp_min"):
+            elif not (node.target in _RELABELLING or _reshapes(node) or op_name(node) in ("maximum", "clamp_min")):
                 return
 
 
+def _reshapes(node: Any) -> bool:
+    """Whether the elements keep their order, as they do where einsum moves a dimension of size 1."""
+    if node.target is not aten.permute.default:
+        return node.target in rules.RESHAPES
+    sizes = sizes_of(value(node.args[0]).shape)
+    moved = [dim % len(sizes) for dim in node.args[1] if sizes[dim] != 1]
+    return moved == sorted(moved)
+
+
 def _chain(node: Node) -> Iterator[Node]:
-    """The ops that follow while each has one reader and keeps the queries and keys last, up to a matmul."""
+    """The ops that follow while each has one reader and computes with the queries and keys last, up to a matmul."""
     shape = value(node).shape[-2:]
+
+    def has_shape(item: Node) -> bool:
+        return same_sizes(rules.tensors_of(item)[-1].shape[-2:], shape)
+
     while True:
         users = [at for at in node.users if not origin(at).backward and not reads_only_shape(at)]
         users = [at for at in users if at.target is not operator.getitem or not at.args[1]]
         if len(users) != 1:
             return
-        (node,) = users
-        if node.target is aten.bmm.default:
+        before, node = node, users[0]
+        if node.target is aten.bmm.default and has_shape(before):
             yield node
         is_alike = broadcasts(node) or node.target in (*_KEEPING_ZEROS, *_SOFTMAXES)
-        if not is_alike or not same_sizes(rules.tensors_of(node)[-1].shape[-2:], shape):
+        if not (_reshapes(node) or (is_alike and has_shape(before) and has_shape(node))):
             return
         yield node

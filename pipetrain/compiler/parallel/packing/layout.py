@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 _ALONG_ONE_DIMENSION = rules.ops("gather scatter_add scatter.src scatter.value topk sort")
 _REDUCTIONS = rules.ops("logsumexp argmax argmin max.dim min.dim var.correction std.correction any.dim all.dim")
-_BROADCASTING = rules.ops("copy masked_fill.Tensor floor_divide")
+_BROADCASTING = rules.ops("copy masked_fill.Tensor floor_divide _prelu_kernel")
 
 
 class Axis(NamedTuple):
@@ -151,6 +151,12 @@ def _rows(node: Node) -> Iterator[Row]:
         shapes = [sizes_of(tensor.shape) for tensor in rules.tensors_of(node)]
         for dim in set(range(len(shapes[0]))) - {argument(node, "dim") % max(1, len(shapes[0]))}:
             yield from [(dim,) * len(shapes)] * (len({shape[dim] for shape in shapes}) == 1)
+    elif node.target is aten.repeat.default:
+        added = value(node).dim() - value(argument(node, "self")).dim()
+        times = sizes_of(argument(node, "repeats"))[added:]
+        yield from ((dim, added + dim) for dim, number in enumerate(times) if number == 1)
+    elif node.target is aten.glu.default:
+        yield from rules.along(node, argument(node, "dim"))
     elif node.target in _BROADCASTING:
         yield from rules.along(node)
     elif node.target in _REDUCTIONS and count == 1:

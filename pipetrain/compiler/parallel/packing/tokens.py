@@ -156,7 +156,9 @@ def _require(holds: Callable[..., Any], message: str, *args: Any) -> None:
 
 def _inputs(kept: Tensor) -> dict[str, Any]:
     """`tokens` picks the kept ones from all. `places` undoes that, and puts a neighbour in the place of padding."""
-    starts = (0, *itertools.accumulate(kept.sum(1).tolist()))
-    tokens, places = kept.flatten().nonzero()[:, 0], (kept.flatten().cumsum(0) - 1).clamp(min=0)
+    packed = kept.clone()
+    packed[0, 0] |= ~kept.any()  # empty rows still need a token to run on, and padding has been shown not to count
+    starts = (0, *itertools.accumulate(packed.sum(1).tolist()))
+    tokens, places = packed.flatten().nonzero()[:, 0], (packed.flatten().cumsum(0) - 1).clamp(min=0)
     offsets = torch.tensor(starts, dtype=torch.int32)
     return {"kept": kept, "tokens": tokens, "places": places, "offsets": offsets, "starts": starts}

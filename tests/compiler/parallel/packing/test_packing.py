@@ -37,6 +37,11 @@ def written_out(query, key, value, mask):
     return scores.softmax(-1) @ value
 
 
+def by_einsum(query, key, value, mask):
+    scores = torch.einsum("bhqd,bhkd->bhqk", query, key[:, :1].repeat(1, 2, 1, 1))
+    return torch.einsum("bhqk,bhkd->bhqd", scores.masked_fill(distance(query) < 0, -math.inf).softmax(-1), value)
+
+
 def unshifted(logits, labels, mask, **settings):
     return functional.cross_entropy(logits.transpose(1, 2), labels, **settings)
 
@@ -72,7 +77,7 @@ def test_any_lengths_on_either_side_equal_the_padded_step_with_few_graphs():
     for seed in range(40):
         lengths = [draw.choice([1, 2, draw.randint(1, 20)]) for _ in range(3)]
         step.assert_equals_plain(pad(rows(lengths, seed), draw.choice(["left", "right"]), width=5))
-    assert step.variants.planned == 2  # the first batch's, and one for all other lengths
+    assert step.variants.planned == 3  # the first batch's, the largest's, and one for all other lengths
 
 
 @pytest.mark.slow
@@ -91,6 +96,15 @@ def test_one_row_of_one_token():
     PackedStep(partial(Own, score=unshifted), batch).assert_equals_plain(batch)
 
 
+def test_empty_rows_and_gated_activations():
+    def mix(x):
+        return functional.prelu(functional.glu(x.repeat(1, 1, 2)), torch.tensor([0.2]))
+
+    step = PackedStep(partial(Own, score=partial(unshifted, reduction="sum"), mix=mix), BATCH)
+    for lengths in ([0, 4, 0], [0, 0, 0]):
+        step.assert_equals_plain(pad(rows(lengths), width=7))
+
+
 @pytest.mark.parametrize(
     "score",
     [by_row, gathered, in_blocks, last_token, pooled, partial(unshifted, label_smoothing=0.1)],
@@ -102,8 +116,13 @@ def test_a_loss_that_leaves_the_padding_out(score):
 
 @pytest.mark.parametrize(
     ("attention", "reason"),
-    [(partial(windowed, left=6, right=2), None), (biased, "its mask is not"), (written_out, "it runs as matmuls")],
-    ids=["both sides", "biased", "written out"],
+    [
+        (partial(windowed, left=6, right=2), None),
+        (biased, "its mask is not"),
+        (written_out, "it runs as matmuls"),
+        (by_einsum, "it runs as matmuls"),
+    ],
+    ids=["both sides", "biased", "written out", "einsum"],
 )
 def test_attention_is_packed_or_the_plan_says_why_not(attention, reason):
     step = PackedStep(partial(Own, attention), BATCH)
