@@ -82,7 +82,8 @@ def _frozen_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
     """Files decide where they can, because another version of a library may load them by other ops."""
     is_built = not model.files or model.new_weights
     digests = [read_digest(engine, ranks, files) for files in model.files]
-    return digest(digests, built_weights(engine, ranks, model) if is_built else None)
+    seeds = {name: found for name, source in model.sources.items() if (found := _seeds(source))}
+    return digest(digests, sorted(seeds.items()), built_weights(engine, ranks, model) if is_built else None)
 
 
 def built_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
@@ -104,17 +105,32 @@ def shared_digest(world: World, ranks: Ranks, parts: Mapping[str, Any], read: Ca
     return digest_of(pair for pairs in ranks.on_all(lambda: list(share())) for pair in pairs)
 
 
-def _source(source: View | torch.Tensor) -> str:
-    if isinstance(source, torch.Tensor):
-        return checksum(source)
+def _seeds(source: View | torch.Tensor) -> list[str]:
+    """A draw mostly goes on from another tensor's, so its own ops do not show the seed."""
+    seeds = set()
+    for step in _steps(source) if isinstance(source, View) else ():
+        start = step.draws_from
+        while isinstance(start, Step):
+            start = start.draws_from
+        seeds |= set() if start is None else {checksum(start)}
+    return sorted(seeds)
+
+
+def _steps(source: View) -> list[Step]:
     steps: set[Step] = set()
     waiting = [source.block.writer] if source.block.writer else []
     while waiting:
         if (step := waiting.pop()) not in steps:
             steps.add(step)
             waiting += step.needs
+    return sorted(steps, key=lambda step: step.index)
+
+
+def _source(source: View | torch.Tensor) -> str:
+    if isinstance(source, torch.Tensor):
+        return checksum(source)
     lines = []
-    for step in sorted(steps, key=lambda step: step.index):
+    for step in _steps(source):
         start = step.draws_from if isinstance(step.draws_from, torch.Tensor) else None
         given = tree_map_only(View, attrgetter("shape", "stride", "offset"), (step.args, step.kwargs, start))
         name = getattr(step.function, "__name__", "")
