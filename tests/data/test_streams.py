@@ -170,6 +170,28 @@ def test_a_state_saves_reading_the_stream_again():
     assert ids(run(partial(Stateful, 10**12), 1, state)[0]) == list(range(12, 18))
 
 
+def test_a_stream_may_refill_one_sample():
+    def refilling():
+        sample = {"id": 0, "tensor": torch.zeros(()), "array": np.zeros(1), "list": [0]}
+        for index in range(9):
+            sample["id"] = sample["array"][0] = sample["list"][0] = index
+            sample["tensor"].fill_(index)
+            yield sample
+
+    assert run(refilling)[0] == [(index, index, [index], [index]) for index in range(9)]
+
+
+def test_a_state_that_fails_does_not_move_the_reading_of_the_same_object():
+    class Cursor(OffByOne):
+        def __iter__(self):
+            while self.start < self.size:
+                self.index, self.start = self.start, self.start + 1
+                yield {"id": self.index}
+
+    state, same = run(partial(Cursor, 100), 2)[1], Cursor(100)
+    assert not loader_of(lambda: same).can_load(state)
+
+
 def test_a_stream_that_changed_is_not_resumed():
     state = run(partial(Plain, 200), 20)[1]
     assert loader_of(partial(Plain, 300)).can_load(state)

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from pipetrain.data.checksums import Checksum, checksum_of
 from pipetrain.data.seeding import global_states, globals_kept, seed_globals, set_global_states
 from pipetrain.data.steps import explained
@@ -113,7 +116,7 @@ class Epoch:
             return None
         read = self.position + len(self._waiting) + 1
         ends_step = self._steps_from is not None and (read - self._steps_from) % self._batch_size == 0
-        return Sample(found[0], checksum_of(found[0]), self._state() if ends_step else {})
+        return Sample(_copy(found[0]), checksum_of(found[0]), self._state() if ends_step else {})
 
     def _state(self) -> dict[str, Any]:
         if not (hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")):
@@ -126,6 +129,19 @@ class Epoch:
         except Exception as error:  # the run can do without, and a resume says why it has to
             return {"unsaved": f"its state_dict could not be saved ({type(error).__name__}: {error})"}
         return state if generators == self._seeded else state | {"generators": generators}
+
+
+def _copy(value: Any) -> Any:
+    """A stream may refill one dict or array while its samples wait. deepcopy would copy all the base of a view."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray):
+        return np.array(value, subok=True)
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(value if {int, float}.issuperset(map(type, value)) else map(_copy, value))
+    return value
 
 
 def _has_shuffle_buffer(dataset: Any) -> bool:

@@ -53,6 +53,8 @@ class Reader:
         reason = saved.get("unsaved")
         if "state" in saved and (len(saved["next"]) >= _FEWEST_COMPARED or saved["ends"]):
             epoch = self._begin(position.epoch, seed, position.sample, saved)
+            if self._epoch and self._epoch.dataset is epoch.dataset:  # the state would move planning's reading too
+                self._epoch = None
             is_whole = not saved["ends"] or len(epoch.peek(_COMPARED)) == len(saved["next"])
             if self._gives(epoch, saved) and is_whole:
                 yield f"{key} goes on from its state_dict, {position.sample:,} samples into the epoch."
