@@ -4,8 +4,8 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pipetrain.checkpoint import Checkpoints
@@ -21,8 +21,9 @@ from pipetrain.trainer import resuming
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.state import TrainState
 from pipetrain.trainer.summary import Summary
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.run_folder import notice
+from pipetrain.utils.tracebacks import LoadingError
 
 _RECENT_STEPS = 100  # that the summary's figures are taken from
 
@@ -50,6 +51,7 @@ def train(config: Config, world: World) -> Summary:
         plan_view.write_plan(engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
     with ExitStack() as stack:
         logger = stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
+        stack.enter_context(_finishing_save(checkpoints, world))
         while goes_on() and stop_signal is None:
             try:
                 lr = rate(step + 1)
@@ -85,6 +87,19 @@ def train(config: Config, world: World) -> Summary:
             notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
         print(f"{'Saved and stopped' if goes_on() else 'Finished'} after step {step}. Run folder: {world.run_dir}")
     return summary
+
+
+@contextmanager
+def _finishing_save(checkpoints: Checkpoints, world: World) -> Iterator[None]:
+    """A fault in the data leaves the ranks sound, so a checkpoint that is being written need not be lost."""
+    try:
+        yield
+    except (LoadingError, RefusedError):
+        activity = world.activity
+        with suppress(RunError):  # the data's fault is the one to show
+            checkpoints.wait()
+        world.activity = activity
+        raise
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -47,6 +47,7 @@ def test_a_failed_stream_resumes_on_another_mesh_and_equals_a_plain_loop(tmp_pat
     settings = "train.epochs=2", "checkpoint.every=1", "train.eval_every=4"
     with pytest.raises(RunError, match=r"(?s)sample 19 of data.train failed.*test_streams.py"):
         streaming(fails_at=19).launch(tmp_path, *settings)
+    assert (tmp_path / "checkpoints/step_2").is_dir()  # it was still being written
     streaming().launch(tmp_path, *settings, "mesh.pp=1", "mesh.dp=2")
     assert_same(Result.read(tmp_path), train_plain(LISTS, LISTS.config(*settings)), 1e-3)
 
