@@ -157,6 +157,7 @@ class TrainEngine:
         facts: dict[str, Any] = {f"the shape of {name}": spec.shape for name, spec in parameters.items()}
         facts["the mesh and schedule"] = self.plan.choice
         facts["the number of training samples"] = stated_length(self.data)
+        facts["whether samples may be grouped by length"] = self.data.may_group
         facts["the first microbatch"] = fingerprint(dict(self.compiled.example.batch))
         for index, stage in enumerate(self.plan.stages):
             facts[f"stage {index}'s ops and message bytes"] = len(stage.ops), stage.forward_bytes, stage.backward_bytes
