@@ -86,7 +86,8 @@ def test_in_fp32_a_gpu_s_attention_keeps_the_padding():
 
 @pytest.mark.slow
 def test_the_estimate_counts_only_the_kept_tokens():
-    job = Scenario(partial(hf, families.LLAMA, hidden_size=1024, num_hidden_layers=1), SAMPLES, pad)
+    model = partial(hf, families.LLAMA, hidden_size=1024, num_hidden_layers=1)
+    job = Scenario(model, rows([3, 8, 5, 6] * 2), partial(pad, width=32))  # the largest microbatch has padding too
     plans = [job.plan("mesh.pp=1", "train.microbatch_size=4", f"data.packing={at}") for at in (False, True)]
     padded, packed = (plan.stages[0].cost for plan in plans)
     assert packed.forward < 0.5 * padded.forward and packed.activation_bytes < 0.4 * padded.activation_bytes
