@@ -26,10 +26,10 @@ def round_trip(weight, **settings):
     return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", **{"compress_statistics": True} | settings))
 
 
-def adapted(**sizes):
+def adapted(dora=False, **sizes):
     import peft
 
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, use_dora=dora)
     return peft.get_peft_model(toys.llama(**sizes), settings)
 
 
@@ -58,6 +58,13 @@ def assert_equals_dequantized(run_dir, build, samples, *settings):
 )
 def test_adapters_train_as_over_the_dequantised_weights(tmp_path, settings):
     assert_equals_dequantized(tmp_path, adapted, toys.tokens(counted=[1, 7, 3]), *settings)
+
+
+def test_dora_keeps_only_its_norms_for_the_step(tmp_path):
+    builders = [partial(adapted, dora, hidden_size=256, intermediate_size=512) for dora in (False, True)]
+    lora, dora = (predict(Scenario(at, toys.tokens()).plan(NF4, "mesh.pp=1")).memory[0].weights for at in builders)
+    assert dora < 1.1 * lora
+    assert_equals_dequantized(tmp_path, partial(adapted, dora=True), toys.tokens())
 
 
 def test_a_fused_head_dequantises_a_block_at_a_time(tmp_path):

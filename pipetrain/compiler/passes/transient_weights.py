@@ -16,9 +16,11 @@ from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.graph import StepGraph, invariant_nodes
 from pipetrain.ir.nf4 import dequantize_nf4
-from pipetrain.ir.nodes import Source, is_view, source, storage_owner, value
+from pipetrain.ir.nodes import Source, is_view, source, storage_owner, tensors, value
 
 aten = torch.ops.aten
+
+_SUMMARY = 16  # times smaller than its weight, such as DoRA's norm. That is still made once a step, and kept
 
 
 @register_pass("transient_weights", order=1300, required=True)
@@ -42,7 +44,7 @@ def transient_weights(step: StepGraph, context: PlanContext) -> None:
         node.meta.update(nf4=(form, value(node).dtype), val=step.empty([form.size(value(node).shape)], torch.uint8))
 
     @functools.cache
-    def remake(node: Any) -> Node:
+    def remake(node: Any, is_transient: bool) -> Node:
         if node not in copies:
             return node
         # A block of a vocabulary head needs only its own rows.
@@ -51,14 +53,26 @@ def transient_weights(step: StepGraph, context: PlanContext) -> None:
             shape, rows = list(dense[weight].shape), range(len(dense[weight]))[slice(*node.args[2:] or [None])]
             new = step.add(dequantize_nf4, weight, shape, *packed[weight], dense[weight].dtype, rows.start, rows.stop)
         else:
-            new = step.add(node.target, *map_arg(node.args, remake), **map_arg(node.kwargs, remake))
+            args, kwargs = map_arg((node.args, node.kwargs), lambda item: remake(item, is_transient))
+            new = step.add(node.target, *args, **kwargs)
             new.meta |= {name: node.meta[name] for name in ("collective", "placement", "flops") if name in node.meta}
-        new.meta["transient"] = True
+        new.meta["transient"] = is_transient
         return new
 
+    kept = _most_kept(step, invariant)
     for reader in [node for node in step.ops() if node not in copies]:
         remake.cache_clear()
         reader.meta["gathers_table"] = is_sharded and reader.target is aten.embedding.default
         for item in [item for item in reader.all_input_nodes if item in copies]:
+            is_summary = reader in invariant and kept[reader] * _SUMMARY <= dense.get(item, value(item)).numel()
             with step.before(reader):
-                reader.replace_input_with(item, remake(item))
+                reader.replace_input_with(item, remake(item, not is_summary))
+
+
+def _most_kept(step: StepGraph, invariant: set[Node]) -> dict[Node, int]:
+    """For each invariant op, the most elements in a value that follows from it and must last for the step."""
+    kept: dict[Node, int] = {}
+    for node in filter(invariant.__contains__, reversed(step.ops())):
+        own = sum(tensor.numel() for tensor in tensors(storage_owner(node)))
+        kept[node] = max((kept.get(user, own) for user in node.users), default=0)
+    return kept
