@@ -11,9 +11,9 @@ import torch
 from pipetrain import load_config
 from pipetrain.cli.main import main
 from pipetrain.config.search import open_keys
+from pipetrain.data.model_name import Location
 from pipetrain.distributed import links
 from pipetrain.distributed.devices import assign_ranks, resolve_mesh
-from pipetrain.models.hf import pretrained
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.hardware import check_card, resolve_hardware
 from pipetrain.utils.errors import RefusedError
@@ -197,14 +197,14 @@ def test_the_keys_to_search_are_those_that_no_file_or_argument_sets(tmp_path):
 
 @pytest.mark.parametrize("task", ["causal_lm", "text_classification"])
 def test_a_plan_needs_only_a_model_s_config_and_a_length(tmp_path, monkeypatch, capsys, task):
-    model, fetch = toys.llama(), pretrained._fetch
+    model, fetch = toys.llama(), Location.fetch
     model.config.save_pretrained(tmp_path / "model")
 
-    def without_downloads(key, name, file, download, revision=None):
+    def without_downloads(location, key, file, *, download=True):
         assert not download or file.endswith("config.json")
-        return fetch(key, name, file, download, revision)
+        return fetch(location, key, file, download=download)
 
-    monkeypatch.setattr(pretrained, "_fetch", without_downloads)
+    monkeypatch.setattr(Location, "fetch", without_downloads)
     settings = [f"model.name={tmp_path}/model", f"model.task={task}", "hardware=h100", f"hydra.run.dir={tmp_path}/out"]
     assert main(["plan", *settings]) == 2 and "data.seq_len is enough" in capsys.readouterr().err
     assert main(["plan", *settings, "data.seq_len=100"]) == 0

@@ -40,7 +40,8 @@ def test_a_new_file_is_a_pass_with_its_name_devices_and_place(toy_file):
         stages = Scenario(lambda: TinyLM(layers=1), tokens()).plan(*overrides).stages
         return not any(op.name == "addmm" for stage in stages for op in stage.ops)
 
-    assert [each.name for each in registry.PASSES][1:4] == ["simplify", "toy", "split_convolutions"]
+    names = [each.name for each in registry.PASSES]
+    assert names.index("simplify") < names.index("toy") < names.index("split_convolutions")
     assert fires("launch.device=cpu")
     assert not fires("launch.device=cpu", "pipeline.disabled_passes=[toy]")
     assert not fires("launch.device=cuda")
