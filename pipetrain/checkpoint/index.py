@@ -18,7 +18,6 @@ from pipetrain.utils.files import select
 FORMAT = 3
 INDEX = "index.json"
 MAX_INDEX_BYTES = 1 << 30
-_BEFORE_FORMAT_3 = {"amp.level": "O1", "amp.tf32": False}
 
 Progress = Callable[[], None]  # called for each block, so that slow work is not taken for a stall
 
@@ -133,8 +132,7 @@ def read_index(checkpoint: Path) -> Index:
         files = {name: DataFile(**file) for name, file in body["files"].items()}
         tensors = {key: _stored_tensor(**tensor) for key, tensor in body["tensors"].items()}
         run = Run(**{name: item for name, item in body.get("run", {}).items() if name in Run._fields})
-        settings = (_BEFORE_FORMAT_3 if version in (1, 2) else {}) | dict(body["settings"])
-        index = Index(int(body["step"]), dict(body["state"]), settings, files, tensors, run)
+        index = Index(int(body["step"]), dict(body["state"]), dict(body["settings"]), files, tensors, run)
         index.check()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(checkpoint, f"{INDEX} is not valid ({type(error).__name__}: {error})") from error
