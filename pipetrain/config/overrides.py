@@ -19,8 +19,11 @@ from pipetrain.utils.errors import RefusedError
 _FORM = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[^=\s+~][^=\s]*)(?:=(?P<value>.*))?", re.DOTALL)
 _SWEEP_CALL = re.compile(r"\s*(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
 _FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
-_PATHS: tuple[str, ...] = (*_FOLDERS, "recipe", "data.path", "model.name", "train.init_from", "checkpoint.resume")
-_PATHS += ("deepspeed.config", "data.eval_path", "data.subset", "data.split", "model.revision")
+_PATHS = (
+    *(*_FOLDERS, "recipe", "model.name", "model.revision", "train.init_from", "checkpoint.resume", "deepspeed.config"),
+    *("data.path", "data.eval_path", "data.subset", "data.split"),
+)
+
 parse = cache(OverridesParser.create().parse_override)  # Hydra's own grammar
 
 

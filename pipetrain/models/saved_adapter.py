@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from pipetrain.config.lora_options import OPTIONS, PEFT_NAMES, STARTS
-from pipetrain.config.schema import LoraConfig, ModelConfig
+from pipetrain.config.schema import ModelConfig
 from pipetrain.data.model_name import ADAPTER_CONFIG, BASE, Location, read_adapter_config
 from pipetrain.models import lora
 from pipetrain.models.hf.modules import is_transformers, locate, location_of, unwrapped
@@ -49,7 +49,7 @@ class SavedAdapter:
         if model.lora.targets is not None and _as_set(model.lora.targets) != _as_set(settings.target_modules):
             # peft saves all-linear as a list, so it is the tensors that tell whether the same modules are meant.
             settings.target_modules = lora.targets(module, model.lora.targets)
-        if model.lora.dropout != LoraConfig().dropout:
+        if model.lora.dropout is not None:
             settings.lora_dropout = model.lora.dropout
         note = f"The adapters go on from {self._location.name}: rank {settings.r}, alpha {settings.lora_alpha:g}"
         notes.append(f"{note}, dropout {settings.lora_dropout:g}.")

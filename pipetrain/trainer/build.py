@@ -180,9 +180,9 @@ def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
 
 
 def build_objective(
-    module: nn.Module, config: Config, device: torch.device, frozen: Mapping[str, nn.Module] = {}, dropout: bool = True
+    module: nn.Module, config: Config, device: torch.device, frozen: Mapping[str, nn.Module] = {}
 ) -> Objective:
-    return Objective(*choose_function(config, device), module, frozen, config.amp, device, dropout)
+    return Objective(*choose_function(config, device), module, frozen, config.amp, device)
 
 
 def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = lambda _: None) -> tuple[Data, Model]:

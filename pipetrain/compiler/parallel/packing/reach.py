@@ -22,8 +22,7 @@ from pipetrain.ir.nodes import argument, op_name, value
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mul.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
-PICKING = (aten.index.Tensor, aten.select.int, aten.gather.default, aten.index_select.default)
-PICKING += (aten.masked_select.default,)  # type: ignore[assignment]
+PICKING = aten.index.Tensor, aten.select.int, aten.gather.default, aten.index_select.default, aten.masked_select.default
 MOVING = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.cat.default)
 _COUNTS_PADDING = (
     "lets padded positions count in the result. Pad on the right with the label -100, mask them with the attention_mask"
