@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from pipetrain.utils.errors import RefusedError, RunError
 
 if TYPE_CHECKING:
-    from pipetrain.cli.commands import train
+    from pipetrain.cli.api import train
     from pipetrain.cli.job import load_config
 
 __version__ = "0.1.0"
 __all__ = ["RefusedError", "RunError", "__version__", "load_config", "train"]
 
-_HOMES = {"load_config": "cli.job", "train": "cli.commands"}
+_HOMES = {"load_config": "cli.job", "train": "cli.api"}
 
 
 def __getattr__(name: str) -> Any:

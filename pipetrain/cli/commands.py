@@ -1,7 +1,6 @@
 """What train, check, plan, data and simulate do with a loaded config, and the run folder that each gets."""
 
 import itertools
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,12 +10,9 @@ from typing import Any
 from pipetrain.cli import run_record
 from pipetrain.cli.job import check_schedule
 from pipetrain.config import references, rules
-from pipetrain.config.composer import Composer
 from pipetrain.config.composition import Composition
-from pipetrain.config.overrides import Override
 from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
-from pipetrain.config.typed import to_config, to_settings
 from pipetrain.distributed.devices import owns_run_folder, spans_nodes
 from pipetrain.launch import launch
 from pipetrain.trainer.summary import Summary
@@ -25,17 +21,6 @@ from pipetrain.utils.errors import Interrupted, RefusedError, RunError
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
 _TRAIN = "pipetrain.trainer.loop.train"
-
-
-def train(config: Config, run_dir: str | os.PathLike[str] | None = None) -> Summary:
-    """Trains as the command does, resuming if `run_dir` holds a checkpoint.
-
-    Raises `RefusedError` or `RunError`. After Ctrl-C or SIGTERM the summary's `stop_signal` is set.
-    """
-    with concealing(references.hidden(config.from_environment)):
-        rules.check(to_config(to_settings(config)))  # the program may have changed it since it was loaded
-        folder = [] if run_dir is None else [str(Override.literal("hydra.run.dir", os.fspath(run_dir)))]
-        return _train(config, Composer().compose(folder).resolve_run_dir())
 
 
 def run(command: str, config: Config, composition: Composition) -> int:
@@ -51,7 +36,7 @@ def run(command: str, config: Config, composition: Composition) -> int:
             _show_data(config)
         elif command != "train":
             _show_plan(command, config, composition)
-        elif stop_signal := _train(config, composition).stop_signal:
+        elif stop_signal := train(config, composition).stop_signal:
             raise Interrupted(stop_signal)
     return 0
 
@@ -88,7 +73,7 @@ def _launch(task: str, config: Config, folder: Path) -> Any:
     return launch(task, config, folder, precheck=precheck)
 
 
-def _train(config: Config, composition: Composition) -> Summary:
+def train(config: Config, composition: Composition) -> Summary:
     run_dir = composition.run_dir
     has_path = config.checkpoint.resume not in ("auto", "never")
     check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))

@@ -13,7 +13,7 @@ _ADVICE = {
     "adam_epsilon adam_eps": "Set optim.eps.",
     "optimizer": "Choose optim=adamw or optim=sgd, or name a class in optim._target_.",
     "lr_scheduler_type lr_scheduler scheduler lr_decay_style decay_type": "Choose one, such as lr_schedule=cosine.",
-    "warmup_ratio lr_warmup_fraction": "Set lr_schedule.warmup_steps, as a number of steps.",
+    "lr_warmup_fraction": "Set lr_schedule.warmup_ratio.",
     "lr_warmup_iters num_warmup_steps warmup_num_steps": "Set lr_schedule.warmup_steps.",
     "lr_decay_iters total_num_steps": "Set lr_schedule.total_steps.",
     "max_steps max_iters train_iters num_training_steps": "Set train.steps.",
@@ -23,7 +23,8 @@ _ADVICE = {
     "recompute_granularity": "Set pipeline.recompute to full or selective.",
     "bf16 bfloat16": "Choose amp=bf16.",
     "fp16 float16": "Choose amp=fp16.",
-    "precision mixed_precision mixed_precision_param dtype torch_dtype": "Choose amp=bf16, amp=fp16 or amp=fp32.",
+    "precision mixed_precision mixed_precision_param torch_dtype model.dtype training.dtype": "Choose amp=bf16, "
+    "amp=fp16 or amp=fp32.",
     "loss_scale initial_loss_scale initial_scale_power": "Choose amp=fp16, and set amp.init_scale.",
     "pipeline_parallel_degree pipeline_model_parallel_size pipeline_parallel_size num_stages stages": "Set mesh.pp.",
     "tensor_parallel_degree tensor_model_parallel_size tensor_parallel_size tp_size": "Set mesh.tp.",
@@ -69,4 +70,4 @@ _ADVICE = {
 def advice_for(key: str) -> str:
     """Whichever section the key was typed in, or as a flag. Empty for a key that is not known from elsewhere."""
     name = key.rpartition(".")[2].strip("-").replace("-", "_").lower()
-    return next((advice for names, advice in _ADVICE.items() if name in names.split()), "")
+    return next((advice for names, advice in _ADVICE.items() if {name, key} & set(names.split())), "")

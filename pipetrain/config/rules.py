@@ -42,10 +42,13 @@ def _targets(config: Config) -> None:
         "objective": config.objective.target,
         "objective.teacher": config.objective.teacher if isinstance(config.objective.teacher, dict) else None,
         "optim": config.optim.target,
+        "lr_schedule": config.lr_schedule.target,
         "data.train": config.data.train,
         "data.eval": config.data.eval,
         "data.collate": config.data.collate,
-    } | {f"log.loggers.{index}": logger for index, logger in enumerate(config.log.loggers)}
+    }
+    for key, listed in (("log.loggers", config.log.loggers), ("train.callbacks", config.train.callbacks)):
+        targets |= {f"{key}.{index}": target for index, target in enumerate(listed)}
     for key, target in targets.items():
         if target is not None:
             name = target.get("_target_")

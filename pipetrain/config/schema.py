@@ -14,7 +14,19 @@ Positive = Annotated[float, Gt(0)]
 Rate = Annotated[float, Ge(1e-6)]  # that a size is divided by
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[NonNegative, Lt(1)]
-RateCurve = Literal["constant", "cosine", "linear", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine"]
+RateCurve = Literal[
+    "constant", "cosine", "linear", "wsd", "deepspeed_warmup", "deepspeed_decay", "deepspeed_cosine", "custom"
+]
+Task = Literal[
+    "causal_lm",
+    "masked_lm",
+    "seq2seq",
+    "text_classification",
+    "token_classification",
+    "regression",
+    "multi_label",
+    "image_classification",
+]
 SearchKey = Literal[
     "mesh.pp", "mesh.dp", "mesh.tp", "mesh.zero", "pipeline.schedule", "pipeline.chunks", "pipeline.recompute"
 ]
@@ -116,7 +128,7 @@ class ModelConfig:
     name: str | None = None
     revision: str | None = None
     pretrained: bool = True
-    task: Literal["causal_lm", "masked_lm", "seq2seq", "text_classification", "image_classification"] = "causal_lm"
+    task: Task = "causal_lm"
     config: dict[str, Any] = field(default_factory=dict)  # overrides the named model's; with `model_type`, stands alone
     trust_remote_code: bool = False
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -197,8 +209,13 @@ class OptimConfig:
 
 @dataclass
 class LrScheduleConfig:
+    """`kind` is "custom" with `target` holding the user's `lr_schedule._target_` and its arguments."""
+
     kind: RateCurve = "constant"
+    target: Target | None = None
     warmup_steps: Natural = 0
+    warmup_ratio: Annotated[NonNegative, Le(1)] | None = None  # of the schedule's steps, in place of `warmup_steps`
+    decay_ratio: Annotated[Positive, Le(1)] = 0.1  # the share of them in which wsd decays
     min_lr: NonNegative = 0.0
     total_steps: Count | None = None  # where the decay ends; the run's last step unless set
     # Only the deepspeed_* kinds have these, under DeepSpeed's names.
@@ -216,10 +233,14 @@ class TrainConfig:
     seed: Annotated[Natural, Le(2**63 - 1)] = 0
     clip_norm: float | None = 1.0
     decay: Literal["all", "matrices"] = "all"
+    groups: list[dict[str, Any]] = field(default_factory=list)  # each has `match`, and keys of the optimizer
+    freeze: list[str] = field(default_factory=list)
     loss_weight: str = "auto"
     group_by_length: Literal["auto"] | bool = "auto"
     init_from: str | None = None
     eval_every: Count | None = None
+    patience: Count | None = None
+    callbacks: list[Target] = field(default_factory=list)
     engine: Literal["native", "deepspeed"] = "native"
 
     @property
@@ -237,7 +258,10 @@ class DeepSpeedConfig:
 @dataclass
 class LogConfig:
     outputs: list[str] = field(default_factory=list)
+    metrics: list[str] | dict[str, str | Target] = field(default_factory=list)
     tensorboard: bool = False
+    wandb: dict[str, Any] | bool | None = None
+    mlflow: dict[str, Any] | bool | None = None
     loggers: list[Target] = field(default_factory=list)
     plan: Literal["short", "full"] = "short"  # what `pipetrain plan` prints
     trace_steps: list[Count] = field(default_factory=list)
@@ -248,6 +272,17 @@ class CheckpointConfig:
     every: Count | None = 500
     keep: Count = 2
     resume: str = "auto"
+    best: str | None = None
+    best_mode: Literal["auto", "min", "max"] = "auto"
+
+
+@dataclass
+class ExportConfig:
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    merge_lora: bool = False
+    frozen: bool = True
+    module: str | None = None
+    shard_gb: Positive | None = None
 
 
 @dataclass
@@ -296,6 +331,7 @@ class Config:
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     log: LogConfig = field(default_factory=LogConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     simulate: SimulateConfig = field(default_factory=SimulateConfig)
     import_paths: list[str] = field(default_factory=list)  # loading adds the recipe's folder and the working one

@@ -25,7 +25,7 @@ _OPTIMIZER_TYPES: dict[str, Any] = dict.fromkeys(("lr", "weight_decay", "eps", "
 _OPTIMIZER_TYPES |= {"dampening": float, "betas": list[Fraction]}
 OF_ANY_MODEL = ("lora", "quantize")  # the keys under `model` that a user's builder does not get
 _NO_KEYS = ("target", "options", "from_environment")
-_WITH_TARGET = ("model", "loss", "objective")
+_WITH_TARGET = ("model", "loss", "objective", "lr_schedule")
 _WANTED = {  # by the start of pydantic's error type
     "int": "a whole number",
     "float|finite": "a number",
@@ -131,9 +131,10 @@ def to_settings(config: Config) -> dict[str, Any]:
     """The inverse of `to_config`."""
     settings = dataclasses.asdict(config)
     del settings["from_environment"]
-    model, loss, objective, optim = (settings[section].pop("target") for section in (*_WITH_TARGET, "optim"))
+    model, loss, objective, schedule, optim = (settings[name].pop("target") for name in (*_WITH_TARGET, "optim"))
     settings["model"]["lora"] |= settings["model"]["lora"].pop("options")
     settings["objective"] = objective or settings["objective"]
+    settings["lr_schedule"] = schedule or settings["lr_schedule"]
     if model:
         settings["model"] = {key: settings["model"][key] for key in OF_ANY_MODEL} | model
     settings["loss"].update(loss or {})

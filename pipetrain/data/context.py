@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from pipetrain.config.data_sources import as_list
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
@@ -36,6 +36,7 @@ class SourceContext:
     positions: Callable[[], int | None] = lambda: None  # the longest sequence that the model takes
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
     built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
+    command: Literal["train", "eval", "predict"] = "train"  # the last two read only the evaluation samples
     # The rest is for one of `data.sources`, whose path is in `data.path`.
     key: str = "data.path"
     reads_eval_path: bool = True

@@ -1,11 +1,36 @@
 """The learning rate as a function of the step, so that a resumed run needs no scheduler state."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from pipetrain.config.schema import LrScheduleConfig
+from pipetrain.runtime.step import OptimizerBackend
 from pipetrain.utils.errors import RefusedError
 
 _WITHOUT_DECAY = ("constant", "deepspeed_warmup")
+
+
+class LrSchedule:
+    """A run's rates. The schedule counts from the step after `start`."""
+
+    def __init__(self, config: LrScheduleConfig, optimizer: OptimizerBackend, start: int = 0) -> None:
+        self._config, self._optimizer, self._start = config, optimizer, start
+
+    def rate(self, step: int, total_steps: int | None) -> float:
+        """Asked just before `step` is taken, and perhaps more than once."""
+        return rate(
+            self._config, self._optimizer.peak_lr, step - self._start, total_steps and total_steps - self._start
+        )
+
+    def observe(self, step: int, evaluation: Mapping[str, float]) -> None:
+        """Told of each evaluation before the run's last, on every rank, before that step is saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
 
 
 def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | None) -> float:

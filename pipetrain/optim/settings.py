@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
-from pipetrain.config.schema import OptimConfig
+from pipetrain.config.schema import Config, OptimConfig
 
 
 class OptimizerSettings(NamedTuple):
     optim: OptimConfig
     decay: str = "all"  # train.decay
+
+    @classmethod
+    def of(cls, config: Config) -> "OptimizerSettings":
+        return cls(config.optim, config.train.decay)
 
     @property
     def name(self) -> str:

@@ -87,7 +87,7 @@ def plan_job(
 
     check_precision(config, device)
     hardware, searched = resolve_hardware(config, mesh.size(), device, world), open_keys(config)
-    optimizer = OptimizerSettings(config.optim, config.train.decay)
+    optimizer = OptimizerSettings.of(config)
     if not searched:
         check(*map(mesh.size, AXES), config.mesh.zero)
     data, model = built or build_job(config, rules or DataRules(), begin)

@@ -76,7 +76,7 @@ class TrainEngine:
         build = choose_builder(config.compile, world)
         graphs = start_graphs(config.cuda_graph, self.store, build)
         self.runner = Runner(self.store, p2p, config.train.seed, build, graphs)
-        settings = OptimizerSettings(config.optim, config.train.decay)
+        settings = OptimizerSettings.of(config)
         self.optimizer: OptimizerBackend
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"
@@ -97,6 +97,12 @@ class TrainEngine:
         bound = (self._bind(batch, training=False) for batch in batches)
         with self.optimizer.evaluating():
             return self.stepper.evaluate(self.compiled.evaluation_plan, bound)
+
+    def evaluation_metrics(self) -> dict[str, bool | None]:
+        """The names that an evaluation will record, each with whether higher is better, or None if that is unknown."""
+        if not self.data.has_eval:
+            return {}
+        return {"eval_loss": False, "eval_accuracy": True} | {f"eval_{name}": None for name in self.compiled.outputs}
 
     def _bind(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
         if batch.checksum:

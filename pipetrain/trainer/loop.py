@@ -12,7 +12,7 @@ from pipetrain.checkpoint import Checkpoints
 from pipetrain.config.record import settings_of
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
-from pipetrain.optim import lr_schedule
+from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.report import plan_view
 from pipetrain.report.run_logger import RunLogger
 from pipetrain.report.timings import Timings
@@ -31,17 +31,17 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 def train(config: Config, world: World) -> Summary:
     checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
     engine, start = resuming.prepare(config, world, checkpoints)
-    step, total, offset = start.step, start.total_steps, start.schedule_start
-
-    def rate(step: int) -> float:
-        return lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step - offset, total and total - offset)
+    step, total = start.step, start.total_steps
+    schedule = LrSchedule(config.lr_schedule, engine.optimizer, start.schedule_start)
+    if start.checkpoint:
+        schedule.load_state_dict(start.checkpoint.state.get("schedule", {}))
 
     def goes_on() -> bool:
         return total is None or step < total
 
     if goes_on():
-        rate(step + 1)  # it may refuse the schedule, and must do so before the run folder changes
-    state = TrainState(engine, checkpoints, start)
+        schedule.rate(step + 1, total)  # it may refuse the schedule, and must do so before the run folder changes
+    state = TrainState(engine, checkpoints, start, schedule)
     state.restore()
     timings = Timings(engine.plan, engine.runner.clock, world, config.log.trace_steps)
     recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
@@ -54,7 +54,7 @@ def train(config: Config, world: World) -> Summary:
         stack.enter_context(_finishing_save(checkpoints, world))
         while goes_on() and stop_signal is None:
             try:
-                lr = rate(step + 1)
+                lr = schedule.rate(step + 1, total)
             except RefusedError:  # a stream has outlasted the schedule
                 state.save(step, last=True)
                 raise
@@ -72,6 +72,7 @@ def train(config: Config, world: World) -> Summary:
                 logger.record(recent[-1])
             if goes_on() and _is_due(step, config.train.eval_every):
                 evaluation = _evaluate(engine, step, logger)
+                schedule.observe(step, evaluation)
             checkpoints.poll()
             if _is_due(step, config.checkpoint.every) and goes_on() and stop_signal is None:
                 state.save(step, last=False)

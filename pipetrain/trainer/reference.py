@@ -46,7 +46,7 @@ class PlainLoop:
                 self._trained[name], self._halves[name] = whole.requires_grad_(), parameter
             elif parameter.requires_grad:
                 self._trained[name] = parameter
-        settings = OptimizerSettings(config.optim, config.train.decay)
+        settings = OptimizerSettings.of(config)
         groups = parameter_groups(settings, [(tensor, tensor.dim()) for tensor in self._trained.values()])
         self._optimizer = build_optimizer(settings, groups)
         modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]

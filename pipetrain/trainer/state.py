@@ -1,14 +1,16 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
-from pipetrain.checkpoint.weights import describe_frozen, own_weights, read_bases, trained_model
+from pipetrain.checkpoint.weights import describe_frozen, own_weights
+from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.build import record_choice
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.final_model import write_final_model
 from pipetrain.trainer.resuming import Start, record_rules
 from pipetrain.utils.files import select
-from pipetrain.utils.run_folder import MODEL, notice
+from pipetrain.utils.run_folder import notice
 
 _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 
@@ -16,8 +18,8 @@ _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 class TrainState:
     """There is no random state to save: dropout and data order follow from the seed, the step and the position."""
 
-    def __init__(self, engine: TrainEngine, checkpoints: Checkpoints, start: Start) -> None:
-        self._engine, self._checkpoints, self._start = engine, checkpoints, start
+    def __init__(self, engine: TrainEngine, checkpoints: Checkpoints, start: Start, schedule: LrSchedule) -> None:
+        self._engine, self._checkpoints, self._start, self._schedule = engine, checkpoints, start, schedule
         self._base = find_base_weights(engine, checkpoints.ranks, start.checkpoint)
 
     def restore(self) -> None:
@@ -48,6 +50,7 @@ class TrainState:
         state = {
             "position": engine.loader.state_dict(),
             "schedule_start": self._start.schedule_start,
+            "schedule": self._schedule.state_dict(),
             **record_rules(engine.rules),
             "identity": self._start.identity,
             "search": record_choice(engine.plan),
@@ -61,20 +64,11 @@ class TrainState:
         self._checkpoints.save(step, shards, state, wait=last)
 
     def write_model(self) -> None:
-        """Rank 0 reads the last checkpoint a tensor at a time, so no process holds the whole model."""
-        engine, world = self._engine, self._engine.world
-        if world.rank != 0:
+        if self._engine.world.rank != 0:
             return
-
-        def progress() -> None:
-            world.activity = "writing the model"
-
         self._checkpoints.confirm_place()
         try:
             if checkpoint := self._checkpoints.newest():
-                # The base's files may have changed while the run went on.
-                bases = {**self._base.values, **read_bases(self._base.bases, progress)}
-                tensors = trained_model(checkpoint, bases, world.device, progress)
-                export.write_model(engine.model, engine.data, tensors, world.run_dir / MODEL, progress)
+                write_final_model(self._engine, checkpoint, self._base)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong

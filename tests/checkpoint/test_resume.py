@@ -18,7 +18,7 @@ from pipetrain import load_config
 from pipetrain.checkpoint import Checkpoint, writer
 from pipetrain.checkpoint.export import export
 from pipetrain.checkpoint.index import FORMAT
-from pipetrain.cli.commands import train
+from pipetrain.cli.api import train
 from pipetrain.utils.errors import RefusedError, RunError
 from tests.launch.program import wait_for
 
