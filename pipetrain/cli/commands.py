@@ -1,4 +1,4 @@
-"""What train, check, plan, data and simulate do with a loaded config, and the run folder that each gets."""
+"""What each command does with a loaded config, and the run folder that each gets."""
 
 import itertools
 import sys
@@ -31,8 +31,12 @@ def run(command: str, config: Config, composition: Composition) -> int:
         if command == "check":
             check_job(command, config)
             with _side_folder(command, config, composition) as folder:
-                return 0 if _launch("pipetrain.trainer.check.check", config, folder) else 1
-        if command == "data":
+                return 0 if launch_job("pipetrain.trainer.check.check", config, folder) else 1
+        if command in ("eval", "predict"):
+            from pipetrain.cli.evaluation import evaluate  # type: ignore
+
+            evaluate(command, config, composition)
+        elif command == "data":
             _show_data(config)
         elif command != "train":
             _show_plan(command, config, composition)
@@ -68,7 +72,7 @@ def check_job(command: str, config: Config, *, paths: bool = True, may_resume: b
             check_paths(config, may_resume=may_resume)
 
 
-def _launch(task: str, config: Config, folder: Path) -> Any:
+def launch_job(task: str, config: Config, folder: Path) -> Any:
     precheck = "" if spans_nodes(config) else "pipetrain.trainer.build.check_model_config"
     return launch(task, config, folder, precheck=precheck)
 
@@ -79,10 +83,10 @@ def train(config: Config, composition: Composition) -> Summary:
     check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
     with _claimed(run_dir, config, composition, config.checkpoint.resume) as folder:
         if not owns_run_folder(config):
-            return _launch(_TRAIN, config, folder)
+            return launch_job(_TRAIN, config, folder)
         metrics = _metrics_size(folder)
         try:
-            summary: Summary = _launch(_TRAIN, config, folder)
+            summary: Summary = launch_job(_TRAIN, config, folder)
         except (RunError, Interrupted):
             if _metrics_size(folder) != metrics:
                 run_record.set_summary_aside(folder)

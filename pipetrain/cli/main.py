@@ -17,7 +17,7 @@ from pipetrain.config.other_trainers import advice_for
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem, suggest
 
-_COMMANDS = ("train", "plan", "check", "data", "simulate", "export")
+_COMMANDS = ("train", "plan", "check", "data", "simulate", "eval", "predict", "export", "runs")
 _OPTIONS = ("--help", "--version", "--multirun", "--cfg", "--config-dir", "--info", "--resolve", "--package")
 _BARE = {"--cfg": "job", "-c": "job", "--info": "all", "-i": "all"}  # what these flags mean with no value
 _HELP = """\
@@ -29,7 +29,10 @@ Commands:
   pipetrain check [OVERRIDES]      compare a few steps with plain PyTorch
   pipetrain data [OVERRIDES]       show what will be trained on, with the counted tokens marked
   pipetrain simulate [OVERRIDES]   a schedule from given job times, with no model
+  pipetrain eval [OVERRIDES]       evaluate only, on any mesh; writes eval.json
+  pipetrain predict [OVERRIDES]    the model's output for each evaluation sample; writes predictions.jsonl
   pipetrain export CHECKPOINT OUT  a checkpoint as a model folder, or as one .safetensors file
+  pipetrain runs FOLDER...         runs side by side: a table, best first, and their curves in one picture
 
 Options:
   -m                     sweep: run the command for each combination of KEY=a,b,c

@@ -1,7 +1,6 @@
 """What the launcher records in a run folder: the config in `.hydra/`, and `summary.json`."""
 
 import json
-import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from pipetrain.config import record, references
 from pipetrain.config.composition import unresolved
 from pipetrain.config.load import as_recipe
 from pipetrain.config.schema import Config
-from pipetrain.report.metrics_file import read_lines
+from pipetrain.report.metrics_file import read_lines, strict
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
@@ -140,8 +139,7 @@ def _restore_references(earlier: Path, references: Mapping[str, str]) -> None:
 
 def write_summary(summary: Summary, folder: Path) -> None:
     # As in metrics.jsonl, null is a figure that is not finite, and one that was never taken is left out.
-    values = summary.to_json().items()
-    figures = {key: value if math.isfinite(value) else None for key, value in values if value is not None}
+    figures = strict({key: value for key, value in summary.to_json().items() if value is not None})
     with suppress(OSError, ValueError):
         earlier = json.loads((folder / SUMMARY).read_text())
         if earlier.get("steps") == summary.steps:  # there was nothing left to train, so the earlier figures stand
