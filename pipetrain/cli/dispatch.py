@@ -6,11 +6,11 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 
 from hydra.types import RunMode
 
-from pipetrain.cli import commands
+from pipetrain.cli import commands, recorded_run
 from pipetrain.cli.job import as_text, validated
 from pipetrain.config.composer import Composer, refusing_hydra_errors
 from pipetrain.config.overrides import Override
@@ -19,6 +19,7 @@ from pipetrain.distributed.devices import owns_run_folder, refuse_spare_tasks
 from pipetrain.launch import fork_server
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.hydra_private import Hydra, get_args_parser
+from pipetrain.utils.run_folder import CONFIG
 
 
 def dispatch(flags: Namespace) -> int:
@@ -26,6 +27,21 @@ def dispatch(flags: Namespace) -> int:
     composer, arguments = Composer(flags.config_dir or flags.config_path), flags.overrides
     if flags.config_name:  # a primary config of the user's own is a recipe
         arguments.insert(0, str(Override.literal("recipe", os.path.join(composer.config_dir or "", flags.config_name))))
+    recorded = None if flags.command == "simulate" else recorded_run.find(composer, arguments)
+    if recorded is None:
+        return _dispatch(flags, composer, arguments)
+    if flags.multirun:
+        raise RefusedError(
+            f"A sweep's jobs get folders of their own, so they cannot go on in {recorded.folder}. In place of "
+            f"hydra.run.dir, give recipe={recorded.folder / CONFIG}, and for its weights "
+            f"checkpoint.resume={recorded.folder}."
+        )
+    composer.recorded = recorded.settings
+    with chdir(recorded.directory):
+        return _dispatch(flags, composer, recorded.arguments, recorded.note)
+
+
+def _dispatch(flags: Namespace, composer: Composer, arguments: list[str], *notes: str) -> int:
     if flags.hydra_help or flags.info:
         with refusing_hydra_errors():
             if flags.info:
@@ -41,10 +57,10 @@ def dispatch(flags: Namespace) -> int:
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         print(as_text(config, composition, flags), end="")
         return 0
-    return _run(flags, composer, arguments)
+    return _run(flags, composer, arguments, notes)
 
 
-def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
+def _run(flags: Namespace, composer: Composer, arguments: list[str], notes: Sequence[str]) -> int:
     may_sweep = flags.multirun or any(Override.parse(item).is_sweep() for item in arguments)
     composition = composer.compose(arguments, may_sweep)
     starts_ranks = flags.command not in ("plan", "data", "simulate") and "launch.nodes=1" not in arguments
@@ -70,6 +86,7 @@ def _run(flags: Namespace, composer: Composer, arguments: list[str]) -> int:
         config = validated(composition)
     with composition.resolve_run_dir().resolving():  # first, as the job's own variables do not name its folder
         os.environ.update(composition.config.hydra.job.env_set.items())
+    composition.notes[:0] = notes
     return commands.run(flags.command, config, composition)
 
 

@@ -24,7 +24,7 @@ _HELP = """\
 pipetrain: pipeline-parallel training of unedited PyTorch models
 
 Commands:
-  pipetrain [OVERRIDES]            train; with no recipe and no model, the quickstart
+  pipetrain [OVERRIDES]            train; with no recipe and no model, hydra.run.dir's run or the quickstart
   pipetrain plan [OVERRIDES]       show stages and job order, for a mesh of any size
   pipetrain check [OVERRIDES]      compare a few steps with plain PyTorch
   pipetrain data [OVERRIDES]       show what will be trained on, with the counted tokens marked
@@ -55,6 +55,7 @@ Examples:
   pipetrain mesh.pp=2 pipeline.schedule=zb_v amp=bf16
   pipetrain model.name=distilbert/distilgpt2 data.path=my_text.txt train.steps=100
   pipetrain recipe=my_recipe.yaml hydra.run.dir=runs/first
+  pipetrain hydra.run.dir=runs/first train.steps=2000
   pipetrain plan recipe=my_recipe.yaml mesh.pp=8 mesh.dp=4
   pipetrain -m optim.lr=1e-3,3e-3 mesh.pp=1,2
 

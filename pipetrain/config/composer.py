@@ -34,6 +34,7 @@ class Composer(ConfigLoaderImpl):
     """The config loader that Hydra's sweepers, launchers, `--info` and completion are given."""
 
     def __init__(self, config_dir: str | os.PathLike[str] | None = None) -> None:
+        self.recorded: recipe.ConfigFile | None = None  # a run's settings, which take the quickstart's place
         setup_globals()
         if type(version.getbase()) is object:  # not set, as it would be by a caller's own @hydra.main
             version.setbase("1.3")
@@ -48,7 +49,9 @@ class Composer(ConfigLoaderImpl):
     def compose(self, arguments: Sequence[str], sweep: bool = False) -> Composition:
         """For a `sweep`, the keys with several values are left out, and so is the DeepSpeed config."""
         draft = _JobLoader(self, arguments, sweep).compose()
-        if sweep or draft.written["deepspeed"]["config"] is None:
+        # A record holds what its DeepSpeed config gave, and what was set over that.
+        is_recorded = self.recorded and not draft.sets("deepspeed.config")
+        if sweep or is_recorded or draft.written["deepspeed"]["config"] is None:
             return draft
         settings = draft.settings()
         if settings["deepspeed"]["config"] is None:
@@ -75,6 +78,7 @@ class _JobLoader(ConfigLoaderImpl):
 
     def __init__(self, composer: Composer, arguments: Sequence[str], sweep: bool, *beneath: Layer) -> None:
         self.config_search_path, self.repository = composer.config_search_path, composer.repository
+        self.recorded, self.quickstart_keys = composer.recorded, set[str]()
         self.typed, self.sweep, self.beneath = [*map(Override.parse, arguments)], sweep, beneath
         overrides = [item for item in self.typed if item.for_hydra or not (sweep and item.is_sweep())]
         self.ours = [item for item in overrides if item.key.partition(".")[0] in (*SECTIONS, "recipe")]
@@ -127,8 +131,9 @@ class _JobLoader(ConfigLoaderImpl):
         with suppress(*[SettingError] if self.sweep else []):  # it may fit only the recipes or options that are swept
             merger.add(self.command_line)
             for item in self.ours:
-                if item.prefix == "~":
-                    merger.remove(item.key)
+                if item.prefix == "~":  # a run's first command, when repeated, finds its key gone from the record
+                    with suppress(*[SettingError] if item.key in self.quickstart_keys else []):
+                        merger.remove(item.key)
         self.result.layers = str([layer.values for layer in files])
         merger.fill_defaults()
         for item in self.others:
@@ -163,7 +168,11 @@ class _JobLoader(ConfigLoaderImpl):
             users += [*(options.pop(group) for group in list(options) if pickers.get(group) is layer), layer]
         if any(layer.gives_model() for layer in users):
             quickstart = []
-        self.has_recipe = "recipe" in pickers or bool(quickstart)
+        self.result.is_quickstart = bool(quickstart)
+        self.has_recipe = "recipe" in pickers or bool(quickstart and not self.recorded)
+        if quickstart and self.recorded:
+            self.quickstart_keys = set(quickstart[0].origins)
+            quickstart = [Layer().extend(recipe.dotted_values(self.recorded.content.items()), self.recorded.place)]
         return [*options.values(), primary, *quickstart, *self.beneath], users
 
     def _read(self, default: ResultDefault, layer: Layer) -> Layer:

@@ -35,11 +35,16 @@ class Composition:
     chosen: set[str] = field(default_factory=set)  # the keys that the user set, and the groups that they switched
     layers: str = ""  # the values of every layer, even those that were overridden
     notes: list[str] = field(default_factory=list)  # for the user, to be printed once
+    is_quickstart: bool = False  # neither a recipe nor a model was given
     run_dir: Path = field(init=False, repr=False)  # absent until `resolve_run_dir` is called
 
     def sets(self, key: str) -> bool:
         """Whether the user set the key, in a file or on the command line."""
         return key in self.chosen
+
+    @property
+    def is_sweep_job(self) -> bool:
+        return self.sets("hydra.job.num")
 
     @property
     def uses_run_dir(self) -> bool:

@@ -45,6 +45,11 @@ class Override:
     def literal(cls, key: str, text: str) -> "Override":
         return cls("", key, _quote(text.replace("${", "\\${")))
 
+    @classmethod
+    def of(cls, prefix: str, key: str, value: Any) -> "Override":
+        """Any `${...}` in the value stays a reference."""
+        return cls(prefix, key, _in_grammar(value))
+
     @property
     def for_hydra(self) -> bool:
         return self.key.startswith(("hydra.", "hydra/"))

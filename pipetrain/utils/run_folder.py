@@ -108,6 +108,10 @@ def results(run_dir: Path) -> list[Path]:
     return found
 
 
+def is_training_run(run_dir: Path) -> bool:
+    return bool(results(run_dir))
+
+
 def foreign_files(run_dir: Path) -> list[Path]:
     """The user's own files that have the name of one that a run writes."""
     return [path for name in _KEYS if _holds_anything(path := run_dir / name) and not _is_ours(path)]
