@@ -49,6 +49,7 @@ class ModelIdentity(TypedDict, total=False):
     config: dict[str, str]  # each key of a transformers config
     trained: str  # which parameters are
     frozen: dict[str, str]  # the weights of each of the objective's frozen models
+    object: str  # the weights with which a model that was given to `pipetrain.train` began the run
     # The rest is only for a model or loss with code of the user's own.
     built: str | None  # how the builder makes the starting weights, and those that it loads
     graph: str | None  # one microbatch's forward and backward pass in fp32; None if they cannot be captured so
