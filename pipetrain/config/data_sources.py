@@ -27,8 +27,17 @@ def paths_of(data: DataConfig) -> list[tuple[str, str]]:
     return [(key, path) for key, paths in by_key.items() for path in as_list(paths) if path]
 
 
-def check_source(data: DataConfig, model: ModelConfig) -> None:
-    if _declared(data.kind, "NEEDS_PATH") and not (data.path or data.sources):
+def check_source(data: DataConfig, model: ModelConfig, command: str = "train") -> None:
+    has_files = data.path or data.sources
+    if command in ("eval", "predict") and _declared(data.kind, "NEEDS_PATH") and not has_files:
+        if not data.eval_path:
+            raise RefusedError(f"data.eval_path: `pipetrain {command}` needs files. Name them there.")
+        if data.tokenizer == "char":
+            raise RefusedError(
+                "data.tokenizer=char is made from the training files. Name them in data.path too, or name the run's "
+                "model folder in data.tokenizer."
+            )
+    elif _declared(data.kind, "NEEDS_PATH") and not has_files:
         hint = "" if data.kind == "images" else " For `pipetrain plan`, data.seq_len is enough."
         raise RefusedError(f"data.path: data={data.kind} needs files. Set data.path, or data.train._target_.{hint}")
     _check_keys(data)
@@ -70,7 +79,7 @@ def _check_files(data: DataConfig) -> None:
         if is_hub_name(path) and parse_hub_name(key, path) and not reads(data.kind, "split"):
             raise RefusedError(f"{key}: data={data.kind} reads no hub data sets. Load {path} in data.train._target_.")
     trained = [path for key, path in paths_of(data) if key != "data.eval_path"]
-    if (data.split or data.subset) and not any(map(_may_have_splits, trained)):
+    if (data.split or data.subset) and not any(map(_may_have_splits, trained or as_list(data.eval_path))):
         raise RefusedError(
             f"data.{'split' if data.split else 'subset'} is for a hub data set, a copy of one with its README.md, or "
             f"a saved DatasetDict, but the data is {', '.join(trained) or 'none of them'}. Set it to null."

@@ -7,7 +7,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from pipetrain.data.context import SourceContext
-from pipetrain.utils.errors import RefusedError
+from pipetrain.data.model_name import classes_in, saved_classes
+from pipetrain.utils.errors import RefusedError, suggest
 
 UNLABELLED = -1
 _MARKS = ("-1", "-100")  # of a record without a label
@@ -29,7 +30,9 @@ class Labels(NamedTuple):
     declared: tuple[str, ...] = ()  # the names that the files give to class numbers
 
 
-def common_classes(context: SourceContext, parts: Sequence[Labels]) -> tuple[tuple[str, ...], list[dict[str, int]]]:
+def common_classes(
+    context: SourceContext, parts: Sequence[Labels], notes: list[str]
+) -> tuple[tuple[str, ...], list[dict[str, int]]]:
     """The classes of all the sources, and each part's numbers for its labels.
 
     `parts` are this source's training files, then its evaluation files if it has any.
@@ -57,28 +60,82 @@ def common_classes(context: SourceContext, parts: Sequence[Labels]) -> tuple[tup
         evaluated |= {name: part.places[label] for part in held for label, name in spell(part).items()}
     own = {name: part.places[label] for part in parts for label, name in spell(part).items()}
     common = () if by_name else next(iter(declared), ())
-    names, numbers = number_classes(context, met, own | evaluated, common)
-    return names, [{label: numbers[name] for label, name in spell(part).items()} for part in parts]
+    fixed = trained_classes(context)
+    if fixed and context.only_evaluates and _folded(own) - set(_MARKS) <= _folded(fixed):  # names, even if numbers
+        return fixed, [_as_trained(part, fixed) for part in parts]
+    try:
+        names, numbers = number_classes(context, met, own | evaluated, common, fixed)
+    except RefusedError:
+        if not fixed:
+            raise
+        names = ()
+    if fixed and [name.casefold() for name in names] != [name.casefold() for name in fixed]:
+        if are_named(fixed) or len(names) != len(fixed):
+            return fixed, [_as_trained(part, fixed) for part in parts]
+        fixed = ()  # stand-ins give way to the names in the files
+    if context.only_evaluates and not fixed and names != _counted(names):
+        notes.append(f"The model does not name its classes, so they are taken to be the {describe(names)}, in order")
+    return fixed or names, [{label: numbers[name] for label, name in spell(part).items()} for part in parts]
+
+
+def trained_classes(context: SourceContext) -> tuple[str, ...]:
+    """For `eval` and `predict`: those of the weights, if they are known. Training may replace a head, but not these."""
+    if context.command == "train":
+        return ()
+    model, settings = context.model, context.model_settings()
+    # An adapter's folder has classes of its own, which its base knows nothing of.
+    own = saved_classes(model.name) if model.kind == "hf" and model.name and "id2label" not in model.config else None
+    # transformers saves no names for a head of two outputs that has only their stand-ins.
+    is_classifier = any("Classification" in name for name in settings.get("architectures") or ())
+    count = settings.get("num_labels") or 2 * is_classifier
+    return context.class_names or own or classes_in(settings) or tuple(f"LABEL_{number}" for number in range(count))
+
+
+def _as_trained(part: Labels, classes: tuple[str, ...]) -> dict[str, int]:
+    """Each label's number among `classes`, of which the files may have only some."""
+    numbers = {name.casefold(): at for at, name in enumerate(classes)} | {name: at for at, name in enumerate(classes)}
+    declared = dict(zip(_counted(part.declared), part.declared)) if are_named(classes) else {}
+    if _are_numbers(classes):
+        declared = {number: name for number, name in declared.items() if name in numbers}
+    else:
+        numbers = {label: at for at, label in enumerate(_counted(classes))} | numbers
+    found = {}
+    for label, where in part.places.items():
+        name = declared.get(label, label)
+        found[label] = numbers.get(name, numbers.get(name.casefold(), UNLABELLED))
+        if found[label] == UNLABELLED and label not in _MARKS:
+            raise RefusedError(
+                f"{where}: the label {name!r} is none of the model's {describe(classes)}.{suggest(name, classes)} "
+                "Correct it, or name the classes of a model without a checkpoint in model.config.id2label."
+            )
+    return found
 
 
 def number_classes(
-    context: SourceContext, met: Mapping[str, str], evaluated: Mapping[str, str], declared: tuple[str, ...] = ()
+    context: SourceContext,
+    met: Mapping[str, str],
+    evaluated: Mapping[str, str],
+    declared: tuple[str, ...] = (),
+    fixed: tuple[str, ...] = (),
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes' names in order, and each label's class or UNLABELLED.
 
     `met` and `evaluated` give the first place of each label in the training and the evaluation files. `declared` are
-    the names that the files give to class numbers.
+    the names that the files give to class numbers, and `fixed` those of `trained_classes`.
     """
-    settings, source = context.model_settings(), context.source
-    own = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
-    known = tuple(own[number] for number in sorted(own))
+    known, source = fixed or classes_in(context.model_settings()), context.source
+    if context.command == "predict" and not (known or met):
+        raise RefusedError(
+            f"{source} has no labels, and the model does not name its classes. Name a trained classifier, or give "
+            "the training files in data.path."
+        )
     if context.rules.version == 1:
         names = spellings = _in_order(met, known, source)
     else:
         marks = _unlabelled(met, known, declared, context.model.config)
         labels = {label: where for label, where in met.items() if label not in marks}
         # A builder's head is never replaced, so the data may use only some of its classes.
-        fits = _folded(labels) <= _folded(known) or set(labels) <= set(map(str, own))
+        fits = _folded(labels) <= _folded(known) or set(labels) <= set(_counted(known))
         is_kept = context.model.kind != "hf" and fits and are_named(known)
         given = known if is_kept or "id2label" in context.model.config else ()
         names, spellings = _name_classes(labels, known, declared, given, source)
@@ -98,10 +155,7 @@ def _name_classes(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Each class's name, and its label in the files. `known` are the model's names, and `given` the user's."""
 
-    def counted(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(str, range(len(names))))
-
-    if declared and set(labels) <= set(counted(declared)):
+    if declared and set(labels) <= set(_counted(declared)):
         names = _in_order(declared, known, source) if _folded(declared) == _folded(known) else declared
         return names, tuple(str(declared.index(name)) for name in names)
     found = _in_order(labels, known, source)
@@ -111,8 +165,8 @@ def _name_classes(
         return given, given
     # Labels that skip a number were made for a longer list of classes, and those that count from 0 may be a new task.
     skips = all(map(_is_number, found)) and int(found[-1]) - int(found[0]) >= len(found)
-    if are_named(known) and set(found) <= set(counted(known)) and (len(found) == len(known) or skips or given):
-        return known, counted(known)
+    if are_named(known) and set(found) <= set(_counted(known)) and (len(found) == len(known) or skips or given):
+        return known, _counted(known)
     if given and (len(given) != len(found) or not all(map(_is_number, found))):
         stranger = next((label for label in found if label.casefold() not in _folded(given)), found[0])
         raise RefusedError(
@@ -146,6 +200,10 @@ def _unlabelled(
 def are_named(names: Collection[str]) -> bool:
     """Whether the classes have names, and not only transformers' stand-ins."""
     return any(not re.fullmatch(r"LABEL_[0-9]+", name) for name in names)
+
+
+def _counted(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(map(str, range(len(names))))
 
 
 def _is_number(label: str) -> bool:

@@ -39,8 +39,9 @@ def column_roles(context: SourceContext) -> list[ColumnRoles]:
     source = importlib.import_module(f"pipetrain.data.sources.{context.data.kind}")
     declared = [value for value in vars(source).values() if isinstance(value, Columns)]
     found: list[ColumnRoles] = []
-    for each in (source_contexts(context) or [context]) if declared else ():
-        columns, start, files = with_template(declared[0], each.data), len(found), []
+    choose = getattr(source, "columns", lambda each: with_template(declared[0], each.data))
+    for each in (source_contexts(context) or [context]) if declared or hasattr(source, "columns") else ():
+        columns, start, files = choose(each), len(found), []
         with suppress(RefusedError):  # `data=text` may have no records
             files = find_files(each, is_records, "records", ReadStats()).train
         for path in filter(is_records, files[:_MOST_FILES]):

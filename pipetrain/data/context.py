@@ -1,9 +1,10 @@
 """All that a source of data is given."""
 
 import datetime
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from pipetrain.config.data_sources import as_list
@@ -37,6 +38,8 @@ class SourceContext:
     pretrained: Callable[[], tuple[str, ...]] = tuple  # where the models inside a `model._target_` were loaded from
     built_config: Callable[[], dict[str, Any]] = dict  # of a transformers model that a `model._target_` returns
     command: Literal["train", "eval", "predict"] = "train"  # the last two read only the evaluation samples
+    class_names: tuple[str, ...] | None = None  # of the weights that those two use, if not the named model's
+    keeps_all: bool = False  # the files being read are those to predict on, so each record must give one sample
     # The rest is for one of `data.sources`, whose path is in `data.path`.
     key: str = "data.path"
     reads_eval_path: bool = True
@@ -54,7 +57,25 @@ class SourceContext:
 
     @property
     def source(self) -> str:
-        return ", ".join(self.paths)
+        return ", ".join(self.paths or self.eval_paths)
+
+    @property
+    def only_evaluates(self) -> bool:
+        """There are no training files, so those of `data.eval_path` take their place."""
+        return self.command != "train" and bool(self.eval_paths) and not (self.paths or self.data.sources)
+
+    @property
+    def stores_records(self) -> bool:
+        """Whether a source should give `Data.eval_record`."""
+        return self.command == "predict"
+
+    def of_eval_files(self) -> "SourceContext":
+        """What training held out of `data.path` stays as it was, but `predict` takes all of `data.eval_path`."""
+        return replace(self, keeps_all=self.command == "predict" and bool(self.eval_paths))
+
+    def readers(self, parts: Sequence[list[Path]]) -> list[tuple["SourceContext", list[Path]]]:
+        """Each of `Splits.parts`, after the context to read it in."""
+        return [(self.of_eval_files() if at or self.only_evaluates else self, paths) for at, paths in enumerate(parts)]
 
     @property
     def all_read(self) -> str:
@@ -77,4 +98,5 @@ class SourceContext:
 
     def reading_settings(self) -> list[Any]:
         """Those that decide what text comes out of the files, for a cache key."""
-        return [self.data.kind, self.data.encoding, self.data.columns, repr(self.data.template), self.rules.version]
+        data = self.data
+        return [data.kind, data.encoding, data.columns, repr(data.template), self.rules.version, self.keeps_all]

@@ -55,6 +55,8 @@ class Data:
     digest: str | None = None  # of the training samples; None when only loading them would tell
     longest: tuple[int, ...] = ()  # the training samples that make the largest microbatch, where sizes differ
     may_group: bool = False  # planning has shown that grouping by length cannot change the result
+    # For `predict`: what an evaluation sample was made of, by its index, in JSON values.
+    eval_record: Callable[[int], dict[str, Any]] | None = None
     limits: tuple[int | None, int | None] = (None, None)
 
     @property

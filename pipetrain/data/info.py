@@ -9,3 +9,4 @@ class DataInfo:
     pad_token_id: int | None = None
     class_names: tuple[str, ...] | None = None
     end_token_ids: tuple[int, ...] = ()  # what the model is trained to write when it is done
+    target_names: tuple[str, ...] | None = None  # of the numbers that a regression predicts

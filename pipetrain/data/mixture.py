@@ -68,6 +68,7 @@ def load_mixture(load: Callable[[SourceContext], Data], context: SourceContext) 
         widest,
         train=train,
         eval=ConcatDataset(held) if held else None,
+        eval_record=functools.partial(_record, parts) if all(part.eval_record for part in parts) else None,
         notes=notes,
         info=max((part.info for part in parts), key=lambda info: info.vocab_size or 0),
         extent=widest.extent and Extent(", ".join(names), most_id, most_tokens),
@@ -76,6 +77,14 @@ def load_mixture(load: Callable[[SourceContext], Data], context: SourceContext) 
         digest=digest(digests) if all(digests) else None,
         longest=tuple(train.position(*places[at]) for at in longest(np.hstack(found))) if places else (),
     )
+
+
+def _record(parts: Sequence[Any], index: int) -> dict[str, Any]:
+    for part in parts:
+        if index < len(part.eval or ()):
+            return part.eval_record(index)
+        index -= len(part.eval or ())
+    raise IndexError(index)
 
 
 def limit_samples(data: Data, most: int) -> Data:

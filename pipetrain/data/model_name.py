@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipetrain.config.schema import ModelConfig
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, refusing
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE = "base"  # the folder in which a run saves a base that is not the named one
@@ -92,6 +93,22 @@ def stored_config(model: Location) -> dict[str, Any]:
         return PreTrainedConfig.get_config_dict(os.path.expanduser(model.name), revision=model.revision)[0]
     except (OSError, ValueError) as error:
         raise RefusedError(f"model.name={model.name} could not be opened: {error}") from error
+
+
+def classes_in(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names of a model's outputs, in order."""
+    names = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
+    return tuple(names[number] for number in sorted(names))
+
+
+def saved_classes(path: str) -> tuple[str, ...] | None:
+    """Those that a config.json names in a folder of weights, or beside a file of them."""
+    named = Path(path).expanduser()
+    file = (named.parent if named.is_file() else named) / "config.json"
+    if not file.is_file():
+        return None
+    with refusing(f"{file} is not a model's config"):
+        return classes_in(json.loads(file.read_bytes())) or None
 
 
 def read_adapter_config(key: str, adapter: Location) -> dict[str, Any]:

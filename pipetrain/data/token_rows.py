@@ -41,9 +41,9 @@ class Rows:
     def __getitem__(self, index: int) -> Batch:
         return {name: self.sequence(name, index) for name in ("input_ids", "labels")}
 
-    def sequence(self, name: str, index: int) -> torch.Tensor:
-        ends = self.entry.arrays[f"{name}.ends"]
-        return torch.from_numpy(self.entry.arrays[name][ends[index - 1] if index else 0 : ends[index]].astype(np.int64))
+    def sequence(self, name: str, index: int, like: str = "") -> torch.Tensor:
+        """It may be as long as the sequence that it is `like`, and have no ends of its own."""
+        return torch.from_numpy(self.entry.run(name, f"{like or name}.ends", index).astype(np.int64))
 
     def lengths(self) -> np.ndarray:
         """A row for each kind of sequence, and a column for each sample."""
@@ -51,11 +51,17 @@ class Rows:
 
 
 def read_rows(context: SourceContext, files: Splits, fingerprint: Any, tokenise: Callable[..., Any]) -> list[Rows]:
-    """Those of each of `files.parts`, as `tokenise(paths, writer)` writes them unless the cache has them."""
-    settings = [context.reading_settings(), context.name_limit(), fingerprint]
-    parts = [Rows(cached(paths, settings, functools.partial(tokenise, paths))) for paths in files.parts]
+    """Those of each of `files.parts`, as `tokenise(context, paths, writer)` writes them unless the cache has them."""
+    parts = []
+    for reader, paths in context.readers(files.parts):
+        settings = [reader.reading_settings(), context.name_limit(), fingerprint]
+        parts.append(Rows(cached(paths, settings, functools.partial(tokenise, reader, paths))))
+        dropped = [note for note in parts[-1].entry.metadata["notes"] if " dropped because " in note]
+        if reader.keeps_all and dropped:
+            raise RefusedError("\n".join(["`pipetrain predict` writes a line for each record, but:", *dropped]))
     if not len(parts[0]):
-        lines = [f"{context.source} is empty: it has no record to train on.", *parts[0].entry.metadata["notes"]]
+        use = "evaluate" if context.only_evaluates else "train"
+        lines = [f"{context.source} is empty: it has no record to {use} on.", *parts[0].entry.metadata["notes"]]
         raise RefusedError("\n".join(lines))
     return parts
 

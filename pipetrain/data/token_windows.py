@@ -147,6 +147,8 @@ def packed_data(context: SourceContext, parts: list[Tokens], tokenizer: Tokenize
     notes.append(f"{source}: {total:,} tokens" + (f" (tokenizer: {tokenizer.name})" if tokenizer else ""))
     if left := total - len(windows[0]) * task.width:
         notes.append(f"Tokens dropped at the end{' of rows' if row else ''}, too few to fill a sample: {left:,}")
+    if context.command == "predict" and not row:
+        notes.append(f"Each prediction is for the next {task.width:,} tokens of the running text, not for a record")
     if context.loss.target is not None and type(task) is _Task:
         notes.append("The labels equal the inputs: to predict the next token, the loss must shift them by one")
     masks = isinstance(task, _Masking)

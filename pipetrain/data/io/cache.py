@@ -35,6 +35,11 @@ class Entry:
     arrays: dict[str, np.ndarray]
     digest: str  # of the arrays
 
+    def run(self, name: str, ends: str, index: int) -> np.ndarray:
+        """One row's part of the array `name`. The array `ends` says where each row's stops."""
+        stops = self.arrays[ends]
+        return self.arrays[name][stops[index - 1] if index else 0 : stops[index]]
+
 
 class Writer:
     """What a build works with. It appends to flat arrays without holding them."""

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pipetrain.config.schema import DataConfig
@@ -67,6 +67,8 @@ class Columns:
     beside: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # replaces `optional`, by a form's first role
     fields: tuple[str, ...] = ()  # the columns that `write` may read, which then have no optional role
     write: Callable[[Mapping[str, Any], list[str], str, ReadStats], dict[str, str]] | None = None  # gives more roles
+    together: tuple[Mapping[str, str], ...] = ()  # names that have these roles only side by side
+    predicted: tuple[str, ...] = ()  # the roles that a record to predict on may lack
 
     def check(self, config: DataConfig) -> None:
         for role in config.columns:
@@ -84,6 +86,9 @@ class Columns:
     def match(self, names: Sequence[str], context: SourceContext, where: str) -> Roles | None:
         """Each role's place among the columns `names`, or None if they do not make a whole record."""
         config, present, every = context.data, set(map(plain, names)), dict(enumerate(names))
+        if context.rules.version > 1 and (usual := self._side_by_side(config, present)):
+            config = replace(config, columns={**config.columns, **usual})
+        spared = self.predicted if context.keeps_all else ()
         alone = {alias for alias, partner in self.pairs if plain(partner) not in present}
         fields = {_FIELD + name: Place(at) for name in self.fields for at in _called(name, every, name, where)}
         for form in self._forms(config):
@@ -99,7 +104,7 @@ class Columns:
                     rivals |= dict.fromkeys(candidates[1:], role)
                 elif place := _find_nested(config.columns.get(role, ""), every, role, where):
                     found[role] = place
-            if all(role in found for role in (*form, *config.columns)) and (form or fields):
+            if all(role in found for role in (*form, *config.columns) if role not in spared) and (form or fields):
                 for index, role in rivals.items():
                     if context.rules.version > 1 and index not in used(found | fields):  # version 1 took the first
                         raise RefusedError(
@@ -120,6 +125,15 @@ class Columns:
     def knows(self, name: str) -> bool:
         known = (one for role, others in self.aliases.items() for one in (role, *others))
         return plain(name) in map(plain, (*known, *self.fields))
+
+    def _side_by_side(self, config: DataConfig, present: set[str]) -> Mapping[str, str]:
+        """The user's choice of a column for one of the roles wins, and so does a column with the role's own name."""
+        taken = {plain(str(name)) for name in config.columns.values()}
+        for names in self.together:
+            is_open = names.keys().isdisjoint({*config.columns, *(role for role in names if plain(role) in present)})
+            if is_open and set(map(plain, names.values())) <= present - taken:
+                return names
+        return {}
 
     def _optional(self, form: tuple[str, ...]) -> tuple[str, ...]:
         return self.beside.get(form[0], self.optional) if form else self.optional

@@ -19,6 +19,8 @@ _SYSTEM_NAMES = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini"}
 def find_files(context: SourceContext, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> Splits:
     """The files in the order given, and by name within a folder or glob. A file named outright is always trained on."""
     named = list(_named_for_evaluation(context, wanted, noun, stats))
+    if context.only_evaluates:
+        return Splits(list({path.resolve(): path for path in named}.values()), [])
     found: dict[Path, tuple[Path, PurePath | None]] = {}
     held: list[Path] = []
     for pattern in context.paths:
@@ -88,8 +90,9 @@ def _named_for_evaluation(
 ) -> Iterator[Path]:
     """Of a data set or a folder with splits, that for evaluation. `data.subset` holds if it is trained on too."""
     for pattern in context.eval_paths:
-        subset = context.data.subset if hub.is_among(pattern, context.data) else None
-        if opened := hub.open_data_set("data.eval_path", pattern, subset, None):
+        subset = context.data.subset if context.only_evaluates or hub.is_among(pattern, context.data) else None
+        split = context.data.split if context.only_evaluates else None
+        if opened := hub.open_data_set("data.eval_path", pattern, subset, split):
             splits, split = opened[0], opened[1] or hub.evaluation_split(opened[0])
             if not split and len(splits) > 1:
                 raise RefusedError(f"data.eval_path: {pattern} has the splits {', '.join(splits)}. Name one of them.")
@@ -104,14 +107,14 @@ def _names(
     key: str, pattern: str, wanted: Callable[[Path], bool], noun: str, stats: ReadStats, *, is_alone: bool
 ) -> dict[Path, PurePath | None]:
     """As `sort_files` takes them."""
-    named, paths = Path(pattern).expanduser(), _expand(key, pattern, wanted, noun, stats)
+    named, paths = Path(pattern).expanduser(), expand(key, pattern, wanted, noun, stats)
     root = next(folder for folder in (named, *named.parents) if folder.exists())
     # `test-*` alone is as plain a wish to train on those files as their names would be.
     is_outright = root.is_file() or (root != named and is_alone and is_split_name(named.stem))
     return {path: None if is_outright else path.relative_to(root) for path in paths}
 
 
-def _expand(key: str, pattern: str, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> list[Path]:
+def expand(key: str, pattern: str, wanted: Callable[[Path], bool], noun: str, stats: ReadStats) -> list[Path]:
     named = Path(pattern).expanduser()
     with reading(named):
         if named.is_file():

@@ -59,14 +59,14 @@ def is_records(path: Path) -> bool:
 def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats) -> Splits:
     columns.check(context.data)
     files = find_files(context, is_records, "JSON, CSV, TSV, Parquet or Arrow files", stats)
+    if context.eval_paths:
+        return files
     evaluation = []
     for path in files.eval:
         try:
             next(read_records(path, columns, context, ReadStats()), None)
             evaluation.append(path)
         except MissingColumns:  # a contest keeps the answers of its test file to itself
-            if context.eval_paths:
-                raise
             stats.add("held-out files left unused because they lack a column", path)
     return Splits(files.train, evaluation)
 
@@ -84,12 +84,13 @@ def read_records(path: Path, columns: Columns, context: SourceContext, stats: Re
         else:
             rows = read_table(path, encoding, columns, context, stats)
     count, seen, split_columns, splits = 0, set[str](), list[str](), set[str]()
+    looks_for_splits = context.rules.version > 1 and not context.keeps_all
     for where, values, unused in rows:
         count += 1
         if names := [name for name in unused if name and name not in seen]:
             seen.update(names)
             stats.add(f"files with unused columns {some([repr(name[:40]) for name in names], 12)}", path)
-            split_columns += [name for name in names if context.rules.version > 1 and plain(name) in _SPLIT_COLUMNS]
+            split_columns += [name for name in names if looks_for_splits and plain(name) in _SPLIT_COLUMNS]
         for name in split_columns:
             if isinstance(split := unused.get(name), str) and split not in splits and is_split_name(split):
                 splits.add(split)

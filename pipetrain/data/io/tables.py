@@ -40,7 +40,7 @@ def read_table(path: Path, encoding: str, columns: Columns, context: SourceConte
     fewest = width if context.rules.version > 1 else max(used(header.roles)) + 1  # version 1 took short rows
     for line, cells in _rows(path, encoding, header, quoted):
         where, stripped = f"{path}, line {line}", [cell.strip() for cell in cells]
-        if not any(stripped):
+        if not any(stripped) and not (context.keeps_all and cells == [""]):  # a lone column's empty text, quoted
             stats.add("blank rows skipped", where)
         elif stripped == header.names:
             stats.add("repeats of the header skipped", where)

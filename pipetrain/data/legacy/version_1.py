@@ -23,7 +23,9 @@ NOTE = (
 def context(now: SourceContext) -> SourceContext:
     """With that version's length written out. It asked a built model nothing."""
     data = dataclasses.replace(now.data, seq_len=now.data.seq_len or now.rules.old_seq_len)
-    return SourceContext(data, now.model, now.loss, now.seed, now.rules)
+    return SourceContext(
+        data, now.model, now.loss, now.seed, now.rules, command=now.command, class_names=now.class_names
+    )
 
 
 def image_folders(folders: list[Path]) -> Splits:

@@ -37,7 +37,7 @@ def texts(context: SourceContext, files: Sequence[Path]) -> Iterator[str]:
     return (turn["content"] + "\n" for messages in _chats(context, files) for turn in messages)
 
 
-def tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> None:
+def tokenise(samples: ChatSamples, context: SourceContext, files: Sequence[Path], writer: Writer) -> None:
     tokenizer, pairs, limit = samples.tokenizer, samples.pairs, context.max_tokens
     templated = tokenizer if isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template and not pairs else None
     for messages in _chats(context, files):

@@ -5,7 +5,8 @@
 - optionally `NEEDS_PATH = True`, to have a config without `data.path` refused.
 - optionally `KEYS`, those that it reads of template, chat_template, train_on_prompts, split and subset. The others are
   refused. A source of records lists the last two, and so takes hub data sets.
-- optionally a `Columns`, under any name, by which `pipetrain data` tells the columns that it uses.
+- optionally a `Columns` under any name, or a function `columns(context)`, by which `pipetrain data` tells the columns
+  that it uses.
 
 A source with `NEEDS_PATH` gets `data.sources` for nothing, and `data.eval_path` if it uses `find_files`.
 The constants must be literals, as config/data_sources.py reads them without importing the module.

@@ -38,6 +38,8 @@ def load(context: SourceContext) -> Data:
     classes = getattr(own, "classes", None)  # torchvision's convention
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
         data.info = dataclasses.replace(data.info, class_names=tuple(classes) or None)
+    if context.class_names and not data.info.class_names:
+        data.info = dataclasses.replace(data.info, class_names=context.class_names)
     return data
 
 

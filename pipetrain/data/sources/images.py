@@ -20,7 +20,7 @@ from pipetrain.data.dataset import Batch, Data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.io import image_files
 from pipetrain.data.io.cache import cached, contents, digest
-from pipetrain.data.io.files import keep_apart, reading, visible, walk
+from pipetrain.data.io.files import expand, keep_apart, reading, visible, walk
 from pipetrain.data.io.image_files import Image
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.legacy import version_1
@@ -33,8 +33,7 @@ NEEDS_PATH = True
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _DEFAULT_SIZE = 224
 _Prepare = Callable[[Image.Image], np.ndarray]
-_ByClass = dict[str, list[Path]]
-_Found = list[tuple[str, Path]]  # images, each with its class
+_Found = list[tuple[str, Path]]  # images, each after its class, which is empty if it has none
 
 
 @dataclass(frozen=True)
@@ -77,17 +76,18 @@ class _Images:
 
 def load(context: SourceContext) -> Data:
     stats, settings, version = ReadStats(), context.model_settings(), context.rules.version
-    train, evaluation = _find(context, stats)
-    places = [{name: str(paths[0]) for name, paths in images.items() if paths} for images in (train, evaluation)]
-    names, numbers = class_labels.common_classes(context, list(map(class_labels.Labels, places)))
-    train_items, eval_items = (
-        [(path, found[name]) for name in sorted(found, key=found.__getitem__) for path in images[name]]
-        for images, found in zip((train, evaluation), numbers)
-    )
+    parts, told = _find(context, stats), list[str]()
+    places: list[dict[str, str]] = [{}, {}]
+    for own, images in zip(places, parts):
+        for name, path in filter(all, images):
+            own.setdefault(name, str(path))
+    names, numbers = class_labels.common_classes(context, list(map(class_labels.Labels, places)), told)
+    readers = context.of_eval_files() if context.only_evaluates else context, context.of_eval_files()
+    train_items, eval_items = map(_items, readers, parts, numbers)
     files = [path for path, _ in train_items + eval_items]
     survey = cached(files, ["images", version], functools.partial(image_files.survey, files, version), "Checking")
     notes = [f"{context.all_read}: {len(files):,} images in {class_labels.describe(names)}"]
-    notes += stats.notes() + survey.metadata["notes"]
+    notes += told + stats.notes() + survey.metadata["notes"]
     mode, white = "L" if settings.get("num_channels") == 1 else "RGB", survey.metadata["white"]
     prepare, save = _choose_preparation(context, settings)
     train_set, eval_set = (
@@ -100,28 +100,53 @@ def load(context: SourceContext) -> Data:
     samples = [contents(files)[: len(train_items)], [label for _, label in train_items], context.data.image_size]
     # Not marked thread-safe: decoding is heavy, so it belongs in the worker process.
     info = DataInfo(class_names=names)
-    return Data(train_set, eval_set or None, stack, notes, info, save=save, digest=digest(samples))
+    data = Data(train_set, eval_set or None, stack, notes, info, save=save, digest=digest(samples))
+    if context.stores_records:
+        data.eval_record = lambda index: {"path": str((eval_set or train_set).items[index][0])}
+    return data
 
 
-def _find(context: SourceContext, stats: ReadStats) -> tuple[_ByClass, _ByClass]:
+def _items(context: SourceContext, images: _Found, numbers: dict[str, int]) -> list[tuple[Path, int]]:
+    """By class, but those to predict on as they were found."""
+    if context.keeps_all:
+        return [(path, max(numbers.get(name, 0), 0)) for name, path in images]
+    return sorted(((path, numbers[name]) for name, path in images), key=lambda item: item[1])
+
+
+def _find(context: SourceContext, stats: ReadStats) -> tuple[_Found, _Found]:
     """Evaluation images are data.eval_path's, else a folder beside train/, and otherwise the end of each class."""
     own = [_in_folder(context, context.key, pattern, stats) for pattern in context.paths]
-    others = [_in_folder(context, "data.eval_path", pattern, stats) for pattern in context.eval_paths]
+    others = [_to_evaluate(context, pattern, stats) for pattern in context.eval_paths]
     trained, evaluated = ([image for found in own for image in found[part]] for part in (0, 1))
-    named = [image for whole, held in others for image in held or whole]
+    named = list(dict.fromkeys(image for found in others for image in found))
+    if context.only_evaluates:
+        return named, []
     train_files, eval_files, named_files = ([path for _, path in found] for found in (trained, evaluated, named))
     files = keep_apart(context, Splits(train_files, eval_files), named_files, stats)
     classes = {path: name for name, path in trained + evaluated + named}
-    train: _ByClass = defaultdict(list)
-    evaluation: _ByClass = defaultdict(list)
-    for images, paths in ((train, files.train), (evaluation, files.eval)):
-        for path in paths:
-            images[classes[path]].append(path)
-    if not evaluation:
-        for name, paths in train.items():
-            cut = len(paths) - held_out(len(paths), context.data.eval_fraction)
-            train[name], evaluation[name] = paths[:cut], paths[cut:]
-    return train, evaluation
+    if not files.eval:
+        by_class: dict[str, list[Path]] = defaultdict(list)
+        for path in files.train:
+            by_class[classes[path]].append(path)
+        cuts = [(own, len(own) - held_out(len(own), context.data.eval_fraction)) for own in by_class.values()]
+        files = Splits([at for own, cut in cuts for at in own[:cut]], [at for own, cut in cuts for at in own[cut:]])
+    return [(classes[path], path) for path in files.train], [(classes[path], path) for path in files.eval]
+
+
+def _to_evaluate(context: SourceContext, pattern: str, stats: ReadStats) -> _Found:
+    """Images to predict on need no class, so they may be a file, a glob, or lie loose in a folder."""
+    root = Path(pattern).expanduser()
+    if context.command == "predict":
+        with reading(root):
+            has_classes = root.is_dir() and not any(map(_is_image, visible(root)))
+        if not has_classes:
+            return [("", path) for path in expand("data.eval_path", pattern, _is_image, "images", stats)]
+    whole, held = _in_folder(context, "data.eval_path", pattern, stats)
+    return held or whole
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and path.is_file()
 
 
 def _in_folder(context: SourceContext, key: str, pattern: str, stats: ReadStats) -> tuple[_Found, _Found]:
@@ -172,7 +197,7 @@ def _in_classes(key: str, roots: list[Path], stats: ReadStats) -> Iterator[tuple
         names = set()
         for entry in visible(root):
             for path in walk(entry):
-                if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+                if not _is_image(path):
                     stats.add("files skipped because they are not images", path)
                 elif path == entry:
                     stats.add("images skipped because they are in no class's folder", path)

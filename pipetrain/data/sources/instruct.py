@@ -58,7 +58,7 @@ def load(context: SourceContext) -> Data:
     files = find_record_files(context, version_1_chats.COLUMNS if is_old else _columns(context), stats)
     texts = version_1_chats.texts(context, files.all) if is_old else map(_text, _read(context, files.all, ReadStats()))
     samples = choose_samples(context, files.all, texts, notes)
-    tokenise = functools.partial(version_1_chats.tokenise if is_old else _tokenise, context, samples)
+    tokenise = functools.partial(version_1_chats.tokenise if is_old else _tokenise, samples)
     parts = read_rows(context, files, samples.fingerprint, tokenise)
     tokenizer, train, found = samples.tokenizer, parts[0].entry, [part.entry.metadata for part in parts]
     count, max_id = sum(map(len, parts)), max(one["max_id"] for one in found)
@@ -114,7 +114,7 @@ def _encode(items: Sequence[Any], samples: ChatSamples, stats: ReadStats) -> Ite
                 stats.add("records dropped because none of their tokens counts", sample.where)
 
 
-def _tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> dict[str, Any]:
+def _tokenise(samples: ChatSamples, context: SourceContext, files: Sequence[Path], writer: Writer) -> dict[str, Any]:
     stats, record, last, only_ids = writer.stats, -1, None, True
     for group in in_groups(_read(context, files, stats), _size):
         only_ids &= all(isinstance(item, Record) for item in group)
@@ -125,6 +125,11 @@ def _tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path
                 continue
             if sample is not whole:
                 stats.add(f"records cut to {context.name_limit()}", where)
+            if where == last and context.keeps_all:
+                raise RefusedError(
+                    f"{where}: the record makes a sample of each answer, but `pipetrain predict` writes a line for "
+                    "each record. Give each record one answer."
+                )
             record, last = record + (where != last), where
             write_row(writer, input_ids=sample.ids, labels=sample.labels)
             writer.append("records", [record], "int64")

@@ -71,7 +71,7 @@ def load(context: SourceContext) -> Data:
     texts = (chat.text() for pair in _read(context, files.all, ReadStats()) for chat in pair)
     samples = choose_samples(context, files.all, texts, notes)
     tokenizer = samples.tokenizer
-    rows = read_rows(context, files, samples.fingerprint, functools.partial(_tokenise, context, samples))
+    rows = read_rows(context, files, samples.fingerprint, functools.partial(_tokenise, samples))
     parts: list[Rows] = [_Pairs(part.entry, context.data.packing) for part in rows]
     notes += [f"{context.all_read}: {sum(map(len, parts)):,} pairs (tokenizer: {tokenizer.name}, {samples.style})"]
     notes += stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]
@@ -88,7 +88,7 @@ def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> It
                 yield pair
 
 
-def _tokenise(context: SourceContext, samples: ChatSamples, files: Sequence[Path], writer: Writer) -> None:
+def _tokenise(samples: ChatSamples, context: SourceContext, files: Sequence[Path], writer: Writer) -> None:
     stats = writer.stats
     for group in in_groups(_read(context, files, stats), lambda pair: sum(map(Chat.characters, pair))):
         chosen, rejected = zip(*group)

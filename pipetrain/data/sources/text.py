@@ -59,7 +59,8 @@ def load(context: SourceContext) -> Data:
     for paths in files.parts:
         entry = cached(paths, settings, functools.partial(_write, context, tokenizer, marks, paths))
         if entry.metadata["blank"] and paths is files.train:
-            raise RefusedError(f"{context.source} is empty: there is no text to train on.")
+            use = "evaluate" if context.only_evaluates else "train"
+            raise RefusedError(f"{context.source} is empty: there is no text to {use} on.")
         notes += entry.metadata["notes"]
         parts.append(Tokens([entry.arrays.get("tokens", np.empty(0))], entry.metadata["max_id"], entry.digest))
     return packed_data(context, parts, tokenizer, notes)

@@ -68,7 +68,12 @@ def _find_alphabet(context: SourceContext, files: Sequence[Path], texts: Iterabl
             writer.advance(len(text))
         return {"alphabet": "".join(sorted(alphabet))}
 
-    entry = cached(files, ["alphabet", context.reading_settings()], build, "Finding the characters of")
+    entry = cached(
+        files,
+        ["alphabet", context.of_eval_files().reading_settings(), context.model.task],
+        build,
+        "Finding the characters of",
+    )
     return entry.metadata["alphabet"]
 
 

@@ -1,5 +1,6 @@
 """Tokenizers: bytes, characters, or one from transformers."""
 
+import functools
 import hashlib
 import json
 import os
@@ -17,6 +18,7 @@ from pipetrain.utils.errors import RefusedError
 
 OWN_MARK = "made_by_pipetrain"  # in the saved settings of bytes and char
 T = TypeVar("T")
+Pair = dict[str, list[int]]  # input_ids, and token_type_ids if the tokenizer gives them
 _GROUP_CHARACTERS = 2**18
 _GROUP_ITEMS = 1024
 
@@ -70,12 +72,23 @@ class Tokenizer(ABC):
         return encoded
 
     def with_chat_template(self, template: str) -> "Pretrained":
-        """Only transformers writes chats, so it opens this tokenizer as it would the saved one."""
+        return self._as_saved(chat_template=template)
+
+    def encode_pairs(self, firsts: list[str], seconds: list[str], limit: int | None) -> list[tuple[Pair, bool]]:
+        """Each pair with its special tokens, and whether it had to be cut to `limit`, the longer text first."""
+        return self._for_pairs.encode_pairs(firsts, seconds, limit)
+
+    @functools.cached_property
+    def _for_pairs(self) -> "Pretrained":
+        return self._as_saved()
+
+    def _as_saved(self, **settings: Any) -> "Pretrained":
+        """Only transformers writes chats and pairs, so it opens this tokenizer as it would the saved one."""
         from transformers import PreTrainedTokenizerFast
 
         with tempfile.TemporaryDirectory() as folder:
             self.save(Path(folder))
-            return Pretrained(self.name, PreTrainedTokenizerFast.from_pretrained(folder, chat_template=template))
+            return Pretrained(self.name, PreTrainedTokenizerFast.from_pretrained(folder, **settings))
 
     def ending(self) -> list[int]:
         return [] if self.eos_id is None else [self.eos_id]
@@ -158,6 +171,9 @@ def _save_vocabulary(folder: Path, tokens: list[str], special_ids: Sequence[int]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     saved = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=byte_fallback))
     saved.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    if special_ids:  # the end token stands between two texts
+        end = tokens[special_ids[1]], special_ids[1]
+        saved.post_processor = tokenizers.processors.TemplateProcessing("$A", f"$A {end[0]} $B:1", [end])
     saved.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -223,9 +239,9 @@ class Pretrained(Tokenizer):
                 f"{error!r}. Save it with its src_lang and tgt_lang set, and name that folder in data.tokenizer."
             ) from None
 
-    def _call(self, **arguments: Any) -> Any:
+    def _call(self, specials: bool = False, **arguments: Any) -> Any:
         try:
-            return self._inner(**arguments, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            return self._inner(**arguments, add_special_tokens=specials, return_attention_mask=False, verbose=False)
         except Exception as error:
             raise RefusedError(
                 f"The tokenizer of {self.name} cannot encode the data, which may have characters that it has never "
@@ -237,6 +253,15 @@ class Pretrained(Tokenizer):
 
     def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self._call(text_target=texts)["input_ids"]]
+
+    def encode_pairs(self, firsts: list[str], seconds: list[str], limit: int | None) -> list[tuple[Pair, bool]]:
+        if limit is not None and limit < self._inner.num_special_tokens_to_add(pair=True) + 2:
+            raise RefusedError(f"data.seq_len={limit} leaves no room beside the tokenizer's special tokens. Raise it.")
+        cut = self._call(True, text=firsts, text_pair=seconds, truncation=limit is not None, max_length=limit)
+        # This call comes last, as a tokenizer keeps its latest call's truncation and would be saved with it.
+        whole = self._call(True, text=firsts, text_pair=seconds)["input_ids"]
+        rows = [{name: values[at] for name, values in cut.items()} for at in range(len(firsts))]
+        return [(row, len(ids) > len(row["input_ids"])) for row, ids in zip(rows, whole)]
 
     def encode_passages(self, passages: list[Passage]) -> list[tuple[np.ndarray, np.ndarray]]:
         if not self._inner.is_fast:

@@ -95,7 +95,7 @@ BROKEN = {
     "footer.csv": ("text,label\na,1\nb,0\n2 rows\n", "line 4: the row has 1 fields"),
     "short.csv": ("text,label,source\ngood,a,web\nwell, no\n", "line 3: the row has 2 fields"),
     "aliases.csv": ("text,class,category\na,1,x\n", "line 1: .*'class' and 'category' could each be the label"),
-    "pair.csv": ("question,sentence,label\nWhy?,So.,1\n", "line 2: the column 'question' holds a second text"),
+    "pair.csv": ("title,sentence,label\nWhy?,So.,1\n", "line 2: the column 'title' holds a second text"),
     "reply.jsonl": ('{"text": "Hi", "then": "How are you today?", "label": 1}', "the column 'then' holds a second"),
     "chinese.csv": ("text,甲,label\n好,今天天气很好啊,1\n", "the column '甲' holds a second text"),
     "minus.csv": ("text,label\na,0\nb,1\nc,-1\n", "line 4: the label -1 may be a class"),

@@ -1,0 +1,1 @@
+"""How `data=labelled` reads, stores and numbers the labels of each `model.task`."""
