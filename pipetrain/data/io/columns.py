@@ -71,7 +71,12 @@ class Columns:
     predicted: tuple[str, ...] = ()  # the roles that a record to predict on may lack
 
     def check(self, config: DataConfig) -> None:
-        for role in config.columns:
+        for role, name in config.columns.items():
+            if isinstance(name, list):
+                raise RefusedError(
+                    f"data.columns.{role} must be one column. Only the label of model.task=multi_label or regression "
+                    "may be a list of them."
+                )
             if role not in self.aliases:
                 raise RefusedError(
                     f"data.columns.{role}: data={config.kind} has the roles {', '.join(self.aliases)}."
@@ -102,7 +107,7 @@ class Columns:
                 if candidates := self._find(role, free, alone, config, where):
                     found[role] = Place(candidates[0])
                     rivals |= dict.fromkeys(candidates[1:], role)
-                elif place := _find_nested(config.columns.get(role, ""), every, role, where):
+                elif place := _find_nested(str(config.columns.get(role, "")), every, role, where):
                     found[role] = place
             if all(role in found for role in (*form, *config.columns) if role not in spared) and (form or fields):
                 for index, role in rivals.items():
@@ -146,7 +151,7 @@ class Columns:
         self, role: str, names: Mapping[int, str], unusable: Collection[str], config: DataConfig, where: str
     ) -> list[int]:
         """The column under the role's own name, or else those under its aliases."""
-        own = _called(config.columns.get(role, role), names, role, where)
+        own = _called(str(config.columns.get(role, role)), names, role, where)
         if own or role in config.columns:
             return own
         aliases = [alias for alias in self.aliases[role] if alias not in unusable]
