@@ -2,8 +2,9 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,16 +78,18 @@ def launch_job(task: str, config: Config, folder: Path) -> Any:
     return launch(task, config, folder, precheck=precheck)
 
 
-def train(config: Config, composition: Composition) -> Summary:
+def train(
+    config: Config, composition: Composition, run_ranks: Callable[[Config, Path], Summary] = partial(launch_job, _TRAIN)
+) -> Summary:
     run_dir = composition.run_dir
     has_path = config.checkpoint.resume not in ("auto", "never")
     check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
     with _claimed(run_dir, config, composition, config.checkpoint.resume) as folder:
         if not owns_run_folder(config):
-            return launch_job(_TRAIN, config, folder)
+            return run_ranks(config, folder)
         metrics = _metrics_size(folder)
         try:
-            summary: Summary = launch_job(_TRAIN, config, folder)
+            summary = run_ranks(config, folder)
         except (RunError, Interrupted):
             if _metrics_size(folder) != metrics:
                 run_record.set_summary_aside(folder)

@@ -9,7 +9,6 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from pipetrain import __version__
@@ -31,7 +30,7 @@ Commands:
   pipetrain simulate [OVERRIDES]   a schedule from given job times, with no model
   pipetrain eval [OVERRIDES]       evaluate only, on any mesh; writes eval.json
   pipetrain predict [OVERRIDES]    the model's output for each evaluation sample; writes predictions.jsonl
-  pipetrain export CHECKPOINT OUT  a checkpoint as a model folder, or as one .safetensors file
+  pipetrain export CHECKPOINT OUT  a checkpoint as a model folder or one .safetensors file; takes export.KEY=VALUE
   pipetrain runs FOLDER...         runs side by side: a table, best first, and their curves in one picture
 
 Options:
@@ -105,11 +104,11 @@ def _run(argv: list[str]) -> int:
         from pipetrain.cli.dispatch import complete, dispatch
 
         return complete(flags, _COMMANDS) if flags.shell_completion else dispatch(flags)
-    if len(flags.overrides) != 2 or flags.cfg or flags.multirun:
-        raise RefusedError("export takes two paths: pipetrain export RUN/checkpoints/step_N OUT")
-    from pipetrain.checkpoint.export import export
+    if flags.cfg or flags.multirun:
+        raise RefusedError("export takes two paths and any export.KEY=VALUE, but neither -m nor --cfg.")
+    from pipetrain.cli.export import export_command
 
-    export(*(Path(argument).expanduser() for argument in flags.overrides))
+    export_command(flags.overrides)
     return 0
 
 
