@@ -4,7 +4,6 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +77,12 @@ def launch_job(task: str, config: Config, folder: Path) -> Any:
     return launch(task, config, folder, precheck=precheck)
 
 
+def _train_ranks(config: Config, folder: Path) -> Summary:
+    return launch_job(_TRAIN, config, folder)
+
+
 def train(
-    config: Config, composition: Composition, run_ranks: Callable[[Config, Path], Summary] = partial(launch_job, _TRAIN)
+    config: Config, composition: Composition, run_ranks: Callable[[Config, Path], Summary] = _train_ranks
 ) -> Summary:
     run_dir = composition.run_dir
     has_path = config.checkpoint.resume not in ("auto", "never")

@@ -6,12 +6,12 @@ import re
 import sys
 import traceback
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.streams import filtering
 
 VARIABLE = re.compile(r"oc\.env\s*:\s*[\\'\"]*([\w.-]+)")
 _CREDENTIAL_NAME = re.compile(r"token$|secret|passw|passphrase", re.IGNORECASE)
@@ -85,14 +85,10 @@ def concealing(hidden: Mapping[str, str]) -> Iterator[None]:
     if not hidden:
         yield
         return
-    # The streams' own methods are replaced, as logging handlers and progress bars hold on to the streams.
-    both: set[Any] = {sys.stdout, sys.stderr}
-    streams = [stream for stream in both if hasattr(stream, "__dict__") and "write" not in vars(stream)]
-    for stream in streams:
-        stream.write = partial(_write, stream.write)
     _active.append(hidden)
     try:
-        yield
+        with filtering(sys.stdout, conceal), filtering(sys.stderr, conceal):
+            yield
     except Exception as error:
         whole = "".join(traceback.format_exception(error))
         if conceal(whole) == whole:
@@ -103,10 +99,3 @@ def concealing(hidden: Mapping[str, str]) -> Iterator[None]:
         raise kind(conceal(message_of(error) if isinstance(error, kind) else format_traceback(error))) from None
     finally:
         _active.remove(hidden)
-        for stream in streams:
-            del stream.write
-
-
-def _write(write: Callable[[str], int], text: str) -> int:
-    write(conceal(text) if isinstance(text, str) else text)
-    return len(text)

@@ -9,7 +9,7 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,8 @@ MODEL = "model"
 PLAN = "plan.json"
 SUMMARY = "summary.json"
 CURVES = "curves.svg"
+LOG = "pipetrain.log"
+VERSIONS = "versions.json"
 CONFIG = ".hydra/config.yaml"
 SET_ASIDE = "set_aside"
 LOCK = ".lock"
@@ -109,7 +111,24 @@ def results(run_dir: Path) -> list[Path]:
 
 
 def is_training_run(run_dir: Path) -> bool:
-    return bool(results(run_dir))
+    """It may have ended before its first step."""
+    return bool(results(run_dir)) or versions_path(run_dir).exists()
+
+
+def versions_path(run_dir: Path) -> Path:
+    return own_path(run_dir / VERSIONS, lambda path: _has_keys(path.read_bytes(), {"pipetrain", "python", "platform"}))
+
+
+def own_path(path: Path, is_ours: Callable[[Path], bool]) -> Path:
+    """`path`, or `NAME_2` and so on where a user's file has the name. One that we wrote before comes first."""
+
+    def holds_ours(each: Path) -> bool:
+        with suppress(OSError):
+            return each.is_file() and is_ours(each)
+        return False
+
+    written = filter(holds_ours, [path, *sorted(path.parent.glob(f"{path.stem}_[0-9]*{path.suffix}"))])
+    return next(written, None) or _unused(path)
 
 
 def foreign_files(run_dir: Path) -> list[Path]:
@@ -131,9 +150,12 @@ def place_aside(run_dir: Path, name: str) -> Path:
     """An unused path under `set_aside/`, which nothing ever deletes."""
     folder = run_dir / SET_ASIDE
     folder.mkdir(exist_ok=True)
-    stem, suffix = os.path.splitext(name)
-    paths = (folder / (name if number == 1 else f"{stem}_{number}{suffix}") for number in itertools.count(1))
-    return next(path for path in paths if not os.path.lexists(path))
+    return _unused(folder / name)
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def leads_to(path: Path, descriptor: int) -> bool:
@@ -220,10 +242,12 @@ def _is_ours(path: Path) -> bool:
         return False
     if path.name == METRICS and re.fullmatch(rb'{"step": [0-9]+, "eval_loss": .*\n', b"".join(texts)):
         return (path.parent / CHECKPOINTS).is_dir()  # a run from a checkpoint's path, with no step left to take
-    for text in texts:
-        with suppress(ValueError, RecursionError):
-            if isinstance(found := json.loads(text), dict) and found.keys() >= _KEYS[path.name]:
-                return True
+    return any(_has_keys(text, _KEYS[path.name]) for text in texts)
+
+
+def _has_keys(text: bytes, keys: set[str]) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(found := json.loads(text), dict) and found.keys() >= keys
     return False
 
 
