@@ -18,6 +18,7 @@ from pipetrain.config.schema import Config
 from pipetrain.launch import fork_server
 from pipetrain.launch.messages import ABORT, STARTED, LaunchRequest, LaunchResult
 from pipetrain.launch.processes import STOP_SIGNALS
+from pipetrain.utils import run_log
 from pipetrain.utils.errors import Interrupted, RunError
 from pipetrain.utils.redaction import now_hidden
 
@@ -49,6 +50,7 @@ def launch(task: str | Task, config: Config, run_dir: Path, preload: Sequence[st
         directory=os.getcwd(),
         path=[os.path.abspath(entry) for entry in sys.path],
         hidden=now_hidden(),
+        keeps_log=run_log.is_wanted.get(),
     )
     sys.stdout.flush()
     sys.stderr.flush()

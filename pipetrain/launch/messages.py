@@ -26,6 +26,7 @@ class LaunchRequest:
     directory: str
     path: list[str]
     hidden: dict[str, str]  # for `concealing`
+    keeps_log: bool = False  # the ranks add what they print to the run folder's log
 
 
 @dataclass(frozen=True)
