@@ -109,10 +109,11 @@ def _precision(config: Config) -> None:
 
 def _optimizer(config: Config) -> None:
     optim, schedule, amp = config.optim.target, config.lr_schedule, config.amp
-    if config.optim.kind != "custom":
-        _require(len(optim.get("betas", (0, 0))) == 2, "optim.betas", "it must be two numbers, such as [0.9,0.999].")
-        steady = optim.get("momentum") and not optim.get("dampening")
-        _require(steady or not optim.get("nesterov"), "optim.nesterov", "it needs optim.momentum and no dampening.")
+    groups = {f"train.groups.{index}": optim | group for index, group in enumerate(config.train.groups)}
+    for key, own in ({"optim": optim} | groups).items() if config.optim.kind != "custom" else ():
+        _require(len(own.get("betas", (0, 0))) == 2, f"{key}.betas", "it must be two numbers, such as [0.9,0.999].")
+        steady = own.get("momentum") and not own.get("dampening")
+        _require(steady or not own.get("nesterov"), f"{key}.nesterov", f"it needs {key}.momentum and no dampening.")
     if "lr" in optim:
         number = type(optim["lr"]) in (int, float) and 0 <= optim["lr"] < math.inf
         _require(number, "optim.lr", f"found {optim['lr']!r}, but it must be a number, at least 0.")

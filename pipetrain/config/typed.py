@@ -117,13 +117,9 @@ def to_config(settings: dict[str, Any]) -> Config:
     config.model.lora.options = {key: _lora_option(key, at) for key, at in options.items() if at is not None}
     config.optim.kind = "custom" if "_target_" in optim else optim.pop("kind")
     if config.optim.kind != "custom":
-        target, arguments = OPTIMIZERS[config.optim.kind]
-        for key, value in optim.items():
-            if key not in arguments:
-                raise unknown_key(f"optim.{key}", arguments, f" {target} takes no {key}.")
-            optim[key] = validated_as(("optim", key), value, _OPTIMIZER_TYPES.get(key, bool | None))
-        optim = {"_target_": target, **optim}
+        optim = {"_target_": OPTIMIZERS[config.optim.kind][0], **_arguments(config.optim.kind, ("optim",), optim)}
     config.optim.target = optim
+    config.train.groups = [_group(config, index, group) for index, group in enumerate(config.train.groups)]
     return config
 
 
@@ -142,6 +138,27 @@ def to_settings(config: Config) -> dict[str, Any]:
         optim = {"kind": config.optim.kind} | {key: value for key, value in optim.items() if key != "_target_"}
     settings["optim"] = optim
     return settings
+
+
+def _arguments(kind: str, start: Key, values: dict[str, Any]) -> dict[str, Any]:
+    target, known = OPTIMIZERS[kind]
+    for key in (key for key in values if key not in known):
+        if start == ("optim",):
+            raise unknown_key(f"optim.{key}", known, f" {target} takes no {key}.")
+        raise SettingError(".".join((*start, key)), f"{target} takes no {key}.{suggest(key, known)}")
+    return {key: validated_as((*start, key), at, _OPTIMIZER_TYPES.get(key, bool | None)) for key, at in values.items()}
+
+
+def _group(config: Config, index: int, group: dict[str, Any]) -> dict[str, Any]:
+    """The ranks check the other keys of an `optim._target_`."""
+    start, values = ("train", "groups", str(index)), dict(group)
+    if (match := values.pop("match", None)) in (None, "", []):
+        raise SettingError(".".join((*start, "match")), "it is missing. Write a group as {match: 'head.*', lr: 0.01}.")
+    if config.optim.kind != "custom":
+        values = _arguments(config.optim.kind, start, values)
+    elif "lr" in values:
+        values["lr"] = validated_as((*start, "lr"), values["lr"], NonNegative)
+    return {"match": validated_as((*start, "match"), match, str | list[str]), **values}
 
 
 def _lora_option(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From the config to a module in fp32: seed, construct, load starting weights and add adapters."""
+"""From the config to a module in fp32: seed, construct, load starting weights, add adapters and freeze."""
 
 import copy
 import random
@@ -19,6 +19,7 @@ from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import Location
 from pipetrain.data.seeding import globals_kept
 from pipetrain.models import lora
+from pipetrain.models.freezing import check_freezing, freeze
 from pipetrain.models.hf.modules import (
     adapted_base,
     has_adapters,
@@ -100,8 +101,11 @@ class Builder:
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
             _widen(module, notes)
+            freeze(module, self._train.freeze)
             kept = left_in_eval(module)  # before adapters freeze the rest
             module = self._with_start(module, load, notes)
+            freeze(module, self._train.freeze)  # now among the adapters too
+        notes += check_freezing(module, self._train.freeze)
         base = adapted_base(module)
         hf_config = copy.deepcopy(base.config) if is_transformers(base) else None
         switch_cache_off(module)

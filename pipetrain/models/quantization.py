@@ -45,7 +45,8 @@ def describe_nf4(model: Model, quantized: Container[str]) -> list[str]:
 def _linear_weights(module: nn.Module) -> dict[nn.Parameter, Nf4]:
     """Those that transformers would quantise, and in the same way, so that adapters open on its base.
 
-    It leaves out the vocabulary head, what another kind of module shares, and what it keeps in fp32 under fp16.
+    It leaves out the vocabulary head, what another kind of module shares, what it keeps in fp32 under fp16, and
+    adapters, which `train.freeze` may have frozen.
     """
     linear, others = {}, fp32_parameters(module, torch.float16)
     for member in module.modules():
@@ -58,4 +59,6 @@ def _linear_weights(module: nn.Module) -> dict[nn.Parameter, Nf4]:
                 others.add(weight)
         if is_transformers(member) and (head := member.get_output_embeddings()) is not None:  # type: ignore[operator]
             others.update(head.parameters())
+        if adapters := tuple(getattr(member, "adapter_layer_names", ())):
+            others.update(weight for name, weight in member.named_parameters() if name.startswith(adapters))
     return {weight: form for weight, form in linear.items() if weight not in others}

@@ -6,7 +6,7 @@ The norm, overflow and clipping are settled over the whole mesh beforehand, so D
 import logging
 import os
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +24,7 @@ from pipetrain.ir.shard import Shards
 from pipetrain.optim.optimizer import inspect_optimizer, make_updater, start_state
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard
 from pipetrain.optim.settings import OptimizerSettings
+from pipetrain.optim.updater import Scheduled
 from pipetrain.runtime.buckets import FlatBucket
 from pipetrain.runtime.param_store import MasterShard, ParamStore
 from pipetrain.utils.errors import RefusedError, RunError
@@ -52,13 +53,15 @@ class DeepSpeedOptimizer:
         plan, world = store.plan, store.world
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
-        self._config, self._plan, self._store, self._world = config, plan, store, world
+        self._config, self._plan, self._store, self._world = config.as_planned(store.param_specs), plan, store, world
         # Where the weights are sharded already, DeepSpeed takes this rank's shards for a whole model of one replica.
         self._has_shards = bucket_policy(world.mesh, plan.zero).shard_weights
         self._replicas = world.mesh.size("dp")
         pieces = {piece[0]: piece for bucket in store.buckets.values() for piece in bucket.pieces()}
         self._traits = inspect_optimizer(config)
         self.peak_lr = self._lr = self._traits.peak_lr
+        self.groups = self._traits.groups
+        self.scheduled: Sequence[Mapping[str, Any]] = ()
         self._trained: Container[str] = ()
         # DeepSpeed moves these into buffers of its own, so the new weights are copied back after each update.
         self._weights = {name: store.tensors[name] for bucket in store.buckets.values() for name in bucket.spans}
@@ -121,7 +124,7 @@ class DeepSpeedOptimizer:
         if name in self._pieces:
             updater = self._pieces[name].updater
             gradients = {name: gradient[: len(updater.weights[name])]} if name in self._trained else {}
-            updater.step(gradients, self._lr, self.peak_lr)
+            updater.step(gradients, self._lr, self.peak_lr, list(map(Scheduled, self.groups, self.scheduled)))
 
     def _copy_back(self) -> None:
         for name, parameter in self._parameters.items():

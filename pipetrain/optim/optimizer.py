@@ -1,20 +1,23 @@
 """Runs any torch optimizer on this rank's parts of the flat buffers."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config import instantiate
+from pipetrain.config.schema import Config
 from pipetrain.data.seeding import globals_kept
 from pipetrain.ir.shard import Shards
+from pipetrain.optim.groups import describe_groups
 from pipetrain.optim.nested import tensors_in
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard, StateShards
 from pipetrain.optim.settings import OptimizerSettings
-from pipetrain.optim.updater import Updater, has_eval_mode, is_optimizer
+from pipetrain.optim.updater import Scheduled, Updater, has_eval_mode, is_optimizer, with_wrapped
 from pipetrain.runtime.param_store import MasterShard, ParamStore
 from pipetrain.utils.errors import RefusedError
 
@@ -58,11 +61,18 @@ def _of_both_kinds(parameters: list[Any]) -> list[Any]:
     return [*_copied(parameters), *([{"params": idle}] if is_grouped else idle)]
 
 
-def parameter_groups(config: OptimizerSettings, tensors: list[tuple[torch.Tensor, int]]) -> list[dict[str, Any]]:
-    """`tensors` pairs each with the number of dimensions of the parameter that it is part of."""
-    exempt = [tensor for tensor, dimensions in tensors if config.decay == "matrices" and dimensions < 2]
-    decayed = [tensor for tensor, dimensions in tensors if config.decay == "all" or dimensions >= 2]
-    return [group for group in ({"params": decayed}, {"params": exempt, "weight_decay": 0.0}) if group["params"]]
+def parameter_groups(
+    config: OptimizerSettings, tensors: Mapping[str, torch.Tensor], shapes: Shapes
+) -> list[dict[str, Any]]:
+    """`tensors` are parts of the parameters that have the whole `shapes`."""
+    members: dict[tuple[int, bool], list[torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        is_exempt = config.decay == "matrices" and len(shapes[name]) < 2
+        members.setdefault((config.group_of(name), is_exempt), []).append(tensor)
+    return [
+        {**config.groups[index], "params": members[index, is_exempt]} | ({"weight_decay": 0.0} if is_exempt else {})
+        for index, is_exempt in sorted(members)
+    ]
 
 
 def make_updater(
@@ -70,13 +80,15 @@ def make_updater(
 ) -> Updater:
     """`weights` are parts of the parameters that have the whole `shapes`."""
     parameters = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
-    groups = parameter_groups(config, [(parameter, len(shapes[name])) for name, parameter in parameters.items()])
+    groups = parameter_groups(config, parameters, shapes)
     optimizer = build_optimizer(config, groups, **{"fused": True} if fused else {})
-    return Updater(optimizer, parameters, trusted=config.optim.kind != "custom")
+    members = {name: config.group_of(name) for name in parameters}
+    return Updater(optimizer, parameters, members, trusted=config.optim.kind != "custom")
 
 
 class Traits(NamedTuple):
-    peak_lr: float  # 0 if it has no rate
+    peak_lr: float  # `optim.lr`, or if that is 0 the first group's that is not. 0 if it has no rate
+    groups: list[dict[str, Any]]  # all the settings of each
     can_fuse: bool  # whether it may be built with `fused=True`
     has_eval_mode: bool
     takes_vectors: bool
@@ -90,10 +102,27 @@ def inspect_optimizer(config: OptimizerSettings) -> Traits:
         except RefusedError:  # as Muon does
             sample, takes_vectors = build_optimizer(config, tensors[:1]), False
     rates = [at.get("lr") for at in (config.optim.target, getattr(sample, "defaults", {}), *sample.param_groups)]
+    peak = float(next(filter(None, [*rates, *(group.get("lr") for group in config.groups)]), 0.0))
+    defaults: dict[str, Any] = {}
+    for each in with_wrapped(sample):
+        defaults = {**each.param_groups[0], **getattr(each, "defaults", {})} | defaults
+    defaults = {key: value for key, value in defaults.items() if key not in ("params", "param_names")}
+    defaults["lr"] = float(next(filter(None, rates), 0.0))
     is_adam = type(sample) in (torch.optim.Adam, torch.optim.AdamW)
-    is_chosen = {"fused", "foreach", "differentiable"} & set(config.optim.target)
+    is_chosen = {"fused", "foreach", "differentiable"} & set(config.optim.target).union(*config.groups)
     can_fuse = is_adam and not is_chosen and config.name.startswith("torch.optim.")
-    return Traits(float(next(filter(None, rates), 0.0)), can_fuse, has_eval_mode(sample), takes_vectors)
+    groups = [defaults | dict(group) for group in config.groups]
+    return Traits(peak, groups, can_fuse, has_eval_mode(sample), takes_vectors)
+
+
+def group_notes(config: Config, module: nn.Module) -> list[str]:
+    """Each group's size and rate, for the user. Refuses groups that do not fit the model."""
+    if not config.train.groups:
+        return []
+    settings = OptimizerSettings.of(config, module)
+    traits = inspect_optimizer(settings)
+    rates = [group["lr"] if traits.peak_lr else None for group in traits.groups]
+    return describe_groups(config.train, module, settings.members, rates)
 
 
 def start_state(
@@ -103,7 +132,7 @@ def start_state(
     if config.optim.kind == "custom":
         with globals_kept():
             _check_groups(config, store, pieces)
-    return OptimizerState(config, store, pieces, partial(_stepped_sample, config, device))
+    return OptimizerState(config, store, pieces, lambda group: _stepped_sample(config.only(group), device))
 
 
 def _stepped_sample(config: OptimizerSettings, device: torch.device) -> Updater:
@@ -118,7 +147,11 @@ def _stepped_sample(config: OptimizerSettings, device: torch.device) -> Updater:
 
 
 def state_ratio(config: OptimizerSettings) -> float:
-    """The optimizer's state for each byte of weights, as one step on a matrix shows it."""
+    """The optimizer's state for each byte of weights, as one step on a matrix shows it, in the group that has most."""
+    return max(_state_ratio(config.as_arguments(group)) for group in range(len(config.groups)))
+
+
+def _state_ratio(config: OptimizerSettings) -> float:
     if config.optim.kind == "sgd":
         return float(bool(config.optim.target.get("momentum")))
     if config.optim.kind == "adamw":
@@ -133,7 +166,8 @@ def state_ratio(config: OptimizerSettings) -> float:
 
 def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: StateShards) -> None:
     """An optimizer may group by sizes that `check_optimizer` has not tried, so it is shown the model's own."""
-    shapes = {name: held.shape for name, held in store.param_specs.items() if held.changes}
+    trained = {name for bucket in store.plan.buckets if bucket.is_trained for name in bucket.parameters}
+    shapes = {name: held.shape for name, held in store.param_specs.items() if name in trained}
     is_whole = all(piece.updater.weights[name].shape == shapes[name] for name, piece in pieces.items())
     if is_whole and shapes.keys() <= store.tensors.keys():
         return
@@ -152,9 +186,10 @@ def _check_groups(config: OptimizerSettings, store: ParamStore, pieces: StateSha
 
 class NativeOptimizer:
     def __init__(self, config: OptimizerSettings, store: ParamStore) -> None:
-        self._config, self._store, self._device = config, store, store.world.device
+        self._config, self._store, self._device = config.as_planned(store.param_specs), store, store.world.device
         self._traits = inspect_optimizer(config)
-        self.peak_lr = self._traits.peak_lr
+        self.peak_lr, self.groups = self._traits.peak_lr, self._traits.groups
+        self.scheduled: Sequence[Mapping[str, Any]] = ()
         self._starts: dict[str, tuple[int, bool]] = {}
         weights: dict[str, torch.Tensor] = {}
         self._gradients: dict[str, torch.Tensor] = {}
@@ -188,7 +223,8 @@ class NativeOptimizer:
         elif divisor != 1:
             for bucket in self._store.buckets.values():
                 bucket.owned_gradients.div_(divisor)
-        updater.step({name: at for name, at in self._gradients.items() if name in trained}, lr, self.peak_lr)
+        gradients = {name: at for name, at in self._gradients.items() if name in trained}
+        updater.step(gradients, lr, self.peak_lr, list(map(Scheduled, self.groups, self.scheduled)))
         if divisor != 1 and self._fused:
             del updater.optimizer.grad_scale
         for bucket in self._store.buckets.values():

@@ -18,7 +18,7 @@ from pipetrain.optim.optimizer import Shapes, inspect_optimizer, make_updater
 from pipetrain.optim.optimizer_state import unsavable
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Updater
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, suggest
 
 _STEPS = 12  # Lookahead and SOAP do part of their work only every five or ten
 _PAUSE = 7  # the step before which it evaluates or resumes
@@ -39,14 +39,24 @@ def check_optimizer(config: OptimizerSettings, schedule: LrScheduleConfig, mesh:
     is_sharded = bucket_policy(mesh, zero).shard_optimizer
     if is_sharded or engine == "deepspeed":
         cuts.append(lambda tensor: tensor.view(-1).chunk(2))
-    with globals_kept():
-        probe = _Probe(config, _SMALL)
+
+    def check(settings: OptimizerSettings) -> None:
+        probe = _Probe(settings, _SMALL)
         probe.check_resume()
         probe.check_settings(schedule)
         probe.check_ranks(mesh, is_sharded)
         probe.check_cuts(cuts)
         if cuts:  # only now, as a preconditioner for a long flat piece would take minutes
-            _Probe(config, _LARGE).check_cuts(cuts)
+            _Probe(settings, _LARGE).check_cuts(cuts)
+
+    with globals_kept():
+        plain = OptimizerSettings(config.optim, config.decay)
+        check(plain)
+        for index, group in enumerate(config.groups):
+            if group:
+                _Probe(plain, _SMALL).check_group(config, index)
+            if group.keys() - {"lr", "weight_decay"} or (group and not config.optim.target.get("lr", True)):
+                check(config.as_arguments(index))  # with other settings it may be another algorithm
 
 
 def _uncut(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -90,7 +100,7 @@ class _Probe:
 
     def check_settings(self, schedule: LrScheduleConfig) -> None:
         moves = any(not torch.equal(self._whole[name], start) for name, start in self._start.items())
-        is_scheduled = schedule.kind != "constant" or schedule.warmup_steps
+        is_scheduled = schedule.kind != "constant" or schedule.warmup_steps or schedule.warmup_ratio
         if is_scheduled and moves and self._agrees(lambda: self._run(share=0.5)[0]):
             self._refuse(
                 "takes no rate from its parameter groups, so lr_schedule would do nothing. "
@@ -99,6 +109,30 @@ class _Probe:
         innermost = self._updater.settings("bias")[-1:] if self._traits.takes_vectors else []
         if self._config.decay == "matrices" and any(group.get("weight_decay") for group in innermost):
             self._refuse("regroups its parameters and decays the vectors too, so it needs train.decay=all.")
+
+    def check_group(self, config: OptimizerSettings, index: int) -> None:
+        """A group's settings must act as they do when the constructor is given them."""
+        key, group, known = f"train.groups.{index}", config.groups[index], self._traits.groups[0]
+        for name in (name for name in group if name not in known):
+            raise RefusedError(f"{key}.{name}: the groups of {self._name} have no such key.{suggest(name, known)}")
+        try:
+            alone = _Probe(config.as_arguments(index), self._shapes)
+        except RefusedError as error:
+            raise RefusedError(f"{key}: with this group's settings, {error}") from error
+        members = {name: int(place >= len(self._shapes) // 2) for place, name in enumerate(self._shapes)}
+        beside_others = config._replace(groups=(group, {}), members=members)
+
+        def inside() -> Tensors:
+            weights = self._run(config=beside_others)[0]
+            if not self._agrees(partial(self._in_pieces, _uncut)):  # the others take part in its update
+                return self._run(config=config.only(index))[0]
+            return {name: alone._whole[name] if members[name] else weights[name] for name in members}
+
+        if not alone._agrees(inside):
+            raise RefusedError(
+                f"{key}: {self._name} does not take {' and '.join(group)} from each of its parameter groups. "
+                "Use train.groups=[], or another optimizer."
+            )
 
     def check_ranks(self, mesh: Mesh, is_sharded: bool) -> None:
         if mesh.size() > 1 and not self._agrees(lambda: self._run(seed=1)[0]):
@@ -126,6 +160,7 @@ class _Probe:
         pause: Callable[[Updater], Updater] = lambda updater: updater,
         share: float = 1.0,
         seed: int = 0,
+        config: OptimizerSettings | None = None,
     ) -> tuple[Tensors, Updater]:
         """The weights after all the steps, at a `share` of the rate, of piece `index` of each of `names`, or of all."""
         names = names or list(self._shapes)
@@ -135,7 +170,7 @@ class _Probe:
 
         weights, peak = {name: taken(self._start[name]) for name in names}, self._traits.peak_lr
         seed_globals(seed)
-        updater = make_updater(self._config, weights, self._shapes)
+        updater = make_updater(config or self._config, weights, self._shapes)
         for step in range(_STEPS):
             updater = pause(updater) if step == _PAUSE else updater
             seed_globals(seed, step)

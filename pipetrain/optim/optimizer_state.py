@@ -8,6 +8,7 @@ import torch
 
 from pipetrain.checkpoint.reader import EVALUATION_PREFIX, Checkpoint
 from pipetrain.config.record import differences
+from pipetrain.config.typed import leaves
 from pipetrain.ir.shard import Shard, Shards
 from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
 from pipetrain.optim.settings import OptimizerSettings
@@ -18,6 +19,8 @@ from pipetrain.utils.errors import RefusedError, RunError
 _PREFIX = "optimizer/"
 _STRUCTURE = ":json"  # a parameter's whole state as UTF-8 bytes, with the keys of its tensors in their places
 _STATE = (0, "own", "state")
+_GROUPS = "train.groups"
+_UNDO = "Undo it, or export the checkpoint and name its weights in train.init_from, with another run folder."
 _FORMAT_1_NUMBERS = {"int": int, "float": float, "bool": bool}
 
 
@@ -46,18 +49,18 @@ def unsavable(config: OptimizerSettings, error: UnsavableError) -> str:
 
 
 class OptimizerState:
-    """`make_sample` gives the same optimizer after a step on small tensors, which shows what state it keeps."""
+    """`make_sample` gives a group's optimizer after a step on small tensors, which shows what state it keeps."""
 
     def __init__(
-        self, config: OptimizerSettings, store: ParamStore, pieces: StateShards, make_sample: Callable[[], Updater]
+        self, config: OptimizerSettings, store: ParamStore, pieces: StateShards, make_sample: Callable[[int], Updater]
     ) -> None:
         self._config, self._store, self._pieces, self._make_sample = config, store, pieces, make_sample
         self._updaters = list(dict.fromkeys(piece.updater for piece in pieces.values()))
         follows: dict[Path, bool] = {}
-        sample = make_sample()
-        for name, state in sample.state().items():
-            for path, tensor in tensors_in(state):
-                follows[path] = follows.get(path, False) or tensor.shape == sample.weights[name].shape
+        for sample in map(make_sample, range(len(config.groups))):
+            for name, state in sample.state().items():
+                for path, tensor in tensors_in(state):
+                    follows[path] = follows.get(path, False) or tensor.shape == sample.weights[name].shape
         # Such as a step count, which has the shape of a scalar parameter only by chance.
         self._fixed = {path for path in follows if not follows[path]}
 
@@ -119,7 +122,10 @@ class OptimizerState:
             for name in self._pieces
             if (found := entries.get(self._store.whole_name(name)))
         }
-        self._check_complete(checkpoint, settings, states)
+        self._check_regrouping(checkpoint, settings, states)
+        for group in range(len(self._config.groups)):
+            own = {name: state for name, state in states.items() if self._config.group_of(name) == group}
+            self._check_complete(checkpoint, settings, own, group)
         for name, state in states.items():
             self._pieces[name].updater.restore({name: state})
 
@@ -158,11 +164,27 @@ class OptimizerState:
             return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
         return tensor
 
-    def _check_complete(self, checkpoint: Checkpoint, settings: Mapping[str, Any], states: Mapping[str, State]) -> None:
+    def _check_regrouping(
+        self, checkpoint: Checkpoint, settings: Mapping[str, Any], states: Mapping[str, State]
+    ) -> None:
+        before, now = (
+            [glob for glob in leaves(each.get(_GROUPS, [])) if "match" in glob[0]]
+            for each in (checkpoint.index.settings, settings)
+        )
+        kept = {key for state in states.values() for _, kind, key in state if kind in ("group", "rate")}
+        if kept and before != now:
+            raise RefusedError(
+                f"{_GROUPS}: {self._config.name} keeps {', '.join(sorted(kept))} for each group, and {checkpoint.path} "
+                f"has other groups. {_UNDO}"
+            )
+
+    def _check_complete(
+        self, checkpoint: Checkpoint, settings: Mapping[str, Any], states: Mapping[str, State], group: int
+    ) -> None:
         """New settings may need state that the old ones did not. Some optimizers then make it, and some fail."""
         keys = [key for key, _, _ in differences(checkpoint.index.settings, settings)]
-        changed = [key for key in keys if key.startswith("optim.") and key not in ("optim.kind", "optim.lr")]
-        sample = self._make_sample()
+        changed = [key for key in keys if key.startswith(("optim.", _GROUPS)) and key not in ("optim.kind", "optim.lr")]
+        sample = self._make_sample(group)
         samples = sample.state()
         needed = set.intersection(*map(_entries, samples.values()))
         missing = {entry for state in states.values() for entry in needed - _entries(state) if state.get(entry[0])}
@@ -176,8 +198,7 @@ class OptimizerState:
         except Exception as error:
             raise RefusedError(
                 f"{', '.join(changed)}: after this change {self._config.name} needs the state "
-                f"{', '.join(sorted(map(describe, missing)))}, which {checkpoint.path} lacks. Undo it, or export the "
-                "checkpoint and name its weights in train.init_from, with another run folder."
+                f"{', '.join(sorted(map(describe, missing)))}, which {checkpoint.path} lacks. {_UNDO}"
             ) from error
 
 

@@ -1,8 +1,8 @@
 """Drives one torch optimizer, however it is written: its rates, its eval mode, and the places where it keeps state."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,13 @@ State = dict[Place, Any]
 
 _NOT_STATE = ("params", "param_names", "param_groups", "defaults", "state")
 _LARGEST_SHARED = 16  # elements; every parameter saves a copy of what it shares
+
+
+class Scheduled(NamedTuple):
+    """A group's settings as they are configured, and those that a torch scheduler sets for one step."""
+
+    configured: Mapping[str, Any]
+    now: Mapping[str, Any]
 
 
 def is_optimizer(thing: Any) -> bool:
@@ -37,9 +44,14 @@ def with_wrapped(optimizer: Any) -> list[Any]:
 
 
 class Updater:
-    """`optimizer` was built on `parameters`, which are aliases of the memory that the model reads."""
+    """`optimizer` was built on `parameters`, which are aliases of the memory that the model reads.
 
-    def __init__(self, optimizer: Any, parameters: Mapping[str, torch.Tensor], *, trusted: bool) -> None:
+    `members` gives each its place in `train.groups`, which the optimizer's own groups may divide further.
+    """
+
+    def __init__(
+        self, optimizer: Any, parameters: Mapping[str, torch.Tensor], members: Mapping[str, int], *, trusted: bool
+    ) -> None:
         self.optimizer, self.parameters, self._trusted = optimizer, parameters, trusted
         self.weights = {name: parameter.detach() for name, parameter in parameters.items()}
         self._memory = {_address(weights) for weights in self.weights.values()}
@@ -50,6 +62,7 @@ class Updater:
             for parameter in group["params"]:
                 holders.setdefault(parameter, []).append((each, group))
         self._holders = {name: holders.get(parameter, []) for name, parameter in parameters.items()}
+        self._places = {id(group): members[name] for name in parameters for _, group in self._holders[name]}
         shared = {id(values): values for pair in pairs for values in _shared(*pair).values()}
         self._first = {identity: self._summary(values) for identity, values in shared.items()}
         self._first_rates = {id(group): _rate(group) for group in self._groups}
@@ -65,28 +78,25 @@ class Updater:
             for optimizer, group in self._holders[name]
         ]
 
-    def step(self, gradients: Mapping[str, torch.Tensor], lr: float, peak: float) -> None:
-        """A parameter without a gradient is left alone."""
+    def step(
+        self, gradients: Mapping[str, torch.Tensor], lr: float, peak: float, scheduled: Sequence[Scheduled] = ()
+    ) -> None:
+        """A parameter without a gradient is left alone. With `scheduled`, each group has its own `lr` and `peak`."""
         for name, gradient in gradients.items():
             self.parameters[name].grad = gradient if self._trusted else gradient.detach()
-        with self._scheduled(lr, peak):
+        with ExitStack() as stack:
+            for group in self._groups:
+                if scheduled:
+                    configured, now = scheduled[self._places.get(id(group), -1)]
+                    stack.enter_context(_with_rate(group, now["lr"], configured["lr"]))
+                    stack.enter_context(_with_settings(group, {key: now[key] for key in now if key != "lr"}))
+                elif peak:
+                    stack.enter_context(_with_rate(group, lr, peak))
             self.optimizer.step()
         for parameter in self.parameters.values():
             parameter.grad = None
         if not self._trusted:
             self._reclaim(gradients)
-
-    @contextmanager
-    def _scheduled(self, lr: float, peak: float) -> Iterator[None]:
-        """Scales each group's own rate by `lr / peak`. A change that the optimizer makes to a rate lasts."""
-        groups = [group for group in self._groups if group.get("lr") is not None] if peak and lr != peak else []
-        own = [group["lr"] for group in groups]
-        for group, rate in zip(groups, own):
-            group["lr"] = lr if isinstance(rate, float) and rate == peak else rate * (lr / peak)
-        given = [_rate(group) for group in groups]
-        yield
-        for group, rate, scaled in zip(groups, own, given):
-            group["lr"] = group["lr"] * (peak / lr) if lr and _rate(group) != scaled else rate
 
     def _reclaim(self, gradients: Mapping[str, torch.Tensor]) -> None:
         """An optimizer may assign to `.data`, or keep a gradient uncopied, as if that memory were never used again."""
@@ -169,6 +179,28 @@ class Updater:
                 with suppress(UnsavableError):
                     summary[key] = repr(encode(value, keep))
         return summary
+
+
+@contextmanager
+def _with_rate(group: dict[str, Any], lr: float, peak: float) -> Iterator[None]:
+    """Scales the group's own rate by `lr / peak`. A change that the optimizer makes to the rate lasts."""
+    own = group.get("lr")
+    if own is None or lr == peak:
+        yield
+        return
+    group["lr"] = lr if not peak or (isinstance(own, float) and own == peak) else own * (lr / peak)
+    given = _rate(group)
+    yield
+    group["lr"] = group["lr"] * (peak / lr) if lr and _rate(group) != given else own
+
+
+@contextmanager
+def _with_settings(group: dict[str, Any], settings: Mapping[str, Any]) -> Iterator[None]:
+    """They are put back, or a checkpoint would take them for the optimizer's state."""
+    own = {key: group[key] for key in settings if key in group}
+    group.update({key: settings[key] for key in own})
+    yield
+    group.update(own)
 
 
 def _shared(optimizer: Any, group: dict[str, Any]) -> dict[str, dict[Any, Any]]:

@@ -4,7 +4,7 @@ It calls the model once for each microbatch, in order, so that all the model's s
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from pipetrain.objectives.frozen_models import wanted_by, whole_frozen_models
 from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
-from pipetrain.optim.updater import with_wrapped
+from pipetrain.optim.updater import Scheduled, with_wrapped
 from pipetrain.trainer.reference_weight import Denominators
 
 Tensors = Mapping[str, torch.Tensor]
@@ -46,9 +46,10 @@ class PlainLoop:
                 self._trained[name], self._halves[name] = whole.requires_grad_(), parameter
             elif parameter.requires_grad:
                 self._trained[name] = parameter
-        settings = OptimizerSettings.of(config)
-        groups = parameter_groups(settings, [(tensor, tensor.dim()) for tensor in self._trained.values()])
-        self._optimizer = build_optimizer(settings, groups)
+        settings = OptimizerSettings.of(config, model)
+        shapes = {name: tuple(tensor.shape) for name, tensor in self._trained.items()}
+        self._optimizer = build_optimizer(settings, parameter_groups(settings, self._trained, shapes))
+        self._members = {tensor: settings.group_of(name) for name, tensor in self._trained.items()}
         modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]
         # Leaves the weights that an optimizer with modes means for use.
         self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
@@ -131,16 +132,22 @@ class PlainLoop:
                 weight = first[1] * own / full
         return loss, weight, weight + guard
 
-    def update(self, gradients: Tensors, factor: float) -> None:
-        """The schedule multiplies each group's own rate by `factor`."""
+    def update(self, gradients: Tensors, factor: float, scheduled: Sequence[Scheduled] = ()) -> None:
+        """The schedule multiplies each group's own rate by `factor`, unless a torch scheduler has set the groups."""
         for name, parameter in self._trained.items():
             parameter.grad = gradients[name].clone() if name in gradients else None
         if self._config.train.clip_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.clip_norm)
         groups = {id(group): group for each in with_wrapped(self._optimizer) for group in each.param_groups}
-        rates = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
-        for group, rate in rates:
-            group["lr"] = rate * factor
+        changes = []
+        for group in (group for group in groups.values() if group.get("lr") is not None):
+            own, settings = dict(group), {"lr": group["lr"] * factor}
+            if scheduled:
+                configured, now = scheduled[max((self._members.get(at, 0) for at in group["params"]), default=0)]
+                settings = {key: now[key] for key in now if key in group}
+                settings["lr"] *= group["lr"] / configured["lr"] if configured["lr"] else 1
+            group.update(settings)
+            changes.append((group, {key: own[key] for key in settings}, float(settings["lr"])))
         self._optimizer.step()
-        for group, rate in rates:  # a change that the optimizer made to a rate lasts
-            group["lr"] = group["lr"] / factor if factor else rate
+        for group, own, given in changes:  # a change that the optimizer made to a rate lasts
+            group.update(own, lr=own["lr"] * (float(group["lr"]) / given if given else 1))

@@ -59,7 +59,7 @@ def fitting_settings(
     parameters = list(model.module.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     frozen = sum(parameter.numel() for parameter in parameters) - trained
-    states = 0 if config.deepspeed.offload_optimizer else state_ratio(OptimizerSettings(config.optim))
+    states = 0 if config.deepspeed.offload_optimizer else state_ratio(OptimizerSettings.of(config))
     searched = open_keys(config)
     growing = next((axis for axis in AXES if f"mesh.{axis}" in searched), "pp")
     degrees = {"pp": len(plan.jobs), "dp": plan.dp, "tp": plan.tp}
