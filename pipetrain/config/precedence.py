@@ -32,8 +32,10 @@ from pipetrain.utils.errors import RefusedError, suggest
 KINDS = ("amp", "model", "data", "objective", "optim", "lr_schedule")
 OWN_KEYS = ("objective", "lr_schedule")  # each kind takes only the keys in its file
 # The key that brings in the user's own code.
-_CUSTOM = {"model": "_target_", "objective": "_target_", "optim": "_target_", "data": "train"}
-_OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_CUSTOM = dict.fromkeys(("model", "objective", "optim", "lr_schedule"), "_target_") | {"data": "train"}
+# Two ways to give one length. The later clears the earlier.
+ALTERNATIVES = (("train.steps", "train.epochs"), ("lr_schedule.warmup_steps", "lr_schedule.warmup_ratio"))
+_OTHER_LENGTH = {key: other for pair in ALTERNATIVES for key, other in (pair, pair[::-1])}
 _OTHER_FILES = {"data.path": "data.sources", "data.sources": "data.path"}
 _OF_FILES = {"kind", "path", "sources", "eval_path", "split", "subset", "columns"}
 _MODEL_KEYS = {"model.kind", "model.name", "model._target_", "model.config.model_type"}
@@ -120,7 +122,7 @@ class Merger:
             if key in layer.must_exist:
                 self._require_argument(key, [key for key, _ in layer.values])
             if key in _OTHER_LENGTH and value is not None:
-                self.composed.train.pop(_OTHER_LENGTH[key].partition(".")[2], None)
+                self._clear_other_length(key, value, given)
             if not (key.endswith(".kind") and key.count(".") == 1 and value == "custom"):
                 self._set(key, value)
 
@@ -146,9 +148,16 @@ class Merger:
                 defaults = {key: value for key, value in defaults.items() if key == "target_key"}
             elif name in ("optim", *OWN_KEYS):
                 defaults = option(name, given.get("kind", defaults["kind"]))
+                defaults = defaults | ({} if given.get("warmup_ratio") is None else {"warmup_steps": 0})
             elif name == "data" and given.get("train") is not None:
                 given["kind"] = "custom"
             self.composed[name] = _over(defaults, given)
+
+    def _clear_other_length(self, key: str, value: Any, given: set[str]) -> None:
+        """A 0 beside the other key is no choice: a run's record has one, as transformers' arguments do."""
+        section, _, other = _OTHER_LENGTH[key].partition(".")
+        if "_target_" not in list(self.composed[section]) and (value or _OTHER_LENGTH[key] not in given):
+            self.composed[section].pop(other, None)
 
     def _switch(self, section: str, new: dict[str, Any], is_option: bool) -> None:
         """Keeps those of the section's keys that its new kind also has."""

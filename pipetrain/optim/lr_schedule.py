@@ -35,6 +35,11 @@ class LrSchedule:
 
 def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | None) -> float:
     """The rate of `step`, counted from 1, in a run of `total_steps`. Refuses a run that would end at a rate of 0."""
+    if total_steps is None and not schedule.total_steps and schedule.warmup_ratio:
+        raise RefusedError(
+            "lr_schedule.warmup_ratio is a share of the run's steps, but data.train is a stream of unknown length. "
+            "Set train.steps or data.max_samples, or use lr_schedule.warmup_steps."
+        )
     if total_steps is None and not schedule.total_steps and schedule.kind not in _WITHOUT_DECAY:
         raise RefusedError(
             f"lr_schedule={schedule.kind} decays to the run's last step, but data.train is a stream of unknown length. "
@@ -53,20 +58,25 @@ def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | 
     return _own_rate(schedule, peak, step, total)
 
 
+def _warmup_steps(schedule: LrScheduleConfig, total: int) -> int:
+    return math.ceil(total * schedule.warmup_ratio) if schedule.warmup_ratio else schedule.warmup_steps
+
+
 def _own_rate(schedule: LrScheduleConfig, peak: float, step: int, total: int) -> float:
-    warmup = schedule.warmup_steps
+    warmup = _warmup_steps(schedule, total)
     if step <= warmup:
         return peak * step / warmup
-    if schedule.kind == "constant":
+    before = max(warmup, total - max(1, round(total * schedule.decay_ratio))) if schedule.kind == "wsd" else warmup
+    if schedule.kind == "constant" or step <= before:
         return peak
-    progress = min(1.0, (step - 1 - warmup) / max(1, total - warmup))
+    progress = min(1.0, (step - 1 - before) / max(1, total - before))
     return _between(schedule.min_lr, peak, _half_cosine(progress) if schedule.kind == "cosine" else 1 - progress)
 
 
 def _deepspeed_rate(schedule: LrScheduleConfig, peak: float, step: int, total: int) -> float:
     # DeepSpeed's counter starts at -1 and advances after each update, so its first two steps take the lowest rate.
     counter = step - 2
-    warmup = max(2, schedule.warmup_steps)
+    warmup = max(2, _warmup_steps(schedule, total))
     cosine = schedule.kind == "deepspeed_cosine"
     if counter < 0:
         return 0.0 if cosine else schedule.min_lr
