@@ -43,7 +43,7 @@ def test_every_step_has_a_rate_or_the_first_is_refused():
     draw = random.Random(0)
     for _ in range(300):
         length, warmup, end = draw.randint(1, 9), draw.randint(0, 11), draw.choice([None, *range(1, 12)])
-        schedule = LrScheduleConfig(draw.choice(["linear", "cosine"]), warmup, total_steps=end)
+        schedule = LrScheduleConfig(draw.choice(["linear", "cosine"]), warmup_steps=warmup, total_steps=end)
         if end and length > max(end, warmup + 1):
             with pytest.raises(RefusedError, match=r"lr_schedule\.total_steps"):
                 rate(schedule, 1.0, 1, length)
