@@ -15,6 +15,7 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.nodes import key, symbols, value
 from pipetrain.ir.program import Program
 from pipetrain.utils import torch_private
+from pipetrain.utils.phases import phase
 from pipetrain.utils.run_folder import notice
 
 _Compiled = Callable[..., Sequence[torch.Tensor]]  # from a subgraph's sizes and inputs to its results
@@ -93,7 +94,7 @@ class _Compilation:
 
     def _add(self, sizes: list[int], tensors: list[torch.Tensor]) -> _Compiled:
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with phase("compiling"), torch.inference_mode(False), torch.no_grad():
                 self._forms.append(self._compile(sizes, tensors))
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".strip()[:500]

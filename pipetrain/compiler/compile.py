@@ -17,7 +17,7 @@ from pipetrain.compiler.fitting import fit, keep_what_fits
 from pipetrain.compiler.parallel import packing, sharding_passes
 from pipetrain.compiler.parallel.plan_notes import label_new_ops
 from pipetrain.compiler.passes.loss_weight import add_loss_weight
-from pipetrain.compiler.passes.metrics import add_metrics
+from pipetrain.compiler.passes.metrics import add_metrics, recorded_outputs
 from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.compiler.passes.registry import run_passes
 from pipetrain.compiler.planner.cuda_graph_regions import check_blacklist, describe_regions, mark_regions
@@ -49,11 +49,12 @@ class GuardedVariant(NamedTuple):
 class CompiledStep:
     plan: Plan
     evaluation_plan: Plan
-    variants: tuple[GuardedVariant, ...]  # the training programs for the first microbatch, then for the largest
+    variants: tuple[GuardedVariant, ...]  # the programs for the first microbatch, then for the largest
     is_random: bool
     context: PlanContext
     assignment: StageAssignment
     outputs: tuple[str, ...]  # the scalars that are recorded beside the loss
+    training: bool  # otherwise it was planned from an evaluation graph, and has no gradients
 
     @property
     def param_specs(self) -> ParamSpecs:
@@ -99,8 +100,8 @@ def plan(
     schedule.verify(training)
     schedule.verify(evaluation, evaluation=True)
     draws = any(map(is_random, step.ops()))
-    outputs = tuple(name.removeprefix("output.") for name in graph.outputs if name != "loss")
-    return CompiledStep(training, evaluation, variants, draws, context, staged.assignment, outputs)
+    outputs = tuple(recorded_outputs(graph))
+    return CompiledStep(training, evaluation, variants, draws, context, staged.assignment, outputs, graph.training)
 
 
 def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero: int) -> None:
@@ -127,9 +128,10 @@ def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     """Runs the passes on it, in place."""
     detach_parameter_gradients(step)
     step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
-    step.weight, late_weight = add_loss_weight(step) if context.settings.train.loss_weight == "auto" else (None, None)
+    is_counted = context.settings.train.loss_weight == "auto" and not context.settings.predicts
+    step.weight, late_weight = add_loss_weight(step) if is_counted else (None, None)
     step.late_weight = late_weight is not None
-    add_metrics(step, late_weight)
+    add_metrics(step, late_weight, context.settings)
     step.outputs.clear()  # the passes would leave it stale
     packs = [(packing.ORDER, packing.pack_rows)] * context.settings.packing
     run_passes(step, context, [*packs, *sharding_passes(context)])
@@ -141,7 +143,8 @@ def _variant(step: StepGraph, stages: Sequence[StagePrograms], settings: PlanSet
     if settings.cuda_graph.enabled:
         stages = [mark_regions(stage, settings.cuda_graph.blacklist, step.device) for stage in stages]
     trained = frozenset(gradient_bytes(step))
-    variant = Variant(tuple(stages), step.constants, trained, step.weight, step.late_weight, step.pack)
+    weighing, results = (step.weight, step.late_weight), (step.metrics, step.fetched)
+    variant = Variant(tuple(stages), step.constants, trained, *weighing, step.pack, *results)
     return GuardedVariant(step.batch, Guard(step), variant)
 
 

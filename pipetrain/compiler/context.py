@@ -7,6 +7,7 @@ from functools import cached_property
 from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.cost.gpu import GpuCostModel
 from pipetrain.config import schema
+from pipetrain.config.metric_names import Asked
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import Mesh
@@ -31,6 +32,8 @@ class PlanSettings:
     state_ratio: float  # the size of the optimizer's state over that of the weights
     quantized: Mapping[str, Nf4] = field(default_factory=dict)
     packing: bool = False
+    metrics: Asked = field(default_factory=dict)
+    predicts: bool = False
 
 
 @dataclass(frozen=True)

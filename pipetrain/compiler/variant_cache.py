@@ -22,7 +22,7 @@ class VariantCache:
         self.planned = 0  # how many variants, counting those that were dropped
         self._variants: dict[Hashable, list[tuple[Guard, Variant]]] = {}
         for guarded in compiled.variants:
-            self._add(guarded, training=True)
+            self._add(guarded, compiled.training)
 
     def get(self, batch: FlatBatch, training: bool) -> tuple[Variant, dict[str, int]]:
         """The variant, and the values of its symbolic sizes for this batch."""

@@ -166,7 +166,7 @@ class SourceConfig:
 
     path: str | list[str]
     weight: Positive = 1.0
-    columns: dict[str, str] | None = None  # these two replace those of `data`
+    columns: dict[str, str | list[str]] | None = None  # these two replace those of `data`
     template: TemplateConfig | None = None
 
 
@@ -183,7 +183,7 @@ class DataConfig:
     max_samples: Count | None = None
     seq_len: Count | None = None  # null: records stay whole, and running text is cut into 128 tokens
     eval_fraction: Fraction = 0.05
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str | list[str]] = field(default_factory=dict)
     template: TemplateConfig | None = None
     chat_template: str | None = None
     train_on_prompts: bool = False

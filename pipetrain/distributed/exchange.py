@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pydantic import TypeAdapter
+from safetensors.torch import load, save
 
 _adapter: Callable[[Any], TypeAdapter] = functools.cache(TypeAdapter)
 
@@ -31,16 +32,36 @@ def gather_json(own: Any, group: dist.ProcessGroup, kind: Any = None) -> list[An
     return [_decode(each[:size], kind) for each, size in zip(messages, sizes)]
 
 
+def gather_tensors(own: dict[str, torch.Tensor], group: dist.ProcessGroup) -> dict[str, torch.Tensor]:
+    """Every rank's CPU tensors on rank 0, and none on the others. Their names must differ."""
+    message = save({name: at.contiguous() for name, at in own.items()}) if own and dist.get_rank() else b""
+    sizes = _sizes(len(message), group)
+    if dist.get_rank():
+        if message:
+            dist.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), 0, group)
+        return {}
+    for rank, size in enumerate(sizes):
+        if size:
+            dist.recv(buffer := torch.empty(size, dtype=torch.uint8, device="cpu"), rank, group)
+            own = own | load(buffer.numpy().tobytes())
+    return own
+
+
 def rebuild(plain: Any, kind: Any) -> Any:
     return plain if kind is None else _adapter(kind).validate_python(plain)
 
 
 def _padded(own: Any, group: dist.ProcessGroup | None) -> tuple[torch.Tensor, list[int]]:
     text = json.dumps(own, default=lambda item: _adapter(type(item)).dump_python(item, mode="json")).encode()
+    sizes = _sizes(len(text), group)
+    return torch.frombuffer(bytearray(text.ljust(max(sizes))), dtype=torch.uint8), sizes
+
+
+def _sizes(own: int, group: dist.ProcessGroup | None) -> list[int]:
     sizes = torch.zeros(dist.get_world_size(group), dtype=torch.int64, device="cpu")
-    sizes[dist.get_rank(group)] = len(text)
+    sizes[dist.get_rank(group)] = own
     dist.all_reduce(sizes, group=group)
-    return torch.frombuffer(bytearray(text.ljust(int(sizes.max()))), dtype=torch.uint8), sizes.tolist()
+    return sizes.tolist()
 
 
 def _decode(message: torch.Tensor, kind: Any) -> Any:

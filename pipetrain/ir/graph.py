@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
+from pipetrain.ir.fetch import FetchSpec
 from pipetrain.ir.nodes import (
     Source,
     expression,
@@ -74,6 +75,8 @@ class StepGraph:
     weight: Program | None = None  # as in `Variant`
     late_weight: bool = False
     pack: Packer | None = None
+    metrics: dict[str, bool | None] = field(default_factory=dict)
+    fetched: FetchSpec | None = None
     _origin: Origin | None = None
 
     def copy(self) -> "StepGraph":

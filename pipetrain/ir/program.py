@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from pipetrain.ir.fetch import FetchSpec
 from pipetrain.ir.mesh import Mesh, Placement
 from pipetrain.ir.nf4 import Nf4
 from pipetrain.ir.nodes import key
@@ -89,6 +90,8 @@ class Variant:
     weight: Program | None = None  # computes the counts that the loss weight follows from, on the CPU
     late_weight: bool = False  # the loss weight is known only after the forward pass, as the total `weight`
     pack: Packer | None = None
+    metrics: Mapping[str, bool | None] = field(default_factory=dict)  # that it sums, with whether higher is better
+    fetched: FetchSpec | None = None  # what it hands to the host
 
     @cached_property
     def weight_constants(self) -> Mapping[str, torch.Tensor]:

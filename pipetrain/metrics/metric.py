@@ -17,6 +17,7 @@ class MetricInputs:
     labels: torch.Tensor | None = None
     ignore_index: int = -100
     is_classifier: bool = False  # there is one label for each sample
+    cross_entropy: torch.Tensor | None = None  # summed over the labels that count; None with class weights
 
 
 class Metric(ABC):
@@ -24,6 +25,7 @@ class Metric(ABC):
 
     name: str
     sums: tuple[str, ...]
+    higher_is_better: bool | None = None
 
     @abstractmethod
     def update(self, inputs: MetricInputs) -> Mapping[str, torch.Tensor] | None:

@@ -3,15 +3,21 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from pipetrain.config.metric_names import Asked
+from pipetrain.metrics.accuracy import Accuracy
 from pipetrain.metrics.metric import METRICS, Metric
 from pipetrain.metrics.output_mean import OutputMean
+from pipetrain.metrics.perplexity import Perplexity
 
 COVERED = "covered"  # beside a metric's own sums: the shares of the microbatches that it applied to
 
 
-def select_metrics(outputs: Iterable[str], *, training: bool) -> list[Metric]:
-    """An output of the model takes the place of a registered metric of its name."""
-    return list((({} if training else METRICS) | {name: OutputMean(name) for name in outputs}).values())
+def select_metrics(outputs: Iterable[str], asked: Asked, *, training: bool) -> list[Metric]:
+    """Those that the graph computes. One that is asked for, or an output, replaces a registered one of its name."""
+    chosen = {name: metric for name, metric in METRICS.items() if name not in asked}
+    chosen |= {name: Accuracy(name, of_tokens=True) for name, kind in asked.items() if kind == "accuracy"}
+    chosen |= {name: Perplexity(name) for name, kind in asked.items() if kind == "perplexity"}
+    return list((({} if training else chosen) | {name: OutputMean(name) for name in outputs}).values())
 
 
 def total_names(metrics: Iterable[Metric]) -> list[str]:

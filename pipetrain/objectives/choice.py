@@ -7,23 +7,29 @@ import torch
 from torch import nn
 
 from pipetrain.config import instantiate
-from pipetrain.config.schema import Config, Target
+from pipetrain.config.schema import Config, ObjectiveConfig, Target
 from pipetrain.objectives.distill import Distill
 from pipetrain.objectives.dpo import Dpo
 from pipetrain.objectives.model_loss import ModelLoss
+from pipetrain.objectives.prediction import Prediction
 from pipetrain.utils.errors import RefusedError
 
 
-def choose_function(config: Config, device: torch.device) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+def choose_function(
+    config: Config, device: torch.device, *, predicts: bool = False
+) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
     """The function, and the part of it that is the user's code."""
-    objective = config.objective
+    objective = ObjectiveConfig() if predicts else config.objective
     if objective.target is not None:
         own = _build("objective", objective.target, "objective(model, batch)", device)
         return own, own
     if objective.kind == "dpo":
         return Dpo(objective.beta, objective.reference), None
     loss = _build("loss", config.loss.target, "loss(output, target)", device) if config.loss.target else None
-    model_loss = ModelLoss(loss, config.loss.target_key, config.train.loss_weight, config.log.outputs)
+    keys = config.loss.target_key, config.train.loss_weight
+    model_loss = ModelLoss(loss, *keys, config.log.outputs, gives_tensors=bool(config.log.metrics))
+    if predicts:
+        return Prediction(model_loss), loss
     if objective.teacher is not None:
         return Distill(model_loss, objective.teacher, objective.temperature, objective.alpha), loss
     return model_loss, loss

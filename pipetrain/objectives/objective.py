@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from pipetrain.config.schema import AmpConfig
 from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
-from pipetrain.objectives.model_loss import described, is_scalar
+from pipetrain.objectives.model_loss import RETURNED, TARGET, described, is_scalar
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import checkpoint_wrapped
 
@@ -48,7 +48,7 @@ class Objective:
         return [] if self._function is self.loss else sorted(getattr(self._function, "notes", ()))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """`loss`, and `output.NAME` for each scalar to record, as tensors of no dimensions."""
+        """`loss`, and `output.NAME` for each scalar to record, as tensors of no dimensions, and any for metrics."""
         norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()
         with self._settings(), norms:
             given = self._function(self._model, batch, **self._frozen)
@@ -57,9 +57,11 @@ class Objective:
             raise RefusedError(
                 f"The objective returned {described(loss)}. Return a scalar loss, or a dict that has one as 'loss'."
             )
+        tensors = {name: results.pop(name) for name in list(results) if str(name).startswith((RETURNED, TARGET))}
         for name in (name for name, scalar in results.items() if not is_scalar(scalar)):
             raise RefusedError(f"The objective's '{name}' is not a scalar tensor, so it cannot be recorded.")
-        return {"loss": loss.reshape(())} | {f"output.{name}": at.detach().reshape(()) for name, at in results.items()}
+        scalars = {f"output.{name}": at.detach().reshape(()) for name, at in results.items()}
+        return {"loss": loss.reshape(())} | scalars | tensors
 
     @contextmanager
     def _settings(self) -> Iterator[None]:

@@ -30,10 +30,13 @@ def amount(plan: Plan, count: float) -> str:
     return size(count) if has_model(plan) else f"{count:.3g} microbatch{'' if round(count, 3) == 1 else 'es'}"
 
 
+def mesh(plan: Plan) -> str:
+    return f"pp={len(plan.jobs)} dp={plan.dp} tp={plan.tp}" + (f" zero={plan.zero}" if plan.zero else "")
+
+
 def headline(plan: Plan) -> str:
-    mesh = f"pp={len(plan.jobs)} dp={plan.dp} tp={plan.tp}" + (f" zero={plan.zero}" if plan.zero else "")
     stages, microbatches = counted(len(plan.stages), "stage"), counted(plan.microbatches, "microbatch")
-    return f"{plan.schedule} on {mesh}: {stages}, {microbatches}"
+    return f"{plan.schedule} on {mesh(plan)}: {stages}, {microbatches}"
 
 
 def trained(run: RunSize) -> str:

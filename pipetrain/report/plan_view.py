@@ -44,6 +44,14 @@ def print_summary(plan: Plan) -> None:
         console.print(line.rstrip("; "), soft_wrap=True)
 
 
+def print_forward_summary(plan: Plan) -> None:
+    """For a plan that only evaluates, whose schedule and times say nothing."""
+    console, peak = _console(), words.amount(plan, max(predict(plan).peak_bytes))
+    console.print(f"Plan: forward passes on {words.mesh(plan)}, peak memory {peak} on a rank", style="bold")
+    for note in plan.notes:
+        console.print(f"  note: {note}", soft_wrap=True)
+
+
 def print_plan(plan: Plan, *, whole: bool = True) -> None:
     """The verdict and the predictions first. Unless `whole`, the rest is cut down to fit a screen."""
     console = _console()

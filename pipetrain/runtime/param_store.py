@@ -15,6 +15,7 @@ from pipetrain.ir.shard import Shard, Shards, slices
 from pipetrain.models.weights import Stored
 from pipetrain.runtime.buckets import FlatBucket, FlatWeights, LocalShape
 from pipetrain.runtime.statistics import SharedBuffers
+from pipetrain.utils.phases import phase
 
 
 class MasterShard(NamedTuple):
@@ -81,12 +82,15 @@ class ParamStore:
         parts: dict[str, list[str]] = {}
         for name in (name for name, tensor in self.tensors.items() if tensor.numel()):
             parts.setdefault(self.whole_name(name), []).append(name)
-        for whole_name in filter(values.__contains__, parts):
-            self.world.activity = "loading the weights"
-            if form := self.param_specs[parts[whole_name][0]].nf4:
-                self._set_local(whole_name, values[whole_name].in_nf4(form, self.world.device))
-            else:
-                self._set(parts[whole_name], values[whole_name].read())
+        given = list(filter(values.__contains__, parts))
+        with phase("loading the weights", len(given)) as loading:
+            for whole_name in given:
+                self.world.activity = "loading the weights"
+                if form := self.param_specs[parts[whole_name][0]].nf4:
+                    self._set_local(whole_name, values[whole_name].in_nf4(form, self.world.device))
+                else:
+                    self._set(parts[whole_name], values[whole_name].read())
+                loading.advance()
 
     def _set(self, names: list[str], whole: torch.Tensor) -> None:
         for name in names:

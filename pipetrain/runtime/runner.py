@@ -15,6 +15,7 @@ from pipetrain.codegen.codegen import Build, Function, generate
 from pipetrain.distributed import collectives
 from pipetrain.distributed.groups import Wait
 from pipetrain.distributed.p2p import P2P
+from pipetrain.ir import fetch
 from pipetrain.ir.nodes import Source, is_random, key
 from pipetrain.ir.plan import LETTERS, Job, Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch, StagePrograms, Variant
@@ -29,6 +30,7 @@ from pipetrain.schedule.lowering import parts
 _SEED, _SHARE = Source.SCALAR.key("seed"), Source.SCALAR.key("share")
 _Message = Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]]  # the tensors, or what waits for them
 _Scalars = Sequence[tuple[float, float]]  # each microbatch's seed and share
+Fetched = tuple[BoundMicrobatch, dict[str, torch.Tensor]]
 
 
 class LoadedStage:
@@ -71,6 +73,7 @@ class MicrobatchState:
     values: dict[int, dict[str, Any]] = field(default_factory=dict)  # by stage
     messages: dict[tuple[int, int], _Message] = field(default_factory=dict)  # by (from stage, to stage)
     weights: dict[int, dict[int, Gathered]] = field(default_factory=dict)  # kept from a forward job, by stage
+    fetched: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 class Runner:
@@ -97,8 +100,8 @@ class Runner:
         microbatches: Sequence[BoundMicrobatch],
         scalars: _Scalars,
         closing: dict[Kind, Callable[[], None]],
-    ) -> None:
-        """Runs this rank's jobs. `closing` ends a training step.
+    ) -> list[Fetched]:
+        """Runs this rank's jobs, and returns what they fetched. `closing` ends a training step.
 
         With fewer microbatches than the plan has, the jobs of the others only take part in ZeRO's collectives.
         """
@@ -121,7 +124,8 @@ class Runner:
                 elif job.during:
                     self._sharded.take_part(job)
         self._drain()
-        self._microbatches = []
+        done, self._microbatches = self._microbatches, []
+        return [(state.bound, state.fetched) for state in done if state.fetched]
 
     def _reach(self, job: Job) -> Job:
         self._world.activity = job
@@ -187,6 +191,8 @@ class Runner:
                 generator.manual_seed(int.from_bytes(hashlib.blake2b(place, digest_size=7).digest()))
         self._collect(job, index - 1)
         self.clock.time(job, self._compute, job)
+        if (spec := microbatch.bound.variant.fetched) and (tensors := fetch.take()):
+            microbatch.fetched = dict(zip(spec.examples, tensors, strict=True))
         if self.store.shared_buffers:
             self.store.shared_buffers.note(index, microbatch.bound)
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agreement
+from pipetrain.config.metric_names import Asked
 from pipetrain.config.schema import AmpConfig, TrainConfig
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.ir.nodes import Source
@@ -20,7 +21,7 @@ from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.ir.shard import Shards
 from pipetrain.metrics import selection
-from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.runner import Fetched, Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
 from pipetrain.utils.errors import RunError
 
@@ -55,6 +56,7 @@ class StepResult:
     skipped: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     tokens: int = 0
+    samples: int = 0  # of an evaluation
     peak_memory_bytes: int = 0
     stop_signal: int | None = None
     divisor: float = 1.0  # turns what is in the gradient buffers into the gradient of the step's loss
@@ -69,7 +71,13 @@ class _Weighed(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, runner: Runner, optimizer: OptimizerBackend, amp: AmpConfig, train: TrainConfig, outputs: Sequence[str]
+        self,
+        runner: Runner,
+        optimizer: OptimizerBackend,
+        amp: AmpConfig,
+        train: TrainConfig,
+        outputs: Sequence[str],
+        asked: Asked,
     ) -> None:
         store, plan, world = runner.store, runner.store.plan, runner.store.world
         self.scaler = Scaler.start(amp)
@@ -77,7 +85,7 @@ class Stepper:
         self.shares: dict[int, float] = {}  # of the latest step's weight, for this replica's microbatches by index
         self._plan, self._store, self._runner, self._optimizer = plan, store, runner, optimizer
         self._world, self._amp, self._train = world, amp, train
-        self._metrics = {training: selection.select_metrics(outputs, training=training) for training in (True, False)}
+        self._metrics = {mode: selection.select_metrics(outputs, asked, training=mode) for mode in (True, False)}
         self._names = ["loss", "weight", *selection.total_names(self._metrics[False])]
         self._totals = torch.zeros(len(self._names), dtype=torch.float64, device=world.device)
         store.resident.update(zip(map(Source.TOTAL.key, self._names), self._totals))
@@ -122,7 +130,10 @@ class Stepper:
             buffers.share(self._plan.microbatches * self._world.mesh.size("dp"))
         return result
 
-    def evaluate(self, plan: Plan, batches: Iterable[Sequence[BoundMicrobatch]]) -> StepResult:
+    def evaluate(
+        self, plan: Plan, batches: Iterable[Sequence[BoundMicrobatch]], take: Callable[[list[Fetched]], None]
+    ) -> StepResult:
+        """After each batch, every rank passes to `take` what it has fetched."""
         totals = torch.zeros(3, dtype=torch.float64)
         first = None
         for number, microbatches in enumerate(batches):
@@ -130,7 +141,8 @@ class Stepper:
             first = first or next((counts for _, counts in counted), None)
             weighed = _weighed(counted, first)
             totals += self._host_totals(microbatches, weighed)
-            self._runner.run(plan, -number, [at.bound for at in weighed], [(0.0, at.factor) for at in weighed], {})
+            scalars = [(0.0, at.factor) for at in weighed]
+            take(self._runner.run(plan, -number, [at.bound for at in weighed], scalars, {}))
         result = StepResult()
         self._world.activity = "finishing an evaluation"
         self._agree(result, totals, training=False)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -16,12 +16,13 @@ from pipetrain.compiler.compile import CompiledStep, plan
 from pipetrain.compiler.context import PlanSettings
 from pipetrain.compiler.search.search import Search, SearchJob
 from pipetrain.compiler.variant_cache import VariantCache
+from pipetrain.config.metric_names import asked_metrics
 from pipetrain.config.schema import Config
 from pipetrain.config.search import open_keys
 from pipetrain.config.typed import SECTIONS
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
-from pipetrain.data.model_name import ADAPTER_CONFIG
+from pipetrain.data.model_name import ADAPTER_CONFIG, saved_classes
 from pipetrain.distributed.world import World
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
@@ -41,6 +42,8 @@ from pipetrain.trainer.auto_grouping import decide_grouping
 from pipetrain.trainer.examples import example_microbatches
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
+
+Command = Literal["train", "eval", "predict"]
 
 
 def check_model_config(config: Config) -> None:
@@ -65,6 +68,8 @@ def plan_job(
     built: tuple[Data, Model] | None = None,
     earlier: Mapping[str, Any] | None = None,
     takes_any: bool = False,
+    command: Command = "train",
+    class_names: tuple[str, ...] | None = None,
 ) -> tuple[Data, Model, VariantCache]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
@@ -90,8 +95,9 @@ def plan_job(
     optimizer = OptimizerSettings.of(config)
     if not searched:
         check(*map(mesh.size, AXES), config.mesh.zero)
-    data, model = built or build_job(config, rules or DataRules(), begin)
-    function, loss = choose_function(config, device)
+    data, model = built or build_job(config, rules or DataRules(), begin, command, class_names)
+    training, predicts = command == "train", command == "predict"
+    function, loss = choose_function(config, device, predicts=predicts)
     if wanted := wanted_by(function):
         begin(f"building the {' and the '.join(wanted)}")
         model = add_frozen_models(model, wanted, config, data, download=world is not None)
@@ -104,8 +110,11 @@ def plan_job(
         watch_loading(data, objective)
     # Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan.
     is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit or searched
-    capture = functools.partial(capture_step, config, data, objective, device, world, bool(is_bound or world is None))
-    settings = dataclasses.replace(plan_settings(config, state_ratio(optimizer)), quantized=quantized)
+    surveys = bool(is_bound or world is None)
+    capture = functools.partial(capture_step, config, data, objective, device, world, surveys, training=training)
+    settings = dataclasses.replace(
+        plan_settings(config, state_ratio(optimizer)), quantized=quantized, predicts=predicts
+    )
     can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
     report = None
     if searched:
@@ -134,6 +143,7 @@ def capture_step(
     world: World | None,
     surveys: bool,
     size: int,
+    training: bool = True,
 ) -> CapturedStep:
     """For microbatches of `size` samples."""
     example, largest = example_microbatches(config, data, world, surveys, size)
@@ -147,9 +157,9 @@ def capture_step(
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )
-    graph = capturer(example, True)
+    graph = capturer(example, training)
     is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
-    return CapturedStep(capturer, graph, capturer(largest, True) if largest and is_larger else None)
+    return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
 
 
 def _choice(compiled: CompiledStep) -> Candidate:
@@ -176,7 +186,7 @@ def earlier_choice(record: Mapping[str, Any] | None, hardware: Hardware) -> Cand
 
 def plan_settings(config: Config, state_ratio: float) -> PlanSettings:
     sections = {name: getattr(config, name) for name in PlanSettings.__annotations__ if name in SECTIONS}
-    return PlanSettings(**sections, state_ratio=state_ratio, packing=config.data.packing)
+    return PlanSettings(**sections, state_ratio=state_ratio, packing=config.data.packing, metrics=asked_metrics(config))
 
 
 def build_objective(
@@ -185,11 +195,22 @@ def build_objective(
     return Objective(*choose_function(config, device), module, frozen, config.amp, device)
 
 
-def build_job(config: Config, rules: DataRules, begin: Callable[[str], None] = lambda _: None) -> tuple[Data, Model]:
+def build_job(
+    config: Config,
+    rules: DataRules,
+    begin: Callable[[str], None] = lambda _: None,
+    command: Command = "train",
+    class_names: tuple[str, ...] | None = None,
+) -> tuple[Data, Model]:
     """`model=hf` takes its vocabulary and classes from the data. A user's builder does not, so it can come first."""
     begin("loading the data")
     context, own_model = source_context(config, rules, begin)
-    data = load_data(context)
+    if command != "train" and config.train.init_from:
+        class_names = class_names or saved_classes(config.train.init_from)
+    data = load_data(dataclasses.replace(context, command=command, class_names=class_names))
+    if command != "train":
+        assert data.eval is not None
+        data.train, data.longest, data.digest = data.eval, (), None  # a plan is made for the training samples
     if config.model.kind == "hf":
         begin("building the model")
         model = build_model(config.model, config.train, data.info)

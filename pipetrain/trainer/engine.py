@@ -1,6 +1,7 @@
 """One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,13 +28,15 @@ from pipetrain.report import plan_view
 from pipetrain.report.memory import memory_warning
 from pipetrain.runtime.cuda_graph_cache import start_graphs
 from pipetrain.runtime.param_store import ParamStore
-from pipetrain.runtime.runner import Runner
+from pipetrain.runtime.runner import Fetched, Runner
 from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
 from pipetrain.schedule import predict
-from pipetrain.trainer.build import plan_job
+from pipetrain.trainer.build import Command, plan_job
 from pipetrain.trainer.hardware import check_card
 from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits
+from pipetrain.trainer.set_metrics import SetMetrics
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.phases import Phase, phase
 from pipetrain.utils.run_folder import notice
 
 _MANY_VARIANTS = 12
@@ -50,14 +53,20 @@ class TrainEngine:
         dropout: bool = True,
         rules: DataRules | None = None,
         earlier: Mapping[str, Any] | None = None,
+        command: Command = "train",
+        class_names: tuple[str, ...] | None = None,
     ) -> None:
-        """`earlier` is a checkpoint's record of what a search chose."""
+        """`earlier` is a checkpoint's record of what a search chose, and `class_names` are a checkpoint's too.
+
+        For `eval` and `predict`, no parameter has a gradient, and so the optimizer has nothing to hold.
+        """
         self.config, self.world, self.rules = config, world, rules or DataRules()
         if world.device.type == "cuda":
             check_card(config.hardware, world.device)
         if config.amp.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        job = plan_job(config, world.mesh, world.device, world, dropout=dropout, rules=self.rules, earlier=earlier)
+        options: dict[str, Any] = {"dropout": dropout, "earlier": earlier, "class_names": class_names}
+        job = plan_job(config, world.mesh, world.device, world, rules=self.rules, command=command, **options)
         self.data, self.model, self.variants = job
         self.compiled = self.variants.compiled
         self.plan = self.compiled.plan
@@ -83,7 +92,9 @@ class TrainEngine:
             self.optimizer = DeepSpeedOptimizer(settings, config.deepspeed, config.mesh.bucket_mb, self.store)
         else:
             self.optimizer = NativeOptimizer(settings, self.store)
-        self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, self.compiled.outputs)
+        recorded = self.compiled.outputs, self.compiled.context.settings.metrics
+        self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, *recorded)
+        self._set_metrics = self._try_metrics()
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"
@@ -93,16 +104,55 @@ class TrainEngine:
         return self.stepper.train(number, self._bind(batch, training=True), lr)
 
     def evaluate(self) -> StepResult:
-        batches = self.loader.eval_batches()
-        bound = (self._bind(batch, training=False) for batch in batches)
-        with self.optimizer.evaluating():
-            return self.stepper.evaluate(self.compiled.evaluation_plan, bound)
+        metrics = self._set_metrics
+        with self.optimizer.evaluating(), phase("evaluating", self._count_eval()) as shown:
+            take = metrics.take if metrics else lambda _: None
+            result = self.stepper.evaluate(self.compiled.evaluation_plan, self._eval_batches(shown), take)
+        result.samples = shown.done
+        result.metrics |= metrics.compute() if metrics else {}
+        return result
+
+    def predict(self) -> Iterator[list[Fetched]]:
+        """What this rank has fetched of each batch. Every microbatch runs, whether or not a label counts in it."""
+        with phase("predicting", self._count_eval()) as shown:
+            for number, bound in enumerate(self._eval_batches(shown)):
+                yield self.runner.run(self.compiled.evaluation_plan, -number, bound, [(0.0, 0.0)] * len(bound), {})
 
     def evaluation_metrics(self) -> dict[str, bool | None]:
         """The names that an evaluation will record, each with whether higher is better, or None if that is unknown."""
         if not self.data.has_eval:
             return {}
-        return {"eval_loss": False, "eval_accuracy": True} | {f"eval_{name}": None for name in self.compiled.outputs}
+        metrics = {"loss": False, **self._evaluation_example.variant.metrics}
+        metrics |= self._set_metrics.higher_is_better if self._set_metrics else {}
+        return {f"eval_{name}": direction for name, direction in metrics.items()}
+
+    @cached_property
+    def _evaluation_example(self) -> BoundMicrobatch:
+        self.world.activity, example = "planning an evaluation", self.compiled.example
+        return self.variants.bind(example.batch, example.samples, 0, training=False)
+
+    def _try_metrics(self) -> SetMetrics | None:
+        """Refuses, before any training, a metric that cannot be computed for this model."""
+        config, settings = self.config, self.compiled.context.settings
+        if config.log.metrics and not self.data.has_eval:
+            raise RefusedError(
+                "log.metrics are computed on the evaluation samples, but there are none. Set data.eval_path, a "
+                "data.eval_fraction above 0, or data.eval beside data.train."
+            )
+        if settings.predicts or not (settings.metrics and self.data.has_eval):
+            return None
+        example = self._evaluation_example
+        rest = {name: metric for name, metric in settings.metrics.items() if name not in example.variant.metrics}
+        microbatches = self.plan.microbatches * self.plan.dp
+        return SetMetrics(rest, example, microbatches, self.data.info.class_names or (), self.world) if rest else None
+
+    def _count_eval(self) -> int | None:
+        return None if isinstance(self.data.eval, Stream) else len(self.data.eval or ())
+
+    def _eval_batches(self, shown: Phase) -> Iterator[list[BoundMicrobatch]]:
+        for batch in self.loader.eval_batches():
+            yield self._bind(batch, training=False)
+            shown.advance(batch.samples)
 
     def _bind(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
         if batch.checksum:
@@ -145,8 +195,14 @@ class TrainEngine:
 
     def _announce(self) -> None:
         world = self.world
+        say = notice if world.rank == 0 else lambda _: None
+        if not self.compiled.training:
+            if warning := memory_warning(self.plan):
+                say(f"Warning: {warning} Add ranks, or lower train.microbatch_size.")
+            if world.rank == 0:
+                plan_view.print_forward_summary(self.plan)
+            return
         if warning := memory_warning(self.plan):
-            say = notice if world.rank == 0 else lambda _: None
             if self.config.mesh.search:
                 raise nothing_fits(self.config, self.data, self.model, self.plan, world.device, world)
             say(f"Warning: {warning} {SEARCHING}")

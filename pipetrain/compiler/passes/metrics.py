@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES
-from pipetrain.ir.graph import Origin, StepGraph, ancestors, origin, same_sizes
+from pipetrain.compiler.context import PlanSettings
+from pipetrain.compiler.passes.fetch import fetch_predictions, fetch_scores, find_compared
+from pipetrain.compiler.passes.loss_terms import MEAN
+from pipetrain.ir.fetch import Problem
+from pipetrain.ir.graph import Origin, StepGraph, origin, same_sizes
 from pipetrain.ir.nodes import Source, argument, source, value
 from pipetrain.metrics.metric import MetricInputs
 from pipetrain.metrics.selection import COVERED, select_metrics
@@ -20,7 +23,7 @@ aten = torch.ops.aten
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
+def add_metrics(step: StepGraph, late_weight: Node | None, settings: PlanSettings) -> None:
     """`late_weight` is the loss weight, if the graph computes it."""
     loss, share = step.outputs["loss"], step.input(Source.SCALAR, "share", step.empty((), torch.float64))
     tracer = _MetricTracer(step)
@@ -30,13 +33,18 @@ def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
         tracer.add_to_total("weight", late_weight)
     tracer.add_to_total("loss", weighted)
 
-    outputs = {name.removeprefix("output."): tracer.tensor(at) for name, at in step.outputs.items() if name != "loss"}
-    inputs, behind_loss = MetricInputs(outputs, tracer.tensor(late_weight or share)), ancestors([loss])
-    if len(entropies := [node for node in step.find(*CROSS_ENTROPIES) if node in behind_loss]) == 1:
-        scores, labels = (tracer.tensor(node) for node in entropies[0].args[:2])
-        ignored, is_classifier = argument(entropies[0], "ignore_index"), same_sizes(labels.shape, [step.batch.samples])
-        inputs = replace(inputs, scores=scores, labels=labels, ignore_index=ignored, is_classifier=is_classifier)
-    for metric in select_metrics(outputs, training=step.training):
+    compared = None if step.training else find_compared(step)
+    if settings.predicts:
+        return fetch_predictions(step, compared, tracer.append)
+    outputs = {name: tracer.tensor(step.outputs[f"output.{name}"]) for name in recorded_outputs(step)}
+    inputs = MetricInputs(outputs, tracer.tensor(late_weight or share))
+    if compared and compared.loss and compared.problem is Problem.MULTICLASS:
+        scores, labels = tracer.tensor(compared.scores), tracer.tensor(compared.labels)
+        inputs = replace(inputs, scores=scores, labels=labels, ignore_index=compared.ignore_index)
+        inputs = replace(inputs, is_classifier=same_sizes(labels.shape, [step.batch.samples]))
+        if argument(compared.loss, "weight") is None:
+            inputs = replace(inputs, cross_entropy=tracer.tensor(_summed(compared.loss, tracer)))
+    for metric in select_metrics(outputs, settings.metrics, training=step.training):
         with refusing(f"The metric {metric.name} cannot be traced"):
             with torch.no_grad(), tracer:
                 sums = metric.update(inputs)
@@ -44,6 +52,23 @@ def add_metrics(step: StepGraph, late_weight: Node | None) -> None:
                 for name in metric.sums:
                     tracer.add_to_total(metric.total(name), tracer.node(sums[name]))
                 tracer.add_to_total(metric.total(COVERED), share)
+                step.metrics[metric.name] = metric.higher_is_better
+    if not step.training and settings.metrics.keys() - step.metrics.keys():
+        fetch_scores(step, compared, tracer.append)
+
+
+def recorded_outputs(step: StepGraph) -> list[str]:
+    """The names of the scalars beside the loss."""
+    return [name.removeprefix("output.") for name in step.outputs if name.startswith("output.")]
+
+
+def _summed(entropy: Node, tracer: "_MetricTracer") -> Node:
+    append = tracer.append
+    loss = append(aten._to_copy.default, append(operator.getitem, entropy, 0), dtype=torch.float64)
+    if argument(entropy, "reduction") != MEAN:
+        return append(aten.sum.default, loss)
+    count = append(aten.sum.default, append(aten.ne.Scalar, entropy.args[1], argument(entropy, "ignore_index")))
+    return append(aten.masked_fill.Scalar, append(aten.mul.Tensor, loss, count), append(aten.eq.Scalar, count, 0), 0)
 
 
 class _MetricTracer(TorchDispatchMode):

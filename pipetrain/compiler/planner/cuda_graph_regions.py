@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import torch
 from torch.fx import Node
 
+from pipetrain.ir.fetch import FETCH
 from pipetrain.ir.graph import origin
 from pipetrain.ir.nodes import (
     depends_on_values,
@@ -113,6 +114,8 @@ def _reason(node: Node, banned: set[str], device: torch.device) -> str | None:
         return "in cuda_graph.blacklist"
     if is_collective(node):
         return "communication"
+    if node.target is FETCH:
+        return "the host waits for the device"
     if node.meta.get("own_randomness"):
         return "the host seeds it for this tp rank"
     if depends_on_values(node) and tensors(node):

@@ -48,13 +48,11 @@ def find_param_specs(step: StepGraph, locations: Locations, stage_of: Mapping[No
                     continue
                 # What this graph does not use stays beside its neighbour, where another graph will likely want it.
                 stages = tuple(sorted(users[name])) if name in users else stages[-1:]
-                changes = tensor.requires_grad or name in changing
+                is_trained = tensor.requires_grad and step.training
                 placements, statistic = given.meta.get("placements", {}), step.statistics.get(name)
                 nf4, dtype = given.meta.get("nf4", (None, value(given).dtype))
-                shape, has_master = (
-                    tuple(tensor.shape),
-                    tensor.requires_grad and dtype != tensor.dtype and tensor.numel() > 0,
-                )
+                shape, changes = tuple(tensor.shape), is_trained or name in changing
+                has_master = is_trained and dtype != tensor.dtype and tensor.numel() > 0
                 spec = ParamSpec(shape, dtype, stages, changes, placements, statistic, nf4, rows, has_master)
                 is_partial = name in step.partial_gradients
                 table[name] = replace(spec, partial_gradient=is_partial, block=blocks.get(name, ""))

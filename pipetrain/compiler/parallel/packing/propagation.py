@@ -27,6 +27,7 @@ from pipetrain.compiler.parallel.packing.layout import (
 from pipetrain.compiler.parallel.packing.reach import MOVING, Reach
 from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
 from pipetrain.compiler.parallel.rules import SUM, operands
+from pipetrain.ir.fetch import FETCH
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin, same_sizes
 from pipetrain.ir.nodes import argument, op_name, reads_only_shape, value
 from pipetrain.utils.errors import RefusedError
@@ -59,6 +60,8 @@ class Propagation:
                 self._packed.update({node: found.layout} if found.layout and (found.window or not node.args[1]) else {})
             elif origin(node).backward:
                 self._backward(node)
+            elif node.target is FETCH:  # it gets padded scores, and the loss has shown that their labels do not count
+                continue
             elif node not in self._inside:
                 self._forward(node)
             elif node is (ops := self._inside[node])[-1]:

@@ -1,0 +1,135 @@
+"""Finds the scores and labels that the loss compares, and has an evaluation graph fetch them for the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES
+from pipetrain.ir.fetch import FETCH, FetchSpec, Problem
+from pipetrain.ir.graph import StepGraph, ancestors, reads, same_sizes
+from pipetrain.ir.nodes import Source, argument, is_view, key, op_name, source, typical, value
+from pipetrain.metrics.predictions import OUTPUT
+from pipetrain.objectives.model_loss import RETURNED, TARGET
+from pipetrain.utils.errors import RefusedError
+
+aten = torch.ops.aten
+
+Append = Callable[..., Node]  # adds an op to the graph
+
+_ELEMENTWISE = {
+    aten.binary_cross_entropy_with_logits.default: Problem.MULTILABEL,
+    aten.binary_cross_entropy.default: Problem.MULTILABEL,
+    aten.mse_loss.default: Problem.REGRESSION,
+    aten.smooth_l1_loss.default: Problem.REGRESSION,
+    aten.huber_loss.default: Problem.REGRESSION,
+}
+_RELABELLING = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy")
+_REORDERING = ("t", "transpose", "permute", "index", "index_select", "masked_select", "cat", "stack", "repeat", "flip")
+
+
+@dataclass(frozen=True)
+class Compared:
+    problem: Problem
+    scores: Node
+    labels: Node
+    loss: Any = None  # the op that compares them, if there is just one
+
+    @property
+    def ignore_index(self) -> int:
+        return argument(self.loss, "ignore_index") if self.loss and self.loss.target in CROSS_ENTROPIES else -100
+
+
+def find_compared(step: StepGraph) -> Compared | None:
+    """The loss's one cross-entropy, else its one other loss op, else the model's own output and the batch's target."""
+    behind = ancestors([step.outputs["loss"]])
+    entropies: list[Any] = [node for node in step.find(*CROSS_ENTROPIES) if node in behind]
+    if len(entropies) == 1:
+        return Compared(Problem.MULTICLASS, *entropies[0].args[:2], entropies[0])
+    others: list[Any] = [node for node in step.find(*_ELEMENTWISE) if node in behind and _is_given(node.args[1])]
+    if len(others) == 1 and not entropies:
+        return Compared(_ELEMENTWISE[others[0].target], *others[0].args[:2], others[0])
+    scores = step.outputs.get(f"{RETURNED}logits") or step.outputs.get(f"{RETURNED}output")
+    if scores is None or (labels := step.outputs.get(TARGET)) is None:
+        return None
+    is_classifier = value(scores).dim() == 2 and value(labels).dim() == 1 and not value(labels).is_floating_point()
+    has_classes = is_classifier and typical(value(scores).shape[1]) > 1
+    return Compared(Problem.MULTICLASS if has_classes else Problem.OTHER, scores, labels)
+
+
+def fetch_scores(step: StepGraph, compared: Compared | None, append: Append) -> None:
+    if compared is None:
+        raise RefusedError(
+            "log.metrics needs the model's predictions and their targets, but its loss has no single cross-entropy or "
+            "regression loss. Return the predictions as `logits` beside the loss, and name the batch's targets in "
+            "loss.target_key."
+        )
+    _fetch(step, compared, {"scores": compared.scores, "labels": compared.labels}, append)
+
+
+def fetch_predictions(step: StepGraph, compared: Compared | None, append: Append) -> None:
+    """Only tensors with a row for each sample. Of scores for each position, only the best and the label's."""
+    tensors: dict[str, Node] = {}
+    if compared and compared.problem is not Problem.OTHER and _is_in_row_order(step, compared.labels):
+        scores, labels = compared.scores, compared.labels
+        if compared.problem is Problem.MULTICLASS and _has_positions(step, labels):
+            known = append(aten.masked_fill.Scalar, labels, append(aten.eq.Scalar, labels, compared.ignore_index), 0)
+            place = append(aten._to_copy.default, append(aten.unsqueeze.default, known, 1), dtype=torch.int64)
+            tensors = {"labels": labels, "classes": append(aten.argmax.default, scores, 1)}
+            tensors["best"] = append(aten.amax.default, scores, [1])
+            tensors["of_label"] = append(aten.gather.default, scores, 1, place)
+        elif value(scores).dim() <= 2:
+            tensors = {"scores": scores}
+    if not ("classes" in tensors and step.batch.tokens()):  # a language model's logits would fill the disk
+        returned = {name.removeprefix(RETURNED): at for name, at in step.outputs.items() if name.startswith(RETURNED)}
+        tensors |= {OUTPUT + name: at for name, at in returned.items() if _has_rows(step, at)}
+    if not tensors:
+        raise RefusedError(
+            "predict found nothing with a row for each sample: the model returns no such tensor, and its loss has no "
+            "single cross-entropy or regression loss over the samples in their order. Return the predictions beside "
+            "the loss, as in {'loss': loss, 'logits': logits}."
+        )
+    _fetch(step, compared, tensors, append)
+
+
+def _fetch(step: StepGraph, compared: Compared | None, tensors: dict[str, Node], append: Append) -> None:
+    append(FETCH, list(tensors.values()))
+    examples = {name: (tuple(map(typical, value(at).shape)), value(at).dtype) for name, at in tensors.items()}
+    step.fetched = FetchSpec(Problem.OTHER, examples)
+    if compared:
+        is_probability = bool(compared.loss) and compared.loss.target is aten.binary_cross_entropy.default
+        labels = compared.labels
+        while op_name(labels) in _RELABELLING or (is_view(labels) and _keeps_shape(labels)):
+            labels = labels.all_input_nodes[0]
+        labels_key = key(labels) if source(labels) is Source.BATCH else None
+        step.fetched = FetchSpec(compared.problem, examples, compared.ignore_index, is_probability, labels_key)
+
+
+def _keeps_shape(node: Node) -> bool:
+    return op_name(node) == "expand" and same_sizes(value(node).shape, value(node.args[0]).shape)
+
+
+def _is_given(labels: Node) -> bool:
+    return reads(ancestors([labels])) - {Source.CONSTANT} == {Source.BATCH}
+
+
+def _has_rows(step: StepGraph, node: Node) -> bool:
+    return same_sizes(value(node).shape[:1], [step.batch.samples]) and not value(node).is_complex()
+
+
+def _is_in_row_order(step: StepGraph, labels: Node) -> bool:
+    """Whether equal runs of the flattened labels belong to one sample after another."""
+    behind = ancestors([labels])
+    has_rows = all(_has_rows(step, node) for node in behind if source(node) is Source.BATCH)
+    slices = (node for node in behind if op_name(node) in ("slice", "select") and argument(node, "dim") == 0)
+    drops_rows = any(not same_sizes(value(at).shape, value(at.args[0]).shape) for at in slices)
+    return _is_given(labels) and has_rows and not (drops_rows or any(op_name(at) in _REORDERING for at in behind))
+
+
+def _has_positions(step: StepGraph, labels: Node) -> bool:
+    """A language model looks like a classifier on rows of one token, but for the shape of the batch's labels."""
+    ids = step.batch.tensors.get(("input_ids",))
+    given = (tuple(map(typical, value(at).shape)) for at in ancestors([labels]) if source(at) is Source.BATCH)
+    return not same_sizes(value(labels).shape, [step.batch.samples]) or (ids is not None and ids.shape in given)

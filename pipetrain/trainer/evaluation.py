@@ -1,0 +1,130 @@
+"""`pipetrain eval` and `pipetrain predict`, as each rank runs them: forward passes alone, on weights that are given."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import date
+from itertools import chain
+from operator import itemgetter
+from typing import Any, Literal
+
+from pipetrain.checkpoint import Checkpoint, Checkpoints
+from pipetrain.checkpoint.reader import EVALUATION_PREFIX
+from pipetrain.checkpoint.saved_model import without_start
+from pipetrain.checkpoint.weights import own_weights, trained_model
+from pipetrain.config.record import settings_of
+from pipetrain.config.schema import Config, DeepSpeedConfig, LrScheduleConfig, OptimConfig
+from pipetrain.data import DataRules
+from pipetrain.distributed.exchange import gather_json
+from pipetrain.distributed.world import World
+from pipetrain.metrics.predictions import prediction_lines
+from pipetrain.report.metrics_file import strict
+from pipetrain.report.result_file import result_file
+from pipetrain.trainer import differences, resuming
+from pipetrain.trainer.base_weights import find_base_weights
+from pipetrain.trainer.engine import TrainEngine
+from pipetrain.utils import run_folder
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import counted
+
+EVALUATION, PREDICTIONS = "eval.json", "predictions.jsonl"
+
+
+def evaluate(config: Config, world: World) -> None:
+    engine, step = _loaded(config, world, "eval")
+    result, path = engine.evaluate(), world.run_dir / EVALUATION
+    if world.rank == 0:
+        figures = strict({f"eval_{name}": at for name, at in {"loss": result.loss, **result.metrics}.items()})
+        with result_file(path) as write:
+            write(json.dumps(figures | {"samples": result.samples} | ({"step": step} if step else {}), indent=2))
+        for name, value in figures.items():
+            print(f"{name} {'is not finite' if value is None else format(value, '.6g')}")
+        print(f"Evaluated {counted(result.samples, 'sample')}. Wrote {path}")
+
+
+def predict(config: Config, world: World) -> None:
+    lines, path = _predictions(_loaded(config, world, "predict")[0]), world.run_dir / PREDICTIONS
+    count = 0
+    with result_file(path) if world.rank == 0 else nullcontext(print) as write:
+        for line in lines:
+            write(json.dumps(line, ensure_ascii=False))
+            count += 1
+    if world.rank == 0:
+        print(f"Wrote {counted(count, 'prediction')} to {path}")
+
+
+def _predictions(engine: TrainEngine) -> Iterator[dict[str, Any]]:
+    """Collective. Rank 0 gets them all, in the data's order, and the others none."""
+    data, world, train = engine.data, engine.world, engine.config.train
+    for number, fetched in enumerate(engine.predict()):
+        own: list[dict[str, Any]] = []
+        for bound, tensors in fetched if world.coordinate["tp"] == 0 else ():
+            assert bound.variant.fetched is not None
+            first = number * train.batch_size + bound.index * train.microbatch_samples
+            indices = range(first, first + bound.samples)
+            records = [{"index": at} | (data.eval_record(at) if data.eval_record else {}) for at in indices]
+            own += prediction_lines(bound.variant.fetched, tensors, records, data.info)
+        yield from sorted(chain(*gather_json(own, world.control)), key=itemgetter("index"))
+
+
+def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -> tuple[TrainEngine, int | None]:
+    """With the checkpoint's step, if the weights are a checkpoint's."""
+    checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
+    checkpoint = None if config.checkpoint.resume == "never" else checkpoints.find()
+    rules = DataRules(day=date.fromisoformat(checkpoints.ranks.on_first(date.today().isoformat)))
+    if checkpoint is None:
+        engine = TrainEngine(_forward_only(config, command), world, rules=rules, command=command)
+        engine.start_afresh()
+        source = "train.init_from" if config.train.init_from else "the model as it is built"
+    else:
+        recorded = resuming.recorded_rules(checkpoint, rules.day)  # by which its run held samples out
+        rules = rules if config.data.eval_path and recorded.version == 1 else recorded
+        if config.train.init_from and not os.path.exists(os.path.expanduser(config.train.init_from)):
+            config = without_start(config, checkpoint)
+        classes = tuple(differences.classes_of(checkpoint) or ()) or None
+        engine = TrainEngine(_forward_only(config, command), world, rules=rules, command=command, class_names=classes)
+        _load(engine, checkpoints, checkpoint)
+        source = f"step {checkpoint.step} of {checkpoint.path}"
+    if world.rank == 0:
+        print(f"The weights are those of {source}.", flush=True)
+    return engine, checkpoint.step if checkpoint else None
+
+
+def _forward_only(config: Config, command: str) -> Config:
+    """Without the settings that only training needs. Packing would leave wrong values in the padding of an output."""
+    train = replace(config.train, engine="native", groups=[], group_by_length=False, eval_every=None)
+    return replace(
+        config,
+        train=train,
+        optim=OptimConfig(),
+        lr_schedule=LrScheduleConfig(),
+        deepspeed=DeepSpeedConfig(),
+        data=replace(config.data, shuffle=False, packing=config.data.packing and command == "eval"),
+    )
+
+
+def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
+    store, world, model = engine.store, engine.world, engine.model
+    changes = differences.Changes(checkpoint, checkpoints.settings)
+    shapes = {spec.whole_name(name): spec.shape for name, spec in store.param_specs.items()}
+    lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
+    lines += differences.of_classes(differences.classes_of(checkpoint) or (), engine.data.info.class_names or ())
+    vocabulary = engine.config.data.tokenizer == "char" and differences.vocabulary_of(checkpoint)
+    if vocabulary and vocabulary != resuming._vocabulary(engine.data):
+        lines.append("data.tokenizer=char gives this data's characters other ids; name the run's model/ folder there")
+    if lines:
+        raise RefusedError(
+            "\n  ".join(
+                [f"The checkpoint {checkpoint.path} is of a different model:", *lines, *changes.lines("model.")]
+            )
+            + "\nGive the recipe that wrote it, or name its run folder in hydra.run.dir."
+        )
+    if (lines := changes.lines("model.", "data.tokenizer")) and world.rank == 0:
+        run_folder.notice(f"Settings that differ from the checkpoint's: {'; '.join(lines)}.")
+    base = find_base_weights(engine, checkpoints.ranks, checkpoint)
+    world.activity = "loading a checkpoint"
+    store.load(checkpoint, {**base.values, **own_weights(checkpoint), **model.frozen_values})
+    trained = trained_model(checkpoint, base.values, world.device, lambda: None)
+    store.fill({name: at for name, at in trained.items() if EVALUATION_PREFIX + name in checkpoint.tensors})
