@@ -47,7 +47,7 @@ class SetMetrics:
             raise RefusedError(refusal)
 
     def take(self, fetched: Sequence[Fetched]) -> None:
-        own = {}
+        own: dict[str, torch.Tensor] = {}
         for bound, tensors in fetched if self._world.coordinate["tp"] == 0 else ():
             assert bound.variant.fetched is not None
             pair = predictions_and_targets(bound.variant.fetched, tensors, bound.values)

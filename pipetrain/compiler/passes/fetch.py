@@ -45,12 +45,11 @@ class Compared:
 def find_compared(step: StepGraph) -> Compared | None:
     """The loss's one cross-entropy, else its one other loss op, else the model's own output and the batch's target."""
     behind = ancestors([step.outputs["loss"]])
-    entropies: list[Any] = [node for node in step.find(*CROSS_ENTROPIES) if node in behind]
-    if len(entropies) == 1:
-        return Compared(Problem.MULTICLASS, *entropies[0].args[:2], entropies[0])
-    others: list[Any] = [node for node in step.find(*_ELEMENTWISE) if node in behind and _is_given(node.args[1])]
-    if len(others) == 1 and not entropies:
-        return Compared(_ELEMENTWISE[others[0].target], *others[0].args[:2], others[0])
+    losses: list[Any] = [node for node in step.find(*CROSS_ENTROPIES) if node in behind]
+    losses = losses or [at for at in step.find(*_ELEMENTWISE) if at in behind and _is_given(at.args[1])]
+    if len(losses) == 1:
+        (loss,) = losses
+        return Compared(_ELEMENTWISE.get(loss.target, Problem.MULTICLASS), loss.args[0], loss.args[1], loss)
     scores = step.outputs.get(f"{RETURNED}logits") or step.outputs.get(f"{RETURNED}output")
     if scores is None or (labels := step.outputs.get(TARGET)) is None:
         return None
@@ -111,7 +110,7 @@ def _keeps_shape(node: Node) -> bool:
     return op_name(node) == "expand" and same_sizes(value(node).shape, value(node.args[0]).shape)
 
 
-def _is_given(labels: Node) -> bool:
+def _is_given(labels: Any) -> bool:
     return reads(ancestors([labels])) - {Source.CONSTANT} == {Source.BATCH}
 
 
