@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from pipetrain.ir.mesh import Mesh
 from pipetrain.metrics.metric import Metric, MetricInputs, register
+from pipetrain.trainer.build import plan_job
 from pipetrain.utils.errors import RefusedError
 from tests.support import Scenario
 
@@ -63,5 +65,7 @@ def test_a_metric_that_a_graph_cannot_hold_is_refused(monkeypatch, hits, cause):
     metric = TopTwo()
     metric.update = lambda inputs: {"hits": hits(inputs), "counted": inputs.weight}
     monkeypatch.setattr("pipetrain.compiler.passes.metrics.select_metrics", lambda *_, **__: [metric])
+    job = Scenario(Classifier, rows(16), eval_samples=rows(4))
+    monkeypatch.setattr("tests.support._GIVEN", job.objects())
     with pytest.raises(RefusedError, match=f"metric top_two.*{cause}"):
-        Scenario(Classifier, rows(16)).plan()
+        plan_job(job.config("data.prefetch=false"), Mesh({"pp": 2}), torch.device("cpu"), command="eval")
