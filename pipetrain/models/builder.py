@@ -5,6 +5,7 @@ import random
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from hydra.utils import get_object
 from torch import nn
 
-from pipetrain.config import instantiate
+from pipetrain.config import given, instantiate
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import Location
@@ -100,6 +101,8 @@ class Builder:
             np.random.seed(self._train.seed % 2**32)
             module = self.hf(load, notes) if self.hf else self._call_target(notes)
             _refuse_unusable(module)
+            if given.is_object(self._model.target):
+                _read_through(load, module)
             _widen(module, notes)
             freeze(module, self._train.freeze)
             kept = left_in_eval(module)  # before adapters freeze the rest
@@ -177,6 +180,14 @@ def _refuse_unusable(module: nn.Module) -> None:
             f"{pair[0]} and {pair[1]} are different tensors on the same memory, and would drift apart in training. "
             "To tie them, use one Parameter in both places (a.weight = b.weight); else clone one."
         )
+
+
+def _read_through(load: Load, module: nn.Module) -> None:
+    """The tensors of a model object are mapped from a file, so a rank touches only those that `load` comes to read."""
+    for tensor in named_tensors(module).values():
+        if type(tensor.data) is torch.Tensor and tensor.layout == torch.strided:
+            read = partial(tensor.detach().clone, memory_format=torch.contiguous_format)
+            tensor.data = load(Stored(tuple(tensor.shape), tensor.dtype, read))
 
 
 def _widen(module: nn.Module, notes: list[str]) -> None:
