@@ -25,7 +25,7 @@ def check_trainable(config: Config, command: str = "train") -> None:
     if model.kind == "hf" and not model.name and "model_type" not in model.config:
         raise SettingError("model", "none is given. Set model.name, model.config.model_type or model._target_.")
     if not (command == "plan" and has_only_shapes(data) and model.task != "image_classification"):
-        check_source(data, model)
+        check_source(data, model, command)
     if command != "data":
         check_objective(config)
 
