@@ -73,6 +73,19 @@ def megabytes(launcher: psutil.Process) -> float:
     return total / 1e6
 
 
+def peak_megabytes(*arguments: str) -> float:
+    """Of `pipetrain ARGUMENTS`, run beside the benchmarks' modules."""
+    command, peak = [sys.executable, "-m", "pipetrain", *arguments], 0.0
+    with psutil.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL) as launcher:
+        while launcher.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, megabytes(launcher))
+            time.sleep(0.2)
+    if launcher.returncode:
+        sys.exit(f"The run failed: pipetrain {' '.join(arguments)}")
+    return peak
+
+
 def measure(count: int, stream: str, overrides: list[str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         data = ["data.train._target_=streams.Plain", f"+data.train.count={count}"]
@@ -80,15 +93,7 @@ def measure(count: int, stream: str, overrides: list[str]) -> float:
             write_files(Path(folder), count)
             data = ["data.train._target_=streams.hf_stream", f"+data.train.folder={folder}"]
         sizes = "mesh.pp=2", "train.batch_size=64", "train.microbatch_size=32", f"hydra.run.dir={folder}/run"
-        command = [sys.executable, "-m", "pipetrain", "model._target_=streams.Classifier", *data, *sizes, *overrides]
-        peak = 0.0
-        with psutil.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL) as launcher:
-            while launcher.poll() is None:
-                with suppress(psutil.Error):
-                    peak = max(peak, megabytes(launcher))
-                time.sleep(0.2)
-        if launcher.returncode:
-            sys.exit(f"The run on {count:,} samples failed.")
+        peak = peak_megabytes("model._target_=streams.Classifier", *data, *sizes, *overrides)
         steps = len(Path(folder, "run", "metrics.jsonl").read_text().splitlines())
         print(f"{count:,} samples: {steps:,} steps, {peak:.0f} MB")
         return peak

@@ -63,7 +63,14 @@ _ADVICE = {
     "resume_from_checkpoint ckpt_path": "Set checkpoint.resume.",
     "output_dir dump_folder default_root_dir logging_dir": "Set hydra.run.dir.",
     "logging_steps log_interval log_freq log_every_n_steps steps_per_print": "Every step is logged in metrics.jsonl.",
-    "report_to logger enable_tensorboard use_tensorboard": "Set log.tensorboard=true, or log.loggers.",
+    "report_to logger enable_tensorboard use_tensorboard": "Set log.tensorboard, log.wandb, log.mlflow or log.loggers.",
+    "use_wandb enable_wandb wandb_project run_name": "Set log.wandb to true, or to the tracker's settings.",
+    "compute_metrics": "Set log.metrics.",
+    "metric_for_best_model load_best_model_at_end monitor": "Set checkpoint.best to a metric, such as eval_loss.",
+    "greater_is_better": "Set checkpoint.best_mode to max or min.",
+    "early_stopping early_stopping_patience": "Set train.patience, in evaluations.",
+    "max_shard_size": "Set export.shard_gb.",
+    "param_groups parameter_groups": "Set train.groups.",
 }
 
 
