@@ -32,6 +32,8 @@ class OptimizerBackend(Protocol):
     """What runs the optimize role."""
 
     peak_lr: float
+    groups: list[dict[str, Any]]  # the settings of each of train.groups, and then of the other parameters, if any
+    scheduled: Sequence[Mapping[str, Any]]  # what a torch scheduler sets in each for the next step, in place of `lr`
 
     def step(self, lr: float, divisor: float, trained: Container[str]) -> None: ...
 

@@ -34,7 +34,7 @@ from pipetrain.objectives.choice import choose_function
 from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.frozen_models import add_frozen_models, wanted_by
 from pipetrain.objectives.objective import Objective
-from pipetrain.optim.optimizer import state_ratio
+from pipetrain.optim.optimizer import group_notes, state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.profiler import Profiler
@@ -97,6 +97,7 @@ def plan_job(
         check(*map(mesh.size, AXES), config.mesh.zero)
     data, model = built or build_job(config, rules or DataRules(), begin, command, class_names)
     training, predicts = command == "train", command == "predict"
+    groups = group_notes(config, model.module) if training else []
     function, loss = choose_function(config, device, predicts=predicts)
     if wanted := wanted_by(function):
         begin(f"building the {' and the '.join(wanted)}")
@@ -127,7 +128,7 @@ def plan_job(
         ranks = world and dataclasses.replace(world, mesh=mesh)
         profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
         compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
-    of_model = *model.notes, *objective.notes, *describe_nf4(model, quantized)
+    of_model = *model.notes, *groups, *objective.notes, *describe_nf4(model, quantized)
     notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes
     notes += tuple(() if takes_any else decide_grouping(config, data, captured.capturer, compiled))
     choice, run = _choice(compiled), run_size(config, data, model, compiled)

@@ -85,7 +85,7 @@ class TrainEngine:
         build = choose_builder(config.compile, world)
         graphs = start_graphs(config.cuda_graph, self.store, build)
         self.runner = Runner(self.store, p2p, config.train.seed, build, graphs)
-        settings = OptimizerSettings.of(config)
+        settings = OptimizerSettings.of(config, self.model.module)
         self.optimizer: OptimizerBackend
         if config.train.engine == "deepspeed":
             world.activity = "starting DeepSpeed"
