@@ -105,11 +105,16 @@ def as_batch(collated: Any) -> Batch:
     return batch
 
 
+def is_sequence(value: torch.Tensor) -> bool:
+    """Of a built-in source's sample: whether it has an item for each token, unlike a class or a row of numbers."""
+    return bool(value.ndim) and not value.is_floating_point()
+
+
 @dataclasses.dataclass(frozen=True)
 class Pad:
     """Collates token sequences of varying length, with `labels` for each token or for each sample.
 
-    `left` holds only where a sample has one label. Tokens that are predicted are always padded on the right, where
+    `left` holds only where the labels are the sample's. Tokens that are predicted are always padded on the right, where
     padding shifts no position and predicts nothing, so that each sample has the loss that it would have alone.
     """
 
@@ -118,12 +123,12 @@ class Pad:
     left: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, samples: Sequence[Batch]) -> Batch:
-        left = self.left and not samples[0]["labels"].ndim
+        left = self.left and not is_sequence(samples[0]["labels"])
         batch = {}
         for key in samples[0]:
             rows = [sample[key] for sample in samples]
             filler = {"input_ids": self.pad_id, "labels": IGNORED}.get(key, 0)
-            batch[key] = self._pad(rows, filler, left) if rows[0].ndim else torch.stack(rows)
+            batch[key] = self._pad(rows, filler, left) if is_sequence(rows[0]) else torch.stack(rows)
             if key == "input_ids":
                 batch["attention_mask"] = self._pad([torch.ones_like(row) for row in rows], 0, left)
         return batch

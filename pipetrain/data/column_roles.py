@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pipetrain.data.context import SourceContext
-from pipetrain.data.io.columns import Columns, Roles, used
+from pipetrain.data.io.columns import Columns, MissingColumns, Roles, used
 from pipetrain.data.io.files import find_files
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.record_template import with_template
@@ -46,7 +46,9 @@ def column_roles(context: SourceContext) -> list[ColumnRoles]:
             files = find_files(each, is_records, "records", ReadStats()).train
         for path in filter(is_records, files[:_MOST_FILES]):
             noting = _Noting(**vars(columns))
-            if next(read_records(path, noting, each, ReadStats()), None):
+            with suppress(MissingColumns):  # a CoNLL file may be named .tsv
+                next(read_records(path, noting, each, ReadStats()), None)
+            if noting.matches:
                 names, roles = noting.matches[-1]
                 taken = [
                     (".".join([names[at], *keys]), role if role in columns.aliases else None)

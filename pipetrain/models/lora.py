@@ -9,12 +9,18 @@ from torch import nn
 
 from pipetrain.config.lora_options import NEUTRAL_STARTS
 from pipetrain.config.schema import ModelConfig
+from pipetrain.config.tasks import OF_WHOLE_TEXTS
 from pipetrain.ir.nf4 import import_bitsandbytes
 from pipetrain.models.hf.modules import is_transformers
 from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 PEFT_PREFIX = "base_model."
-TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}
+TASK_TYPES = {
+    "causal_lm": "CAUSAL_LM",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    **dict.fromkeys(OF_WHOLE_TEXTS, "SEQ_CLS"),
+    "token_classification": "TOKEN_CLS",
+}
 PEFT_HEADS = ("classifier", "score", "pre_classifier")  # which peft itself trains whole in a text classifier
 _STARTS_AS_BASE = "_pipetrain_starts_as_base"
 
@@ -88,7 +94,7 @@ def _trained_whole(model: ModelConfig, new_weights: Sequence[str], given: Sequen
     if model.kind == "hf" and model.task == "image_classification":
         whole.add("classifier")
     # Given a module and a part of it, peft trains a copy of the part that the model never calls.
-    outer = whole | set(PEFT_HEADS if model.task == "text_classification" else ())
+    outer = whole | set(PEFT_HEADS if model.task in (*OF_WHOLE_TEXTS, "token_classification") else ())
     return sorted(name for name in whole if not any(name.startswith(f"{each}.") for each in outer))
 
 

@@ -119,10 +119,9 @@ class SavedAdapter:
         return settings
 
     def _refuse_conflicts(self, settings: Any, model: ModelConfig) -> None:
-        tasks = {kind: task for task, kind in lora.TASK_TYPES.items()}
-        task = tasks.get(self._stored.get("task_type") or "", model.task)
-        if model.kind == "hf" and model.task in lora.TASK_TYPES and task != model.task:
-            raise RefusedError(f"{self.where} is not an adapter for {model.task}. Set model.task={task}.")
+        tasks = [task for task, kind in lora.TASK_TYPES.items() if kind == self._stored.get("task_type")]
+        if model.kind == "hf" and model.task in lora.TASK_TYPES and tasks and model.task not in tasks:
+            raise RefusedError(f"{self.where} is not an adapter for {model.task}. Set model.task={' or '.join(tasks)}.")
         options = {key: value for key, value in model.lora.options.items() if key in OPTIONS}
         for key, value in {"rank": model.lora.rank, "alpha": model.lora.alpha, **options}.items():
             own = getattr(settings, PEFT_NAMES.get(key, key))

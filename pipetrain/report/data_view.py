@@ -57,6 +57,7 @@ class DataView:
     _shown: list[_Line] = field(default_factory=list)
     _sizes: list[tuple[int, int, int | None]] = field(default_factory=list)  # each row's ids, tokens and counted ones
     _classes: Counter[str] = field(default_factory=Counter)
+    _numbers: list[list[float]] = field(default_factory=list)
     _longest: int = 0
 
     def measure(self, batch: Batch) -> None:
@@ -64,23 +65,24 @@ class DataView:
         self.measured += 1
         rows = self._rows(batch)
         self._sizes += [(len(row.ids), row.tokens, None if row.labels is None else row.counted) for row in rows]
-        self._classes.update(filter(None, [self._class(batch)]))
+        self._classes.update(self._classes_of(batch))
+        self._numbers += [batch[self._target].flatten().tolist()] if self._is_regression(batch) else []
 
     def measure_longest(self, batch: Batch) -> None:
         self._longest = max((len(row.ids) for row in self._rows(batch)), default=0)
 
     def show(self, title: str, batch: Batch) -> None:
-        rows, name = self._rows(batch), self._class(batch)
+        rows, answer = self._rows(batch), self._answer(batch)
         is_pair = len(rows) == 2 and (self.config.data.kind == "preference" or self.config.objective.kind == "dpo")
         sides = ["chosen", "rejected"] if is_pair else [f"row {number + 1}" for number in range(len(rows))]
         for row, side in zip(rows[:2], sides):
             size = counted(row.tokens, "token") + ("" if row.labels is None else f", {row.counted:,} counted")
             self._shown += [("", f"{title}{f', {side}' if len(rows) > 1 else ''}: {size}"), *self._text(row)]
         told = {"input_ids", "attention_mask"} if rows else set()
-        told |= {self._target} if name or (rows and rows[0].labels is not None) else set()
+        told |= {self._target} if answer or (rows and rows[0].labels is not None) else set()
         self._shown += [] if rows else [("", f"{title}:")]
         self._shown += [(_IS_READ, f"{key}: {_describe(value)}") for key, value in batch.items() if key not in told]
-        self._shown += [(_COUNTS, f"class {name}")] if name else []
+        self._shown += [(_COUNTS, answer)] if answer else []
 
     def print(self) -> None:
         console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -97,10 +99,29 @@ class DataView:
     def _target(self) -> str:
         return self.config.loss.target_key
 
-    def _class(self, batch: Batch) -> str | None:
-        label, names = batch.get(self._target), self.data.info.class_names or ()
-        is_class = isinstance(label, torch.Tensor) and label.numel() == 1 and not label.is_floating_point()
-        return names[number] if is_class and 0 <= (number := int(batch[self._target])) < len(names) else None
+    def _is_regression(self, batch: Batch) -> bool:
+        return bool(self.data.info.target_names) and isinstance(batch.get(self._target), torch.Tensor)
+
+    def _classes_of(self, batch: Batch) -> list[str]:
+        """The sample's class, all its classes, or those of its words."""
+        label, names, task = batch.get(self._target), self.data.info.class_names or (), self.config.model.task
+        if not isinstance(label, torch.Tensor):
+            return []
+        if task == "multi_label":
+            return list(itertools.compress(names, label.flatten().tolist()))
+        if label.is_floating_point() or (label.numel() != 1 and task != "token_classification"):
+            return []
+        return [names[number] for number in label.flatten().long().tolist() if 0 <= number < len(names)]
+
+    def _answer(self, batch: Batch) -> str | None:
+        """What the model is to say of the whole sample."""
+        if self._is_regression(batch):
+            numbers = zip(self.data.info.target_names or (), batch[self._target].flatten().tolist())
+            return ", ".join(f"{name} {number:g}" for name, number in numbers)
+        names, task = self._classes_of(batch), self.config.model.task
+        if task == "multi_label" and self.data.info.class_names:
+            return f"classes {', '.join(names)}" if names else "no class"
+        return f"class {names[0]}" if names and task != "token_classification" else None
 
     def _rows(self, batch: Batch) -> list[_Row]:
         ids, mask, labels = (_integers(batch.get(key)) for key in ("input_ids", "attention_mask", self._target))
@@ -120,6 +141,12 @@ class DataView:
             yield _IS_READ, self._decode(row.ids)
             return
         counts = row.labels != IGNORED
+        if self.config.model.task == "token_classification":
+            names = dict(enumerate(self.data.info.class_names or ()))
+            tags = ((self._decode(row.ids[at : at + 1]).strip(), int(row.labels[at])) for at in np.flatnonzero(counts))
+            yield _IS_READ, self._decode(row.ids)
+            yield _COUNTS, " ".join(f"{token}/{names.get(tag, tag)}" for token, tag in tags)
+            return
         ends = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(counts)))
         runs = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
         if row.is_target or (row.labels != row.ids)[counts].any():
@@ -166,6 +193,9 @@ class DataView:
             yield from [f"  Sequences in which nothing counts: {counts.count(0):,}"] * (0 in counts)
         if self._classes:
             yield f"  Classes: {some([f'{name} {count:,}' for name, count in self._classes.most_common()], 12)}"
+        for name, values in list(zip(self.data.info.target_names or (), zip(*self._numbers)))[:12]:
+            spread = f"mean {np.mean(values):.4g}, standard deviation {np.std(values):.4g}"
+            yield f"  {name}: from {min(values):g} to {max(values):g}, {spread}"
 
 
 def _integers(value: Any) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, Terms
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
+from pipetrain.data.collate import is_sequence
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph, ancestors, changed_buffers, origin
 from pipetrain.ir.mesh import Mesh
@@ -80,7 +81,7 @@ def _probe(data: Data, example: FlatBatch) -> FlatBatch | None:
     samples, probes = [data.train[index] for index in data.longest], []
     longest = {key: max((sample[key] for sample in samples), key=torch.numel) for key in samples[0]}
     for length in _PROBE_LENGTHS:
-        end = {key: item[-length:] if item.ndim else item for key, item in longest.items()}
+        end = {key: item[-length:] if is_sequence(item) else item for key, item in longest.items()}
         probe = FlatBatch.of(data.collate([end] * example.samples), example.samples)
         if probe.shapes() != example.shapes() and not probe.batch["attention_mask"].all():
             probes.append(probe)

@@ -10,6 +10,7 @@ from pipetrain.compiler.capture.gpu_attention import gpu_attention
 from pipetrain.config.data_sources import has_only_shapes
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
+from pipetrain.config.tasks import OF_WHOLE_TEXTS
 from pipetrain.data import Data, DataRules
 from pipetrain.data.collate import stack
 from pipetrain.data.dataset import Extent
@@ -70,13 +71,16 @@ def outline_job(config: Config) -> tuple[Data, Model]:
     """Without `data.path`, every sample is `data.seq_len` tokens."""
     if not has_only_shapes(config.data):
         return build_job(config, DataRules())
-    length, is_classified = config.data.seq_len or 0, config.model.task == "text_classification"
-    tokens = torch.ones(length, dtype=torch.int64)
-    samples = [{"input_ids": tokens, "labels": tokens[0] if is_classified else tokens}] * config.train.batch_size
-    info = DataInfo(pad_token_id=0 if config.model.task in ("text_classification", "seq2seq") else None)
+    length, info = config.data.seq_len or 0, DataInfo()
+    if config.model.task in (*OF_WHOLE_TEXTS, "seq2seq"):
+        info = DataInfo(pad_token_id=0)
+    model, tokens = build_model(config.model, config.train, info), torch.ones(length, dtype=torch.int64)
+    labels = tokens[0] if config.model.task == "text_classification" else tokens
+    if config.model.task in ("regression", "multi_label"):
+        labels = torch.ones(model.hf_config.num_labels).squeeze()
+    samples = [{"input_ids": tokens, "labels": labels}] * config.train.batch_size
     notes = [f"There is no data.path, so the plan is for samples of {length:,} tokens."]
     collate = (lambda pairs: stack(2 * pairs)) if config.data.kind == "preference" else stack
     data = Data(samples, None, collate, notes, info, Extent("data.seq_len", 1, length), thread_safe=True, digest="")
-    model = build_model(config.model, config.train, info)
     data.check_fits(model.vocab_size, model.max_length)
     return data, model

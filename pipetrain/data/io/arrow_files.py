@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,8 +48,8 @@ def read_arrow(path: Path, columns: Columns, context: SourceContext) -> Iterator
         names = schema.names
         roles = columns.require(names, context, str(path))
         # A column of images or sound that has no role is left unread.
-        texts = {column.name for column in schema if "string" in str(column.type)}
-        wanted = [name for index, name in enumerate(names) if name in texts or index in used(roles)]
+        small = {column.name for column in schema if re.search("string|^(bool|u?int|float|double)", str(column.type))}
+        wanted = [name for index, name in enumerate(names) if name in small or index in used(roles)]
         slices = (batch.slice(start, _BATCH) for batch in batches(wanted) for start in range(0, len(batch), _BATCH))
         kinds = {column.name: column.type for column in schema if context.rules.version > 1}
         for number, row in enumerate((row for batch in slices for row in batch.to_pylist()), 1):
@@ -73,6 +74,8 @@ def class_names(path: Path, columns: Columns, context: SourceContext, role: str)
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         for key in (schema.names[roles[role].column], *roles[role].keys):
             feature = feature[key]
+        # A list of class numbers has its feature inside it.
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         return tuple(map(str, feature["names"]))
-    except (KeyError, TypeError, ValueError):
+    except (LookupError, AttributeError, TypeError, ValueError):
         return ()

@@ -67,12 +67,12 @@ class Columns:
     beside: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # replaces `optional`, by a form's first role
     fields: tuple[str, ...] = ()  # the columns that `write` may read, which then have no optional role
     write: Callable[[Mapping[str, Any], list[str], str, ReadStats], dict[str, str]] | None = None  # gives more roles
-    together: tuple[Mapping[str, str], ...] = ()  # names that have these roles only side by side
+    together: tuple[Mapping[str, str], ...] = ()  # names that have these roles if all are there, before any other
     predicted: tuple[str, ...] = ()  # the roles that a record to predict on may lack
 
     def check(self, config: DataConfig) -> None:
         for role, name in config.columns.items():
-            if isinstance(name, list):
+            if isinstance(name, list) and not (role == "label" and name and set(name) <= set(self.predicted)):
                 raise RefusedError(
                     f"data.columns.{role} must be one column. Only the label of model.task=multi_label or regression "
                     "may be a list of them."
@@ -90,7 +90,7 @@ class Columns:
 
     def match(self, names: Sequence[str], context: SourceContext, where: str) -> Roles | None:
         """Each role's place among the columns `names`, or None if they do not make a whole record."""
-        config, present, every = context.data, set(map(plain, names)), dict(enumerate(names))
+        config, present, every = _without_lists(context.data), set(map(plain, names)), dict(enumerate(names))
         if context.rules.version > 1 and (usual := self._side_by_side(config, present)):
             config = replace(config, columns={**config.columns, **usual})
         spared = self.predicted if context.keeps_all else ()
@@ -132,11 +132,10 @@ class Columns:
         return plain(name) in map(plain, (*known, *self.fields))
 
     def _side_by_side(self, config: DataConfig, present: set[str]) -> Mapping[str, str]:
-        """The user's choice of a column for one of the roles wins, and so does a column with the role's own name."""
+        """The user's choice of a column for one of the roles wins."""
         taken = {plain(str(name)) for name in config.columns.values()}
         for names in self.together:
-            is_open = names.keys().isdisjoint({*config.columns, *(role for role in names if plain(role) in present)})
-            if is_open and set(map(plain, names.values())) <= present - taken:
+            if names.keys().isdisjoint(config.columns) and set(map(plain, names.values())) <= present - taken:
                 return names
         return {}
 
@@ -158,6 +157,7 @@ class Columns:
         return [index for alias in aliases for index in _called(alias, names, role, where, (plain,))]
 
     def not_found(self, names: Sequence[str], config: DataConfig, where: str) -> "MissingColumns":
+        config = _without_lists(config)
         forms, found = self._forms(config), [name[:40] for name in names[:20]]
         if self.fields and not forms[-1] and not config.columns:
             return MissingColumns(f"{where}: data.template reads {list(self.fields)}, but the columns are {found}.")
@@ -168,6 +168,11 @@ class Columns:
             f"{where}: data={config.kind} needs the columns {needs}, but found {found}. "
             f"Add what is missing, or say which is which, as in 'data.columns={{{example}}}'."
         )
+
+
+def _without_lists(config: DataConfig) -> DataConfig:
+    """Each column of a list has been made a role under its own name."""
+    return replace(config, columns={role: name for role, name in config.columns.items() if isinstance(name, str)})
 
 
 def _called(

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from pipetrain.data.splits import Splits, is_split_name, split_named
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import some
 
+NOUN = "JSON, CSV, TSV, Parquet or Arrow files"
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 _MAX_JSON = 2**29  # characters in a file that must be parsed whole
 _LOOKED_AHEAD = 100  # records, to tell a broken first one from a file that lacks a column
@@ -56,15 +57,22 @@ def is_records(path: Path) -> bool:
     return suffix(path) in (*_JSON, *_TABLES, *arrow_files.SUFFIXES)
 
 
-def find_record_files(context: SourceContext, columns: Columns, stats: ReadStats) -> Splits:
+def find_record_files(
+    context: SourceContext,
+    columns: Columns,
+    stats: ReadStats,
+    read: Callable[[Path, Columns, SourceContext, ReadStats], Iterator[Record]] | None = None,
+    wanted: Callable[[Path], bool] = is_records,
+) -> Splits:
+    """`read` and `wanted` are for a source that has a format of its own."""
     columns.check(context.data)
-    files = find_files(context, is_records, "JSON, CSV, TSV, Parquet or Arrow files", stats)
+    files = find_files(context, wanted, NOUN, stats)
     if context.eval_paths:
         return files
     evaluation = []
     for path in files.eval:
         try:
-            next(read_records(path, columns, context, ReadStats()), None)
+            next((read or read_records)(path, columns, context, ReadStats()), None)
             evaluation.append(path)
         except MissingColumns:  # a contest keeps the answers of its test file to itself
             stats.add("held-out files left unused because they lack a column", path)

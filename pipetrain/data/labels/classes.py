@@ -1,6 +1,5 @@
 """`model.task=text_classification`: one class for each text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,10 @@ from pipetrain.data.class_labels import UNLABELLED, class_name
 from pipetrain.data.io.cache import Writer
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record
-from pipetrain.data.labels.task import NO_LABEL, Example, MetClasses, Numbered, Stored, Task
+from pipetrain.data.labels.task import NO_LABEL, NOT_A_CLASS, Example, MetClasses, Numbered, Stored, Task
 from pipetrain.data.labels.texts import text_columns
 from pipetrain.data.token_rows import Rows
 from pipetrain.utils.errors import RefusedError
-
-NOT_A_CLASS = re.compile(r"[+-]?([0-9]*[.,][0-9]+|inf|Infinity)|#[A-Z/0]+[!?]")
 
 
 class Classes(Task):

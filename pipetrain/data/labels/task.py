@@ -1,6 +1,8 @@
 """What the tasks of `data=labelled` have in common."""
 
+import dataclasses
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 from pipetrain.data import class_labels
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io.cache import Writer
-from pipetrain.data.io.columns import Columns
+from pipetrain.data.io.columns import Columns, plain
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, declared_classes, find_record_files, read_records
 from pipetrain.data.labels import texts
@@ -21,6 +23,7 @@ from pipetrain.data.tokenizers.tokenizer import Tokenizer
 from pipetrain.utils.errors import RefusedError
 
 NO_LABEL = {"", "nan", "null", "n/a", "#n/a"}  # how tools write a missing value; "none" and "NA" can be classes
+NOT_A_CLASS = re.compile(r"[+-]?([0-9]*[.,][0-9]+|inf|Infinity)|#[A-Z/0]+[!?]")
 _MAX_CLASSES = 100_000
 
 
@@ -67,12 +70,27 @@ class Task(ABC):
     """Unless a subclass says otherwise, a record has a text or a pair of texts."""
 
     columns: Columns
-    files: Splits
+    takes_several_columns = False  # for its label
     settings: Any = None  # what else decides how labels are read, for the cache key
 
     def __init__(self, context: SourceContext, stats: ReadStats) -> None:
         self.context = context
-        self.files = find_record_files(context, self.columns, stats)
+        self.label_columns = names = self.find_label_columns() if self.takes_several_columns else ()
+        if names:  # each is then a role of its own
+            if len({*map(plain, names), *map(plain, texts.ROLES)}) < len(names) + len(texts.ROLES):
+                raise RefusedError(f"data.columns.label: {list(names)} names a column twice, or that of a text.")
+            aliases = {**self.columns.aliases, **dict.fromkeys(names, ())}
+            self.columns = dataclasses.replace(
+                self.columns, forms=(("text", *names),), aliases=aliases, predicted=names
+            )
+        self.files = self.find_files(stats)
+
+    def find_label_columns(self) -> tuple[str, ...]:
+        given = self.context.data.columns.get("label")
+        return tuple(given) if isinstance(given, list) else ()
+
+    def find_files(self, stats: ReadStats) -> Splits:
+        return find_record_files(self.context, self.columns, stats)
 
     @abstractmethod
     def label(self, record: Record, stats: ReadStats) -> Any:

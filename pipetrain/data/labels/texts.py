@@ -43,7 +43,7 @@ def without_further_text(records: Iterator[Record], context: SourceContext) -> I
     for name in dict.fromkeys(name for record in first for name in record.unused) if is_open else ():
         cells = {cell: at for at in first if isinstance(cell := at.unused.get(name), str) and cell.strip()}
         if "text_pair" in first[0].values:  # such data sets come with parse trees and explanations
-            ordinal, is_text = "third", any(plain(name) in pair for pair in _PAIRS)
+            ordinal, is_text = "third", any(plain(name) in pair for pair in (ROLES, *_PAIRS))
         else:  # a column of class names repeats itself
             ordinal, is_text = "second", sum(map(_is_prose, cells)) > len(first) / 2
         if cells and (is_text or _FURTHER_TEXT.fullmatch(plain(name))):

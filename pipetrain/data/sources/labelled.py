@@ -18,7 +18,10 @@ from pipetrain.data.dataset import Batch, Data, Subset
 from pipetrain.data.io.cache import Writer, digest
 from pipetrain.data.io.columns import Columns
 from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.labels.class_sets import ClassSets
 from pipetrain.data.labels.classes import Classes
+from pipetrain.data.labels.numbers import Numbers
+from pipetrain.data.labels.tags import Tags
 from pipetrain.data.labels.task import Example, MetClasses, Task
 from pipetrain.data.labels.texts import takes_token_types
 from pipetrain.data.splits import hold_out
@@ -28,10 +31,10 @@ from pipetrain.data.tokenizers.tokenizer import Tokenizer, in_groups
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import counted
 
-TASKS = ("text_classification",)
+TASKS = ("text_classification", "token_classification", "regression", "multi_label")
 NEEDS_PATH = True
 KEYS = ("split", "subset")
-_BY_TASK: dict[str, type[Task]] = {}
+_BY_TASK: dict[str, type[Task]] = {"token_classification": Tags, "regression": Numbers, "multi_label": ClassSets}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def load(context: SourceContext) -> Data:
     readers = context.readers(task.files.parts)
     texts = (_text(example) for reader, paths in readers for example in task.examples(reader, paths, ReadStats()))
     tokenizer = choose_tokenizer(context, task.files.all, texts, notes)
-    settings = [tokenizer.fingerprint, type(task).__name__, task.settings, context.stores_records]
+    settings = [tokenizer.fingerprint, type(task).__name__, task.label_columns, task.settings, context.stores_records]
     parts = read_rows(context, task.files, settings, functools.partial(_tokenise, task, tokenizer))
     are_pairs = _are_pairs(context, parts)
     found = stats.notes() + [note for part in parts for note in part.entry.metadata["notes"]]

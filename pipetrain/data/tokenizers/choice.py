@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.schema import DataConfig, ModelConfig
+from pipetrain.config.tasks import OF_WHOLE_TEXTS
 from pipetrain.data.context import SourceContext
 from pipetrain.data.io.cache import Writer, cached
 from pipetrain.data.model_name import Location, NamedModel, resolve_name, stored_config
@@ -55,7 +56,7 @@ def choose_tokenizer(
         )
     else:
         tokenizer = known_tokenizer(context.data, context.model, context.pretrained()) or _bytes(context, notes)
-    if context.model.task == "text_classification" and (reads_last := _reads_last_position(context)) is not None:
+    if context.model.task in OF_WHOLE_TEXTS and (reads_last := _reads_last_position(context)) is not None:
         tokenizer.pads_left = reads_last
     return tokenizer
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -77,6 +78,29 @@ class Tokenizer(ABC):
     def encode_pairs(self, firsts: list[str], seconds: list[str], limit: int | None) -> list[tuple[Pair, bool]]:
         """Each pair with its special tokens, and whether it had to be cut to `limit`, the longer text first."""
         return self._for_pairs.encode_pairs(firsts, seconds, limit)
+
+    def encode_words(self, sentences: list[list[str]]) -> Iterator[tuple[np.ndarray, list[int | None]]]:
+        """Each sentence's ids, and where each word's first token is. A word may have none, as a control code may.
+
+        The ids are those of the words as running text, which is what the model will be given when it is used.
+        """
+        gap = " " if self.keeps_spaces else ""
+        spelt = [[gap + word if at and word else word for at, word in enumerate(words)] for words in sentences]
+        distinct = list(dict.fromkeys([gap, *itertools.chain.from_iterable(spelt)]))
+        found = dict(zip(distinct, (ids.tolist() for ids in self.encode(distinct))))
+        for words in spelt:
+            ids, starts = list[int](), list[int | None]()
+            for word in words:
+                own = found[word]
+                is_after_gap = bool(gap) and len(own) > 1 and own[:1] == found[gap]  # which says nothing of the word
+                starts.append(len(ids) + is_after_gap if own else None)
+                ids += own
+            yield np.array(ids, np.int32), starts
+
+    @functools.cached_property
+    def keeps_spaces(self) -> bool:
+        """Whether a word has other ids after a space than alone."""
+        return True
 
     @functools.cached_property
     def _for_pairs(self) -> "Pretrained":
@@ -221,12 +245,14 @@ class Pretrained(Tokenizer):
                 rules.append((key, value))
         return rules
 
+    def _ordinary_text(self) -> str:
+        """One that this tokenizer surely knows, even if it has only a few characters."""
+        ordinary = [index for index in range(min(self.vocab_size, 200)) if index not in self.special_ids]
+        return self._inner.decode(ordinary[-20:])
+
     def _special_tokens(self, side: str) -> tuple[list[int], list[int]]:
         """Those before and after a `text` or a `text_target`."""
-        # A text that this tokenizer surely knows, even if it has only a few characters.
-        ordinary = [index for index in range(min(self.vocab_size, 200)) if index not in self.special_ids]
-        text = self._inner.decode(ordinary[-20:])
-        probe = self._inner(**{side: text}, return_special_tokens_mask=True, verbose=False)
+        probe = self._inner(**{side: self._ordinary_text()}, return_special_tokens_mask=True, verbose=False)
         ids, added = probe["input_ids"], probe["special_tokens_mask"]
         return (ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]) if 0 in added else ([], [])
 
@@ -250,6 +276,12 @@ class Pretrained(Tokenizer):
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self._call(text=texts)["input_ids"]]
+
+    @functools.cached_property
+    def keeps_spaces(self) -> bool:
+        word = "a" if "a" in self._inner.get_vocab() else self._ordinary_text().split()[-1]
+        alone, twice = self.encode([word, f"{word} {word}"])
+        return twice.tolist() != 2 * alone.tolist()
 
     def encode_targets(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self._call(text_target=texts)["input_ids"]]

@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from pipetrain.config.schema import ModelConfig
+from pipetrain.config.tasks import CLASSIFIERS, OF_WHOLE_TEXTS
 from pipetrain.data.info import DataInfo
-from pipetrain.data.model_name import Location, NamedModel, resolve_name
-from pipetrain.models.hf.config import CLASSIFIERS, load_config
+from pipetrain.data.model_name import Location, NamedModel, resolve_name, stored_config
+from pipetrain.models.hf.config import load_config
 from pipetrain.models.hf.generation_config import stored_settings
 from pipetrain.models.hf.modules import set_location, text_limits
 from pipetrain.models.hf.pretrained import PICKLE_FILE, open_pretrained
@@ -29,7 +30,8 @@ AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
     "masked_lm": "AutoModelForMaskedLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
-    "text_classification": "AutoModelForSequenceClassification",
+    **dict.fromkeys(OF_WHOLE_TEXTS, "AutoModelForSequenceClassification"),
+    "token_classification": "AutoModelForTokenClassification",
     "image_classification": "AutoModelForImageClassification",
 }
 
@@ -118,6 +120,9 @@ class HfBuilder:
         name = self.base.name if self.adapter else self.settings.name
         if self.new_weights:
             notes.append(f"Newly initialised, as {name} has none to fit: {some(self.new_weights)}.")
+        was, now = stored_config(self.base).get("problem_type"), module.config.problem_type
+        if was and now and was != now and not self.new_weights:
+            notes.append(f"The head of {name} was trained for {was}, and model.task now uses it for {now}.")
         if report["unexpected_keys"]:
             notes.append(f"Not used from {name}: {some(sorted(report['unexpected_keys']))}.")
 

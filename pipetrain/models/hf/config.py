@@ -13,18 +13,19 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from pipetrain.config.schema import ModelConfig
+from pipetrain.config.tasks import CLASSIFIERS, OF_WHOLE_TEXTS, PROBLEM_TYPES
 from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import Location, resolve_name, stored_config
 from pipetrain.models.hf.modules import locate
 from pipetrain.models.hf.nf4_files import check_format
 from pipetrain.utils.errors import RefusedError, refusing, suggest
 
-CLASSIFIERS = ("text_classification", "image_classification")
 _CLASSES: dict[Any, Any] = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # first, as BART's is a masked LM's too
     "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked_lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "text_classification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "token_classification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     "image_classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
 
@@ -54,13 +55,21 @@ def load_config(model: ModelConfig, info: DataInfo) -> Any:
     plain = _construct(kind, stored or parts)
     config = _construct(kind, _merge(_merge(stored, _from_data(model, info, plain, given)), given))
     _refuse_unknown("model.config", given, config, plain)
-    if info.class_names and model.task in CLASSIFIERS and config.num_labels < len(info.class_names):
-        raise RefusedError(
-            f"model.config gives {config.num_labels} labels, but the data has {len(info.class_names)} classes."
-        )
+    _check_head(model, info, config)
     config.architectures = config.architectures or []  # the Auto classes look through it
     config.name_or_path = locate(base.name) if base else ""
     return config
+
+
+def _check_head(model: ModelConfig, info: DataInfo, config: Any) -> None:
+    needed = len(info.class_names or info.target_names or ()) if model.task in CLASSIFIERS else 0
+    is_exact = model.task in ("regression", "multi_label")  # whose labels have a value for each output
+    if config.num_labels < needed or (is_exact and needed not in (0, config.num_labels)):
+        kind = "classes" if info.class_names else "numbers to a record"
+        raise RefusedError(f"model.config gives {config.num_labels} labels, but the data has {needed} {kind}.")
+    if (needed or is_exact) and config.problem_type != PROBLEM_TYPES.get(model.task, config.problem_type):
+        task = next((task for task, kind in PROBLEM_TYPES.items() if kind == config.problem_type), model.task)
+        raise RefusedError(f"model.config.problem_type={config.problem_type}: remove it, and set model.task={task}.")
 
 
 def with_saved_task(model: ModelConfig) -> ModelConfig:
@@ -69,7 +78,8 @@ def with_saved_task(model: ModelConfig) -> ModelConfig:
     for task, classes in _CLASSES.items():
         names = classes.get(config.model_type, ())
         if {*([names] if isinstance(names, str) else names)} & {*config.architectures}:
-            return replace(model, task=task)
+            by_problem = {kind: each for each, kind in PROBLEM_TYPES.items() if task in PROBLEM_TYPES}
+            return replace(model, task=by_problem.get(config.problem_type, task))
     return model
 
 
@@ -115,11 +125,15 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _from_data(model: ModelConfig, info: DataInfo, plain: Any, given: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    names = info.class_names if model.task in CLASSIFIERS else None
+    names = (info.class_names or info.target_names) if model.task in CLASSIFIERS else None
+    if model.task == "regression" and not (names or "num_labels" in given or plain.problem_type == "regression"):
+        names = ("score",)
     if names and "id2label" not in given and given.get("num_labels") in (None, len(names)):
         values["id2label"] = dict(enumerate(names))
         values["label2id"] = {name: index for index, name in enumerate(names)}
-        values["problem_type"] = "single_label_classification"
+    # With a dataset of the user's own, transformers tells a classifier's problem from its labels.
+    if model.task in ("regression", "multi_label") or (names and model.task != "token_classification"):
+        values["problem_type"] = PROBLEM_TYPES.get(model.task, "single_label_classification")
     if not model.name and hasattr(plain, "vocab_size"):
         values["vocab_size"] = size = given.get("vocab_size") or info.vocab_size or plain.vocab_size
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):  # defaults for the family's own tokenizer
@@ -128,7 +142,7 @@ def _from_data(model: ModelConfig, info: DataInfo, plain: Any, given: dict[str, 
     # Elsewhere a pad id is left unset, as it stops that token's embedding from training. A classifier needs it to
     # find each text's last token.
     has_default = not model.name and getattr(plain, "pad_token_id", None) is not None
-    if info.pad_token_id is not None and (has_default or model.task == "text_classification"):
+    if info.pad_token_id is not None and (has_default or model.task in OF_WHOLE_TEXTS):
         values["pad_token_id"] = info.pad_token_id
     if model.task == "seq2seq":
         pad = given.get("pad_token_id", values.get("pad_token_id", getattr(plain, "pad_token_id", None)))
