@@ -32,7 +32,7 @@ def as_list(value: Any, where: str, *, bare: bool = True) -> list[Any] | None:
         return [_unquoted(item, where) if item[0] in "'\"" else None for item in items]
     if not bare:
         return None
-    items = [item.strip() for item in inner.split("," if "," in inner else None)]
+    items = [re.sub(r"(?<=[0-9])\.$", "", item.strip()) for item in inner.split("," if "," in inner else None)]
     return [None if item == "None" else item.strip("'\"") for item in items]
 
 
