@@ -78,7 +78,7 @@ def with_saved_task(model: ModelConfig) -> ModelConfig:
     for task, classes in _CLASSES.items():
         names = classes.get(config.model_type, ())
         if {*([names] if isinstance(names, str) else names)} & {*config.architectures}:
-            by_problem = {kind: each for each, kind in PROBLEM_TYPES.items() if task in PROBLEM_TYPES}
+            by_problem: dict[str, Any] = {kind: each for each, kind in PROBLEM_TYPES.items() if task in PROBLEM_TYPES}
             return replace(model, task=by_problem.get(config.problem_type, task))
     return model
 
