@@ -7,6 +7,7 @@ from typing import Any
 
 from pipetrain.config import limits
 from pipetrain.config.data_sources import check_source, has_only_shapes
+from pipetrain.config.metric_names import asked_metrics
 from pipetrain.config.objective_rules import check_objective
 from pipetrain.config.schema import Config
 from pipetrain.config.typed import SettingError
@@ -15,7 +16,7 @@ _CARD_FIGURES = "device_memory_gib", "tflops", "memory_gb_per_s", "link_gb_per_s
 
 
 def check(config: Config) -> None:
-    for rule in (_targets, _model, _mesh, _hardware, _pipeline, _precision, _optimizer, _training, _launch):
+    for rule in (_targets, _model, _mesh, _hardware, _pipeline, _precision, _optimizer, _training, _launch, asked_metrics):
         rule(config)
 
 
