@@ -122,13 +122,18 @@ class _Probe:
         members = {name: int(place >= len(self._shapes) // 2) for place, name in enumerate(self._shapes)}
         beside_others = config._replace(groups=(group, {}), members=members)
 
-        def inside() -> Tensors:
-            weights = self._run(config=beside_others)[0]
-            if not self._agrees(partial(self._in_pieces, _uncut)):  # the others take part in its update
-                return self._run(config=config.only(index))[0]
-            return {name: alone._whole[name] if members[name] else weights[name] for name in members}
+        def updates_as(probe: _Probe, place: int) -> bool:
+            def run() -> Tensors:
+                weights = self._run(config=beside_others)[0]
+                return probe._whole | {name: weights[name] for name in members if members[name] == place}
 
-        if not alone._agrees(inside):
+            return probe._agrees(run)
+
+        if self._agrees(partial(self._in_pieces, _uncut)):
+            is_honoured = updates_as(alone, 0) and updates_as(self, 1)
+        else:  # each group takes part in the other's update
+            is_honoured = alone._agrees(lambda: self._run(config=config.only(index))[0])
+        if not is_honoured:
             raise RefusedError(
                 f"{key}: {self._name} does not take {' and '.join(group)} from each of its parameter groups. "
                 "Use train.groups=[], or another optimizer."
