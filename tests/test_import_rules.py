@@ -26,7 +26,7 @@ def loaded_by(code, cwd):
 
 
 def test_planning_values_config_and_commands_need_no_torch(tmp_path):
-    names = ["ir.mesh", "ir.plan", "optim.lr_schedule", "report.plan_view"]
+    names = ["ir.mesh", "ir.plan", "optim.rate_curves", "report.plan_view"]
     names += ["cli.main", "cli.dispatch", "cli.sweep.sweeper", "cli.simulate"]
     names += [f"{part}.{file.stem}" for part in ("schedule", "config") for file in (PACKAGE / part).glob("[a-z]*.py")]
     code = "; ".join(f"import pipetrain.{name}" for name in names)

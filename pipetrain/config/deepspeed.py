@@ -13,6 +13,10 @@ from pipetrain.config.search import open_keys
 from pipetrain.config.typed import OPTIMIZERS, to_config
 
 _SCHEDULES = {"WarmupLR": "deepspeed_warmup", "WarmupDecayLR": "deepspeed_decay", "WarmupCosineLR": "deepspeed_cosine"}
+_TORCH_SCHEDULERS = (
+    *("ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CyclicLR", "ExponentialLR", "LinearLR"),
+    *("MultiStepLR", "OneCycleLR", "PolynomialLR", "StepLR"),
+)
 # Each key of a schedule, with its type and its names in DeepSpeed's schedulers and in torch's, which it also takes.
 _SCHEDULE_KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
     "warmup_steps": (int, ("warmup_num_steps",)),
@@ -205,17 +209,25 @@ class Translation(DeepSpeedFile):
         if not self.section("scheduler"):
             return
         name = self.take("scheduler.type", str, "")
+        if name in _TORCH_SCHEDULERS and "lr_schedule" not in self.chosen:
+            self.settings["lr_schedule._target_"] = f"torch.optim.lr_scheduler.{name}"
+            for key in list(self.section("scheduler.params")):
+                self.carry(f"lr_schedule.{key}", f"scheduler.params.{key}", object)
+            return
         if name not in _SCHEDULES:
-            problem = f"{name!r} is not one of {', '.join(_SCHEDULES)}. Choose a schedule, such as lr_schedule=cosine."
+            problem = f"{name!r} is not one of {', '.join(_SCHEDULES)}, or a torch scheduler that JSON can describe."
+            problem += " Choose a schedule, such as lr_schedule=cosine, or set lr_schedule._target_."
             self.obstacle("lr_schedule", "scheduler.type", problem)
         if self.take("scheduler.params.last_batch_iteration", int) not in (None, -1):
             problem = "a schedule starts at step 1. Remove it; checkpoint.resume continues a run."
             self.obstacle("lr_schedule", "scheduler.params.last_batch_iteration", problem)
         kind = self.draft.lr_schedule.kind if "lr_schedule" in self.chosen else _SCHEDULES[name]
-        self.settings["lr_schedule.kind"] = kind
-        if name in _SCHEDULES:
+        keys = {} if kind == "custom" else option("lr_schedule", kind)
+        if keys:
+            self.settings["lr_schedule.kind"] = kind
+        if keys and name in _SCHEDULES:
             self.settings["lr_schedule.warmup_steps"] = 0 if self.is_auto("scheduler.params.warmup_num_steps") else 1000
-        for key in _SCHEDULE_KEYS.keys() & option("lr_schedule", kind).keys():
+        for key in _SCHEDULE_KEYS.keys() & keys:
             wanted, sources = _SCHEDULE_KEYS[key]
             for source in sources[:1] if name in _SCHEDULES else sources:
                 self.carry(f"lr_schedule.{key}", f"scheduler.params.{source}", wanted)

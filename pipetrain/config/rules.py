@@ -16,7 +16,18 @@ _CARD_FIGURES = "device_memory_gib", "tflops", "memory_gb_per_s", "link_gb_per_s
 
 
 def check(config: Config) -> None:
-    for rule in (_targets, _model, _mesh, _hardware, _pipeline, _precision, _optimizer, _training, _launch, asked_metrics):
+    for rule in (
+        _targets,
+        _model,
+        _mesh,
+        _hardware,
+        _pipeline,
+        _precision,
+        _optimizer,
+        _training,
+        _launch,
+        asked_metrics,
+    ):
         rule(config)
 
 

@@ -1,99 +1,89 @@
-"""The learning rate as a function of the step, so that a resumed run needs no scheduler state."""
+"""A run's rates. They follow from the step and the evaluations so far, so a resumed run needs no scheduler's state."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from pipetrain.config.schema import LrScheduleConfig
+from pipetrain.optim import rate_curves
+from pipetrain.optim.torch_scheduler import TorchScheduler
 from pipetrain.runtime.step import OptimizerBackend
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, suggest
 
-_WITHOUT_DECAY = ("constant", "deepspeed_warmup")
+_TRIED_STEPS = 100_000  # of a torch scheduler, before the run's first. They take about a second
 
 
 class LrSchedule:
-    """A run's rates. The schedule counts from the step after `start`."""
+    """The schedule counts from the step after `start`."""
 
     def __init__(self, config: LrScheduleConfig, optimizer: OptimizerBackend, start: int = 0) -> None:
         self._config, self._optimizer, self._start = config, optimizer, start
+        self._target = dict(config.target or {})
+        self._monitor = self._target.pop("monitor", None) or "eval_loss"
+        self._scheduler: TorchScheduler | None = None
+        self._observed: dict[int, float] = {}  # the monitored metric, by step
 
     def rate(self, step: int, total_steps: int | None) -> float:
-        """Asked just before `step` is taken, and perhaps more than once."""
-        return rate(
-            self._config, self._optimizer.peak_lr, step - self._start, total_steps and total_steps - self._start
-        )
+        """Asked just before `step` is taken, and perhaps more than once.
+
+        A torch scheduler also sets each of the optimizer's groups for that step. The result is then the rate of the
+        parameters in none of `train.groups`, or if there are none, of the last group.
+        """
+        step, total_steps = step - self._start, total_steps and total_steps - self._start
+        if not self._target:
+            return rate_curves.rate(self._config, self._optimizer.peak_lr, step, total_steps)
+        if self._scheduler is None:
+            self._try_scheduler(total_steps)
+        if self._scheduler is None or self._scheduler.steps >= step:
+            self._scheduler = TorchScheduler(self._target, self._optimizer.groups, total_steps)
+        while self._scheduler.steps < step - 1:
+            self._scheduler.step(self._observed.get(self._start + self._scheduler.steps + 1))
+        self._optimizer.scheduled = self._scheduler.settings()
+        return self._optimizer.scheduled[-1]["lr"]
+
+    def _try_scheduler(self, total_steps: int | None) -> None:
+        """Refuses now what would otherwise end the run on its way, or leave the groups' own rates unused."""
+        groups, name = self._optimizer.groups, self._target["_target_"]
+        trial, parts_groups = TorchScheduler(self._target, groups, total_steps), False
+        for step in range(min(total_steps or 1, _TRIED_STEPS)):
+            if step:
+                trial.step(None)
+            rates = {group["lr"] for group in trial.settings()}
+            parts_groups |= len(rates) > 1
+        if len({group["lr"] for group in groups}) > 1 and any(rates) and not parts_groups:
+            raise RefusedError(
+                f"lr_schedule._target_={name} gives all groups one rate, though train.groups gives them several. Leave "
+                f"out lr_schedule.max_lr, or give the scheduler a list of {len(groups)} rates, one for each group."
+            )
+
+    def check_monitor(self, metrics: Mapping[str, bool | None], *, evaluates: bool) -> None:
+        """After `rate`. `metrics` are those of an evaluation, each with whether higher is better, if that is known."""
+        if not (self._scheduler and self._scheduler.takes_metric):
+            if self._scheduler and (self._config.target or {}).get("monitor"):
+                raise RefusedError(f"lr_schedule.monitor: {self._target['_target_']} follows no metric. Remove it.")
+            return
+        if not (metrics and evaluates):
+            missing = "Set train.eval_every." if metrics else "The run has no evaluation data."
+            raise RefusedError(f"lr_schedule._target_={self._target['_target_']} steps after evaluations. {missing}")
+        if (name := str(self._monitor)) not in metrics:
+            raise RefusedError(f"lr_schedule.monitor: no evaluation gives '{name}'.{suggest(name, metrics)}")
+        mode = "max" if metrics[name] else "min"
+        if metrics[name] is not None and self._scheduler.mode not in (None, mode):
+            raise RefusedError(
+                f"lr_schedule.mode is {self._scheduler.mode}, but the best {name} is its {mode}imum. "
+                f"Set +lr_schedule.mode={mode}, or another lr_schedule.monitor."
+            )
 
     def observe(self, step: int, evaluation: Mapping[str, float]) -> None:
-        """Told of each evaluation before the run's last, on every rank, before that step is saved."""
+        """Told of each evaluation that is due or asked for, on every rank."""
+        if self._scheduler and self._scheduler.takes_metric and self._monitor in evaluation:
+            self._observed[step] = evaluation[self._monitor]
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        values = [[step, value if math.isfinite(value) else None] for step, value in self._observed.items()]
+        return {"observed": {self._monitor: values}} if values else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
-
-
-def rate(schedule: LrScheduleConfig, peak: float, step: int, total_steps: int | None) -> float:
-    """The rate of `step`, counted from 1, in a run of `total_steps`. Refuses a run that would end at a rate of 0."""
-    if total_steps is None and not schedule.total_steps and schedule.warmup_ratio:
-        raise RefusedError(
-            "lr_schedule.warmup_ratio is a share of the run's steps, but data.train is a stream of unknown length. "
-            "Set train.steps or data.max_samples, or use lr_schedule.warmup_steps."
-        )
-    if total_steps is None and not schedule.total_steps and schedule.kind not in _WITHOUT_DECAY:
-        raise RefusedError(
-            f"lr_schedule={schedule.kind} decays to the run's last step, but data.train is a stream of unknown length. "
-            "Set train.steps, data.max_samples or lr_schedule.total_steps, or use lr_schedule=constant."
-        )
-    end = "the stream ends" if total_steps is None else f"the run's {total_steps} steps are over"
-    total_steps = step if total_steps is None else total_steps
-    total = schedule.total_steps or total_steps
-    if schedule.kind.startswith("deepspeed_"):
-        return _deepspeed_rate(schedule, peak, step, total)
-    if peak and not _own_rate(schedule, peak, total_steps, total):
-        raise RefusedError(
-            f"lr_schedule.total_steps={total} brings the rate to 0 before {end}, so "
-            "the rest would learn nothing. Raise it, set it to null, or set lr_schedule.min_lr above 0."
-        )
-    return _own_rate(schedule, peak, step, total)
-
-
-def _warmup_steps(schedule: LrScheduleConfig, total: int) -> int:
-    return math.ceil(total * schedule.warmup_ratio) if schedule.warmup_ratio else schedule.warmup_steps
-
-
-def _own_rate(schedule: LrScheduleConfig, peak: float, step: int, total: int) -> float:
-    warmup = _warmup_steps(schedule, total)
-    if step <= warmup:
-        return peak * step / warmup
-    before = max(warmup, total - max(1, round(total * schedule.decay_ratio))) if schedule.kind == "wsd" else warmup
-    if schedule.kind == "constant" or step <= before:
-        return peak
-    progress = min(1.0, (step - 1 - before) / max(1, total - before))
-    return _between(schedule.min_lr, peak, _half_cosine(progress) if schedule.kind == "cosine" else 1 - progress)
-
-
-def _deepspeed_rate(schedule: LrScheduleConfig, peak: float, step: int, total: int) -> float:
-    # DeepSpeed's counter starts at -1 and advances after each update, so its first two steps take the lowest rate.
-    counter = step - 2
-    warmup = max(2, _warmup_steps(schedule, total))
-    cosine = schedule.kind == "deepspeed_cosine"
-    if counter < 0:
-        return 0.0 if cosine else schedule.min_lr
-    if counter < warmup:
-        share = math.log(counter + 1) / math.log(warmup) if schedule.warmup_type == "log" else counter / warmup
-        return _between(peak * schedule.warmup_min_ratio if cosine else schedule.min_lr, peak, share)
-    span = max(1, total - warmup)
-    if cosine:
-        return _between(peak * schedule.cos_min_ratio, peak, _half_cosine(min(1.0, (counter - warmup + 1) / span)))
-    if schedule.kind == "deepspeed_decay":
-        return _between(schedule.min_lr, peak, max(0.0, (total - counter) / span))
-    return peak
-
-
-def _between(low: float, high: float, share: float) -> float:
-    return low + (high - low) * share
-
-
-def _half_cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
+        values = state.get("observed", {}).get(self._monitor, ())
+        self._observed = {step: math.nan if value is None else value for step, value in values}
+        self._scheduler = None

@@ -19,7 +19,8 @@ from pipetrain.config.schema import Config
 from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.shard import Shard, Shards, slices
-from pipetrain.optim import lr_schedule
+from pipetrain.optim.lr_schedule import LrSchedule
+from pipetrain.optim.updater import Scheduled
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.reference import PlainLoop
@@ -44,9 +45,10 @@ def check(config: Config, world: World) -> bool:
             gradients[name] = gradient / result.divisor
 
     engine.stepper.before_update = keep_gradients
-    total, updates = engine.loader.total_steps(), 0
+    schedule = LrSchedule(config.lr_schedule, engine.optimizer)
+    total, updates = engine.loader.total_steps() or _STEPS, 0
     for step in range(1, _STEPS + _MOST_SKIPS + 1):
-        lr = lr_schedule.rate(config.lr_schedule, engine.optimizer.peak_lr, step, max(total or 0, step))
+        lr = schedule.rate(min(step, total), total)
         result = engine.step(step, next(engine.loader), lr)
         weights = _weights(engine)
         everyone = gather_json(engine.stepper.shares, world.control, dict[int, float])
@@ -166,8 +168,9 @@ class _Comparison:
             self._note("gradient norm", _relative(abs(ours.grad_norm - norm), norm), place)
             suspects = self._compare_gradients(gradients, expected, norm, place)
         if not ours.skipped:
-            peak = self._engine.optimizer.peak_lr
-            plain.update(gradients, lr / peak if peak else 1.0)
+            optimizer = self._engine.optimizer
+            factor = lr / optimizer.peak_lr if optimizer.peak_lr else 1.0
+            plain.update(gradients, factor, list(map(Scheduled, optimizer.groups, optimizer.scheduled)))
         self._compare_updates(weights, before, place)  # a skipped step still moves the running statistics
         plain.load(weights)
         self._steps.append(_Step(ours.loss_scale, shares, {} if ours.skipped else _on_cpu(weights), suspects))

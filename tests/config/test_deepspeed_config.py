@@ -6,7 +6,7 @@ import pytest
 from pipetrain import RefusedError
 from pipetrain.config.composer import Composer
 from pipetrain.config.load import checked
-from pipetrain.optim.lr_schedule import rate
+from pipetrain.optim.rate_curves import rate
 
 BATCH, SIZE, COUNT = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -113,6 +113,16 @@ def test_a_replaced_scheduler_keeps_its_peak(translate):
     params = {"warmup_max_lr": 0.02, "warmup_num_steps": 7, "total_num_steps": 90}
     config = translate({"scheduler": {"type": "WarmupDecayLR", "params": params}}, "lr_schedule=linear").config
     assert (config.optim.target["lr"], config.lr_schedule.warmup_steps, config.lr_schedule.total_steps) == (0.02, 7, 90)
+
+
+def test_a_torch_scheduler_becomes_a_target_unless_the_user_names_another(translate):
+    values = {"scheduler": {"type": "StepLR", "params": {"step_size": 5, "gamma": 0.5}}}
+    target = translate(values, "lr_schedule.gamma=0.25").config.lr_schedule.target
+    assert target == {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 5, "gamma": 0.25}
+    for each in (values, {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 7}}}):
+        loaded = translate(each, "lr_schedule._target_=my.Scheduler")
+        assert loaded.config.lr_schedule.target == {"_target_": "my.Scheduler"}
+        assert "scheduler.params." in loaded.notes[0]
 
 
 def test_a_whole_config(translate):

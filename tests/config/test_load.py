@@ -144,6 +144,32 @@ def test_steps_and_epochs_clear_each_other(load):
     assert load("train.epochs=null").train.steps == 100
 
 
+def test_warmup_steps_and_ratio_clear_each_other(load):
+    def warmup(text, *overrides):
+        config = load(*overrides, text=f"lr_schedule: {{{text}}}")
+        assert load(text=yaml.safe_dump(as_recipe(config))).lr_schedule == config.lr_schedule
+        return config.lr_schedule.warmup_steps, config.lr_schedule.warmup_ratio
+
+    assert warmup("warmup_steps: 9", "lr_schedule.warmup_ratio=0.1", "lr_schedule=wsd") == (0, 0.1)
+    assert warmup("warmup_ratio: 0.1", "lr_schedule.warmup_steps=0") == (0, None)
+    assert warmup("warmup_ratio: 0.1, warmup_steps: 0", "lr_schedule=deepspeed_decay") == (0, 0.1)
+    with pytest.raises(RefusedError, match="Keep one"):
+        warmup("warmup_steps: 9, warmup_ratio: 0.1")
+
+
+def test_a_scheduler_and_a_bundled_schedule_replace_each_other(load):
+    own = load("lr_schedule._target_=a.B", "+lr_schedule.gamma=0.5", text="lr_schedule: {kind: wsd, warmup_steps: 9}")
+    assert (own.lr_schedule.kind, own.lr_schedule.target) == ("custom", {"_target_": "a.B", "gamma": 0.5})
+    text = yaml.safe_dump(as_recipe(own))
+    assert load(text=text).lr_schedule == own.lr_schedule
+    assert load("lr_schedule=constant", text=text).lr_schedule == Config().lr_schedule
+
+
+def test_groups_are_typed_and_one_key_can_be_changed(load):
+    config = load("train.groups.1.lr=1", text="train: {groups: [{match: a.*, eps: 1e-6}, {match: [b, c], lr: 2}]}")
+    assert config.train.groups == [{"match": "a.*", "eps": 1e-6}, {"match": ["b", "c"], "lr": 1.0}]
+
+
 @pytest.mark.parametrize(
     ("overrides", "applies"),
     [
@@ -288,6 +314,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("model.lora.rank=2 model.lora.layer_replication=[[0,1]]", "cannot be set"),
         ("model=hf model.name=. model.revision=v1", "only a model on the hub"),
         ("lr_schedule=cosine lr_schedule.min_lr=1", "above optim.lr"),
+        ("train.groups=[{lr:1}]", "train.groups.0.match: it is missing"),
+        ("train.groups=[{match:a,weight_deacy:1}]", "train.groups.0.weight_deacy: .*'weight_decay'"),
+        ("train.groups=[{match:a},{match:b,lr:-1}]", "train.groups.1.lr: .*at least 0"),
+        ("optim=adamw train.groups=[{match:a,betas:[0.5]}]", "train.groups.0.betas: .*two numbers"),
         ("lr_schedule.warmup_type=log", "constant has only"),
         ("launch.node_rank=1", "launch.nodes"),
         ("launch.address=host", "host:port"),

@@ -5,7 +5,7 @@ import torch
 
 from pipetrain import RefusedError
 from pipetrain.config.schema import LrScheduleConfig
-from pipetrain.optim.lr_schedule import rate
+from pipetrain.optim.rate_curves import rate
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,10 @@ from pipetrain.optim.lr_schedule import rate
         (LrScheduleConfig("cosine", warmup_steps=2), [2, 4, 4, 3, 1]),
         (LrScheduleConfig("cosine", warmup_steps=8), [0.5, 1, 1.5, 2, 2.5]),
         (LrScheduleConfig("linear", total_steps=2, min_lr=2), [4, 3, 2, 2, 2]),
+        (LrScheduleConfig(warmup_ratio=0.21), [2, 4, 4, 4, 4]),
+        (LrScheduleConfig("wsd", warmup_steps=2, decay_ratio=0.4), [2, 4, 4, 4, 2]),
+        (LrScheduleConfig("wsd", warmup_ratio=0.2, decay_ratio=1, min_lr=2), [4, 4, 3.5, 3, 2.5]),
+        (LrScheduleConfig("wsd", decay_ratio=0.5, min_lr=2, total_steps=4), [4, 4, 4, 3, 2]),
     ],
 )
 def test_five_steps(schedule, expected):
