@@ -3,11 +3,11 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from pipetrain.cli import run_record
+from pipetrain.cli import run_history, run_record
 from pipetrain.cli.job import check_schedule
 from pipetrain.config import references, rules
 from pipetrain.config.composition import Composition
@@ -15,9 +15,11 @@ from pipetrain.config.paths import check_paths
 from pipetrain.config.schema import Config
 from pipetrain.distributed.devices import owns_run_folder, spans_nodes
 from pipetrain.launch import launch
+from pipetrain.report.phase_view import PhaseView
 from pipetrain.trainer.summary import Summary
-from pipetrain.utils import run_folder
+from pipetrain.utils import run_folder, run_log
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
+from pipetrain.utils.phases import phase
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
 _TRAIN = "pipetrain.trainer.loop.train"
@@ -39,7 +41,8 @@ def run(command: str, config: Config, composition: Composition) -> int:
         elif command == "data":
             _show_data(config)
         elif command != "train":
-            _show_plan(command, config, composition)
+            with PhaseView().showing():
+                _show_plan(command, config, composition)
         elif stop_signal := train(config, composition).stop_signal:
             raise Interrupted(stop_signal)
     return 0
@@ -87,31 +90,29 @@ def train(
     run_dir = composition.run_dir
     has_path = config.checkpoint.resume not in ("auto", "never")
     check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
-    with _claimed(run_dir, config, composition, config.checkpoint.resume) as folder:
+    is_logged = not composition.is_sweep_job  # the sweep logs all of its job's output
+    with run_log.wanted(is_logged), _claimed(run_dir, config, composition, trains=True) as folder:
         if not owns_run_folder(config):
             return run_ranks(config, folder)
-        metrics = _metrics_size(folder)
+        metrics = run_history.metrics_size(folder)
         try:
             summary = run_ranks(config, folder)
         except (RunError, Interrupted):
-            if _metrics_size(folder) != metrics:
+            if run_history.metrics_size(folder) != metrics:
                 run_record.set_summary_aside(folder)
             raise
         run_record.write_summary(summary, folder)
     return summary
 
 
-def _metrics_size(folder: Path) -> int:
-    path = folder / run_folder.METRICS
-    return path.stat().st_size if path.exists() else 0
-
-
 def _show_data(config: Config) -> None:
     check_job("data", config, may_resume=True)  # like a resume, it needs no starting weights
     _add_import_paths(config)
-    from pipetrain.trainer.data_preview import preview_data
+    with PhaseView().showing(), phase("loading the data"):
+        from pipetrain.trainer.data_preview import preview_data
 
-    preview_data(config).print()
+        preview = preview_data(config)
+    preview.print()
 
 
 def _add_import_paths(config: Config) -> None:
@@ -132,10 +133,11 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
         from pipetrain.trainer.preview import preview, tracing_device, without_download
         from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits
 
-        data, model, plan = preview(config)
-        if config.mesh.search and not fits(plan):
-            with tracing_device(config) as device:
-                raise nothing_fits(without_download(config), data, model, plan, device)
+        with phase("searching for a mesh" if config.mesh.search else "planning"):
+            data, model, plan = preview(config)
+            if config.mesh.search and not fits(plan):
+                with tracing_device(config) as device:
+                    raise nothing_fits(without_download(config), data, model, plan, device)
     if not owns_run_folder(config):
         return
     with _side_folder(command, config, composition) as folder:
@@ -144,7 +146,7 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
     print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
     if command == "plan" and not fits(plan):
         print(SEARCHING, flush=True)
-        with tracing_device(config) as device:
+        with tracing_device(config) as device, phase("searching for settings that fit"):
             print(fitting_settings(without_download(config), data, model, plan, device))
 
 
@@ -166,7 +168,7 @@ def _side_folder(command: str, config: Config, composition: Composition) -> Abst
         folder, why = beside_results(folder, command)
         if why and owns_run_folder(config):
             run_folder.notice(why)
-    return _claimed(folder, config, composition, resume="auto")  # nothing here can be lost
+    return _claimed(folder, config, composition, trains=False)
 
 
 def _holds_users_files(folder: Path) -> bool:
@@ -176,12 +178,14 @@ def _holds_users_files(folder: Path) -> bool:
 
 
 @contextmanager
-def _claimed(folder: Path, config: Config, composition: Composition, resume: str) -> Iterator[Path]:
+def _claimed(folder: Path, config: Config, composition: Composition, *, trains: bool) -> Iterator[Path]:
     """Holds the folder, with the config recorded in it. A run that is refused leaves it as it was."""
     if not owns_run_folder(config):  # the ranks are told rank 0's folder
         yield folder
         return
     folder = new_folder(folder, reuse=composition.sets("hydra.run.dir"))
     files = run_record.settings_files(config) | run_record.hydra_files(composition.config.hydra)
-    with run_folder.claim(folder, resume), run_record.recording(folder, files):
+    resume = config.checkpoint.resume if trains else "auto"  # only training has anything to lose
+    history = run_history.keeping(folder, composition.notes) if trains else nullcontext()
+    with run_folder.claim(folder, resume), history, run_record.recording(folder, files):
         yield folder

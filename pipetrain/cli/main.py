@@ -107,8 +107,10 @@ def _run(argv: list[str]) -> int:
     if flags.cfg or flags.multirun:
         raise RefusedError("export takes two paths and any export.KEY=VALUE, but neither -m nor --cfg.")
     from pipetrain.cli.export import export_command
+    from pipetrain.report.phase_view import PhaseView
 
-    export_command(flags.overrides)
+    with PhaseView().showing():
+        export_command(flags.overrides)
     return 0
 
 

@@ -10,12 +10,13 @@ TEXT_BYTES = 248
 
 class Heartbeat:
     def __init__(self, ranks: int) -> None:
-        memory = memoryview(mmap.mmap(-1, 16 + ranks * (16 + TEXT_BYTES + 1)))
+        memory = memoryview(mmap.mmap(-1, 16 + ranks * (16 + 2 * TEXT_BYTES + 1)))
         numbers_end = 16 + ranks * 16
         self._flags = memory[:16].cast("q")
         numbers = memory[16:numbers_end].cast("q")
         self._counts, self.planned_bytes = numbers[:ranks], numbers[ranks:]  # the latter is 0 until there is a plan
-        self._texts = [memory[numbers_end + index * TEXT_BYTES :][:TEXT_BYTES] for index in range(ranks)]
+        texts = [memory[numbers_end + index * TEXT_BYTES :][:TEXT_BYTES] for index in range(2 * ranks)]
+        self._texts, self._phases = texts[:ranks], texts[ranks:]
         self.waiting = memory[-ranks:]  # for each rank, whether it is waiting for other ranks or for its GPU
 
     @property
@@ -44,7 +45,19 @@ class Heartbeat:
         self._counts[index] += 1
 
     def activities(self) -> list[str]:
-        return [bytes(text).rstrip(b"\0").decode(errors="ignore") or "starting" for text in self._texts]
+        return [_decode(text) or "starting" for text in self._texts]
+
+    def post_phase(self, index: int, phase: str) -> None:
+        """It outlasts the activities inside it, such as an evaluation's jobs."""
+        self._phases[index][:] = _encode(phase)
+
+    def phase(self) -> str:
+        """That of the first rank that is in one. The others may be waiting for it."""
+        return next(filter(None, map(_decode, self._phases)), "")
+
+
+def _decode(text: memoryview) -> str:
+    return bytes(text).rstrip(b"\0").decode(errors="ignore")
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -47,7 +47,7 @@ def _launch(request: LaunchRequest, launcher: Connection) -> None:
     launcher.send(STARTED)
     if membership.first_sharer == 0 and (warning := tuning.crowding_warning(membership.sharers)):
         notify(launcher, warning)
-    attempts = _Attempts(request, membership, launcher)
+    attempts = _Attempts(request, membership, launcher, stderr)
     rendezvous_handler_registry.register(NAME, lambda _: attempts)
     config = LaunchConfig(
         min_nodes=assignment.launchers,
@@ -62,7 +62,7 @@ def _launch(request: LaunchRequest, launcher: Connection) -> None:
     )
     torch_private.skip_elastic_name_lookups()
     try:
-        elastic_launch(config, attempts.run_rank)(stderr)
+        elastic_launch(config, attempts.run_rank)()
     except (ChildFailedError, dist.DistError):
         time.sleep(2 * SILENT_SECONDS)  # the watchdog ends this process first, with the real cause
         raise
@@ -71,11 +71,11 @@ def _launch(request: LaunchRequest, launcher: Connection) -> None:
 class _Attempts(StaticTCPRendezvous):
     """Gives each start of the ranks its own keys in the store and its own watchdog, which may refuse a restart."""
 
-    def __init__(self, request: LaunchRequest, membership: Membership, launcher: Connection) -> None:
+    def __init__(self, request: LaunchRequest, membership: Membership, launcher: Connection, stderr: int) -> None:
         assignment = membership.assignment
         super().__init__(membership.host, membership.port, assignment.launcher, assignment.launchers, NAME, 0)
         self._request, self._membership, self._launcher = request, membership, launcher
-        self._started = 0
+        self._started, self._stderr = 0, stderr
 
     def get_backend(self) -> str:
         return NAME
@@ -87,16 +87,16 @@ class _Attempts(StaticTCPRendezvous):
     def next_rendezvous(self) -> RendezvousInfo:
         if self._started:
             self._thread.join()
-        self._attempt = rank.Attempt(self._request, self._membership, self._started)
+        self._attempt = rank.Attempt(self._request, self._membership, self._started, self._stderr)
         self._started += 1
         self._thread: threading.Thread = threading.Thread(target=_guarded, args=(self._launcher, self._supervise))
         self._thread.start()
         address = RendezvousStoreInfo(self.master_addr, self.master_port)
         return RendezvousInfo(self._attempt.connect("elastic"), self.rank, self.world_size, address)
 
-    def run_rank(self, stderr: int) -> None:
+    def run_rank(self) -> None:
         self._launcher.close()
-        os.dup2(stderr, 2)
+        os.dup2(self._stderr, 2)
         rank.main(self._attempt, int(os.environ["LOCAL_RANK"]))
 
     def _supervise(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 import multiprocessing
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from operator import attrgetter, itemgetter
 
 import cloudpickle
@@ -29,6 +31,8 @@ from pipetrain.launch import processes
 from pipetrain.launch.messages import Failure, LaunchRequest, LaunchResult
 from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.launch.rendezvous import Membership
+from pipetrain.report.phase_view import PhaseView
+from pipetrain.utils import phases, run_log
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem
 from pipetrain.utils.formatting import size
 from pipetrain.utils.streams import outlive_reader
@@ -48,10 +52,11 @@ PEER_GONE = re.compile(
 class Attempt:
     """One start of a launcher's ranks, and what they share with its watchdog. `index` counts these ranks from 0."""
 
-    def __init__(self, request: LaunchRequest, membership: Membership, number: int) -> None:
+    def __init__(self, request: LaunchRequest, membership: Membership, number: int, stderr: int) -> None:
         self.request, self.membership, self.number = request, membership, number
         self.ranks = membership.assignment.ranks
         self.heartbeat = Heartbeat(len(self.ranks))
+        self.phase_view = PhaseView(stderr)
         self.watchdog_ends, self.rank_ends = zip(*(multiprocessing.Pipe() for _ in self.ranks))
         self.stacks = [tempfile.TemporaryFile() for _ in self.ranks]  # noqa: SIM115
 
@@ -143,12 +148,30 @@ def _run(attempt: Attempt, index: int) -> LaunchResult:
     sys.path[:0] = request.config.import_paths
     task = pkgutil.resolve_name(request.task) if isinstance(request.task, str) else pickle.loads(request.task)
     threading.Thread(target=_report_waiting, args=(attempt.heartbeat, index, threading.get_ident())).start()
-    result = task(request.config, world)
+    with _reporting(attempt, index, world):
+        result = task(request.config, world)
     world.activity = "finished"
     # With a GPU, some imports initialise CUDA, which must not happen before a fork.
     imported = [name for name in list(sys.modules) if name not in preloaded and name.startswith(PRELOADABLE)]
     value = b"" if index else cloudpickle.dumps(result)
     return LaunchResult(None, value, [] if torch.cuda.device_count() else imported)
+
+
+@contextlib.contextmanager
+def _reporting(attempt: Attempt, index: int, world: World) -> Iterator[None]:
+    """Every rank adds what it prints to the run's log, and rank 0 shows the phases that last."""
+    heartbeat, view = attempt.heartbeat, attempt.phase_view
+
+    def phase() -> str:
+        activity = world.activity  # a job is shown by its step
+        return heartbeat.phase() or (activity if isinstance(activity, str) else "")
+
+    phases.listeners.append(functools.partial(heartbeat.post_phase, index))
+    with contextlib.ExitStack() as stack:
+        if attempt.request.keeps_log and (log := run_log.find(world.run_dir)).exists():
+            stack.enter_context(run_log.RunLog(log).copying(all_threads=True))
+        stack.enter_context(view.making_room() if world.rank else view.showing(phase))
+        yield
 
 
 def _join(attempt: Attempt, index: int) -> World:

@@ -86,6 +86,7 @@ class Watchdog:
         processes.kill_descendants()
         for process in self._ranks:
             process.join(EXIT_SECONDS)
+        self._attempt.phase_view.clear()
         restart, allowed = self._attempt.number + 1, self._attempt.request.config.launch.max_restarts
         is_last = not (failure and failure.restartable) or restart > allowed or self._stopping
         seconds = ANSWER_SECONDS if failure else SILENT_SECONDS

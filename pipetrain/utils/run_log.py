@@ -23,6 +23,15 @@ _CONTROL = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[ -/]*[
 _copying: list["RunLog"] = []
 
 
+@contextmanager
+def wanted(value: bool) -> Iterator[None]:
+    token = is_wanted.set(value)
+    try:
+        yield
+    finally:
+        is_wanted.reset(token)
+
+
 def find(run_dir: Path, takes_empty: bool = False) -> Path:
     """An empty file is the user's by default, as a shell may be about to fill it."""
 

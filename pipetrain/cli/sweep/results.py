@@ -13,11 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from pipetrain.config.overrides import Override
-from pipetrain.utils import run_folder
+from pipetrain.utils import run_folder, run_log
 from pipetrain.utils.files import write_whole, writing
 
 RESULTS = "results.csv"
-LOG = "pipetrain.log"
 FIGURES = ("steps", "loss", "eval_loss", "samples_per_second", "tokens_per_second")
 _TRAINING_TABLE = {
     "loss": ("loss", ".4f"),
@@ -53,7 +52,7 @@ def report(rows: list[dict[str, Any]], folder: Path) -> None:
     Console(width=None if sys.stdout.isatty() else 240).print(table)
     for row in rows:
         if row["error"]:
-            print(f"Job {row['job']} {row['status']}: {row['error']}\n  See {Path(row['folder']) / LOG}")
+            print(f"Job {row['job']} {row['status']}: {row['error']}\n  See {run_log.find(Path(row['folder']))}")
     _write(_as_csv(rows, names), folder / RESULTS)
     print(f"Results: {folder / RESULTS}")
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -19,13 +19,14 @@ from pipetrain.cli import run_record
 from pipetrain.cli.commands import beside_results
 from pipetrain.cli.job import load_config
 from pipetrain.cli.sweep.folders import JobFolders
-from pipetrain.cli.sweep.results import FIGURES, LOG, figures_in
+from pipetrain.cli.sweep.results import FIGURES, figures_in
 from pipetrain.config import references
 from pipetrain.config.composition import unresolved
 from pipetrain.config.overrides import Override
 from pipetrain.distributed.devices import SLURM_TASKS
 from pipetrain.launch import submitit_jobs
 from pipetrain.launch.processes import STOP_SIGNALS, die_with_parent
+from pipetrain.utils import run_log
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.files import write_whole, writing
 from pipetrain.utils.redaction import conceal, concealing, hidden_values, variables_in
@@ -80,7 +81,9 @@ class SweepTask:
         command.append(str(Override.literal("hydra.run.dir", str(folder))))
         command += [f"--config-dir={self.config_dir}"] if self.config_dir else []
         warning = submitit_jobs.warning_signal()
-        code, cause, signals = _run_logged(command, folder / LOG, self.environment, warning)
+        with closing(run_log.RunLog(run_log.find(folder, takes_empty=True))) as log:  # Hydra's logging makes it
+            log.begin()
+            code, cause, signals = _run_logged(command, log, self.environment, warning)
         figures = figures_in(folder, self.command) if code == 0 else {}
         status = "done" if code == 0 else "interrupted" if signals else "refused" if code == 2 else "failed"
         if status in ("failed", "refused") and self.command == "train":
@@ -103,7 +106,7 @@ class SweepTask:
 
 
 def _run_logged(
-    command: list[str], log: Path, changes: Mapping[str, str | None], warning: signal.Signals | None
+    command: list[str], log: run_log.RunLog, changes: Mapping[str, str | None], warning: signal.Signals | None
 ) -> tuple[int, str, list[int]]:
     """The exit status, the line that gives the cause of a failure, and the signals that asked this process to stop."""
     cause = last = ""
@@ -133,29 +136,18 @@ def _run_logged(
         process.send_signal(signal.SIGTERM if number == warning else number)
 
     previous = {number: signal.signal(number, forward) for number in (*STOP_SIGNALS, *filter(None, [warning]))}
-    writable = True
     try:
         with process:
             for line in map(conceal, process.stdout or ()):
-                writable = writable and _append(log, line)
+                log.write(line.removesuffix("\n"))
                 print(line, end="", flush=True)
                 last = line.strip() or last
                 if line.startswith("Error: "):
                     cause = line.removeprefix("Error: ").strip()
             if process.wait() < 0:
                 cause = f"The job was killed by signal {-process.returncode}."
-                _append(log, f"{cause}\n")
+                log.write(cause)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
     return process.returncode, cause or last, signals
-
-
-def _append(log: Path, line: str) -> bool:
-    try:
-        with log.open("a", encoding="utf-8") as file:
-            file.write(line)
-    except OSError as error:
-        notice(f"Could not write {log}: {error.strerror}. The job goes on without its log.")
-        return False
-    return True
