@@ -100,6 +100,13 @@ def _run(argv: list[str]) -> int:
     flags = _parse(argv)
     if flags.command == "data" and flags.multirun:
         raise RefusedError("data shows one job's samples, and takes no -m. Run it for each value.")
+    if flags.command == "runs":
+        if flags.cfg or flags.multirun:
+            raise RefusedError("runs takes folders, but neither -m nor --cfg.")
+        from pipetrain.cli.runs.comparison import runs_command
+
+        runs_command(flags.overrides)
+        return 0
     if flags.command != "export":
         from pipetrain.cli.dispatch import complete, dispatch
 

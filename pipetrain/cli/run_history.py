@@ -51,7 +51,9 @@ def _ending(error: BaseException) -> str:
     """The command prints it only once the folder is closed, and a program may never print it."""
     if isinstance(error, RefusedError | RunError):
         return f"Error: {message_of(error)}"
-    return "Stopped by a signal." if isinstance(error, Interrupted | KeyboardInterrupt) else format_traceback(error)
+    if isinstance(error, Interrupted | KeyboardInterrupt):
+        return "Stopped by a signal."
+    return f"Error: {type(error).__name__}: {error}\n\n{format_traceback(error)}"
 
 
 def _write_versions(path: Path, earlier: str | None) -> None:

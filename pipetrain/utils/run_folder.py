@@ -24,6 +24,7 @@ MODEL = "model"
 PLAN = "plan.json"
 SUMMARY = "summary.json"
 CURVES = "curves.svg"
+EVAL = "eval.json"
 LOG = "pipetrain.log"
 VERSIONS = "versions.json"
 CONFIG = ".hydra/config.yaml"
@@ -119,12 +120,12 @@ def versions_path(run_dir: Path) -> Path:
     return own_path(run_dir / VERSIONS, lambda path: _has_keys(path.read_bytes(), {"pipetrain", "python", "platform"}))
 
 
-def own_path(path: Path, is_ours: Callable[[Path], bool]) -> Path:
+def own_path(path: Path, was_written: Callable[[Path], bool]) -> Path:
     """`path`, or `NAME_2` and so on where a user's file has the name. One that we wrote before comes first."""
 
     def holds_ours(each: Path) -> bool:
         with suppress(OSError):
-            return each.is_file() and is_ours(each)
+            return each.is_file() and was_written(each)
         return False
 
     written = filter(holds_ours, [path, *sorted(path.parent.glob(f"{path.stem}_[0-9]*{path.suffix}"))])
@@ -133,7 +134,7 @@ def own_path(path: Path, is_ours: Callable[[Path], bool]) -> Path:
 
 def foreign_files(run_dir: Path) -> list[Path]:
     """The user's own files that have the name of one that a run writes."""
-    return [path for name in _KEYS if _holds_anything(path := run_dir / name) and not _is_ours(path)]
+    return [path for name in _KEYS if _holds_anything(path := run_dir / name) and not is_ours(path)]
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
@@ -217,7 +218,7 @@ def _check_resume(run_dir: Path, resume: str) -> None:
 def _check_is_ours(run_dir: Path) -> None:
     """In a folder where pipetrain has never run, whatever has one of our names is the user's."""
     steps = checkpoint_paths(run_dir / CHECKPOINTS)
-    if _is_ours(run_dir / PLAN) or _is_ours(run_dir / METRICS) or any(any(path.glob("rank_*.bin")) for path in steps):
+    if is_ours(run_dir / PLAN) or is_ours(run_dir / METRICS) or any(any(path.glob("rank_*.bin")) for path in steps):
         return
     paths = [*(run_dir / name for name in (*_KEYS, "plan.html", CURVES, MODEL)), *steps]
     if taken := [str(path.relative_to(run_dir)) for path in paths if _holds_anything(path)]:
@@ -234,7 +235,7 @@ def _holds_anything(path: Path) -> bool:
         return not isinstance(error, FileNotFoundError)
 
 
-def _is_ours(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
             texts = list(itertools.islice(file, 10)) if path.name == METRICS else [file.read()]

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ is_wanted = ContextVar("is_wanted", default=False)  # whether the ranks that are
 
 _HEADING = re.compile(rb"==== pipetrain started ")
 _CONTROL = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[ -/]*[0-~])|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+_TAIL_BYTES = 1 << 20
 _copying: list["RunLog"] = []
 
 
@@ -41,6 +42,14 @@ def find(run_dir: Path, takes_empty: bool = False) -> Path:
         return bool(_HEADING.match(start) or (takes_empty and not start))
 
     return own_path(run_dir / LOG, is_ours)
+
+
+def has_failed(run_dir: Path) -> bool:
+    """Whether the last start in the log ended with an error."""
+    with suppress(OSError), open(find(run_dir), "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return b"\nError: " in _HEADING.split(file.read())[-1]
+    return False
 
 
 def plain(line: str) -> str:

@@ -1,28 +1,22 @@
-"""A sweep's results, as results.csv and as a table."""
+"""A sweep's results, as a table, results.csv and a picture."""
 
 import csv
+import dataclasses
 import io
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from pipetrain.cli.runs.comparison import Entry, compare, draw
+from pipetrain.cli.runs.folders import Run
+from pipetrain.cli.runs.table import Row, print_table
 from pipetrain.config.overrides import Override
 from pipetrain.utils import run_folder, run_log
 from pipetrain.utils.files import write_whole, writing
 
 RESULTS = "results.csv"
 FIGURES = ("steps", "loss", "eval_loss", "samples_per_second", "tokens_per_second")
-_TRAINING_TABLE = {
-    "loss": ("loss", ".4f"),
-    "eval_loss": ("eval loss", ".4f"),
-    "samples_per_second": ("samples/s", ".1f"),
-}
 _FILES = {"train": run_folder.SUMMARY, "simulate": run_folder.PLAN}
 _FORMULA = re.compile(r"(?![-+][\d.]+(e[-+]?\d+)?\Z)([\t\r]|\s*[-+=@])", re.IGNORECASE)
 
@@ -36,25 +30,31 @@ def figures_in(folder: Path, command: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, int | float | None) and name != "format"}
 
 
-def report(rows: list[dict[str, Any]], folder: Path) -> None:
+def report(rows: list[dict[str, Any]], folder: Path, command: str = "train") -> None:
     """The table comes first, as a full disk must not lose it too."""
     if not rows:
         return
-    names = list(dict.fromkeys(name for row in rows for name in row["figures"]))
-    shown = _TRAINING_TABLE if names == list(FIGURES) else {name: (name.replace("_", " "), ".4g") for name in names}
-    table = Table("job", "overrides", "status", *(title for title, _ in shown.values()), box=None, pad_edge=False)
-    table.columns[1].overflow = "fold"
-    for row in rows:
-        figures = [(row["figures"].get(name), style) for name, (_, style) in shown.items()]
-        cells = ("-" if value is None else format(value, style) for value, style in figures)
-        table.add_row(str(row["job"]), Text(" ".join(row["overrides"])), row["status"], *cells)
+    names, titles = list(dict.fromkeys(name for row in rows for name in row["figures"])), ("job", "overrides")
+    ranked = []
     print()
-    Console(width=None if sys.stdout.isatty() else 240).print(table)
+    if command in ("train", "eval"):
+        ranked = compare([Entry(str(row["job"]), _run_of(row, command), row["overrides"]) for row in rows], *titles)
+    else:
+        shown = [Row(str(row["job"]), row["overrides"], row["status"], row["figures"]) for row in rows]
+        print_table(titles, shown, {name: (name.replace("_", " "), ".4g") for name in names})
     for row in rows:
         if row["error"]:
             print(f"Job {row['job']} {row['status']}: {row['error']}\n  See {run_log.find(Path(row['folder']))}")
     _write(_as_csv(rows, names), folder / RESULTS)
     print(f"Results: {folder / RESULTS}")
+    draw(ranked, folder)
+
+
+def _run_of(row: dict[str, Any], command: str) -> Run:
+    if command != "train":
+        return Run(Path(row["folder"]), row["status"], {}, row["figures"], {})
+    run = Run.read(Path(row["folder"]))
+    return run if row["status"] == "done" else dataclasses.replace(run, status=row["status"])
 
 
 def _as_csv(rows: list[dict[str, Any]], figures: list[str]) -> str:

@@ -138,7 +138,8 @@ class Sweep:
         with scratch:
             shared, composer = Path(scratch.name), self.composer
             folders, gpus = JobFolders.of(folder, shared), submitit_jobs.visible_gpus(self.hydra)
-            task = SweepTask(self.command, composer.config_dir, composer.fixed, shared, folders, gpus)
+            maximises = unresolved(self.hydra.sweeper).get("direction") in ("maximize", ["maximize"])
+            task = SweepTask(self.command, composer.config_dir, composer.fixed, shared, folders, gpus, maximises)
             try:
                 with refusing_hydra_errors():
                     Hydra(PRIMARY, composer).multirun(PRIMARY, task, composer.fixed)
@@ -151,7 +152,7 @@ class Sweep:
                 raise RunError(f"The sweep could not go on: {cause}") from error
             finally:
                 rows = [json.loads(file.read_text()) for file in shared.glob("*.json")]
-                report(sorted(rows, key=lambda row: row["job"]), folder)
+                report(sorted(rows, key=lambda row: row["job"]), folder, self.command)
         return 0 if all(row["status"] == "done" for row in rows) else 1
 
 

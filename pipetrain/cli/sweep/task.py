@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 from pipetrain.cli import run_record
 from pipetrain.cli.commands import beside_results
 from pipetrain.cli.job import load_config
+from pipetrain.cli.runs.folders import Run
 from pipetrain.cli.sweep.folders import JobFolders
 from pipetrain.cli.sweep.results import FIGURES, figures_in
 from pipetrain.config import references
@@ -57,6 +58,7 @@ class SweepTask:
     rows: Path
     folders: JobFolders
     environment: dict[str, str | None]
+    maximises: bool  # the sweeper's direction
 
     def __call__(self, _: DictConfig) -> float:
         hydra = cast(DictConfig, HydraConfig.get())
@@ -74,9 +76,15 @@ class SweepTask:
                 folder.mkdir(parents=True, exist_ok=True)
             if folder != wanted:
                 notice(f"Job {hydra.job.num} runs in {folder}, as a folder keeps the settings that it began with.")
-            return self._run({"job": hydra.job.num, "overrides": list(map(str, swept))}, arguments, folder)
+            figures = self._run({"job": hydra.job.num, "overrides": list(map(str, swept))}, arguments, folder)
+            keys = [item.key for item in swept]
+            by_best = (
+                self.command == "train" and "checkpoint.best" in (settings or ()) and "checkpoint.best" not in keys
+            )
+            return _objective(figures, Run.read(folder).best_mode if by_best else None, self.maximises)
 
-    def _run(self, row: dict[str, Any], arguments: list[str], folder: Path) -> float:
+    def _run(self, row: dict[str, Any], arguments: list[str], folder: Path) -> dict[str, Any]:
+        """Returns the job's figures, if it is done."""
         command = [sys.executable, "-m", "pipetrain", self.command, *arguments]
         command.append(str(Override.literal("hydra.run.dir", str(folder))))
         command += [f"--config-dir={self.config_dir}"] if self.config_dir else []
@@ -96,13 +104,20 @@ class SweepTask:
                 self._leave(row | {"error": submitit_jobs.requeue(warning)})
         elif signals:
             raise Stop(signals[0])
-        # A job that failed or diverged is the worst trial. An exception would end the sweep.
-        result = next((figures[name] for name in _MINIMISED if name in figures), None)
-        return math.inf if result is None else result
+        return figures
 
     def _leave(self, row: dict[str, Any]) -> None:
         with writing(self.rows.parent):
             write_whole(self.rows / f"{row['job']}.json", json.dumps(row))
+
+
+def _objective(figures: Mapping[str, Any], best_mode: str | None, maximises: bool) -> float:
+    """The figure that ranks the job in the table. A job that failed or diverged is the worst trial."""
+    result = next((figures[name] for name in (["best_value"] if best_mode else _MINIMISED) if name in figures), None)
+    if result is None:
+        return -math.inf if maximises else math.inf  # an exception would end the sweep
+    # The sweeper's direction is set before any rank can tell which way a metric is better.
+    return -result if best_mode and (best_mode == "max") != maximises else result
 
 
 def _run_logged(

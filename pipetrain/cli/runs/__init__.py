@@ -1,0 +1,1 @@
+"""`pipetrain runs`, and the end of a sweep: runs side by side."""
