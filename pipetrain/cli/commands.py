@@ -32,10 +32,10 @@ def run(command: str, config: Config, composition: Composition) -> int:
             run_folder.notice(note)
         if command == "check":
             check_job(command, config)
-            with _side_folder(command, config, composition) as folder:
+            with side_folder(command, config, composition) as folder:
                 return 0 if launch_job("pipetrain.trainer.check.check", config, folder) else 1
         if command in ("eval", "predict"):
-            from pipetrain.cli.evaluation import evaluate  # type: ignore
+            from pipetrain.cli.evaluation import evaluate
 
             evaluate(command, config, composition)
         elif command == "data":
@@ -140,7 +140,7 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
                     raise nothing_fits(without_download(config), data, model, plan, device)
     if not owns_run_folder(config):
         return
-    with _side_folder(command, config, composition) as folder:
+    with side_folder(command, config, composition) as folder:
         plan_view.write_plan(plan, folder, html=True)
     plan_view.print_plan(plan, whole=command == "simulate" or config.log.plan == "full")
     print(f"Wrote {folder / 'plan.json'} and {folder / 'plan.html'}")
@@ -152,7 +152,7 @@ def _show_plan(command: str, config: Config, composition: Composition) -> None:
 
 def beside_results(folder: Path, command: str) -> tuple[Path, str]:
     """Where a command that does not train can write without harm, and why if that is a subfolder."""
-    if run_folder.is_live(folder) or run_folder.results(folder):
+    if run_folder.is_live(folder) or run_folder.is_training_run(folder):
         reason = "belongs to a training run"
     elif _holds_users_files(folder):
         reason = "holds files that pipetrain did not write"
@@ -162,7 +162,7 @@ def beside_results(folder: Path, command: str) -> tuple[Path, str]:
     return inside, f"{folder} {reason}, so {command} writes to {inside}."
 
 
-def _side_folder(command: str, config: Config, composition: Composition) -> AbstractContextManager[Path]:
+def side_folder(command: str, config: Config, composition: Composition) -> AbstractContextManager[Path]:
     folder = composition.run_dir
     if composition.sets("hydra.run.dir"):
         folder, why = beside_results(folder, command)

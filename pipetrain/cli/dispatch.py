@@ -19,7 +19,6 @@ from pipetrain.distributed.devices import owns_run_folder, refuse_spare_tasks
 from pipetrain.launch import fork_server
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.hydra_private import Hydra, get_args_parser
-from pipetrain.utils.run_folder import CONFIG
 
 
 def dispatch(flags: Namespace) -> int:
@@ -27,15 +26,9 @@ def dispatch(flags: Namespace) -> int:
     composer, arguments = Composer(flags.config_dir or flags.config_path), flags.overrides
     if flags.config_name:  # a primary config of the user's own is a recipe
         arguments.insert(0, str(Override.literal("recipe", os.path.join(composer.config_dir or "", flags.config_name))))
-    recorded = None if flags.command == "simulate" else recorded_run.find(composer, arguments)
+    recorded = recorded_run.find(flags.command, composer, arguments, is_sweep=flags.multirun)
     if recorded is None:
         return _dispatch(flags, composer, arguments)
-    if flags.multirun:
-        raise RefusedError(
-            f"A sweep's jobs get folders of their own, so they cannot go on in {recorded.folder}. In place of "
-            f"hydra.run.dir, give recipe={recorded.folder / CONFIG}, and for its weights "
-            f"checkpoint.resume={recorded.folder}."
-        )
     composer.recorded = recorded.settings
     with chdir(recorded.directory):
         return _dispatch(flags, composer, recorded.arguments, recorded.note)

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from hydra.types import RunMode
 from pipetrain.cli.run_record import HYDRA, HYDRA_CONFIG
 from pipetrain.config import references
 from pipetrain.config.composer import Composer
+from pipetrain.config.composition import Composition
 from pipetrain.config.overrides import Override
 from pipetrain.config.recipe import ConfigFile
 from pipetrain.config.typed import SECTIONS, leaves
@@ -21,45 +22,80 @@ from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.redaction import variables_in
 
-_OF_ONE_START = ("nodes", "node_rank", "address")  # under `launch`
+_EVALUATING = ("eval", "predict")
+_OF_ONE_START = {"launch": ("nodes", "node_rank", "address")}
+_OF_ONE_MESH = {
+    "mesh": ("pp", "dp", "tp", "search"),
+    "pipeline": ("schedule", "chunks", "split"),
+    "hardware": ("devices", "devices_per_node"),
+}
 _PATH_KEYS = ("path", "eval_path", "init_from", "resume", "chat_template", "teacher", "reference")
 
 
 @dataclass(frozen=True)
 class RecordedRun:
-    folder: Path
     settings: ConfigFile
     directory: Path  # the working directory, where the run's relative paths begin
     arguments: list[str]  # the command line's, as they must read from there
     note: str
 
 
-def find(composer: Composer, arguments: Sequence[str]) -> RecordedRun | None:
-    """None unless the quickstart would apply, and the arguments name a training run's folder."""
+def find(command: str, composer: Composer, arguments: Sequence[str], *, is_sweep: bool) -> RecordedRun | None:
+    """None unless the quickstart would apply, and the arguments name a training run."""
     overrides = [*map(Override.parse, arguments)]
-    if not any(item.key == "hydra.run.dir" for item in overrides):
+    typed = {item.key for item in overrides}
+    if command == "simulate" or typed.isdisjoint(("hydra.run.dir", "checkpoint.resume")):
         return None
     draft = composer.compose(arguments, sweep=True)  # which passes over what fits only the recorded settings
-    if not draft.is_quickstart or draft.is_sweep_job or draft.config.hydra.mode == RunMode.MULTIRUN:
+    if not draft.is_quickstart or draft.config.hydra.mode == RunMode.MULTIRUN:
         return None
-    folder = draft.resolve_run_dir().run_dir
-    if not (run_folder.is_training_run(folder) and os.path.lexists(folder / run_folder.CONFIG)):
+    folder = _named_run(command, draft, typed, is_sweep)
+    if folder is None:
         return None
     settings, (cwd, first_folder, variables) = _read_settings(folder), _read_hydra(folder)
     _leave_first_start(settings.content, folder)
+    if command in _EVALUATING and not typed.isdisjoint(("mesh", "mesh.pp", "mesh.dp", "mesh.tp")):
+        _drop(settings.content, _OF_ONE_MESH)
     here, directory = Path.cwd(), _directory(folder, cwd, first_folder, settings.content)
     settings.content["import_paths"] = _import_paths(settings.content["import_paths"], cwd, directory)
     keys = {f"hydra.job.env_set.{name}": value for name, value in variables.items()}
     settings.content |= {key: value for key, value in keys.items() if not draft.sets(key)}  # Hydra adds none twice
     note = f"Using the settings in {folder / run_folder.CONFIG}"
     if directory == here:
-        return RecordedRun(folder, settings, here, [*arguments], f"{note}.")
+        return RecordedRun(settings, here, [*arguments], f"{note}.")
     if any("_target_" in argument for argument in arguments):  # its module may be here
         settings.content["import_paths"].append(references.escaped(str(here)))
-    absolute = references.escaped(str(folder.resolve()), variables_in(draft.written))
-    typed = [str(_from_anywhere(item)) for item in overrides if item.key != "hydra.run.dir"]
-    typed.append(str(Override.of("", "hydra.run.dir", absolute)))
-    return RecordedRun(folder, settings, directory, typed, f"{note}, from the run's working directory {directory}.")
+    moved = [str(_from_anywhere(item)) for item in overrides if item.key != "hydra.run.dir"]
+    run_dir = references.escaped(str(draft.run_dir.resolve()), variables_in(draft.written))
+    if draft.sets("hydra.run.dir"):
+        moved.append(str(Override.of("", "hydra.run.dir", run_dir)))
+    else:
+        settings.content["hydra.run.dir"] = run_dir
+    return RecordedRun(settings, directory, moved, f"{note}, from the run's working directory {directory}.")
+
+
+def _named_run(command: str, draft: Composition, typed: set[str], is_sweep: bool) -> Path | None:
+    """The command's own folder, or else the one that holds the checkpoint to evaluate."""
+
+    def has_record(folder: Path) -> bool:
+        return run_folder.is_training_run(folder) and os.path.lexists(folder / run_folder.CONFIG)
+
+    own = draft.resolve_run_dir().run_dir
+    if "hydra.run.dir" in typed and not draft.is_sweep_job and has_record(own):  # a job is given all its settings
+        if is_sweep:
+            recipe = "" if command in _EVALUATING else f"recipe={own / run_folder.CONFIG}, and for its weights "
+            raise RefusedError(
+                f"A sweep's jobs get folders of their own, so they cannot go on in {own}. In place of hydra.run.dir, "
+                f"give {recipe}checkpoint.resume={own}."
+            )
+        return own
+    if is_sweep or command not in _EVALUATING or "checkpoint.resume" not in typed:
+        return None
+    with draft.resolving():
+        resume = str(draft.config.checkpoint.resume)
+    path = Path(resume).expanduser().resolve()
+    holders = [path, *(each.parent for each in (path, path.parent) if each.name == run_folder.CHECKPOINTS)]
+    return None if resume in ("auto", "never") else next(filter(has_record, holders), None)
 
 
 def _read_settings(folder: Path) -> ConfigFile:
@@ -86,10 +122,14 @@ def _read_hydra(folder: Path) -> tuple[Path, Path, dict[str, str]]:
 
 def _leave_first_start(settings: dict[str, Any], folder: Path) -> None:
     """Where that start's nodes were, and what it began from, say nothing of this one."""
-    for name in _OF_ONE_START:
-        settings["launch"].pop(name, None)
+    _drop(settings, _OF_ONE_START)
     if settings["checkpoint"].get("resume") == "never" or run_folder.checkpoint_paths(folder / run_folder.CHECKPOINTS):
         settings["checkpoint"]["resume"] = "auto"
+
+
+def _drop(settings: dict[str, Any], keys: Mapping[str, Sequence[str]]) -> None:
+    for section, names in keys.items():
+        settings[section] = {key: value for key, value in (settings.get(section) or {}).items() if key not in names}
 
 
 def _directory(folder: Path, cwd: Path, first_folder: Path, settings: dict[str, Any]) -> Path:

@@ -159,6 +159,8 @@ def test_a_full_disk_is_a_plain_message_and_the_record_stays_whole(project, monk
     assert main([project.recipe, "hydra.run.dir=run", "train.steps=9"]) == 1
     assert re.search(r"Error: Could not write run/\S+: No space left on device.\n$", capsys.readouterr().err)
     assert Path("run/summary.json").read_bytes() == before[Path("run/summary.json")]
+    assert Path("run/pipetrain.log").read_text().endswith("No space left on device.\n")
+    before[Path("run/pipetrain.log")] = Path("run/pipetrain.log").read_bytes()
     assert not list(Path("run").rglob("*partial*")) and (name == "summary.json" or contents("run") == before)
 
 
@@ -169,8 +171,15 @@ def test_the_life_of_a_run_folder(project, capsys):
     assert summary.steps == 3 and summary.eval_loss == json.loads((run / "summary.json").read_text())["eval_loss"]
     first = (run / ".hydra" / "config.yaml").read_text()
 
-    assert main([*same, "train.steps=5"]) == 0
+    assert main([f"hydra.run.dir={run}", "train.steps=5"]) == 0
     assert "train.steps 3 -> 5" in capsys.readouterr().err
+    log = (run / "pipetrain.log").read_text()
+    assert re.findall(r"Finished after step (\d)|(Using the) settings|(3 -> 5)", log) == [
+        ("3", "", ""),
+        ("", "Using the", ""),
+        ("", "", "3 -> 5"),
+        ("5", "", ""),
+    ]
     assert steps_in(run) == [1, 2, 3, 4, 5]
     assert (run / "set_aside" / "hydra" / "config.yaml").read_text() == first
     second, plan = (run / ".hydra" / "config.yaml").read_text(), (run / "plan.json").read_text()

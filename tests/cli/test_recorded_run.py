@@ -44,8 +44,7 @@ def test_the_folder_alone_and_the_repeated_command_give_the_first_config(start, 
         *("~model.config.hidden_size", "deepspeed.config=ds.json", "train.batch_size=8", "lr_schedule=constant"),
         *("model.config.name='\\${kept}'", "data.seq_len=null"),
     ]
-    chance = random.Random(0)
-    for number, overrides in enumerate([choices, *(chance.sample(choices, 4) for _ in range(2))]):
+    for number, overrides in enumerate([choices, random.Random(0).sample(choices, 5)]):
         folder = f"hydra.run.dir={number}"
         first, _ = start(*overrides, folder)
         for again, _ in (start(*overrides, folder), start(folder)):
@@ -115,13 +114,13 @@ def test_relative_paths_keep_their_meaning(start, tmp_path, monkeypatch):
     assert start("hydra.run.dir=../moved/runs/a")[1] == moved
 
 
-@pytest.mark.parametrize("damage", [lambda text: text[:900], lambda text: "", lambda text: "[" + text])
-def test_a_damaged_record_is_refused_rather_than_taken_for_the_quickstart(project, start, capsys, damage):
+def test_a_damaged_record_is_refused_rather_than_taken_for_the_quickstart(project, start, capsys):
     start(project.recipe, HERE)
     record = Path("runs/a/.hydra/config.yaml")
-    record.write_text(damage(record.read_text()))
-    assert main([HERE]) == 2
-    assert "config.yaml" in capsys.readouterr().err
+    for text in (record.read_text()[:900], "", "[" + record.read_text()):
+        record.write_text(text)
+        assert main([HERE]) == 2
+        assert "config.yaml" in capsys.readouterr().err
     assert start(project.recipe, HERE)[0].train.steps == 3
 
 
@@ -131,5 +130,16 @@ def test_the_other_commands_take_the_record_too(project, start, capsys):
     assert yaml.safe_load(capsys.readouterr().out)["model"]["width"] == 8
     assert main(["data", HERE]) == 0
     assert "32" in capsys.readouterr().out
-    assert main(["eval", "-m", HERE, "mesh.pp=1,2"]) == 2
+    assert main(["-m", HERE, "mesh.pp=1,2"]) == 2
     assert "recipe=runs/a/.hydra/config.yaml" in capsys.readouterr().err
+
+
+def test_eval_takes_the_settings_of_its_checkpoints_run_on_a_mesh_of_its_own(project, start, tmp_path, monkeypatch):
+    start(project.recipe, "mesh.dp=2", "pipeline.split=[layers.2]", HERE)
+    Path("other").mkdir()
+    monkeypatch.chdir("other")
+    for named in ("hydra.run.dir=../runs/a", "checkpoint.resume=../runs/a/checkpoints/step_1"):
+        config, directory = start("eval", named, "mesh.pp=1")
+        assert (config.model.target["width"], config.mesh.dp, config.pipeline.split) == (8, 1, "auto")
+    assert (config.checkpoint.resume, directory) == (str(tmp_path / "runs/a/checkpoints/step_1"), tmp_path)
+    assert len(list(Path("outputs").glob("*/*/.hydra"))) == 1 and not (tmp_path / "outputs").exists()

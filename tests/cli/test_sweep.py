@@ -45,6 +45,8 @@ def test_a_failed_job_neither_hides_nor_stops_the_rest(project):
     assert [len(json.loads((FOLDER / job / "plan.json").read_text())["jobs"]) for job in "02"] == [2, 1]
     assert f"{float(third['eval_loss']):.4f}" in output.partition("eval loss  samples/s")[2]
     assert not Path("outputs").exists()
+    assert (FOLDER / "0" / "pipetrain.log").read_text().count("Finished after step 3") == 1
+    assert "single.yaml" in (FOLDER / "runs.svg").read_text()
 
 
 def test_optuna_gets_the_evaluation_loss_and_outlives_a_refused_trial(project):
@@ -163,6 +165,20 @@ def test_any_command_is_swept(quick_sweep, capfd):
 
     assert main(["check", "-m", recipe, "mesh.pp=1", "train.seed=choice(3)", SWEEP]) == 0
     assert [row["status"] for row in results()] == ["done"] and "Equal." in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("mode", "maximises", "given"), [(None, False, 2), ("min", False, 1), ("max", True, 1), ("max", False, -1)]
+)
+def test_the_optimiser_is_led_to_the_job_that_the_table_ranks_first(mode, maximises, given):
+    assert sweep_task._objective({"loss": 3, "eval_loss": 2, "best_value": 1}, mode, maximises) == given
+    assert sweep_task._objective({}, mode, maximises) == float("-inf" if maximises else "inf")
+
+
+def test_an_evaluations_figures_are_ranked(tmp_path, capsys):
+    rows = [{"job": job, "overrides": [f"a={job}"], "status": "done", "error": "", "folder": "é"} for job in (0, 1)]
+    report([row | {"figures": {"eval_loss": 2 - row["job"], "eval_f1": 0.5}} for row in rows], tmp_path, "eval")
+    assert re.search(r"eval loss +eval f1 *\n1 +a=1 +done +1.0000 +0.5000 *\n0 ", capsys.readouterr().out)
 
 
 def test_results_hold_no_formulas(tmp_path):
