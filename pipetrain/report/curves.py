@@ -140,13 +140,13 @@ def _figure(panels: Mapping[str, list[_Curve]], legend: Mapping[str, str]) -> "F
 
 
 def _plot(axes: "Axes", curves: list[_Curve], width: float) -> None:
-    values, name = [], curves[0].name
+    values, name = list[float](), curves[0].name
     for curve in curves:
         points = {step: at for step, at in curve.points.items() if at is not None and (name != "loss_scale" or at > 0)}
         if points:
             has_dots = len(points) == 1 or (curve.name.startswith("eval_") and len(points) <= _MOST_DOTS)
-            style = {"color": curve.colour, "label": curve.label, "gid": curve.name, "linewidth": width}
-            axes.plot([*points], [*points.values()], "o-" if has_dots else "-", markersize=4, **style)
+            (line,) = axes.plot([*points], [*points.values()], "o-" if has_dots else "-", label=curve.label)
+            line.set(color=curve.colour, gid=curve.name, linewidth=width, markersize=4)
             values += points.values()
     if values and any(curve.label for curve in curves):
         axes.legend(loc="upper right", frameon=False)

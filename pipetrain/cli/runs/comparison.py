@@ -62,7 +62,7 @@ def compare(entries: Sequence[Entry], *titles: str) -> list[Entry]:
     def rank(index: int) -> list[float]:
         """Runs without the figure come last."""
         signs = {key: -1 if mode == "max" else 1, "loss": 1}
-        values = ((sign, figures[index].get(name)) for name, sign in signs.items())
+        values = ((sign, figures[index].get(name, math.inf)) for name, sign in signs.items())
         return [sign * value if is_number(value) else math.inf for sign, value in values]
 
     evaluated = dict.fromkeys(name for own in figures for name in own if name.startswith("eval_"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipetrain.cli.run_record import recorded_settings
 from pipetrain.report.curves import Series, series_of
-from pipetrain.report.metrics_file import is_number, read_lines, strict
+from pipetrain.report.metrics_file import read_lines, strict
 from pipetrain.utils import run_folder, run_log
 
 _RECENT_STEPS = 100  # whose median speed is shown, as in summary.json
@@ -91,7 +91,7 @@ def _figures_of(series: Series) -> dict[str, Any]:
     steps = [step for values in series.values() for step in values]
     figures: dict[str, Any] = {"steps": max(steps)} if steps else {}
     for name, values in series.items():
-        finite = [*filter(is_number, values.values())]
+        finite = [value for value in values.values() if value is not None]
         if name.startswith("eval_"):
             figures[name] = values[max(values)]
         elif name == "loss" and finite:
