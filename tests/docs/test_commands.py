@@ -70,6 +70,8 @@ def is_accepted(arguments):
     match arguments:
         case ("test", *options):
             return all((ROOT / option).exists() for option in options if option.startswith("tests"))
+        case ("runs", *folders):
+            return not any("=" in folder for folder in folders)
         case ("export", *paths):
             return len(paths) in (0, 2)
     words = tuple(word for word in arguments if not PLACEHOLDER.fullmatch(word))
