@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import json
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,24 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.checkpoint.index import DamagedError
+from pipetrain.checkpoint.older_model import add_structure
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
 from pipetrain.checkpoint.weights import bases_of, read_bases, trained_model
+from pipetrain.config.schema import ExportConfig
 from pipetrain.data import Data
 from pipetrain.data.class_labels import are_named
+from pipetrain.models.export.contents import Contents, Export
 from pipetrain.models.export.model_folder import replace_model, rivals
-from pipetrain.models.export.saved_model import SavedModel, unpack
+from pipetrain.models.export.saved_model import SavedModel
 from pipetrain.models.export.weight_file import Tensors
 from pipetrain.models.model import Model
 from pipetrain.models.module_tensors import named_tensors, state_keys
 from pipetrain.models.saved_adapter import START_SETTINGS
-from pipetrain.models.weights import WEIGHTS_FILE
 from pipetrain.utils.errors import RefusedError, RunError
-from pipetrain.utils.run_folder import notice
+from pipetrain.utils.formatting import counted, size
+from pipetrain.utils.phases import phase
+from pipetrain.utils.run_folder import CHECKPOINTS, notice
 
 
 def describe(model: Model, data: Data) -> dict[str, Any]:
@@ -46,33 +52,50 @@ def describe(model: Model, data: Data) -> dict[str, Any]:
     return state
 
 
-def write_model(model: Model, data: Data, tensors: Tensors, folder: Path, progress: Callable[[], None]) -> None:
+def write_model(
+    model: Model,
+    data: Data,
+    tensors: Tensors,
+    settings: ExportConfig,
+    step: int,
+    folder: Path,
+    progress: Callable[[], None],
+) -> None:
     """A run's model/ folder."""
-    saved = _saved(model, data)
-    replace_model(folder, lambda new: saved.write(new, folder, tensors), progress)
+    replace_model(folder, Export(_saved(model, data), tensors, settings, step).folder(folder).write, progress)
 
 
-def export(checkpoint: Path, out: Path) -> Path:
+def export(checkpoint: Path, out: Path, **changes: Any) -> Path:
     """Write the weights to `out` if it is named `*.safetensors`, else the whole model into that folder.
 
-    Returns the file of the weights.
+    `changes` replace the run's own export settings. Returns the file of the weights, or the index of their shards.
     """
     out = Path(out).expanduser()
-    file = out if out.suffix == ".safetensors" and not out.is_dir() else out / WEIGHTS_FILE
-    _refuse_if_taken(file if out.is_dir() else out)
-    source = _newest_usable(Path(checkpoint).expanduser())
-    bases = read_bases(bases_of(source), lambda: None)
-    saved, tensors = saved_model(source), trained_model(source, bases, torch.device("cpu"), lambda: None)
+    is_file = out.suffix == ".safetensors" and not out.is_dir()
+    if is_file and changes.get("shard_gb"):
+        raise RefusedError(f"export.shard_gb: {out} is one file. Name a folder for the shards.")
+    if not out.is_dir():
+        _refuse_if_taken(out)
+    source = _chosen(Path(checkpoint).expanduser())
+    settings = ExportConfig(**source.state.get("export", {}) | ({"shard_gb": None} if is_file else {}) | changes)
+    saved = saved_model(source)
+    if saved.structure.frozen is None and (settings.dtype != "fp32" or settings.merge_lora or settings.module):
+        add_structure(saved, source)
+    if settings.dtype != "fp32" and not saved.structure.unrounded:
+        notice(f"{source.path} does not record which tensors need fp32, so all take {settings.dtype}, buffers too.")
+    saved.structure.select(settings)  # it may refuse them, and reading the base takes long
+    tensors = trained_model(source, read_bases(bases_of(source), lambda: None), torch.device("cpu"), lambda: None)
+    result, folder = Export(saved, tensors, settings, source.step), out.parent if is_file else out
     try:
-        if file == out:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            count = saved.write_weights(out, tensors)
-        else:
-            count = _write_folder(saved, tensors, out)
+        contents = result.file(out.name) if is_file else result.folder(out)
+        _write_new(contents, folder, [] if is_file else rivals(out, contents.paths()))
     except OSError as error:
-        raise RunError(f"Could not export {source.path} to {file}: {error}.") from error
-    print(f"Exported step {source.step} of {source.path} to {out} ({count} tensors).")
-    return file
+        raise RunError(f"Could not export {source.path} to {out}: {error}.") from error
+    shown = [f"export.{key}={json.dumps(at)}" for key, at in vars(settings).items() if at != getattr(ExportConfig, key)]
+    amount = f"{size(contents.size())} of weights in {counted(len(contents.weights), 'file')}"
+    with_settings = f", with {' '.join(shown)}".replace('"', "") if shown else ""
+    print(f"Exported step {source.step} of {source.path} to {out}: {amount}{with_settings}.")
+    return folder / contents.paths()[-1]
 
 
 def _saved(model: Model, data: Data) -> SavedModel:
@@ -93,20 +116,24 @@ def _with_classes(model: Model, data: Data) -> Model:
     return dataclasses.replace(model, hf_config=config)
 
 
-def _write_folder(saved: SavedModel, tensors: Tensors, out: Path) -> int:
-    paths = saved.paths()
+def _write_new(contents: Contents, folder: Path, in_the_way: list[str]) -> None:
+    """Add the files to `folder`, all or none."""
     # A file that is already as it would be written, such as a copy of the tokenizer, is in nobody's way.
-    present = {name for name, packed in saved.files.items() if _holds(out / name, unpack(packed))}
-    wanted = [name for name in paths if name not in present]
-    for name in (*wanted, *rivals(out, paths)):
-        _refuse_if_taken(out / name)
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial_", dir=out) as temporary:
-        count = saved.write(Path(temporary), out, tensors)
-        for name in reversed(wanted):  # the weights last, so that a folder which has them is whole
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            Path(temporary, name).rename(out / name)
-    return count
+    wanted = [at for at in contents.paths() if not (at in contents.files and _holds(folder / at, contents.files[at]))]
+    for name in (*wanted, *in_the_way):
+        _refuse_if_taken(folder / name)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())  # on the same file system
+    with tempfile.TemporaryDirectory(prefix=".partial_", dir=nearest) as temporary, ExitStack() as undo:
+        contents.write(new := Path(temporary, "model"))
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            new.rename(folder)
+            return
+        for name in wanted:
+            _refuse_if_taken(folder / name)  # it may have appeared meanwhile
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            undo.callback((new / name).rename(folder / name).unlink)
+        undo.pop_all()
 
 
 def _holds(path: Path, contents: bytes) -> bool:
@@ -121,7 +148,11 @@ def _refuse_if_taken(path: Path) -> None:
         )
 
 
-def _newest_usable(path: Path) -> Checkpoint:
+def _chosen(path: Path) -> Checkpoint:
+    """Of a run's checkpoints, its best, or else its newest that is not damaged."""
+    best = (path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path) / "best"
+    if os.path.lexists(best):
+        return _verified(best)
     *newer, oldest = candidates(path)
     for each in newer:
         try:
@@ -133,5 +164,6 @@ def _newest_usable(path: Path) -> Checkpoint:
 
 def _verified(path: Path) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    checkpoint.verify()
+    with phase("verifying the checkpoint"):
+        checkpoint.verify()
     return checkpoint

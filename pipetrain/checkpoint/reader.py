@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ class Checkpoint:
     """One `step_N` folder. Opening it checks the index; `verify` checks the data."""
 
     def __init__(self, path: Path, progress: Progress = lambda: None) -> None:
-        self.path, self._progress = Path(path), progress
+        # A link is followed once: a live run may point `best` at another step while this one is being read.
+        self.path, self._progress = Path(os.path.realpath(path) if os.path.islink(path) else path), progress
         self.index = read_index(self.path)
         self.step: int = self.index.step
         self.state: dict[str, Any] = self.index.state

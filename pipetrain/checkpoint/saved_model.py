@@ -13,11 +13,13 @@ from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.config.schema import Config
 from pipetrain.data.model_name import ADAPTER_CONFIG
 from pipetrain.models.export.adapters import Adapters
-from pipetrain.models.export.saved_model import SavedModel, pack
+from pipetrain.models.export.files import pack
+from pipetrain.models.export.saved_model import SavedModel
+from pipetrain.models.export.structure import Structure
 from pipetrain.models.export.weight_file import WeightFile
 from pipetrain.models.hf.modules import unwrapped
 from pipetrain.models.saved_adapter import START_SETTINGS
-from pipetrain.models.weights import INDEX_SUFFIX, WEIGHTS_FILE, open_weights
+from pipetrain.models.weights import INDEX_SUFFIX, open_weights
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import MODEL, checkpoint_paths, notice
 
@@ -32,11 +34,10 @@ def saved_model(checkpoint: Checkpoint) -> SavedModel:
         with suppress(RefusedError):
             if SAVED_MODEL in (later := Checkpoint(path)).state and later.model_shapes() == checkpoint.model_shapes():
                 return _recorded(later)
-    unsaved = checkpoint.state.get("unsaved_buffers", ())
-    shapes = {name: shape for name, shape in checkpoint.model_shapes().items() if name not in unsaved}
-    saved = SavedModel(WeightFile({name: name for name in shapes}, checkpoint.state.get("tied", {})))
+    state, shapes = _state(checkpoint), checkpoint.model_shapes()
+    saved = SavedModel(WeightFile.of_state(state), Structure.unknown(state))
     model = folder.parent / MODEL
-    if _elements(model) != sum(map(math.prod, shapes.values())):  # its names may be those of save_pretrained
+    if _elements(model) != sum(math.prod(shapes[name]) for name in saved.weights.names):  # its names may differ
         notice(f"{checkpoint.path} holds no config or tokenizer, and no finished {MODEL}/ of its run does.")
         return saved
     for path in sorted(model.iterdir()):
@@ -68,16 +69,22 @@ def _copied(names: Iterable[str]) -> set[str]:
     return {name.partition("modules_to_save.")[0] for name in names if "modules_to_save." in name}
 
 
+def _state(checkpoint: Checkpoint) -> dict[str, str]:
+    """Each key of the model's `state_dict`, with its tensor's name."""
+    unsaved = checkpoint.state.get("unsaved_buffers", ())
+    return {name: name for name in checkpoint.model_shapes() if name not in unsaved} | checkpoint.state.get("tied", {})
+
+
 def _recorded(checkpoint: Checkpoint) -> SavedModel:
     try:
-        return SavedModel.from_json(checkpoint.state[SAVED_MODEL])
+        return SavedModel.from_json(checkpoint.state[SAVED_MODEL], _state(checkpoint))
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(checkpoint.path, f"its {SAVED_MODEL} is not valid ({error})") from error
 
 
 def _elements(model: Path) -> int | None:
     try:
-        return sum(math.prod(each.shape) for each in open_weights(MODEL, model / WEIGHTS_FILE).values())
+        return sum(math.prod(each.shape) for each in open_weights(MODEL, model).values())
     except RefusedError:  # the run has not finished, or the checkpoint was moved out of it
         return None
 

@@ -16,6 +16,7 @@ from pipetrain.models.hf.pretrained import open_pretrained
 from pipetrain.models.saved_adapter import ADAPTER_PICKLE, NAMED_ADAPTER
 from pipetrain.models.weights import Stored, WeightFiles, open_files, open_weights
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.phases import phase
 from pipetrain.utils.run_folder import digest
 
 
@@ -83,9 +84,11 @@ def read_bases(bases: Iterable[Base], progress: Callable[[], None]) -> dict[str,
     for base in bases:
         files = base.open()
         checksums = []
-        for key, stored in files.tensors.items():
-            progress()
-            checksums.append((key, stored.checksum()))
+        with phase("checking the base's tensors", len(files.tensors)) as checking:
+            for key, stored in files.tensors.items():
+                progress()
+                checksums.append((key, stored.checksum()))
+                checking.advance()
         files.digest = digest_of(checksums)
         weights |= base.weights(files)
     return weights

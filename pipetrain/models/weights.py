@@ -49,7 +49,7 @@ class Stored:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[], Tensor]
+    read: Callable[[], Tensor]  # a new one each time, which the caller may change
     nf4: tuple[Nf4, Callable[[], Tensor]] | None = None  # if it is stored so: its form, and what reads its bytes
     base: str = ""  # the name or folder of the model whose files it is known to come from
 
@@ -186,12 +186,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Stored], metadata: Mappi
             file.write(struct.pack("<Q", len(encoded)) + encoded)
             synced = 0
             for name, stored in ordered:
-                tensor = stored.read().detach()
-                if tensor.shape != stored.shape:
-                    raise ValueError(f"{name} was declared with shape {stored.shape} but has {tuple(tensor.shape)}")
-                if tensor.numel():
-                    flat = tensor.to("cpu", stored.dtype).contiguous().as_strided((tensor.numel(),), (1,))
-                    file.write(flat.view(torch.uint8).numpy().data)
+                file.write(_bytes_of(name, stored))
                 if file.tell() - synced >= UNSYNCED_BYTES:
                     file.flush()
                     os.fsync(file.fileno())
@@ -201,3 +196,11 @@ def write_safetensors(path: Path, tensors: Mapping[str, Stored], metadata: Mappi
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _bytes_of(name: str, stored: Stored) -> bytes | memoryview:
+    tensor = stored.read().detach()
+    if tensor.shape != stored.shape:
+        raise ValueError(f"{name} was declared with shape {stored.shape} but has {tuple(tensor.shape)}")
+    flat = tensor.to("cpu", stored.dtype).contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data if tensor.numel() else b""

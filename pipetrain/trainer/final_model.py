@@ -16,4 +16,5 @@ def write_final_model(engine: TrainEngine, checkpoint: Checkpoint, base: BaseWei
 
     bases = {**base.values, **read_bases(base.bases, progress)}  # its files may have changed while the run went on
     tensors = trained_model(checkpoint, bases, world.device, progress)
-    export.write_model(engine.model, engine.data, tensors, world.run_dir / MODEL, progress)
+    settings, folder = engine.config.export, world.run_dir / MODEL
+    export.write_model(engine.model, engine.data, tensors, settings, checkpoint.step, folder, progress)

@@ -67,7 +67,9 @@ def eval_loss(model):
 )
 def test_it_holds_only_adapters_and_resumes_and_exports_with_a_base_that_has_moved(tmp_path, config, named, settings):
     base, whole = save_base(tmp_path / "base", config), tmp_path / "whole"
-    run(whole, *(each.format(base) for each in named), *settings)
+    summary = run(whole, *(each.format(base) for each in named), *settings)
+    merged = opened(export(whole, tmp_path / "merged", merge_lora=True, shard_gb=1e-4).parent)
+    assert eval_loss(merged) == pytest.approx(summary.eval_loss, rel=1e-2 if settings else 1e-5)
     assert written(whole) == set()
     torch.testing.assert_close(load_file(export(whole, tmp_path / "export")), weights(whole), rtol=0, atol=0)
 
@@ -114,6 +116,8 @@ def test_a_model_that_is_stored_in_nf4_trains_and_opens_with_the_run_s_loss(tmp_
     assert eval_loss(peft.PeftModel.from_pretrained(opened(base), tmp_path / "run/model")) != pytest.approx(
         summary.eval_loss, rel=1e-3
     )
+    merged = opened(export(tmp_path / "run", tmp_path / "merged", merge_lora=True).parent)
+    assert eval_loss(merged) == pytest.approx(summary.eval_loss, rel=1e-5)
     if nested:  # and quantising while loading gives the same weights
         run(tmp_path / "own", f"model.name={base}", NF4)
         torch.testing.assert_close(weights(tmp_path / "own"), weights(tmp_path / "run"))
@@ -135,6 +139,8 @@ def test_adapters_open_on_the_base_that_transformers_quantises_also_after_a_seco
         quantised = auto.from_pretrained(base, quantization_config=transformers.BitsAndBytesConfig(**BITS))
         model = peft.PeftModel.from_pretrained(quantised, tmp_path / name / "model")
         assert eval_loss(model) == pytest.approx(summary.eval_loss, rel=tolerance)
+        merged = auto.from_pretrained(export(tmp_path / name, tmp_path / f"{name} merged", merge_lora=True).parent)
+        assert eval_loss(merged) == pytest.approx(summary.eval_loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 import json
 import os
 import shutil
+import signal
 import weakref
 
 import peft
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.export import describe, export, write_model
 from pipetrain.checkpoint.weights import trained_model
+from pipetrain.cli.main import main
 from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
@@ -67,7 +70,7 @@ def test_tensors_are_not_gathered_in_memory(run, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "read", watched)
     export(run, tmp_path / "out")
     assert len(most_alive) == 4
-    assert max(most_alive) <= 2  # the one being read, and the one just written
+    assert max(most_alive) == 1
 
 
 @pytest.mark.parametrize("existing, out", [("w.safetensors",) * 2, ("model.safetensors", "."), ("notes", "notes")])
@@ -102,8 +105,8 @@ def test_a_folder_gets_the_config_of_a_matching_final_model(run, tmp_path, final
     assert (tmp_path / "out/config.json").exists() == described
 
 
-def save(world, tensors, state, step=1):
-    checkpoints = Checkpoints(Config().checkpoint, world, {})
+def save(world, tensors, state, step=1, settings=()):
+    checkpoints = Checkpoints(Config().checkpoint, world, dict(settings))
     shards = {f"model/{name}": Shard.whole(value.detach()) for name, value in tensors.items()}
     checkpoints.save(step, shards.items(), state, wait=True)
     return checkpoints.newest()
@@ -141,9 +144,8 @@ def test_a_checkpoint_alone_gives_the_files_of_the_model_folder(world, tmp_path,
     stock(task, config).save_pretrained(tmp_path / "base")
     model, data, tensors = described(hf(tmp_path / "base", task=task, lora=lora), ends)
     checkpoint = save(world, tensors, describe(model, data))
-    write_model(
-        model, data, trained_model(checkpoint, {}, world.device, lambda: None), world.run_dir / "model", lambda: None
-    )
+    trained = trained_model(checkpoint, {}, world.device, lambda: None)
+    write_model(model, data, trained, Config().export, 1, world.run_dir / "model", lambda: None)
     expected = files(world.run_dir / "model")
     assert {"model.safetensors", "tokenizer.json", "adapter_config.json" if lora else "config.json"} <= expected.keys()
     shutil.move(checkpoint.path, tmp_path / "alone")
@@ -214,3 +216,81 @@ def test_a_checkpoint_of_format_1_is_described_by_a_later_one_of_its_run(world, 
     save(world, {name: each + 1 for name, each in tensors.items()}, describe(model, data), step=2)
     export(early.path, tmp_path / "out")
     torch.testing.assert_close(tensors_of(AUTO["causal_lm"].from_pretrained(tmp_path / "out")), tensors)
+
+
+def test_a_run_folder_stands_for_its_best_checkpoint(run, tmp_path, capsys):
+    (run / "checkpoints/best").symlink_to("step_1")
+    assert safe_open(export(run, tmp_path / "out"), "pt").metadata()["step"] == "1"
+    assert "Exported step 1 of" in capsys.readouterr().out
+    assert load_file(tmp_path / "out/model.safetensors")["count"] == 1
+    shutil.rmtree(run / "checkpoints/step_1")
+    with pytest.raises(RefusedError, match="damaged"):
+        export(run, tmp_path / "newest")
+
+
+def test_the_command_changes_the_settings_of_the_run(world, tmp_path):
+    source = str(save(world, weights(1), {"export": {"dtype": "bf16", "shard_gb": 1e-9}}).path)
+    assert main(["export", source, str(tmp_path / "bare")]) == 0
+    assert load_file(tmp_path / "bare/model-00001-of-00004.safetensors")["a.weight"].dtype == torch.bfloat16
+    assert main(["export", "export.dtype=FP16", source, str(tmp_path / "a=b"), "export.shard_gb=null"]) == 0
+    assert load_file(tmp_path / "a=b/model.safetensors")["a.weight"].dtype == torch.float16
+    assert main(["export", source, str(tmp_path / "b.safetensors"), "export.module=b"]) == 0
+    assert load_file(tmp_path / "b.safetensors").keys() == {"weight"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("out export.dtpe=bf16", "Did you mean 'export.dtype'"),
+        ("out dtype=bf16", "Did you mean 'export.dtype'"),
+        ("out export.dtype=bfloat16", "Did you mean 'bf16'"),
+        ("out export.shard_gb=0", "above 0"),
+        ("out export.shard_gb=true", "a number"),
+        ("out export.module=aa", "Did you mean 'a'"),
+        ("out export.merge_lora=true", "earlier release"),
+        ("out export.frozen=false", "earlier release"),
+        ("w.safetensors export.shard_gb=1", "is one file"),
+        ("export.dtype=bf16", "two paths"),
+        ("out more", "two paths"),
+    ],
+)
+def test_wrong_settings_are_refused(run, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(run), *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["run"]
+
+
+@pytest.mark.parametrize("out", ["new/deep", "mine", "mine/w.safetensors"])
+@pytest.mark.parametrize(("cause", "status"), [("overflow", 2), ("signal", 128 + signal.SIGTERM)])
+def test_an_export_that_stops_leaves_nothing(world, tmp_path, monkeypatch, out, cause, status):
+    source = save(world, {"a": torch.ones(2), "b": torch.tensor([1e5])}, {"export": {"shard_gb": 1e-9}}).path
+    (tmp_path / "mine").mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    if cause == "signal":
+        monkeypatch.setattr(Checkpoint, "read", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert main(["export", str(source), str(tmp_path / out), "export.dtype=fp16"]) == status
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, 1e-9), (1e-9, None), (1e-9, 4e-7)])
+def test_shards_are_not_mixed_with_an_earlier_export(run, tmp_path, first, second):
+    export(run, tmp_path / "out", shard_gb=first)
+    before = files(tmp_path / "out")
+    with pytest.raises(RefusedError, match="already exists"):
+        export(run, tmp_path / "out", shard_gb=second)
+    assert files(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("ends", [(2,), (3,)], ids=["named base", "own base"])
+def test_adapters_merge_from_a_checkpoint_that_does_not_record_its_structure(world, tmp_path, ends):
+    stock("causal_lm", LLAMA).save_pretrained(tmp_path / "base")
+    lora = {"rank": 2, "options": {"use_dora": True, "alpha_pattern": {"v_proj": 3}}}
+    model, data, tensors = described(hf(tmp_path / "base", lora=lora), ends)
+    state = describe(model, data)
+    export(save(world, tensors, state).path, tmp_path / "expected", merge_lora=True, dtype="bf16")
+    del state["saved_model"]["structure"], state["saved_model"]["parts"]
+    older = save(world, tensors, state, step=2, settings={"model.kind": "hf", "model.task": "causal_lm"})
+    export(older.path, tmp_path / "out", merge_lora=True, dtype="bf16")
+    found, expected = (files(tmp_path / name) for name in ("out", "expected"))
+    assert found | {"model.safetensors": found["model.safetensors"].replace(b'"step":"2"', b'"step":"1"')} == expected

@@ -9,6 +9,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import pipetrain
+from pipetrain.cli.export import export_settings
 from pipetrain.cli.main import main
 from tests.docs.manual import ROOT, blocks, code_spans, each_page, pipetrain_arguments, shell_lines, write_files
 
@@ -72,8 +73,9 @@ def is_accepted(arguments):
             return all((ROOT / option).exists() for option in options if option.startswith("tests"))
         case ("runs", *folders):
             return not any("=" in folder for folder in folders)
-        case ("export", *paths):
-            return len(paths) in (0, 2)
+        case ("export", *words):
+            export_settings([word for word in words[2:] if "=" in word and "KEY" not in word])
+            return len(words) != 1
     words = tuple(word for word in arguments if not PLACEHOLDER.fullmatch(word))
     only_prints = {"--cfg", "--help", "--info", "--version", "-sc"} & set(words)
     return all(main([*run] if only_prints else [*run, "--cfg", "job"]) == 0 for run in single_runs(words))

@@ -2,9 +2,10 @@ import json
 
 import torch
 
-from pipetrain.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
+from pipetrain.config.schema import Config, ExportConfig, LoraConfig, ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.models import build_model, build_whole
+from pipetrain.models.export.contents import Export
 from pipetrain.models.export.model_folder import replace_model
 from pipetrain.models.export.saved_model import SavedModel
 from pipetrain.models.weights import Stored
@@ -74,11 +75,11 @@ def is_deferred(model):
     )
 
 
-def save_model(model, folder, values, add_files=None, ends=()):
+def save_model(model, folder, values, add_files=None, ends=(), **settings):
     """By way of JSON, as a checkpoint keeps it."""
     saved = SavedModel.from_json(json.loads(json.dumps(SavedModel.of(model, add_files, ends).to_json())))
     tensors = {name: Stored(tuple(value.shape), value.dtype, value.clone) for name, value in values.items()}
-    replace_model(folder, lambda new: saved.write(new, folder, tensors))
+    replace_model(folder, Export(saved, tensors, ExportConfig(**settings), 1).folder(folder).write)
 
 
 def save_trained(model, folder, **more):

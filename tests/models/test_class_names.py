@@ -6,7 +6,7 @@ import transformers
 from pipetrain.checkpoint.export import describe
 from pipetrain.data import Data
 from pipetrain.data.info import DataInfo
-from pipetrain.models.export.saved_model import unpack
+from pipetrain.models.export.files import unpack
 from tests.models.helpers import ENCODER, build, custom
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.data.model_name import ADAPTER_CONFIG, BASE
-from pipetrain.models.export.weight_file import Tensors, WeightFile
+from pipetrain.models.export.files import as_json
+from pipetrain.models.export.structure import PEFT_WRAPPER
+from pipetrain.models.export.weight_file import Tensors, WeightFile, within
 from pipetrain.models.hf.modules import adapted_base, is_peft, loaded_parts, locate, location_of, unwrapped
 from pipetrain.models.hf.pretrained import open_pretrained
 from pipetrain.models.lora import import_peft
 from pipetrain.models.saved_adapter import ADAPTER_FILE
-from pipetrain.models.weights import WEIGHTS_FILE, Stored
+from pipetrain.models.weights import Stored
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
 from pipetrain.utils.run_folder import notice
 
-_PREFIX = "base_model.model."
 _WITH_ADDED_TOKENS = {"vocab_size", "pad_token_id", "id2label", "label2id"}  # which a caller can pass on opening
 
 
@@ -44,18 +46,20 @@ class Adapters:
         adapters: dict[str, dict[str, str]] = {}
         for adapter, settings in module.peft_config.items():
             place = "." if adapter == "default" else adapter
-            prefix = "" if is_peft(module) else _PREFIX
+            prefix = "" if is_peft(module) else PEFT_WRAPPER
             chosen = _adapter_state(module, state, adapter)
             if computed := [key for key, tensor in chosen.items() if id(tensor) not in names]:
                 raise ValueError(f"{computed[0]} is computed, and only peft can save it")
             adapters[place] = {prefix + key: names[id(tensor)] for key, tensor in chosen.items()}
             _write_config(settings, base, folder / place)
         # Keys as peft will look them up: on a PeftModel, or without the prefix on a model that holds the adapters.
-        start = next(name + "." for name, at in module.named_modules() if at is base) if is_peft(module) else _PREFIX
+        start = (
+            next(name + "." for name, at in module.named_modules() if at is base) if is_peft(module) else PEFT_WRAPPER
+        )
         in_use = {start + key: names[id(tensor)] for key, tensor in own.items() if key not in replaced}
         plain = {unwrapped(key): tensor for key, tensor in own.items()}
         pretrained = [
-            (locate(part.name_or_path), WeightFile.of(part, _within(plain, unwrapped(path)), names))
+            (locate(part.name_or_path), WeightFile.of(part, within(plain, unwrapped(path)), names))
             for path, part in loaded_parts(base)
         ]
         revision = location_of(base).revision
@@ -72,21 +76,23 @@ class Adapters:
         names = values["names"], values["base_names"]
         return cls(*names, pretrained, base, values["names_own_base"], values.get("revision"))
 
-    def files(self) -> list[str]:
-        return [f"{place}/{ADAPTER_FILE}" for place in self.names] + ([f"{BASE}/{WEIGHTS_FILE}"] if self.base else [])
-
-    def write(self, folder: Path, final: Path, tensors: Tensors) -> None:
-        """`folder` has the configs already, and will be moved to `final`."""
+    def weight_files(self, tensors: Tensors, left_out: Collection[str]) -> dict[str, WeightFile]:
+        """By their paths. They hold none of the base's tensors that are `left_out`."""
         same = {name for source, file in self.pretrained for name in _unchanged(source, self.revision, file, tensors)}
         changed = {key: name for key, name in self.base_names.items() if name not in same}
-        for place, names in self.names.items():
-            WeightFile(changed | names).write(folder / place / ADAPTER_FILE, tensors)
-            if self.names_own_base:
-                path = folder / place / ADAPTER_CONFIG
-                own_base = {"base_model_name_or_path": str(final.resolve() / BASE), "revision": None}
-                path.write_text(json.dumps(json.loads(path.read_bytes()) | own_base, indent=2), encoding="utf-8")
-        if self.base:
-            self.base.write(folder / BASE / WEIGHTS_FILE, tensors)
+        lacking = [unwrapped(key).removeprefix(PEFT_WRAPPER) for key, name in changed.items() if name in left_out]
+        if lacking:
+            notice(f"The adapter needs frozen weights that no named base has, and that are left out: {some(lacking)}.")
+        elif self.base and left_out:
+            notice("The base is left out, though the run's has other settings than the named one, such as its classes.")
+        changed = {key: name for key, name in changed.items() if name not in left_out}
+        return {str(Path(place, ADAPTER_FILE)): WeightFile(changed | names) for place, names in self.names.items()}
+
+    def configs_for(self, folder: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Those of `files` that change if the base is written to `folder` too."""
+        own_base = {"base_model_name_or_path": str(folder.resolve() / BASE), "revision": None}
+        paths = [str(Path(place, ADAPTER_CONFIG)) for place in self.names if self.names_own_base]
+        return {path: as_json(json.loads(files[path]) | own_base) for path in paths}
 
 
 def _base_state(base: nn.Module, adapters: Any, names: Mapping[int, str]) -> tuple[dict[str, Tensor], set[str]]:
@@ -127,10 +133,6 @@ def _write_config(settings: Any, base: Any, folder: Path) -> None:
     settings.save_pretrained(folder, auto_mapping_dict=None if settings.task_type else classes)
 
 
-def _within(state: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
-    return {key.removeprefix(path): tensor for key, tensor in state.items() if key.startswith(path)}
-
-
 def _quantises_alike(theirs: Stored, ours: Stored) -> bool:
     """A weight that was dequantised and is quantised again keeps its codes, while its scales are rounded once more."""
     assert ours.nf4
@@ -148,7 +150,7 @@ def _unchanged(source: str, revision: str | None, file: WeightFile, tensors: Ten
     except RefusedError:
         files = None
     if files is None and not known:
-        notice(f"The weights of {source} are not here to compare with, so the adapter's file holds them all.")
+        notice(f"The weights of {source} are not here to compare with, so they all count as changed.")
     if files is None:
         return known
     stored = files.tensors

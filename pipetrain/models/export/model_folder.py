@@ -8,17 +8,18 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.models.weights import BLOCK_BYTES
+from pipetrain.models.weights import BLOCK_BYTES, INDEX_SUFFIX, WEIGHTS_FILE
 from pipetrain.utils.errors import RunError
 from pipetrain.utils.files import write_whole
 from pipetrain.utils.run_folder import notice, place_aside, sync
 
+_WEIGHTS = [WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX]
 _CONFIGS = ["config.json", "adapter_config.json"]
 _PROCESSORS = ["preprocessor_config.json", "processor_config.json"]
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"]
 # Where a file of the first list is ours, another's file of the second would be loaded instead of it, or with it.
 _RIVALS = (
-    (["model.safetensors"], ["model.safetensors.index.json", "model-*-of-*.safetensors"]),
+    ([*_WEIGHTS, "adapter_model.safetensors"], [*_WEIGHTS, "model-*-of-*.safetensors"]),
     (_CONFIGS, [*_CONFIGS, "generation_config.json", "adapter_model.*"]),
     (["tokenizer_config.json"], [*_VOCABULARIES, "chat_template.j*", "additional_chat_templates/*"]),
     (_PROCESSORS, _PROCESSORS),
@@ -58,7 +59,10 @@ def replace_model(folder: Path, write: Callable[[Path], object], progress: Calla
             new.rename(real)
         else:
             _clear_way(folder, written, both, progress)
-            for name in written:
+            indexes = [name for name in written if name.endswith(INDEX_SUFFIX)]
+            for name in indexes:  # so that no kill leaves an index over the shards of two models
+                (real / name).unlink(missing_ok=True)
+            for name in sorted(written, key=indexes.__contains__):
                 (real / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).replace(real / name)
         sync(real)

@@ -1,17 +1,22 @@
 """Which of a checkpoint's tensors go into a weight file, and under which names."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from pipetrain.models.hf.modules import is_transformers, unsaved_keys
-from pipetrain.models.weights import Stored, write_safetensors
+from pipetrain.models.weights import Stored
 from pipetrain.utils.run_folder import notice
 
 Tensors = Mapping[str, Stored]  # by the names of `named_parameters()` and `named_buffers()`
+T = TypeVar("T")
+
+
+def within(state: Mapping[str, T], path: str) -> dict[str, T]:
+    """The state of the submodule whose keys begin with `path`."""
+    return {key.removeprefix(path): value for key, value in state.items() if key.startswith(path)}
 
 
 @dataclass
@@ -24,24 +29,30 @@ class WeightFile:
     conversion: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, module: nn.Module, state: Mapping[str, Tensor], names: Mapping[int, str]) -> "WeightFile":
-        """The file for `module`, whose `state_dict` is `state`. `names` has each tensor's name by its id."""
-        is_hf = is_transformers(module)
-        unsaved = unsaved_keys(module)
+    def of_state(cls, state: Mapping[str, str], restored: Container[str] | None = None) -> "WeightFile":
+        """Under the keys of `state`. Of a tensor's keys it leaves out the `restored`, or else all but the first."""
         aliases: dict[str, list[str]] = {}
-        for key, tensor in state.items():
-            if key not in unsaved:
-                aliases.setdefault(names[id(tensor)], []).append(key)
-        # from_pretrained restores only the ties that its config declares; any other needs a copy under each name.
-        restored = getattr(module, "all_tied_weights_keys", {})
-        sources: dict[str, str] = {}
-        tied: dict[str, str] = {}
+        for key, name in state.items():
+            aliases.setdefault(name, []).append(key)
+        file = cls({})
         for name, keys in aliases.items():
-            stored = [key for key in keys if is_hf and key not in restored] or keys[:1]
-            sources |= dict.fromkeys(stored, name)
-            tied |= {key: stored[0] for key in keys if key not in stored}
-        if not is_hf:
-            return cls(sources, tied)
+            stored = [key for key in keys if restored is not None and key not in restored] or keys[:1]
+            file.names |= dict.fromkeys(stored, name)
+            file.tied |= {key: stored[0] for key in keys if key not in stored}
+        return file
+
+    @classmethod
+    def of(
+        cls, module: nn.Module, state: Mapping[str, Tensor], names: Mapping[int, str], *, restores_ties: bool = True
+    ) -> "WeightFile":
+        """The file for `module`, whose `state_dict` is `state`. `names` has each tensor's name by its id."""
+        unsaved = unsaved_keys(module)
+        named = {key: names[id(tensor)] for key, tensor in state.items() if key not in unsaved}
+        if not is_transformers(module):
+            return cls.of_state(named)
+        # from_pretrained restores only the ties that its config declares; any other needs a copy under each name.
+        plain = cls.of_state(named, getattr(module, "all_tied_weights_keys", {}) if restores_ties else {})
+        sources, tied = plain.names, plain.tied
 
         from pipetrain.models.hf import tensor_conversion
 
@@ -59,12 +70,6 @@ class WeightFile:
         groups = [{key: tensors[name] for key, name in group.items()} for group in self.groups]
         made = self._converted(groups) if groups else []
         return parts + [(list(group.values()), each) for group, each in zip(self.groups, made, strict=True)]
-
-    def write(self, path: Path, tensors: Tensors) -> int:
-        """Returns the number of tensors written."""
-        contents = {key: each for _, part in self.parts(tensors) for key, each in part.items()}
-        write_safetensors(path, contents, self.tied)
-        return len(contents)
 
     def _converted(self, groups: list[dict[str, Stored]]) -> list[dict[str, Stored]]:
         try:

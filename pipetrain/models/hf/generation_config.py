@@ -10,10 +10,9 @@ import transformers
 from transformers import GenerationConfig
 
 from pipetrain.data.model_name import Location
+from pipetrain.models.export.files import GENERATION_FILE
 from pipetrain.models.hf.modules import location_of
 from pipetrain.models.hf.pretrained import base_file
-
-GENERATION_FILE = "generation_config.json"
 
 
 def stored_settings(model: Location) -> Any:

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from pipetrain.data.model_name import Location
-from pipetrain.models.hf.generation_config import GENERATION_FILE, stored_settings, trained_settings
+from pipetrain.models.export.files import GENERATION_FILE
+from pipetrain.models.hf.generation_config import stored_settings, trained_settings
 from pipetrain.models.hf.modules import location_of
 from pipetrain.models.hf.pretrained import base_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # How a model was stored or trained, which says nothing of what it computes in use.
 _INCIDENTAL = ("_", "architectures", "dtype", "quantization_config", "transformers_version", "use_cache")
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _PLAIN_TOKENIZER = '''"""Reads tokenizer.json as it is, whatever tokenizer the model's family usually has."""
 
 from transformers import PreTrainedTokenizerFast
@@ -33,11 +34,36 @@ def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Se
 
     Returns the settings for which the model's name or folder gives other values.
     """
+    config = _config_to_save(module, config)
+    settings = trained_settings(module, config, beside, ends) if module.can_generate() else None
+    _write(module, config, settings, folder)
+    return _changes(location_of(module), config, settings)
+
+
+def write_own_configs(module: Any, folder: Path) -> None:
+    """As a submodule has them. Its name may be one that it had long ago, so nothing is looked up."""
+    config = _config_to_save(module, module.config)
+    for key in config._get_generation_parameters():  # transformers no longer saves these in a config
+        delattr(config, key)
+    for part in _with_sub_configs(config):
+        if hasattr(type(part), "use_cache"):  # which training switched off
+            part.use_cache = type(part).use_cache
+    _write(module, config, module.generation_config if module.can_generate() else None, folder)
+
+
+def _with_sub_configs(config: Any) -> list[Any]:
+    return [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]
+
+
+def _config_to_save(module: Any, config: Any) -> Any:
     config = copy.deepcopy(config)
     config.architectures = [type(module).__name__]
-    for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+    for part in _with_sub_configs(config):
         part.dtype = torch.float32
-    settings = trained_settings(module, config, beside, ends) if module.can_generate() else None
+    return config
+
+
+def _write(module: Any, config: Any, settings: Any, folder: Path) -> None:
     if module.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save
 
@@ -46,7 +72,6 @@ def write_configs(module: Any, config: Any, folder: Path, beside: Path, ends: Se
     if settings is not None:
         # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run its weights.
         settings.to_json_file(folder / GENERATION_FILE)
-    return _changes(location_of(module), config, settings)
 
 
 def copy_processor(module: Any, folder: Path) -> None:
@@ -67,7 +92,7 @@ def keep_tokenizer_class(folder: Path) -> None:
     For a few families it overrides `tokenizer_class`, unless the tokenizer has an `auto_map`. It then uses
     `tokenizer_class`, and runs the code that the map names only under `trust_remote_code=True`.
     """
-    if not all((folder / name).is_file() for name in ("config.json", _TOKENIZER_CONFIG)):
+    if not all((folder / name).is_file() for name in ("config.json", TOKENIZER_CONFIG)):
         return
     from transformers.models.auto.tokenization_auto import (
         MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
@@ -75,13 +100,13 @@ def keep_tokenizer_class(folder: Path) -> None:
     )
 
     family = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("model_type")
-    settings = json.loads((folder / _TOKENIZER_CONFIG).read_text(encoding="utf-8"))
+    settings = json.loads((folder / TOKENIZER_CONFIG).read_text(encoding="utf-8"))
     is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
     is_forced = family in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
     if is_generic and is_forced and TOKENIZER_MAPPING_NAMES[family] != "TokenizersBackend":
         settings["auto_map"] = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
         (folder / "tokenization_plain.py").write_text(_PLAIN_TOKENIZER)
-        (folder / _TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2))
+        (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
 def _changes(model: Location, config: Any, settings: Any) -> set[str]:

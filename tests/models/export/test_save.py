@@ -7,7 +7,8 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 from pipetrain.data.tokenizers.tokenizer import Bytes
-from pipetrain.models.export.saved_model import SavedModel, unpack
+from pipetrain.models.export.files import unpack
+from pipetrain.models.export.saved_model import SavedModel
 from pipetrain.models.weights import Stored, write_safetensors
 from tests.models import builders
 from tests.models.helpers import build, custom, save_trained
