@@ -1,8 +1,11 @@
 """Finding a recipe, and reading it or any other config file into the form that Hydra composes."""
 
+import copy
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,16 @@ from urllib.parse import quote
 
 from pipetrain.config import limits
 from pipetrain.config.files import parse_yaml, read_config_text
-from pipetrain.config.precedence import is_kind, no_option
+from pipetrain.config.precedence import ALTERNATIVES, is_kind, no_option
 from pipetrain.config.typed import SECTIONS
 from pipetrain.utils import bundled
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.hydra_private import IConfigRepository
 
 Pairs = list[tuple[str, Any]]
+
+MAPPING = Path("load_config's mapping")  # which stands for a recipe file in the working directory
+_mapping: ContextVar[dict[str, Any] | None] = ContextVar("mapping", default=None)
 
 _FILE_KEYS = (
     "data.path",
@@ -38,8 +44,11 @@ class ConfigFile:
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
-        text = read_config_text(path)
-        content, lines = parse_yaml(text, str(path))
+        if _is_mapping(path):
+            text, content, lines = "", copy.deepcopy(_mapping.get()), dict[str, int]()
+        else:
+            text = read_config_text(path)
+            content, lines = parse_yaml(text, str(path))
         if not isinstance(content, dict | None):
             raise RefusedError(f"{path} holds a {type(content).__name__}, not a mapping such as `train: {{steps: 9}}`.")
         defaults = content and content.pop("defaults", None)
@@ -52,7 +61,23 @@ class ConfigFile:
         return f"{self.path}, line {self.lines[key]}" if key in self.lines else str(self.path)
 
 
+@contextmanager
+def from_mapping(content: dict[str, Any]) -> Iterator[None]:
+    """Inside, the recipe `MAPPING` has this content."""
+    token = _mapping.set(content)
+    try:
+        yield
+    finally:
+        _mapping.reset(token)
+
+
+def _is_mapping(path: Path) -> bool:
+    return path == MAPPING and _mapping.get() is not None
+
+
 def find_recipe(name: str, folder: Path = Path()) -> Path:
+    if _is_mapping(folder / name):
+        return MAPPING
     recipes = bundled.recipes()
     path = folder / os.path.expanduser(name)
     beside = [path, Path(f"{path}.yaml"), Path(f"{path}.yml")]
@@ -78,7 +103,7 @@ def read_recipe(path: Path, seen: list[Path]) -> ConfigFile:
     if len(seen) > limits.DEPTH + 1:
         raise RefusedError(f"{seen[0]} builds on itself, or on more than the limit of {limits.DEPTH} other recipes.")
     file = ConfigFile.read(path)
-    if not file.lines:
+    if not (file.lines or _is_mapping(path)):
         raise RefusedError(f"{path} holds nothing. A recipe is a mapping, such as `train: {{steps: 100}}`.")
     entries, file.defaults = file.defaults, []
     for entry in entries:
@@ -131,8 +156,9 @@ def bundled_picks(picks: Pairs) -> Pairs:
 def for_hydra(file: ConfigFile, repository: IConfigRepository, is_recipe: bool) -> dict[str, Any]:
     """A recipe or an experiment, with the options that it chooses as `override` entries of its defaults list."""
     picks, values = split_picks([*file.content.items()], repository, file.place)
-    if all(dict(values).get(key) is not None for key in ("train.steps", "train.epochs")):
-        raise RefusedError(f"train.epochs: train.steps is set too. Keep one of them. ({file.place('train.epochs')})")
+    for first, second in ALTERNATIVES:
+        if dict(values).get(first) and dict(values).get(second):
+            raise RefusedError(f"{second}: {first} is set too. Keep one of them. ({file.place(second)})")
     defaults, overrides = [], []
     for entry in file.defaults:
         key, name = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
