@@ -19,6 +19,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
 from pipetrain.launch.messages import LaunchRequest
 from pipetrain.launch.processes import STOP_SIGNALS
@@ -52,25 +53,25 @@ class Server:
         try:
             with theirs:
                 command, environment = [sys.executable, "-c", code], UNLESS_SET | dict(os.environ)
-                self.process = subprocess.Popen(
-                    command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
-                )
+                # Python notes once whether stdout can seek, and a later launch may put a pipe in a file's place.
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+                self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], **streams)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def submit(self, request: LaunchRequest) -> Connection:
-        """Have an agent forked for `request`, writing to this process's present streams. Returns the line to it."""
+    def submit(self, request: LaunchRequest, streams: Sequence[int]) -> Connection:
+        """Have an agent forked for `request`, with `streams` as its stdout and stderr. Returns the line to it."""
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(self._socket, [b"."], [theirs.fileno(), 1, 2])
+            socket.send_fds(self._socket, [b"."], [theirs.fileno(), *streams])
         channel = Connection(ours.detach())
         channel.send(dataclasses.replace(request, preload=[*request.preload, *self.imported]))
         return channel
 
     def stop(self) -> None:
         self._socket.close()
-        self.process.kill()
-        self.process.wait()
+        with self.process:  # which closes its pipe, and waits
+            self.process.kill()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ import cloudpickle
 from pipetrain.config.schema import Config
 from pipetrain.launch import fork_server
 from pipetrain.launch.messages import ABORT, STARTED, LaunchRequest, LaunchResult
+from pipetrain.launch.output import Output, relayed
 from pipetrain.launch.processes import STOP_SIGNALS
 from pipetrain.utils import run_log
 from pipetrain.utils.errors import Interrupted, RunError
@@ -54,19 +55,26 @@ def launch(task: str | Task, config: Config, run_dir: Path, preload: Sequence[st
     )
     sys.stdout.flush()
     sys.stderr.flush()
-    with _caught_signals() as signals, fork_server.borrow() as server, server.submit(request) as channel:
-        ended = _await_result(channel, signals)
+    with (
+        caught_signals() as signals,
+        relayed() as output,
+        fork_server.borrow() as server,
+        server.submit(request, output.descriptors) as channel,
+    ):
+        ended = _await_result(channel, signals, output)
         server.imported = ended.imported
     if ended.failure:
         raise ended.failure.exception()
     return pickle.loads(ended.result)
 
 
-def _await_result(channel: Connection, signals: list[int]) -> LaunchResult:
+def _await_result(channel: Connection, signals: list[int], output: Output) -> LaunchResult:
     started, forwarded = False, False
     try:
         while True:
-            if channel.poll(0.05):
+            ready = wait([channel, *output.pipes], 0.05)
+            output.relay()
+            if channel in ready:
                 if isinstance(message := channel.recv(), LaunchResult):
                     return message
                 if message is STARTED:
@@ -94,7 +102,7 @@ def _await_result(channel: Connection, signals: list[int]) -> LaunchResult:
 
 
 @contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def caught_signals() -> Iterator[list[int]]:
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
