@@ -21,6 +21,7 @@ import torch
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.weights import digest_of
 from pipetrain.compiler.capture.capture import capture
+from pipetrain.config import given
 from pipetrain.config.schema import AmpConfig, LogConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch, describe, rebuild
@@ -32,6 +33,7 @@ from pipetrain.models.saved_adapter import NAMED_ADAPTER
 from pipetrain.models.weights import Stored, WeightFiles, checksum
 from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.given_model import began_with
 from pipetrain.utils.bundled import PACKAGE
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import digest
@@ -72,7 +74,14 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
     )
     if model.frozen:
         identity["frozen"] = {name: _frozen_weights(engine, ranks, each) for name, each in model.frozen.items()}
-    if config.model.kind == "custom":
+    if given.is_object(config.model.target):
+        if (weights := given.weights()) and not config.train.init_from:
+            # After a restart, the program has made its model anew, perhaps from another seed.
+            weights = earlier.get("object", weights) if engine.world.restarts else weights
+            identity["object"] = ranks.on_first(
+                partial(began_with, engine.world.run_dir, weights, earlier.get("object"))
+            )
+    elif config.model.kind == "custom":
         identity["built"] = None if config.train.init_from else built_weights(engine, ranks, model)
     if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target or config.objective.target:
         identity |= ranks.on_first(partial(_computation, engine, earlier.get("shapes", {})))
@@ -81,6 +90,8 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
 
 def _frozen_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
     """Files decide where they can, because another version of a library may load them by other ops."""
+    if model.is_copy and given.is_object(engine.config.model.target):
+        return shared_digest(engine.world, ranks, model.values, Stored.checksum)
     is_built = not model.files or model.new_weights
     digests = [read_digest(engine, ranks, files) for files in model.files]
     seeds = {name: found for name, source in model.sources.items() if (found := _seeds(source))}
@@ -133,9 +144,9 @@ def _source(source: View | torch.Tensor) -> str:
     lines = []
     for step in _steps(source):
         start = step.draws_from if isinstance(step.draws_from, torch.Tensor) else None
-        given = tree_map_only(View, attrgetter("shape", "stride", "offset"), (step.args, step.kwargs, start))
+        inputs = tree_map_only(View, attrgetter("shape", "stride", "offset"), (step.args, step.kwargs, start))
         name = getattr(step.function, "__name__", "")
-        lines.append((name, tree_map_only(torch.Tensor, checksum, given)))
+        lines.append((name, tree_map_only(torch.Tensor, checksum, inputs)))
     return digest(lines)
 
 

@@ -1,0 +1,232 @@
+"""`pipetrain.train` with the program's own model, data and functions."""
+
+import copy
+import json
+import os
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset
+
+import pipetrain
+from pipetrain.cli.main import main
+from pipetrain.launch import object_file
+from tests.support import Result, Scenario, assert_same, train_plain
+from tests.toys import TinyLM, llama, pad, tokens, vectors
+
+pytestmark = pytest.mark.timeout(240)
+
+RECIPE = {
+    "mesh": {"pp": 2},
+    "launch": {"device": "cpu", "timeout": 120},
+    "optim": {"kind": "sgd", "lr": 0.1},
+    "data": {"shuffle": False},
+    "train": {"steps": 2, "batch_size": 8, "clip_norm": None},
+}
+
+
+def config_with(**sections):
+    return pipetrain.load_config(RECIPE | {name: RECIPE.get(name, {}) | keys for name, keys in sections.items()})
+
+
+def seeded(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+def assert_holds_plain_result(model, folder, scenario, config):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert_same(Result(lines, model.state_dict()), train_plain(scenario, config), 1e-3)
+
+
+def test_a_model_is_trained_in_place_and_known_again(tmp_path, capsys):
+    class Tied(TinyLM):
+        def __init__(self):
+            super().__init__(layers=2, tied=True)
+            self.norm = nn.BatchNorm1d(16)
+            self.blocks[0].up.bias.register_hook(lambda gradient: 3 * gradient)
+
+        def hidden(self, input_ids):
+            return self.norm(super().hidden(input_ids).transpose(1, 2)).transpose(1, 2)
+
+    rows, folder, longer = tokens(32), tmp_path / "run", config_with(train={"steps": 3})
+    objects = {"train_data": rows, "eval_data": rows[:5], "collate": lambda samples: pad(samples, mask=False)}
+    model = seeded(Tied).eval()
+    parameters = [*model.parameters()]
+    assert pipetrain.train(config_with(), folder, model=model, **objects).steps == 2
+    shown = capsys.readouterr().out
+    assert "Finished after step 2" in shown and "built whole" not in shown
+    assert all(one is other for one, other in zip(parameters, model.parameters(), strict=True))
+    assert model.head.weight is model.embed.weight and not model.training
+
+    other = seeded(Tied, seed=1)
+    with pytest.raises(pipetrain.RefusedError, match="the model object's weights"):
+        pipetrain.train(longer, folder, model=other, **objects)
+    torch.testing.assert_close(other.state_dict(), seeded(Tied, seed=1).state_dict(), rtol=0, atol=0)
+
+    assert pipetrain.train(longer, folder, model=model, **objects).steps == 3
+    plain = train_plain(Scenario(Tied, rows, objects["collate"], rows[:5]), longer)
+    lines = Result.read(folder).metrics
+    assert_same(Result(lines, model.state_dict()), plain, 1e-3)
+
+    assert main([f"hydra.run.dir={folder}"]) == 2
+    assert "pipetrain.train(config, folder, " in capsys.readouterr().err
+    assert main(["export", str(folder), str(tmp_path / "out")]) == 0
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    torch.testing.assert_close(exported, {name: model.state_dict()[name] for name in exported}, rtol=0, atol=0)
+
+
+def test_a_stream_and_a_loss_that_holds_the_model(tmp_path):
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return iter(vectors(16))
+
+    def build():
+        built = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.utils.parametrizations.weight_norm(nn.Linear(8, 4)))
+        models.append(built)
+        return built
+
+    def loss(output, target):
+        return functional.cross_entropy(output, target) + models[-1][0].weight.square().sum()
+
+    models, config = [], config_with(train={"steps": 3, "loss_weight": "samples"})
+    model = seeded(build)
+    pipetrain.train(config, tmp_path, model=model, train_data=Rows(), loss=loss)
+    assert_holds_plain_result(model, tmp_path, Scenario(build, vectors(16), loss=loss), config)
+
+
+def test_adapters_are_merged_into_the_model(tmp_path):
+    from peft import PeftModel
+
+    model, rows = seeded(llama), tokens(16)
+    start, config = copy.deepcopy(model), config_with(model={"lora": {"rank": 2}}, optim={"lr": 1.0}, mesh={"pp": 1})
+    batch = torch.stack([row["input_ids"] for row in rows])
+    before = model(batch, output_hidden_states=True).logits
+    pipetrain.train(config, tmp_path, model=model, train_data=rows)
+    expected = PeftModel.from_pretrained(start, tmp_path / "model")(batch).logits
+    assert (expected - before).abs().max() > 0.01
+    torch.testing.assert_close(model(batch).logits, expected)
+    assert model.state_dict().keys() == llama().state_dict().keys()
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_adapters_that_cannot_be_merged_are_refused(tmp_path):
+    config = config_with(model={"lora": {"rank": 2, "targets": ["head"]}})
+    with pytest.raises(pipetrain.RefusedError, match=r"adapter of head cannot be merged.*tied"):
+        pipetrain.train(config, tmp_path / "run", model=TinyLM(tied=True), train_data=tokens())
+    assert not (tmp_path / "run").exists()
+
+
+def locked():
+    model = TinyLM()
+    model.blocks[1].state = {"guard": threading.Lock()}
+    return model
+
+
+def aliased():
+    model = TinyLM()
+    model.table = model.embed.weight.t()
+    return model
+
+
+def locking():
+    lock = threading.RLock()
+    return lambda samples: lock and samples
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("model", locked, r"model\.blocks\.1\.state\['guard'\] cannot be sent to the ranks: .*lock"),
+        ("model", lambda: TinyLM, "model is the class TinyLM, but it must be an nn.Module"),
+        ("model", aliased, r"model\.table cannot be sent.*memory of the parameter embed\.weight"),
+        ("collate", locking, "collate, through its variable lock cannot be sent"),
+        ("train_data", lambda: (row for row in tokens()), "train_data cannot be sent.*generator.*IterableDataset"),
+        ("train_data", lambda: DataLoader(tokens()), "train_data is a DataLoader.*Give its dataset"),
+        ("eval_data", lambda: "dev.csv", "eval_data is a str.*data.eval_path"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused_with_its_path(tmp_path, name, make, message):
+    objects = {"model": TinyLM(), "train_data": tokens(), name: make()}
+    with pytest.raises(pipetrain.RefusedError, match=message):
+        pipetrain.train(config_with(), tmp_path / "run", **objects)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_open_file_is_refused():
+    with (
+        open(__file__) as file,
+        pytest.raises(pipetrain.RefusedError, match=r"train_data\[0\]\['source'\] cannot be sent.*open file"),
+        object_file.written({"train_data": [{"source": file}]}),
+    ):
+        pass
+
+
+def test_the_file_is_private_and_holds_shared_memory_once(tmp_path):
+    table = torch.randn(200, 500)
+    np.arange(10**6).tofile(tmp_path / "tokens.bin")
+    mapped = np.memmap(tmp_path / "tokens.bin", np.int64, "r", offset=80)
+    with object_file.written({"train_data": list(table), "eval_data": mapped}) as path:
+        assert os.stat(path).st_size < 1.2 * table.nbytes and os.stat(path).st_mode & 0o077 == 0
+        object_file.read(path)["train_data"][0].zero_()
+        again = object_file.read(path)
+    assert torch.equal(torch.stack(again["train_data"]), table) and np.array_equal(again["eval_data"], mapped)
+    assert not os.path.exists(path)
+
+
+@pytest.mark.slow
+def test_the_best_weights_whatever_is_exported(tmp_path):
+    rows, held_out = tokens(8), tokens(8, seed=1)
+    best = {"best": "eval_loss", "keep": 1}
+    config = config_with(
+        train={"steps": 6, "eval_every": 1}, optim={"lr": 3.0}, checkpoint=best, export={"dtype": "bf16"}
+    )
+    model = seeded(TinyLM)
+    summary = pipetrain.train(config, tmp_path, model=model, train_data=rows, eval_data=held_out)
+    assert summary.best_step < 6
+    plain = train_plain(Scenario(TinyLM, rows), replace(config, train=replace(config.train, steps=summary.best_step)))
+    assert_same(Result(plain.metrics, model.state_dict()), plain, 1e-3)
+    assert pipetrain.train(config, tmp_path, model=model, train_data=rows, eval_data=held_out).steps == 6
+    assert_same(Result(plain.metrics, model.state_dict()), plain, 1e-3)
+
+
+@pytest.mark.slow
+def test_frozen_weights_keep_their_digits_at_o2_and_dtypes_stay(tmp_path):
+    model = seeded(TinyLM)
+    model.embed.requires_grad_(False)
+    model.head.bfloat16()
+    start = copy.deepcopy(model)
+    pipetrain.train(config_with(amp={"kind": "bf16", "level": "O2"}), tmp_path, model=model, train_data=tokens())
+    assert torch.equal(model.embed.weight, start.embed.weight) and not torch.equal(model.head.weight, start.head.weight)
+    saved = load_file(tmp_path / "model" / "model.safetensors")
+    torch.testing.assert_close(model.head.weight, saved["head.weight"].bfloat16(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_peft_model_equals_a_plain_loop(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    def build():
+        return get_peft_model(llama(), LoraConfig(r=2, init_lora_weights=False))
+
+    model, config = seeded(build), config_with()
+    pipetrain.train(config, tmp_path, model=model, train_data=tokens())
+    assert_holds_plain_result(model, tmp_path, Scenario(build, tokens()), config)
+    assert (tmp_path / "model" / "adapter_config.json").exists()
+
+
+@pytest.mark.slow
+def test_a_named_model_takes_a_hugging_face_data_set(tmp_path):
+    from datasets import Dataset
+
+    seeded(llama).save_pretrained(tmp_path / "base")
+    rows = Dataset.from_list([{key: value.tolist() for key, value in row.items()} for row in tokens()])
+    config = config_with(model={"name": tmp_path / "base"})
+    pipetrain.train(config, tmp_path / "run", train_data=rows)
+    assert_same(Result.read(tmp_path / "run"), train_plain(Scenario(llama, tokens()), config), 1e-3)
