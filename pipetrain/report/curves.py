@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipetrain.report.metrics_file import Line, is_number
+from pipetrain.utils.phases import phase
 from pipetrain.utils.run_log import plain
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _titles(runs: Sequence[Series]) -> dict[str, str]:
 
 def _draw(panels: Mapping[str, list[_Curve]], legend: Mapping[str, str], image_format: str, title: str | None) -> bytes:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it reports on its font cache and its config folder
-    with warnings.catch_warnings(action="ignore"):
+    with phase("drawing the curves"), warnings.catch_warnings(action="ignore"):
         import matplotlib
 
         with matplotlib.rc_context(_STYLE):

@@ -210,3 +210,4 @@ def test_one_run_folder_and_one_note_under_torchrun(project):
     assert [path.name for path in Path("runs").iterdir()] == ["0"]
     assert steps_in("runs/0") == [1, 2, 3]
     assert output.count("steps_per_print") == 1
+    assert Path("runs/0/pipetrain.log").read_text().count("steps_per_print") == 1
