@@ -74,6 +74,12 @@ class Index:
     tensors: dict[str, StoredTensor]
     run: Run
 
+    @property
+    def best_step(self) -> int | None:
+        """The step that was `checkpoints/best` when this one was saved."""
+        best = self.state.get("best") or {}
+        return best["step"] if best.get("is_kept") else None
+
     def to_json(self) -> str:
         body = {
             "format": FORMAT,

@@ -3,19 +3,20 @@
 import json
 import threading
 import uuid
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from pipetrain.checkpoint import resume, retention
+from pipetrain.checkpoint import best, resume, retention
 from pipetrain.checkpoint.data_file import Staging
 from pipetrain.checkpoint.index import DamagedError, Index, Progress, Run, verify_size
 from pipetrain.checkpoint.place import Place
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.reader import Checkpoint, open_numbered
-from pipetrain.checkpoint.writer import Save
+from pipetrain.checkpoint.writer import Save, amend
 from pipetrain.config.schema import CheckpointConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.shard import Shards
@@ -35,6 +36,7 @@ class Checkpoints:
         self._place = Place(self._run_dir) if world.rank == 0 else None
         self.named: Path | None = None  # the user's path, if the run starts from it and not from the folder's newest
         self._found: Checkpoint | None = None
+        self._best: Checkpoint | None = None  # of the run up to `_found`
         self._damaged: dict[Path, str] = {}
         self._run = Run(uuid.uuid4().hex, self._config.keep)
         self._staging = Staging()
@@ -50,7 +52,7 @@ class Checkpoints:
         choose = partial(resume.choose, self._run_dir, self._config.resume, restarted=self._world.restarts > 0)
         paths, self.named = self.ranks.on_first(choose, resume.Choice)
         for path in paths:
-            if not (fault := self._damage(path)):
+            if not (fault := self._damage(path, Checkpoint if path == self.named else open_numbered)):
                 self._found = Checkpoint(path, self._posting("loading a checkpoint"))
                 return self._found
             self._damaged[path] = fault
@@ -66,11 +68,24 @@ class Checkpoints:
             )
         return None
 
+    def find_best(self) -> bool:
+        """Whether the best step that `find`'s checkpoint records is there and whole. If so, `adopt` takes it over.
+
+        Collective. It changes nothing.
+        """
+        if found := self._found:
+            for path in self.ranks.on_first(partial(best.places, self._folder, found), list[Path]):
+                if path == found.path or not self._damage(path, Checkpoint):
+                    self._best = Checkpoint(path, self._posting("copying the best checkpoint"))
+                    return True
+        return False
+
     def adopt(self) -> None:
         """Make the folder ready to go on from what `find` found. Collective."""
         dist.barrier(self.ranks.group)  # every rank has read the checkpoint, which may be about to move
         self.confirm_place()
         self._run, self._newest = self.ranks.on_first(self._adopt, tuple[Run, Path | None])
+        self._newest = self.ranks.on_first(self._adopt_best, Path | None)
 
     def save(self, step: int, shards: Shards, state: dict[str, Any], *, wait: bool = False) -> None:
         """Copy the shards, and write them in the background. Collective; `state` is rank 0's.
@@ -80,7 +95,7 @@ class Checkpoints:
         """
         self.wait()
         self._world.activity = "saving a checkpoint"
-        path = self._folder / f"step_{step}"
+        path = self.path_of(step)
         while not self._has_moved():
             if path == self._newest:
                 return
@@ -92,6 +107,13 @@ class Checkpoints:
         if path != self._newest or not self.ranks.on_first(rescued.exists):
             self._start(rescued, step, shards, state, wait=True)
         raise self._moved_error(refuge)
+
+    def amend(self, values: dict[str, Any]) -> None:
+        """Change values in the state of the step that was saved last. Collective."""
+        self.wait()
+        self.confirm_place()
+        if path := self._newest:
+            self.ranks.on_first(partial(amend, path, values, self._run, self._posting("saving a checkpoint")))
 
     def poll(self) -> None:
         """Raise if the background save has failed. Free enough to call at every step."""
@@ -112,6 +134,16 @@ class Checkpoints:
         """The checkpoint that this run saved last, or else resumed from."""
         self.wait()
         return None if self._newest is None else Checkpoint(self._newest, self._posting("reading a checkpoint"))
+
+    def verified(self, step: int) -> Checkpoint:
+        """One of this folder's, read by this rank alone."""
+        checkpoint = Checkpoint(self.path_of(step), self._posting("reading a checkpoint"))
+        if self.path_of(step) != self._newest:
+            checkpoint.verify()
+        return checkpoint
+
+    def path_of(self, step: int) -> Path:
+        return self._folder / f"step_{step}"
 
     def confirm_place(self) -> None:
         """End the run on rank 0, which has nothing unsaved, if its folder has been moved."""
@@ -159,12 +191,11 @@ class Checkpoints:
     def _has_model(self) -> bool:
         return self._run_dir / MODEL in run_folder.results(self._run_dir)
 
-    def _damage(self, path: Path) -> str | None:
+    def _damage(self, path: Path, opened: Callable[[Path], Checkpoint]) -> str | None:
         """Rank 0 first makes sure that every file is there, so that no other looks up a name in vain."""
 
         def look() -> None:
-            checkpoint = Checkpoint(path) if path == self.named else open_numbered(path)
-            for name, expected in checkpoint.index.files.items():
+            for name, expected in opened(path).index.files.items():
                 verify_size(path / name, expected)
 
         def verify() -> None:
@@ -205,11 +236,23 @@ class Checkpoints:
             retention.spare_earlier(self._folder, self._config.keep)
         if self.named:
             retention.mark_kept(found.path)
-            resume.clear_way(run_dir, found, own=own)
+            resume.clear_way(run_dir, found, self._best, own=own)
         notice(f"Resuming after step {found.step}, from {found.path}.")
         if self._has_model():
             notice(f"{run_dir / MODEL} will be replaced when this run ends.")
-        return run._replace(origin=tuple(sorted(origin))), self._folder / f"step_{found.step}" if own else found.path
+        return run._replace(origin=tuple(sorted(origin))), self.path_of(found.step) if own else found.path
+
+    def _adopt_best(self) -> Path | None:
+        """Returns the newest checkpoint's path, which changes if that is the best and is copied into this folder."""
+        progress = self._posting("preparing the run folder")
+        if self._best:
+            best.bring(self._folder, self._best, self._run, progress)
+        if self._config.best or (self._found and self._found.index.best_step):
+            best.start(self._folder, self._best.step if self._best else None, progress)
+        else:
+            best.remove_dangling(self._folder)
+        is_newest = self._best and self._found and self._best.step == self._found.step
+        return self.path_of(self._best.step) if self._best and is_newest else self._newest
 
     def _check_folder_is_shared(self) -> None:
         """Refuse now, not at the first save, when another node cannot see rank 0's folder."""

@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pipetrain.checkpoint.best import BEST
 from pipetrain.checkpoint.index import Index, Progress, read_index
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import CHECKPOINTS, CURVES, METRICS, MODEL, SUMMARY, digest, notice
+
+TRACKERS = "trackers"  # holds the ids of the run's records in W&B and MLflow
 
 
 class Choice(NamedTuple):
@@ -70,21 +73,27 @@ def is_own(run_dir: Path, checkpoint: Checkpoint, progress: Progress) -> bool:
     return True
 
 
-def clear_way(run_dir: Path, start: Checkpoint, *, own: bool) -> None:
-    """Set aside the folder's results that do not lead up to `start`, a checkpoint that the user named."""
+def clear_way(run_dir: Path, start: Checkpoint, best: Checkpoint | None, *, own: bool) -> None:
+    """Set aside the folder's results that do not lead up to `start`, a checkpoint that the user named.
+
+    It and its `best` step get their new paths if they move.
+    """
     later = (at for at in run_folder.checkpoint_paths(run_dir / CHECKPOINTS) if run_folder.step_of(at) > start.step)
     in_the_way = list(later) if own else run_folder.results(run_dir)
     if not in_the_way:
         return
-    reports = (SUMMARY, CURVES, MODEL if own else "tensorboard")
+    reports = [SUMMARY, CURVES, TRACKERS, MODEL if own else "tensorboard"]
+    if not own or (run_dir / CHECKPOINTS / BEST).resolve() in map(Path.resolve, in_the_way):
+        reports.append(f"{CHECKPOINTS}/{BEST}")
     in_the_way += [run_dir / name for name in reports if (run_dir / name).exists()]
     aside = run_folder.place_aside(run_dir, f"before_resuming_step_{start.step}")
     (aside / CHECKPOINTS).mkdir(parents=True)
-    source = start.path.resolve()
+    sources = [(checkpoint, checkpoint.path.resolve()) for checkpoint in (start, best) if checkpoint]
     for path in sorted(in_the_way, key=lambda path: path.name not in (METRICS, MODEL)):
-        was_source = path.resolve() == source
+        place = path.resolve()
         moved = path.rename(aside / path.relative_to(run_dir))
-        if was_source:
-            start.path = moved.resolve() if moved.exists() else source
+        for checkpoint, source in sources:
+            if place == source:
+                checkpoint.path = moved.resolve() if moved.exists() else source
     names = ", ".join(str(path.relative_to(run_dir)) for path in in_the_way)
     notice(f"The run folder holds {'later' if own else 'other'} work. Moved {names} to {aside}.")

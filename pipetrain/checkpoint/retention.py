@@ -35,12 +35,14 @@ def spare_earlier(folder: Path, keep: int) -> None:
 
 
 def remove_old(folder: Path, run: Run, progress: Progress) -> None:
-    """Remove the run's checkpoints before the newest `run.keep`."""
+    """Remove the run's checkpoints before the newest `run.keep`, but none that is the best step of one that stays."""
     older = checkpoint_paths(folder)[run.keep :]
     linked = {Path(os.path.realpath(at)) for at in (*folder.iterdir(), *folder.parent.iterdir()) if at.is_symlink()}
     for path in older:
         index = _index_unless_kept(path)
         if index is None or (index.run.id, index.step) != (run.id, step_of(path)) or path.resolve() in linked:
+            continue
+        if index.best_step == index.step and _is_best_of_later(path):
             continue
         if (index.run.keep or 0) <= (run.keep or 0) and {*os.listdir(path)} <= {INDEX, *index.files}:
             remove(path.rename(path.with_name(UNFINISHED + path.name)), progress)  # never a half-removed `step_N`
@@ -55,6 +57,15 @@ def remove(path: Path, progress: Progress) -> None:
         shutil.rmtree(path, ignore_errors=True)  # what remains is tried again at the next start
     else:
         path.unlink(missing_ok=True)
+
+
+def _is_best_of_later(checkpoint: Path) -> bool:
+    """A resume from that one needs it. A step stays the best until another is, so the next checkpoint tells."""
+    for path in reversed(checkpoint_paths(checkpoint.parent)):
+        with suppress(RefusedError):
+            if step_of(path) > step_of(checkpoint):
+                return read_index(path).best_step == step_of(checkpoint)
+    return False
 
 
 def _index_unless_kept(checkpoint: Path) -> Index | None:

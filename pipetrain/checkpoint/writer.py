@@ -11,13 +11,25 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pipetrain.checkpoint import retention
+from pipetrain.checkpoint import best, retention
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.data_file import write_data_file
-from pipetrain.checkpoint.index import DTYPES, INDEX, Chunk, DataFile, Index, Progress, StoredTensor, dtype_name
+from pipetrain.checkpoint.index import (
+    DTYPES,
+    INDEX,
+    Chunk,
+    DataFile,
+    Index,
+    Progress,
+    Run,
+    StoredTensor,
+    dtype_name,
+    read_index,
+)
 from pipetrain.distributed.exchange import all_gather_json, gather_json
 from pipetrain.ir.shard import Shards
 from pipetrain.utils.errors import RunError
+from pipetrain.utils.files import writing
 from pipetrain.utils.run_folder import METRICS, notice, place_aside, sync
 
 
@@ -104,7 +116,27 @@ class Save:
             notice(f"{self._path} was put there while the run went on. Moved it to {aside}.")
         self._unfinished.rename(self._path)
         sync(folder)
-        retention.remove_old(folder, self._index.run, self._progress)
+        _tidy(folder, self._index, self._progress)
+
+
+def amend(path: Path, values: dict[str, Any], run: Run, progress: Progress) -> None:
+    """Change values in the state of the run's newest checkpoint. A crash leaves the old index or the new one."""
+    index, new = read_index(path), path / (retention.UNFINISHED + INDEX)
+    index = dataclasses.replace(index, state=index.state | values)
+    with writing(path / INDEX):
+        new.unlink(missing_ok=True)
+        new.write_text(index.to_json())
+        shutil.copymode(path / INDEX, new)  # which may mark it as kept
+        sync(new)
+        new.replace(path / INDEX)
+        sync(path)
+        _tidy(path.parent, dataclasses.replace(index, run=run), progress)
+
+
+def _tidy(folder: Path, newest: Index, progress: Progress) -> None:
+    if newest.best_step == newest.step:
+        best.link(folder, newest.step)
+    retention.remove_old(folder, newest.run, progress)
 
 
 def _file_name(rank: int) -> str:
