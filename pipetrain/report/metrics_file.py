@@ -51,7 +51,7 @@ class MetricsFile:
         with open(self.path, "r+b") as file:
             position = 0
             for text in file:
-                line = _parse(text)
+                line = parse(text)
                 position += len(text)
                 if line is None:  # among the kept lines it stays as the user left it; after them it goes
                     continue
@@ -75,7 +75,7 @@ class MetricsFile:
 def read_lines(path: Path) -> Iterator[Line]:
     """The file's readable lines."""
     with open(path, "rb") as file:
-        yield from filter(None, map(_parse, file))
+        yield from filter(None, map(parse, file))
 
 
 def strict(value: Any) -> Any:
@@ -93,7 +93,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300  # false for NaN too
 
 
-def _parse(text: bytes) -> Line | None:
+def parse(text: bytes) -> Line | None:
     try:
         line = json.loads(text)
     except (ValueError, RecursionError):
