@@ -31,6 +31,8 @@ def settings_of(config: Config) -> dict[str, Any]:
         values = dataclasses.asdict(getattr(config, group))
         if group == "model":
             values["lora"] |= values["lora"].pop("options") | {"dropout": values["lora"]["dropout"] or 0.0}
+        if group == "train":
+            del values["callbacks"]  # as with `log`
         arguments = digested({group: values.pop("target", None)}, config.from_environment)
         own = digested({group: values}, config.from_environment)
         settings |= own

@@ -92,8 +92,10 @@ def of_model(before: ModelIdentity, now: ModelIdentity, changes: Changes) -> lis
     # Another version of transformers may have other keys.
     keys = [key for key, item in now["config"].items() if before["config"].get(key, item) != item]
     lines += [f"the transformers config, in {some(keys)}"] if keys else []
-    lines += ["which parameters are trained"] if before["trained"] != now["trained"] else []
+    lines += ["which parameters are trained", *changes.lines("train.freeze")] * (before["trained"] != now["trained"])
     lines += [f"the weights of the objective's {name}" for name in of_frozen_models(before, now)]
+    if before.get("object") and now.get("object") and before["object"] != now["object"]:
+        lines.append("the model object's weights. If they start at random, call torch.manual_seed before making it")
     if built_differs(before, now):
         lines.append("the starting weights that model._target_ gives")
     is_comparable = before.get("conditions") == now.get("conditions") and bool(before.get("graph") and now.get("graph"))

@@ -1,10 +1,8 @@
 """The training loop, as each rank runs it."""
 
-import math
-import statistics
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -16,9 +14,11 @@ from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.report import plan_view
 from pipetrain.report.run_logger import RunLogger
 from pipetrain.report.timings import Timings
+from pipetrain.report.trackers.processes import Trackers
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer import resuming
-from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.callbacks import Callbacks
+from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.state import TrainState
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils.errors import RefusedError, RunError
@@ -29,65 +29,135 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 
 
 def train(config: Config, world: World) -> Summary:
-    checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
-    engine, start = resuming.prepare(config, world, checkpoints)
-    step, total = start.step, start.total_steps
-    schedule = LrSchedule(config.lr_schedule, engine.optimizer, start.schedule_start)
-    if start.checkpoint:
-        schedule.load_state_dict(start.checkpoint.state.get("schedule", {}))
-
-    def goes_on() -> bool:
-        return total is None or step < total
-
-    if goes_on():
-        schedule.rate(step + 1, total)  # it may refuse the schedule, and must do so before the run folder changes
-    state = TrainState(engine, checkpoints, start, schedule)
-    state.restore()
-    timings = Timings(engine.plan, engine.runner.clock, world, config.log.trace_steps)
-    recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
-    evaluation: dict[str, float] = {}
-    stop_signal = None
-    if world.rank == 0:
-        plan_view.write_plan(engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
-    with ExitStack() as stack:
-        logger = stack.enter_context(RunLogger(config.log, world.run_dir, step + 1, total)) if world.rank == 0 else None
-        stack.enter_context(_finishing_save(checkpoints, world))
-        while goes_on() and stop_signal is None:
-            try:
-                lr = schedule.rate(step + 1, total)
-            except RefusedError:  # a stream has outlasted the schedule
-                state.save(step, last=True)
-                raise
-            step, started = step + 1, time.perf_counter()
-            timings.begin(step)
-            world.activity = "waiting for data"
-            batch = next(engine.loader)
-            total = engine.loader.total_steps(step)
-            result = engine.step(step, batch, lr)
-            stop_signal = result.stop_signal
-            recent.append(_metrics(step, lr, result, batch.samples, time.perf_counter() - started))
-            timings.end()
-            if logger:
-                logger.expect(total)
-                logger.record(recent[-1])
-            if goes_on() and _is_due(step, config.train.eval_every):
-                evaluation = _evaluate(engine, step, logger)
-                schedule.observe(step, evaluation)
-            checkpoints.poll()
-            if _is_due(step, config.checkpoint.every) and goes_on() and stop_signal is None:
-                state.save(step, last=False)
-        state.save(step, last=True)
-        if not goes_on():  # after the save, so that a fault in evaluation loses no training
-            evaluation = _evaluate(engine, step, logger)
-    if not goes_on():
-        state.write_model()
-    timings.report()
-    summary = _summarise(step, recent, evaluation, stop_signal)
-    if world.rank == 0:
-        if recent and all(line["skipped"] for line in recent):
-            notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
-        print(f"{'Saved and stopped' if goes_on() else 'Finished'} after step {step}. Run folder: {world.run_dir}")
+    with Trackers(config, world) as trackers:
+        summary = _Loop(config, world).run(trackers)
+        trackers.finish(summary.to_json())
     return summary
+
+
+class _Loop:
+    def __init__(self, config: Config, world: World) -> None:
+        """Whatever refuses the run here does so before the run folder changes."""
+        self._config, self._world, self._callbacks = config, world, Callbacks(config, world)
+        self._checkpoints = checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
+        self._engine, start = resuming.prepare(config, world, checkpoints)
+        self._step, self._total = start.step, start.total_steps
+        self._stopping = EarlyStopping(self._engine, checkpoints, start, self._callbacks)
+        self._schedule = LrSchedule(config.lr_schedule, self._engine.optimizer, start.schedule_start)
+        if start.checkpoint:
+            self._schedule.load_state_dict(start.checkpoint.state.get("schedule", {}))
+        if self._goes_on():
+            self._schedule.rate(self._step + 1, self._total)  # it may refuse the schedule
+            if config.lr_schedule.target:
+                evaluates = bool(config.train.eval_every or config.train.callbacks)
+                self._schedule.check_monitor(self._engine.evaluation_metrics(), evaluates=evaluates)
+        self._state = TrainState(self._engine, checkpoints, start, self._schedule, self._stopping)
+        self._timings = Timings(self._engine.plan, self._engine.runner.clock, world, config.log.trace_steps)
+        self._logger: RunLogger | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
+        self._evaluation: dict[str, float] = {}
+        self._evaluated, self._saved = -1, start.step  # the last steps that were
+        self._stop_signal: int | None = None
+
+    def run(self, trackers: Trackers) -> Summary:
+        world, callbacks, state = self._world, self._callbacks, self._state
+        state.restore()
+        with ExitStack() as stack:
+            if world.rank == 0:
+                plan_view.write_plan(self._engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
+                logger = RunLogger(self._config.log, world.run_dir, self._step + 1, self._total)
+                self._logger = stack.enter_context(logger)
+                trackers.start(self._step + 1)
+            stack.enter_context(_finishing_save(self._checkpoints, world))
+            callbacks.start(self._step, self._total, has_eval=self._engine.data.has_eval)
+            while self._trains_on():
+                self._take_step()
+                self._evaluate_and_save()
+            state.save(self._step, wait=True)
+            if is_finished := not self._goes_on():  # after the save, so that a fault in evaluation loses no training
+                self._evaluate(counts=_is_due(self._step, self._config.train.eval_every))
+            state.amend()
+            self._tell_saved()
+        if is_finished:
+            state.write_model()
+        self._timings.report()
+        summary = self._summarise(is_finished=is_finished)
+        callbacks.tell("on_end", summary)
+        callbacks.check()
+        return summary
+
+    def _has_steps_left(self) -> bool:
+        return self._total is None or self._step < self._total
+
+    def _goes_on(self) -> bool:
+        """Whether the run is unfinished."""
+        return self._has_steps_left() and not self._stopping.reason
+
+    def _trains_on(self) -> bool:
+        return self._goes_on() and self._stop_signal is None and not self._callbacks.failure
+
+    def _take_step(self) -> None:
+        engine = self._engine
+        try:
+            lr = self._schedule.rate(self._step + 1, self._total)
+        except RefusedError:  # a stream has outlasted the schedule
+            self._state.save(self._step, wait=True)
+            raise
+        self._step, started = self._step + 1, time.perf_counter()
+        self._timings.begin(self._step)
+        self._world.activity = "waiting for data"
+        batch = next(engine.loader)
+        self._total = engine.loader.total_steps(self._step)
+        result = engine.step(self._step, batch, lr)
+        self._stop_signal = result.stop_signal
+        self._recent.append(_metrics(self._step, lr, result, batch.samples, time.perf_counter() - started))
+        self._timings.end()
+        if self._logger:
+            self._logger.expect(self._total)
+            self._logger.record(self._recent[-1])
+        self._callbacks.step(self._recent[-1], self._total)
+
+    def _evaluate_and_save(self) -> None:
+        """What is due or asked for after a step. The run's last save and evaluation are left to `run`."""
+        step, asked = self._step, self._callbacks.asked
+        if self._has_steps_left() and (_is_due(step, self._config.train.eval_every) or "evaluate" in asked):
+            self._evaluate(counts=True)
+        self._checkpoints.poll()
+        is_due = _is_due(step, self._config.checkpoint.every) or "save" in asked or step == self._stopping.kept_step
+        if is_due and self._trains_on():
+            self._state.save(step, wait=self._callbacks.hear("on_save"))  # they get a whole checkpoint
+            self._tell_saved()
+
+    def _evaluate(self, *, counts: bool) -> None:
+        """One that is made only because the run ends does not count, so that a longer run goes on as if unbroken."""
+        if not self._engine.data.has_eval or self._evaluated == self._step:
+            return
+        result = self._engine.evaluate()
+        self._evaluated = self._step
+        self._evaluation = {f"eval_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}
+        self._stopping.observe(self._step, self._evaluation, counts=counts)
+        if counts:
+            self._schedule.observe(self._step, self._evaluation)
+        if self._logger:
+            self._logger.amend(self._step, self._evaluation)
+        self._callbacks.tell("on_evaluation", self._evaluation)
+
+    def _tell_saved(self) -> None:
+        if self._saved != self._step:
+            self._saved = self._step
+            self._callbacks.tell("on_save", self._checkpoints.path_of(self._step))
+
+    def _summarise(self, *, is_finished: bool) -> Summary:
+        stopping, recent, is_early = self._stopping, self._recent, is_finished and self._has_steps_left()
+        if self._world.rank == 0:
+            if recent and all(line["skipped"] for line in recent):
+                notice(f"Warning: the last {len(recent)} steps were all skipped: no labels, or gradients not finite.")
+            for line in stopping.describe(is_early=is_early) if is_finished else ():
+                print(line)
+            ending = "Finished" if is_finished else "Saved and stopped"
+            print(f"{ending} after step {self._step}. Run folder: {self._world.run_dir}")
+        rest = {"stop_signal": self._stop_signal, "stopped_early": is_early, **stopping.summary()}
+        return Summary.of(self._step, recent, self._evaluation, **rest)
 
 
 @contextmanager
@@ -107,16 +177,6 @@ def _is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _evaluate(engine: TrainEngine, step: int, logger: RunLogger | None) -> dict[str, float]:
-    if not engine.data.has_eval:
-        return {}
-    result = engine.evaluate()
-    evaluation = {f"eval_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}
-    if logger:
-        logger.amend(step, evaluation)
-    return evaluation
-
-
 def _metrics(step: int, lr: float, result: StepResult, samples: int, seconds: float) -> dict[str, Any]:
     line = {
         "step": step,
@@ -131,13 +191,3 @@ def _metrics(step: int, lr: float, result: StepResult, samples: int, seconds: fl
         "peak_memory_bytes": result.peak_memory_bytes,
     }
     return line | {name: value for name, value in result.metrics.items() if name not in line}
-
-
-def _summarise(steps: int, lines: Sequence[dict[str, Any]], evaluation: dict[str, float], stop: int | None) -> Summary:
-    def median(name: str) -> float | None:
-        known = [line[name] for line in lines if line[name] is not None]
-        return statistics.median(known) if known else None
-
-    loss = next((line["loss"] for line in reversed(lines) if math.isfinite(line["loss"])), None)
-    speeds = median("samples_per_second"), median("tokens_per_second")
-    return Summary(steps, loss, evaluation.get("eval_loss"), *speeds, stop)

@@ -31,7 +31,10 @@ from pipetrain.utils.errors import RefusedError
 
 # With no step left, a change in one of these would be recorded as if the weights had been trained with it.
 _DECIDE_THE_RESULT = ("optim.", "lr_schedule.", "amp.", "train.", "data.shuffle")
-_DECIDE_NOTHING = ("train.steps", "train.epochs", "train.microbatch_size", "train.eval_every", "train.engine")
+_DECIDE_NOTHING = (
+    *("train.steps", "train.epochs", "train.microbatch_size", "train.eval_every", "train.patience"),
+    *("train.callbacks", "train.engine"),
+)
 _FROM_WEIGHTS = "export them and name them in train.init_from, with another run folder"
 
 
@@ -44,6 +47,7 @@ class Start:
     loader_state: dict[str, Any] = field(default_factory=dict)  # to go on from, where there is a checkpoint
     schedule_start: int = 0  # the rate schedule counts from the step after this one
     notices: tuple[str, ...] = ()
+    is_same_job: bool = False  # the model and the data are the checkpoint's
 
 
 def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
@@ -138,6 +142,15 @@ def _keeps_rules(config: Config, checkpoint: Checkpoint, changes: Changes, rules
     return not differences.of_data(before, now, changes)
 
 
+def changed_training(changes: Changes) -> list[str]:
+    """The changed settings that a run may not have unless it takes another step."""
+
+    def is_harmless(key: str) -> bool:
+        return key in _DECIDE_NOTHING or (key == "train.init_from" and key in changes.now)
+
+    return changes.lines(*_DECIDE_THE_RESULT, unless=is_harmless)
+
+
 class _Resume:
     def __init__(
         self, engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint, identity: dict[str, Any]
@@ -203,7 +216,8 @@ class _Resume:
             total = step
         if "init_from" in before and before["init_from"] and not now.get("init_from"):
             now["init_from"] = before["init_from"]
-        return Start(self._identity, total, None, step, loader.state_dict(), schedule_start, tuple(notices))
+        position, is_same = loader.state_dict(), not (model or data or collate)
+        return Start(self._identity, total, None, step, position, schedule_start, tuple(notices), is_same)
 
     def _loader_state(self) -> dict[str, Any]:
         """Format 1 has the epoch's order only among its settings."""
@@ -260,11 +274,7 @@ class _Resume:
 
     def _check_nothing_is_passed_off(self, lines: list[str], *, is_past: bool) -> None:
         changes, step = self._changes, self._checkpoint.step
-
-        def is_harmless(key: str) -> bool:
-            return key in _DECIDE_NOTHING or (key == "train.init_from" and key in changes.now)
-
-        lines += changes.lines(*_DECIDE_THE_RESULT, unless=is_harmless)
+        lines += changed_training(changes)
         lines += changes.lines("train.steps", "train.epochs") if is_past else []
         if lines:
             raise self._refusal(

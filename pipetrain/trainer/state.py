@@ -1,11 +1,14 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
+from typing import Any
+
 from pipetrain.checkpoint import Checkpoint, Checkpoints, export
 from pipetrain.checkpoint.weights import describe_frozen, own_weights
 from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.build import record_choice
+from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.final_model import write_final_model
 from pipetrain.trainer.resuming import Start, record_rules
@@ -18,8 +21,12 @@ _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 class TrainState:
     """There is no random state to save: dropout and data order follow from the seed, the step and the position."""
 
-    def __init__(self, engine: TrainEngine, checkpoints: Checkpoints, start: Start, schedule: LrSchedule) -> None:
+    def __init__(
+        self, engine: TrainEngine, checkpoints: Checkpoints, start: Start, schedule: LrSchedule, stopping: EarlyStopping
+    ) -> None:
         self._engine, self._checkpoints, self._start, self._schedule = engine, checkpoints, start, schedule
+        self._stopping = stopping
+        self._saved = start.step, self._amendable()
         self._base = find_base_weights(engine, checkpoints.ranks, start.checkpoint)
 
     def restore(self) -> None:
@@ -30,7 +37,7 @@ class TrainState:
         else:
             self._load(checkpoint)
         self._checkpoints.adopt()
-        for message in self._start.notices if engine.world.rank == 0 else ():
+        for message in (*self._start.notices, *self._stopping.notices) if engine.world.rank == 0 else ():
             notice(message)
 
     def _load(self, checkpoint: Checkpoint) -> None:
@@ -42,7 +49,7 @@ class TrainState:
         if checkpoint.state["amp"] == engine.config.amp.kind:
             engine.stepper.scaler = Scaler(*(checkpoint.state["scaler"][name] for name in _SCALER_FIELDS))
 
-    def save(self, step: int, *, last: bool) -> None:
+    def save(self, step: int, *, wait: bool) -> None:
         engine = self._engine
         in_bases = {name for base in self._base.bases for name in base.keys | base.converted}
         shards = engine.store.weight_shards(without={*in_bases, *engine.model.frozen_values})
@@ -50,7 +57,7 @@ class TrainState:
         state = {
             "position": engine.loader.state_dict(),
             "schedule_start": self._start.schedule_start,
-            "schedule": self._schedule.state_dict(),
+            **self._amendable(),
             **record_rules(engine.rules),
             "identity": self._start.identity,
             "search": record_choice(engine.plan),
@@ -59,16 +66,28 @@ class TrainState:
             "optimizer": engine.config.optim.target["_target_"],
             "bases": list(map(vars, self._base.bases)),
             "frozen": describe_frozen(engine.store.param_specs, in_bases),
+            "export": vars(engine.config.export),
             **export.describe(engine.model, engine.data),
         }
-        self._checkpoints.save(step, shards, state, wait=last)
+        self._checkpoints.save(step, shards, state, wait=wait)
+        if step != self._saved[0]:  # a step is saved only once
+            self._saved = step, self._amendable()
+
+    def amend(self) -> None:
+        """Adds to the last checkpoint what has happened since it was saved: an evaluation, or a callback's stop."""
+        if (values := self._amendable()) != self._saved[1]:
+            self._checkpoints.amend(values)
+
+    def _amendable(self) -> dict[str, Any]:
+        return {"schedule": self._schedule.state_dict(), **self._stopping.state_dict()}
 
     def write_model(self) -> None:
         if self._engine.world.rank != 0:
             return
         self._checkpoints.confirm_place()
+        best = self._stopping.kept_step
         try:
-            if checkpoint := self._checkpoints.newest():
+            if checkpoint := self._checkpoints.newest() if best is None else self._checkpoints.verified(best):
                 write_final_model(self._engine, checkpoint, self._base)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong
