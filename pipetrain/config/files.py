@@ -47,6 +47,7 @@ def parse_yaml(text: str, source: str) -> tuple[Any, dict[str, int]]:
         mark = error.problem_mark or error.context_mark
         place = f"{source}, line {mark.line + 1}" if mark else source
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint += " Put quotes around a glob that begins with *." if "alias" in f"{error.context} {error.problem}" else ""
         hint += f" The file holds {NO_BREAK}." if "\xa0" in text else ""
         raise RefusedError(f"{place}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:

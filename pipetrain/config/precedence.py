@@ -20,6 +20,7 @@ from pipetrain.config.typed import (
     OPTIMIZERS,
     SECTIONS,
     SettingError,
+    all_keys,
     dotted_keys,
     leaves,
     to_settings,
@@ -206,6 +207,9 @@ class Merger:
             in_arguments |= "_target_" in node or f"{prefix}._target_" in keys
             prefix += f".{name}"
             if in_arguments and name not in [*node, "_target_", "_partial_"]:
+                if prefix.startswith("lr_schedule.") and prefix in all_keys():
+                    problem = "beside lr_schedule._target_ it would be an argument of the scheduler."
+                    raise SettingError(key, f"{problem} If that takes it, write +{key}=...")
                 raise unknown_key(prefix, node or ["_target_"], f" To add it, write +{key}=...")
             node = node.get(name, {})
 

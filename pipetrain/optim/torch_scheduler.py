@@ -14,7 +14,7 @@ from hydra.utils import get_object
 
 from pipetrain.config import instantiate
 from pipetrain.config.schema import Target
-from pipetrain.utils.errors import RefusedError, refusing
+from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 _LENGTHS = ("total_steps", "num_training_steps", "T_max")  # as OneCycleLR, transformers and CosineAnnealingLR say it
 
@@ -98,7 +98,13 @@ def _build(key: str, target: Target, optimizer: _Groups) -> Any:
             inner[name] = _build(f"{key}.{name}", value, optimizer)
         elif isinstance(value, list) and value and all(map(is_scheduler, value)):
             inner[name] = [_build(f"{key}.{name}.{index}", item, optimizer) for index, item in enumerate(value)]
+    arguments = _arguments(target)
+    if arguments and all(at.kind is not at.VAR_KEYWORD for at in arguments.values()):
+        for name in (name for name in target if name not in arguments and not name.startswith("_")):
+            is_warmup = "warmup" in name and not any("warmup" in each for each in arguments)
+            advice = " To warm up first, put it in a SequentialLR." if is_warmup else suggest(name, arguments)
+            raise RefusedError(f"{key}.{name}: {target['_target_']} takes no {name}.{advice}")
     rest = {name: value for name, value in target.items() if name not in (*inner, "_partial_")}
-    if "optimizer" in _arguments(target):
+    if "optimizer" in arguments:
         return instantiate.build(key, rest, optimizer=optimizer, **inner)
     return instantiate.build(key, rest, optimizer, **inner)

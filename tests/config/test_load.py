@@ -377,6 +377,7 @@ def doubling(first, later):
     [
         ("amp: bf16\ntrain:\n  stepz: 3", r"'train.steps'.*mine.yaml, line 3"),
         ("train: {steps: 1, epochs: 1}", "Keep one"),
+        ("train: {freeze: [*.bias]}", "quotes around a glob"),
         ("train: {steps: 1}\ntrain: {seed: 1}", "line 2: train is given twice"),
         ("train:\n\tsteps: 1", "line 2.*tabs"),
         ("train:\n  steps: ???", "Set it on the command line"),

@@ -97,6 +97,8 @@ def test_each_group_is_set_as_in_a_plain_loop(spec, make):
     ("spec", "total", "words"),
     [
         (target("StepLR"), STEPS, "StepLR failed: .*step_size"),
+        (target("StepLR", stepsize=1), STEPS, "lr_schedule.stepsize: .*'step_size'"),
+        (target("StepLR", step_size=1, warmup_steps=2), STEPS, "SequentialLR"),
         (target("Nothing"), STEPS, "Nothing"),
         (target("builtins.str"), STEPS, "built a str, not a scheduler"),
         (target("OneCycleLR", total_steps=5), STEPS, "fails after its step 6"),
