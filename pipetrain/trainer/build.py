@@ -29,6 +29,7 @@ from pipetrain.ir.mesh import AXES, Mesh
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.search import Candidate
 from pipetrain.models import Model, build_model
+from pipetrain.models.export.structure import check_export
 from pipetrain.models.quantization import check_nf4_mesh, describe_nf4, nf4_weights
 from pipetrain.objectives.choice import choose_function
 from pipetrain.objectives.dpo import check_pairs
@@ -98,6 +99,8 @@ def plan_job(
     data, model = built or build_job(config, rules or DataRules(), begin, command, class_names)
     training, predicts = command == "train", command == "predict"
     groups = group_notes(config, model.module) if training else []
+    if training:
+        check_export(model.module, config.export)
     function, loss = choose_function(config, device, predicts=predicts)
     if wanted := wanted_by(function):
         begin(f"building the {' and the '.join(wanted)}")
