@@ -50,3 +50,17 @@ def test_a_text_is_never_left_out_unasked(labelled, load, write):
     for files in ({"path": list(paths)}, {"path": [], "sources": [SourceConfig(str(path)) for path in paths]}):
         with pytest.raises(RefusedError, match=r"a.csv, line 2 has a pair of texts, but .*b.csv, line 2 has one"):
             load("labelled", task="regression", **files)
+
+
+@pytest.mark.parametrize(
+    ("task", "files", "expected"),
+    [
+        ("token_classification", ["words,tags\na b,O X\n", "words,tags\na b,B O\n"], [[1, -100, 2], [0, -100, 1]]),
+        ("multi_label", ["text,b,c\nt,1,0\n", "text,labels\nt,a;c\n"], [[0, 1, 0], [1, 0, 1]]),
+        ("regression", ["text,score\nt,0.5\n", "text;label\nt;1,5\n"], [0.5, 1.5]),
+    ],
+)
+def test_the_sources_of_a_mixture_share_their_labels(load, write, task, files, expected):
+    sources = [SourceConfig(str(write(f"{at}.csv", content))) for at, content in enumerate(files)]
+    data = load("labelled", [], task=task, sources=sources)
+    assert data.collate([data.train[0], data.train[1]])["labels"].tolist() == expected
