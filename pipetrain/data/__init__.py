@@ -6,6 +6,7 @@ import importlib
 from pipetrain.config.data_sources import check_source
 from pipetrain.data.context import DataRules, SourceContext
 from pipetrain.data.dataset import Data
+from pipetrain.data.io.columns import MissingColumns
 from pipetrain.data.legacy import version_1
 from pipetrain.data.mixture import limit_samples, load_mixture
 from pipetrain.data.sources.custom import build_collate
@@ -24,7 +25,12 @@ def load_data(context: SourceContext) -> Data:
     context = version_1.context(context) if is_old else context
     if context.eval_paths:
         context = dataclasses.replace(context, data=dataclasses.replace(context.data, eval_fraction=0))
-    data: Data = load_mixture(source.load, context) if context.data.sources else source.load(context)
+    try:
+        data: Data = load_mixture(source.load, context) if context.data.sources else source.load(context)
+    except MissingColumns as error:
+        if context.command != "predict" or context.eval_paths:
+            raise
+        raise RefusedError(f"{error}\nA file to predict on belongs in data.eval_path, not in data.path.") from None
     if context.only_evaluates:
         data.eval, data.notes = data.train, [note for note in data.notes if not is_split_note(note)]
     if context.eval_paths and data.eval is None:

@@ -111,6 +111,7 @@ def test_what_cannot_be_evaluated_is_refused(write):
         ("eval", "labelled", {"eval_path": path, "tokenizer": "char"}, "made from the training files"),
         ("eval", "labelled", {"eval_path": write("c.csv", "text\nt\n")}, "needs the columns"),
         ("predict", "labelled", {"eval_path": write("c.csv", "text\nt\n")}, "does not name its classes"),
+        ("predict", "labelled", {"path": write("c.csv", "text\nt\n")}, "belongs in data.eval_path"),
         ("predict", "instruct", {"eval_path": chats}, r"a line for each record, but:\n.*line 3"),
     ):
         with pytest.raises(RefusedError, match=cause):
