@@ -83,6 +83,8 @@ def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -
         rules = rules if config.data.eval_path and recorded.version == 1 else recorded
         if config.train.init_from and not os.path.exists(os.path.expanduser(config.train.init_from)):
             config = without_start(config, checkpoint)
+        if config.data.eval_path and config.data.tokenizer != "char" and "identity" in checkpoint.state:
+            config = replace(config, data=replace(config.data, path=None))  # the checkpoint knows its classes
         classes = tuple(differences.classes_of(checkpoint) or ()) or None
         engine = TrainEngine(_forward_only(config, command), world, rules=rules, command=command, class_names=classes)
         _load(engine, checkpoints, checkpoint)
