@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipetrain.config.composition import Composition, unresolved
@@ -188,6 +188,10 @@ class Merger:
     def _set(self, key: str, value: Any) -> None:
         try:
             merges = isinstance(value, dict)
+            if merges and isinstance(
+                OmegaConf.select(self.composed, key, throw_on_resolution_failure=False), ListConfig
+            ):
+                merges = False  # log.metrics may be either
             if merges and "model_type" in value:  # one architecture's sizes mean nothing to another
                 before = OmegaConf.select(self.composed, f"{key}.model_type", throw_on_resolution_failure=False)
                 merges = before in (None, value["model_type"])

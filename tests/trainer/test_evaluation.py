@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
+from pipetrain import load_config
 from pipetrain.ir.mesh import Mesh
 from pipetrain.trainer import evaluation
 from pipetrain.trainer.engine import TrainEngine
@@ -360,3 +361,9 @@ def test_all_three_axes_at_once(tmp_path, more):
     )
     assert_three(results["a"])
     assert_text(results["b"])
+
+
+def test_a_mapping_of_metrics_replaces_a_list_and_a_list_a_mapping(tmp_path):
+    for written, given, expected in [("[f1]", "{a: mcc}", {"a": "mcc"}), ("{a: mcc}", "[f1]", ["f1"])]:
+        (tmp_path / "recipe.yaml").write_text(f"log: {{metrics: {written}}}")
+        assert load_config([f"recipe={tmp_path}/recipe.yaml", f"log.metrics={given}"]).log.metrics == expected
