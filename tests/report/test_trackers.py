@@ -189,6 +189,9 @@ def test_a_missing_package_or_an_unknown_setting_is_refused(world, monkeypatch):
         RefusedError, match=r"log\.mlflow\.experiment is not a setting\. Did you mean 'experiment_name'"
     ):
         processes.Trackers(configured("log.mlflow={experiment:a}"), world)
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    with pytest.raises(RefusedError, match=r"alembic.*pipetrain\[mlflow\]"):
+        processes.Trackers(configured("log.mlflow=true"), world)
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(RefusedError, match=r"pipetrain\[wandb\]"):
         processes.Trackers(configured("log.wandb={}"), world)

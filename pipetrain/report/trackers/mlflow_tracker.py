@@ -17,6 +17,11 @@ class MlflowTracker(Tracker):
     key = "mlflow"
     settings = ("tracking_uri", "experiment_name", "run_name", "run_id", "tags", "description")
 
+    @classmethod
+    def packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        uri = str(settings.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite")
+        return [cls.key, *(("sqlalchemy", "alembic") if uri.startswith("sqlite") else ())]
+
     def start(self, config: dict[str, Any]) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
@@ -31,7 +36,7 @@ class MlflowTracker(Tracker):
         tags = {
             f"resumed.{key}": values.get(key, "null")
             for key, first in run.data.params.items()
-            if values.get(key) != first or f"resumed.{key}" in run.data.tags
+            if key.partition(".")[0] in config and (values.get(key) != first or f"resumed.{key}" in run.data.tags)
         }
         tags |= {key: _text(value) for key, value in self._settings.get("tags", {}).items()}
         tags |= {"mlflow.note.content": _text(self._settings["description"])} if "description" in self._settings else {}

@@ -141,10 +141,10 @@ class _Process:
 
 
 def _checked(key: str, settings: dict[str, Any] | bool) -> dict[str, Any]:
-    spec = find_spec(key)
-    if not (spec and spec.origin):  # a folder of that name, such as W&B's own, is found too
-        raise RefusedError(f"log.{key} needs the package {key}. Install it: pip install 'pipetrain[{key}]'.")
     given, known = settings if isinstance(settings, dict) else {}, worker.KINDS[key].settings
+    for name in worker.KINDS[key].packages(given):
+        if not getattr(find_spec(name), "origin", None):  # a mere folder of that name, such as W&B's own, has none
+            raise RefusedError(f"log.{key} needs the package {name}. Install it: pip install 'pipetrain[{key}]'.")
     for name in given:
         if name not in known:
             raise RefusedError(f"log.{key}.{name} is not a setting.{suggest(name, known)} They are {', '.join(known)}.")

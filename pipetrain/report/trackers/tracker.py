@@ -19,6 +19,11 @@ class Tracker(ABC):
         """`earlier` is what `state` gave when the run last had this record, if it had one."""
         self._settings, self._run_dir, self._name, self._earlier = dict(settings), run_dir, name, earlier
 
+    @classmethod
+    def packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        """Those that must be installed."""
+        return [cls.key]
+
     @abstractmethod
     def start(self, config: dict[str, Any]) -> None:
         """Open the record, and give it the config."""
