@@ -243,6 +243,13 @@ class _Resume:
                     "the weights that this model starts from. Give the starting weights of that run again, or name "
                     f"the {name}. To begin from the checkpoint's weights, {_FROM_WEIGHTS}."
                 )
+        trained = self._before.get("model", {}).get("trained")
+        for name in (name for name, each in model.frozen.items() if each.is_copy):
+            if trained not in (None, self._identity["model"]["trained"]):
+                raise RefusedError(
+                    f"The objective's {name} shares the model's frozen weights, but {checkpoint.path} trained other "
+                    f"parameters than this run would. Undo the change, such as one to train.freeze, or name the {name}."
+                )
         saved, optimizer = checkpoint.state["optimizer"], engine.config.optim.target["_target_"]
         if saved != optimizer:
             raise RefusedError(
