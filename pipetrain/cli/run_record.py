@@ -143,8 +143,8 @@ def write_summary(summary: Summary, folder: Path) -> None:
     with suppress(OSError, ValueError):
         earlier = json.loads((folder / SUMMARY).read_text())
         if earlier.get("steps") == summary.steps:  # there was nothing left to train, so the earlier figures stand
-            earlier.pop("stop_signal", None)
-            figures = earlier | figures
+            stale = "stop_signal", "best_"
+            figures = {key: value for key, value in earlier.items() if not key.startswith(stale)} | figures
     if "loss" not in figures:  # the run that trained the last step may have ended before its summary
         with suppress(OSError):
             for line in read_lines(folder / run_folder.METRICS):

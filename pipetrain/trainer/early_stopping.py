@@ -53,7 +53,7 @@ class EarlyStopping:
         return state | ({"stopped_by_callback": self._terms} if "stop" in self._asked else {})
 
     def summary(self) -> dict[str, Any]:
-        if self.best is None or self.best.step is None:
+        if self.kept_step is None:
             return {}
         return {f"best_{name}": getattr(self.best, name) for name in ("step", "metric", "mode", "value")}
 

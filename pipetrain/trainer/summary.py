@@ -18,7 +18,7 @@ class Summary:
     tokens_per_second: float | None
     stop_signal: int | None = None  # set when a signal ended it early, after a save
     stopped_early: bool = False  # by train.patience or a callback
-    best_step: int | None = None
+    best_step: int | None = None  # these four are those of checkpoints/best
     best_metric: str | None = None
     best_mode: str | None = None  # min or max
     best_value: float | None = None

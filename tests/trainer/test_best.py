@@ -67,7 +67,7 @@ def test_a_run_that_stopped_early_stays_stopped_until_it_has_more_patience(train
     settings, scores = ("train.eval_every=1", "train.steps=9"), [2, 1, 1, 3, 3, 0]
     for _ in range(2):
         summary = train(*settings, "train.patience=2", scores=scores)
-        assert (summary.steps, summary.stopped_early, summary.best_step, step_in("run/model")) == (4, True, 2, 4)
+        assert (summary.steps, summary.stopped_early, summary.best_step, step_in("run/model")) == (4, True, None, 4)
     assert listing() == ["step_4"]
     assert "raise train.patience" in capsys.readouterr().err
     with pytest.raises(RefusedError, match=r"(?s)stopped early after step 4.*optim.lr was"):
@@ -91,7 +91,7 @@ class KillAt:
         """Makes the run wait for each save, so that none goes on after the kill."""
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
 def test_a_broken_run_ends_as_a_plain_search_of_its_scores_does(train, seed):
     """It is killed between saves, finished and extended, and moved."""
     draw = random.Random(seed)
