@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pipetrain.checkpoint.best import BEST
 from pipetrain.checkpoint.index import DamagedError
 from pipetrain.checkpoint.older_model import add_structure
 from pipetrain.checkpoint.reader import Checkpoint, candidates
@@ -150,7 +151,7 @@ def _refuse_if_taken(path: Path) -> None:
 
 def _chosen(path: Path) -> Checkpoint:
     """Of a run's checkpoints, its best, or else its newest that is not damaged."""
-    best = (path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path) / "best"
+    best = (path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path) / BEST
     if os.path.lexists(best):
         return _verified(best)
     *newer, oldest = candidates(path)

@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from pipetrain import load_config, train
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.export import describe, export, write_model
 from pipetrain.checkpoint.weights import trained_model
@@ -18,7 +19,9 @@ from pipetrain.config.schema import Config
 from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
 from pipetrain.ir.shard import Shard
+from pipetrain.trainer.preview import preview
 from pipetrain.utils.errors import RefusedError
+from tests.checkpoint.test_resume import FIXTURES, RECIPE
 from tests.models.export.test_adapters import TOKENS, assert_computes_as
 from tests.models.helpers import BERT, LLAMA, MIXTRAL, VIT, build, hf, tensors_of, whole
 from tests.models.hf.test_generation import PLAIN, tokenizer
@@ -204,7 +207,10 @@ def test_adapters_of_format_1_are_exported_with_their_runs_config(world, tmp_pat
     module = peft.get_peft_model(AUTO["text_classification"].from_pretrained(base), settings)
     module.peft_config["default"].save_pretrained(world.run_dir / "model")
     save_file({name: each.data for name, each in module.named_parameters()}, world.run_dir / "model/model.safetensors")
-    checkpoint = save(world, dict(moved(module).named_parameters()), {})
+    settings = {"model.kind": "hf", "model.task": "text_classification"}
+    checkpoint = save(world, dict(moved(module).named_parameters()), {}, settings=settings)
+    with pytest.raises(RefusedError, match="records too little"):  # it has no class names
+        export(checkpoint.path, tmp_path / "out", merge_lora=True)
     export(checkpoint.path, tmp_path / "out")
     assert_computes_as(module, TOKENS, peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "out"))
     assert not any("base_layer" in key for key in load_file(tmp_path / "out/adapter_model.safetensors"))
@@ -294,3 +300,19 @@ def test_adapters_merge_from_a_checkpoint_that_does_not_record_its_structure(wor
     export(older.path, tmp_path / "out", merge_lora=True, dtype="bf16")
     found, expected = (files(tmp_path / name) for name in ("out", "expected"))
     assert found | {"model.safetensors": found["model.safetensors"].replace(b'"step":"2"', b'"step":"1"')} == expected
+
+
+def test_a_finished_run_writes_its_model_again_with_other_keys(tmp_path):
+    shutil.copytree(FIXTURES / "format_3", folder := tmp_path / "run")
+    trained = load_file(folder / "model/model.safetensors")
+    settings = "export.dtype=bf16", "export.module=first", "export.frozen=false"
+    train(load_config([RECIPE, "mesh.pp=1", *settings]), folder)
+    assert safe_open(folder / "model/model.safetensors", "pt").metadata()["step"] == "6"
+    expected = {"weight": trained["first.weight"].bfloat16()}
+    torch.testing.assert_close(load_file(folder / "model/model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_planning_refuses_wrong_keys(monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES)
+    with pytest.raises(RefusedError, match=r"export\.module.*Did you mean 'second'"):
+        preview(load_config([RECIPE, "export.module=secnd"]))

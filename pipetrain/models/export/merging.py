@@ -96,7 +96,8 @@ class Unloader:
         if isinstance(module, BaseTunerLayer):
             return self._merged_layer(module)
         children = {name: None if child is None else self(child) for name, child in module._modules.items()}
-        return module if children == module._modules else _like(module, _modules=children)
+        is_plain = all(children[name] is child for name, child in module._modules.items())
+        return module if is_plain else _like(module, _modules=children)
 
     def _merged_layer(self, layer: Any) -> nn.Module:
         base = self(layer.base_layer)

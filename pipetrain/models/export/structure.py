@@ -33,10 +33,11 @@ class ModelState:
         unloader = Unloader(self.names)
         try:
             self.merged_module, self.updates = unloader(module), unloader.updates
+            self.merged = self.state if self.merged_module is module else self._state_of(self.merged_module)
             self.obstacle = "" if self.updates else "the model has no LoRA adapters"
-        except CannotMerge as reason:
-            self.merged_module, self.updates, self.obstacle = module, {}, str(reason)
-        self.merged = self.state if self.merged_module is module else self._state_of(self.merged_module)
+        except Exception as error:  # a kind of adapter that is unknown here must not cost the run its model
+            self.merged_module, self.updates, self.merged = module, {}, self.state
+            self.obstacle = str(error) if isinstance(error, CannotMerge) else f"its adapters are unusual ({error!r})"
 
     def _state_of(self, module: nn.Module) -> dict[str, Tensor]:
         tensors = named_tensors(module)
