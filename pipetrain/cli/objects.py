@@ -82,7 +82,7 @@ def train(config: Config, composition: Composition, objects: Mapping[str, Any]) 
 
 @contextmanager
 def _supplied_here(path: str) -> Iterator[None]:
-    """Adapters are merged in this process, into a copy of the model."""
+    """Whether adapters can be merged is tried in this process, on a copy of the model."""
     given.supply(given.Supply(lambda name: object_file.read(path)[name], None))
     try:
         yield
@@ -95,9 +95,9 @@ def _run_ranks(task: Any, model: nn.Module | None, config: Config, folder: Path)
     if model is not None:
         with caught_signals():  # or the model would be left half trained
             checkpoint = Checkpoint(
-                folder / CHECKPOINTS / f"step_{getattr(summary, 'best_step', None) or summary.steps}"
+                folder / CHECKPOINTS / f"step_{summary.best_step or summary.steps}"
             )
-            given_model.load_trained(model, config, checkpoint)
+            given_model.load_trained(model, checkpoint)
             if owns_run_folder(config):
                 given_model.record(folder, checkpoint, model)
     return summary

@@ -163,5 +163,7 @@ def _preload(modules: Sequence[str]) -> None:
     importlib.import_module("torch").set_num_threads(1)  # an OpenMP pool does not survive a fork
     for module in modules:
         with contextlib.suppress(Exception):  # a rank that needs it will fail in the same way, and report it
+            if module.startswith("bitsandbytes") and "bitsandbytes" not in sys.modules:  # with no hub kernel
+                importlib.import_module("pipetrain.ir.nf4").import_bitsandbytes()
             importlib.import_module(module)
     sys.stdout.flush()

@@ -1,27 +1,28 @@
 """The model that was given to `pipetrain.train`: telling it again, and putting the trained weights into it."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from pipetrain.checkpoint import Checkpoint
-from pipetrain.checkpoint.saved_model import without_start
+from pipetrain.checkpoint.saved_model import saved_model
 from pipetrain.checkpoint.weights import bases_of, digest_of, read_bases, trained_model
 from pipetrain.config.schema import Config
 from pipetrain.data.info import DataInfo
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
-from pipetrain.models.hf.modules import has_adapters
-from pipetrain.models.model import build_model, build_whole
-from pipetrain.models.module_tensors import named_tensors
+from pipetrain.models.export.files import CONFIG, unpack
+from pipetrain.models.export.merging import with_merged
+from pipetrain.models.export.structure import PEFT_WRAPPER, ModelState, Structure
+from pipetrain.models.hf.modules import adapted_base, has_adapters, is_transformers, unwrapped
+from pipetrain.models.model import build_model
+from pipetrain.models.module_tensors import named_tensors, state_keys
 from pipetrain.models.saved_adapter import adapter_at
 from pipetrain.models.weights import checksum
 from pipetrain.utils.errors import RefusedError, RunError
@@ -62,9 +63,11 @@ def broadcast_weights(module: nn.Module, names: list[str], world: World) -> None
     dist.barrier(world.control)
 
 
-def began_with(run_dir: Path, now: str, earlier: str | None) -> str:
-    """An object that holds what this run left in it is still the model that the run began with."""
-    return earlier if earlier and [earlier, now] in _recorded(run_dir) else now
+def began_with(run_dir: Path, resume: str, now: str, earlier: str | None) -> str:
+    """An object that holds what a run left in it is still the model that the run began with."""
+    named = Path(resume).expanduser().resolve()  # a run folder, or a checkpoint in one
+    folders = [run_dir] if resume in ("auto", "never") else [run_dir, named, *named.parents[:2]]
+    return earlier if earlier and any([earlier, now] in _recorded(folder) for folder in folders) else now
 
 
 def record(run_dir: Path, checkpoint: Checkpoint, module: nn.Module) -> None:
@@ -88,42 +91,45 @@ def check_mergeable(module: nn.Module, config: Config) -> None:
         raise RefusedError("model.lora: the model has adapters already. Leave model.lora out to train those.")
     if has_adapters(module) or not (config.model.lora.rank or (start and adapter_at(Path(start).expanduser()))):
         return
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import ModulesToSaveWrapper
-
-    adapted = build_model(config.model, config.train, DataInfo()).module
-    holders = Counter(tensor for part in adapted.modules() for tensor in part.parameters(recurse=False))
-    for name, part in adapted.named_modules():
-        layer = part.original_module if isinstance(part, ModulesToSaveWrapper) else None
-        layer = part.get_base_layer() if isinstance(part, BaseTunerLayer) else layer
-        if layer is not None and any(holders[tensor] > 1 for tensor in layer.parameters()):
-            raise RefusedError(
-                f"The adapter of {name.removeprefix('base_model.model.')} cannot be merged into the model object, "
-                f"because that layer's weight is tied to another's. {_OWN_ADAPTERS}"
-            )
+    _merged_names(module, Structure.of(ModelState(build_model(config.model, config.train, DataInfo()).module)))
 
 
-def load_trained(module: nn.Module, config: Config, checkpoint: Checkpoint) -> None:
-    """In place, a tensor at a time."""
-    bases = read_bases(bases_of(checkpoint), lambda: None)
-    trained = trained_model(checkpoint, bases, torch.device("cpu"), lambda: None)
-    readers = {name: stored.read for name, stored in trained.items()}
-    if not named_tensors(module).keys() <= readers.keys():  # the ranks added adapters
-        config = without_start(config, checkpoint)
-        adapted: Any = build_whole(config.model, config.train, DataInfo())
-        _fill(adapted, readers, checkpoint)
-        merged = named_tensors(adapted.merge_and_unload())
-        readers = {name: partial(Tensor.detach, tensor) for name, tensor in merged.items()}
-    _fill(module, readers, checkpoint)
+def _merged_names(module: nn.Module, structure: Structure) -> dict[str, str]:
+    """For each saved tensor of the object, the name that it has once the ranks' adapters are merged."""
+    problem = "The adapters cannot be merged into the model object, because"
+    if structure.obstacle:
+        raise RefusedError(f"{problem} {structure.obstacle}. {_OWN_ADAPTERS}")
+    names = {}
+    for name, (first, *others) in state_keys(module).items():
+        names[name] = structure.merged[first]
+        if untied := [key for key in others if structure.merged[key] != names[name]]:
+            raise RefusedError(f"{problem} it ties {first} to {untied[0]}, whose adapters differ. {_OWN_ADAPTERS}")
+    return names
 
 
 @torch.no_grad()
-def _fill(module: nn.Module, readers: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-    tensors = named_tensors(module)
-    if missing := [name for name in tensors if name not in readers]:
+def load_trained(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """In place, a tensor at a time."""
+    saved, tensors = saved_model(checkpoint), named_tensors(module)
+    bases = read_bases(bases_of(checkpoint), lambda: None)
+    trained = trained_model(checkpoint, bases, torch.device("cpu"), lambda: None)
+    if saved.structure.updates and not tensors.keys() <= trained.keys():  # the ranks added adapters
+        merged = with_merged(trained, saved.structure.updates)
+        trained = {unwrapped(name).removeprefix(PEFT_WRAPPER): stored for name, stored in trained.items()}
+        trained |= {name: merged[source] for name, source in _merged_names(module, saved.structure).items()}
+    if missing := [name for name in tensors if name not in trained]:
         raise RunError(f"The model object keeps its weights, because {checkpoint.path} lacks {some(missing)}.")
     for name, tensor in tensors.items():
-        value = readers[name]().to(tensor.device)
+        value = trained[name].read().to(tensor.device)
         # One that the ranks only held in half precision keeps its other digits.
         if not torch.equal(tensor.to(value.dtype), value):
             tensor.copy_(value)
+    if is_transformers(base := adapted_base(module)) and CONFIG in saved.files:
+        _name_classes(base.config, json.loads(unpack(saved.files[CONFIG])).get("id2label", {}))
+
+
+def _name_classes(config: Any, saved: Mapping[str, str]) -> None:
+    """As in `model/`, so that the outputs do not go by names that they were not trained for."""
+    names = {int(number): name for number, name in saved.items()}
+    if names and names != config.id2label:
+        config.id2label, config.label2id = names, {name: number for number, name in names.items()}

@@ -78,9 +78,8 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
         if (weights := given.weights()) and not config.train.init_from:
             # After a restart, the program has made its model anew, perhaps from another seed.
             weights = earlier.get("object", weights) if engine.world.restarts else weights
-            identity["object"] = ranks.on_first(
-                partial(began_with, engine.world.run_dir, weights, earlier.get("object"))
-            )
+            start = partial(began_with, engine.world.run_dir, config.checkpoint.resume, weights, earlier.get("object"))
+            identity["object"] = ranks.on_first(start)
     elif config.model.kind == "custom":
         identity["built"] = None if config.train.init_from else built_weights(engine, ranks, model)
     if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target or config.objective.target:

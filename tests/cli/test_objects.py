@@ -16,7 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import pipetrain
 from pipetrain.cli.main import main
+from pipetrain.cli.objects import with_objects
+from pipetrain.config import given
+from pipetrain.data.info import DataInfo
 from pipetrain.launch import object_file
+from pipetrain.models import build_model
 from tests.support import Result, Scenario, assert_same, train_plain
 from tests.toys import TinyLM, llama, pad, tokens, vectors
 
@@ -118,7 +122,7 @@ def test_adapters_are_merged_into_the_model(tmp_path):
 
 def test_adapters_that_cannot_be_merged_are_refused(tmp_path):
     config = config_with(model={"lora": {"rank": 2, "targets": ["head"]}})
-    with pytest.raises(pipetrain.RefusedError, match=r"adapter of head cannot be merged.*tied"):
+    with pytest.raises(pipetrain.RefusedError, match=r"cannot be merged.*ties embed\.weight to head\.weight"):
         pipetrain.train(config, tmp_path / "run", model=TinyLM(tied=True), train_data=tokens())
     assert not (tmp_path / "run").exists()
 
@@ -180,6 +184,32 @@ def test_the_file_is_private_and_holds_shared_memory_once(tmp_path):
     assert not os.path.exists(path)
 
 
+def test_a_rank_makes_no_copy_of_a_weight_until_it_reads_it():
+    model = TinyLM(tied=True).bfloat16()
+    config = with_objects(config_with(), {"model": model})
+    with object_file.written({"model": model}) as path:
+        given.supply(given.Supply(object_file.ObjectFile(path).take, None))
+        try:
+            built = build_model(config.model, config.train, DataInfo())
+        finally:
+            given.supply(None)
+    assert all(each.untyped_storage().nbytes() == 4 for each in built.module.parameters())
+    values = {name: stored.read() for name, stored in built.values.items()}
+    torch.testing.assert_close(values, dict(model.named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_new_folder_starts_from_the_present_weights_or_a_named_checkpoint(tmp_path, capsys):
+    model, rows = seeded(TinyLM), tokens(8)
+    for name in ("first", "second"):
+        pipetrain.train(config_with(), tmp_path / name, model=model, train_data=rows)
+    config = config_with(train={"steps": 3}, checkpoint={"resume": tmp_path / "second" / "checkpoints" / "step_2"})
+    pipetrain.train(config, tmp_path / "third", model=model, train_data=rows)
+    assert "model differs" not in capsys.readouterr().err
+    plain = train_plain(Scenario(TinyLM, rows), config_with(train={"steps": 5}))
+    assert_same(Result(plain.metrics, model.state_dict()), plain, 1e-3)
+
+
 @pytest.mark.slow
 def test_the_best_weights_whatever_is_exported(tmp_path):
     rows, held_out = tokens(8), tokens(8, seed=1)
@@ -230,3 +260,44 @@ def test_a_named_model_takes_a_hugging_face_data_set(tmp_path):
     config = config_with(model={"name": tmp_path / "base"})
     pipetrain.train(config, tmp_path / "run", train_data=rows)
     assert_same(Result.read(tmp_path / "run"), train_plain(Scenario(llama, tokens()), config), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_classifier_learns_its_class_names_from_a_file(tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    (tmp_path / "rows.csv").write_text("text,label\n" + "great,good\ndull,bad\n" * 10)
+    model = AutoModelForSequenceClassification.from_config(llama(vocab_size=260, pad_token_id=0).config).eval()
+    config = config_with(data={"kind": "labelled", "path": tmp_path / "rows.csv"}, model={"lora": {"rank": 2}})
+    for config.train.steps in (1, 2):
+        pipetrain.train(config, tmp_path / "run", model=model)
+    saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run" / "model")
+    assert model.config.id2label == saved.config.id2label == {0: "bad", 1: "good"}
+    batch = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(model(batch).logits, saved(batch).logits)
+
+
+@pytest.mark.slow
+def test_a_callback_stops_the_run(tmp_path):
+    class Stop:
+        def on_step(self, run, metrics):
+            if metrics["step"] == 2:
+                run.stop()
+
+    model = seeded(TinyLM)
+    pipetrain.train(config_with(train={"steps": 9}), tmp_path, model=model, train_data=tokens(), callbacks=[Stop()])
+    assert_holds_plain_result(model, tmp_path, Scenario(TinyLM, tokens()), config_with())
+
+
+@pytest.mark.slow
+def test_a_reference_is_never_remade_from_trained_weights(tmp_path):
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "cd"}\n' * 8)
+    data = {"kind": "preference", "path": tmp_path / "pairs.jsonl", "eval_fraction": 0}
+    config = config_with(data=data, objective={"kind": "dpo"}, mesh={"pp": 1})
+    model = llama(vocab_size=260)
+    start = copy.deepcopy(model)
+    pipetrain.train(config, tmp_path / "run", model=model)
+    config.train.steps = 3
+    with pytest.raises(pipetrain.RefusedError, match="reference is the model as it starts"):
+        pipetrain.train(config, tmp_path / "run", model=model)
+    assert pipetrain.train(config, tmp_path / "run", model=start).steps == 3
