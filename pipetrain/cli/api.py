@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipetrain.cli import commands
 from pipetrain.cli.job import without_quickstart
@@ -16,15 +16,12 @@ from pipetrain.trainer.summary import Summary
 from pipetrain.utils.errors import Interrupted, RefusedError
 from pipetrain.utils.redaction import concealing
 
-if TYPE_CHECKING:
-    from torch import nn
-
 
 def train(
     config: Config,
     run_dir: str | os.PathLike[str] | None = None,
     *,
-    model: "nn.Module | None" = None,
+    model: Any = None,  # an nn.Module; naming the type would import torch
     train_data: Any = None,
     eval_data: Any = None,
     collate: Callable[[list[Any]], Any] | None = None,

@@ -94,9 +94,7 @@ def _run_ranks(task: Any, model: nn.Module | None, config: Config, folder: Path)
     summary, folder = launch(task, config, folder, preload=["pipetrain.trainer.loop"])  # rank 0's folder
     if model is not None:
         with caught_signals():  # or the model would be left half trained
-            checkpoint = Checkpoint(
-                folder / CHECKPOINTS / f"step_{summary.best_step or summary.steps}"
-            )
+            checkpoint = Checkpoint(folder / CHECKPOINTS / f"step_{summary.best_step or summary.steps}")
             given_model.load_trained(model, checkpoint)
             if owns_run_folder(config):
                 given_model.record(folder, checkpoint, model)
