@@ -11,10 +11,10 @@ import pytest
 import torch
 from hydra.conf import HydraConf
 
-import pipetrain
+from pipetrain.config.schema import Config
 from tests.docs.manual import PAGES, ROOT, blocks, code_spans, each_page, prose
 
-SECTIONS = typing.get_type_hints(typing.get_type_hints(pipetrain.train)["config"]) | {"hydra": HydraConf}
+SECTIONS = typing.get_type_hints(Config) | {"hydra": HydraConf}
 OPTIMIZER_KEYS = {name for each in (torch.optim.AdamW, torch.optim.SGD) for name in inspect.signature(each).parameters}
 
 # These look like keys, but are files, modules of a model, Python calls, or keys of other trainers.
