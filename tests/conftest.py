@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -21,6 +22,10 @@ def pytest_configure(config):
         if not gpus.count():
             raise pytest.UsageError("--on-gpu: torch sees no GPU")
         gpus.DEFAULTS[:] = ["launch.device=cuda", f"launch.backend={backend}"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # searching the imported libraries for garbage took a sixth of the time of a test that plans
 
 
 @pytest.fixture
