@@ -121,15 +121,14 @@ def versions_path(run_dir: Path) -> Path:
 
 
 def own_path(path: Path, was_written: Callable[[Path], bool]) -> Path:
-    """`path`, or `NAME_2` and so on where a user's file has the name. One that we wrote before comes first."""
+    """`path`, or `NAME_2` and so on where a user's file has the name."""
 
-    def holds_ours(each: Path) -> bool:
+    def is_free(each: Path) -> bool:
         with suppress(OSError):
-            return each.is_file() and was_written(each)
+            return not os.path.lexists(each) or (each.is_file() and was_written(each))
         return False
 
-    written = filter(holds_ours, [path, *sorted(path.parent.glob(f"{path.stem}_[0-9]*{path.suffix}"))])
-    return next(written, None) or _unused(path)
+    return next(filter(is_free, _numbered(path)))
 
 
 def foreign_files(run_dir: Path) -> list[Path]:
@@ -151,12 +150,11 @@ def place_aside(run_dir: Path, name: str) -> Path:
     """An unused path under `set_aside/`, which nothing ever deletes."""
     folder = run_dir / SET_ASIDE
     folder.mkdir(exist_ok=True)
-    return _unused(folder / name)
+    return next(each for each in _numbered(folder / name) if not os.path.lexists(each))
 
 
-def _unused(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+def _numbered(path: Path) -> Iterator[Path]:
+    return itertools.chain([path], (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2)))
 
 
 def leads_to(path: Path, descriptor: int) -> bool:

@@ -104,6 +104,9 @@ def test_the_picture_keeps_text_as_text_and_spares_a_users_file(tmp_path, monkey
     assert all(text in texts for text in (name, "plain", "Gradient norm", "Evaluation f1"))
     assert Path("runs.svg").read_text() == "<svg>mine</svg>"
     assert run_folder.own_path(Path("runs.svg"), curves.is_comparison) == Path("runs_2.svg")
+    Path("runs.svg").unlink()
+    Path("runs_2.svg").rename("runs_2026_baseline.svg")  # to keep it
+    assert run_folder.own_path(Path("runs.svg"), curves.is_comparison) == Path("runs.svg")
 
 
 @pytest.mark.parametrize(("folders", "words"), [([], "takes folders"), (["frist"], "'first'"), (["first"], "no run")])
