@@ -28,7 +28,8 @@ class ProgressView:
         self._figures, self._phase = "starting", ""
         self._unshown = False
         self._bar: Progress | None = None
-        console = Console()
+        # The bar takes over what anybody prints. That is no markup, and a secret must not be folded out of recognition.
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         if sys.stdout.isatty() and console.is_interactive:
             columns = "step", MofNCompleteColumn(), BarColumn(None), TextColumn("{task.description}", markup=False)
             # With no refresh thread of its own, and messages to a redirected stderr left there.

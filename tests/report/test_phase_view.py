@@ -11,6 +11,7 @@ from pipetrain.report.phase_view import PhaseView
 from pipetrain.report.progress import ProgressView
 from pipetrain.utils import phases
 from pipetrain.utils.phases import phase
+from pipetrain.utils.redaction import concealing, hidden_values
 
 LATER = 1e9  # than anything that the clock has seen
 
@@ -101,3 +102,17 @@ def test_the_thread_shows_this_processs_phase_and_clears_it(terminal, monkeypatc
             if "exporting" in (shown := shown + read()):
                 break
     assert "exporting" in shown and read().endswith("\r\x1b[K")
+
+
+def test_the_bar_leaves_what_is_printed_as_it_is_and_a_secret_hidden(terminal, monkeypatch):
+    _, read = terminal()
+    monkeypatch.setenv("COLUMNS", "40")
+    with concealing(hidden_values({"MY_TOKEN": "hf_0123456789abcdefghij"})):
+        steps = ProgressView(1, 2)
+        try:
+            print(f"{'a' * 30}?hf_0123456789abcdefghij")
+            print("[/b] :smile:", end="", flush=True)
+        finally:
+            steps.close()
+    shown = read()
+    assert steps.has_bar and "?${oc.env:MY_TOKEN}" in shown and "[/b] :smile:" in shown
