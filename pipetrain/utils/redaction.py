@@ -74,8 +74,8 @@ def now_hidden() -> dict[str, str]:
     return {form: reference for hidden in _active for form, reference in hidden.items()}
 
 
-def conceal(text: str) -> str:
-    hidden = now_hidden()
+def conceal(text: str, also: Mapping[str, str] | None = None) -> str:
+    hidden = {**now_hidden(), **(also or {})}
     return re.sub(any_of(hidden), lambda match: hidden[match[0]], text) if hidden else text
 
 

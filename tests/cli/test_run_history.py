@@ -21,6 +21,7 @@ def wanted(monkeypatch):
 
 
 def test_the_log_has_plain_lines_of_every_start_and_the_cause_of_a_failure(tmp_path):
+    write = sys.stdout.write  # which importing wandb replaces
     with keeping(tmp_path, ["a note"]):
         print("\x1b[1;31mred\x1b[0m \x1b]0;title\atext")
         print("\r10%", "\r90%", "\rdone", sep="", file=sys.stderr)
@@ -30,7 +31,7 @@ def test_the_log_has_plain_lines_of_every_start_and_the_cause_of_a_failure(tmp_p
         raise RunError("hf_secret_token expired")
     lines = [line for line in (tmp_path / "pipetrain.log").read_text().splitlines() if not line.startswith("====")]
     assert lines == ["a note", "red text", "done", "${oc.env:T}", "Error: ${oc.env:T} expired"]
-    assert run_log.has_failed(tmp_path) and "write" not in vars(sys.stdout)
+    assert run_log.has_failed(tmp_path) and sys.stdout.write == write
 
 
 def test_a_refused_start_leaves_no_trace_and_new_versions_are_told(tmp_path, capsys):

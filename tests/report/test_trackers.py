@@ -7,15 +7,16 @@ import shutil
 import sqlite3
 import struct
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import psutil
 import pytest
 
 from pipetrain.report.metrics_file import MetricsFile
-from pipetrain.report.trackers import processes, worker
+from pipetrain.report.trackers import mlflow_tracker, processes, worker
 from pipetrain.report.trackers.tracker import Tracker
 from pipetrain.utils.errors import RefusedError
 from tests.trainer import scripted
@@ -83,7 +84,7 @@ class Token:
 def test_both_get_each_value_once_and_no_secret_across_a_move_and_repeated_steps(train, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRET)
     secret = f"train.callbacks=[{{_target_:{__name__}.Token,token:'${{oc.env:HF_TOKEN}}'}}]"
-    settings = *BOTH, secret, "checkpoint.every=2", "train.eval_every=2", "train.patience=5"
+    settings = *BOTH, secret, "checkpoint.every=2", "train.eval_every=2", "checkpoint.best=eval_loss"
     train(*settings, "train.steps=3", folder="first")
     os.rmdir("run")
     Path("first").rename("run")
@@ -121,6 +122,23 @@ def test_folders_that_share_a_store_have_their_own_records_and_a_late_tracker_ca
     )
     assert sorted(counts) == [(f"{tmp_path.name}/{folder}", 2) for folder in "01"]
     assert len({run.run_id for folder in "01" for run, _, _ in wandb_parts(folder)}) == 2
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_nobody_sees_a_half_built_store_and_the_first_whole_one_stays(tmp_path, monkeypatch, is_killed):
+    store = tmp_path / "mlflow.db"
+
+    def build(uri):
+        Path(uri.removeprefix("sqlite:///")).write_text("ours")
+        assert not store.exists()
+        if is_killed:
+            raise KeyboardInterrupt
+        store.write_text("another job's")
+
+    monkeypatch.setitem(sys.modules, "mlflow", SimpleNamespace(MlflowClient=build))
+    with pytest.raises(KeyboardInterrupt) if is_killed else nullcontext():
+        mlflow_tracker._create_store(f"sqlite:///{store}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ([] if is_killed else ["another job's"])
 
 
 class Memory(Tracker):
@@ -167,12 +185,13 @@ def test_an_evaluation_that_is_added_to_a_sent_step_is_sent_too(tmp_path, monkey
 @pytest.mark.parametrize(
     "package, message",
     [
-        ("raise ConnectionError('it is down')", "ConnectionError: it is down"),
+        (f"raise ConnectionError('{SECRET} is wrong')", "ConnectionError: ${oc.env:WANDB_API_KEY} is wrong"),
         ("import os; os.kill(os.getpid(), 9)", "log.wandb failed, and is switched off"),
         ("import time; time.sleep(200)", "log.wandb did not answer in time"),
     ],
 )
 def test_a_tracker_that_fails_or_hangs_ends_no_run(train, monkeypatch, capsys, package, message):
+    monkeypatch.setenv("WANDB_API_KEY", SECRET)
     Path("broken").mkdir()
     Path("broken/wandb.py").write_text(package)
     monkeypatch.syspath_prepend(Path("broken").absolute())

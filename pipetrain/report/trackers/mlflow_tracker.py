@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pipetrain.config.record import dotted
@@ -26,7 +29,10 @@ class MlflowTracker(Tracker):
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
-        self._client = MlflowClient(self._setting("tracking_uri") or self._local_store())
+        uri = self._setting("tracking_uri") or _sqlite_uri(self._run_dir / STORE)
+        if uri.startswith("sqlite"):
+            _create_store(uri)
+        self._client = MlflowClient(uri)
         run = self._earlier_run() or self._client.create_run(self._experiment(), run_name=self._name)
         self._id, self._had = run.info.run_id, run.data.metrics
         self._client.update_run(self._id, "RUNNING", self._settings.get("run_name"))
@@ -66,11 +72,6 @@ class MlflowTracker(Tracker):
         value = self._settings.get(name) or os.environ.get(f"MLFLOW_{name.upper()}")
         return value and str(value)
 
-    def _local_store(self) -> str:
-        from sqlalchemy import URL
-
-        return URL.create("sqlite", database=str(self._run_dir / STORE)).render_as_string()
-
     def _earlier_run(self) -> Any:
         from mlflow.exceptions import MlflowException
 
@@ -101,6 +102,27 @@ class MlflowTracker(Tracker):
             if found := self._client.get_experiment_by_name(name):  # another job of a sweep was first
                 return found.experiment_id
             raise
+
+
+def _sqlite_uri(path: Path) -> str:
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
+
+def _create_store(uri: str) -> None:
+    """Whole or not at all. MLflow builds a new one in many steps, which another job or a kill would break into."""
+    from mlflow import MlflowClient
+    from sqlalchemy import make_url
+
+    path = Path(make_url(uri).database or ".")
+    if path.exists():
+        return
+    with suppress(OSError):  # another job was first, or the file system has no links
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial_", dir=path.parent) as folder:
+            MlflowClient(_sqlite_uri(new := Path(folder, STORE)))
+            os.link(new, path)
 
 
 def _key(name: str) -> str:

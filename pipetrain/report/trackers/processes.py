@@ -22,7 +22,7 @@ from pipetrain.report.trackers import worker
 from pipetrain.report.trackers.tracker import Ending
 from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.phases import phase
-from pipetrain.utils.redaction import conceal
+from pipetrain.utils.redaction import conceal, hidden_values, is_credential
 from pipetrain.utils.run_folder import notice
 
 PATIENCE_SECONDS = 60.0  # without a sign of life
@@ -107,11 +107,14 @@ class _Process:
             pipe.write(f"{json.dumps(self._ending)}\n".encode())
 
     def _read(self) -> None:
+        """A tracker's errors may quote its own variables, which the config does not name."""
         assert self._process.stdout
+        own = {name: value for name, value in os.environ.items() if name.startswith(f"{self.key.upper()}_")}
+        logins = hidden_values({name: value for name, value in own.items() if is_credential(name, value)})
         with self._process.stdout as pipe:
             for line in pipe:
                 if text := line.decode(errors="replace").rstrip():
-                    notice(text)
+                    notice(conceal(text, logins))
                 else:
                     self._silent_ticks = 0
 
