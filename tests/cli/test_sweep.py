@@ -12,7 +12,7 @@ import yaml
 import pipetrain
 from pipetrain.cli.main import main
 from pipetrain.cli.sweep import task as sweep_task
-from pipetrain.cli.sweep.results import FIGURES, report
+from pipetrain.cli.sweep.results import FIGURES, report, training_figures
 from pipetrain.config.composer import Composer
 from pipetrain.launch import submitit_jobs
 from pipetrain.launch.submitit_jobs import GPUS
@@ -179,6 +179,11 @@ def test_an_evaluations_figures_are_ranked(tmp_path, capsys):
     rows = [{"job": job, "overrides": [f"a={job}"], "status": "done", "error": "", "folder": "é"} for job in (0, 1)]
     report([row | {"figures": {"eval_loss": 2 - row["job"], "eval_f1": 0.5}} for row in rows], tmp_path, "eval")
     assert re.search(r"eval loss +eval f1 *\n1 +a=1 +done +1.0000 +0.5000 *\n0 ", capsys.readouterr().out)
+
+
+def test_the_results_have_the_figures_that_rank_the_jobs():
+    ranking = {"eval_f1": 0.5, "best_step": 2, "best_value": 0.75}
+    assert training_figures({"stopped_early": True, **ranking}) == dict.fromkeys(FIGURES) | ranking
 
 
 def test_results_hold_no_formulas(tmp_path):

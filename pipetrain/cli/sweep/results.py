@@ -30,6 +30,12 @@ def figures_in(folder: Path, command: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, int | float | None) and name != "format"}
 
 
+def training_figures(summary: dict[str, Any]) -> dict[str, Any]:
+    """Its columns of results.csv."""
+    names = (*FIGURES, *(name for name in summary if name.startswith(("eval_", "best_"))))
+    return {name: summary.get(name) for name in names}
+
+
 def report(rows: list[dict[str, Any]], folder: Path, command: str = "train") -> None:
     """The table comes first, as a full disk must not lose it too."""
     if not rows:

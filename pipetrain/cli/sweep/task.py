@@ -20,7 +20,7 @@ from pipetrain.cli.commands import beside_results
 from pipetrain.cli.job import load_config
 from pipetrain.cli.runs.folders import Run
 from pipetrain.cli.sweep.folders import JobFolders
-from pipetrain.cli.sweep.results import FIGURES, figures_in
+from pipetrain.cli.sweep.results import figures_in, training_figures
 from pipetrain.config import references
 from pipetrain.config.composition import unresolved
 from pipetrain.config.overrides import Override
@@ -97,7 +97,7 @@ class SweepTask:
         if status in ("failed", "refused") and self.command == "train":
             run_record.set_summary_aside(folder)
         row |= {"status": status, "folder": str(folder), "error": cause if code else ""}
-        row["figures"] = {name: figures.get(name) for name in FIGURES} if self.command == "train" else figures
+        row["figures"] = training_figures(figures) if self.command == "train" else figures
         self._leave(row)
         if warning and warning in signals:
             if code:
