@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.state import TrainState
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils.errors import RefusedError, RunError
-from pipetrain.utils.run_folder import notice
+from pipetrain.utils.run_folder import METRICS, notice
 from pipetrain.utils.tracebacks import LoadingError
 
 _RECENT_STEPS = 100  # that the summary's figures are taken from
@@ -58,6 +58,7 @@ class _Loop:
         self._evaluation: dict[str, float] = {}
         self._evaluated, self._saved = -1, start.step  # the last steps that were
         self._stop_signal: int | None = None
+        self._hidden_outputs = {"loss"}  # those that need no further warning
 
     def run(self, trackers: Trackers) -> Summary:
         world, callbacks, state = self._world, self._callbacks, self._state
@@ -110,12 +111,20 @@ class _Loop:
         self._total = engine.loader.total_steps(self._step)
         result = engine.step(self._step, batch, lr)
         self._stop_signal = result.stop_signal
-        self._recent.append(_metrics(self._step, lr, result, batch.samples, time.perf_counter() - started))
+        line = _metrics(self._step, lr, result, batch.samples, time.perf_counter() - started)
+        self._recent.append(self._with_outputs(line, result.metrics))
         self._timings.end()
         if self._logger:
             self._logger.expect(self._total)
             self._logger.record(self._recent[-1])
         self._callbacks.step(self._recent[-1], self._total)
+
+    def _with_outputs(self, line: dict[str, Any], outputs: Mapping[str, float]) -> dict[str, Any]:
+        for name in sorted((outputs.keys() & line.keys()) - self._hidden_outputs):
+            self._hidden_outputs.add(name)
+            if self._world.rank == 0:
+                notice(f"Warning: the output '{name}' is not recorded, as {METRICS} has its own '{name}'. Rename it.")
+        return line | {name: value for name, value in outputs.items() if name not in line}
 
     def _evaluate_and_save(self) -> None:
         """What is due or asked for after a step. The run's last save and evaluation are left to `run`."""
@@ -178,7 +187,7 @@ def _is_due(step: int, every: int | None) -> bool:
 
 
 def _metrics(step: int, lr: float, result: StepResult, samples: int, seconds: float) -> dict[str, Any]:
-    line = {
+    return {
         "step": step,
         "loss": result.loss,
         "grad_norm": result.grad_norm,
@@ -190,4 +199,3 @@ def _metrics(step: int, lr: float, result: StepResult, samples: int, seconds: fl
         "tokens_per_second": result.tokens / seconds if result.tokens else None,
         "peak_memory_bytes": result.peak_memory_bytes,
     }
-    return line | {name: value for name, value in result.metrics.items() if name not in line}

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -137,3 +138,15 @@ def test_one_ranks_failure_or_signal_saves_the_step_on_all(tmp_path):
     summary = job.launch(tmp_path, asks("rank:1,signal:3"), *settings)
     assert (summary.steps, summary.stop_signal, summary.stopped_early) == (4, signal.SIGTERM, False)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step_2", "step_4"]
+
+
+class NamesARate(Net):
+    def forward(self, x):
+        loss = super().forward(x)
+        return {"loss": loss, "lr": loss + 5}
+
+
+def test_an_output_that_is_named_like_a_column_is_announced_once(train, capsys):
+    train(f"model._target_={__name__}.NamesARate", "log.outputs=[loss,lr]", "train.steps=2", "optim.lr=0.5")
+    assert [line["lr"] for line in lines_of("run")] == [0.5, 0.5]
+    assert re.findall(r"the output '(\w+)' is not recorded", capsys.readouterr().err) == ["lr"]
