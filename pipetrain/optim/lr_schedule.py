@@ -35,7 +35,7 @@ class LrSchedule:
         if self._scheduler is None:
             self._try_scheduler(total_steps)
         if self._scheduler is None or self._scheduler.steps >= step:
-            self._scheduler = TorchScheduler(self._target, self._optimizer.groups, total_steps)
+            self._scheduler = TorchScheduler(self._target, self._optimizer, total_steps)
         while self._scheduler.steps < step - 1:
             self._scheduler.step(self._observed.get(self._start + self._scheduler.steps + 1))
         self._optimizer.scheduled = self._scheduler.settings()
@@ -44,7 +44,7 @@ class LrSchedule:
     def _try_scheduler(self, total_steps: int | None) -> None:
         """Refuses now what would otherwise end the run on its way, or leave the groups' own rates unused."""
         groups, name = self._optimizer.groups, self._target["_target_"]
-        trial, parts_groups = TorchScheduler(self._target, groups, total_steps), False
+        trial, parts_groups = TorchScheduler(self._target, self._optimizer, total_steps), False
         for step in range(min(total_steps or 1, _TRIED_STEPS)):
             if step:
                 trial.step(None)

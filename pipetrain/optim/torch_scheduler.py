@@ -14,23 +14,25 @@ from hydra.utils import get_object
 
 from pipetrain.config import instantiate
 from pipetrain.config.schema import Target
+from pipetrain.runtime.step import OptimizerBackend
 from pipetrain.utils.errors import RefusedError, refusing, suggest
 
 _LENGTHS = ("total_steps", "num_training_steps", "T_max")  # as OneCycleLR, transformers and CosineAnnealingLR say it
 
 
 class _Groups(torch.optim.Optimizer):
-    def __init__(self, groups: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, groups: Sequence[Mapping[str, Any]], lr: float) -> None:
         own = [copy.deepcopy(dict(group)) | {"params": [torch.zeros(())]} for group in groups]
-        super().__init__(own, dict(groups[-1]))
+        super().__init__(own, {**groups[-1], "lr": lr})  # transformers' schedulers measure a final rate against this
 
     def step(self, closure: Any = None) -> Any:
         pass
 
 
 class TorchScheduler:
-    def __init__(self, target: Target, groups: Sequence[Mapping[str, Any]], total_steps: int | None) -> None:
-        self._name, self._groups, self._optimizer = target["_target_"], groups, _Groups(groups)
+    def __init__(self, target: Target, optimizer: OptimizerBackend, total_steps: int | None) -> None:
+        groups = optimizer.groups
+        self._name, self._groups, self._optimizer = target["_target_"], groups, _Groups(groups, optimizer.peak_lr)
         self.steps = 0  # those that it has been told of
         self._scheduler = _build("lr_schedule", _completed(target, groups, total_steps), self._optimizer)
         if self._scheduler is self._optimizer or not callable(getattr(self._scheduler, "step", None)):

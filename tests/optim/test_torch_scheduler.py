@@ -15,7 +15,7 @@ from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.optim.optimizer import inspect_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 
-STEPS, RATES = 12, [0.5, 0.02]
+STEPS, RATES, PEAK = 12, [0.5, 0.02], 0.1
 METRICS = {"eval_loss": False, "eval_f1": True}
 
 
@@ -28,13 +28,18 @@ def with_warmup(optimizer, num_warmup_steps, num_training_steps):
     return torchs.LambdaLR(optimizer, lambda step: min(step / num_warmup_steps, 1 - step / num_training_steps))
 
 
+def to_final_rate(optimizer, final):
+    """As transformers' polynomial decay, it reads the optimizer's own rate."""
+    return torchs.LambdaLR(optimizer, lambda step: final / optimizer.defaults["lr"] if step else 1)
+
+
 def target(name, **arguments):
     return {"_target_": name if "." in name else f"torch.optim.lr_scheduler.{name}", **arguments}
 
 
 def schedule_of(spec, start=0):
     settings = OptimizerSettings(OptimConfig(), groups=tuple({"lr": rate} for rate in RATES))
-    optimizer = SimpleNamespace(groups=inspect_optimizer(settings).groups, scheduled=())
+    optimizer = SimpleNamespace(groups=inspect_optimizer(settings).groups, peak_lr=PEAK, scheduled=())
     return LrSchedule(LrScheduleConfig("custom", spec), optimizer, start), optimizer
 
 
@@ -46,6 +51,7 @@ def parts(optimizer):
 
 
 CASES = [
+    (target(f"{__name__}.to_final_rate", final=0.001), lambda at: to_final_rate(at, 0.001)),
     (target("StepLR", step_size=3, _partial_=True), lambda at: torchs.StepLR(at, 3)),
     (target("CosineAnnealingLR", eta_min=0.01), lambda at: torchs.CosineAnnealingLR(at, STEPS, 0.01)),
     (
@@ -73,7 +79,7 @@ CASES = [
 def test_each_group_is_set_as_in_a_plain_loop(spec, make):
     draw = random.Random(0)
     for start in (0, 0, 5):
-        plain = torch.optim.AdamW([{"params": [torch.zeros(1)], "lr": rate} for rate in RATES])
+        plain = torch.optim.AdamW([{"params": [torch.zeros(1)], "lr": rate} for rate in RATES], PEAK)
         scheduler, (schedule, optimizer) = make(plain), schedule_of(spec, start)
         for step in range(start + 1, start + STEPS + 1):
             if draw.random() < 0.3:
