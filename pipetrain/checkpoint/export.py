@@ -124,6 +124,8 @@ def _write_new(contents: Contents, folder: Path, in_the_way: list[str]) -> None:
     for name in (*wanted, *in_the_way):
         _refuse_if_taken(folder / name)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())  # on the same file system
+    if not nearest.is_dir():
+        _refuse_if_taken(nearest)
     with tempfile.TemporaryDirectory(prefix=".partial_", dir=nearest) as temporary, ExitStack() as undo:
         contents.write(new := Path(temporary, "model"))
         if not folder.exists():

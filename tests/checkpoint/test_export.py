@@ -258,6 +258,7 @@ def test_the_command_changes_the_settings_of_the_run(world, tmp_path):
         ("w.safetensors export.shard_gb=1", "is one file"),
         ("export.dtype=bf16", "two paths"),
         ("out more", "two paths"),
+        ("run/checkpoints/step_1/index.json/out", "index.json already exists"),
     ],
 )
 def test_wrong_settings_are_refused(run, tmp_path, monkeypatch, capsys, arguments, message):
