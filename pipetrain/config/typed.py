@@ -111,6 +111,8 @@ def to_config(settings: dict[str, Any]) -> Config:
     if isinstance(lora := settings.get("model", {}).get("lora"), dict):
         options = {key: value for key, value in lora.items() if key not in fields(LoraConfig)}
         settings["model"] = settings["model"] | {"lora": {key: lora[key] for key in lora.keys() - options.keys()}}
+    if isinstance(glob := settings.get("train", {}).get("freeze"), str):  # as a group's `match` may be one
+        settings["train"] = settings["train"] | {"freeze": [glob]}
     config: Config = validated_as((), _respelled(settings, Config), Config)
     for section in _WITH_TARGET:
         getattr(config, section).target = targets.get(section)

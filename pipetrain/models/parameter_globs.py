@@ -11,6 +11,7 @@ from pipetrain.utils.errors import RefusedError, suggest
 from pipetrain.utils.formatting import counted
 
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
+_NUMBERS = re.compile(r"\[[^]]*(\d\d[-,]|[-,] ?\d\d)[^]]*\]")  # such as [0-11], which a glob reads as 0 or 1
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.[^.]+")
 
 
@@ -32,6 +33,11 @@ class ParameterGlobs:
 
     def check(self, key: str, globs: Sequence[str]) -> None:
         for glob in globs:
+            if numbers := _NUMBERS.search(glob):
+                raise RefusedError(
+                    f"{key}: {numbers[0]} in '{glob}' stands for one character, so for no number above 9. "
+                    "Give a list of globs: layers 0 to 11 are '*.[0-9].*' and '*.1[01].*'."
+                )
             if not self.matches([glob]):
                 raise RefusedError(f"{key}: '{glob}' matches no parameter.{self._nearest(glob)}")
 

@@ -206,6 +206,8 @@ def test_the_notes_give_sizes_rates_and_ties():
     ("matches", "frozen", "words"),
     [
         ([], ["blocks.0"], r"train.freeze: 'blocks.0' matches no parameter. Did you mean 'blocks.0.\*'"),
+        ([], ["blocks.[0-11].*"], r"train.freeze: \[0-11\] in .* one character"),
+        (["*.[1, 10].*"], [], r"train.groups.0.match: \[1, 10\] in .* one character"),
         ([], ["*.bais"], r"Did you mean '\*.bias'"),
         (["*.bias", "haed.weight"], [], r"train.groups.1.match: .* Did you mean 'head.weight'"),
         ([["*.bias", "block.*"]], [], r"Did you mean 'blocks.\*'"),
@@ -220,6 +222,11 @@ def test_what_would_have_no_effect_is_refused_with_the_cause(matches, frozen, wo
     groups = [{"match": glob, "weight_decay": 0.1} for glob in matches]
     with pytest.raises(RefusedError, match=words):
         prepared(MODEL(), groups, frozen, decay="matrices" if "decay" in words else "all")
+
+
+def test_one_glob_needs_no_list():
+    config = load_config(["train.freeze=*.bias", "train.groups=[{match:head.*}]"])
+    assert (config.train.freeze, config.train.groups) == (["*.bias"], [{"match": "head.*"}])
 
 
 class FirstGroupsRate(torch.optim.SGD):
