@@ -1,7 +1,6 @@
 """A run whose model, data or functions are the calling program's own objects."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from pipetrain.trainer.summary import Summary
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.run_folder import CHECKPOINTS
 
+_OTHER_LABELS = ("token_classification", "regression", "multi_label")
 _OF_FILES = ("path", "columns")  # besides the keys that a source declares
 
 
@@ -40,6 +40,11 @@ def with_objects(config: Config, objects: Mapping[str, Any]) -> Config:
             key: value for key, value in vars(DataConfig()).items() if key in _OF_FILES or not reads("custom", key)
         }
         data = replace(replace(data, **unread), kind="custom", train=given.target("train_data"))
+    if "model" in objects and data.kind == "labelled" and config.model.task in _OTHER_LABELS:
+        raise RefusedError(
+            f"model.task={config.model.task} needs a model from model.name: data=labelled gives a model object one "
+            "class for each text. Name the model, or give the samples as train_data."
+        )
     if "eval_data" in objects:
         if data.kind != "custom":
             raise RefusedError("eval_data needs train_data. Where the training data is in files, set data.eval_path.")
@@ -73,21 +78,11 @@ def _check_types(objects: Mapping[str, Any]) -> None:
 def train(config: Config, composition: Composition, objects: Mapping[str, Any]) -> Summary:
     """`config` is that of `with_objects`."""
     model = objects.get("model")
-    with object_file.written(objects) as path, _supplied_here(path):
-        if model is not None:
-            given_model.check_mergeable(model, config)
-        task = partial(_train_rank, path, None if model is None else given_model.checksums(model))
+    checksums = None if model is None else given_model.checksums(model)
+    merges = model is not None and given_model.gets_adapters(model, config)
+    with object_file.written(objects) as path:
+        task = partial(_train_rank, path, checksums, merges)
         return commands.train(config, composition, partial(_run_ranks, task, model))
-
-
-@contextmanager
-def _supplied_here(path: str) -> Iterator[None]:
-    """Whether adapters can be merged is tried in this process, on a copy of the model."""
-    given.supply(given.Supply(lambda name: object_file.read(path)[name], None))
-    try:
-        yield
-    finally:
-        given.supply(None)
 
 
 def _run_ranks(task: Any, model: nn.Module | None, config: Config, folder: Path) -> Summary:
@@ -95,13 +90,13 @@ def _run_ranks(task: Any, model: nn.Module | None, config: Config, folder: Path)
     if model is not None:
         with caught_signals():  # or the model would be left half trained
             checkpoint = Checkpoint(folder / CHECKPOINTS / f"step_{summary.best_step or summary.steps}")
-            given_model.load_trained(model, checkpoint)
-            if owns_run_folder(config):
-                given_model.record(folder, checkpoint, model)
+            given_model.load_trained(model, checkpoint, folder if owns_run_folder(config) else None)
     return summary
 
 
-def _train_rank(path: str, checksums: dict[str, str] | None, config: Config, world: World) -> tuple[Summary, Path]:
+def _train_rank(
+    path: str, checksums: dict[str, str] | None, merges: bool, config: Config, world: World
+) -> tuple[Summary, Path]:
     from pipetrain.trainer import loop
 
     world.activity, weights = "loading the objects", None
@@ -110,4 +105,6 @@ def _train_rank(path: str, checksums: dict[str, str] | None, config: Config, wor
         if differing:
             given_model.broadcast_weights(object_file.read(path, writes_through=True)["model"], differing, world)
     given.supply(given.Supply(ObjectFile(path).take, weights))
+    if merges:
+        given_model.check_mergeable(given.model(), config)
     return loop.train(config, world), world.run_dir

@@ -31,7 +31,10 @@ def written(objects: Mapping[str, Any]) -> Iterator[str]:
 
 
 def read(path: str, *, writes_through: bool = False) -> dict[str, Any]:
-    """New copies of the objects. Only with `writes_through` does a change to their tensors reach the file."""
+    """New copies of the objects. Only with `writes_through` does a change to their tensors reach the file.
+
+    Not for the program's own process, where cloudpickle would replace the methods of the program's classes.
+    """
     with (
         refusing("The ranks could not rebuild the objects. A class that is not in the script must be importable"),
         torch.serialization.set_default_mmap_options(mmap.MAP_SHARED if writes_through else mmap.MAP_PRIVATE),

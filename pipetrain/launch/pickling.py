@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 
 class Reducer:
@@ -25,13 +26,18 @@ class Reducer:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects, self._latest, self._of_libraries = objects, None, dict[int, Any]()
-        parameters = objects["model"].named_parameters() if "model" in objects else ()
-        self._trained = {at: name for name, each in parameters if each.requires_grad and (at := _address(each))}
+        model = objects.get("model", nn.Module())
+        self._trained = {
+            at: name for name, each in model.named_parameters() if each.requires_grad and (at := _address(each))
+        }
+        # torch's spectral_norm leaves such a view, and replaces it before each call.
+        hooks = ((part, hook) for part in model.modules() for hook in part._forward_pre_hooks.values())
+        self._replaced = {id(getattr(part, hook.name)) for part, hook in hooks if isinstance(hook, SpectralNorm)}
 
     def __call__(self, item: Any) -> Any:
         """None leaves the item to cloudpickle."""
         self._latest, kind = item, type(item)
-        if kind is Tensor and (name := self._trained.get(_address(item))):
+        if kind is Tensor and id(item) not in self._replaced and (name := self._trained.get(_address(item))):
             raise TypeError(f"it shares the memory of the parameter {name}, and would not follow its training")
         if kind is types.FunctionType:
             self._of_libraries |= _library_globals(item)

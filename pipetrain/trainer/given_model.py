@@ -70,9 +70,9 @@ def began_with(run_dir: Path, resume: str, now: str, earlier: str | None) -> str
     return earlier if earlier and any([earlier, now] in _recorded(folder) for folder in folders) else now
 
 
-def record(run_dir: Path, checkpoint: Checkpoint, module: nn.Module) -> None:
+def _record(run_dir: Path, checkpoint: Checkpoint, left: Mapping[str, str]) -> None:
     pairs = _recorded(run_dir)
-    pair = [checkpoint.state["identity"]["model"].get("object"), digest_of(checksums(module).items())]
+    pair = [checkpoint.state["identity"]["model"].get("object"), digest_of(left.items())]
     if pair[0] and pair not in pairs:
         with writing(run_dir / RECORD):
             write_whole(run_dir / RECORD, json.dumps([*pairs, pair]))
@@ -84,13 +84,16 @@ def _recorded(run_dir: Path) -> list[Any]:
     return []
 
 
-def check_mergeable(module: nn.Module, config: Config) -> None:
-    """Refuses adapters that could not be merged into the object once they are trained."""
+def gets_adapters(module: nn.Module, config: Config) -> bool:
+    """Whether the ranks will add some to their copies."""
     start = config.train.init_from
     if has_adapters(module) and config.model.lora.rank:
         raise RefusedError("model.lora: the model has adapters already. Leave model.lora out to train those.")
-    if has_adapters(module) or not (config.model.lora.rank or (start and adapter_at(Path(start).expanduser()))):
-        return
+    return not has_adapters(module) and bool(config.model.lora.rank or (start and adapter_at(Path(start).expanduser())))
+
+
+def check_mergeable(module: nn.Module, config: Config) -> None:
+    """Refuses adapters that could not be merged into the object once they are trained."""
     _merged_names(module, Structure.of(ModelState(build_model(config.model, config.train, DataInfo()).module)))
 
 
@@ -108,8 +111,8 @@ def _merged_names(module: nn.Module, structure: Structure) -> dict[str, str]:
 
 
 @torch.no_grad()
-def load_trained(module: nn.Module, checkpoint: Checkpoint) -> None:
-    """In place, a tensor at a time."""
+def load_trained(module: nn.Module, checkpoint: Checkpoint, run_dir: Path | None) -> None:
+    """In place, a tensor at a time, and only once all have been read and their digest is recorded in `run_dir`."""
     saved, tensors = saved_model(checkpoint), named_tensors(module)
     bases = read_bases(bases_of(checkpoint), lambda: None)
     trained = trained_model(checkpoint, bases, torch.device("cpu"), lambda: None)
@@ -119,13 +122,27 @@ def load_trained(module: nn.Module, checkpoint: Checkpoint) -> None:
         trained |= {name: merged[source] for name, source in _merged_names(module, saved.structure).items()}
     if missing := [name for name in tensors if name not in trained]:
         raise RunError(f"The model object keeps its weights, because {checkpoint.path} lacks {some(missing)}.")
+    changed, left = [], {}
     for name, tensor in tensors.items():
-        value = trained[name].read().to(tensor.device)
+        value = trained[name].read()
         # One that the ranks only held in half precision keeps its other digits.
-        if not torch.equal(tensor.to(value.dtype), value):
-            tensor.copy_(value)
+        is_same = torch.equal(tensor.to("cpu", value.dtype), value)
+        changed += [] if is_same else [name]
+        left[name] = checksum(tensor if is_same else value.to(tensor.dtype))
+    if run_dir:
+        _record(run_dir, checkpoint, left)
+    for name in changed:
+        _overwrite(tensors[name], trained[name].read())
     if is_transformers(base := adapted_base(module)) and CONFIG in saved.files:
         _name_classes(base.config, json.loads(unpack(saved.files[CONFIG])).get("id2label", {}))
+
+
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        if 0 in tensor.stride():  # it is expanded, and has no room for different values
+            tensor.data = value.to(tensor)
+        else:
+            tensor.detach().copy_(value)
 
 
 def _name_classes(config: Any, saved: Mapping[str, str]) -> None:

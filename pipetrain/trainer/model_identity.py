@@ -7,8 +7,9 @@ import ast
 import inspect
 import json
 import sys
+import types
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -29,7 +30,7 @@ from pipetrain.ir.graph import fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model, lora
 from pipetrain.models.deferred_init.tape import Step, View
-from pipetrain.models.saved_adapter import NAMED_ADAPTER
+from pipetrain.models.saved_adapter import ADAPTER_FILE, ADAPTER_PICKLE, NAMED_ADAPTER
 from pipetrain.models.weights import Stored, WeightFiles, checksum
 from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.engine import TrainEngine
@@ -75,7 +76,8 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
     if model.frozen:
         identity["frozen"] = {name: _frozen_weights(engine, ranks, each) for name, each in model.frozen.items()}
     if given.is_object(config.model.target):
-        if (weights := given.weights()) and not config.train.init_from:
+        identity["config"].pop("problem_type", None)  # a call with labels fills it in, and `graph` has the loss
+        if (weights := given.weights()) and not any(map(_replaces_all, model.files)):
             # After a restart, the program has made its model anew, perhaps from another seed.
             weights = earlier.get("object", weights) if engine.world.restarts else weights
             start = partial(began_with, engine.world.run_dir, config.checkpoint.resume, weights, earlier.get("object"))
@@ -85,6 +87,10 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
     if config.model.kind == "custom" or config.model.trust_remote_code or config.loss.target or config.objective.target:
         identity |= ranks.on_first(partial(_computation, engine, earlier.get("shapes", {})))
     return identity
+
+
+def _replaces_all(files: WeightFiles) -> bool:
+    return Path(files.place).name not in (ADAPTER_FILE, ADAPTER_PICKLE)
 
 
 def _frozen_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:
@@ -188,7 +194,7 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
     return ModelIdentity(
         graph=graph,
         shapes={describe(path): list(tensor.shape) for path, tensor in batch.tensors.items()},
-        code=digest(sorted(map(_syntax, {file for kind in kinds if (file := _own_file(kind))}))),
+        code=digest(sorted([*map(_syntax, {file for kind in kinds if (file := _own_file(kind))}), *_sent(kinds)])),
         conditions=digest(conditions),
     )
 
@@ -212,6 +218,33 @@ def _own_file(kind: Any) -> Path | None:
     file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
     is_library = kind.__module__ in sys.stdlib_module_names or {"site-packages", "dist-packages"} & {*file.parts}
     return file if file.suffix == ".py" and not is_library and PACKAGE not in file.parents else None
+
+
+def _sent(kinds: Iterable[Any]) -> Iterator[str]:
+    """A script's or notebook's code reaches the ranks in no file, and with the global variables that it uses."""
+    waiting, seen = list(kinds), set()
+    while waiting:
+        item = inspect.unwrap(waiting.pop())
+        if getattr(item, "__module__", None) != "__main__" or item in seen:
+            continue
+        seen.add(item)
+        if inspect.isfunction(item):
+            used, code = dict[str, Any](), _instructions(item.__code__, item.__doc__)
+            with suppress(ValueError):  # a variable of its closure has no value yet
+                found = inspect.getclosurevars(item)
+                used = {**found.globals, **found.nonlocals}
+        else:
+            used, code = dict(vars(item)), None
+        waiting += [each for each in used.values() if inspect.isfunction(each) or isinstance(each, staticmethod)]
+        numbers = {name: each for name, each in used.items() if isinstance(each, int | float) and name[:2] != "__"}
+        yield digest(item.__qualname__, code, sorted(numbers.items()))
+
+
+def _instructions(value: Any, docstring: str | None) -> Any:
+    """Without line numbers or the file's name, which a cell changes each time that it is run."""
+    if isinstance(value, types.CodeType):
+        return value.co_code.hex(), value.co_names, [_instructions(each, docstring) for each in value.co_consts]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(None if value == docstring else value)
 
 
 def _syntax(file: Path) -> str:

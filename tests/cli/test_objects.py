@@ -15,12 +15,15 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
 
 import pipetrain
+from pipetrain.checkpoint import Checkpoint
 from pipetrain.cli.main import main
 from pipetrain.cli.objects import with_objects
 from pipetrain.config import given
 from pipetrain.data.info import DataInfo
 from pipetrain.launch import object_file
 from pipetrain.models import build_model
+from pipetrain.trainer.given_model import load_trained
+from pipetrain.trainer.model_identity import _sent
 from tests.support import Result, Scenario, assert_same, train_plain
 from tests.toys import TinyLM, llama, pad, tokens, vectors
 
@@ -92,7 +95,8 @@ def test_a_stream_and_a_loss_that_holds_the_model(tmp_path):
             return iter(vectors(16))
 
     def build():
-        built = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.utils.parametrizations.weight_norm(nn.Linear(8, 4)))
+        normed = nn.utils.spectral_norm(nn.Linear(8, 8)), nn.utils.parametrizations.weight_norm(nn.Linear(8, 4))
+        built = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), *normed)
         models.append(built)
         return built
 
@@ -103,6 +107,51 @@ def test_a_stream_and_a_loss_that_holds_the_model(tmp_path):
     model = seeded(build)
     pipetrain.train(config, tmp_path, model=model, train_data=Rows(), loss=loss)
     assert_holds_plain_result(model, tmp_path, Scenario(build, vectors(16), loss=loss), config)
+
+
+def test_any_tensor_gets_its_value_but_none_unless_all_can_be_read(tmp_path):
+    class Odd(TinyLM):
+        def __init__(self):
+            super().__init__(layers=1)
+            self.head.weight = nn.Parameter(self.head.weight.detach().t().contiguous().t())
+            self.register_buffer("seen", torch.zeros(1).expand(2), persistent=False)
+
+        def hidden(self, input_ids):
+            self.seen = self.seen + torch.arange(2)
+            return super().hidden(input_ids)
+
+    model = seeded(Odd)
+    pipetrain.train(config_with(mesh={"pp": 1}), tmp_path, model=model, train_data=tokens())
+    assert_holds_plain_result(model, tmp_path, Scenario(Odd, tokens()), config_with())
+    assert model.seen.tolist() == [0, 8] and not model.head.weight.is_contiguous()
+
+    with torch.inference_mode():
+        other = seeded(Odd)
+    checkpoint = Checkpoint(tmp_path / "checkpoints" / "step_2")
+    last = checkpoint.tensors["model/seen"]
+    checkpoint.tensors["model/seen"] = last._replace(chunks=[last.chunks[0]._replace(position=1 << 30)])
+    with pytest.raises(pipetrain.RefusedError, match="truncated"):
+        load_trained(other, checkpoint, None)
+    torch.testing.assert_close(other.state_dict(), seeded(Odd).state_dict(), rtol=0, atol=0)
+    load_trained(other, Checkpoint(checkpoint.path), None)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_cell_that_is_run_again_is_known_by_its_code_and_numbers():
+    def sent(cell):
+        exec(cell, names := {"__name__": "__main__"})
+        return sorted(_sent([names["Net"]]))
+
+    cell = "K = 2\ndef act(x):\n    return K * x.tanh()\nclass Net:\n    def forward(self, x):\n        return act(x)\n"
+    assert sent(cell) == sent(f"# a comment\nUNUSED = 1\n{cell}")
+    for old, new in (("K = 2", "K = 3"), ("tanh", "relu"), ("return act(x)", "return -act(x)")):
+        assert sent(cell) != sent(cell.replace(old, new))
+
+
+def test_a_task_that_a_model_object_cannot_have_is_refused(tmp_path):
+    config = config_with(model={"task": "regression"}, data={"kind": "labelled", "path": "stars.csv"})
+    with pytest.raises(pipetrain.RefusedError, match=r"model\.task=regression needs a model from model\.name"):
+        pipetrain.train(config, tmp_path, model=TinyLM())
 
 
 def test_adapters_are_merged_into_the_model(tmp_path):
@@ -120,11 +169,15 @@ def test_adapters_are_merged_into_the_model(tmp_path):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-def test_adapters_that_cannot_be_merged_are_refused(tmp_path):
-    config = config_with(model={"lora": {"rank": 2, "targets": ["head"]}})
+def test_adapters_that_cannot_be_merged_are_refused_and_the_class_is_left_alone(tmp_path):
+    class Own(TinyLM):
+        def hidden(self, input_ids):
+            return super().hidden(input_ids)
+
+    config, method = config_with(model={"lora": {"rank": 2, "targets": ["head"]}}, mesh={"pp": 1}), Own.hidden
     with pytest.raises(pipetrain.RefusedError, match=r"cannot be merged.*ties embed\.weight to head\.weight"):
-        pipetrain.train(config, tmp_path / "run", model=TinyLM(tied=True), train_data=tokens())
-    assert not (tmp_path / "run").exists()
+        pipetrain.train(config, tmp_path, model=Own(tied=True), train_data=tokens())
+    assert Own.hidden is method and not (tmp_path / "metrics.jsonl").exists()
 
 
 def locked():
@@ -252,6 +305,17 @@ def test_a_peft_model_equals_a_plain_loop(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_base_of_a_saved_adapter_must_stay_the_same(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    get_peft_model(llama(), LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+    config = config_with(train={"init_from": tmp_path / "adapter"}, mesh={"pp": 1})
+    pipetrain.train(config, tmp_path / "run", model=seeded(llama), train_data=tokens())
+    with pytest.raises(pipetrain.RefusedError, match="the model object's weights"):
+        pipetrain.train(config, tmp_path / "run", model=seeded(llama, seed=1), train_data=tokens())
+
+
+@pytest.mark.slow
 def test_a_named_model_takes_a_hugging_face_data_set(tmp_path):
     from datasets import Dataset
 
@@ -271,6 +335,7 @@ def test_a_classifier_learns_its_class_names_from_a_file(tmp_path):
     config = config_with(data={"kind": "labelled", "path": tmp_path / "rows.csv"}, model={"lora": {"rank": 2}})
     for config.train.steps in (1, 2):
         pipetrain.train(config, tmp_path / "run", model=model)
+        model(torch.tensor([[5]]), labels=torch.tensor([0]))  # which sets config.problem_type
     saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run" / "model")
     assert model.config.id2label == saved.config.id2label == {0: "bad", 1: "good"}
     batch = torch.tensor([[5, 6, 7]])
