@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pipetrain.checkpoint.best import BEST
-from pipetrain.checkpoint.index import DamagedError
+from pipetrain.checkpoint.index import DamagedError, read_index
 from pipetrain.checkpoint.older_model import add_structure
 from pipetrain.checkpoint.reader import Checkpoint, candidates
 from pipetrain.checkpoint.saved_model import SAVED_MODEL, saved_model
@@ -156,13 +156,23 @@ def _chosen(path: Path) -> Checkpoint:
     best = (path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path) / BEST
     if os.path.lexists(best):
         return _verified(best)
-    *newer, oldest = candidates(path)
+    *newer, oldest = found = candidates(path)
+    if found != [path] and (step := _best_step(found)):  # a copy may have lost the link, and some disks have none
+        return _verified(oldest.with_name(f"step_{step}"))
     for each in newer:
         try:
             return _verified(each)
         except DamagedError as error:
             notice(f"{error} Using the previous checkpoint instead.")
     return _verified(oldest)
+
+
+def _best_step(checkpoints: list[Path]) -> int | None:
+    """As the newest one that can be read records it."""
+    for path in checkpoints:
+        with suppress(DamagedError):
+            return read_index(path).best_step
+    return None
 
 
 def _verified(path: Path) -> Checkpoint:

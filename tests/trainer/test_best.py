@@ -196,6 +196,8 @@ def test_a_users_own_best_is_set_aside_and_a_disk_without_links_costs_only_the_l
     assert Path("run/set_aside/best/notes.txt").read_text() == "mine"
     assert (step_in("run/model"), listing()) == (1, ["step_1", "step_2"])
     assert "Could not make the link" in capsys.readouterr().err
+    export(Path("run"), Path("exported"))
+    assert step_in("exported") == 1
 
 
 def test_an_open_best_stays_with_its_step_when_the_link_moves(train):
