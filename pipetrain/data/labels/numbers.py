@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from pipetrain.utils.formatting import counted
 
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_TOTAL = re.compile(r"(grand )?(totals?|totale|sum|summe|suma|somme|gesamt|average|avg|mean)[.:]?", re.IGNORECASE)
 _LARGEST = 1e18  # whose square fp32 still holds
 
 
@@ -34,7 +36,8 @@ class Numbers(Task):
     def records(self, context: SourceContext, path: Path, stats: ReadStats) -> Iterator[Record]:
         """Only the whole file tells whether 1,234 is near one or above a thousand."""
         marks: dict[str, str] = {}
-        for record in super().records(context, path, stats):
+        records = super().records(context, path, stats)
+        for record in records if context.keeps_all else self._without_totals(records, stats):
             for cell in self._cells(record):
                 if _NUMBER.fullmatch(cell) and (mark := re.search("[.,]", cell)):
                     kind = "open" if _MAY_BE_THOUSANDS.fullmatch(cell) else mark[0]
@@ -49,6 +52,22 @@ class Numbers(Task):
             )
         if comma:
             stats.add("files whose numbers have a decimal comma", marks[","])
+
+    def _without_totals(self, records: Iterator[Record], stats: ReadStats) -> Iterator[Record]:
+        """A spreadsheet's row of sums or means. Its numbers must agree, as "total" may be a text to rate."""
+        sums: Any = Counter()
+        counts = Counter[int]()
+        for record in records:
+            cells = {
+                at: cell.replace(",", ".") for at, cell in enumerate(self._cells(record)) if _NUMBER.fullmatch(cell)
+            }
+            is_named = cells and _TOTAL.fullmatch(record.text("text").strip())
+            if is_named and all(_sums_up(cell, sums[at], counts[at]) for at, cell in cells.items()):
+                stats.add("rows dropped because they sum up the rows above", record.where)
+                continue
+            sums.update({at: float(cell) for at, cell in cells.items()})
+            counts.update(cells.keys())
+            yield record
 
     def _cells(self, record: Record) -> list[str]:
         value = record.values.get("label")
@@ -97,6 +116,15 @@ class Numbers(Task):
 
         usual = ("score",) if count == 1 else tuple(f"score_{number}" for number in range(count))
         return Numbered(list(map(stored, parts)), count, target_names=names or usual)
+
+
+def _sums_up(cell: str, total: float, count: int) -> bool:
+    """Each of the `count` numbers may have been rounded as `cell` is."""
+    if count < 2:
+        return False
+    rounding = 0.5 * 10 ** -len(cell.partition(".")[2])
+    is_sum = math.isclose(float(cell), total, rel_tol=1e-3, abs_tol=rounding * math.sqrt(count) * ("." in cell))
+    return is_sum or math.isclose(float(cell), total / count, rel_tol=1e-6, abs_tol=rounding * ("." in cell))
 
 
 def _trained_targets(context: SourceContext) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from pipetrain.utils.errors import RefusedError
         ("a.csv", "text;label\na;1,125\nb;\N{MINUS SIGN}0,5\nc;3\n", {}, [1.125, -0.5, 3]),
         ("a.jsonl", [{"text": "a", "label": -1}, {"text": "b", "label": [0.5]}], {}, [-1, 0.5]),
         ("a.jsonl", [{"text": "a", "labels": [1, 2]}, {"text": "b", "labels": "[3.  4.5]"}], {}, [[1, 2], [3, 4.5]]),
+        ("a.csv", "text;score\na;1,5\nb;2\nTotal;3,5\nAverage:;1,75\n", {}, [1.5, 2]),
+        ("a.csv", "text,score\na,1\nb,2\ntotal,2\nc,5\n", {}, [1, 2, 2, 5]),
         ("a.csv", "x,text,y\n1,a,2\n3,b,\n", {"label": ["y", "x"]}, [[2, 1]]),
     ],
 )
