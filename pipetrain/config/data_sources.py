@@ -28,10 +28,16 @@ def paths_of(data: DataConfig) -> list[tuple[str, str]]:
 
 
 def check_source(data: DataConfig, model: ModelConfig, command: str = "train") -> None:
+    if data.eval and not data.train:
+        if command not in ("eval", "predict"):
+            raise RefusedError("data.eval: to train, it needs data.train. Files are split by data.eval_fraction.")
+        if data.eval_path:
+            raise RefusedError("data.eval: data.eval_path is set too. Set one of them to null.")
+        return
     has_files = data.path or data.sources
     if command in ("eval", "predict") and _declared(data.kind, "NEEDS_PATH") and not has_files:
         if not data.eval_path:
-            raise RefusedError(f"data.eval_path: `pipetrain {command}` needs files. Name them there.")
+            raise RefusedError(f"data.eval_path: `pipetrain {command}` needs files. Name them, or set data.eval.")
         if data.tokenizer == "char":
             raise RefusedError(
                 "data.tokenizer=char is made from the training files. Name them in data.path too, or name the run's "

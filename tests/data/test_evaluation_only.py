@@ -102,6 +102,13 @@ def test_images_to_predict_on_need_no_class(tmp_path):
         assert "".join(data.eval_record(index)["path"][-5] for index in range(len(labels))) == names
 
 
+def test_a_users_evaluation_set_needs_no_training_set():
+    own = {"eval": {"_target_": "builtins.range", "_args_": [3]}}
+    assert list(read("predict", "custom", max_samples=1, **own).eval) == [0, 1, 2]
+    with pytest.raises(RefusedError, match=r"to train, it needs data.train"):
+        read("train", "text", **own)
+
+
 def test_what_cannot_be_evaluated_is_refused(write):
     path, chats = write("a.csv", table("ab")), write("b.csv", "prompt,response\np,r\np,\n")
     for command, kind, settings, cause in (

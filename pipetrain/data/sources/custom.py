@@ -20,19 +20,23 @@ from pipetrain.utils.errors import RefusedError
 
 
 def load(context: SourceContext) -> Data:
-    if context.data.train is None:
-        raise RefusedError("data.train is not set. Give it a `_target_` that returns the dataset to train on.")
-    train = _build_dataset("data.train", context.data.train, context.seed, context.data.max_samples)
-    if not isinstance(train, Stream) and not len(train):
-        raise RefusedError(f"data.train ({context.data.train['_target_']}) is empty: there is nothing to train on.")
-    data = Data(train, None, stack, save=functools.partial(_save_tokenizer, context))
+    train = held_out = None
+    if context.data.train is not None:
+        train = _build_dataset("data.train", context.data.train, context.seed, context.data.max_samples)
+        if not isinstance(train, Stream) and not len(train):
+            raise RefusedError(f"data.train ({context.data.train['_target_']}) is empty: there is nothing to train on.")
     if context.data.eval is not None:
-        data.eval = _build_dataset("data.eval", context.data.eval, context.seed)
-        if not isinstance(data.eval, Stream) and not len(data.eval):
+        held_out = _build_dataset("data.eval", context.data.eval, context.seed)
+        if not isinstance(held_out, Stream) and not len(held_out):
             raise RefusedError(f"data.eval ({context.data.eval['_target_']}) is empty. Set data.eval=null for none.")
+    if train is None and context.command != "train":
+        train = held_out
+    if train is None:
+        raise RefusedError("data.train is not set. Give it a `_target_` that returns the dataset to train on.")
+    data = Data(train, held_out, stack, save=functools.partial(_save_tokenizer, context))
     if context.data.tokenizer != "auto" and (tokenizer := known_tokenizer(context.data, context.model)):
         data.info = tokenizer.info()
-    if isinstance(train, Stream):
+    if isinstance(train, Stream) and context.command == "train":
         data.notes.append("data.train is a stream, so it keeps its own order, and every rank reads all of it.")
     own = train.dataset if isinstance(train, Stream) else train
     classes = getattr(own, "classes", None)  # torchvision's convention
