@@ -34,6 +34,7 @@ class PlanSettings:
     packing: bool = False
     metrics: Asked = field(default_factory=dict)
     predicts: bool = False
+    predicted: frozenset[str] | None = None  # what is known to have a row for each sample; see passes/fetch.py
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ OF_CLASSES: dict[str, tuple[str, dict[str, Any]]] = {
         for name, kind in _AVERAGED.items()
         for average in ("macro", "micro", "weighted")
     },
-    "auroc": ("AUROC", {}),
+    "auroc": ("ROC", {}),
     "average_precision": ("AveragePrecision", {}),
-    "mcc": ("MatthewsCorrCoef", {}),
+    "mcc": ("ConfusionMatrix", {}),
 }
 OF_VALUES: dict[str, tuple[str, dict[str, Any]]] = {
     "mse": ("MeanSquaredError", {}),

@@ -1,6 +1,7 @@
 """Datasets, tokenizers and the loader."""
 
 import dataclasses
+import functools
 import importlib
 
 from pipetrain.config.data_sources import check_source
@@ -9,6 +10,7 @@ from pipetrain.data.dataset import Data
 from pipetrain.data.io.columns import MissingColumns
 from pipetrain.data.legacy import version_1
 from pipetrain.data.mixture import limit_samples, load_mixture
+from pipetrain.data.row_order import collate_in_order
 from pipetrain.data.sources.custom import build_collate
 from pipetrain.data.splits import is_split_note
 from pipetrain.data.streams.stream import Stream
@@ -38,20 +40,23 @@ def load_data(context: SourceContext) -> Data:
         raise RefusedError("\n".join([problem, *data.notes]))
     if context.command != "train" and not context.eval_paths:
         _check_held_out(context, data)
-    if context.data.max_samples and not (
-        context.only_evaluates or isinstance(data.train, Stream)
-    ):  # which stops itself
+    if (
+        context.data.max_samples and context.command == "train" and not isinstance(data.train, Stream)
+    ):  # it stops itself
         data = limit_samples(data, context.data.max_samples)
-    if is_old and context.data.train is None:
+    if is_old and context.data.kind != "custom":
         data.notes.append(version_1.NOTE)
     if context.data.collate is not None:
-        data = dataclasses.replace(data, collate=build_collate(context.data.collate, context.seed), thread_safe=False)
+        collate = build_collate(context.data.collate, context.seed)
+        collate = functools.partial(collate_in_order, collate) if context.command == "predict" else collate
+        data = dataclasses.replace(data, collate=collate, thread_safe=False)
     return data
 
 
 def _check_held_out(context: SourceContext, data: Data) -> None:
-    key = "data.eval" if context.data.train else "data.eval_path"
+    is_own = context.data.kind == "custom"
+    key = "data.eval" if is_own else "data.eval_path"
     if not data.has_eval:
         raise RefusedError(f"`pipetrain {context.command}` needs evaluation samples, but there are none. Set {key}.")
-    if not context.data.train:
+    if not is_own:
         data.notes.append(f"Only the evaluation samples are used. To use all of a file, name it in {key}")

@@ -11,6 +11,8 @@ _library = torch.library.Library("pipetrain", "FRAGMENT")
 _library.define("fetch(Tensor[] tensors) -> ()")
 FETCH = torch.ops.pipetrain.fetch.default
 
+MOST_CLASSES = 4096  # above which scores are taken to be a language model's, and too many to fetch
+
 _fetched: list[Tensor] = []
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +16,12 @@ OUTPUT = "output."  # before the name of a tensor that the model returned
 
 
 def prediction_lines(
-    spec: FetchSpec, fetched: Mapping[str, Tensor], records: Sequence[Line], info: DataInfo
+    spec: FetchSpec, fetched: Mapping[str, Tensor], records: Sequence[Line], info: DataInfo, problem: Problem | None
 ) -> Iterator[Line]:
-    """Each sample's line begins with its record, such as its number and its text."""
+    """Each sample's line begins with its record, such as its number and its text.
+
+    `problem` is what the model's logits are known to be, for samples without labels and hence without a loss.
+    """
     returned = [name for name in fetched if name.startswith(OUTPUT)]
     for row, record in enumerate(records):
         own = {name: at.reshape(len(records), -1)[row] for name, at in fetched.items() if name not in returned}
@@ -26,8 +30,12 @@ def prediction_lines(
             line |= _by_position(spec, own, line.pop("positions", None), info)
         elif "scores" in own:
             line |= _whole(spec, own["scores"].double(), info)
+        elif problem and (logits := fetched.get(f"{OUTPUT}logits")) is not None:
+            line |= _whole(replace(spec, problem=problem), logits[row].double(), info)
         for name in returned:
-            line.setdefault(name.removeprefix(OUTPUT), fetched[name][row].tolist())
+            tensor = fetched[name]  # of a lone sample, it may be squeezed or have its row elsewhere
+            part = tensor[row] if tensor.shape[:1] == (len(records),) else tensor
+            line.setdefault(name.removeprefix(OUTPUT), part.tolist())
         yield _strict(line)
 
 

@@ -1,7 +1,7 @@
 """`log.metrics` through torchmetrics. One process is given the whole evaluation set, in order, whatever the mesh."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from pipetrain.config import instantiate
 from pipetrain.config.metric_names import OF_CLASSES, OF_VALUES, Asked
-from pipetrain.ir.fetch import Problem
+from pipetrain.ir.fetch import MOST_CLASSES, Problem
+from pipetrain.metrics.undefined import area_under, matthews
 from pipetrain.utils.errors import RefusedError, RunError
 
-_MOST_CLASSES = 4096  # torchmetrics counts them in a confusion matrix
+_FINISHED_BY: dict[str, Callable[[Any], Tensor]] = {"auroc": area_under, "mcc": matthews}
 _FOUND = {
     Problem.MULTICLASS: "a cross-entropy over classes",
     Problem.MULTILABEL: "a binary cross-entropy",
@@ -29,18 +30,20 @@ class TorchMetrics:
         self, asked: Asked, problem: Problem, trial: Sequence[Sequence[Tensor]], class_names: Sequence[str] = ()
     ) -> None:
         self._metrics = {name: _build(name, metric, problem, *trial[0]) for name, metric in asked.items()}
+        self._finish = {name: _FINISHED_BY.get(str(metric)) for name, metric in asked.items()}
         self._class_names = class_names
         self._has_data = False
         self.higher_is_better: dict[str, bool | None] = {}
         for name, metric in self._metrics.items():
             given = ", and ".join(f"{at.dtype}{list(at.shape)}" for at in trial[0])
-            with _blaming(f"log.metrics.{name} fails on predictions and targets of {given}", RefusedError):
-                with warnings.catch_warnings(action="ignore"):  # about data that is made up
-                    for batch in trial:
-                        metric.update(*_adapted(metric, *batch))
-                    names = dict(self._figures(name, metric.compute()))
-                metric.reset()
-            self.higher_is_better |= dict.fromkeys(names, getattr(metric, "higher_is_better", None))
+            failing = _blaming(f"log.metrics.{name} fails on predictions and targets of {given}", RefusedError)
+            with failing, warnings.catch_warnings(action="ignore"):  # about data that is made up
+                for batch in trial:
+                    metric.update(*_adapted(metric, *batch))
+                names = self._computed(name)
+            self.higher_is_better |= dict.fromkeys(
+                names, True if self._finish[name] else getattr(metric, "higher_is_better", None)
+            )
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         for name, metric in self._metrics.items() if targets.numel() else ():
@@ -51,12 +54,18 @@ class TorchMetrics:
     def compute(self) -> dict[str, float]:
         """And starts anew."""
         figures: dict[str, float] = {}
-        for name, metric in self._metrics.items() if self._has_data else ():
+        for name in self._metrics if self._has_data else ():
             with _blaming(f"log.metrics.{name} failed", RunError):
-                figures.update(self._figures(name, metric.compute()))
-                metric.reset()
+                figures |= self._computed(name)
         self._has_data = False
         return figures
+
+    def _computed(self, name: str) -> dict[str, float]:
+        metric, finish = self._metrics[name], self._finish[name]
+        with warnings.catch_warnings(action="ignore" if finish else None):  # of the figures that it leaves out
+            result = finish(metric.compute()) if finish else metric.compute()
+        metric.reset()
+        return dict(self._figures(name, result))
 
     def _figures(self, name: str, result: Any) -> Iterator[tuple[str, float]]:
         if isinstance(result, Mapping):
@@ -100,13 +109,13 @@ def _build(name: str, metric: Any, problem: Problem, predictions: Tensor, target
 def _task(name: str, kind: str, arguments: dict[str, Any], problem: Problem, predictions: Tensor) -> dict[str, Any]:
     """As in scikit-learn, two classes are scored by the second unless an average is named."""
     classes = predictions.shape[1] if predictions.dim() > 1 else 1
-    if classes > _MOST_CLASSES:
+    if classes > MOST_CLASSES:
         raise RefusedError(
-            f"log.metrics: {name} takes at most {_MOST_CLASSES} classes, but the model has {classes}. "
+            f"log.metrics: {name} takes at most {MOST_CLASSES} classes, but the model has {classes}. "
             "For a language model, use perplexity or accuracy."
         )
-    is_counted = kind in ("ExactMatch", "MatthewsCorrCoef")
-    average = {} if is_counted else {"average": "macro"} | arguments
+    has_no_average = kind in ("ExactMatch", "ConfusionMatrix", "ROC")
+    average = {} if has_no_average else {"average": "macro"} | arguments
     if problem is Problem.MULTILABEL and classes > 1:
         return {"task": "multilabel", "num_labels": classes, **average}
     if classes > 2 or arguments or kind == "ExactMatch":

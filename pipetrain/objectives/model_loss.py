@@ -33,18 +33,18 @@ class ModelLoss:
         for name in (name for name, scalar in results.items() if not is_scalar(scalar)):
             known = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
             raise RefusedError(f"log.outputs: the model returns no scalar tensor '{name}'.{suggest(name, known)}")
-        tensors = self.tensors(output, batch) if self.gives_tensors and not torch.is_grad_enabled() else {}
+        tensors = self.tensors(output, loss, batch) if self.gives_tensors and not torch.is_grad_enabled() else {}
         return results | tensors | {"loss": loss}
 
-    def tensors(self, output: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def tensors(self, output: Any, loss: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if isinstance(output, torch.Tensor):
             output = {"output": output}
         elif isinstance(output, tuple | list):
             output = dict(zip(getattr(output, "_fields", (f"output_{at}" for at in range(len(output)))), output))
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-        found = {f"{RETURNED}{name}": item for name, item in fields.items() if name != "loss"}
+        found = {f"{RETURNED}{name}": item for name, item in fields.items() if name != "loss" and item is not loss}
         found[TARGET] = batch.get(self.target_key)
-        return {name: item for name, item in found.items() if isinstance(item, torch.Tensor) and item.dim()}
+        return {name: item for name, item in found.items() if isinstance(item, torch.Tensor)}
 
     def run(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         """The model's output, and what should be its loss."""

@@ -21,6 +21,7 @@ class Prediction:
         if own.loss is not None and own.target_key not in batch:
             own, batch = replace(own, loss=lambda *_: None), {**batch, own.target_key: None}
         output, loss = own.run(model, batch)
-        tensors = own.tensors(output, batch)
+        loss = loss if is_scalar(loss) and loss.dim() == 0 else None  # a bare tensor may be predictions
+        tensors = own.tensors(output, loss, batch)
         device = next((tensor.device for tensor in tensors.values()), None)
-        return tensors | {"loss": loss if is_scalar(loss) and loss.dim() == 0 else torch.zeros((), device=device)}
+        return tensors | {"loss": torch.zeros((), device=device) if loss is None else loss}

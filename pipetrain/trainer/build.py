@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from pipetrain.compiler.capture.capture import CapturedStep, Capturer
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
 from pipetrain.compiler.compile import CompiledStep, plan
 from pipetrain.compiler.context import PlanSettings
+from pipetrain.compiler.passes.fetch import with_rows
 from pipetrain.compiler.search.search import Search, SearchJob
 from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.config.metric_names import asked_metrics
@@ -26,6 +28,7 @@ from pipetrain.data.model_name import ADAPTER_CONFIG, saved_classes
 from pipetrain.distributed.world import World
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
+from pipetrain.ir.nodes import value
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.search import Candidate
 from pipetrain.models import Model, build_model
@@ -40,9 +43,10 @@ from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
-from pipetrain.trainer.examples import example_microbatches
+from pipetrain.trainer.examples import example_microbatches, with_one_more
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
+from pipetrain.utils.errors import RefusedError, RunError
 
 Command = Literal["train", "eval", "predict"]
 
@@ -127,7 +131,9 @@ def plan_job(
         mesh, settings, report = compiled.context.mesh, compiled.context.settings, compiled.plan.search
     else:
         captured = capture(config.train.microbatch_samples)
-    if can_profile or not searched:
+    if predicts:
+        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured))
+    if can_profile or predicts or not searched:
         ranks = world and dataclasses.replace(world, mesh=mesh)
         profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
         compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
@@ -164,6 +170,17 @@ def capture_step(
     graph = capturer(example, training)
     is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
     return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
+
+
+def _predicted(config: Config, data: Data, captured: CapturedStep) -> frozenset[str]:
+    example = captured.graph.batch
+    graph = captured.capturer(example, False)  # a search has rewritten its own
+    names = with_rows(graph)
+    if example.samples == 1:
+        return frozenset(name for name in names if name == "loss" or value(graph.outputs[name]).dim())
+    with suppress(RefusedError, RunError):  # a model may take only one size
+        names &= with_rows(captured.capturer(with_one_more(config, data, example), False))
+    return names
 
 
 def _choice(compiled: CompiledStep) -> Candidate:

@@ -16,9 +16,13 @@ from pipetrain.checkpoint.saved_model import without_start
 from pipetrain.checkpoint.weights import own_weights, trained_model
 from pipetrain.config.record import settings_of
 from pipetrain.config.schema import Config, DeepSpeedConfig, LrScheduleConfig, OptimConfig
+from pipetrain.config.tasks import CLASSIFIERS, PROBLEM_TYPES
 from pipetrain.data import DataRules
+from pipetrain.data.class_labels import are_named
+from pipetrain.data.info import DataInfo
 from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
+from pipetrain.ir.fetch import Problem
 from pipetrain.metrics.predictions import prediction_lines
 from pipetrain.report.metrics_file import strict
 from pipetrain.report.result_file import result_file
@@ -30,6 +34,7 @@ from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import counted
 
 EVALUATION, PREDICTIONS = "eval.json", "predictions.jsonl"
+_PROBLEMS = {PROBLEM_TYPES["regression"]: Problem.REGRESSION, PROBLEM_TYPES["multi_label"]: Problem.MULTILABEL}
 
 
 def evaluate(config: Config, world: World) -> None:
@@ -58,6 +63,7 @@ def predict(config: Config, world: World) -> None:
 def _predictions(engine: TrainEngine) -> Iterator[dict[str, Any]]:
     """Collective. Rank 0 gets them all, in the data's order, and the others none."""
     data, world, train = engine.data, engine.world, engine.config.train
+    meaning = _meaning(engine)
     for number, fetched in enumerate(engine.predict()):
         own: list[dict[str, Any]] = []
         for bound, tensors in fetched if world.coordinate["tp"] == 0 else ():
@@ -65,8 +71,20 @@ def _predictions(engine: TrainEngine) -> Iterator[dict[str, Any]]:
             first = number * train.batch_size + bound.index * train.microbatch_samples
             indices = range(first, first + bound.samples)
             records = [{"index": at} | (data.eval_record(at) if data.eval_record else {}) for at in indices]
-            own += prediction_lines(bound.variant.fetched, tensors, records, data.info)
+            own += prediction_lines(bound.variant.fetched, tensors, records, *meaning)
         yield from sorted(chain(*gather_json(own, world.control)), key=itemgetter("index"))
+
+
+def _meaning(engine: TrainEngine) -> tuple[DataInfo, Problem | None]:
+    """A user's dataset may have neither labels nor class names, but a transformers classifier knows its own."""
+    info, model = engine.data.info, engine.config.model
+    if model.kind != "hf" or model.task not in CLASSIFIERS or engine.config.data.kind != "custom":
+        return info, None
+    config: Any = engine.model.module.config
+    names = tuple(config.id2label[number] for number in range(config.num_labels))
+    problem = _PROBLEMS.get(config.problem_type, Problem.MULTICLASS if len(names) > 1 else Problem.REGRESSION)
+    info = replace(info, class_names=info.class_names or (names if are_named(names) else None))
+    return info, None if model.task == "token_classification" else problem
 
 
 def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -> tuple[TrainEngine, int | None]:
@@ -97,13 +115,16 @@ def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -
 def _forward_only(config: Config, command: str) -> Config:
     """Without the settings that only training needs. Packing would leave wrong values in the padding of an output."""
     train = replace(config.train, engine="native", groups=[], group_by_length=False, eval_every=None)
+    data = replace(config.data, shuffle=False, packing=config.data.packing and command == "eval")
+    if data.eval and not data.train:  # it takes the place of any files
+        data = replace(data, kind="custom", path=None, sources=None)
     return replace(
         config,
         train=train,
         optim=OptimConfig(),
         lr_schedule=LrScheduleConfig(),
         deepspeed=DeepSpeedConfig(),
-        data=replace(config.data, shuffle=False, packing=config.data.packing and command == "eval"),
+        data=data,
     )
 
 

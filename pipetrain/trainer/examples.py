@@ -28,6 +28,12 @@ def example_microbatches(
     return example, largest
 
 
+def with_one_more(config: Config, data: Data, example: FlatBatch) -> FlatBatch:
+    """The unshuffled example with its first sample twice, which changes no size but the number of samples."""
+    sampled, rows = Loader(data, config.data, config.train).sampled(), [*range(example.samples), 0]
+    return FlatBatch.of(microbatch_of(sampled, config.data, rows, config.launch.timeout), len(rows))
+
+
 def _find_longest(data: Data, sampled: Data, config: Config, world: World | None) -> tuple[int, ...]:
     """The search is bounded by the clock, so rank 0's counts. Without a fork all read, to advance a generator alike."""
     found = survey(sampled, config.data) if not (world and world.rank and config.data.prefetch) else Survey()

@@ -13,7 +13,9 @@ from torch.nn import functional
 from torch.utils.data import default_collate
 
 from pipetrain import load_config
+from pipetrain.ir.fetch import Problem
 from pipetrain.ir.mesh import Mesh
+from pipetrain.metrics.torch_metrics import TorchMetrics
 from pipetrain.trainer import evaluation
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.errors import RefusedError
@@ -88,6 +90,48 @@ FOCAL = job(partial(Net, 3, None), classes(3), loss=focal)
 UNLABELLED = replace(FOCAL, eval_samples=[{"x": row["x"]} for row in FOCAL.eval_samples])
 LLAMA = job(partial(toys.llama, num_hidden_layers=1), TEXT, toys.pad)
 
+
+class TimeMajor(nn.Module):
+    """Its scores and its state begin with a dimension of 2 that is not the samples'."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    def forward(self, x, labels):
+        scores = self.layers(x)
+        loss = functional.cross_entropy(scores.flatten(0, 1), labels.flatten())
+        return {"loss": loss, "scores": scores, "last": scores[-1].squeeze()}
+
+
+def time_major(samples):
+    batch = default_collate(samples)
+    return {"x": batch["x"].view(-1, 2, 2).transpose(0, 1), "labels": batch["labels"].expand(2, -1)}
+
+
+def sorting(samples):
+    samples.sort(key=lambda sample: sample["x"].sum())
+    return default_collate(samples)
+
+
+def noisy(samples):
+    return default_collate(samples) | {"labels": torch.randint(3, (len(samples),))}
+
+
+class Masking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    def forward(self, x, labels):
+        scores, mask = self.layers(x[..., None]), x[:, 1:] > -2
+        losses = functional.cross_entropy(scores[:, 1:].flatten(0, 1), labels.flatten(), reduction="none")
+        return (losses.view_as(mask) * mask).sum() / mask.sum()
+
+
+MASKED = job(Masking, rows(lambda generator: torch.randint(3, (3,), generator=generator)))
+TIMED = job(TimeMajor, classes(3), time_major)
+
 OWN = (
     "log.metrics={top2: {_target_: torchmetrics.Accuracy, task: multiclass, num_classes: 3, top_k: 2}, f1: f1, "
     "each: {_target_: torchmetrics.classification.MulticlassRecall, num_classes: 3, average: none}, auroc: auroc, "
@@ -110,11 +154,16 @@ JOBS = {
     "focal": ("eval", FOCAL, *DP, "log.metrics=[f1,accuracy]"),
     "text tp": ("eval", LLAMA, *TP, OF_TEXT),
     "text packed": ("eval", LLAMA, *DP, OF_TEXT, "data.packing=true", "train.loss_weight=samples"),
+    "masked": ("eval", MASKED, *TP, OF_TEXT),
     "predict three": ("predict", THREE, *DP),
     "predict labels": ("predict", LABELS, *TP),
     "predict values": ("predict", VALUES, *PP),
     "predict unlabelled": ("predict", UNLABELLED, *DP),
     "predict text": ("predict", LLAMA, *PP, "data.packing=true"),
+    "predict time-major": ("predict", TIMED, *PP),
+    "predict sorted": ("predict", replace(THREE, collate=sorting), *PP),
+    "predict sorted alone": ("predict", replace(THREE, collate=sorting), *DP, "train.microbatch_size=1"),
+    "predict noisy": ("predict", replace(THREE, collate=noisy), *DP),
     "wrong kind": ("eval", VALUE, *PP, "log.metrics=[f1]"),
     "no perplexity": ("eval", LABELS, *PP, "log.metrics=[perplexity]"),
     "wrong size": (
@@ -272,8 +321,22 @@ def test_perplexity_is_over_all_tokens_whatever_the_loss_weight(results, name):
     assert_text(results[name])
 
 
-def test_a_classifiers_predictions_are_in_order_though_it_returns_only_its_loss(results):
-    lines, probabilities = results["predict three"], plain(THREE)[0].softmax(1)
+def test_positions_that_the_model_masks_out_of_its_loss_do_not_count(results):
+    torch.manual_seed(0)
+    batch = default_collate(MASKED.eval_samples)
+    mask = batch["x"][:, 1:] > -2
+    scores, labels = Masking().layers(batch["x"][:, 1:, None])[mask].detach(), batch["labels"][mask]
+    assert_figures(
+        results["masked"],
+        perplexity=functional.cross_entropy(scores, labels).exp().item(),
+        accuracy=sk.accuracy_score(labels, scores.argmax(1)),
+        f1=sk.f1_score(labels, scores.argmax(1), average="macro"),
+    )
+
+
+@pytest.mark.parametrize("name", ["three", "sorted alone", "noisy"])
+def test_a_classifiers_predictions_are_in_order_though_it_returns_only_its_loss(results, name):
+    lines, probabilities = results[f"predict {name}"], plain(THREE)[0].softmax(1)
     assert [(line["index"], line["label"]) for line in lines] == list(enumerate(probabilities.argmax(1).tolist()))
     torch.testing.assert_close(torch.tensor([list(line["probabilities"].values()) for line in lines]), probabilities)
 
@@ -289,6 +352,14 @@ def test_predictions_of_labels_values_and_unlabelled_samples(results):
         ("unlabelled", "output", FOCAL),
     ]:
         torch.testing.assert_close(torch.tensor([line[key] for line in results[f"predict {name}"]]), plain(scenario)[0])
+
+
+def test_a_dimension_that_only_has_the_microbatchs_size_is_not_taken_for_its_samples(results):
+    lines = results["predict time-major"]
+    assert all(line.keys() == {"index", "last"} for line in lines)
+    torch.manual_seed(0)
+    expected = TimeMajor()(**time_major(TIMED.eval_samples))["last"]
+    torch.testing.assert_close(torch.tensor([line["last"] for line in lines]), expected)
 
 
 def test_a_language_model_has_a_line_even_where_no_label_counts(results):
@@ -308,6 +379,7 @@ def test_a_language_model_has_a_line_even_where_no_label_counts(results):
         ("no metric", "built a Identity, not a torchmetrics.Metric"),
         ("no scores", "Return the predictions as `logits`"),
         ("nothing to predict", "nothing with a row for each sample"),
+        ("predict sorted", "data.collate changes the order of its samples"),
         ("no data", "needs evaluation samples, but there are none"),
     ],
 )
@@ -327,6 +399,19 @@ def test_refusals(results, name, cause):
 def test_a_wrong_name_is_refused_as_the_config_loads(given, cause):
     with pytest.raises(RefusedError, match=cause):
         TWO.config(f"log.metrics={given}")
+
+
+def test_a_class_that_is_absent_or_never_predicted_gets_no_made_up_figure():
+    def figures(scores, labels):
+        metrics = TorchMetrics({"auroc": "auroc", "mcc": "mcc"}, Problem.MULTICLASS, [(scores, labels)])
+        assert metrics.higher_is_better == {"auroc": True, "mcc": True}
+        metrics.update(scores, labels)
+        return metrics.compute()
+
+    labels = torch.tensor([0, 0, 0, 1])
+    assert figures(functional.one_hot(labels, 3).float(), labels) == {"auroc": 1, "mcc": 1}
+    assert figures(torch.tensor([[0.9, 0.1]] * 4), labels) == {"auroc": 0.5, "mcc": 0}
+    assert math.isnan(figures(torch.tensor([[0.9, 0.1]] * 4), labels * 0)["auroc"])
 
 
 def held_and_gathered(config, world):

@@ -1,14 +1,15 @@
 """Finds the scores and labels that the loss compares, and has an evaluation graph fetch them for the host."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES
-from pipetrain.ir.fetch import FETCH, FetchSpec, Problem
+from pipetrain.ir.fetch import FETCH, MOST_CLASSES, FetchSpec, Problem
 from pipetrain.ir.graph import StepGraph, ancestors, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, is_view, key, op_name, source, typical, value
 from pipetrain.metrics.predictions import OUTPUT
@@ -27,7 +28,8 @@ _ELEMENTWISE = {
     aten.huber_loss.default: Problem.REGRESSION,
 }
 _RELABELLING = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach", "clone", "_to_copy")
-_REORDERING = ("t", "transpose", "permute", "index", "index_select", "masked_select", "cat", "stack", "repeat", "flip")
+_PICKING = ("index", "index_select", "masked_select", "gather", "take", "sort")
+_REORDERING = (*_PICKING, "t", "transpose", "permute", "cat", "stack", "repeat", "flip")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,22 @@ def find_compared(step: StepGraph) -> Compared | None:
     return Compared(Problem.MULTICLASS if has_classes else Problem.OTHER, scores, labels)
 
 
+def without_masked(step: StepGraph, compared: Compared, append: Append) -> Compared:
+    """Ignores the labels whose cross-entropies the model itself multiplies by a mask of the batch."""
+    if not (compared.loss and compared.problem is Problem.MULTICLASS and _has_positions(step, compared.labels)):
+        return compared
+    labels, behind = compared.labels, ancestors([step.outputs["loss"]])
+    for product in (node for node in step.find(aten.mul.Tensor) if node in behind):
+        for losses, mask in permutations(product.all_input_nodes, 2):
+            fits = _viewed(losses).args[:1] == (compared.loss,) and value(losses).dim() and _is_given(mask)
+            if fits and same_sizes(value(mask).shape, value(losses).shape):
+                is_out = append(aten.eq.Scalar, mask, 0)
+                is_out = append(aten.reshape.default, is_out, [-1]) if value(labels).dim() == 1 else is_out
+                if same_sizes(value(is_out).shape, value(labels).shape):
+                    labels = append(aten.masked_fill.Scalar, labels, is_out, compared.ignore_index)
+    return replace(compared, labels=labels)
+
+
 def fetch_scores(step: StepGraph, compared: Compared | None, append: Append) -> None:
     if compared is None:
         raise RefusedError(
@@ -68,27 +86,47 @@ def fetch_scores(step: StepGraph, compared: Compared | None, append: Append) -> 
     _fetch(step, compared, {"scores": compared.scores, "labels": compared.labels}, append)
 
 
-def fetch_predictions(step: StepGraph, compared: Compared | None, append: Append) -> None:
+def with_rows(step: StepGraph) -> frozenset[str]:
+    """The outputs that seem to have a row for each sample, with "loss" if what the loss compares does.
+
+    A dimension may have the microbatch's size by chance, so only what graphs of two sizes agree on is certain.
+    """
+    compared = find_compared(step)
+    is_ordered = compared and compared.problem is not Problem.OTHER and _is_in_row_order(step, compared.labels)
+    returned = (name for name, at in step.outputs.items() if name.startswith(RETURNED) and _has_rows(step, at))
+    return frozenset([*returned, *["loss"] * bool(is_ordered)])
+
+
+def fetch_predictions(step: StepGraph, compared: Compared | None, known: frozenset[str] | None, append: Append) -> None:
     """Only tensors with a row for each sample. Of scores for each position, only the best and the label's."""
     tensors: dict[str, Node] = {}
-    if compared and compared.problem is not Problem.OTHER and _is_in_row_order(step, compared.labels):
+    names = with_rows(step) if known is None else with_rows(step) & known
+    if compared and "loss" in names:
         scores, labels = compared.scores, compared.labels
         if compared.problem is Problem.MULTICLASS and _has_positions(step, labels):
-            known = append(aten.masked_fill.Scalar, labels, append(aten.eq.Scalar, labels, compared.ignore_index), 0)
-            place = append(aten._to_copy.default, append(aten.unsqueeze.default, known, 1), dtype=torch.int64)
+            valid = append(aten.masked_fill.Scalar, labels, append(aten.eq.Scalar, labels, compared.ignore_index), 0)
+            place = append(aten._to_copy.default, append(aten.unsqueeze.default, valid, 1), dtype=torch.int64)
             tensors = {"labels": labels, "classes": append(aten.argmax.default, scores, 1)}
             tensors["best"] = append(aten.amax.default, scores, [1])
             tensors["of_label"] = append(aten.gather.default, scores, 1, place)
         elif value(scores).dim() <= 2:
             tensors = {"scores": scores}
     if not ("classes" in tensors and step.batch.tokens()):  # a language model's logits would fill the disk
-        returned = {name.removeprefix(RETURNED): at for name, at in step.outputs.items() if name.startswith(RETURNED)}
-        tensors |= {OUTPUT + name: at for name, at in returned.items() if _has_rows(step, at)}
+        returned = {name: at for name, at in step.outputs.items() if name in names - {"loss"}}
+        tensors |= {OUTPUT + name.removeprefix(RETURNED): at for name, at in returned.items()}
     if not tensors:
         raise RefusedError(
             "predict found nothing with a row for each sample: the model returns no such tensor, and its loss has no "
             "single cross-entropy or regression loss over the samples in their order. Return the predictions beside "
-            "the loss, as in {'loss': loss, 'logits': logits}."
+            "the loss, as in {'loss': loss, 'logits': logits}. If the samples are not the first dimension, or "
+            "data.collate drops or joins them, set train.microbatch_size=1."
+        )
+    if any(
+        step.batch.tokens() and _is_over_vocabulary(at) for name, at in tensors.items() if name == f"{OUTPUT}logits"
+    ):
+        raise RefusedError(
+            "predict would write a score for each token at each position. Give the samples labels, such as their "
+            "input_ids, and it writes the likeliest tokens instead."
         )
     _fetch(step, compared, tensors, append)
 
@@ -99,11 +137,15 @@ def _fetch(step: StepGraph, compared: Compared | None, tensors: dict[str, Node],
     step.fetched = FetchSpec(Problem.OTHER, examples)
     if compared:
         is_probability = bool(compared.loss) and compared.loss.target is aten.binary_cross_entropy.default
-        labels = compared.labels
-        while op_name(labels) in _RELABELLING or (is_view(labels) and _keeps_shape(labels)):
-            labels = labels.all_input_nodes[0]
+        labels = _viewed(compared.labels)
         labels_key = key(labels) if source(labels) is Source.BATCH else None
         step.fetched = FetchSpec(compared.problem, examples, compared.ignore_index, is_probability, labels_key)
+
+
+def _viewed(node: Node) -> Node:
+    while op_name(node) in _RELABELLING or (is_view(node) and _keeps_shape(node)):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _keeps_shape(node: Node) -> bool:
@@ -115,7 +157,13 @@ def _is_given(labels: Any) -> bool:
 
 
 def _has_rows(step: StepGraph, node: Node) -> bool:
-    return same_sizes(value(node).shape[:1], [step.batch.samples]) and not value(node).is_complex()
+    """All that comes of one sample is its row, in any shape."""
+    rows = [*map(typical, value(node).shape[:1])]
+    return (step.batch.samples == 1 or rows == [step.batch.samples]) and not value(node).is_complex()
+
+
+def _is_over_vocabulary(scores: Node) -> bool:
+    return value(scores).dim() == 3 and typical(value(scores).shape[2]) > MOST_CLASSES
 
 
 def _is_in_row_order(step: StepGraph, labels: Node) -> bool:
@@ -124,11 +172,13 @@ def _is_in_row_order(step: StepGraph, labels: Node) -> bool:
     has_rows = all(_has_rows(step, node) for node in behind if source(node) is Source.BATCH)
     slices = (node for node in behind if op_name(node) in ("slice", "select") and argument(node, "dim") == 0)
     drops_rows = any(not same_sizes(value(at).shape, value(at.args[0]).shape) for at in slices)
-    return _is_given(labels) and has_rows and not (drops_rows or any(op_name(at) in _REORDERING for at in behind))
+    is_moved = drops_rows or any(op_name(at) in _REORDERING for at in behind)
+    return _is_given(labels) and has_rows and (step.batch.samples == 1 or not is_moved)
 
 
 def _has_positions(step: StepGraph, labels: Node) -> bool:
     """A language model looks like a classifier on rows of one token, but for the shape of the batch's labels."""
     ids = step.batch.tensors.get(("input_ids",))
     given = (tuple(map(typical, value(at).shape)) for at in ancestors([labels]) if source(at) is Source.BATCH)
-    return not same_sizes(value(labels).shape, [step.batch.samples]) or (ids is not None and ids.shape in given)
+    is_one_each = not value(labels).dim() or same_sizes(value(labels).shape, [step.batch.samples])
+    return not is_one_each or (ids is not None and ids.shape in given)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.context import PlanSettings
-from pipetrain.compiler.passes.fetch import fetch_predictions, fetch_scores, find_compared
+from pipetrain.compiler.passes.fetch import Compared, fetch_predictions, fetch_scores, find_compared, without_masked
 from pipetrain.compiler.passes.loss_terms import MEAN
 from pipetrain.ir.fetch import Problem
 from pipetrain.ir.graph import Origin, StepGraph, origin, same_sizes
@@ -34,8 +34,10 @@ def add_metrics(step: StepGraph, late_weight: Node | None, settings: PlanSetting
     tracer.add_to_total("loss", weighted)
 
     compared = None if step.training else find_compared(step)
+    if compared and (settings.predicts or settings.metrics):
+        compared = without_masked(step, compared, tracer.append)
     if settings.predicts:
-        return fetch_predictions(step, compared, tracer.append)
+        return fetch_predictions(step, compared, settings.predicted, tracer.append)
     outputs = {name: tracer.tensor(step.outputs[f"output.{name}"]) for name in recorded_outputs(step)}
     inputs = MetricInputs(outputs, tracer.tensor(late_weight or share))
     if compared and compared.loss and compared.problem is Problem.MULTICLASS:
@@ -43,7 +45,7 @@ def add_metrics(step: StepGraph, late_weight: Node | None, settings: PlanSetting
         inputs = replace(inputs, scores=scores, labels=labels, ignore_index=compared.ignore_index)
         inputs = replace(inputs, is_classifier=same_sizes(labels.shape, [step.batch.samples]))
         if argument(compared.loss, "weight") is None:
-            inputs = replace(inputs, cross_entropy=tracer.tensor(_summed(compared.loss, tracer)))
+            inputs = replace(inputs, cross_entropy=tracer.tensor(_summed(compared, tracer)))
     for metric in select_metrics(outputs, settings.metrics, training=step.training):
         with refusing(f"The metric {metric.name} cannot be traced"):
             with torch.no_grad(), tracer:
@@ -62,9 +64,11 @@ def recorded_outputs(step: StepGraph) -> list[str]:
     return [name.removeprefix("output.") for name in step.outputs if name.startswith("output.")]
 
 
-def _summed(entropy: Node, tracer: "_MetricTracer") -> Node:
-    append = tracer.append
+def _summed(compared: Compared, tracer: "_MetricTracer") -> Node:
+    append, entropy = tracer.append, compared.loss
     loss = append(aten._to_copy.default, append(operator.getitem, entropy, 0), dtype=torch.float64)
+    if compared.labels is not entropy.args[1]:
+        loss = append(aten.masked_fill.Scalar, loss, append(aten.eq.Scalar, compared.labels, compared.ignore_index), 0)
     if argument(entropy, "reduction") != MEAN:
         return append(aten.sum.default, loss)
     count = append(aten.sum.default, append(aten.ne.Scalar, entropy.args[1], argument(entropy, "ignore_index")))
