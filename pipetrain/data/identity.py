@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pipetrain.config import given
 from pipetrain.config.schema import DataConfig
-from pipetrain.data.checksums import agree
+from pipetrain.data.checksums import agree, checksum_of, combined
 from pipetrain.data.dataset import Data
 from pipetrain.data.streams.stream import Stream
 from pipetrain.data.survey import survey
@@ -18,7 +19,10 @@ def identify(data: Data, config: DataConfig) -> dict[str, Any]:
         checksums = data.train.head.checksums
     else:
         checksums = () if data.digest else survey(data, config).checksums
-    return {
+    held: dict[str, Any] = {}
+    if given.is_object(config.train) and isinstance(data.train, list | tuple):  # a survey may miss an edited sample
+        held["the list given as train_data"] = [list(combined([*map(checksum_of, data.train)]))]
+    return held | {
         "the number of training samples": stated_length(data),
         _SAMPLES: data.digest or [list(part) for part in checksums],
         "the classes": ", ".join(data.info.class_names or ()),

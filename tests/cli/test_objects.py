@@ -19,6 +19,8 @@ from pipetrain.checkpoint import Checkpoint
 from pipetrain.cli.main import main
 from pipetrain.cli.objects import with_objects
 from pipetrain.config import given
+from pipetrain.data import identity
+from pipetrain.data.dataset import Data
 from pipetrain.data.info import DataInfo
 from pipetrain.launch import object_file
 from pipetrain.models import build_model
@@ -146,6 +148,17 @@ def test_a_cell_that_is_run_again_is_known_by_its_code_and_numbers():
     assert sent(cell) == sent(f"# a comment\nUNUSED = 1\n{cell}")
     for old, new in (("K = 2", "K = 3"), ("tanh", "relu"), ("return act(x)", "return -act(x)")):
         assert sent(cell) != sent(cell.replace(old, new))
+
+
+def test_an_edit_to_any_sample_of_a_list_is_noticed():
+    rows = tokens(200)
+    config = with_objects(config_with(data={"prefetch": 0}), {"train_data": rows}).data  # so that 64 are surveyed
+    before = identity.identify(Data(rows, None, pad), config)
+    assert not identity.differences(before, identity.identify(Data(copy.deepcopy(rows), None, pad), config))
+    for index in (0, 100, 199):
+        edited = copy.deepcopy(rows)
+        edited[index]["input_ids"][0] += 1
+        assert identity.differences(before, identity.identify(Data(edited, None, pad), config))
 
 
 def test_a_task_that_a_model_object_cannot_have_is_refused(tmp_path):
