@@ -150,8 +150,6 @@ def _training(config: Config) -> None:
     _require(microbatches <= limits.MICROBATCHES or train.microbatch_size == "auto", "train.batch_size", problem)
     if config.data.kind == "custom":
         _require(not config.data.path, "data.path", "data.train is set too. Keep one, or pick files with data=text.")
-    else:
-        _require(not config.data.eval, "data.eval", "it needs data.train. Files are split by data.eval_fraction.")
 
 
 def _launch(config: Config) -> None:
