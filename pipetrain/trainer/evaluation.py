@@ -29,6 +29,7 @@ from pipetrain.report.result_file import result_file
 from pipetrain.trainer import differences, resuming
 from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.model_identity import check_shared_weights
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import counted
@@ -146,6 +147,7 @@ def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint)
         )
     if (lines := changes.lines("model.", "data.tokenizer")) and world.rank == 0:
         run_folder.notice(f"Settings that differ from the checkpoint's: {'; '.join(lines)}.")
+    check_shared_weights(model, checkpoint)
     base = find_base_weights(engine, checkpoints.ranks, checkpoint)
     world.activity = "loading a checkpoint"
     store.load(checkpoint, {**base.values, **own_weights(checkpoint), **model.frozen_values})

@@ -20,6 +20,7 @@ from typing import Any, TypedDict
 import torch
 
 from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.checkpoint.weights import digest_of
 from pipetrain.compiler.capture.capture import capture
 from pipetrain.config import given
@@ -71,7 +72,7 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
         adapter=digests.get(NAMED_ADAPTER),
         scales=digest(lora.scales(model.module)),
         config={key: digest(item) for key, item in _leaves(model.hf_config.to_dict() if model.hf_config else {})},
-        trained=digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad)),
+        trained=_trained(model),
     )
     if model.frozen:
         identity["frozen"] = {name: _frozen_weights(engine, ranks, each) for name, each in model.frozen.items()}
@@ -91,6 +92,22 @@ def identify_model(engine: TrainEngine, ranks: Ranks, earlier: ModelIdentity) ->
 
 def _replaces_all(files: WeightFiles) -> bool:
     return Path(files.place).name not in (ADAPTER_FILE, ADAPTER_PICKLE)
+
+
+def _trained(model: Model) -> str:
+    return digest(sorted(name for name, each in model.module.named_parameters() if each.requires_grad))
+
+
+def check_shared_weights(model: Model, checkpoint: Checkpoint) -> None:
+    """A copy of the starting weights shares the model's frozen ones, so the checkpoint must not have trained those."""
+    before = checkpoint.state.get("identity", {}).get("model", {}).get("trained")
+    if before in (None, _trained(model)) or all(each.requires_grad for each in model.module.parameters()):
+        return
+    for name in (name for name, each in model.frozen.items() if each.is_copy):
+        raise RefusedError(
+            f"The objective's {name} shares the model's frozen weights, but {checkpoint.path} trained other "
+            f"parameters than this run would. Undo the change, such as one to train.freeze, or name the {name}."
+        )
 
 
 def _frozen_weights(engine: TrainEngine, ranks: Ranks, model: Model) -> str:

@@ -25,7 +25,7 @@ from pipetrain.trainer import differences
 from pipetrain.trainer.build import build_job
 from pipetrain.trainer.differences import Changes
 from pipetrain.trainer.engine import TrainEngine
-from pipetrain.trainer.model_identity import ModelIdentity, built_weights, identify_model
+from pipetrain.trainer.model_identity import ModelIdentity, built_weights, check_shared_weights, identify_model
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
 
@@ -236,19 +236,13 @@ class _Resume:
         if lines:
             advice = "Resume with the model that wrote it, or start afresh in another folder with hydra.run.dir."
             raise self._refusal(f"The checkpoint {checkpoint.path} is of a different model", lines, advice)
+        check_shared_weights(model, checkpoint)
         for name in differences.of_frozen_models(self._before.get("model", {}), self._identity["model"]):
             if model.frozen[name].is_copy:
                 raise RefusedError(
                     f"The objective's {name} is the model as it starts, but {checkpoint.path} was not trained against "
                     "the weights that this model starts from. Give the starting weights of that run again, or name "
                     f"the {name}. To begin from the checkpoint's weights, {_FROM_WEIGHTS}."
-                )
-        trained = self._before.get("model", {}).get("trained")
-        for name in (name for name, each in model.frozen.items() if each.is_copy):
-            if trained not in (None, self._identity["model"]["trained"]):
-                raise RefusedError(
-                    f"The objective's {name} shares the model's frozen weights, but {checkpoint.path} trained other "
-                    f"parameters than this run would. Undo the change, such as one to train.freeze, or name the {name}."
                 )
         saved, optimizer = checkpoint.state["optimizer"], engine.config.optim.target["_target_"]
         if saved != optimizer:

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,7 +11,9 @@ from pipetrain import load_config
 from pipetrain.config.rules import check_trainable
 from pipetrain.objectives.dpo import token_log_probs
 from pipetrain.schedule import predict
+from pipetrain.trainer import loop
 from pipetrain.trainer.check import check
+from pipetrain.trainer.evaluation import evaluate
 from pipetrain.utils.errors import RefusedError
 from tests.families import T5, lora_llama
 from tests.objectives.plain import assert_trains_as, pad_pairs, pairs, with_dpo
@@ -60,6 +63,25 @@ def test_a_trained_adapter_is_part_of_the_reference_and_a_resume_keeps_it(tmp_pa
     assert "reference.base_model" not in index
     with pytest.raises(RefusedError, match="reference is the model as it starts"):
         job.launch(tmp_path / "other", *overrides, "train.steps=4", "train.seed=1", f"checkpoint.resume={tmp_path}")
+
+
+def freezing_later(config, world):
+    def run(task, name, **train):
+        checkpoint = replace(config.checkpoint, resume="auto" if name == "first" else str(world.run_dir / "first"))
+        (folder := world.run_dir / name).mkdir()
+        own = replace(config, checkpoint=checkpoint, train=replace(config.train, **train))
+        return task(own, replace(world, run_dir=folder))
+
+    run(loop.train, "first", steps=1)
+    for task in (loop.train, evaluate):
+        with pytest.raises(RefusedError, match="shares the model's frozen weights"):
+            run(task, task.__name__, steps=2, freeze=["*.layers.*"])
+
+
+@pytest.mark.slow
+def test_trained_weights_never_reach_the_reference_by_being_frozen_later(tmp_path):
+    job = Scenario(partial(llama, num_hidden_layers=1), pairs(), pad_pairs, pairs(3))
+    job.launch(tmp_path, *DPO, "mesh.pp=1", task=freezing_later)
 
 
 def test_the_reference_is_cut_like_the_model():
