@@ -194,20 +194,16 @@ class TrainEngine:
                 )
 
     def _announce(self) -> None:
-        world = self.world
+        world, training = self.world, self.compiled.training
         say = notice if world.rank == 0 else lambda _: None
-        if not self.compiled.training:
-            if warning := memory_warning(self.plan):
-                say(f"Warning: {warning} Add ranks, or lower train.microbatch_size.")
-            if world.rank == 0:
-                plan_view.print_forward_summary(self.plan)
-            return
-        if warning := memory_warning(self.plan):
+        if (warning := memory_warning(self.plan)) and not training:
+            say(f"Warning: {warning} Add ranks, or lower train.microbatch_size.")
+        elif warning:
             if self.config.mesh.search:
                 raise nothing_fits(self.config, self.data, self.model, self.plan, world.device, world)
             say(f"Warning: {warning} {SEARCHING}")
             say(fitting_settings(self.config, self.data, self.model, self.plan, world.device, world))
-        if world.rank == 0:
+        if world.rank == 0 and training:
             plan_view.print_summary(self.plan)
 
     def _confirm_same_plan(self) -> None:

@@ -24,6 +24,7 @@ from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.fetch import Problem
 from pipetrain.metrics.predictions import prediction_lines
+from pipetrain.report import plan_view
 from pipetrain.report.metrics_file import strict
 from pipetrain.report.result_file import result_file
 from pipetrain.trainer import differences, resuming
@@ -109,6 +110,9 @@ def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -
         _load(engine, checkpoints, checkpoint)
         source = f"step {checkpoint.step} of {checkpoint.path}"
     if world.rank == 0:
+        # What the model says of its starting weights does not hold for a checkpoint's.
+        notes = tuple(note for note in engine.plan.notes if not (checkpoint and note in engine.model.notes))
+        plan_view.print_forward_summary(replace(engine.plan, notes=notes))
         print(f"The weights are those of {source}.", flush=True)
     return engine, checkpoint.step if checkpoint else None
 
@@ -136,15 +140,12 @@ def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint)
     lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
     lines += differences.of_classes(differences.classes_of(checkpoint) or (), engine.data.info.class_names or ())
     vocabulary = engine.config.data.tokenizer == "char" and differences.vocabulary_of(checkpoint)
-    if vocabulary and vocabulary != resuming._vocabulary(engine.data):
+    if vocabulary and vocabulary != resuming.vocabulary(engine.data):
         lines.append("data.tokenizer=char gives this data's characters other ids; name the run's model/ folder there")
     if lines:
-        raise RefusedError(
-            "\n  ".join(
-                [f"The checkpoint {checkpoint.path} is of a different model:", *lines, *changes.lines("model.")]
-            )
-            + "\nGive the recipe that wrote it, or name its run folder in hydra.run.dir."
-        )
+        lines = [f"The checkpoint {checkpoint.path} is of a different model:", *lines, *changes.lines("model.")]
+        found = "\n  ".join(lines)
+        raise RefusedError(f"{found}\nGive the recipe that wrote it, or name its run folder in hydra.run.dir.")
     if (lines := changes.lines("model.", "data.tokenizer")) and world.rank == 0:
         run_folder.notice(f"Settings that differ from the checkpoint's: {'; '.join(lines)}.")
     check_shared_weights(model, checkpoint)

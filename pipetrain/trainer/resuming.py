@@ -73,7 +73,7 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         del model["init_from"]
     identity = {"model": model, **_identify_data(engine, ranks), "classes": list(engine.data.info.class_names or ())}
     if config.data.tokenizer == "char":  # the only one that follows from the data
-        identity["vocabulary"] = ranks.on_first(partial(_vocabulary, engine.data))
+        identity["vocabulary"] = ranks.on_first(partial(vocabulary, engine.data))
     if checkpoint is None:
         return engine, Start(identity, engine.loader.total_steps())
     resume = _Resume(engine, checkpoints, checkpoint, identity)
@@ -110,7 +110,7 @@ def _builds_alike(engine: TrainEngine, checkpoints: Checkpoints, model: ModelIde
     return built_weights(engine, checkpoints.ranks, again) == model["built"]
 
 
-def _vocabulary(data: Data) -> str | None:
+def vocabulary(data: Data) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         data.save_tokenizer(folder)
         return differences.vocabulary_in(Path(folder))
