@@ -33,6 +33,12 @@ _GIVEN = {}
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core make them crawl
 
 
+def slow_among(cases, *slow):
+    """Parameters for a test, of which CI leaves out those that are named."""
+    assert set(slow) <= set(cases)
+    return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]
+
+
 def given(name):
     return _GIVEN[name]() if name == "model" else _GIVEN[name]
 

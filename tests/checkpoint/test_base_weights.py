@@ -57,11 +57,11 @@ def eval_loss(model):
     ("config", "named", "settings"),
     [
         (LLAMA, ["model.name={}"], [*O2, NF4]),
-        (MIXTRAL, ["model.name={}"], []),
+        pytest.param(MIXTRAL, ["model.name={}"], [], marks=pytest.mark.slow),
         pytest.param(
             LLAMA, ["model.name={}", "model.pretrained=false", "train.init_from={}"], [], marks=pytest.mark.slow
         ),
-        (LLAMA, [f"model._target_={__name__}.opened", "+model.folder={}"], O2),
+        pytest.param(LLAMA, [f"model._target_={__name__}.opened", "+model.folder={}"], O2, marks=pytest.mark.slow),
     ],
     ids=["nf4", "fused experts", "init_from", "own builder"],
 )
@@ -125,7 +125,10 @@ def test_a_model_that_is_stored_in_nf4_trains_and_opens_with_the_run_s_loss(tmp_
 
 @pytest.mark.parametrize(
     ("config", "kind", "task"),
-    [(GPT2, "CausalLM", "causal_lm"), (T5 | {"decoder_start_token_id": 0}, "Seq2SeqLM", "seq2seq")],
+    [
+        (GPT2, "CausalLM", "causal_lm"),
+        pytest.param(T5 | {"decoder_start_token_id": 0}, "Seq2SeqLM", "seq2seq", marks=pytest.mark.slow),
+    ],
 )
 def test_adapters_open_on_the_base_that_transformers_quantises_also_after_a_second_run(tmp_path, config, kind, task):
     import peft

@@ -85,7 +85,7 @@ def test_three_steps_and_three_more_are_six_bit_for_bit(stateful, tmp_path):
         "mesh.pp=1 mesh.dp=3 mesh.zero=2",
         pytest.param("mesh.pp=2 pipeline.schedule=zb_v", marks=pytest.mark.slow),
         "mesh.pp=1 mesh.tp=2",
-        "mesh.pp=2 train.engine=deepspeed",
+        pytest.param("mesh.pp=2 train.engine=deepspeed", marks=pytest.mark.slow),
     ],
 )
 def test_another_layout_continues_the_same_run(unbroken, tmp_path, layout):

@@ -114,6 +114,7 @@ def quick_sweep(project, monkeypatch):
     return quick_sweep
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_the_settings_that_it_began_with(project, quick_sweep):
     def alone(*overrides):
         return str(pipetrain.train(pipetrain.load_config([project.recipe, "mesh.pp=1", *overrides])).loss)
@@ -245,6 +246,7 @@ class WarnedRows(Rows):
 """
 
 
+@pytest.mark.slow
 def test_submitits_time_limit_saves_and_requeues(project, monkeypatch):
     task = Path("ma tâche/my_task.py")
     task.write_text("import time\nfrom pathlib import Path\n" + task.read_text() + WARNED)

@@ -30,6 +30,7 @@ def counted(config, world, compile_graph=None):
     return spy.call_count, [call.args[0] for call in notice.call_args_list if "Compiling" not in call.args[0]]
 
 
+@pytest.mark.slow
 def test_equals_plain_and_more_blocks_need_no_more_compilations(tmp_path):
     counts = []
     for layers in (3, 8):

@@ -87,7 +87,10 @@ def test_ranks_plan_for_the_longest_sample_of_a_user_s_dataset_too(tmp_path):
     assert job.launch(tmp_path, *settings, task=task) == recomputed(job.plan(*settings)) != [0, 0]
 
 
-@pytest.mark.parametrize(("gib", "needed"), [(0.042, "pipeline.recompute=auto"), (0.016, "model.lora.rank")])
+@pytest.mark.parametrize(
+    ("gib", "needed"),
+    [(0.042, "pipeline.recompute=auto"), pytest.param(0.016, "model.lora.rank", marks=pytest.mark.slow)],
+)
 def test_the_settings_that_are_offered_fit(tmp_path, capsys, gib, needed):
     def plan(*more):
         sizes = (

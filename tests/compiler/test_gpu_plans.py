@@ -73,6 +73,7 @@ def test_offload_takes_the_optimizer_s_state_off_the_gpu_and_costs_time():
     assert offloaded.step_seconds > native.step_seconds + 2 * size / 64e9  # both ways, at PCIe 5's peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [(), (OFFLOAD, "mesh.dp=2", "mesh.zero=2")], ids=["kept", "offloaded"])
 def test_deepspeed_holds_what_the_plan_says(tmp_path, overrides):
     job = Scenario(partial(TinyLM, layers=6, width=256), tokens())

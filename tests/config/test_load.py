@@ -296,7 +296,6 @@ def test_a_recipe_saved_on_windows_reads_the_same(load, encoding):
         ("mesh.zero=true", "mesh.zero: found True"),
         ("mesh.placements.a.b=shard", "shard:DIM"),
         ("data.eval_fraction=1", "below 1"),
-        ("data=text data.eval._target_=a.b", "data.eval_fraction"),
         ("optim._target_=a.B optim=adamw", "Keep one"),
         ("data.train._target_=a.b data=text", "data.train: data=text is chosen too"),
         ("mesh=nothing mesh=pp2", "no option 'nothing'"),

@@ -113,9 +113,11 @@ def test_a_stall_lists_every_ranks_job_and_line(tmp_path):
 
 
 def test_busy_set_up_outlasts_the_timeout_with_a_notice(tmp_path, capfd):
+    stderr = Path(f"/proc/{os.getpid()}/fd/2")  # which capfd makes a file
+
     def task(config, world):
         world.activity = "tokenising"
-        while b"tokenising" not in os.pread(2, 1 << 16, 0):  # capfd makes stderr a file
+        while b"tokenising" not in stderr.read_bytes():
             Path(os.devnull).write_bytes(bytes(1 << 20))  # a disk could block
             time.sleep(0.05)
         return "done"

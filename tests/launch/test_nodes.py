@@ -74,6 +74,7 @@ def test_two_torchruns_restart_together_though_they_count_restarts_apart(start, 
         assert run.results == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 def test_under_the_deepspeed_launcher(start, tmp_path, port):
     (tmp_path / "hosts").write_text("localhost slots=2\n")

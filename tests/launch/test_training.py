@@ -8,6 +8,7 @@ import torch
 
 from pipetrain.config.schema import DataConfig
 from pipetrain.trainer import loop
+from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.errors import RefusedError, RunError
 from tests.support import Result, Scenario, given
 from tests.toys import VOCABULARY, TinyLM, tokens
@@ -23,14 +24,14 @@ def signalled(number, at_step):
     """Training in which the last rank gets a signal as it begins a step, unless the run has been restarted."""
 
     def task(config, world):
-        plain_step = loop.TrainEngine.step
+        plain_step = TrainEngine.step
 
         def step(training, step, *rest):
             if (step, world.rank, world.restarts) == (at_step, 1, 0):
                 os.kill(os.getpid(), number)
             return plain_step(training, step, *rest)
 
-        loop.TrainEngine.step = step
+        TrainEngine.step = step
         return loop.train(config, world)
 
     return task

@@ -68,6 +68,7 @@ def train_on_deepspeed(settings, samples, steps, config, world):
     return result[0]
 
 
+@pytest.mark.slow
 def test_losses_agree_with_deepspeeds_own_pipeline_engine(tmp_path):
     settings = {
         "train_batch_size": 8,

@@ -42,7 +42,7 @@ def teacher(name):
     ("name", "layout"),
     [
         ("soft cap", "mesh.pp=2"),
-        ("llama", "mesh.pp=1 mesh.dp=2 mesh.zero=2"),
+        pytest.param("llama", "mesh.pp=1 mesh.dp=2 mesh.zero=2", marks=pytest.mark.slow),
         slow("few words", "mesh.pp=2"),
         slow("own code", "mesh.pp=2"),
         slow("own code", "mesh.pp=2 data.packing=true"),

@@ -30,7 +30,7 @@ WIDE = partial(llama, vocab_size=8200, tie_word_embeddings=True, attention_dropo
     ("model", "layout"),
     [
         (WIDE, "mesh.pp=2"),
-        (llama, "mesh.pp=1 mesh.dp=2 mesh.zero=2"),
+        pytest.param(llama, "mesh.pp=1 mesh.dp=2 mesh.zero=2", marks=pytest.mark.slow),
         slow(llama, "mesh.pp=2 mesh.dp=2 mesh.zero=3"),
         slow(WIDE, "mesh.pp=2 mesh.tp=2"),
         slow(llama, "mesh.pp=2 pipeline.schedule=zb_v pipeline.recompute=full"),
@@ -91,7 +91,9 @@ def test_the_reference_is_cut_like_the_model():
         assert own and set(stage.parameters) - own == {f"reference.{name}" for name in own}
 
 
-@pytest.mark.parametrize("layout", ["mesh.pp=3", "mesh.pp=1 mesh.dp=2 mesh.zero=3"])
+@pytest.mark.parametrize(
+    "layout", [pytest.param("mesh.pp=3", marks=pytest.mark.slow), "mesh.pp=1 mesh.dp=2 mesh.zero=3"]
+)
 def test_with_new_adapters_there_is_no_second_copy(layout):
     model, overrides = partial(llama, num_hidden_layers=6), ("model.lora.rank=2", *layout.split())
     plan = Scenario(model, pairs(), pad_pairs).plan(*DPO, *overrides)
@@ -117,6 +119,7 @@ def test_labels_are_shifted_unless_the_model_has_an_encoder_and_a_decoder():
         torch.testing.assert_close(-log_probs.sum() / log_probs.count_nonzero(), model(**batch).loss)
 
 
+@pytest.mark.slow
 def test_check_agrees_with_new_adapters(tmp_path):
     job = Scenario(llama, pairs(), pad_pairs)
     assert job.launch(tmp_path, *DPO, "model.lora.rank=2", "optim.lr=2", "mesh.pp=2", task=check)

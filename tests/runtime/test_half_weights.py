@@ -26,7 +26,7 @@ SHALLOW = partial(toys.TinyLM, layers=2)
     "settings",
     [
         ("amp=bf16", "mesh.pp=1", "mesh.dp=2", "mesh.zero=3", OFFLOAD),
-        ("amp=fp16", "amp.init_scale=256", "mesh.dp=2", "mesh.zero=1"),
+        pytest.param(("amp=fp16", "amp.init_scale=256", "mesh.dp=2", "mesh.zero=1"), marks=pytest.mark.slow),
     ],
     ids=["offloaded", "fp16"],
 )

@@ -52,7 +52,7 @@ def assert_equals_dequantized(run_dir, build, samples, *settings):
     [
         (),
         ("mesh.dp=2", "mesh.zero=3", "pipeline.recompute=full", "amp=bf16"),
-        ("pipeline.schedule=zb_v", "pipeline.recompute=selective", *O2),
+        pytest.param(("pipeline.schedule=zb_v", "pipeline.recompute=selective", *O2), marks=pytest.mark.slow),
         gpus.on_gpu("mesh.pp=1", *O2, name="gpu"),
     ],
 )
@@ -60,6 +60,7 @@ def test_adapters_train_as_over_the_dequantised_weights(tmp_path, settings):
     assert_equals_dequantized(tmp_path, adapted, toys.tokens(counted=[1, 7, 3]), *settings)
 
 
+@pytest.mark.slow
 def test_dora_keeps_only_its_norms_for_the_step(tmp_path):
     builders = [partial(adapted, dora, hidden_size=256, intermediate_size=512) for dora in (False, True)]
     lora, dora = (predict(Scenario(at, toys.tokens()).plan(NF4, "mesh.pp=1")).memory[0].weights for at in builders)

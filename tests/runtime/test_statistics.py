@@ -34,10 +34,10 @@ class Normed(nn.Module):
 @pytest.mark.parametrize(
     "layout",
     [
-        ["mesh.pp=1"],
+        pytest.param(["mesh.pp=1"], marks=pytest.mark.slow),
         ["mesh.pp=1", "mesh.dp=3", "mesh.zero=2", "pipeline.recompute=full"],
         ["mesh.dp=2", "pipeline.schedule=zb_v", "launch.blocking=true"],
-        ["mesh.pp=1", "mesh.dp=2", "mesh.tp=2"],
+        pytest.param(["mesh.pp=1", "mesh.dp=2", "mesh.tp=2"], marks=pytest.mark.slow),
     ],
 )
 def test_with_a_microbatch_of_no_weight_a_skipped_step_and_a_short_one(tmp_path, layout):

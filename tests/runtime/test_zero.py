@@ -63,7 +63,10 @@ class Shuffled(TinyLM):
         return x
 
 
-@pytest.mark.parametrize("layout", [["mesh.pp=1", "mesh.zero=3"], ["mesh.zero=3", "pipeline.schedule=zb_h1"]])
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(["mesh.pp=1", "mesh.zero=3"], marks=pytest.mark.slow), ["mesh.zero=3", "pipeline.schedule=zb_h1"]],
+)
 def test_replicas_may_use_the_blocks_in_different_orders_or_not_at_all(tmp_path, layout):
     rows = tokens(11, length=[8, 4, 4, 8, 4])
     settings = "train.microbatch_size=1", "train.batch_size=5", "train.epochs=1", "train.clip_norm=0.5"

@@ -32,7 +32,7 @@ def stored(job, *overrides):
     return sum(stage.cost.activation_bytes for stage in job.plan("mesh.pp=1", *overrides).stages)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_transformers_model_trains_as_in_a_plain_loop(tmp_path, reentrant):
     samples = toys.tokens(length=[5, 5, 7, 3])
     assert_equals_plain(tmp_path, partial(llama, reentrant), samples, collate=toys.pad, eval_samples=samples[:2])

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tests import families
 from tests.compiler.parallel.test_tensor_parallel import TP2
-from tests.support import Scenario, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain, slow_among
 from tests.toys import TinyLM, pad, tokens
 
 ONE_LAYER = {"num_hidden_layers": 1, "hidden_size": 32}
@@ -35,7 +35,7 @@ def whole_matrices(run_dir, model):
     return [name.split(".")[-2] for name, tp in placed.items() if tp == "replicate" and shapes[name] > 1]
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", slow_among(MODELS, "llama", "neox"))
 def test_every_matrix_but_a_router_is_divided(tmp_path, family):
     ours = assert_equals_plain(tmp_path, MODELS[family], samples(), *TP2, *ODD)
     assert ours.metrics[0]["grad_norm"] > 0.5
@@ -49,6 +49,7 @@ def test_fewer_key_heads_than_ranks_are_repeated(tmp_path, family, collate, whol
     assert whole_matrices(tmp_path, MODELS[family]) == whole
 
 
+@pytest.mark.slow
 def test_adapters_on_fused_projections_follow_changing_lengths(tmp_path):
     def adapted():
         import peft

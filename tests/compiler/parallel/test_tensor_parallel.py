@@ -24,7 +24,7 @@ from pipetrain.trainer.engine import TrainEngine
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import TorchDispatchMode, tree_map_only
 from tests import families, support
-from tests.support import Scenario, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain, slow_among
 from tests.toys import TinyLM, llama, pad, tokens
 
 aten = torch.ops.aten
@@ -247,7 +247,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_among(FAMILIES, "vit"))
 def test_model_families(tmp_path, family):
     kind, config, data, reductions = FAMILIES[family]
     model, samples = partial(with_biases, kind, config), families.samples(data)
@@ -309,7 +309,7 @@ def from_all_ranks(item, world):
     ("kind", "config", "data"),
     [
         ("CausalLM", families.LLAMA | {"num_key_value_heads": 2, "tie_word_embeddings": True}, "next token"),
-        ("MaskedLM", families.BERT | {"attn_implementation": "eager"}, "masked"),
+        pytest.param("MaskedLM", families.BERT | {"attn_implementation": "eager"}, "masked", marks=pytest.mark.slow),
     ],
     ids=["llama", "bert"],
 )

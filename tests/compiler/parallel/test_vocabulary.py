@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from pipetrain.utils.errors import RunError
 from tests.compiler.parallel.test_tensor_parallel import TP2, sharded
-from tests.support import Scenario, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain, slow_among
 from tests.toys import TinyLM
 
 FUSED = 16_411  # two blocks on each of two ranks
@@ -54,7 +54,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_among(CASES, "by channel", "fused in bf16"))
 def test_it_equals_plain_and_never_gathers_the_logits(tmp_path, case):
     settings, mesh = CASES[case]
     model, rows = partial(Model, **settings), samples(settings["words"], settings.get("ignore_index", -100))

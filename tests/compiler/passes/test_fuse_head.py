@@ -52,9 +52,11 @@ def head_stages(job, *overrides):
     [
         ({"tied": True}, ["mesh.pp=3"]),
         ({"bias": torch.clone}, ["amp=bf16", "pipeline.schedule=zb_v"]),
-        ({"tied": True}, ["amp=fp16", "amp.init_scale=256", "pipeline.recompute=full"]),
+        pytest.param(
+            {"tied": True}, ["amp=fp16", "amp.init_scale=256", "pipeline.recompute=full"], marks=pytest.mark.slow
+        ),
         ({"reduction": "none", "ignore_index": 0}, ["mesh.dp=2", "mesh.zero=2"]),
-        ({"reduction": "sum", "frozen": ["head"]}, ["optim.lr=0.01"]),
+        pytest.param({"reduction": "sum", "frozen": ["head"]}, ["optim.lr=0.01"], marks=pytest.mark.slow),
         ({"bias": torch.clone, "frozen": ["embed", "blocks"]}, []),
     ],
     ids=["tied", "bias", "recomputed", "zero", "frozen head", "head alone"],

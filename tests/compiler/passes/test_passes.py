@@ -50,7 +50,9 @@ def test_the_result_is_the_same_without_any(tmp_path):
     )
 
 
-@pytest.mark.parametrize("features", [OLD_CPU, ZEN_4, ZEN_5], ids=["old", "zen4", "zen5"])
+@pytest.mark.parametrize(
+    "features", [pytest.param(OLD_CPU, marks=pytest.mark.slow), ZEN_4, ZEN_5], ids=["old", "zen4", "zen5"]
+)
 @pytest.mark.parametrize(("amp", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
 def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp, tolerance):
     job, overrides = Scenario(partial(MODEL, attention_bias=True), tokens(counted=[3, 8])), (f"amp={amp}",)

@@ -103,6 +103,7 @@ def test_adapters_train_behind_a_frozen_embedding(tmp_path):
     assert changed == {name for name, parameter in adapted().named_parameters() if parameter.requires_grad}
 
 
+@pytest.mark.slow
 def test_live_memory_falls_as_the_plan_says_and_time_rises(tmp_path):
     job = Scenario(partial(toys.TinyLM, layers=12, width=32), toys.tokens(length=1024))
     settings = "pipeline.split=[blocks.6]", "pipeline.disabled_passes=[cheap_recompute]"

@@ -19,7 +19,7 @@ from pipetrain.schedule import predict
 from pipetrain.trainer import loop
 from pipetrain.utils.errors import RefusedError
 from tests import toys
-from tests.support import Result, Scenario, assert_equals_plain, assert_same, train_plain
+from tests.support import Result, Scenario, assert_equals_plain, assert_same, slow_among, train_plain
 
 SEARCH = "mesh=search", "mesh.pp=auto"
 DEEP = partial(toys.TinyLM, layers=6, width=64)
@@ -48,7 +48,7 @@ def test_it_captures_once_repeats_itself_and_gives_overrides_that_reproduce_it()
     assert again.search is None and (again.stages, again.jobs, again.cuts) == (plan.stages, plan.jobs, plan.cuts)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_among(range(3), 1, 2))
 def test_no_mesh_that_is_planned_in_full_is_much_faster(seed):
     """On random links and under a random limit, against every mesh with the usual schedules."""
     generator = random.Random(seed)
@@ -146,7 +146,7 @@ def test_the_nearest_miss_is_the_mesh_that_needs_least():
     assert max(predict(job.plan(*SEARCH, small)).peak_bytes) <= min(peaks)
 
 
-@pytest.mark.parametrize("fixed", ["mesh.zero=3", "mesh.dp=1"])
+@pytest.mark.parametrize("fixed", ["mesh.zero=3", pytest.param("mesh.dp=1", marks=pytest.mark.slow)])
 def test_a_searched_run_equals_plain(tmp_path, fixed):
     settings = *SEARCH, fixed, "hardware.devices=4", limit(3e6)
     samples = toys.tokens(length=[128, 128, 100, 30], counted=[20, 5, 11])
