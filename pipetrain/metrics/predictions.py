@@ -1,6 +1,5 @@
 """From the tensors that a microbatch fetches to its samples' lines of predictions.jsonl. See docs/evaluation.md."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,7 +35,7 @@ def prediction_lines(
             tensor = fetched[name]  # of a lone sample, it may be squeezed or have its row elsewhere
             part = tensor[row] if tensor.shape[:1] == (len(records),) else tensor
             line.setdefault(name.removeprefix(OUTPUT), part.tolist())
-        yield _strict(line)
+        yield line
 
 
 def _whole(spec: FetchSpec, scores: Tensor, info: DataInfo) -> Line:
@@ -74,11 +73,3 @@ def _by_position(spec: FetchSpec, own: Mapping[str, Tensor], words: list[int | N
 def _names(class_names: Sequence[str], count: int) -> list[str | int]:
     """A class without a name goes by its number."""
     return [*class_names, *range(len(class_names), count)]
-
-
-def _strict(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: _strict(part) for key, part in item.items()}
-    if isinstance(item, list):
-        return list(map(_strict, item))
-    return None if isinstance(item, float) and not math.isfinite(item) else item

@@ -64,6 +64,10 @@ class StepResult:
     divisor: float = 1.0  # turns what is in the gradient buffers into the gradient of the step's loss
     trained: frozenset[str] = frozenset()
 
+    def as_evaluation(self) -> dict[str, float]:
+        """The loss and the metrics, under the names that are recorded."""
+        return {f"eval_{name}": value for name, value in {"loss": self.loss, **self.metrics}.items()}
+
 
 class _Weighed(NamedTuple):
     bound: BoundMicrobatch

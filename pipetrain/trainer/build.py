@@ -132,7 +132,7 @@ def plan_job(
     else:
         captured = capture(config.train.microbatch_samples)
     if predicts:
-        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured))
+        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured, bool(searched)))
     if can_profile or predicts or not searched:
         ranks = world and dataclasses.replace(world, mesh=mesh)
         profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
@@ -172,9 +172,9 @@ def capture_step(
     return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
 
 
-def _predicted(config: Config, data: Data, captured: CapturedStep) -> frozenset[str]:
+def _predicted(config: Config, data: Data, captured: CapturedStep, searched: bool) -> frozenset[str]:
     example = captured.graph.batch
-    graph = captured.capturer(example, False)  # a search has rewritten its own
+    graph = captured.capturer(example, False) if searched else captured.graph  # a search has rewritten its own
     names = with_rows(graph)
     if example.samples == 1:
         return frozenset(name for name in names if name == "loss" or value(graph.outputs[name]).dim())

@@ -35,15 +35,15 @@ from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import counted
 
-EVALUATION, PREDICTIONS = "eval.json", "predictions.jsonl"
+PREDICTIONS = "predictions.jsonl"
 _PROBLEMS = {PROBLEM_TYPES["regression"]: Problem.REGRESSION, PROBLEM_TYPES["multi_label"]: Problem.MULTILABEL}
 
 
 def evaluate(config: Config, world: World) -> None:
     engine, step = _loaded(config, world, "eval")
-    result, path = engine.evaluate(), world.run_dir / EVALUATION
+    result, path = engine.evaluate(), world.run_dir / run_folder.EVAL
     if world.rank == 0:
-        figures = strict({f"eval_{name}": at for name, at in {"loss": result.loss, **result.metrics}.items()})
+        figures = strict(result.as_evaluation())
         with result_file(path) as write:
             write(json.dumps(figures | {"samples": result.samples} | ({"step": step} if step else {}), indent=2))
         for name, value in figures.items():
@@ -73,7 +73,7 @@ def _predictions(engine: TrainEngine) -> Iterator[dict[str, Any]]:
             first = number * train.batch_size + bound.index * train.microbatch_samples
             indices = range(first, first + bound.samples)
             records = [{"index": at} | (data.eval_record(at) if data.eval_record else {}) for at in indices]
-            own += prediction_lines(bound.variant.fetched, tensors, records, *meaning)
+            own += map(strict, prediction_lines(bound.variant.fetched, tensors, records, *meaning))
         yield from sorted(chain(*gather_json(own, world.control)), key=itemgetter("index"))
 
 
@@ -136,8 +136,7 @@ def _forward_only(config: Config, command: str) -> Config:
 def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
     store, world, model = engine.store, engine.world, engine.model
     changes = differences.Changes(checkpoint, checkpoints.settings)
-    shapes = {spec.whole_name(name): spec.shape for name, spec in store.param_specs.items()}
-    lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
+    lines = resuming.differing_tensors(engine, checkpoint)
     lines += differences.of_classes(differences.classes_of(checkpoint) or (), engine.data.info.class_names or ())
     vocabulary = engine.config.data.tokenizer == "char" and differences.vocabulary_of(checkpoint)
     if vocabulary and vocabulary != resuming.vocabulary(engine.data):

@@ -143,7 +143,7 @@ class _Loop:
             return
         result = self._engine.evaluate()
         self._evaluated = self._step
-        self._evaluation = {f"eval_{name}": value for name, value in {"loss": result.loss, **result.metrics}.items()}
+        self._evaluation = result.as_evaluation()
         self._stopping.observe(self._step, self._evaluation, counts=counts)
         if counts:
             self._schedule.observe(self._step, self._evaluation)

@@ -110,6 +110,11 @@ def _builds_alike(engine: TrainEngine, checkpoints: Checkpoints, model: ModelIde
     return built_weights(engine, checkpoints.ranks, again) == model["built"]
 
 
+def differing_tensors(engine: TrainEngine, checkpoint: Checkpoint) -> list[str]:
+    shapes = {spec.whole_name(name): spec.shape for name, spec in engine.store.param_specs.items()}
+    return differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in engine.model.frozen_values})
+
+
 def vocabulary(data: Data) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         data.save_tokenizer(folder)
@@ -227,8 +232,7 @@ class _Resume:
     def _check_state_fits(self) -> None:
         """These are refused however the checkpoint was chosen."""
         engine, checkpoint, changes, model = self._engine, self._checkpoint, self._changes, self._engine.model
-        shapes = {spec.whole_name(name): spec.shape for name, spec in engine.store.param_specs.items()}
-        lines = differences.of_tensors(checkpoint, {at: shapes[at] for at in shapes if at not in model.frozen_values})
+        lines = differing_tensors(engine, checkpoint)
         if lines:
             lines += changes.lines("model.", "data.")
         elif has_adapters(engine.model.module):  # they would be saved for a base that they were not trained on

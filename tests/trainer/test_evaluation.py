@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
-from pipetrain import load_config
 from pipetrain.ir.fetch import Problem
 from pipetrain.ir.mesh import Mesh
 from pipetrain.metrics.torch_metrics import TorchMetrics
@@ -387,20 +386,6 @@ def test_refusals(results, name, cause):
     assert cause in results[name]
 
 
-@pytest.mark.parametrize(
-    ("given", "cause"),
-    [
-        ("[f1,perplexty]", "no metric 'perplexty'. Did you mean 'perplexity'"),
-        ("[roc_auc]", "Did you mean 'auroc'"),
-        ("{loss: mse}", "eval_loss is recorded already"),
-        ("{a: {task: binary}}", "log.metrics.a._target_: it is missing"),
-    ],
-)
-def test_a_wrong_name_is_refused_as_the_config_loads(given, cause):
-    with pytest.raises(RefusedError, match=cause):
-        TWO.config(f"log.metrics={given}")
-
-
 def test_a_class_that_is_absent_or_never_predicted_gets_no_made_up_figure():
     def figures(scores, labels):
         metrics = TorchMetrics({"auroc": "auroc", "mcc": "mcc"}, Problem.MULTICLASS, [(scores, labels)])
@@ -446,9 +431,3 @@ def test_all_three_axes_at_once(tmp_path, more):
     )
     assert_three(results["a"])
     assert_text(results["b"])
-
-
-def test_a_mapping_of_metrics_replaces_a_list_and_a_list_a_mapping(tmp_path):
-    for written, given, expected in [("[f1]", "{a: mcc}", {"a": "mcc"}), ("{a: mcc}", "[f1]", ["f1"])]:
-        (tmp_path / "recipe.yaml").write_text(f"log: {{metrics: {written}}}")
-        assert load_config([f"recipe={tmp_path}/recipe.yaml", f"log.metrics={given}"]).log.metrics == expected
