@@ -49,20 +49,18 @@ class GuardedVariant(NamedTuple):
 class CompiledStep:
     plan: Plan
     evaluation_plan: Plan
-    variants: tuple[GuardedVariant, ...]  # the programs for the first microbatch, then for the largest
+    example: FlatBatch  # the first microbatch
+    param_specs: ParamSpecs
     is_random: bool
     context: PlanContext
-    assignment: StageAssignment
     outputs: tuple[str, ...]  # the scalars that are recorded beside the loss
-    training: bool  # otherwise it was planned from an evaluation graph, and has no gradients
+    training: bool  # otherwise it was planned from an evaluation, and has no gradients
 
-    @property
-    def param_specs(self) -> ParamSpecs:
-        return self.assignment.param_specs
 
-    @property
-    def example(self) -> FlatBatch:
-        return self.variants[0].batch
+@dataclass(frozen=True)
+class GraphStep(CompiledStep):
+    variants: tuple[GuardedVariant, ...]  # the programs for the first microbatch, then for the largest
+    assignment: StageAssignment
 
 
 def plan(
@@ -72,7 +70,7 @@ def plan(
     settings: PlanSettings,
     largest: StepGraph | None = None,
     profile: Profiling | None = None,
-) -> CompiledStep:
+) -> GraphStep:
     """Leaves its arguments unchanged. The graph of the `largest` microbatch counts for the plan's memory alone."""
     context, pipeline = PlanContext(hardware, mesh, settings), settings.pipeline
     check_settings(hardware, mesh, settings, settings.mesh.zero)
@@ -101,7 +99,8 @@ def plan(
     schedule.verify(evaluation, evaluation=True)
     draws = any(map(is_random, step.ops()))
     outputs = tuple(recorded_outputs(graph))
-    return CompiledStep(training, evaluation, variants, draws, context, staged.assignment, outputs, graph.training)
+    common = training, evaluation, graph.batch, staged.assignment.param_specs, draws, context, outputs, graph.training
+    return GraphStep(*common, variants, staged.assignment)
 
 
 def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero: int) -> None:

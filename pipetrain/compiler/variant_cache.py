@@ -5,7 +5,7 @@ from typing import Any
 
 from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
-from pipetrain.compiler.compile import CompiledStep, GuardedVariant, plan_variant
+from pipetrain.compiler.compile import GraphStep, GuardedVariant, plan_variant
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import Source
@@ -17,7 +17,7 @@ _KEPT_VARIANTS = 64
 class VariantCache:
     """`capture(batch, training)` must be the `Capturer` that gave `compiled` its graph."""
 
-    def __init__(self, compiled: CompiledStep, capture: Callable[[FlatBatch, bool], StepGraph]) -> None:
+    def __init__(self, compiled: GraphStep, capture: Callable[[FlatBatch, bool], StepGraph]) -> None:
         self.compiled, self._capture = compiled, capture
         self.planned = 0  # how many variants, counting those that were dropped
         self._variants: dict[Hashable, list[tuple[Guard, Variant]]] = {}

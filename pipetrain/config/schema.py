@@ -54,6 +54,8 @@ class PipelineConfig:
     activation_ratio: Positive = 1.0
     recompute: Literal["none", "selective", "full", "auto", "fastest"] = "none"
     disabled_passes: list[str] = field(default_factory=list)
+    capture: Literal["auto", "graph", "eager"] = "auto"
+    shared: list[str] = field(default_factory=list)  # globs of the parameters that every eager stage holds
 
     @property
     def recomputes_to_fit(self) -> bool:

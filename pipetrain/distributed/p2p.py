@@ -1,6 +1,7 @@
 """Messages between stages. A send or receive only starts one."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ class P2P:
         self._blocking = blocking
         self.device = torch.device("cpu") if world.backend == "gloo" else world.device  # gloo sends only from the CPU
         self._sends: dict[int, deque[Wait]] = defaultdict(deque)
+        self._sized: deque[Callable[[], None]] = deque()  # each posts the receive of a message, once its size is here
         self._local: dict[int, local_link.LocalLink] = {}
         peers = [] if blocking else [world.peer(pp=pp) for pp in range(mesh.size("pp")) if pp != at["pp"]]
         if peers and (processes := local_memory.readable_processes(world, self._group, range(mesh.size()))):
@@ -46,3 +48,33 @@ class P2P:
         if self._local:
             return self._local[peer].receive(buffer)
         return started(self._blocking, dist.irecv(buffer, peer, self._group))
+
+    def send_sized(self, buffer: torch.Tensor, peer: int) -> None:
+        """For bytes whose number the peer does not know."""
+        self.post_sized()
+        self.send(torch.tensor([len(buffer)], device=self.device), peer)
+        self.send(buffer, peer)
+
+    def receive_sized(self, peer: int) -> Callable[[], torch.Tensor]:
+        """Waiting here for the size would hold up the next job, so the receive is posted as late as it can be."""
+        posted: list[tuple[Wait, torch.Tensor]] = []
+
+        def post() -> None:
+            self.receive(size := torch.empty(1, dtype=torch.int64, device=self.device), peer)()
+            buffer = torch.empty(int(size), dtype=torch.uint8, device=self.device)
+            posted.append((self.receive(buffer, peer), buffer))
+
+        def wait() -> torch.Tensor:
+            while not posted:
+                self._sized.popleft()()
+            arrival, buffer = posted.pop()
+            arrival()
+            return buffer
+
+        self._sized.append(post)
+        return wait
+
+    def post_sized(self) -> None:
+        """Call it before any other communication, which must not overtake a receive in the plan's order."""
+        while self._sized and not self._local:  # on a local link no send waits
+            self._sized.popleft()()

@@ -178,6 +178,7 @@ class Plan:
     dp: int = 1
     tp: int = 1
     zero: int = 0  # as the user gave it, to show; the buckets' policies say what follows
+    capture: str = "graph"  # or "eager"
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
     units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts
     cuts: tuple[int, ...] = ()  # the first unit of each stage after the first

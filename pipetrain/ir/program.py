@@ -107,7 +107,8 @@ class BoundMicrobatch:
     index: int  # within the whole step
     samples: int
     tokens: int
-    weight: float | None = None  # given by the user's config; otherwise the variant's
+    weight: float | None = None  # given by the user's config, or guessed for eager stages; otherwise the variant's
+    batch: Mapping[str, Any] | None = None  # as it was collated, for eager stages
 
 
 class Rows(NamedTuple):

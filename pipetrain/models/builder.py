@@ -18,7 +18,7 @@ from pipetrain.config import given, instantiate
 from pipetrain.config.schema import ModelConfig, TrainConfig
 from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import Location
-from pipetrain.data.seeding import globals_kept
+from pipetrain.data.seeding import global_states, globals_kept
 from pipetrain.models import lora
 from pipetrain.models.freezing import check_freezing, freeze
 from pipetrain.models.hf.modules import (
@@ -46,6 +46,7 @@ class Built:
     module: nn.Module
     notes: list[str]
     hf_config: Any  # the config to save, for a transformers model with or without adapters
+    streams: tuple[Any, ...]  # the states in which it left `random` and NumPy's global generator
 
 
 class Builder:
@@ -108,12 +109,13 @@ class Builder:
             kept = left_in_eval(module)  # before adapters freeze the rest
             module = self._with_start(module, load, notes)
             freeze(module, self._train.freeze)  # now among the adapters too
+            streams = global_states()[1:]
         notes += check_freezing(module, self._train.freeze)
         base = adapted_base(module)
         hf_config = copy.deepcopy(base.config) if is_transformers(base) else None
         switch_cache_off(module)
         start_training(module, kept)
-        return Built(module, notes, hf_config)
+        return Built(module, notes, hf_config, streams)
 
     def _call_target(self, notes: list[str]) -> nn.Module:
         spec = self._model.target or {}

@@ -37,6 +37,7 @@ class Model:
     sources: dict[str, View | Tensor]
     files: list[WeightFiles]  # of model.name and train.init_from
     new_weights: list[str] = field(default_factory=list)  # those that the pretrained files do not supply
+    streams: Any = None  # the states in which the builder left `random` and NumPy's global generator
     frozen: dict[str, "Model"] = field(default_factory=dict)  # the objective's, without the tensors that they share
     is_copy: bool = False  # for one of those: whether it is the model as it starts
     saved: Any = None  # its `SavedModel`, once the first checkpoint has needed it
@@ -79,7 +80,7 @@ def build_model(model: ModelConfig, train: TrainConfig, info: DataInfo) -> Model
         built, views = outcome
     sources = {name: views.get(name) or tensor.detach() for name, tensor in named_tensors(built.module).items()}
     limits, new = text_limits(built.module), builder.hf.new_weights if builder.hf else []
-    return Model(built.module, built.notes, *limits, built.hf_config, sources, builder.files, new)
+    return Model(built.module, built.notes, *limits, built.hf_config, sources, builder.files, new, built.streams)
 
 
 def build_whole(model: ModelConfig, train: TrainConfig, info: DataInfo) -> nn.Module:

@@ -25,6 +25,7 @@ def render_json(plan: Plan, prediction: Prediction) -> str:
     document = {
         "format": FORMAT,
         "schedule": plan.schedule,
+        "capture": plan.capture,
         "microbatches": plan.microbatches,
         "chunks": len(plan.stages) // len(plan.jobs),
         "mesh": {"pp": len(plan.jobs), "dp": plan.dp, "tp": plan.tp, "zero": plan.zero},

@@ -10,7 +10,7 @@ from torch.fx import Node
 from pipetrain.codegen.codegen import shape_function
 from pipetrain.ir.nodes import typical, value
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _ROW_ALIGNMENT = 8  # elements, which the memory-efficient attention kernel demands of a mask
 
 
@@ -40,8 +40,8 @@ class MessageFormat:
                 for dimension in sorted(range(len(shape)), key=lambda at: (traced[at], -at)):
                     strides[dimension], step = step, step * max(stored[dimension], 1)
                     if dimension == len(shape) - 1 and _has_padded_rows(example):
-                        step = _round_up(step, _ROW_ALIGNMENT)
-                start = _round_up(end, _ALIGNMENT)
+                        step = round_up(step, _ROW_ALIGNMENT)
+                start = round_up(end, ALIGNMENT)
                 end = start + step * all(stored) * example.element_size()
                 slots.append(MessageField(example.dtype, shape, stored, strides, start, end))
             self._last = shapes, slots
@@ -78,7 +78,7 @@ def _has_padded_rows(example: torch.Tensor) -> bool:
     return inner == 1 and has_gaps and not any(stride % _ROW_ALIGNMENT for stride in outer)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 

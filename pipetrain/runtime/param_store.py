@@ -28,7 +28,7 @@ class MasterShard(NamedTuple):
 
 class ParamStore:
     def __init__(self, plan: Plan, param_specs: ParamSpecs, world: World, groups: Groups) -> None:
-        self.param_specs = param_specs.parameters | param_specs.buffers
+        self.specs, self.param_specs = param_specs, param_specs.parameters | param_specs.buffers
         self.resident: dict[str, Any] = {}
         self.weights: dict[int, FlatWeights] = {}  # all this rank's buckets
         self.buckets: dict[int, FlatBucket] = {}  # those that are trained

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from pipetrain.distributed.groups import Group
-from pipetrain.ir.program import BoundMicrobatch, ParamSpec, Statistic
+from pipetrain.ir.program import ParamSpec, Statistic
 
 
 class SharedBuffers:
@@ -30,10 +30,10 @@ class SharedBuffers:
         for statistics in self._stages.values():
             statistics.begin()
 
-    def note(self, stage: int, bound: BoundMicrobatch) -> None:
-        """After a forward job. Evaluation changes no buffer."""
-        if stage in self._stages and (updates := bound.variant.stages[stage].statistics):
-            self._stages[stage].note(bound.index, updates)
+    def note(self, stage: int, index: int, updates: Mapping[str, Statistic]) -> None:
+        """After the forward job of the step's microbatch `index`. Evaluation changes no buffer."""
+        if stage in self._stages and updates:
+            self._stages[stage].note(index, updates)
 
     def share(self, microbatches: int) -> None:
         """Collective. It follows the last job of a step of at most `microbatches`, when no message is under way."""

@@ -21,7 +21,8 @@ from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.ir.shard import Shards
 from pipetrain.metrics import selection
-from pipetrain.runtime.runner import Fetched, Runner
+from pipetrain.runtime.executor import Fetched
+from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.scaler import PATIENCE, Scaler
 from pipetrain.utils.errors import RunError
 
@@ -201,13 +202,16 @@ class Stepper:
         memory = torch.zeros(self._world.mesh.size(), dtype=torch.float64)
         memory[world.rank] = _peak_memory(world.device)
         stops = torch.tensor([training and world.stop_signal == number for number in _SIGNALS])
-        parts = [squares, self._totals / mesh.size("tp"), host_totals, memory, stops]
+        late = self._runner.stages.trained if training else None
+        flags = torch.tensor([] if late is None else [name in late for name in self._trainable])
+        parts = [squares, self._totals / mesh.size("tp"), host_totals, memory, stops, flags]
         agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
         self._totals.zero_()
         if self._world.mesh.size() > 1:
             dist.all_reduce(agreed, group=world.control)
         sums = agreed.split([len(part) for part in parts])
-        (total_squares,), totals, (early, shares, tokens), peaks, stopped = map(torch.Tensor.tolist, sums)
+        (total_squares,), totals, (early, shares, tokens), peaks, stopped, reached = map(torch.Tensor.tolist, sums)
+        result.trained |= {name for name, count in zip(self._trainable, reached) if count}
         named = dict(zip(self._names, totals))
         weight = early + named["weight"]
         if weight > 0:

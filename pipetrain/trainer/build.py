@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from pipetrain.codegen.microbatch_weight import given_weight
-from pipetrain.compiler.capture.capture import CapturedStep, Capturer
+from pipetrain.compiler.capture.capture import CapturedStep, Capturer, NoGraph
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
-from pipetrain.compiler.compile import CompiledStep, plan
-from pipetrain.compiler.context import PlanSettings
+from pipetrain.compiler.compile import CompiledStep, GraphStep, plan
+from pipetrain.compiler.context import PlanContext, PlanSettings
+from pipetrain.compiler.eager.planning import EagerStep, EagerVariants
 from pipetrain.compiler.passes.fetch import with_rows
 from pipetrain.compiler.search.search import Search, SearchJob
 from pipetrain.compiler.variant_cache import VariantCache
@@ -43,6 +44,7 @@ from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
+from pipetrain.trainer.eager_job import plan_eager_job
 from pipetrain.trainer.examples import example_microbatches, with_one_more
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
@@ -75,7 +77,7 @@ def plan_job(
     takes_any: bool = False,
     command: Command = "train",
     class_names: tuple[str, ...] | None = None,
-) -> tuple[Data, Model, VariantCache]:
+) -> tuple[Data, Model, VariantCache | EagerVariants]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
     `rules` are those by which a resumed run began to make its samples. What is `built` is not built again.
@@ -123,26 +125,52 @@ def plan_job(
     settings = dataclasses.replace(
         plan_settings(config, state_ratio(optimizer)), quantized=quantized, predicts=predicts
     )
-    can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
-    report = None
-    if searched:
-        job = SearchJob(capture, check_candidate, functools.partial(begin, "searching for a mesh"), takes_any)
-        compiled, captured = Search(job, hardware, mesh, settings, searched).run(earlier_choice(earlier, hardware))
-        mesh, settings, report = compiled.context.mesh, compiled.context.settings, compiled.plan.search
-    else:
-        captured = capture(config.train.microbatch_samples)
-    if predicts:
-        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured, bool(searched)))
-    if can_profile or predicts or not searched:
-        ranks = world and dataclasses.replace(world, mesh=mesh)
-        profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
-        compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
+    context, cause, capturer = PlanContext(hardware, mesh, settings), None, None
+
+    def as_graph() -> tuple[CompiledStep, Capturer, list[str]]:
+        can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
+        chosen, report = context, None
+        if searched:
+            job = SearchJob(capture, check_candidate, functools.partial(begin, "searching for a mesh"), takes_any)
+            search = Search(job, hardware, mesh, settings, searched)
+            compiled, captured = search.run(earlier_choice(earlier, hardware))
+            chosen, report = compiled.context, compiled.plan.search
+        else:
+            captured = capture(config.train.microbatch_samples)
+        final = chosen.settings
+        if predicts:
+            final = dataclasses.replace(final, predicted=_predicted(config, data, captured, bool(searched)))
+        if can_profile or predicts or not searched:
+            ranks = world and dataclasses.replace(world, mesh=chosen.mesh)
+            profiler = Profiler(final, chosen.mesh, ranks, config.launch.nodes, config.checkpoint.resume)
+            timing = profiler if can_profile else None
+            compiled = plan(captured.graph, hardware, chosen.mesh, final, captured.largest, timing)
+        grouping = [] if takes_any else decide_grouping(config, data, captured.capturer, compiled)
+        searched_plan = dataclasses.replace(compiled.plan, search=report)
+        return dataclasses.replace(compiled, plan=searched_plan), captured.capturer, grouping
+
+    if config.pipeline.capture != "eager":
+        try:
+            compiled, capturer, grouping = as_graph()
+        except NoGraph as refusal:
+            if config.pipeline.capture == "graph":
+                raise
+            cause = str(refusal)
+    if capturer is None:
+        compiled, grouping = (
+            plan_eager_job(config, data, model, objective, context, device, cause, training=training),
+            [],
+        )
     of_model = *model.notes, *groups, *objective.notes, *describe_nf4(model, quantized)
-    notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes
-    notes += tuple(() if takes_any else decide_grouping(config, data, captured.capturer, compiled))
+    notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes, *grouping
     choice, run = _choice(compiled), run_size(config, data, model, compiled)
-    noted = dataclasses.replace(compiled.plan, notes=notes, run=run, choice=choice, search=report)
-    return data, model, VariantCache(dataclasses.replace(compiled, plan=noted), captured.capturer)
+    compiled = dataclasses.replace(
+        compiled, plan=dataclasses.replace(compiled.plan, notes=notes, run=run, choice=choice)
+    )
+    if isinstance(compiled, EagerStep):
+        return data, model, EagerVariants(compiled)
+    assert isinstance(compiled, GraphStep) and capturer
+    return data, model, VariantCache(compiled, capturer)
 
 
 def capture_step(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pipetrain.codegen.inductor import choose_builder
+from pipetrain.compiler.eager.planning import EagerStep
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
 from pipetrain.data import DataRules
@@ -27,8 +28,11 @@ from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.report import plan_view
 from pipetrain.report.memory import memory_warning
 from pipetrain.runtime.cuda_graph_cache import start_graphs
+from pipetrain.runtime.eager_stages import EagerStages
+from pipetrain.runtime.executor import Fetched, StageExecutor
+from pipetrain.runtime.graph_stages import GraphStages
 from pipetrain.runtime.param_store import ParamStore
-from pipetrain.runtime.runner import Fetched, Runner
+from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
 from pipetrain.schedule import predict
 from pipetrain.trainer.build import Command, plan_job
@@ -82,9 +86,6 @@ class TrainEngine:
         world.activity = "allocating the weights"
         p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
         self.store = ParamStore(self.plan, self.compiled.param_specs, world, groups)
-        build = choose_builder(config.compile, world)
-        graphs = start_graphs(config.cuda_graph, self.store, build)
-        self.runner = Runner(self.store, p2p, config.train.seed, build, graphs)
         settings = OptimizerSettings.of(config, self.model.module)
         self.optimizer: OptimizerBackend
         if config.train.engine == "deepspeed":
@@ -92,9 +93,19 @@ class TrainEngine:
             self.optimizer = DeepSpeedOptimizer(settings, config.deepspeed, config.mesh.bucket_mb, self.store)
         else:
             self.optimizer = NativeOptimizer(settings, self.store)
+        self.runner = Runner(self.store, p2p, self._executor(p2p))
         recorded = self.compiled.outputs, self.compiled.context.settings.metrics
         self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, *recorded)
         self._set_metrics = self._try_metrics()
+
+    def _executor(self, p2p: P2P) -> StageExecutor:
+        config, step = self.config, self.compiled
+        if isinstance(step, EagerStep):
+            streams = self.model.streams if self.plan.dp == 1 else None
+            return EagerStages(self.store, p2p, step.objective, step.spec, step.wanted, config.train.seed, streams)
+        build = choose_builder(config.compile, self.world)
+        graphs = start_graphs(config.cuda_graph, self.store, build)
+        return GraphStages(self.store, p2p, config.train.seed, build, graphs)
 
     def start_afresh(self) -> None:
         self.world.activity = "making the starting weights"

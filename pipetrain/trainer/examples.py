@@ -28,6 +28,16 @@ def example_microbatches(
     return example, largest
 
 
+def first_microbatches(config: Config, data: Data, count: int) -> list[FlatBatch]:
+    """The run's first, and then others from the start of the data, `count` at most."""
+    loader = Loader(data, config.data, config.train)
+    sampled = loader.sampled()
+    size = min(config.train.microbatch_samples, config.train.batch_size, len(sampled.train))
+    starts = range(size, min(count * size, len(sampled.train) - size + 1), size)
+    others = (microbatch_of(sampled, config.data, [*range(at, at + size)], config.launch.timeout) for at in starts)
+    return [FlatBatch.of(batch, size) for batch in (loader.example(), *others)]
+
+
 def with_one_more(config: Config, data: Data, example: FlatBatch) -> FlatBatch:
     """The unshuffled example with its first sample twice, which changes no size but the number of samples."""
     sampled, rows = Loader(data, config.data, config.train).sampled(), [*range(example.samples), 0]

@@ -27,7 +27,7 @@ from pipetrain.config import given
 from pipetrain.config.schema import AmpConfig, LogConfig
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch, describe, rebuild
-from pipetrain.ir.graph import fingerprints
+from pipetrain.ir.graph import StepGraph, fingerprints
 from pipetrain.ir.nodes import has_side_effect
 from pipetrain.models import Model, lora
 from pipetrain.models.deferred_init.tape import Step, View
@@ -182,6 +182,13 @@ def _leaves(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", json.dumps(item, default=str)
 
 
+def _digest_of(step: StepGraph) -> str:
+    names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
+    # Assertions have side effects too, but store nothing.
+    stores = (node for node in filter(has_side_effect, step.ops()) if inputs & {*node.all_input_nodes[:1]})
+    return digest(names[step.outputs["loss"]], sorted(names[node] for node in stores))
+
+
 def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelIdentity:
     config, module, device = engine.config, engine.model.module, engine.world.device
     engine.world.activity = "identifying the model"
@@ -189,11 +196,7 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
     frozen = {name: each.module for name, each in engine.model.frozen.items()}
     objective, graph = build_objective(module, replace(config, amp=AmpConfig(), log=LogConfig()), device, frozen), None
     with suppress(RefusedError):  # as when the model runs only under autocast
-        step = capture(objective, batch, device)
-        names, inputs = fingerprints(step.graph.nodes), set(step.inputs.values())
-        # Assertions have side effects too, but store nothing.
-        stores = (node for node in filter(has_side_effect, step.ops()) if inputs & {*node.all_input_nodes[:1]})
-        graph = digest(names[step.outputs["loss"]], sorted(names[node] for node in stores))
+        graph = _digest_of(capture(objective, batch, device)) if engine.plan.capture == "graph" else None
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}

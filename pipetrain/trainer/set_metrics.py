@@ -11,7 +11,7 @@ from pipetrain.distributed.world import World
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.metrics.scores import made_up, predictions_and_targets
 from pipetrain.metrics.torch_metrics import TorchMetrics
-from pipetrain.runtime.runner import Fetched
+from pipetrain.runtime.executor import Fetched
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import size
 

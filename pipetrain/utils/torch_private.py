@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
+from torch._C import _EnableTorchFunction
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -26,6 +27,11 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reentrant_generator
 
 disable_current_modes = _disable_current_modes
+EnableTorchFunction = _EnableTorchFunction
+no_torch_function = torch._C._disabled_torch_function_impl
+storage_id = torch._C._storage_id
+swap_contents = torch._C._swap_tensor_impl  # of two tensors, whose Python objects stay
+wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 next_autograd_sequence = torch.autograd._get_sequence_nr
 trunc_normal_kernel = _no_grad_trunc_normal_
 without_fakeness = in_kernel_invocation_manager  # within it, fake tensors act as the meta tensors that they wrap
@@ -69,6 +75,55 @@ def schema_of(op: Any) -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def version_if_any(tensor: torch.Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return 0
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def device_of_output(node: Any, number: int) -> torch.device:
+    return node._input_metadata[number].device
+
+
+@contextmanager
+def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
+    """`handle(name, function, args, kwargs)` makes each call of a custom autograd function or of TorchScript.
+
+    A model may have stored its function's bound `apply`, so this replaces what that calls in turn.
+    """
+    base = torch.autograd.function._SingleLevelFunction
+    scripts: dict[Any, Any] = {kind: kind.__call__ for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return handle(kind.__name__, super(base, kind).apply, args, kwargs)  # type: ignore[misc]
+
+    def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+        return handle(script.name, partial(scripts[type(script)], script), args, kwargs)
+
+    base.apply = classmethod(apply)  # type: ignore[attr-defined, assignment]
+    for kind in scripts:
+        kind.__call__ = call
+    try:
+        yield
+    finally:
+        del base.apply  # type: ignore[attr-defined]
+        for kind, original in scripts.items():
+            kind.__call__ = original
 
 
 def autograd_sequence(node: Any) -> int:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.fake_run import ON_VALUE, CallResults, EntryRead, FakeRun, ModelCall
 from pipetrain.compiler.capture.guards import changing_sizes
 from pipetrain.compiler.capture.side_effects import instrumentation
@@ -25,12 +24,16 @@ from pipetrain.ir.blocks import label_blocks
 from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.nodes import input_name
 from pipetrain.objectives.objective import Objective
-from pipetrain.utils import torch_private
+from pipetrain.utils import torch_private, user_code
 from pipetrain.utils.errors import RefusedError
 
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
 _KEPT_CALLS = 16
 _WRITERS_ALIKE = 2  # of the calls that set the same names to other values; later ones would show nothing new
+
+
+class NoGraph(RefusedError):
+    """No graph can hold the model for this batch."""
 
 
 class _Draws(RefusedError):
@@ -68,6 +71,12 @@ class Capturer:
 
     def __call__(self, batch: FlatBatch, training: bool) -> StepGraph:
         """A graph for as many batches as it can serve. Sizes that differ from the first batch's are symbolic."""
+        try:
+            return self._most_general(batch, training)
+        except RefusedError as error:
+            raise NoGraph(*error.args) from error.__cause__
+
+    def _most_general(self, batch: FlatBatch, training: bool) -> StepGraph:
         first = self._first
         entries = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
         hidden, symbolic = set(entries), changing_sizes(batch, first.batch if first else batch)

@@ -17,19 +17,18 @@ from torch.fx import Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.activation_checkpoint import CheckpointCalls
 from pipetrain.compiler.capture.causal_mask import is_causal_mask
 from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
-from pipetrain.compiler.capture.side_effects.python_state import PythonState
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
 from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
 from pipetrain.ir.nodes import Source, is_random, reads_only_shape, source, storage_owner, value
 from pipetrain.ir.program import gradient_dtype
+from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.objectives.objective import Objective
-from pipetrain.utils import torch_private
+from pipetrain.utils import torch_private, user_code
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor
 

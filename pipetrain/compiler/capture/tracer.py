@@ -14,7 +14,6 @@ from pipetrain.compiler.capture.assertions import CheckingShapeEnv, required_out
 from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import decide_by_sizes
 from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
-from pipetrain.compiler.capture.user_code import current_line
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.ir.nodes import Source, is_random, leaves, symbols, typical
@@ -24,6 +23,7 @@ from pipetrain.utils.torch_private import (
     next_autograd_sequence,
     running_autograd_sequence,
 )
+from pipetrain.utils.user_code import current_line
 
 aten = torch.ops.aten
 

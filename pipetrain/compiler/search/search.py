@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pipetrain import schedule
 from pipetrain.compiler.capture.capture import CapturedStep
-from pipetrain.compiler.compile import CompiledStep, check_settings, plan
+from pipetrain.compiler.compile import GraphStep, check_settings, plan
 from pipetrain.compiler.context import PlanContext, PlanSettings
 from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.compiler.search.candidates import Candidates
@@ -54,11 +54,11 @@ class Search:
         self._job, self._hardware, self._settings, self._open = job, hardware, settings, open_keys
         self._candidates, self._capture = Candidates(settings, hardware, given, open_keys), cache(job.capture)
         self._trials: dict[Candidate, Trial] = {}
-        self._plans: dict[Candidate, CompiledStep] = {}
+        self._plans: dict[Candidate, GraphStep] = {}
         self._refusals: dict[str, RefusedError] = {}
         self._pruned = 0
 
-    def run(self, earlier: Candidate | None = None) -> tuple[CompiledStep, CapturedStep]:
+    def run(self, earlier: Candidate | None = None) -> tuple[GraphStep, CapturedStep]:
         """The fastest plan that fits, or else the nearest miss. An `earlier` choice stands if it is still possible."""
         notes = ["The run keeps the mesh that its search chose before."]
         if not (earlier and self._keeps(earlier)):

@@ -13,15 +13,16 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipetrain.compiler.capture import user_code
 from pipetrain.compiler.capture.fake_run import CallResults, FakeRun, ModelCall
-from pipetrain.compiler.capture.side_effects import instrumentation, snapshots
-from pipetrain.compiler.capture.side_effects.bytecode import naming_line
-from pipetrain.compiler.capture.side_effects.python_state import PythonState, observer
-from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change
+from pipetrain.compiler.capture.side_effects import instrumentation
 from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.graph import StepGraph, ancestors, evaluate, fingerprints, is_literal, without_unknowns
 from pipetrain.ir.nodes import Source, is_random, key, source, value
+from pipetrain.models.python_state import snapshots
+from pipetrain.models.python_state.bytecode import naming_line
+from pipetrain.models.python_state.reachable import PythonState, observer
+from pipetrain.models.python_state.snapshots import ABSENT, Change
+from pipetrain.utils import user_code
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor, disable_current_modes
 

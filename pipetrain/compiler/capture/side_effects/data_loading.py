@@ -3,11 +3,11 @@
 import itertools
 from typing import Any
 
-from pipetrain.compiler.capture.side_effects import snapshots
-from pipetrain.compiler.capture.side_effects.bytecode import naming_line
-from pipetrain.compiler.capture.side_effects.python_state import Owner, PythonState
-from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Change, Snapshot
 from pipetrain.data import Data
+from pipetrain.models.python_state import snapshots
+from pipetrain.models.python_state.bytecode import naming_line
+from pipetrain.models.python_state.reachable import Owner, PythonState
+from pipetrain.models.python_state.snapshots import ABSENT, Change, Snapshot
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils.errors import RefusedError
 

@@ -19,9 +19,9 @@ from unittest.mock import patch
 import numpy
 import torch
 
-from pipetrain.compiler.capture import user_code
-from pipetrain.compiler.capture.side_effects.python_state import PythonState
-from pipetrain.compiler.capture.side_effects.snapshots import CONTAINERS
+from pipetrain.models.python_state.reachable import PythonState
+from pipetrain.models.python_state.snapshots import CONTAINERS
+from pipetrain.utils import user_code
 from pipetrain.utils.torch_private import DisableTorchFunction, disable_current_modes
 
 _READS = ("__len__", "__iter__", "__reversed__", "__eq__", "__ne__", "copy", "keys", "values", "items", "popitem")

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 
-from pipetrain.compiler.capture.user_code import place
+from pipetrain.utils.user_code import place
 
 # What torch or Python calls, without any code naming it.
 _ENTRIES = ("forward", "backward", "setup_context", "train", "__call__", "__getitem__", "__getattr__", "__next__")

@@ -22,11 +22,11 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from pipetrain.compiler.capture.side_effects import snapshots
-from pipetrain.compiler.capture.side_effects.bytecode import ReachableCode
-from pipetrain.compiler.capture.side_effects.snapshots import ABSENT, Access, Change, Snapshot
-from pipetrain.compiler.capture.user_code import is_users
+from pipetrain.models.python_state import snapshots
+from pipetrain.models.python_state.bytecode import ReachableCode
+from pipetrain.models.python_state.snapshots import ABSENT, Access, Change, Snapshot
 from pipetrain.utils.torch_private import FunctionalTensor
+from pipetrain.utils.user_code import is_users
 
 _COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
 _LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone

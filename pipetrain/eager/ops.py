@@ -1,0 +1,106 @@
+"""Sees each op of a call of the model: a torch function, a custom autograd function or a TorchScript call."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pipetrain.utils import torch_private
+
+Function = Callable[..., Any]
+
+# A placeholder answers these itself, so they are no ops.
+_METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "is_meta")]
+    + [getattr(Tensor, name) for name in ("size", "dim", "numel", "__len__", "is_floating_point", "element_size")]
+    + [torch.is_floating_point, torch.numel]
+)
+_VALUE_GETTERS = frozenset(f"{name}.__get__" for name in ("data", "T", "mT", "H", "mH", "real", "imag", "grad"))
+
+
+class OpMode(TorchFunctionMode):
+    """Enter it with `watching`, before any other mode, so that it sees what those make of the model's ops."""
+
+    is_inside: ClassVar[bool] = False  # of an op. Only the stage that runs the op sees what happens there
+
+    def op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def inner_op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """One that a custom autograd function runs."""
+        return function(*args, **kwargs)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _METADATA:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        if OpMode.is_inside:
+            return self.inner_op(function, args, kwargs or {})
+        OpMode.is_inside = True
+        try:
+            return self.op(function, args, kwargs or {})
+        finally:
+            OpMode.is_inside = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self, torch_private.whole_calls_sent_to(self._whole_call):
+            yield
+
+    def _whole_call(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        if OpMode.is_inside:
+            return function(*args, **kwargs)
+        with torch_private.DisableTorchFunction():
+            return self.__torch_function__(WholeCall(name, function), (), args, kwargs)
+
+
+class WholeCall:
+    """An op that no torch function mode is told of. The modes still see the ops inside it."""
+
+    def __init__(self, name: str, function: Function) -> None:
+        self.__name__, self._function = name, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.EnableTorchFunction():
+            return self._function(*args, **kwargs)
+
+
+def name_of(function: Function) -> str:
+    """Such as `linear`, or `data.__get__`."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"{function.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+def reads_values(name: str) -> bool:
+    """A model may ask any weight for a flag, such as `requires_grad`, wherever the weight is held."""
+    return not name.endswith(".__get__") or name in _VALUE_GETTERS
+
+
+@functools.lru_cache(maxsize=4096)
+def code_of(text: str) -> int:
+    """Unlike `hash`, the same in every process."""
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += tensors_in(item)
+        elif isinstance(item, dict):
+            found += tensors_in(item.values())
+        elif type(item) is slice:
+            found += tensors_in((item.start, item.stop, item.step))
+    return found
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for tensors that share memory, and 0 for one that has none of its own."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return torch_private.storage_id(tensor) if is_plain else 0

@@ -1,0 +1,1 @@
+"""The Python state that a model can reach: finding it, comparing it and putting it back."""
