@@ -31,7 +31,7 @@ class Outgoing:
     def __init__(self, table: TensorTable, known: int) -> None:
         self._table, self._known = table, known
         self.tensors: list[Tensor] = []
-        self.edges: list[GradientEdge | None] = []  # where backward goes on, without holding the values
+        self.edges: dict[int, GradientEdge] = {}  # by place: where backward goes on, without holding the values
         self._forms: list[Any] = []
         self._members: list[_Member] = []
         self._copies: list[list[int]] = []  # the tensors that share memory here, and will not there
@@ -77,7 +77,8 @@ class Outgoing:
             strides = torch.empty_like(dense, device="meta").stride()
             self._forms.append((strides, tensor.is_cpu, layout, tensor.requires_grad))
             self.tensors.append(dense)
-            self.edges.append(get_gradient_edge(tensor) if tensor.requires_grad else None)
+            if tensor.requires_grad:
+                self.edges[self._places[id(tensor)]] = get_gradient_edge(tensor)
         return self._places[id(tensor)]
 
 

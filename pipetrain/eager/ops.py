@@ -1,4 +1,4 @@
-"""Sees each op of a call of the model: a torch function, a custom autograd function or a TorchScript call."""
+"""Sees each op of a call of the model: a torch function, a custom autograd function, TorchScript or vmap."""
 
 import functools
 import zlib
@@ -102,5 +102,5 @@ def tensors_in(items: Iterable[Any]) -> list[Tensor]:
 
 def storage_of(tensor: Tensor) -> int:
     """The same for tensors that share memory, and 0 for one that has none of its own."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_storage(tensor)
     return torch_private.storage_id(tensor) if is_plain else 0

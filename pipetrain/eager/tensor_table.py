@@ -90,7 +90,7 @@ class TensorTable:
             elif isinstance(item, dict):
                 self.describe(item.values(), parts, tensors)
             elif isinstance(item, _NAMED):
-                parts.append(0 if kind is str and item.startswith("cuda") else code_of(str(item)))
+                parts.append(0 if str(item).startswith("cuda") else code_of(str(item)))
             elif kind is numpy.ndarray and not item.dtype.hasobject:
                 parts.append(zlib.crc32(item.tobytes()))
             elif kind is torch.Generator and not any(item is known for known in self.generators):

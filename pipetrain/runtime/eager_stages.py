@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,9 +35,9 @@ from pipetrain.runtime.sharded_buckets import ShardedBuckets
 class _Backward:
     """What a stage keeps of a microbatch from its forward job."""
 
-    edges: Sequence[GradientEdge | None]  # of the tensors that it sent, or of the loss
+    edges: Mapping[int, GradientEdge]  # of the tensors that it sent, by their place in the message, or of the loss
     gradients: dict[int, Tensor]  # backward puts those of the tensors that it received here
-    seed: Tensor | None = None
+    seeds: Sequence[Tensor] = ()  # the loss's
 
 
 @dataclass
@@ -159,10 +159,10 @@ class EagerStages:
         for name, amount in results.totals.items():
             self._store.resident[Source.TOTAL.key(name)].add_(amount)
         microbatch.fetched = dict(results.fetched)
-        microbatch.kept[index] = kept = _Backward([], gradients)
+        microbatch.kept[index] = kept = _Backward({}, gradients)
         if training and results.factor and results.loss.requires_grad:
             seed = microbatch.seed * (results.factor if bound.variant.late_weight else 1.0)
-            kept.edges, kept.seed = [get_gradient_edge(results.loss)], torch.full_like(results.loss, seed)
+            kept.edges, kept.seeds = {0: get_gradient_edge(results.loss)}, [torch.full_like(results.loss, seed)]
 
     def _own_copy(self, _: Any, leaf: Any) -> Any:
         """The model may change its inputs, and another stage on this rank needs them as they were."""
@@ -173,7 +173,7 @@ class EagerStages:
     def _backward(self, microbatch: _Microbatch, index: int) -> None:
         kept = microbatch.kept.pop(index)
         message: Any = microbatch.messages.pop((index + 1, index), None)
-        places, seeds = message or (range(len(kept.edges)), [kept.seed] * len(kept.edges))
+        places, seeds = message or (kept.edges, kept.seeds)
         if edges := [kept.edges[place] for place in places]:
             # A message may have come through the host, and a tensor may have been there.
             seeds = [seed.to(eager_messages.device_of(edge)) for seed, edge in zip(seeds, edges)]

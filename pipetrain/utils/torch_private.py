@@ -12,6 +12,7 @@ import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._C import _EnableTorchFunction
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._functorch import vmap
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -28,8 +29,9 @@ from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reent
 
 disable_current_modes = _disable_current_modes
 EnableTorchFunction = _EnableTorchFunction
+has_storage = torch._C._has_storage
 no_torch_function = torch._C._disabled_torch_function_impl
-storage_id = torch._C._storage_id
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 swap_contents = torch._C._swap_tensor_impl  # of two tensors, whose Python objects stay
 wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 next_autograd_sequence = torch.autograd._get_sequence_nr
@@ -102,11 +104,12 @@ def device_of_output(node: Any, number: int) -> torch.device:
 
 @contextmanager
 def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
-    """`handle(name, function, args, kwargs)` makes each call of a custom autograd function or of TorchScript.
+    """`handle(name, function, args, kwargs)` makes each call of a custom autograd function, TorchScript or vmap.
 
     A model may have stored its function's bound `apply`, so this replaces what that calls in turn.
     """
     base = torch.autograd.function._SingleLevelFunction
+    flat_vmap = vmap._flat_vmap
     scripts: dict[Any, Any] = {kind: kind.__call__ for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,12 +118,17 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
     def call(script: Any, *args: Any, **kwargs: Any) -> Any:
         return handle(script.name, partial(scripts[type(script)], script), args, kwargs)
 
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        return handle("vmap", flat_vmap, args, kwargs)
+
+    vmap._flat_vmap = mapped
     base.apply = classmethod(apply)  # type: ignore[attr-defined, assignment]
     for kind in scripts:
         kind.__call__ = call
     try:
         yield
     finally:
+        vmap._flat_vmap = flat_vmap
         del base.apply  # type: ignore[attr-defined]
         for kind, original in scripts.items():
             kind.__call__ = original
