@@ -34,7 +34,8 @@ def predict_runs(runs: Sequence[Run], own_passes: bool) -> list[Outcome]:
     from pipetrain import load_config, schedule
     from pipetrain.compiler.compile import plan
     from pipetrain.distributed.devices import resolve_mesh
-    from pipetrain.trainer.build import build_objective, capture_step, plan_settings
+    from pipetrain.trainer.build import build_objective, plan_settings
+    from pipetrain.trainer.graph_job import capture_step
     from pipetrain.trainer.hardware import resolve_hardware
     from pipetrain.trainer.preview import outline_job, tracing_device
 

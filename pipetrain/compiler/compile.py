@@ -34,6 +34,7 @@ from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import is_random
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.program import ParamSpecs, StagePrograms, Variant
+from pipetrain.schedule.choice import TooManyStages
 from pipetrain.schedule.search import CutRule
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, counted, ranges, size, some
@@ -77,8 +78,11 @@ def plan(
     step = rewrite(graph.copy(), context)
     uncut = UncutStep(step, context, profile)
     cuts: CutRule = "tuned" if pipeline.split == "auto" else uncut.units.cuts_at(step, pipeline.split)
-    # Whatever `pipeline.recompute` is, so that it changes neither the cuts nor the dropout masks that follow from them.
-    layout = schedule.choose(uncut.unit_costs("none"), pipeline, mesh.size("pp"), uncut.microbatches, cuts)
+    try:
+        # Whatever `pipeline.recompute` is, so that it changes neither the cuts nor the dropout masks that follow them.
+        layout = schedule.choose(uncut.unit_costs("none"), pipeline, mesh.size("pp"), uncut.microbatches, cuts)
+    except TooManyStages as error:
+        raise uncut.units.no_cut(str(error)) from None
     if largest is not None:
         uncut.largest = rewrite(largest.copy(), replace(context, param_specs=uncut.param_specs))
     fastest = Staging(uncut, layout).finish(sends_early=True)

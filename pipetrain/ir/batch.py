@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph
 
 Path = tuple[Any, ...]
 
@@ -84,7 +84,8 @@ class FlatBatch:
         try:
             return pickle.dumps(self.others[path])
         except Exception as error:
-            raise RefusedError(f"The batch's {describe(path)} cannot be compared: {error}. Make it a tensor.") from None
+            problem = f"batch's {describe(path)} cannot be compared"
+            raise NoGraph(f"the {problem}", message=f"The {problem}: {error}. Make it a tensor.") from None
 
 
 def describe(path: Path) -> str:

@@ -179,6 +179,7 @@ class Plan:
     tp: int = 1
     zero: int = 0  # as the user gave it, to show; the buckets' policies say what follows
     capture: str = "graph"  # or "eager"
+    no_graph: str | None = None  # why the stages are eager, unless the user has asked for that
     notes: tuple[str, ...] = ()  # what the user should know about how it was made
     units: tuple[Cost, ...] = ()  # what was given to `choose`; lets other schedules be compared at their own cuts
     cuts: tuple[int, ...] = ()  # the first unit of each stage after the first

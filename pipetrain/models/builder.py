@@ -177,6 +177,11 @@ def _refuse_unusable(module: nn.Module) -> None:
         raise RefusedError(
             f"The model's builder quantises {some(packed)}. Build it unquantised, and set model.quantize=nf4."
         )
+    if sparse := [name for name, tensor in tensors.items() if tensor.layout != torch.strided]:
+        raise RefusedError(
+            f"The model has sparse parameters or buffers, which checkpoints cannot hold: {some(sparse)}. Make them "
+            "dense, or register the indices and values, and build the sparse tensor in forward."
+        )
     if pair := overlapping(tensors):
         raise RefusedError(
             f"{pair[0]} and {pair[1]} are different tensors on the same memory, and would drift apart in training. "

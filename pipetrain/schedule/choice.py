@@ -18,6 +18,10 @@ MAX_FORWARDS = 2**18
 MAX_SEARCHED_FORWARDS = 2**16  # `auto` tries no chunk count that would pass this
 
 
+class TooManyStages(RefusedError):
+    """For the places at which the model can be cut."""
+
+
 def check_settings(pipeline: PipelineConfig, pp: int | Literal["auto"]) -> None:
     """Refuses what `choose` would refuse for any model."""
     ranks = 1 if pp == "auto" else pp
@@ -45,7 +49,7 @@ def choose(
     if isinstance(cuts, tuple):
         _check_cut_count(len(cuts), schedule, ranks, options[0])
     elif len(units) < ranks * options[0]:
-        raise RefusedError(
+        raise TooManyStages(
             f"The model can be cut into at most {len(units)} stage(s), but {_needs(schedule, ranks, options[0])}. "
             f"Lower mesh.pp{' or use a schedule with one stage per rank' if options[0] > 1 else ''}."
         )

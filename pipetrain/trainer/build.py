@@ -2,22 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from pipetrain.codegen.microbatch_weight import given_weight
-from pipetrain.compiler.capture.capture import CapturedStep, Capturer, NoGraph
 from pipetrain.compiler.capture.side_effects.data_loading import watch_loading
-from pipetrain.compiler.compile import CompiledStep, GraphStep, plan
+from pipetrain.compiler.compile import CompiledStep
 from pipetrain.compiler.context import PlanContext, PlanSettings
-from pipetrain.compiler.eager.planning import EagerStep, EagerVariants
-from pipetrain.compiler.passes.fetch import with_rows
-from pipetrain.compiler.search.search import Search, SearchJob
+from pipetrain.compiler.eager.planning import EagerVariants
 from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.config.metric_names import asked_metrics
 from pipetrain.config.schema import Config
@@ -29,28 +25,26 @@ from pipetrain.data.model_name import ADAPTER_CONFIG, saved_classes
 from pipetrain.distributed.world import World
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
-from pipetrain.ir.nodes import value
 from pipetrain.ir.plan import Plan
 from pipetrain.ir.search import Candidate
 from pipetrain.models import Model, build_model
 from pipetrain.models.export.structure import check_export
+from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.models.quantization import check_nf4_mesh, describe_nf4, nf4_weights
 from pipetrain.objectives.choice import choose_function
-from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.frozen_models import add_frozen_models, wanted_by
 from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import group_notes, state_ratio
 from pipetrain.optim.optimizer_probe import check_optimizer
 from pipetrain.optim.settings import OptimizerSettings
-from pipetrain.profile.profiler import Profiler
-from pipetrain.trainer.auto_grouping import decide_grouping
 from pipetrain.trainer.eager_job import plan_eager_job
-from pipetrain.trainer.examples import example_microbatches, with_one_more
+from pipetrain.trainer.graph_job import SearchRequest, plan_graph_job
 from pipetrain.trainer.hardware import check_precision, resolve_hardware
 from pipetrain.trainer.run_size import run_size
-from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.errors import NoCut, NoGraph, RefusedError
 
 Command = Literal["train", "eval", "predict"]
+Step = TypeVar("Step", bound=CompiledStep)
 
 
 def check_model_config(config: Config) -> None:
@@ -77,29 +71,24 @@ def plan_job(
     takes_any: bool = False,
     command: Command = "train",
     class_names: tuple[str, ...] | None = None,
+    no_graph: str | None = None,
 ) -> tuple[Data, Model, VariantCache | EagerVariants]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
     `rules` are those by which a resumed run began to make its samples. What is `built` is not built again.
     A search keeps only the size of `mesh` and its fixed axes. It starts from the `earlier` record of a resumed run's
     choice, and if it `takes_any` it stops at the first plan that fits. Its result may be a nearest miss.
+    `no_graph` is a cause that is already known. With it, `pipeline.capture=auto` tries no graph.
     """
 
     def begin(activity: str) -> None:
         if world:
             world.activity = activity
 
-    @functools.cache
-    def check(pp: int, dp: int, tp: int, zero: int) -> None:
-        check_optimizer(optimizer, config.lr_schedule, Mesh({"pp": pp, "dp": dp, "tp": tp}), zero, config.train.engine)
-
-    def check_candidate(candidate: Candidate) -> None:
-        check(*(min(2, degree) for degree in candidate[:3]), min(1, candidate.zero))  # as the probes take time
-        check_nf4_mesh(quantized, candidate.tp)
-
     check_precision(config, device)
     hardware, searched = resolve_hardware(config, mesh.size(), device, world), open_keys(config)
     optimizer = OptimizerSettings.of(config)
+    check = functools.cache(functools.partial(_check_optimizer, config, optimizer))
     if not searched:
         check(*map(mesh.size, AXES), config.mesh.zero)
     data, model = built or build_job(config, rules or DataRules(), begin, command, class_names)
@@ -107,108 +96,95 @@ def plan_job(
     groups = group_notes(config, model.module) if training else []
     if training:
         check_export(model.module, config.export)
+    options = {"dropout": dropout, "predicts": predicts, "download": world is not None}
+    model, objective = _with_objective(config, data, model, device, begin, **options)
+    quantized = nf4_weights(model, config.model.quantize, objective.precision.kept)
+    check_nf4_mesh(quantized, 1 if "mesh.tp" in searched else mesh.size("tp"))
+    settings = plan_settings(config, state_ratio(optimizer))
+    context = PlanContext(hardware, mesh, dataclasses.replace(settings, quantized=quantized, predicts=predicts))
+
+    def check_candidate(candidate: Candidate) -> None:
+        check(*(min(2, degree) for degree in candidate[:3]), min(1, candidate.zero))  # as the probes take time
+        check_nf4_mesh(quantized, candidate.tp)
+
+    def completed(step: Step) -> Step:
+        of_model = *model.notes, *groups, *objective.notes, *describe_nf4(model, quantized)
+        notes = *data.notes, *of_model, *hardware.notes, *step.plan.notes
+        whole = dataclasses.replace(
+            step.plan, notes=notes, run=run_size(config, data, model, step), choice=_choice(step)
+        )
+        return dataclasses.replace(step, plan=whole)
+
+    progress = functools.partial(begin, "searching for a mesh")
+    request = SearchRequest(searched, earlier_choice(earlier, hardware), check_candidate, progress, takes_any)
+    capture, no_cut = config.pipeline.capture, None
+    cause = no_graph if capture == "auto" else None
+    if capture != "eager" and not cause:
+        try:
+            graph, capturer = plan_graph_job(
+                config, data, objective, context, device, world, request, training=training
+            )
+            return data, model, VariantCache(completed(graph), capturer)
+        except NoGraph as refusal:
+            check_may_leave_graph(config, refusal)
+            cause, spent = refusal.cause, refusal.spent
+            no_cut = str(refusal) if isinstance(refusal, NoCut) else None
+        if spent:
+            begin("building the model")
+            again = build_model(config.model, config.train, data.info)
+            model, objective = _with_objective(config, data, again, device, begin, **options)
+            _check_none_is_spent(objective, spent, cause)
+    try:
+        eager = plan_eager_job(config, data, model, objective, context, device, cause, training=training)
+    except RefusedError:
+        if no_cut:  # a graph does hold the model, so fewer stages are the nearer way out
+            raise RefusedError(no_cut) from None
+        raise
+    eager = dataclasses.replace(eager, plan=dataclasses.replace(eager.plan, no_graph=cause))
+    return data, model, EagerVariants(completed(eager))
+
+
+def check_may_leave_graph(config: Config, refusal: NoGraph) -> None:
+    if config.pipeline.capture == "graph":
+        raise RefusedError(f"{refusal}\npipeline.capture=auto would try eager stages instead.") from refusal.__cause__
+
+
+def _check_optimizer(config: Config, optimizer: OptimizerSettings, pp: int, dp: int, tp: int, zero: int) -> None:
+    check_optimizer(optimizer, config.lr_schedule, Mesh({"pp": pp, "dp": dp, "tp": tp}), zero, config.train.engine)
+
+
+def _with_objective(
+    config: Config,
+    data: Data,
+    model: Model,
+    device: torch.device,
+    begin: Callable[[str], None],
+    *,
+    dropout: bool,
+    predicts: bool,
+    download: bool,
+) -> tuple[Model, Objective]:
+    """The model gets the frozen ones that the objective names."""
     function, loss = choose_function(config, device, predicts=predicts)
     if wanted := wanted_by(function):
         begin(f"building the {' and the '.join(wanted)}")
-        model = add_frozen_models(model, wanted, config, data, download=world is not None)
+        model = add_frozen_models(model, wanted, config, data, download=download)
     begin("planning")
     frozen = {name: each.module for name, each in model.frozen.items()}
     objective = Objective(function, loss, model.module, frozen, config.amp, device, dropout)
-    quantized = nf4_weights(model, config.model.quantize, objective.precision.kept)
-    check_nf4_mesh(quantized, 1 if "mesh.tp" in searched else mesh.size("tp"))
     if config.data.kind == "custom" or config.data.collate is not None:
-        watch_loading(data, objective)
-    # Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan.
-    is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit or searched
-    surveys = bool(is_bound or world is None)
-    capture = functools.partial(capture_step, config, data, objective, device, world, surveys, training=training)
-    settings = dataclasses.replace(
-        plan_settings(config, state_ratio(optimizer)), quantized=quantized, predicts=predicts
-    )
-    context, cause, capturer = PlanContext(hardware, mesh, settings), None, None
+        watch_loading(data, objective, "A graph" if config.pipeline.capture == "graph" else "The stages")
+    return model, objective
 
-    def as_graph() -> tuple[CompiledStep, Capturer, list[str]]:
-        can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
-        chosen, report = context, None
-        if searched:
-            job = SearchJob(capture, check_candidate, functools.partial(begin, "searching for a mesh"), takes_any)
-            search = Search(job, hardware, mesh, settings, searched)
-            compiled, captured = search.run(earlier_choice(earlier, hardware))
-            chosen, report = compiled.context, compiled.plan.search
-        else:
-            captured = capture(config.train.microbatch_samples)
-        final = chosen.settings
-        if predicts:
-            final = dataclasses.replace(final, predicted=_predicted(config, data, captured, bool(searched)))
-        if can_profile or predicts or not searched:
-            ranks = world and dataclasses.replace(world, mesh=chosen.mesh)
-            profiler = Profiler(final, chosen.mesh, ranks, config.launch.nodes, config.checkpoint.resume)
-            timing = profiler if can_profile else None
-            compiled = plan(captured.graph, hardware, chosen.mesh, final, captured.largest, timing)
-        grouping = [] if takes_any else decide_grouping(config, data, captured.capturer, compiled)
-        searched_plan = dataclasses.replace(compiled.plan, search=report)
-        return dataclasses.replace(compiled, plan=searched_plan), captured.capturer, grouping
 
-    if config.pipeline.capture != "eager":
-        try:
-            compiled, capturer, grouping = as_graph()
-        except NoGraph as refusal:
-            if config.pipeline.capture == "graph":
-                raise
-            cause = str(refusal)
-    if capturer is None:
-        compiled, grouping = (
-            plan_eager_job(config, data, model, objective, context, device, cause, training=training),
-            [],
+def _check_none_is_spent(objective: Objective, spent: Sequence[object], cause: str) -> None:
+    """Building the model again does not renew a global iterator."""
+    state = PythonState.of_model(objective.module, objective.loss)
+    if any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) and each in state for each in spent):
+        raise RefusedError(
+            f"{cause}. Planning has advanced an iterator that outlives the model, and cannot put it back. Make the "
+            "iterator in the model's constructor, or count with a number."
         )
-    of_model = *model.notes, *groups, *objective.notes, *describe_nf4(model, quantized)
-    notes = *data.notes, *of_model, *hardware.notes, *compiled.plan.notes, *grouping
-    choice, run = _choice(compiled), run_size(config, data, model, compiled)
-    compiled = dataclasses.replace(
-        compiled, plan=dataclasses.replace(compiled.plan, notes=notes, run=run, choice=choice)
-    )
-    if isinstance(compiled, EagerStep):
-        return data, model, EagerVariants(compiled)
-    assert isinstance(compiled, GraphStep) and capturer
-    return data, model, VariantCache(compiled, capturer)
-
-
-def capture_step(
-    config: Config,
-    data: Data,
-    objective: Objective,
-    device: torch.device,
-    world: World | None,
-    surveys: bool,
-    size: int,
-    training: bool = True,
-) -> CapturedStep:
-    """For microbatches of `size` samples."""
-    example, largest = example_microbatches(config, data, world, surveys, size)
-    given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
-    if config.objective.kind == "dpo":
-        check_pairs(example.batch, example.samples)
-    capturer = Capturer(
-        objective,
-        device,
-        fold_masks="causal_mask" not in config.pipeline.disabled_passes,
-        evaluates=data.has_eval,
-        trains_after_evaluation=bool(config.train.eval_every),
-    )
-    graph = capturer(example, training)
-    is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
-    return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
-
-
-def _predicted(config: Config, data: Data, captured: CapturedStep, searched: bool) -> frozenset[str]:
-    example = captured.graph.batch
-    graph = captured.capturer(example, False) if searched else captured.graph  # a search has rewritten its own
-    names = with_rows(graph)
-    if example.samples == 1:
-        return frozenset(name for name in names if name == "loss" or value(graph.outputs[name]).dim())
-    with suppress(RefusedError, RunError):  # a model may take only one size
-        names &= with_rows(captured.capturer(with_one_more(config, data, example), False))
-    return names
 
 
 def _choice(compiled: CompiledStep) -> Candidate:

@@ -10,6 +10,19 @@ class RefusedError(Exception):
     """The user's config, model or data cannot be used. Exit status 2."""
 
 
+class NoGraph(RefusedError):
+    """No graph can hold the model, though eager stages may. `cause` is one clause, and begins with the user's line."""
+
+    def __init__(self, cause: str, advice: str = "", *, message: str | None = None) -> None:
+        super().__init__(message or f"{cause}. {advice}")
+        self.cause = cause
+        self.spent: list[object] = []  # what the attempt has changed for good, such as an iterator of the model's
+
+
+class NoCut(NoGraph):
+    """A graph holds the model, but cannot be cut as the settings ask."""
+
+
 class RunError(Exception):
     """A run that was accepted could not go on. Exit status 1."""
 

@@ -36,9 +36,14 @@ def place(filename: str, line: int | None) -> str:
     return f"{filename}:{line} (`{linecache.getline(filename, line or 0).strip()}`)"
 
 
+def place_of(line: str) -> str:
+    """For what `current_line` gave."""
+    filename, _, number = line.rpartition(":")
+    return place(filename, int(number)) if filename else NOWHERE
+
+
 def current_place() -> str:
-    filename, _, line = current_line().rpartition(":")
-    return place(filename, int(line)) if filename else NOWHERE
+    return place_of(current_line())
 
 
 def current_line() -> str:

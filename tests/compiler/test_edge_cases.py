@@ -107,7 +107,7 @@ def buffer_started_by_a_flag(self, x):
 )
 def test_state_that_a_graph_would_lose_is_refused(act):
     with pytest.raises(RefusedError, match="carries state from one call to the next"):
-        Scenario(partial(Around, act), vectors()).plan()
+        Scenario(partial(Around, act), vectors()).plan("pipeline.capture=graph")
 
 
 def test_a_counter_in_the_loss_or_in_an_object_is_refused():
@@ -128,9 +128,9 @@ def test_a_counter_in_the_loss_or_in_an_object_is_refused():
         return model
 
     with pytest.raises(RefusedError, match="carries state from one call to the next in the loss"):
-        Scenario(partial(nn.Linear, 8, 4), vectors(), loss=Delayed()).plan("mesh.pp=1")
+        Scenario(partial(nn.Linear, 8, 4), vectors(), loss=Delayed()).plan("mesh.pp=1", "pipeline.capture=graph")
     with pytest.raises(RefusedError, match="carries state from one call to the next in progress"):
-        Scenario(build, vectors()).plan()
+        Scenario(build, vectors()).plan("pipeline.capture=graph")
 
 
 def test_weights_merged_for_evaluation(tmp_path):
@@ -166,7 +166,7 @@ def test_no_cut_falls_where_a_size_depends_on_values():
         return model
 
     with pytest.raises(RefusedError, match="no cut can fall at 'total'"):
-        Scenario(build, vectors()).plan("pipeline.split=[total]")
+        Scenario(build, vectors()).plan("pipeline.split=[total]", "pipeline.capture=graph")
 
 
 def test_empty_scalar_and_odd_typed_tensors(tmp_path):

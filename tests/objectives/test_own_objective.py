@@ -60,7 +60,7 @@ def test_several_calls_leave_each_weight_on_one_stage():
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ([own("Counting")], "calls"),
+        ([own("Counting"), "pipeline.capture=graph"], "calls"),
         ([own("returning")], "objective._partial_=true"),
         ([own("returning"), "+objective._partial_=true", "+objective.what=no loss"], "returned no loss"),
         ([own("returning"), "+objective._partial_=true", "+objective.what=a vector"], "'rows' is not a scalar"),

@@ -56,7 +56,9 @@ def test_a_failed_last_evaluation_loses_no_training(tmp_path):
             return super().hidden(input_ids if self.training or input_ids.any() else input_ids + 1)
 
     with pytest.raises(RefusedError, match="branches on a tensor's value"):
-        Scenario(partial(Branching, layers=1), tokens(), eval_samples=tokens(3)).train(tmp_path)
+        Scenario(partial(Branching, layers=1), tokens(), eval_samples=tokens(3)).train(
+            tmp_path, "pipeline.capture=graph"
+        )
     assert (tmp_path / "checkpoints" / "step_2").is_dir()
     mended = Scenario(SHALLOW, tokens(), eval_samples=tokens(3))
     assert_same(mended.train(tmp_path), train_plain(mended, mended.config()), 1e-3)

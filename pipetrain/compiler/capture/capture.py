@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -25,18 +25,18 @@ from pipetrain.ir.graph import StepGraph, changed_buffers
 from pipetrain.ir.nodes import input_name
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private, user_code
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph, RefusedError
 
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, torch_private.DataDependentOutputException)
 _KEPT_CALLS = 16
 _WRITERS_ALIKE = 2  # of the calls that set the same names to other values; later ones would show nothing new
 
 
-class NoGraph(RefusedError):
-    """No graph can hold the model for this batch."""
+class FailedCall(NoGraph):
+    """The model raised an error. Only a call on real tensors can tell whether capture is to blame."""
 
 
-class _Draws(RefusedError):
+class _Draws(NoGraph):
     """A generator outside torch's ops moved during the call."""
 
 
@@ -67,14 +67,16 @@ class Capturer:
         self._first: ModelCall | None = None
         self._changing: list[str] = []  # the buffers that the first graph changes
         self._calls: deque[tuple[ModelCall, SideEffects]] = deque(maxlen=_KEPT_CALLS)
-        self._writers: list[tuple[ModelCall, SideEffects]] = []
+        self._spent: list[object] = []
+        self.writers: list[tuple[ModelCall, SideEffects]] = []  # the captured calls that leave Python state behind
 
     def __call__(self, batch: FlatBatch, training: bool) -> StepGraph:
         """A graph for as many batches as it can serve. Sizes that differ from the first batch's are symbolic."""
         try:
             return self._most_general(batch, training)
-        except RefusedError as error:
-            raise NoGraph(*error.args) from error.__cause__
+        except NoGraph as refusal:
+            refusal.spent = self._spent
+            raise
 
     def _most_general(self, batch: FlatBatch, training: bool) -> StepGraph:
         first = self._first
@@ -105,10 +107,13 @@ class Capturer:
         """`symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide."""
         imported = len(sys.modules)
         run = FakeRun(self._objective, [call], self._device, symbolic, hidden, **self._options)
+        undo_draws = instrumentation.random_restorer(run.start.generators)
         try:
             with _explained(call.batch), run.modes():
-                results, effects = self._run(run, call)
-        except RefusedError as error:
+                results, effects = self._run(run, call, undo_draws)
+        except (RefusedError, EntryRead) as error:
+            undo_draws()
+            self._spent += [change.holder for change in run.start.changes() if not change.group.access.write]
             if run.start.large_arrays and "read-only" in str(error.__cause__):
                 self._options["copy_arrays"] = True  # it writes to one, which may be harmless
             elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
@@ -122,7 +127,7 @@ class Capturer:
         step.remove_dead(keep=step.outputs.values())
         return step
 
-    def _run(self, run: FakeRun, call: ModelCall) -> tuple[CallResults, SideEffects]:
+    def _run(self, run: FakeRun, call: ModelCall, undo_draws: Callable[[], None]) -> tuple[CallResults, SideEffects]:
         run.begin(call)
         before = run.start if call.training else run.start.renewed()
         randomness, unseeded = instrumentation.random_state(before.generators), list[str]()
@@ -130,9 +135,11 @@ class Capturer:
         with instrumentation.entropy_noted(unseeded):
             results = run.call()
         if unseeded or randomness() != random_before:
+            undo_draws()  # or a line that sets a seed would change nothing the second time
             raise _Draws(
                 f"{unseeded[0] if unseeded else run.first_line(randomness)} draws or seeds random numbers outside "
-                "torch's ops. A graph would keep one draw for every batch. Use torch.rand and torch.where instead."
+                "torch's ops",
+                "A graph would keep one draw for every batch. Use torch.rand and torch.where instead.",
             )
         graph = run.tracer.step.graph
         last = next(iter(reversed(graph.nodes)))
@@ -143,10 +150,10 @@ class Capturer:
 
     def _check_against_others(self, call: ModelCall, effects: SideEffects) -> None:
         first = self._first or call
-        same_mode = (at.sets for other, at in self._writers if other.training == call.training)
+        same_mode = (at.sets for other, at in self.writers if other.training == call.training)
         alike = [sets for sets in same_mode if set(sets) == set(effects.sets)]
         is_new_writer = effects.sets and effects.sets not in alike and len(alike) < _WRITERS_ALIKE
-        pairs = [(writer, (call, effects)) for writer in self._writers]
+        pairs = [(writer, (call, effects)) for writer in self.writers]
         if is_new_writer:
             # The other mode is tried on this batch, so that a refusal comes before training.
             readers = [(ModelCall(call.batch, not call.training), SideEffects()), *self._calls]
@@ -155,13 +162,13 @@ class Capturer:
             # The reader's own second call has shown that what it sets alike, or sets each time, does not matter.
             is_new = any(name not in own.resets and own.sets.get(name) != item for name, item in written.sets.items())
             if is_new and (writer.training == reader.training or self._may_be_left[writer.training]):
-                start = [first] if writer is not first and self._writers and self._writers[0][0] is first else []
+                start = [first] if writer is not first and self.writers and self.writers[0][0] is first else []
                 run = FakeRun(self._objective, [*start, writer, reader], self._device, **self._options)
                 with _explained(writer.batch), run.modes():
                     check_sequence(run, start, writer, written, reader)
         self._first = first
         self._calls.append((call, effects))
-        self._writers += [(call, effects)] if is_new_writer else []
+        self.writers += [(call, effects)] if is_new_writer else []
 
 
 class CapturedStep(NamedTuple):
@@ -176,13 +183,13 @@ def _explained(batch: FlatBatch) -> Iterator[None]:
         yield
     except RefusedError:
         raise
-    except Uncapturable as error:
-        raise RefusedError(f"{user_code.failing_line(error)} {error}.") from None
-    except _VALUE_ERRORS as error:
-        raise RefusedError(f"{user_code.failing_line(error)} {ON_VALUE}.") from None
+    except (Uncapturable, *_VALUE_ERRORS) as error:
+        problem, _, advice = (str(error) if isinstance(error, Uncapturable) else ON_VALUE).partition(". ")
+        raise NoGraph(f"{user_code.failing_line(error)} {problem}", f"{advice}.") from None
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".strip()
-        raise RefusedError(
-            f"{user_code.failing_line(error)} failed while being captured: {cause}\n"
-            f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}."
+        place, raised = user_code.failing_line(error), f"{type(error).__name__}: {error}".strip()
+        raise FailedCall(
+            f"{place} cannot run on tensors that have no values",
+            message=f"{place} failed while being captured: {raised}\n"
+            f"Capture calls the model on tensors that have shapes but no values. The batch has {batch.describe()}.",
         ) from error

@@ -29,7 +29,7 @@ from pipetrain.ir.program import gradient_dtype
 from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private, user_code
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph, RefusedError
 from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor
 
 aten = torch.ops.aten
@@ -232,7 +232,7 @@ class FakeRun(TorchFunctionMode):
         tensor = FunctionalTensor.to_functional(value(self.inputs[name]))
         if name in self.parameters:
             if original._post_accumulate_grad_hooks:
-                raise Uncapturable(f"has a post-accumulate hook on {name}. Use Tensor.register_hook")
+                raise RefusedError(f"The model has a post-accumulate hook on {name}. Use Tensor.register_hook.")
             vars(tensor).update(vars(original), _is_param=True)
             tensor.requires_grad_(original.requires_grad)
             for hook in (original._backward_hooks or {}).values():
@@ -299,7 +299,7 @@ class FakeRun(TorchFunctionMode):
             for key, item in vars(self.stand_ins[id(original)]).items():
                 if type(item) in (int, float) and item != vars(original).get(key):
                     place = self.first_line(partial(self.attribute, original, key))
-                    raise RefusedError(f"{place} carries state in {name}.{key}. Keep it in a buffer (register_buffer).")
+                    raise NoGraph(f"{place} carries state in {name}.{key}", "Keep it in a buffer (register_buffer).")
 
     def attribute(self, parameter: torch.Tensor, key: str) -> Any:
         return vars(self.stand_ins[id(parameter)]).get(key)

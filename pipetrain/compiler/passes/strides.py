@@ -8,7 +8,7 @@ from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import argument, op_name, storage_owner, value
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ def restore_strides(step: StepGraph, context: PlanContext) -> None:
         viewed = node.all_input_nodes[0]
         base, scatters = storage_owner(viewed), node.target is aten.as_strided_scatter.default
         if value(base).dtype != value(viewed).dtype:
-            raise RefusedError(f"{origin(node).line} calls as_strided on a view of another dtype. Clone it first.")
+            raise NoGraph(f"{origin(node).line} calls as_strided on a view of another dtype", "Clone it first.")
         base = viewed if scatters else base
         offset = argument(node, "storage_offset")
         offset = value(viewed).storage_offset() if offset is None else offset

@@ -13,7 +13,8 @@ from pipetrain.compiler.planner.op_positions import Locations
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import has_side_effect, is_view, op_name, result_bytes, source, storage_owner
 from pipetrain.ir.plan import Cost, Role
-from pipetrain.utils.errors import RefusedError, suggest
+from pipetrain.utils.errors import NoCut, RefusedError, suggest
+from pipetrain.utils.user_code import place_of
 
 
 class Units:
@@ -98,9 +99,10 @@ class Units:
             if first in (0, len(forward)):
                 raise RefusedError(f"pipeline.split: a cut at '{name}' would leave a stage with nothing to compute.")
             if forward[first] not in self.starts:
-                raise RefusedError(
+                raise self.no_cut(
                     f"pipeline.split: no cut can fall at '{name}', because a buffer's update or a size that depends "
-                    "on values spans it. Name a module before or after."
+                    "on values spans it. Name a module before or after.",
+                    forward[first],
                 )
             cuts.append(self.starts.index(forward[first]))
             if cuts[:-1] and cuts[-1] <= cuts[-2]:
@@ -109,6 +111,16 @@ class Units:
                     "List the modules in the order in which they run."
                 )
         return tuple(cuts)
+
+    def no_cut(self, message: str, position: float | None = None) -> RefusedError:
+        """The refusal, with the line that begins the longest span which forbids a cut, at `position` if it is given."""
+        spans = [(low, high) for low, high in self.locations.unbroken if low < (position or high) <= high]
+        if not spans:
+            return RefusedError(message)
+        start = max(spans, key=lambda span: span[1] - span[0])[0]
+        line = max(origin(node).line for node, at in self.locations.positions.items() if at == start)
+        cause = "makes a size that depends on values, or updates a buffer, and a graph cannot be cut while that lasts"
+        return NoCut(f"{place_of(line)} {cause}", message=message)
 
     def op_ids(self) -> dict[Node, Hashable]:
         """An id for each forward op that is likely the same in another graph of this model."""

@@ -14,10 +14,11 @@ from pipetrain.compiler.cost.cost_model import CostModel
 from pipetrain.compiler.planner.op_positions import Locations, locate
 from pipetrain.compiler.planner.recompute import Recomputation
 from pipetrain.compiler.planner.split_points import Units
-from pipetrain.ir.graph import Origin, StepGraph, changed_buffers
-from pipetrain.ir.nodes import Source, input_name, is_accumulation, is_transient, storage_owner
+from pipetrain.ir.graph import Origin, StepGraph, changed_buffers, origin
+from pipetrain.ir.nodes import Source, has_side_effect, input_name, is_accumulation, is_transient, storage_owner
 from pipetrain.ir.program import ParamSpecs
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph
+from pipetrain.utils.user_code import place_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def place_variant(step: StepGraph, costs: CostModel, first: StageAssignment) -> 
     specs, changed = first.param_specs, set(map(input_name, changed_buffers(step)))
     for name in sorted(changed):
         if not specs.buffers[name].changes:
-            raise RefusedError(f"The model changes the buffer {name} for some batches, but not for the first one.")
+            problem = f"changes the buffer {name} for some batches, but not for the first one"
+            raise NoGraph(f"{_changing_line(step, name)} {problem}", message=f"The model {problem}.")
     holders = {name: spec.stages for name, spec in (specs.parameters | specs.buffers).items()}
     on_owner: dict[Node, int] = {}  # the ops that must run where a sent parameter is held
     while True:
@@ -47,12 +49,16 @@ def place_variant(step: StepGraph, costs: CostModel, first: StageAssignment) -> 
         if not missing:
             return units.locations, stage_of
         if stuck := missing & changed:
-            raise RefusedError(
-                f"The model changes {', '.join(sorted(stuck))} at another point for this batch than for the first "
-                "one, on a stage that does not hold it. Choose other cuts with pipeline.split."
-            )
+            problem = f"changes {', '.join(sorted(stuck))} at another point for this batch than for the first one"
+            message = f"The model {problem}, on a stage that does not hold it. Choose other cuts with pipeline.split."
+            raise NoGraph(f"{_changing_line(step, min(stuck))} {problem}", message=message)
         for name in sorted(missing):
             on_owner |= dict.fromkeys(_send(step, name), min(holders[name]))
+
+
+def _changing_line(step: StepGraph, buffer: str) -> str:
+    stores = filter(has_side_effect, step.inputs[Source.BUFFER.key(buffer)].users)
+    return place_of(next((origin(node).line for node in stores), ""))
 
 
 def _send(step: StepGraph, name: str) -> list[Node]:

@@ -107,4 +107,4 @@ def used_twice(self, x, run):
 @pytest.mark.parametrize("act", [read_after_change, used_twice])
 def test_a_buffer_for_which_the_second_run_matters_is_refused(act):
     with pytest.raises(RefusedError, match=r"changes the buffer .* inside torch\.utils\.checkpoint"):
-        Scenario(partial(Checkpointed, act, False), toys.vectors()).plan()
+        Scenario(partial(Checkpointed, act, False), toys.vectors()).plan("pipeline.capture=graph")

@@ -229,7 +229,7 @@ def test_refused_with_the_line(act, advice):
     lines, first = inspect.getsourcelines(act)
     line = first + next(index for index, text in enumerate(lines) if text.endswith("# here\n"))
     with pytest.raises(RefusedError, match=rf"test_capture\.py:{line} .*{advice}"):
-        Scenario(partial(Around, act), vectors()).plan()
+        Scenario(partial(Around, act), vectors()).plan("pipeline.capture=graph")
 
 
 def test_a_sparse_embedding(tmp_path):

@@ -195,7 +195,7 @@ def packed(self, x, ids):
 @pytest.mark.parametrize("act", [raises_only_sometimes, returns_early, packed])
 def test_what_is_more_than_a_check_is_refused(act):
     with pytest.raises(RefusedError, match=rf"{line_of(act)} .*(branches on a tensor's value|packs sequences)"):
-        Scenario(partial(Around, act), SAMPLES, COLLATE).plan(*OVERRIDES)
+        Scenario(partial(Around, act), SAMPLES, COLLATE).plan(*OVERRIDES, "pipeline.capture=graph")
 
 
 def test_repeated_layers_are_worked_out_once(monkeypatch):

@@ -23,7 +23,7 @@ from pipetrain.models.python_state.bytecode import naming_line
 from pipetrain.models.python_state.reachable import PythonState, observer
 from pipetrain.models.python_state.snapshots import ABSENT, Change
 from pipetrain.utils import user_code
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph
 from pipetrain.utils.torch_private import DisableTorchFunction, FakeTensor, FunctionalTensor, disable_current_modes
 
 _LATER = (315_569_261, 90_061, 61)  # seconds; each changes every unit of the clock below its own
@@ -31,8 +31,16 @@ _REPEATS = "A graph would repeat the first call."
 _TO_BUFFER = f"{_REPEATS} Keep it in a buffer (register_buffer), or remove it."
 
 
-class CarriesState(RefusedError):
+class CarriesState(NoGraph):
     """No other way of capturing the batch would help, and an iterator may have been used up."""
+
+
+class ReadsState(CarriesState):
+    """Another kind of call reads what the `writer` leaves."""
+
+    def __init__(self, writer: ModelCall, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)
+        self.writer = writer
 
 
 class SideEffects(NamedTuple):
@@ -47,7 +55,7 @@ def check_repeats(run: FakeRun, first: CallResults, before: PythonState, *, twic
     """Makes sure that further calls would compute what the `first` did, which began in the state `before`."""
     changes = before.changes()
     if stuck := [change for change in changes if not change.group.access.write]:
-        raise CarriesState(*_carried(before, stuck, run.next_line(observer(stuck))).args)
+        raise CarriesState(_carried(before, stuck, run.next_line(observer(stuck))).cause, _TO_BUFFER)
     reads_clock = instrumentation.may_read_clock(before)
     if not (twice or changes or reads_clock):
         return SideEffects()
@@ -90,8 +98,8 @@ def check_repeats(run: FakeRun, first: CallResults, before: PythonState, *, twic
         if not lines:
             break
         if has_differed:
-            raise RefusedError(
-                f"{lines[0]} reads the clock, and the result depends on it. {_REPEATS} Pass it in the batch."
+            raise NoGraph(
+                f"{lines[0]} reads the clock, and the result depends on it", f"{_REPEATS} Pass it in the batch."
             )
     return SideEffects(sets, frozenset(_by_name(between, later)), bool(growing))
 
@@ -137,9 +145,11 @@ def check_sequence(
         when = f"for a batch of {writer.batch.describe()}, and a batch of {reader.batch.describe()}"
     else:
         when = "in training, and evaluation" if writer.training else "in evaluation, and training"
-    raise CarriesState(
-        f"{_or_naming(place, before, list(effects.sets))} sets {names} {when} reads it. A graph would not see the "
-        "change. Compute it where it is read, or keep what training sets in a buffer (register_buffer)."
+    raise ReadsState(
+        writer,
+        f"{_or_naming(place, before, list(effects.sets))} sets {names} {when} reads it",
+        "A graph would not see the change. Compute it where it is read, or keep what training sets in a buffer "
+        "(register_buffer).",
     )
 
 
@@ -167,12 +177,10 @@ def _summary(item: Any, run: FakeRun, known: Mapping[Node, str], depth: int = 4)
     return item if item is None else snapshots.number(item) or object()
 
 
-def _carried(state: PythonState, changes: list[Change], place: str) -> RefusedError:
+def _carried(state: PythonState, changes: list[Change], place: str) -> NoGraph:
     names = list(_by_name(state, changes[:3]))
     where = f" in {', '.join(names)}" if names else ""
-    return RefusedError(
-        f"{_or_naming(place, state, names)} carries state from one call to the next{where}. {_TO_BUFFER}"
-    )
+    return NoGraph(f"{_or_naming(place, state, names)} carries state from one call to the next{where}", _TO_BUFFER)
 
 
 def _or_naming(place: str, state: PythonState, names: list[str]) -> str:

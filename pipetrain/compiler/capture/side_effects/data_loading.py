@@ -15,7 +15,7 @@ _LONGEST = 256  # the samples themselves are not searched for ways to the model
 _CHECKED = 10_000  # entries for each microbatch; longer containers are compared less often
 
 
-def watch_loading(data: Data, objective: Objective) -> None:
+def watch_loading(data: Data, objective: Objective, reader_kind: str = "A graph") -> None:
     """Call it before any loading, which may happen in a forked process whose changes the model would never see."""
     model = PythonState.of_model(objective.module, objective.loss)
     roots = {"data.train": data.train, "data.eval": data.eval, "data.collate": data.collate}
@@ -39,7 +39,7 @@ def watch_loading(data: Data, objective: Objective) -> None:
         if writer or not is_filling:  # a function that both call may fill its cache
             raise RefusedError(
                 f"{writer or naming_line(writers, labels)} changes {name} while data is loaded, and the model reads "
-                f"it at {reader}. A graph would not see the change. Put the value in the batch."
+                f"it at {reader}. {reader_kind} would not see the change. Put the value in the batch."
             )
 
     def watched(samples: list[Any]) -> Any:

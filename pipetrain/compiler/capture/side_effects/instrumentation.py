@@ -19,6 +19,7 @@ from unittest.mock import patch
 import numpy
 import torch
 
+from pipetrain.data.seeding import global_states, set_global_states
 from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.models.python_state.snapshots import CONTAINERS
 from pipetrain.utils import user_code
@@ -102,6 +103,26 @@ def random_state(own: Iterable[Any]) -> Callable[[], Any]:
             return [*map(state, (random, numpy.random, *own)), torch.get_rng_state().numpy().tobytes()]
 
     return observe
+
+
+def random_restorer(own: Iterable[Any]) -> Callable[[], None]:
+    """What puts those generators back as they are now."""
+    states, steps = global_states(), list[Callable[[], None]]()
+    for generator in own:
+        if isinstance(generator, numpy.random.Generator):
+            steps.append(partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
+        elif hasattr(generator, "getstate"):
+            steps.append(partial(generator.setstate, generator.getstate()))
+        else:
+            steps.append(partial(generator.set_state, generator.get_state()))
+
+    def restore() -> None:
+        with disable_current_modes(), DisableTorchFunction():
+            set_global_states(states)
+            for step in steps:
+                step()
+
+    return restore
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def assert_refused(act, message, *overrides, marked=None, **parts):
     lines, first = inspect.getsourcelines(marked or act)
     line = first + next(index for index, text in enumerate(lines) if text.endswith("# here\n"))
     with pytest.raises(RefusedError, match=rf"test_python_state\.py:{line} .*{message}"):
-        Scenario(partial(Around, act), vectors(), **parts).plan(*overrides)
+        Scenario(partial(Around, act), vectors(), **parts).plan(*overrides, "pipeline.capture=graph")
 
 
 @dataclass(slots=True)
@@ -190,7 +190,7 @@ def needed_by_evaluation(self, x):
 )
 def test_what_training_leaves_for_evaluation_is_refused_before_training(act):
     assert_refused(act, "in training, and evaluation reads it.*register_buffer", eval_samples=vectors(2))
-    Scenario(partial(Around, act), vectors()).plan()  # with no evaluation, nothing reads it
+    Scenario(partial(Around, act), vectors()).plan("pipeline.capture=graph")  # with no evaluation, nothing reads it
 
 
 def test_what_evaluation_leaves_for_training_is_refused(tmp_path):
@@ -200,7 +200,7 @@ def test_what_evaluation_leaves_for_training_is_refused(tmp_path):
 
     with pytest.raises(RefusedError, match="sets kept in evaluation, and training reads it"):
         Scenario(partial(Around, act), vectors(), eval_samples=vectors(2)).train(
-            tmp_path, "train.eval_every=1", "mesh.pp=1"
+            tmp_path, "train.eval_every=1", "mesh.pp=1", "pipeline.capture=graph"
         )
 
 

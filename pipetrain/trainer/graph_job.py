@@ -1,0 +1,109 @@
+"""Plans a job from a captured graph, on the given mesh or on the one that a search picks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from pipetrain.codegen.microbatch_weight import given_weight
+from pipetrain.compiler.capture.capture import CapturedStep, Capturer
+from pipetrain.compiler.compile import GraphStep, plan
+from pipetrain.compiler.context import PlanContext
+from pipetrain.compiler.passes.fetch import with_rows
+from pipetrain.compiler.search.search import Search, SearchJob
+from pipetrain.config.schema import Config
+from pipetrain.data import Data
+from pipetrain.distributed.world import World
+from pipetrain.ir.nodes import value
+from pipetrain.ir.search import Candidate
+from pipetrain.objectives.dpo import check_pairs
+from pipetrain.objectives.objective import Objective
+from pipetrain.profile.profiler import Profiler
+from pipetrain.trainer.auto_grouping import decide_grouping
+from pipetrain.trainer.examples import example_microbatches, with_one_more
+from pipetrain.utils.errors import RefusedError, RunError
+
+
+class SearchRequest(NamedTuple):
+    keys: Sequence[str]  # the settings to pick. With none there is no search
+    earlier: Candidate | None  # a resumed run's choice
+    check: Callable[[Candidate], None]  # refuses what the optimizer or the weights do not allow
+    progress: Callable[[], None]
+    takes_any: bool  # only whether something fits is of interest
+
+
+def plan_graph_job(
+    config: Config,
+    data: Data,
+    objective: Objective,
+    context: PlanContext,
+    device: torch.device,
+    world: World | None,
+    request: SearchRequest,
+    *,
+    training: bool,
+) -> tuple[GraphStep, Capturer]:
+    """With what captures the run's further graphs."""
+    hardware, searched, report = context.hardware, bool(request.keys), None
+    # Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan.
+    is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit or searched
+    surveys = bool(is_bound or world is None)
+    capture = functools.partial(capture_step, config, data, objective, device, world, surveys, training=training)
+    if searched:
+        job = SearchJob(capture, request.check, request.progress, request.takes_any)
+        compiled, captured = Search(job, hardware, context.mesh, context.settings, request.keys).run(request.earlier)
+        context, report = compiled.context, compiled.plan.search
+    else:
+        captured = capture(config.train.microbatch_samples)
+    mesh, settings = context.mesh, context.settings
+    if settings.predicts:
+        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured, searched))
+    can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
+    if can_profile or settings.predicts or not searched:
+        ranks = world and dataclasses.replace(world, mesh=mesh)
+        profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
+        compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
+    grouping = [] if request.takes_any else decide_grouping(config, data, captured.capturer, compiled)
+    noted = dataclasses.replace(compiled.plan, search=report, notes=(*compiled.plan.notes, *grouping))
+    return dataclasses.replace(compiled, plan=noted), captured.capturer
+
+
+def capture_step(
+    config: Config,
+    data: Data,
+    objective: Objective,
+    device: torch.device,
+    world: World | None,
+    surveys: bool,
+    size: int,
+    training: bool = True,
+) -> CapturedStep:
+    """For microbatches of `size` samples."""
+    example, largest = example_microbatches(config, data, world, surveys, size)
+    given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
+    if config.objective.kind == "dpo":
+        check_pairs(example.batch, example.samples)
+    capturer = Capturer(
+        objective,
+        device,
+        fold_masks="causal_mask" not in config.pipeline.disabled_passes,
+        evaluates=data.has_eval,
+        trains_after_evaluation=bool(config.train.eval_every),
+    )
+    graph = capturer(example, training)
+    is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
+    return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
+
+
+def _predicted(config: Config, data: Data, captured: CapturedStep, searched: bool) -> frozenset[str]:
+    example = captured.graph.batch
+    graph = captured.capturer(example, False) if searched else captured.graph  # a search has rewritten its own
+    names = with_rows(graph)
+    if example.samples == 1:
+        return frozenset(name for name in names if name == "loss" or value(graph.outputs[name]).dim())
+    with suppress(RefusedError, RunError):  # a model may take only one size
+        names &= with_rows(captured.capturer(with_one_more(config, data, example), False))
+    return names
