@@ -59,6 +59,7 @@ class P2P:
         """Waiting here for the size would hold up the next job, so the receive is posted as late as it can be."""
         posted: list[tuple[Wait, torch.Tensor]] = []
 
+        @torch.inference_mode(False)  # autograd gets views of the buffer
         def post() -> None:
             self.receive(size := torch.empty(1, dtype=torch.int64, device=self.device), peer)()
             buffer = torch.empty(int(size), dtype=torch.uint8, device=self.device)

@@ -3,7 +3,7 @@
 Views of one tensor stay views of one tensor, so that a later write to one shows in the others.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from pipetrain.eager.ops import storage_of
 from pipetrain.eager.placeholder import Placeholder, become
 from pipetrain.eager.tensor_table import TensorTable
 from pipetrain.utils import torch_private
+from pipetrain.utils.errors import RefusedError
 
 
 class _Member(NamedTuple):
@@ -28,7 +29,7 @@ class _Member(NamedTuple):
 class Outgoing:
     """`known` is how many of the table's tensors the log tells the next stage of."""
 
-    def __init__(self, table: TensorTable, known: int) -> None:
+    def __init__(self, table: TensorTable, known: int, parameter_storages: Container[int]) -> None:
         self._table, self._known = table, known
         self.tensors: list[Tensor] = []
         self.edges: dict[int, GradientEdge] = {}  # by place: where backward goes on, without holding the values
@@ -46,9 +47,10 @@ class Outgoing:
                 self._members.append(_Member(number, self._send(tensor)))
         for storage, group in groups.items():
             self._add(storage, group)
+        self._of_weights = [at for storage, group in groups.items() if storage in parameter_storages for at in group]
 
     def to_json(self) -> dict[str, Any]:
-        return {"forms": self._forms, "members": self._members, "copies": self._copies}
+        return {"forms": self._forms, "members": self._members, "copies": self._copies, "of_weights": self._of_weights}
 
     def _add(self, storage: int, group: Mapping[int, Tensor]) -> None:
         tensors = list(group.values())
@@ -82,13 +84,19 @@ class Outgoing:
         return self._places[id(tensor)]
 
 
+class Gradients(dict[int, Tensor]):
+    """Of the tensors that a stage has received, by their place in the message."""
+
+    are_due = False  # the backward job of their microbatch is running
+
+
 class Incoming:
     """Gives the placeholders their values. After backward, `gradients` has what to send back."""
 
     def __init__(
         self, table: TensorTable, document: Mapping[str, Any], tensors: Sequence[Tensor], device: torch.device
     ) -> None:
-        self.gradients: dict[int, Tensor] = {}  # by the tensor's place in the message
+        self.gradients = Gradients()
         self.is_differentiable = any(form[3] for form in document["forms"])
         anchor, roots = torch.empty(0, requires_grad=True), []
         for place, (tensor, (strides, is_cpu, layout, requires_grad)) in enumerate(zip(tensors, document["forms"])):
@@ -116,6 +124,12 @@ class Incoming:
                 table.note_write(target)
         copies = (table.references[number]() for group in document["copies"] for number in group)
         self._copies = [(tensor, torch_private.version(tensor)) for tensor in copies if tensor is not None]
+        self._weight_views: list[Any] = [table.references[number]() for number in document["of_weights"]]
+
+    def forget_weights(self) -> None:
+        """A view of a weight that the model keeps would go stale here, so a later use of it must fail."""
+        while self._weight_views:
+            become(view := self._weight_views.pop(), Placeholder.like(view))
 
     def has_written_to_a_copy(self) -> bool:
         """Whether a tensor has changed that shared its memory with another before the cut, and no longer does."""
@@ -127,13 +141,18 @@ class _Received(torch.autograd.Function):
     """Unlike a leaf, its result may be changed in place."""
 
     @staticmethod
-    def forward(context: Any, _anchor: Tensor, boxed: list[Tensor], gradients: dict[int, Tensor], place: int) -> Tensor:
+    def forward(context: Any, _anchor: Tensor, boxed: list[Tensor], gradients: Gradients, place: int) -> Tensor:
         context.set_materialize_grads(False)
         context.gradients, context.place = gradients, place
         return boxed.pop()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[None, ...]:  # type: ignore[override]
+        if not context.gradients.are_due:
+            raise RefusedError(
+                "The loss has a gradient for a tensor that an earlier stage made for an earlier microbatch. Detach "
+                "the tensors that the model keeps between calls."
+            )
         if gradient is not None:
             context.gradients[context.place] = gradient.to_dense()
         return (None,) * 4

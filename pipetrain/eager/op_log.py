@@ -18,6 +18,7 @@ from pipetrain.eager.tensor_table import TensorTable
 RUN = "run"  # the result of an op that has nothing to do with tensors, such as `set_grad_enabled`
 _PLAIN = (type(None), bool, int, float, str)
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_FOREIGN = 1 << 62  # makes another process's address invalid here, so that no kernel can write to it
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
@@ -59,6 +60,9 @@ class OpLog:
             self.entries.append((signature, self._encode(result), changed))
         else:
             self.entries.append((signature, self._encode(result)))
+
+    def record_address(self, signature: int, address: int) -> None:
+        self.entries.append((signature, ("address", address)))
 
     def record_error(self, signature: int, error: Exception) -> None:
         """The model may catch it and go on."""
@@ -102,6 +106,8 @@ class OpLog:
         match result:
             case "known", number:
                 return self._table.references[number]()
+            case "address", address:
+                return address | _FOREIGN
             case "plain", plain:
                 return plain[:] if type(plain) is list else plain
             case "dict", items:

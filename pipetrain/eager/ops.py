@@ -1,9 +1,11 @@
 """Sees each op of a call of the model: a torch function, a custom autograd function, TorchScript or vmap."""
 
 import functools
+import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +23,7 @@ _METADATA = frozenset(
     + [torch.is_floating_point, torch.numel]
 )
 _VALUE_GETTERS = frozenset(f"{name}.__get__" for name in ("data", "T", "mT", "H", "mH", "real", "imag", "grad"))
+FLAG_SETTERS = ("requires_grad_", "requires_grad.__set__")
 
 
 class OpMode(TorchFunctionMode):
@@ -48,11 +51,14 @@ class OpMode(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self, torch_private.whole_calls_sent_to(self._whole_call):
-            yield
+        is_compiled = "torch._dynamo" in sys.modules  # the user may have compiled parts of the model
+        handle = functools.partial(self._whole_call, threading.get_ident())
+        with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():  # noqa: SIM117
+            with self, torch_private.whole_calls_sent_to(handle):
+                yield
 
-    def _whole_call(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
-        if OpMode.is_inside:
+    def _whole_call(self, thread: int, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        if OpMode.is_inside or threading.get_ident() != thread:
             return function(*args, **kwargs)
         with torch_private.DisableTorchFunction():
             return self.__torch_function__(WholeCall(name, function), (), args, kwargs)
@@ -75,9 +81,10 @@ def name_of(function: Function) -> str:
     return f"{function.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
 
 
+@functools.cache
 def reads_values(name: str) -> bool:
-    """A model may ask any weight for a flag, such as `requires_grad`, wherever the weight is held."""
-    return not name.endswith(".__get__") or name in _VALUE_GETTERS
+    """A model may use any weight's flags, such as `requires_grad`, wherever the weight is held."""
+    return name in _VALUE_GETTERS if name.endswith(".__get__") else name not in FLAG_SETTERS
 
 
 @functools.lru_cache(maxsize=4096)

@@ -59,9 +59,6 @@ class Placeholder(Tensor):
 
         return torch_private.tree_map_only(Tensor, from_meta, op(*args, **kwargs))
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Placeholder({self.dtype}{list(self.shape)})"
-
 
 def become(target: Tensor, source: Tensor) -> None:
     """Makes every reference to `target` one to the values and history of `source`, which is of no use afterwards."""

@@ -12,7 +12,8 @@ compares each op's arguments with its own, which shows whether an earlier stage 
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from pipetrain.eager.crossing import Incoming, Outgoing
 from pipetrain.eager.op_log import RUN, OpLog
-from pipetrain.eager.ops import Function, OpMode, code_of, name_of, reads_values, storage_of, tensors_in
+from pipetrain.eager.ops import FLAG_SETTERS, Function, OpMode, code_of, name_of, reads_values, storage_of, tensors_in
 from pipetrain.eager.placeholder import MissingValues, Placeholder
 from pipetrain.eager.saved import SavedTensors
 from pipetrain.eager.tensor_table import Checksums, TensorTable
@@ -35,9 +36,11 @@ T = TypeVar("T")
 _ONE_STAGE = "Set mesh.pp=1 and pipeline.schedule=1f1b"
 _STALE = (
     "depends on something that differs between the stages: state that a later stage computed from the last "
-    f"microbatch's values, the clock or an unseeded generator. A stage cannot wait for that. {_ONE_STAGE}, or pass "
-    "the value in the batch."
+    "microbatch's values, a kept view of another stage's weight, the clock, an unseeded generator, the order of a "
+    f"set or uninitialised memory. {_ONE_STAGE}, or pass the value in the batch."
 )
+# What a tensor held before them does not matter, and `torch.Tensor(size)` holds something else on each stage.
+_FILLS = {"fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "resize_"}
 _NORMS = ("batch_norm", "instance_norm")  # they write their statistics without raising the version
 
 
@@ -56,7 +59,11 @@ class StageContext:
     weights: Mapping[int, Weight]  # by the tensor's id
     parameter_storages: Container[int]
     changing_storages: Container[int]  # of the buffers among the weights
-    checksums: Checksums = field(default_factory=Checksums)
+    former_storages: Mapping[int, str]  # that the model's tensors had when it was built, each with its tensor's name
+
+    @cached_property
+    def checksums(self) -> Checksums:
+        return Checksums(self.parameter_storages)
 
     @property
     def is_last(self) -> bool:
@@ -128,6 +135,9 @@ class StageCall(OpMode):
             if not self.sent:  # running ahead may fail on its made-up values. The last stage notices if that matters
                 raise
         self._saved.finish()
+        del self._log, self._table  # the log refers to this object, and such a cycle would hold the tensors for long
+        if self.incoming:
+            self.incoming.forget_weights()
         if self.incoming and self.incoming.has_written_to_a_copy():
             raise RefusedError(
                 "The model writes to a tensor that shares its memory with another, and a cut has parted the two. "
@@ -152,10 +162,16 @@ class StageCall(OpMode):
         name, tensors = name_of(function), list[Tensor]()
         if self._message and self._position == self._to_replay:
             self._receive()
-        parts = [code_of(name)]
+        if name in FLAG_SETTERS and (weight := self._stage.weights.get(id(args[0]))):
+            return self._keep_flag(weight, *args, **kwargs)
+        if name in _FILLS and self._table.number(args[0]) is None:
+            self._table.add_given(args[0])
+        parts, known = [code_of(name)], len(self._table.given)
         self._table.describe(args, parts, tensors)
         if kwargs:
             self._table.describe(kwargs.values(), parts, tensors)
+        if len(self._table.given) > known:
+            self._check_not_former(tensors)
         if self._position < self._to_replay:
             return self._replay(hash(tuple(parts)), function, args, kwargs)
         if not self.sent:
@@ -196,7 +212,10 @@ class StageCall(OpMode):
             self._logged = len(self._table.references), len(self._table.generators)
             raise
         if is_logged:
-            self._log.record(signature, result, written, has_tensors=bool(tensors))
+            if name == "data_ptr":
+                self._log.record_address(signature, result)
+            else:
+                self._log.record(signature, result, written, has_tensors=bool(tensors))
             self._logged = len(self._table.references), len(self._table.generators)
         else:
             for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
@@ -219,6 +238,8 @@ class StageCall(OpMode):
             written = [args[0]]
         elif name in _NORMS:
             written = [at for at in tensors[1:] if id(at) not in self._stage.weights and not at.requires_grad]
+        elif name in ("numpy", "__array__"):
+            self._table.note_write(args[0])  # the array may be written to
         for tensor in written:
             self._check_write(tensor)
             self._table.note_write(tensor)
@@ -263,6 +284,15 @@ class StageCall(OpMode):
                     "a glob for all such weights, to let every stage hold them."
                 )
 
+    def _keep_flag(self, weight: Weight, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        if requires_grad != tensor.requires_grad:
+            self._refuse(f"changes whether {weight.name} is trained. Decide that in the builder, or with train.freeze.")
+        return tensor
+
+    def _check_not_former(self, tensors: list[Tensor]) -> None:
+        for name in filter(None, (self._stage.former_storages.get(storage_of(tensor)) for tensor in tensors)):
+            self._refuse(f"reaches {name} through a stored view. Read it from its module each time.")
+
     def _check_write(self, tensor: Tensor) -> None:
         if storage_of(tensor) in self._stage.parameter_storages:
             self._refuse("changes a parameter while the model runs. Use a buffer or a parametrization.")
@@ -294,7 +324,7 @@ class StageCall(OpMode):
     def _hand_over(self, at: Weight | None = None) -> None:
         (known, generators), runs_ahead = self._logged, self._stage.spec.runs_ahead[self._stage.index]
         with torch.inference_mode(False), torch.enable_grad():
-            self.outgoing = outgoing = Outgoing(self._table, known)
+            self.outgoing = outgoing = Outgoing(self._table, known, self._stage.parameter_storages)
         states = [generator.get_state() for generator in (*self._generators, *self._table.generators[:generators])]
         tensors, outgoing.tensors = [each.clone() if runs_ahead else each for each in outgoing.tensors], []
         is_early = at and min(stage for stage in at.stages if stage > self._stage.index) > self._stage.index + 1

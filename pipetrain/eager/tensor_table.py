@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pipetrain.eager.ops import code_of, storage_of
-from pipetrain.eager.placeholder import Placeholder
 from pipetrain.eager.weights import Weight
 from pipetrain.utils import torch_private
 
@@ -20,12 +19,14 @@ _NAMED = (str, torch.dtype, torch.layout, torch.memory_format, complex, type(...
 class Checksums:
     """Of the tensors that a model keeps between calls. One that no op has written to is read only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameter_storages: Container[int]) -> None:
+        self._parameter_storages = parameter_storages
         self._known: dict[int, tuple[weakref.ref[Tensor], tuple[int, int], int]] = {}
 
     def of(self, tensor: Tensor) -> int:
-        if not (storage := storage_of(tensor)):
-            return type(tensor) is Placeholder
+        storage = storage_of(tensor)
+        if not storage or storage in self._parameter_storages:  # later stages have a placeholder for a weight's view
+            return 0
         key, state = id(tensor), (storage, torch_private.version_if_any(tensor))
         if key not in self._known or self._known[key][1] != state:
             flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).view(-1)
@@ -51,7 +52,7 @@ class TensorTable:
         self.written: set[int] = set()  # those of them that an op has changed
         self.generators: list[torch.Generator] = []
         for tensor in batch:
-            self._add_given(tensor)
+            self.add_given(tensor)
         self.from_batch = len(self.references)
 
     def number(self, tensor: Tensor) -> int | None:
@@ -63,7 +64,7 @@ class TensorTable:
         self.references.append(weakref.ref(tensor))
         return number
 
-    def _add_given(self, tensor: Tensor) -> int:
+    def add_given(self, tensor: Tensor) -> int:
         self.given[number := self.add(tensor)] = tensor
         if id(tensor) not in self._weights and (storage := storage_of(tensor)):
             self.by_storage.setdefault(storage, []).append(number)
@@ -78,7 +79,7 @@ class TensorTable:
             elif isinstance(item, Tensor):
                 tensors.append(item)
                 if (number := self.number(item)) is None:
-                    weight, number = self._weights.get(id(item)), self._add_given(item)
+                    weight, number = self._weights.get(id(item)), self.add_given(item)
                     parts.append(weight.code if weight else self._checksums.of(item))
                 parts.append(number)
             elif isinstance(item, list | tuple):

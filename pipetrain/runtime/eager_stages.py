@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pipetrain.distributed.p2p import P2P
+from pipetrain.eager.crossing import Gradients
 from pipetrain.eager.draws import Streams
 from pipetrain.eager.ops import storage_of
 from pipetrain.eager.results import Wanted, WatchedCall
@@ -24,6 +25,7 @@ from pipetrain.ir.eager import EagerSpec
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Job, Kind
 from pipetrain.ir.program import BoundMicrobatch
+from pipetrain.models.module_tensors import named_tensors
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime import eager_messages
 from pipetrain.runtime.executor import Fetched, Scalars
@@ -36,7 +38,7 @@ class _Backward:
     """What a stage keeps of a microbatch from its forward job."""
 
     edges: Mapping[int, GradientEdge]  # of the tensors that it sent, by their place in the message, or of the loss
-    gradients: dict[int, Tensor]  # backward puts those of the tensors that it received here
+    gradients: Gradients
     seeds: Sequence[Tensor] = ()  # the loss's
 
 
@@ -67,13 +69,15 @@ class EagerStages:
         plan, world, module = store.plan, store.world, objective.module
         self._device, self._ranks = world.device, [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self.trained: set[str] | None = set()
+        self._former = {name: tensor.data for name, tensor in named_tensors(module).items()}  # keeps their ids in use
+        former = {storage: name for name, tensor in self._former.items() if (storage := storage_of(tensor))}
         self._bind_tensors(module)
         weights = find_weights(module, store.specs, len(plan.stages))
         held = [(weights[id(at)], at) for at in (*module.parameters(), *module.buffers()) if id(at) in weights]
         parameters = {storage_of(tensor) for weight, tensor in held if weight.is_parameter and tensor.numel()}
         changing = {storage_of(tensor) for weight, tensor in held if weight.changes and not weight.is_parameter}
         own = [index for index, rank in enumerate(self._ranks) if rank == world.rank]
-        self._stages = {at: StageContext(at, spec, self._device, weights, parameters, changing) for at in own}
+        self._stages = {at: StageContext(at, spec, self._device, weights, parameters, changing, former) for at in own}
         self._call: StageCall | None = None
         members = dict(module.named_modules())
         for name in {name for name, _ in spec.starts}:
@@ -150,7 +154,7 @@ class EagerStages:
         del message
         with self.state.for_call(index, self._step, bound.index, training=training), torch.set_grad_enabled(training):
             call.run(watched)
-        self._call, gradients = None, call.incoming.gradients if call.incoming else {}
+        self._call, gradients = None, call.incoming.gradients if call.incoming else Gradients()
         if call.sent and call.outgoing:
             microbatch.messages[index, index + 1] = call.sent
             microbatch.kept[index] = _Backward(call.outgoing.edges, gradients)
@@ -177,9 +181,12 @@ class EagerStages:
         if edges := [kept.edges[place] for place in places]:
             # A message may have come through the host, and a tensor may have been there.
             seeds = [seed.to(eager_messages.device_of(edge)) for seed, edge in zip(seeds, edges)]
+            kept.gradients.are_due = True
             torch.autograd.backward(edges, seeds)  # type: ignore[arg-type]
+            kept.gradients.are_due = False
         if index:
             microbatch.messages[index, index - 1] = Message(list(kept.gradients), list(kept.gradients.values()))
+        kept.gradients.clear()  # a tensor that the model keeps refers to them
 
     def send(self, job: Job) -> None:
         microbatch, index = self._find(job)

@@ -104,12 +104,14 @@ def device_of_output(node: Any, number: int) -> torch.device:
 
 @contextmanager
 def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
-    """`handle(name, function, args, kwargs)` makes each call of a custom autograd function, TorchScript or vmap.
+    """`handle(name, function, args, kwargs)` makes the calls that torch function modes are not told of.
 
-    A model may have stored its function's bound `apply`, so this replaces what that calls in turn.
+    Those are the calls of a custom autograd function, of TorchScript, of vmap and of the old `Variable`. A model may
+    have stored its function's bound `apply`, so this replaces what that calls in turn.
     """
     base = torch.autograd.function._SingleLevelFunction
     flat_vmap = vmap._flat_vmap
+    variables: Any = type(torch.autograd.Variable)
     scripts: dict[Any, Any] = {kind: kind.__call__ for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +123,10 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
     def mapped(*args: Any, **kwargs: Any) -> Any:
         return handle("vmap", flat_vmap, args, kwargs)
 
-    vmap._flat_vmap = mapped
+    def wrap(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return handle("Variable", partial(type.__call__, kind), args, kwargs)
+
+    vmap._flat_vmap, variables.__call__ = mapped, wrap
     base.apply = classmethod(apply)  # type: ignore[attr-defined, assignment]
     for kind in scripts:
         kind.__call__ = call
@@ -129,7 +134,7 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
         yield
     finally:
         vmap._flat_vmap = flat_vmap
-        del base.apply  # type: ignore[attr-defined]
+        del variables.__call__, base.apply  # type: ignore[attr-defined]
         for kind, original in scripts.items():
             kind.__call__ = original
 
