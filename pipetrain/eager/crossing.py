@@ -55,7 +55,7 @@ class Outgoing:
     def _add(self, storage: int, group: Mapping[int, Tensor]) -> None:
         tensors = list(group.values())
         for given in (number for number in self._table.by_storage.get(storage, ()) if number < self._known):
-            if _are_views(tensors, root := self._table.given[given]):
+            if storage_of(root := self._table.given[given]) == storage and _are_views(tensors, root):
                 self._members += [_Member(number, None, given, _view(at, root)) for number, at in group.items()]
                 return
         for root in (_base(tensor) for tensor in sorted(tensors, key=lambda at: not at.requires_grad)):

@@ -57,6 +57,16 @@ class OpMode(TorchFunctionMode):
             with self, torch_private.whole_calls_sent_to(handle):
                 yield
 
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For our own work between two ops."""
+        before, OpMode.is_inside = OpMode.is_inside, True
+        try:
+            with torch_private.DisableTorchFunction():
+                yield
+        finally:
+            OpMode.is_inside = before
+
     def _whole_call(self, thread: int, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         if OpMode.is_inside or threading.get_ident() != thread:
             return function(*args, **kwargs)

@@ -124,7 +124,7 @@ class StageCall(OpMode):
                 result = call()
                 if self._position < self._to_replay:
                     self._refuse(_STALE)
-                with torch_private.DisableTorchFunction():
+                with self.unwatched():
                     self._receive()
                     if not (self._stage.is_last or self.sent):
                         self._hand_over()  # the call has ended early, and the later stages replay it all
@@ -152,7 +152,7 @@ class StageCall(OpMode):
         self._entered[name] += 1
         is_later = self._stage.spec.starts.get((name, self._entered[name]), 0) > self._stage.index
         if is_later and self._position == self._to_replay and not self.sent:
-            with torch_private.DisableTorchFunction():
+            with self.unwatched():
                 self._receive()
                 self._hand_over()
 

@@ -48,7 +48,7 @@ class TensorTable:
         self._numbers: dict[int, int] = {}  # by id, which a later tensor may get again
         self.references: list[weakref.ref[Tensor]] = []
         self.given: dict[int, Tensor] = {}  # by number
-        self.by_storage: dict[int, list[int]] = {}  # those of them that are not weights
+        self.by_storage: dict[int, set[int]] = {}  # those of them that are not weights
         self.written: set[int] = set()  # those of them that an op has changed
         self.generators: list[torch.Generator] = []
         for tensor in batch:
@@ -66,9 +66,13 @@ class TensorTable:
 
     def add_given(self, tensor: Tensor) -> int:
         self.given[number := self.add(tensor)] = tensor
-        if id(tensor) not in self._weights and (storage := storage_of(tensor)):
-            self.by_storage.setdefault(storage, []).append(number)
+        if id(tensor) not in self._weights:
+            self._note_storage(number)
         return number
+
+    def _note_storage(self, number: int) -> None:
+        if storage := storage_of(self.given[number]):
+            self.by_storage.setdefault(storage, set()).add(number)
 
     def describe(self, items: Iterable[Any], parts: list[Any], tensors: list[Tensor]) -> None:
         """Adds an op's arguments to `parts` as numbers whose hash is the same in every process."""
@@ -99,8 +103,9 @@ class TensorTable:
                 parts.append(zlib.crc32(item.get_state().numpy().data))
 
     def note_write(self, tensor: Tensor) -> None:
-        numbers = list(self.by_storage.get(storage_of(tensor), ()))
-        if (number := self.number(tensor)) in self.given and id(tensor) not in self._weights:
-            numbers.append(number)  # `.data` may have been replaced
+        numbers = set(self.by_storage.get(storage_of(tensor), ()))
+        if (number := self.number(tensor)) is not None and number in self.given and id(tensor) not in self._weights:
+            self._note_storage(number)  # it may have got other memory
+            numbers.add(number)
         self.written.update(numbers)
         self._checksums.forget(self.given[number] for number in numbers)

@@ -106,9 +106,14 @@ def _defer(builder: Builder) -> tuple[Built, dict[str, View]] | str:
         if builder.hf or not error.__cause__ or sum(block.nbytes for block in recorder.pending.values()) > memory / 4:
             raise
         outcome = f"deferring it failed with {type(error.__cause__).__name__}: {error.__cause__}"
-    recorder.finish()
+    in_use = recorder.finish()
     if recorder.written_unseen:
         return "its builder writes weights from another thread or from native code"
+    if not isinstance(outcome, str):
+        # A view that the model has stored must still be seen to share its weight's memory, or it would go stale unseen.
+        for name, tensor in named_tensors(outcome[0].module).items():
+            if (view := outcome[1].get(name)) and view.block in in_use:
+                tensor.data = view.on(in_use[view.block])
     return outcome
 
 

@@ -185,7 +185,7 @@ def job(body):
 
 
 DECAY = "optim.weight_decay=0.1"
-LM = Scenario(partial(toys.TinyLM, layers=4), toys.tokens(counted=[1, 3, 0, 0, 7, 2]), toys.pad)
+LM = Scenario(partial(toys.TinyLM, tied=True), toys.tokens(counted=[1, 3, 0, 0, 7, 2]))
 JOBS = {body.__name__: (job(body), SPLIT, f"+{DECAY}") for body in BODIES}
 JOBS |= {name: (job(stashes_a_loss), f"pipeline.schedule={name}") for name in ("gpipe", "zb_h1", "zb_v", "auto")}
 JOBS |= {
@@ -214,7 +214,7 @@ def test_each_stage_holds_its_own_weights(trained):
 
 @pytest.mark.slow
 def test_a_middle_stage_relays_what_it_does_not_use(tmp_path):
-    jobs = {body.__name__: (job(body), "pipeline.split=[blocks.1,blocks.3]") for body in BODIES}
+    jobs = {body.__name__: (job(body), "pipeline.split=[blocks.1,blocks.2]") for body in BODIES}
     trained = Trained(tmp_path, jobs, "pipeline.capture=eager", "mesh.pp=3")
     for name in jobs:
         trained.assert_equals_plain(name)
@@ -258,12 +258,20 @@ class StoredView(Net):
         (partial(Net, late_reordering), r"needs blocks.0.linear.weight on stage 1.*pipeline.shared="),
         pytest.param(partial(Net, keeps_a_weight), r"net.kept`.*a kept view", marks=pytest.mark.slow),
         pytest.param(partial(Net, unfreezes), "changes whether head.bias is trained", marks=pytest.mark.slow),
-        pytest.param(StoredView, "stored view", marks=pytest.mark.slow),
     ],
 )
 def test_what_would_be_wrong_ends_the_run(tmp_path, model, message):
     with pytest.raises(RefusedError, match=message):
         Scenario(model, SAMPLES).train(tmp_path, "pipeline.capture=eager", SPLIT, "train.steps=4")
+
+
+@pytest.mark.parametrize("capture", ["graph", pytest.param("eager", marks=pytest.mark.slow)])
+def test_a_stored_view_of_a_weight_is_refused(tmp_path, capture):
+    """It would keep the starting values."""
+    job = Scenario(StoredView, SAMPLES)
+    run = job.plan if capture == "graph" else partial(job.train, tmp_path)
+    with pytest.raises(RefusedError, match=r"reaches blocks.0.linear.weight through a stored view"):
+        run(f"pipeline.capture={capture}")
 
 
 def test_shared_weights_may_be_used_in_any_order(tmp_path):
@@ -272,7 +280,7 @@ def test_shared_weights_may_be_used_in_any_order(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_microbatches(tmp_path):
-    wide = Scenario(partial(toys.TinyLM, layers=2), toys.tokens(64), toys.pad)
+    wide = Scenario(partial(toys.TinyLM, layers=2), toys.tokens(64))
     configs = [wide.config("pipeline.capture=eager", f"train.batch_size={size}") for size in (8, 32)]
     few, many = wide.launch(tmp_path, task=partial(memory.each, memory.weigh, configs))
     assert [rank.measured for rank in many] == pytest.approx([rank.measured for rank in few], rel=0.05)

@@ -102,12 +102,14 @@ class InitRecorder:
             self.accounted.discard(storage)
             storage.copy_(contents(block))
 
-    def finish(self) -> None:
-        """Fill whatever is still in use: plain attributes, closures, caches."""
+    def finish(self) -> dict[DeferredStorage, UntypedStorage]:
+        """Fill and return whatever is still in use: plain attributes, closures, caches."""
         if self.pending:
             gc.collect()
-        for storage in list(self.pending):
+        in_use = {block: storage for storage, block in self.pending.items()}
+        for storage in in_use.values():
             self.make_real(storage)
+        return in_use
 
     @contextmanager
     def pause(self) -> Iterator[None]:
