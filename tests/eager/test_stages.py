@@ -148,7 +148,8 @@ def packs_sequences(net, x):
 def decays_a_buffer(net, x):
     """Backward needs the value that its own forward saw, though later ones have run."""
     net.scale.data.mul_(0.8)
-    return net.late(net.early(x) * net.scale) * net.scale
+    scale = net.scale if torch.distributed.is_initialized() else net.scale.clone()  # as the plain loop defers backward
+    return net.late(net.early(x) * scale) * scale
 
 
 def counts_at_the_end(net, x):
