@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.eager.ops import storage_of
+from pipetrain.eager.ops import Function, storage_of
+from pipetrain.eager.quantized import QuantizedWeights
+from pipetrain.eager.recompute import Recomputation
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
 
@@ -18,15 +20,26 @@ class SavedTensors:
     Autograd gets an alias of each tensor, so a tensor's own life shows whether Python still holds it.
     """
 
-    def __init__(self, may_change: Callable[[int], bool]) -> None:
-        self._may_change = may_change
+    def __init__(
+        self, may_change: Callable[[int], bool], recomputation: Recomputation, quantized: QuantizedWeights
+    ) -> None:
+        self._may_change, self._recomputation, self._quantized = may_change, recomputation, quantized
         self._of_state: list[list[Any]] = []
 
     def hooks(self) -> AbstractContextManager[None]:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
-    def _pack(self, tensor: Tensor) -> list[Any]:
+    def run(self, name: str, tensors: list[Tensor], function: Function, args: Any, kwargs: Any) -> Any:
+        """Runs an op of the stage."""
+        call = self._quantized.around(name, tensors, function)
+        if self._recomputation.is_active:
+            return self._recomputation.run(name, tensors, function, args, kwargs, call)
+        return call(*args, **kwargs)
+
+    def _pack(self, tensor: Tensor) -> list[Any] | Callable[[], Tensor]:
         with torch_private.DisableTorchFunction():
+            if remake := self._recomputation.pack(tensor) or self._quantized.pack(tensor):
+                return remake
             saved = [tensor.detach(), torch_private.version(tensor)]
             if self._may_change(storage_of(tensor)):
                 self._of_state.append(saved)
@@ -34,15 +47,18 @@ class SavedTensors:
 
     def finish(self) -> None:
         """At the end of the call, where a plain loop would run backward."""
+        self._recomputation.finish(self._may_change)
         for saved in self._of_state:
             if torch_private.version(saved[0]) == saved[1]:
                 saved[:] = (copy := saved[0].clone()), torch_private.version(copy)
         self._of_state, self._may_change = [], bool  # autograd holds this object until backward
 
 
-def _unpack(saved: list[Any]) -> Tensor:
-    tensor, version = saved
+def _unpack(saved: list[Any] | Callable[[], Tensor]) -> Tensor:
     with torch_private.DisableTorchFunction():
+        if callable(saved):
+            return saved()
+        tensor, version = saved
         if torch_private.version(tensor) != version:  # autograd's own check, which hooks switch off
             raise RefusedError(
                 f"The model changes a {tensor.dtype}{list(tensor.shape)} in place that backward still needs. Change a "

@@ -19,10 +19,13 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.crossing import Incoming, Outgoing
 from pipetrain.eager.op_log import RUN, OpLog
 from pipetrain.eager.ops import FLAG_SETTERS, Function, OpMode, code_of, name_of, reads_values, storage_of, tensors_in
 from pipetrain.eager.placeholder import MissingValues, Placeholder
+from pipetrain.eager.quantized import Packed, QuantizedWeights
+from pipetrain.eager.recompute import Recomputation
 from pipetrain.eager.saved import SavedTensors
 from pipetrain.eager.tensor_table import Checksums, TensorTable
 from pipetrain.eager.weights import Weight
@@ -60,6 +63,7 @@ class StageContext:
     parameter_storages: Container[int]
     changing_storages: Container[int]  # of the buffers among the weights
     former_storages: Mapping[int, str]  # that the model's tensors had when it was built, each with its tensor's name
+    packed: Mapping[int, Packed]  # the weights in NF4, by the storage of the parameter that stands for each
 
     @cached_property
     def checksums(self) -> Checksums:
@@ -101,9 +105,13 @@ class StageCall(OpMode):
         self._stage, self._message = stage, message
         self._table = table = TensorTable(stage.weights, batch, stage.checksums)
         self._log = OpLog(table, stage.device, lambda: _Opaque(self._use_opaque))
-        self._saved = SavedTensors(lambda storage: storage in table.by_storage or storage in stage.changing_storages)
         self._generators = [torch.default_generator]  # a model on a GPU may draw on the CPU too
         self._generators += [torch.cuda.default_generators[stage.device.index]] if stage.device.type == "cuda" else []
+        self.recomputation = Recomputation(self._generators, stage.parameter_storages)
+        self._quantized = QuantizedWeights(stage.packed)
+        self._saved = SavedTensors(
+            lambda at: at in table.by_storage or at in stage.changing_storages, self.recomputation, self._quantized
+        )
         self._entered: Counter[str] = Counter()
         self._position = self._ahead = self._received = 0  # ops replayed, ops run ahead, tensors from before the cut
         self._logged = len(table.references), 0  # the tensors and generators that the log tells of
@@ -120,7 +128,7 @@ class StageCall(OpMode):
     def run(self, call: Callable[[], T]) -> T | None:
         """On the last stage, what `call` returns. On another, `sent` is then the message for the next."""
         try:
-            with self._saved.hooks(), self.watching():
+            with self._saved.hooks(), CheckpointCalls(self.recomputation, self._table).replaced(), self.watching():
                 result = call()
                 if self._position < self._to_replay:
                     self._refuse(_STALE)
@@ -183,7 +191,8 @@ class StageCall(OpMode):
 
     def inner_op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not (self.sent or self._is_stopped):
-            self._demand_weights(name_of(function), tensors_in((args, kwargs)))
+            self._demand_weights(name := name_of(function), tensors := tensors_in((args, kwargs)))
+            function = self._quantized.around(name, tensors, function)
         return function(*args, **kwargs)
 
     def _replay(self, signature: int, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -232,7 +241,7 @@ class StageCall(OpMode):
             if (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
                 function = _copy_data  # a buffer's memory is the one that checkpoints read
         versions = list(map(torch_private.version_if_any, tensors))
-        result = function(*args, **kwargs)
+        result = self._saved.run(name, tensors, function, args, kwargs)
         written = [at for at, before in zip(tensors, versions) if torch_private.version_if_any(at) != before]
         if name == "data.__set__":
             written = [args[0]]

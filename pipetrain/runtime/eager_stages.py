@@ -16,6 +16,8 @@ from pipetrain.distributed.p2p import P2P
 from pipetrain.eager.crossing import Gradients
 from pipetrain.eager.draws import Streams
 from pipetrain.eager.ops import storage_of
+from pipetrain.eager.quantized import packed_weights
+from pipetrain.eager.recompute import Recomputation
 from pipetrain.eager.results import Wanted, WatchedCall
 from pipetrain.eager.stage_call import Message, StageCall, StageContext
 from pipetrain.eager.state import ModelState
@@ -77,11 +79,15 @@ class EagerStages:
         parameters = {storage_of(tensor) for weight, tensor in held if weight.is_parameter and tensor.numel()}
         changing = {storage_of(tensor) for weight, tensor in held if weight.changes and not weight.is_parameter}
         own = [index for index, rank in enumerate(self._ranks) if rank == world.rank]
-        self._stages = {at: StageContext(at, spec, self._device, weights, parameters, changing, former) for at in own}
+        common = weights, parameters, changing, former, packed_weights(module, store.specs, store.tensors)
+        self._stages = {at: StageContext(at, spec, self._device, *common) for at in own}
         self._call: StageCall | None = None
         members = dict(module.named_modules())
         for name in {name for name, _ in spec.starts}:
             members[name].register_forward_pre_hook(_telling(self._enter_module, name), prepend=True)
+        for name in spec.recomputed:
+            members[name].register_forward_pre_hook(lambda *_: self._tell(Recomputation.enter), prepend=True)
+            members[name].register_forward_hook(lambda *_: self._tell(Recomputation.leave), always_call=True)
         self.state = ModelState(objective, own, seed, self._device, streams)
         self._microbatches: list[_Microbatch] = []
         self._step, self._is_training = 0, True
@@ -92,7 +98,7 @@ class EagerStages:
             spec = store.param_specs[name]
             filler = math.nan if spec.dtype.is_floating_point else 0
             absent = torch.full((), filler, dtype=spec.dtype, device=self._device).expand(spec.shape)
-            tensor.data = store.tensors.get(name, absent)
+            tensor.data = absent if spec.nf4 else store.tensors.get(name, absent)
         for bucket in store.buckets.values():
             for name in bucket.spans:
                 module.get_parameter(name).register_post_accumulate_grad_hook(partial(self._add_gradient, bucket, name))
@@ -109,6 +115,10 @@ class EagerStages:
     def _enter_module(self, name: str) -> None:
         if self._call:
             self._call.enter_module(name)
+
+    def _tell(self, event: Callable[[Recomputation], None]) -> None:
+        if self._call:
+            event(self._call.recomputation)
 
     def begin(self, step: int, jobs: Sequence[Job], microbatches: Sequence[BoundMicrobatch], scalars: Scalars) -> None:
         self._step, self.trained = step, set()

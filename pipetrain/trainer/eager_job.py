@@ -53,7 +53,6 @@ def _check_settings(config: Config, context: PlanContext, cause: str | None) -> 
         "data.packing=false": config.data.packing,
         "compile.enabled=false": config.compile.enabled,
         "cuda_graph.enabled=false": config.cuda_graph.enabled,
-        "model.quantize=null": context.settings.quantized,
     }
     if settings := [setting for setting, applies in needs_graph.items() if applies]:
         why = f"The model needs eager stages, because {cause}" if cause else "pipeline.capture is eager."

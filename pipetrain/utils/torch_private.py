@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,7 @@ from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reent
 disable_current_modes = _disable_current_modes
 EnableTorchFunction = _EnableTorchFunction
 has_storage = torch._C._has_storage
+NormBase = torch.nn.modules.batchnorm._NormBase  # of the batch and instance norms
 no_torch_function = torch._C._disabled_torch_function_impl
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 swap_contents = torch._C._swap_tensor_impl  # of two tensors, whose Python objects stay
@@ -170,6 +171,8 @@ def checkpoint_replaced(
 
 def checkpoint_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> AbstractContextManager[None]:
     """Makes `checkpoint(function, ...)` recompute with `wrap(function)`, as backward runs outside all `with` blocks."""
+    if checkpoint.CheckpointFunction is not CheckpointFunction:  # it is replaced or wrapped already
+        return nullcontext()
 
     def wrapping(part: Callable[..., Any]) -> Callable[..., Any]:
         return lambda function, *args, **kwargs: part(wrap(function), *args, **kwargs)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable
 from pipetrain.ir.graph import ancestors
 from pipetrain.ir.nodes import argument, op_name
+from pipetrain.models.reentrant import with_own_outputs
 from pipetrain.utils import torch_private
 from pipetrain.utils.torch_private import DisableTorchFunction, FunctionalTensor, next_autograd_sequence
 
@@ -89,24 +90,9 @@ class CheckpointCalls:
         start, earlier = next_autograd_sequence(), len(self._reentrant)
         with self._region(partial(function, *args)):
             result = function(*args)
-        end, outputs = next_autograd_sequence(), list(result) if isinstance(result, tuple) else [result]
-        places = [at for at, item in enumerate(outputs) if isinstance(item, torch.Tensor) and item.requires_grad]
-        for place, output in zip(places, _Outputs.apply(*(outputs[at] for at in places)) if places else ()):
-            outputs[place] = output
+        end, outputs = next_autograd_sequence(), with_own_outputs(result)
         self._reentrant[earlier:] = start, end  # in place of the calls inside it
-        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
-
-
-class _Outputs(torch.autograd.Function):
-    """As in a reentrant checkpoint, an output that nothing uses gets a gradient of zeros."""
-
-    @staticmethod
-    def forward(_: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(output.clone() for output in outputs)
-
-    @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return gradients
+        return outputs
 
 
 def _is_read(node: Node, item: Node) -> bool:

@@ -64,6 +64,7 @@ def plan_eager(objective: Objective, probed: Probed, wanted: Wanted, context: Pl
     layout = schedule.choose(units, pipeline, mesh.size("pp"), microbatches, cuts)
     placement, count = order.place(layout.cuts, _shared(objective, pipeline.shared)), len(layout.placement)
     specs = _param_specs(objective, placement, probed, count)
+    specs.parameters.update({name: replace(specs.parameters[name], nf4=at) for name, at in settings.quantized.items()})
     buckets = make_buckets(specs, layout.placement, mesh, settings)
     stages = tuple(_stages(order.units, layout, buckets, specs, context))
     plan = Plan(

@@ -17,8 +17,10 @@ from torch.utils.flop_counter import flop_registry
 
 from pipetrain.compiler.eager.side_effects import StateWatch
 from pipetrain.data.seeding import globals_kept
+from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.draws import Draws
 from pipetrain.eager.ops import Function, OpMode, name_of, reads_values, storage_of, tensors_in
+from pipetrain.eager.probed_checkpoints import ProbedCheckpoints
 from pipetrain.eager.results import Results, Wanted, WatchedCall
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.ir.eager import ModuleCall
@@ -151,7 +153,7 @@ class _Call(OpMode):
     def __init__(self, module: nn.Module, values: _Values, watch: StateWatch) -> None:
         super().__init__()
         self._module, self._values, self._watch = module, values, watch
-        self.units = [Unit(None)]
+        self.units, self._checkpoints = [Unit(None)], ProbedCheckpoints(module)
         self._modules, self._entered, self._used = [""], Counter[str](), set[str]()
         self._made: list[weakref.ref[Tensor]] = []
         self._lent: dict[int, Tensor] = {}
@@ -166,6 +168,7 @@ class _Call(OpMode):
             stack.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor))
             stack.enter_context(_Kernels(self.units))
+            stack.enter_context(CheckpointCalls(self._checkpoints).replaced())
             stack.enter_context(self.watching())
             call()
         self.units[-1].changes_state |= self._watch.has_changed()
@@ -191,7 +194,11 @@ class _Call(OpMode):
     def _save(self, tensor: Tensor) -> Tensor:
         with torch_private.DisableTorchFunction(), torch_private.disable_current_modes():
             self.units[-1].has_backward = True
-            if (storage := storage_of(tensor)) and storage not in self._counted:
+            if (
+                (storage := storage_of(tensor))
+                and storage not in self._counted
+                and not self._checkpoints.is_recomputing
+            ):
                 self._counted.add(storage)
                 self.units[-1].stored_bytes += tensor.untyped_storage().nbytes()
             return tensor.detach()
@@ -203,8 +210,11 @@ class _Call(OpMode):
         used = {self._values.names[id(at)] for at in tensors_in((args, kwargs)) if self._values.is_parameter(at)}
         if used and self.units[-1].parameters and self._used.isdisjoint(used):
             self._begin_unit(None)
+        self._checkpoints.before(function)
         try:
             result = self.inner_op(function, args, kwargs)
+            for tensor in self._checkpoints.after(function, args, kwargs, result):
+                self._save(tensor)
         finally:
             with torch_private.disable_current_modes():
                 while self._lent:
