@@ -1,13 +1,13 @@
 """Finds the programs for each microbatch, and captures and plans new ones for other shapes and for evaluation."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from pipetrain.codegen.microbatch_weight import given_weight
+from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
 from pipetrain.compiler.compile import GraphStep, GuardedVariant, plan_variant
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.program import BoundMicrobatch, Variant
 
@@ -15,10 +15,10 @@ _KEPT_VARIANTS = 64
 
 
 class VariantCache:
-    """`capture(batch, training)` must be the `Capturer` that gave `compiled` its graph."""
+    """`capturer` must be the one that gave `compiled` its graph."""
 
-    def __init__(self, compiled: GraphStep, capture: Callable[[FlatBatch, bool], StepGraph]) -> None:
-        self.compiled, self._capture = compiled, capture
+    def __init__(self, compiled: GraphStep, capturer: Capturer) -> None:
+        self.compiled, self.capturer = compiled, capturer
         self.planned = 0  # how many variants, counting those that were dropped
         self._variants: dict[Hashable, list[tuple[Guard, Variant]]] = {}
         for guarded in compiled.variants:
@@ -29,7 +29,7 @@ class VariantCache:
         for guard, variant in self._variants.get(self._key(batch, training), ()):
             if (sizes := guard.bind(batch)) is not None:
                 return variant, sizes
-        new = plan_variant(self._capture(batch, training), self.compiled.context, self.compiled.assignment)
+        new = plan_variant(self.capturer(batch, training), self.compiled.context, self.compiled.assignment)
         self._add(new, training)
         sizes = new.guard.bind(batch)
         assert sizes is not None, "a graph is valid for the batch that it was captured on"

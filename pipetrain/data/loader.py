@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,14 +36,19 @@ class Loader(Iterator[StepBatch]):
         sizes = train.batch_size, train.microbatch_samples
         self._share = Share("train", *sizes, replica, replicas, grouped, config.packing)
         self._steps = self._steps_of(data, self._share, self._order)
-        self._position = Position()  # after the batches that were consumed
+        self._position = self._before = Position()  # after the batches that were consumed, and before the latest
         self._ahead: Iterator[tuple[StepBatch, Position]] | None = None
 
     def __next__(self) -> StepBatch:
         if self._ahead is None:
             self._ahead = self._steps.steps(self._position)
-        batch, self._position = next(self._ahead)
+        self._before, (batch, self._position) = self._position, next(self._ahead)
         return _checked(self._data, batch)
+
+    def put_back(self, batch: StepBatch) -> None:
+        """The latest batch comes next again, and the position is the one before it."""
+        assert self._ahead is not None
+        self._ahead, self._position = itertools.chain([(batch, self._position)], self._ahead), self._before
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values, which a checkpoint stores as they are."""

@@ -70,6 +70,10 @@ class StepResult:
         return {f"eval_{name}": value for name, value in {"loss": self.loss, **self.metrics}.items()}
 
 
+class StepAbandoned(Exception):
+    """On every rank, before anything has changed, because one of them has asked for it."""
+
+
 class _Weighed(NamedTuple):
     bound: BoundMicrobatch
     weight: float  # its part of the step's total
@@ -99,8 +103,10 @@ class Stepper:
         self._trainable = [name for bucket in plan.buckets if bucket.is_trained for name in bucket.parameters]
         self._count = WeightCounter()
 
-    def train(self, step: int, microbatches: Sequence[BoundMicrobatch], lr: float) -> StepResult:
-        weighed, expected, trained = self._weigh(microbatches)
+    def train(
+        self, step: int, microbatches: Sequence[BoundMicrobatch], lr: float, abandons: bool = False
+    ) -> StepResult:
+        weighed, expected, trained = self._weigh(microbatches, abandons)
         result = StepResult(loss_scale=self.scaler.scale, trained=trained)
         self.shares = {bound.index: factor / expected for bound, _, factor in weighed}
 
@@ -155,7 +161,9 @@ class Stepper:
         self._agree(result, totals, training=False)
         return result
 
-    def _weigh(self, microbatches: Sequence[BoundMicrobatch]) -> tuple[list[_Weighed], float, frozenset[str]]:
+    def _weigh(
+        self, microbatches: Sequence[BoundMicrobatch], abandons: bool
+    ) -> tuple[list[_Weighed], float, frozenset[str]]:
         """The microbatches that count, their total weight, which the loss scale needs early, and what they train."""
         counted = [(bound, self._count(bound)) for bound in microbatches]
         everyone = {bound.index: counts for bound, counts in counted}
@@ -166,13 +174,15 @@ class Stepper:
         if self._world.mesh.size("dp") > 1:
             self._world.activity = "weighing a step"
             own = [total if self._leads_replica() else 0.0, must_compare, *(at in trained for at in self._trainable)]
-            agreed = torch.tensor(own, dtype=torch.float64)
+            agreed = torch.tensor([abandons, *own], dtype=torch.float64)
             dist.all_reduce(agreed, group=self._world.control)
-            total, must_compare, *flags = agreed.tolist()
+            abandons, total, must_compare, *flags = agreed.tolist()
             trained = frozenset(name for name, flag in zip(self._trainable, flags) if flag)
             if must_compare:
                 gathered = all_gather_json(everyone, self._world.control, dict[int, Counts])
                 everyone = {index: counts for theirs in gathered for index, counts in theirs.items()}
+        if abandons:
+            raise StepAbandoned
         if must_compare:
             check_agreement(everyone.values())
             weighed = _weighed(counted, everyone[0])

@@ -133,7 +133,7 @@ def plan_job(
             begin("building the model")
             again = build_model(config.model, config.train, data.info)
             model, objective = _with_objective(config, data, again, device, begin, **options)
-            _check_none_is_spent(objective, spent, cause)
+            check_none_is_spent(PythonState.of_model(objective.module, objective.loss), spent, cause)
     try:
         eager = plan_eager_job(config, data, model, objective, context, device, cause, training=training)
     except RefusedError:
@@ -177,9 +177,8 @@ def _with_objective(
     return model, objective
 
 
-def _check_none_is_spent(objective: Objective, spent: Sequence[object], cause: str) -> None:
-    """Building the model again does not renew a global iterator."""
-    state = PythonState.of_model(objective.module, objective.loss)
+def check_none_is_spent(state: PythonState, spent: Sequence[object], cause: str) -> None:
+    """`state` is that of a model which is built again. That does not renew a global iterator."""
     if any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) and each in state for each in spent):
         raise RefusedError(
             f"{cause}. Planning has advanced an iterator that outlives the model, and cannot put it back. Make the "

@@ -7,6 +7,7 @@ mesh's gradients, because Adam would turn the rounding noise of a near-zero grad
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.optim.updater import Scheduled
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.late_refusals import starting_again
 from pipetrain.trainer.reference import PlainLoop
 from pipetrain.utils.formatting import some
 
@@ -34,7 +36,11 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def check(config: Config, world: World) -> bool:
-    engine = TrainEngine(config, world, dropout=False)
+    return starting_again(partial(_check, config, world))
+
+
+def _check(config: Config, world: World, no_graph: str | None) -> bool:
+    engine = TrainEngine(config, world, dropout=False, no_graph=no_graph)
     engine.start_afresh()
     comparison = _Comparison(engine) if world.rank == 0 else None
     gradients: dict[str, torch.Tensor] = {}

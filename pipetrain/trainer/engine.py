@@ -1,27 +1,32 @@
 """One rank's part of a training job, put together: data, plan, weights, runner and optimizer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from pipetrain.codegen.inductor import choose_builder
+from pipetrain.compiler.capture.fake_run import ModelCall
 from pipetrain.compiler.eager.planning import EagerStep
+from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.config.schema import Config
 from pipetrain.config.search import changed
 from pipetrain.data import DataRules
 from pipetrain.data.checksums import Checksum, agree, combined
 from pipetrain.data.identity import stated_length
 from pipetrain.data.loader import Loader, fingerprint
-from pipetrain.data.steps import StepBatch
+from pipetrain.data.steps import Microbatch, StepBatch
 from pipetrain.data.streams.stream import Stream
 from pipetrain.distributed import collectives
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.groups import Groups
 from pipetrain.distributed.p2p import P2P
 from pipetrain.distributed.world import World
+from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.program import BoundMicrobatch
+from pipetrain.models import build_model
 from pipetrain.optim.deepspeed_engine import DeepSpeedOptimizer
 from pipetrain.optim.optimizer import NativeOptimizer
 from pipetrain.optim.settings import OptimizerSettings
@@ -33,17 +38,19 @@ from pipetrain.runtime.executor import Fetched, StageExecutor
 from pipetrain.runtime.graph_stages import GraphStages
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.runner import Runner
-from pipetrain.runtime.step import OptimizerBackend, Stepper, StepResult
+from pipetrain.runtime.step import OptimizerBackend, StepAbandoned, Stepper, StepResult
 from pipetrain.schedule import predict
 from pipetrain.trainer.build import Command, plan_job
 from pipetrain.trainer.hardware import check_card
+from pipetrain.trainer.late_refusals import LateRefusal, Refusals
 from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits
 from pipetrain.trainer.set_metrics import SetMetrics
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import NoGraph, RefusedError
 from pipetrain.utils.phases import Phase, phase
 from pipetrain.utils.run_folder import notice
 
 _MANY_VARIANTS = 12
+_BATCHES_UNASKED = 32
 
 
 class TrainEngine:
@@ -59,9 +66,11 @@ class TrainEngine:
         earlier: Mapping[str, Any] | None = None,
         command: Command = "train",
         class_names: tuple[str, ...] | None = None,
+        no_graph: str | None = None,
     ) -> None:
         """`earlier` is a checkpoint's record of what a search chose, and `class_names` are a checkpoint's too.
 
+        `no_graph` is a known cause for eager stages. Without one, a step or an evaluation may raise `LateRefusal`.
         For `eval` and `predict`, no parameter has a gradient, and so the optimizer has nothing to hold.
         """
         self.config, self.world, self.rules = config, world, rules or DataRules()
@@ -69,19 +78,30 @@ class TrainEngine:
             check_card(config.hardware, world.device)
         if config.amp.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        options: dict[str, Any] = {"dropout": dropout, "earlier": earlier, "class_names": class_names}
-        job = plan_job(config, world.mesh, world.device, world, rules=self.rules, command=command, **options)
-        self.data, self.model, self.variants = job
-        self.compiled = self.variants.compiled
-        self.plan = self.compiled.plan
-        self._confirm_same_plan()
-        self._announce()
+        self._options: dict[str, Any] = {"dropout": dropout, "rules": self.rules, "command": command}
+        self._plan(config, earlier=earlier, class_names=class_names, no_graph=no_graph)
         if self.plan.search and self.plan.choice:
             self.config = config = changed(config, self.plan.choice.settings)
             world.mesh = self.plan.choice.mesh
         collectives.join(world, "tp")
         replica = world.coordinate["dp"], world.mesh.size("dp")
         self.loader = Loader(self.data, config.data, config.train, *replica, self._report_reading)
+        self._allocate()
+
+    def _plan(self, config: Config, **options: Any) -> None:
+        world = self.world
+        job = plan_job(config, world.mesh, world.device, world, **self._options, **options)
+        self.data, self.model, self.variants = job
+        self.compiled = self.variants.compiled
+        self.plan = self.compiled.plan
+        self._refusals = None
+        if isinstance(self.variants, VariantCache):
+            self._refusals = Refusals(config, world, self.data, self.model, self.variants.capturer)
+        self._confirm_same_plan()
+        self._announce()
+
+    def _allocate(self) -> None:
+        config, world = self.config, self.world
         world.expect_memory(predict(self.plan).peak_bytes[world.coordinate["pp"]])
         world.activity = "allocating the weights"
         p2p, groups = P2P(world, config.launch.blocking), Groups(world, config.launch.blocking)
@@ -98,6 +118,16 @@ class TrainEngine:
         self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, *recorded)
         self._set_metrics = self._try_metrics()
 
+    def leave_graph(self, *, has_trained: bool) -> None:
+        """After a `LateRefusal`. Collective. The mesh and the loader stay, and the weights must be set again."""
+        assert self._refusals is not None
+        del self.store, self.optimizer, self.runner, self.stepper
+        vars(self).pop("_evaluation_example", None)
+        cause, config = self._refusals.cause(has_trained=has_trained), changed(self.config, {"mesh.search": False})
+        self.world.activity = "building the model"
+        self._plan(config, built=(self.data, build_model(config.model, config.train, self.data.info)), no_graph=cause)
+        self._allocate()
+
     def _executor(self, p2p: P2P) -> StageExecutor:
         config, step = self.config, self.compiled
         if isinstance(step, EagerStep):
@@ -112,13 +142,17 @@ class TrainEngine:
         self.store.fill(self.model.values)
 
     def step(self, number: int, batch: StepBatch, lr: float) -> StepResult:
-        return self.stepper.train(number, self._bind(batch, training=True), lr)
+        bound = self._bind(batch, training=True)
+        with suppress(StepAbandoned):
+            return self.stepper.train(number, bound, lr, abandons=self._is_refused())
+        raise self._agree_on_refusal() or AssertionError("only a refusal abandons a step")
 
     def evaluate(self) -> StepResult:
         metrics = self._set_metrics
         with self.optimizer.evaluating(), phase("evaluating", self._count_eval()) as shown:
             take = metrics.take if metrics else lambda _: None
             result = self.stepper.evaluate(self.compiled.evaluation_plan, self._eval_batches(shown), take)
+        self._raise_any_refusal()  # only now, when the optimizer has put the weights back
         result.samples = shown.done
         result.metrics |= metrics.compute() if metrics else {}
         return result
@@ -128,6 +162,7 @@ class TrainEngine:
         with phase("predicting", self._count_eval()) as shown:
             for number, bound in enumerate(self._eval_batches(shown)):
                 yield self.runner.run(self.compiled.evaluation_plan, -number, bound, [(0.0, 0.0)] * len(bound), {})
+        self._raise_any_refusal()
 
     def evaluation_metrics(self) -> dict[str, bool | None]:
         """The names that an evaluation will record, each with whether higher is better, or None if that is unknown."""
@@ -140,7 +175,9 @@ class TrainEngine:
     @cached_property
     def _evaluation_example(self) -> BoundMicrobatch:
         self.world.activity, example = "planning an evaluation", self.compiled.example
-        return self.variants.bind(example.batch, example.samples, 0, training=False)
+        bound = self._bind_microbatches([Microbatch(0, dict(example.batch), example.samples)], training=False)
+        self._raise_any_refusal()
+        return bound[0]
 
     def _try_metrics(self) -> SetMetrics | None:
         """Refuses, before any training, a metric that cannot be computed for this model."""
@@ -161,8 +198,13 @@ class TrainEngine:
         return None if isinstance(self.data.eval, Stream) else len(self.data.eval or ())
 
     def _eval_batches(self, shown: Phase) -> Iterator[list[BoundMicrobatch]]:
-        for batch in self.loader.eval_batches():
-            yield self._bind(batch, training=False)
+        """They end early after a refusal. Replicas seldom ask each other, since that drains the pipeline."""
+        has_replicas = self.plan.dp > 1
+        for number, batch in enumerate(self.loader.eval_batches(), 1):
+            bound = self._bind(batch, training=False)
+            if (number % _BATCHES_UNASKED == 0 and self._agree_on_refusal()) if has_replicas else self._is_refused():
+                return
+            yield bound
             shown.advance(batch.samples)
 
     def _bind(self, batch: StepBatch, *, training: bool) -> list[BoundMicrobatch]:
@@ -171,13 +213,36 @@ class TrainEngine:
             self._confirm_same_samples("data.train" if training else "data.eval", batch.checksum, batches)
         self.world.activity = "planning for a batch"
         before = self.variants.planned
-        bound = [self.variants.bind(at.batch, at.samples, at.index, training=training) for at in batch.microbatches]
+        bound = self._bind_microbatches(batch.microbatches, training=training)
         if before < _MANY_VARIANTS <= self.variants.planned and self.world.rank == 0:
             notice(
                 f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "
                 "entries that are not tensors. Pad to a few lengths and pass tensors to make it faster."
             )
         return bound
+
+    def _bind_microbatches(self, microbatches: Sequence[Microbatch], *, training: bool) -> list[BoundMicrobatch]:
+        """None at all after a refusal: the replica still takes part in what the others do, until all have agreed."""
+        bound = []
+        for at in () if self._is_refused() else microbatches:
+            try:
+                bound.append(self.variants.bind(at.batch, at.samples, at.index, training=training))
+            except NoGraph as refusal:
+                assert self._refusals is not None
+                self._refusals.note(ModelCall(FlatBatch.of(at.batch, at.samples), training), refusal)
+                return []
+        return bound
+
+    def _is_refused(self) -> bool:
+        return bool(self._refusals and self._refusals.own)
+
+    def _agree_on_refusal(self) -> LateRefusal | None:
+        """Collective. All ranks of a replica meet the same batches, so with one replica none has to ask."""
+        return self._refusals.agree() if self._refusals and (self.plan.dp > 1 or self._is_refused()) else None
+
+    def _raise_any_refusal(self) -> None:
+        if refusal := self._agree_on_refusal():
+            raise refusal
 
     def _report_reading(self, line: str | None) -> None:
         self.world.activity = "reading the data"

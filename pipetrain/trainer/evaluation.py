@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, Literal
@@ -30,6 +31,7 @@ from pipetrain.report.result_file import result_file
 from pipetrain.trainer import differences, resuming
 from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.trainer.late_refusals import starting_again
 from pipetrain.trainer.model_identity import check_shared_weights
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
@@ -40,7 +42,11 @@ _PROBLEMS = {PROBLEM_TYPES["regression"]: Problem.REGRESSION, PROBLEM_TYPES["mul
 
 
 def evaluate(config: Config, world: World) -> None:
-    engine, step = _loaded(config, world, "eval")
+    starting_again(partial(_evaluate, config, world))
+
+
+def _evaluate(config: Config, world: World, no_graph: str | None) -> None:
+    engine, step = _loaded(config, world, "eval", no_graph)
     result, path = engine.evaluate(), world.run_dir / run_folder.EVAL
     if world.rank == 0:
         figures = strict(result.as_evaluation())
@@ -52,7 +58,11 @@ def evaluate(config: Config, world: World) -> None:
 
 
 def predict(config: Config, world: World) -> None:
-    lines, path = _predictions(_loaded(config, world, "predict")[0]), world.run_dir / PREDICTIONS
+    starting_again(partial(_predict, config, world))
+
+
+def _predict(config: Config, world: World, no_graph: str | None) -> None:
+    lines, path = _predictions(_loaded(config, world, "predict", no_graph)[0]), world.run_dir / PREDICTIONS
     count = 0
     with result_file(path) if world.rank == 0 else nullcontext(print) as write:
         for line in lines:
@@ -89,13 +99,16 @@ def _meaning(engine: TrainEngine) -> tuple[DataInfo, Problem | None]:
     return info, None if model.task == "token_classification" else problem
 
 
-def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -> tuple[TrainEngine, int | None]:
+def _loaded(
+    config: Config, world: World, command: Literal["eval", "predict"], no_graph: str | None = None
+) -> tuple[TrainEngine, int | None]:
     """With the checkpoint's step, if the weights are a checkpoint's."""
     checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
     checkpoint = None if config.checkpoint.resume == "never" else checkpoints.find()
     rules = DataRules(day=date.fromisoformat(checkpoints.ranks.on_first(date.today().isoformat)))
+    make_engine = partial(TrainEngine, command=command, no_graph=no_graph or resuming.recorded_cause(checkpoint))
     if checkpoint is None:
-        engine = TrainEngine(_forward_only(config, command), world, rules=rules, command=command)
+        engine = make_engine(_forward_only(config, command), world, rules=rules)
         engine.start_afresh()
         source = "train.init_from" if config.train.init_from else "the model as it is built"
     else:
@@ -106,7 +119,7 @@ def _loaded(config: Config, world: World, command: Literal["eval", "predict"]) -
         if config.data.eval_path and config.data.tokenizer != "char" and "identity" in checkpoint.state:
             config = replace(config, data=replace(config.data, path=None))  # the checkpoint knows its classes
         classes = tuple(differences.classes_of(checkpoint) or ()) or None
-        engine = TrainEngine(_forward_only(config, command), world, rules=rules, command=command, class_names=classes)
+        engine = make_engine(_forward_only(config, command), world, rules=rules, class_names=classes)
         _load(engine, checkpoints, checkpoint)
         source = f"step {checkpoint.step} of {checkpoint.path}"
     if world.rank == 0:

@@ -4,6 +4,8 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipetrain.checkpoint import Checkpoints
@@ -19,6 +21,7 @@ from pipetrain.runtime.step import StepResult
 from pipetrain.trainer import resuming
 from pipetrain.trainer.callbacks import Callbacks
 from pipetrain.trainer.early_stopping import EarlyStopping
+from pipetrain.trainer.late_refusals import LateRefusal, starting_again
 from pipetrain.trainer.state import TrainState
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils.errors import RefusedError, RunError
@@ -30,18 +33,18 @@ _RECENT_STEPS = 100  # that the summary's figures are taken from
 
 def train(config: Config, world: World) -> Summary:
     with Trackers(config, world) as trackers:
-        summary = _Loop(config, world).run(trackers)
+        summary = starting_again(partial(_Loop, config, world, Callbacks(config, world))).run(trackers)
         trackers.finish(summary.to_json())
     return summary
 
 
 class _Loop:
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, callbacks: Callbacks, no_graph: str | None) -> None:
         """Whatever refuses the run here does so before the run folder changes."""
-        self._config, self._world, self._callbacks = config, world, Callbacks(config, world)
+        self._config, self._world, self._callbacks = config, world, callbacks
         self._checkpoints = checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
-        self._engine, start = resuming.prepare(config, world, checkpoints)
-        self._step, self._total = start.step, start.total_steps
+        self._engine, start = resuming.prepare(config, world, checkpoints, no_graph)
+        self._start, self._step, self._total = start, start.step, start.total_steps
         self._stopping = EarlyStopping(self._engine, checkpoints, start, self._callbacks)
         self._schedule = LrSchedule(config.lr_schedule, self._engine.optimizer, start.schedule_start)
         if start.checkpoint:
@@ -61,8 +64,8 @@ class _Loop:
         self._hidden_outputs = {"loss"}  # those that need no further warning
 
     def run(self, trackers: Trackers) -> Summary:
-        world, callbacks, state = self._world, self._callbacks, self._state
-        state.restore()
+        world, callbacks = self._world, self._callbacks
+        self._state.restore()
         with ExitStack() as stack:
             if world.rank == 0:
                 plan_view.write_plan(self._engine.plan, world.run_dir)  # first, as it shows that the folder is a run's
@@ -72,15 +75,17 @@ class _Loop:
             stack.enter_context(_finishing_save(self._checkpoints, world))
             callbacks.start(self._step, self._total, has_eval=self._engine.data.has_eval)
             while self._trains_on():
-                self._take_step()
-                self._evaluate_and_save()
-            state.save(self._step, wait=True)
+                if self._take_step():
+                    self._evaluate_and_save()
+                else:
+                    self._leave_graph()
+            self._state.save(self._step, wait=True)
             if is_finished := not self._goes_on():  # after the save, so that a fault in evaluation loses no training
                 self._evaluate(counts=_is_due(self._step, self._config.train.eval_every))
-            state.amend()
+            self._state.amend()
             self._tell_saved()
         if is_finished:
-            state.write_model()
+            self._state.write_model()
         self._timings.report()
         summary = self._summarise(is_finished=is_finished)
         callbacks.tell("on_end", summary)
@@ -97,7 +102,8 @@ class _Loop:
     def _trains_on(self) -> bool:
         return self._goes_on() and self._stop_signal is None and not self._callbacks.failure
 
-    def _take_step(self) -> None:
+    def _take_step(self) -> bool:
+        """False if no graph holds its batch, which then comes again."""
         engine = self._engine
         try:
             lr = self._schedule.rate(self._step + 1, self._total)
@@ -108,8 +114,13 @@ class _Loop:
         self._timings.begin(self._step)
         self._world.activity = "waiting for data"
         batch = next(engine.loader)
+        try:
+            result = engine.step(self._step, batch, lr)
+        except LateRefusal:
+            engine.loader.put_back(batch)
+            self._step -= 1
+            return False
         self._total = engine.loader.total_steps(self._step)
-        result = engine.step(self._step, batch, lr)
         self._stop_signal = result.stop_signal
         line = _metrics(self._step, lr, result, batch.samples, time.perf_counter() - started)
         self._recent.append(self._with_outputs(line, result.metrics))
@@ -118,6 +129,33 @@ class _Loop:
             self._logger.expect(self._total)
             self._logger.record(self._recent[-1])
         self._callbacks.step(self._recent[-1], self._total)
+        return True
+
+    def _leave_graph(self) -> None:
+        """The weights reach the eager stages through a checkpoint, which also keeps the progress if these refuse."""
+        engine, config, step = self._engine, self._config, self._step
+        if step > self._start.step:
+            self._state.save(step, wait=True)
+            self._tell_saved()
+            self._state.amend()
+        start, observed = (
+            replace(self._start, step=step, checkpoint=self._checkpoints.newest()),
+            self._schedule.state_dict(),
+        )
+        del self._state, self._schedule  # they keep the graph's optimizer and weights alive
+        try:
+            engine.leave_graph(has_trained=step > 0)
+        except RefusedError as error:
+            raise RefusedError(f"{error}\nStep {step} is saved." if step else str(error)) from error.__cause__
+        self._schedule = LrSchedule(config.lr_schedule, engine.optimizer, start.schedule_start)
+        self._schedule.load_state_dict(observed)
+        if step > start.schedule_start:
+            self._schedule.rate(step, self._total)  # only then does it take in evaluations
+        self._state = TrainState(engine, self._checkpoints, start, self._schedule, self._stopping)
+        self._state.load()
+        self._timings = Timings(engine.plan, engine.runner.clock, self._world, config.log.trace_steps)
+        if self._world.rank == 0:
+            plan_view.write_plan(engine.plan, self._world.run_dir)
 
     def _with_outputs(self, line: dict[str, Any], outputs: Mapping[str, float]) -> dict[str, Any]:
         for name in sorted((outputs.keys() & line.keys()) - self._hidden_outputs):
@@ -141,8 +179,12 @@ class _Loop:
         """One that is made only because the run ends does not count, so that a longer run goes on as if unbroken."""
         if not self._engine.data.has_eval or self._evaluated == self._step:
             return
-        result = self._engine.evaluate()
-        self._evaluated = self._step
+        result = None
+        with suppress(LateRefusal):
+            result = self._engine.evaluate()
+        if is_late := result is None:
+            self._leave_graph()
+        result, self._evaluated = result or self._engine.evaluate(), self._step
         self._evaluation = result.as_evaluation()
         self._stopping.observe(self._step, self._evaluation, counts=counts)
         if counts:
@@ -150,6 +192,8 @@ class _Loop:
         if self._logger:
             self._logger.amend(self._step, self._evaluation)
         self._callbacks.tell("on_evaluation", self._evaluation)
+        if is_late:  # the step was saved before its evaluation
+            self._state.amend()
 
     def _tell_saved(self) -> None:
         if self._saved != self._step:

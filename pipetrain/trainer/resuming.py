@@ -50,7 +50,9 @@ class Start:
     is_same_job: bool = False  # the model and the data are the checkpoint's
 
 
-def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[TrainEngine, Start]:
+def prepare(
+    config: Config, world: World, checkpoints: Checkpoints, no_graph: str | None = None
+) -> tuple[TrainEngine, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
     today = date.fromisoformat(ranks.on_first(date.today().isoformat))
@@ -64,7 +66,8 @@ def prepare(config: Config, world: World, checkpoints: Checkpoints) -> tuple[Tra
         is_named = checkpoints.named is not None
         if not ranks.on_first(partial(_keeps_rules, config, checkpoint, changes, rules, is_named)):
             rules = DataRules(day=rules.day)
-    engine = TrainEngine(config, world, rules=rules, earlier=checkpoint.state.get("search") if checkpoint else None)
+    choice, no_graph = checkpoint.state.get("search") if checkpoint else None, no_graph or recorded_cause(checkpoint)
+    engine = TrainEngine(config, world, rules=rules, earlier=choice, no_graph=no_graph)
     model = identify_model(engine, ranks, earlier)
     # A builder that draws from a generator of its own, unseeded, never gives the same weights twice.
     if differences.built_differs(earlier, model) and not _builds_alike(engine, checkpoints, model):
@@ -132,6 +135,11 @@ def recorded_rules(checkpoint: Checkpoint, today: date) -> DataRules:
     rules = DataRules(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
     length = state.get("data_seq_len", checkpoint.index.settings.get("data.seq_len"))
     return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
+
+
+def recorded_cause(checkpoint: Checkpoint | None) -> str | None:
+    """Why its run needed eager stages. The first batch may not show it, and a graph would ignore the saved state."""
+    return checkpoint.state.get("no_graph") if checkpoint else None
 
 
 def _keeps_rules(config: Config, checkpoint: Checkpoint, changes: Changes, rules: DataRules, named: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipetrain.checkpoint import Checkpoint, Checkpoints, export
+from pipetrain.checkpoint import Checkpoints, export
 from pipetrain.checkpoint.weights import describe_frozen, own_weights
 from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.runtime.scaler import Scaler
@@ -13,6 +13,7 @@ from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.final_model import write_final_model
 from pipetrain.trainer.resuming import Start, record_rules
 from pipetrain.utils.files import select
+from pipetrain.utils.redaction import conceal
 from pipetrain.utils.run_folder import notice
 
 _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
@@ -31,21 +32,22 @@ class TrainState:
 
     def restore(self) -> None:
         """Sets the weights, from a checkpoint if there is one. Only then does anything in the run folder change."""
-        engine, checkpoint = self._engine, self._start.checkpoint
-        if checkpoint is None:
-            engine.start_afresh()
-        else:
-            self._load(checkpoint)
+        engine = self._engine
+        self.load()
+        if self._start.checkpoint:
+            engine.loader.load_state_dict(self._start.loader_state)
         self._checkpoints.adopt()
         for message in (*self._start.notices, *self._stopping.notices) if engine.world.rank == 0 else ():
             notice(message)
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        engine, store = self._engine, self._engine.store
+    def load(self) -> None:
+        """All but the place in the data."""
+        engine, store, checkpoint = self._engine, self._engine.store, self._start.checkpoint
+        if checkpoint is None:
+            return engine.start_afresh()
         engine.world.activity = "loading a checkpoint"
         store.load(checkpoint, {**self._base.values, **own_weights(checkpoint), **engine.model.frozen_values})
         engine.optimizer.load(checkpoint, self._checkpoints.settings)
-        engine.loader.load_state_dict(self._start.loader_state)
         if checkpoint.state["amp"] == engine.config.amp.kind:
             engine.stepper.scaler = Scaler(*(checkpoint.state["scaler"][name] for name in _SCALER_FIELDS))
 
@@ -61,6 +63,7 @@ class TrainState:
             **record_rules(engine.rules),
             "identity": self._start.identity,
             "search": record_choice(engine.plan),
+            "no_graph": engine.plan.no_graph and conceal(engine.plan.no_graph),
             "amp": engine.config.amp.kind,
             "scaler": select(engine.stepper.scaler, *_SCALER_FIELDS),
             "optimizer": engine.config.optim.target["_target_"],

@@ -61,7 +61,7 @@ class Capturer:
         evaluates: bool = True,
         trains_after_evaluation: bool = False,
     ) -> None:
-        self._objective, self._device = objective, device
+        self.objective, self._device = objective, device
         self._options: dict[str, Any] = {"fold_masks": fold_masks, "copy_arrays": False}
         self._may_be_left = {True: evaluates, False: trains_after_evaluation}  # by whether the mode is training
         self._first: ModelCall | None = None
@@ -106,7 +106,7 @@ class Capturer:
     def _capture(self, call: ModelCall, symbolic: Collection[tuple[int, int]], hidden: Collection[Path]) -> StepGraph:
         """`symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide."""
         imported = len(sys.modules)
-        run = FakeRun(self._objective, [call], self._device, symbolic, hidden, **self._options)
+        run = FakeRun(self.objective, [call], self._device, symbolic, hidden, **self._options)
         undo_draws = instrumentation.random_restorer(run.start.generators)
         try:
             with _explained(call.batch), run.modes():
@@ -163,7 +163,7 @@ class Capturer:
             is_new = any(name not in own.resets and own.sets.get(name) != item for name, item in written.sets.items())
             if is_new and (writer.training == reader.training or self._may_be_left[writer.training]):
                 start = [first] if writer is not first and self.writers and self.writers[0][0] is first else []
-                run = FakeRun(self._objective, [*start, writer, reader], self._device, **self._options)
+                run = FakeRun(self.objective, [*start, writer, reader], self._device, **self._options)
                 with _explained(writer.batch), run.modes():
                     check_sequence(run, start, writer, written, reader)
         self._first = first
