@@ -19,6 +19,7 @@ from pipetrain.utils.run_folder import CHECKPOINTS, checkpoint_paths, step_of
 MODEL_PREFIX = "model/"
 NF4_PREFIX = "nf4/"  # the bytes of a quantised weight
 EVALUATION_PREFIX = "evaluation/"  # a weight in the optimizer's eval mode, if it has one
+STATE_JSON, STATE_BYTES = "state/:json", "state/:bytes"  # the Python state of a model in eager stages
 
 
 class Checkpoint:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.crossing import Incoming, Outgoing
+from pipetrain.eager.effects import Effects
 from pipetrain.eager.op_log import RUN, OpLog
 from pipetrain.eager.ops import FLAG_SETTERS, Function, OpMode, code_of, name_of, reads_values, storage_of, tensors_in
 from pipetrain.eager.placeholder import MissingValues, Placeholder
@@ -64,6 +65,7 @@ class StageContext:
     changing_storages: Container[int]  # of the buffers among the weights
     former_storages: Mapping[int, str]  # that the model's tensors had when it was built, each with its tensor's name
     packed: Mapping[int, Packed]  # the weights in NF4, by the storage of the parameter that stands for each
+    effects: Effects
 
     @cached_property
     def checksums(self) -> Checksums:
@@ -168,6 +170,7 @@ class StageCall(OpMode):
         if self._is_stopped:  # as the model's `with` blocks end
             return function(*args, **kwargs)
         name, tensors = name_of(function), list[Tensor]()
+        self._stage.effects.note(name, args, kwargs)
         if self._message and self._position == self._to_replay:
             self._receive()
         if name in FLAG_SETTERS and (weight := self._stage.weights.get(id(args[0]))):
@@ -193,6 +196,7 @@ class StageCall(OpMode):
         if not (self.sent or self._is_stopped):
             self._demand_weights(name := name_of(function), tensors := tensors_in((args, kwargs)))
             function = self._quantized.around(name, tensors, function)
+            self._stage.effects.note(name, args, kwargs)
         return function(*args, **kwargs)
 
     def _replay(self, signature: int, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -213,7 +217,7 @@ class StageCall(OpMode):
             self._check_differentiation(name, args, kwargs)
         is_logged = not self._stage.is_last
         try:
-            result, written = self._compute(name, tensors, function, args, kwargs)
+            result, written = self._compute(name, tensors, self._stage.effects.watched(function), args, kwargs)
         except MissingValues:
             self._refuse(_STALE)
         except Exception as error:

@@ -20,7 +20,6 @@ from pipetrain.eager.quantized import packed_weights
 from pipetrain.eager.recompute import Recomputation
 from pipetrain.eager.results import Wanted, WatchedCall
 from pipetrain.eager.stage_call import Message, StageCall, StageContext
-from pipetrain.eager.state import ModelState
 from pipetrain.eager.weights import find_weights
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.ir.eager import EagerSpec
@@ -30,6 +29,7 @@ from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.models.module_tensors import named_tensors
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime import eager_messages
+from pipetrain.runtime.eager_state import EagerState
 from pipetrain.runtime.executor import Fetched, Scalars
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.sharded_buckets import ShardedBuckets
@@ -78,9 +78,10 @@ class EagerStages:
         held = [(weights[id(at)], at) for at in (*module.parameters(), *module.buffers()) if id(at) in weights]
         parameters = {storage_of(tensor) for weight, tensor in held if weight.is_parameter and tensor.numel()}
         changing = {storage_of(tensor) for weight, tensor in held if weight.changes and not weight.is_parameter}
+        self.state = EagerState(store, objective, spec, seed, streams, former)
         own = [index for index, rank in enumerate(self._ranks) if rank == world.rank]
         common = weights, parameters, changing, former, packed_weights(module, store.specs, store.tensors)
-        self._stages = {at: StageContext(at, spec, self._device, *common) for at in own}
+        self._stages = {at: StageContext(at, spec, self._device, *common, self.state.effects) for at in own}
         self._call: StageCall | None = None
         members = dict(module.named_modules())
         for name in {name for name, _ in spec.starts}:
@@ -88,7 +89,6 @@ class EagerStages:
         for name in spec.recomputed:
             members[name].register_forward_pre_hook(lambda *_: self._tell(Recomputation.enter), prepend=True)
             members[name].register_forward_hook(lambda *_: self._tell(Recomputation.leave), always_call=True)
-        self.state = ModelState(objective, own, seed, self._device, streams)
         self._microbatches: list[_Microbatch] = []
         self._step, self._is_training = 0, True
 
@@ -192,7 +192,8 @@ class EagerStages:
             # A message may have come through the host, and a tensor may have been there.
             seeds = [seed.to(eager_messages.device_of(edge)) for seed, edge in zip(seeds, edges)]
             kept.gradients.are_due = True
-            torch.autograd.backward(edges, seeds)  # type: ignore[arg-type]
+            with self.state.for_backward(index, microbatch.bound.index):
+                torch.autograd.backward(edges, seeds)  # type: ignore[arg-type]
             kept.gradients.are_due = False
         if index:
             microbatch.messages[index, index - 1] = Message(list(kept.gradients), list(kept.gradients.values()))

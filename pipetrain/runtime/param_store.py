@@ -14,7 +14,7 @@ from pipetrain.ir.program import ParamSpec, ParamSpecs
 from pipetrain.ir.shard import Shard, Shards, slices
 from pipetrain.models.weights import Stored
 from pipetrain.runtime.buckets import FlatBucket, FlatWeights, LocalShape
-from pipetrain.runtime.statistics import SharedBuffers
+from pipetrain.runtime.statistics import SharedBuffers, Sharing
 from pipetrain.utils.phases import phase
 
 
@@ -58,9 +58,11 @@ class ParamStore:
                     tensor = allocate(padded, dtype=self._dtype(name), device=world.device)
                     self.resident[kind.key(name)], self.tensors[name] = tensor, tensor[tuple(map(slice, real))]
         changing = [name for name, held in param_specs.buffers.items() if held.changes]
-        replicas = [groups.copies([pp]) for pp in range(mesh.size("pp"))] if changing and mesh.size("dp") > 1 else None
-        own = {name: self.tensors[name] for name in changing if name in self.tensors}
-        self.shared_buffers = SharedBuffers(own, self.param_specs, replicas[here]) if replicas and own else None
+        is_shared = mesh.size("dp") > 1 and (changing or plan.capture == "eager")
+        self.replicas = [groups.copies([pp]) for pp in range(mesh.size("pp"))][here] if is_shared else None
+        own = {name: self.tensors[name] for name in changing if name in self.tensors and plan.capture != "eager"}
+        self.shared_buffers = SharedBuffers(own, self.param_specs, self.replicas) if self.replicas and own else None
+        self.sharing: Sharing | None = self.shared_buffers  # eager stages set their own
 
     def _pp_ranks(self, stages: Iterable[int]) -> list[int]:
         return sorted({self.plan.stages[stage].pp_rank for stage in stages})
@@ -129,7 +131,9 @@ class ParamStore:
     def speaks_for(self, name: str, *, sharded: bool = False) -> bool:
         """Whether this rank is the one to save a tensor, of all that hold it. The parts of a `sharded` one differ."""
         held, at = self.param_specs[name], self.world.coordinate
-        first = dict.fromkeys(at, 0) | {"pp": self._pp_ranks(held.stages)[0]}
+        # Of eager stages, only the last sees all that a call does to a buffer.
+        is_state = self.plan.capture == "eager" and name in self.specs.buffers
+        first = dict.fromkeys(at, 0) | {"pp": self._pp_ranks([max(held.stages)] if is_state else held.stages)[0]}
         # The pipeline ranks of a tied weight divide its update among them, but each has all of a frozen one.
         differing = {*held.placements, *["dp"] * sharded, *["pp"] * (sharded and held.changes)}
         return all(at[axis] == first[axis] for axis in at if axis not in differing)

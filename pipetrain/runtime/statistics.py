@@ -6,12 +6,21 @@ that follow it in the step. Any other buffer that changes becomes replica 0's.
 """
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from torch.nn import functional
 
 from pipetrain.distributed.groups import Group
 from pipetrain.ir.program import ParamSpec, Statistic
+
+
+class Sharing(Protocol):
+    """What surrounds a training step in a run with several replicas."""
+
+    def begin(self) -> None: ...
+
+    def share(self, microbatches: int) -> None: ...
 
 
 class SharedBuffers:

@@ -136,7 +136,7 @@ class Stepper:
             for bound, _, factor in weighed
         ]
         closing = {Kind.SYNC_SCALE: sync_scale, Kind.OPTIMIZE: optimize}
-        if buffers := self._store.shared_buffers:
+        if buffers := self._store.sharing:
             buffers.begin()
         self._runner.run(self._plan, step, [at.bound for at in weighed], scalars, closing)
         if buffers:

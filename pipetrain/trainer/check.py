@@ -5,7 +5,8 @@ mesh's gradients, because Adam would turn the rounding noise of a near-zero grad
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,10 +17,14 @@ import torch.distributed as dist
 from pipetrain.checkpoint.boxes import boxes_of
 from pipetrain.checkpoint.index import DTYPES, dtype_name
 from pipetrain.checkpoint.reader import MODEL_PREFIX
+from pipetrain.compiler.eager.planning import EagerStep
 from pipetrain.config.schema import Config
 from pipetrain.distributed.exchange import gather_json
 from pipetrain.distributed.world import World
+from pipetrain.eager.draws import Draws
+from pipetrain.eager.state import as_built
 from pipetrain.ir.shard import Shard, Shards, slices
+from pipetrain.models.python_state.copies import Copies
 from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.optim.updater import Scheduled
 from pipetrain.runtime.step import StepResult
@@ -31,6 +36,7 @@ from pipetrain.utils.formatting import some
 _STEPS = 3
 _MOST_SKIPS = 20  # while fp16 looks for its scale
 _OTHER_DIGITS = 1.00002  # a loss scale that makes backward round differently
+_PLAIN_LOOPS = ("plain", "alike", "otherwise")
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -136,7 +142,12 @@ class _Step(NamedTuple):
 class _Comparison:
     def __init__(self, engine: TrainEngine) -> None:
         self._engine = engine
-        self._plain = self._plain_loop(engine.config)
+        self._copies: Copies | None = None
+        if isinstance(step := engine.compiled, EagerStep):
+            built = as_built(step.objective)
+            self._copies = Copies(built, (tensor for tensor, _ in built.tensors), "mesh", _PLAIN_LOOPS)
+        with self._apart("plain"):
+            self._plain = self._plain_loop(engine.config)
         self._start = _on_cpu(self._plain.tensors()) if self._plain.enter_eval_mode else {}
         has_tf32 = engine.config.amp.tf32 and engine.world.device.type == "cuda"  # which has the digits of fp16
         self._tolerance = 1e-3 if engine.config.amp.kind == "fp32" and not has_tf32 else 5e-2
@@ -149,7 +160,17 @@ class _Comparison:
         engine, device = self._engine, self._engine.world.device
         forms = engine.compiled.context.settings.quantized
         dequantized = {name: engine.model.values[name].as_held(torch.float32, at, device) for name, at in forms.items()}
-        return PlainLoop(config, engine.data, device, dequantized)
+        draws = Draws(config.train.seed, device, engine.model.streams if engine.plan.dp == 1 else None)
+        return PlainLoop(config, engine.data, device, dequantized, draws if engine.eager_state else None)
+
+    @contextmanager
+    def _apart(self, loop: str) -> Iterator[None]:
+        """A plain loop's model has the classes and globals of this rank's, but must not share their state."""
+        if self._copies:
+            self._copies.switch(loop)
+        yield
+        if self._copies:
+            self._copies.switch("mesh")
 
     def _note(self, measure: str, difference: float, place: str) -> None:
         if measure not in self._worst or difference > self._worst[measure][0]:
@@ -160,7 +181,8 @@ class _Comparison:
     ) -> None:
         plain, place, suspects = self._plain, f"step {step}", {}
         before = {name: tensor.clone() for name, tensor in plain.tensors().items()}
-        loss, expected = plain.next_gradients(ours.loss_scale, shares)
+        with self._apart("plain"):
+            loss, expected = plain.next_gradients(ours.loss_scale, shares)
         norm = math.hypot(*map(_norm, expected.values())) if expected else math.nan
         print(
             f"{place}: loss {ours.loss:.6g} (plain {loss:.6g}), gradient norm {ours.grad_norm:.6g} (plain {norm:.6g})"
@@ -207,7 +229,7 @@ class _Comparison:
                 difference = _relative(error, _norm(expected - start))
                 self._note("update", difference, f"{name}, {place}")
                 held = self._engine.compiled.param_specs.buffers.get(name)
-                if difference > self._tolerance and held and held.changes and not held.statistic:
+                if difference > self._tolerance and held and not held.statistic and (held.changes or self._copies):
                     self._differing_buffers.add(name)
 
     def _judge_suspects(self) -> None:
@@ -216,8 +238,10 @@ class _Comparison:
         A repeat that rounds alike must show none, or else the model's state or its random draws could pass for noise.
         """
         config = self._engine.config
-        alike = self._repeat(config, 1.0)
-        otherwise = self._repeat(replace(config, amp=replace(config.amp, kind="fp32", level="O1")), _OTHER_DIGITS)
+        with self._apart("alike"):
+            alike = self._repeat(config, 1.0)
+        with self._apart("otherwise"):
+            otherwise = self._repeat(replace(config, amp=replace(config.amp, kind="fp32", level="O1")), _OTHER_DIGITS)
         # A GPU's kernels sum in no fixed order, so there a gradient that should be 0 does not repeat.
         jitter = self._tolerance if self._engine.world.device.type == "cuda" else 0.0
         for number, step in enumerate(self._steps, 1):

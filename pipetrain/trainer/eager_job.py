@@ -41,8 +41,12 @@ def plan_eager_job(
     ]
     batches += [(examples[0], False)] * (training and data.has_eval)
     wanted = Wanted(settings.train.loss_weight == "auto" and not settings.predicts, settings.metrics, settings.predicts)
-    step = plan_eager(objective, probe(objective, model, batches, wanted, device, config.train.seed), wanted, context)
+    for_replicas = context.mesh.size("dp") > 1
+    probed = probe(objective, model, batches, wanted, device, config.train.seed, for_replicas=for_replicas)
+    probed.state.check(context.mesh)
+    step = plan_eager(objective, probed, wanted, context)
     notes = (f"The model runs in eager stages, because {cause}",) if cause else ()
+    notes += probed.state.notes(context.mesh)
     return dataclasses.replace(step, plan=dataclasses.replace(step.plan, notes=notes))
 
 

@@ -113,7 +113,8 @@ class TrainEngine:
             self.optimizer = DeepSpeedOptimizer(settings, config.deepspeed, config.mesh.bucket_mb, self.store)
         else:
             self.optimizer = NativeOptimizer(settings, self.store)
-        self.runner = Runner(self.store, p2p, self._executor(p2p))
+        self.runner = Runner(self.store, p2p, stages := self._executor(p2p))
+        self.eager_state = stages.state if isinstance(stages, EagerStages) else None
         recorded = self.compiled.outputs, self.compiled.context.settings.metrics
         self.stepper = Stepper(self.runner, self.optimizer, config.amp, config.train, *recorded)
         self._set_metrics = self._try_metrics()

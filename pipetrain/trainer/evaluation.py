@@ -166,3 +166,5 @@ def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint)
     store.load(checkpoint, {**base.values, **own_weights(checkpoint), **model.frozen_values})
     trained = trained_model(checkpoint, base.values, world.device, lambda: None)
     store.fill({name: at for name, at in trained.items() if EVALUATION_PREFIX + name in checkpoint.tensors})
+    if engine.eager_state:
+        engine.eager_state.load(checkpoint)

@@ -5,6 +5,7 @@ It calls the model once for each microbatch, in order, so that all the model's s
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
+from pipetrain.eager.draws import Draws
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
 from pipetrain.models.weights import Stored
@@ -28,15 +30,22 @@ Tensors = Mapping[str, torch.Tensor]
 
 class PlainLoop:
     def __init__(
-        self, config: Config, data: Data, device: torch.device, dequantized: Mapping[str, Stored] = {}
+        self,
+        config: Config,
+        data: Data,
+        device: torch.device,
+        dequantized: Mapping[str, Stored] = {},
+        draws: Draws | None = None,
     ) -> None:
-        self._config, self._device = config, device
+        """With `draws`, the model draws the random numbers that it would in eager stages."""
+        self._config, self._device, self._draws, self._steps = config, device, draws, 0
         model, (function, loss) = build_whole(config.model, config.train, data.info), choose_function(config, device)
         frozen = whole_frozen_models(model, wanted_by(function), config, data.info)
         for module in (model, *frozen.values()):
             module.to(device)
         self._objective = Objective(function, loss, model, frozen, config.amp, device, dropout=False)
         self._model = self._objective.module
+        self._forms = {name: (buffer.shape, buffer.dtype) for name, buffer in self._model.named_buffers()}
         self._trained: dict[str, torch.Tensor] = {}  # at O2, the master weights
         self._halves: dict[str, torch.Tensor] = {}  # the parameters that have such
         for name, parameter in self._model.named_parameters():
@@ -59,7 +68,12 @@ class PlainLoop:
         torch.manual_seed(config.train.seed)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        named = (*self._model.named_parameters(), *self._model.named_buffers(), *self._trained.items())
+        """Without a buffer that the model has added or given another form, which is plain state."""
+        buffers = dict(self._model.named_buffers(remove_duplicate=False))
+        for name, form in list(self._forms.items()):
+            if name not in buffers or (buffers[name].shape, buffers[name].dtype) != form:
+                del self._forms[name]
+        named = (*self._model.named_parameters(), *((at, buffers[at]) for at in self._forms), *self._trained.items())
         return {name: tensor.detach() for name, tensor in named}
 
     def load(self, tensors: Tensors) -> None:
@@ -72,7 +86,7 @@ class PlainLoop:
         Backward starts before the step's total weight is known, from a guess that is divided out again. `shares`,
         by microbatch, only make that guess, so that fp16 and gradient hooks see values of the usual size.
         """
-        step = next(self._batches)
+        step, self._steps = next(self._batches), self._steps + 1
         for tensor in self._trained.values():
             tensor.grad = None
         for name, half in self._halves.items():
@@ -83,11 +97,13 @@ class PlainLoop:
         for microbatch in step.microbatches:
             buffers = self._buffers()
             batch = FlatBatch.of(rebuild(microbatch.batch, self._on_device), microbatch.samples)
-            loss, weight, factor = self._call(batch, first)
+            with self._draws.for_call(self._steps, microbatch.index) if self._draws else nullcontext():
+                loss, weight, factor = self._call(batch, first)
             first = first or (batch, weight)
             if factor:
                 guess = guess or factor / shares.get(microbatch.index, microbatch.samples / step.samples)
-                (loss.float() * (scale * factor / guess)).backward()
+                with self._draws.for_backward() if self._draws else nullcontext():
+                    (loss.float() * (scale * factor / guess)).backward()
                 self._move_gradients()
                 loss_sum, total = loss_sum + loss.item() * factor, total + weight
             else:

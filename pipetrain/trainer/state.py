@@ -1,5 +1,6 @@
 """What a checkpoint holds of a training job, and how the job continues from one."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from pipetrain.checkpoint import Checkpoints, export
@@ -20,13 +21,13 @@ _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 
 
 class TrainState:
-    """There is no random state to save: dropout and data order follow from the seed, the step and the position."""
+    """Dropout and data order need no saved state: they follow from the seed, the step and the position."""
 
     def __init__(
         self, engine: TrainEngine, checkpoints: Checkpoints, start: Start, schedule: LrSchedule, stopping: EarlyStopping
     ) -> None:
         self._engine, self._checkpoints, self._start, self._schedule = engine, checkpoints, start, schedule
-        self._stopping = stopping
+        self._stopping, self._is_unevaluated = stopping, False
         self._saved = start.step, self._amendable()
         self._base = find_base_weights(engine, checkpoints.ranks, start.checkpoint)
 
@@ -36,6 +37,8 @@ class TrainState:
         self.load()
         if self._start.checkpoint:
             engine.loader.load_state_dict(self._start.loader_state)
+        if self._owes_evaluation():
+            engine.evaluate()
         self._checkpoints.adopt()
         for message in (*self._start.notices, *self._stopping.notices) if engine.world.rank == 0 else ():
             notice(message)
@@ -50,12 +53,22 @@ class TrainState:
         engine.optimizer.load(checkpoint, self._checkpoints.settings)
         if checkpoint.state["amp"] == engine.config.amp.kind:
             engine.stepper.scaler = Scaler(*(checkpoint.state["scaler"][name] for name in _SCALER_FIELDS))
+        self._is_unevaluated = bool(engine.eager_state and engine.eager_state.load(checkpoint))
+
+    def _owes_evaluation(self) -> bool:
+        """A run's last evaluation follows its save. An unbroken run would go on from the state that it leaves."""
+        start, every = self._start, self._engine.config.train.eval_every
+        is_due = bool(every and start.step % every == 0 and self._engine.data.has_eval)
+        return self._is_unevaluated and is_due and start.is_same_job and start.total_steps != start.step
 
     def save(self, step: int, *, wait: bool) -> None:
         engine = self._engine
         in_bases = {name for base in self._base.bases for name in base.keys | base.converted}
         shards = engine.store.weight_shards(without={*in_bases, *engine.model.frozen_values})
         shards += engine.optimizer.state_shards()
+        shards += engine.eager_state.shards() if engine.eager_state else []
+        with engine.eager_state.model.with_built_buffers() if engine.eager_state else nullcontext():
+            described = export.describe(engine.model, engine.data)
         state = {
             "position": engine.loader.state_dict(),
             "schedule_start": self._start.schedule_start,
@@ -70,7 +83,7 @@ class TrainState:
             "bases": list(map(vars, self._base.bases)),
             "frozen": describe_frozen(engine.store.param_specs, in_bases),
             "export": vars(engine.config.export),
-            **export.describe(engine.model, engine.data),
+            **described,
         }
         self._checkpoints.save(step, shards, state, wait=wait)
         if step != self._saved[0]:  # a step is saved only once

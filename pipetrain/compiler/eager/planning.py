@@ -79,7 +79,9 @@ def plan_eager(objective: Objective, probed: Probed, wanted: Wanted, context: Pl
     spanning = [stages for name, stages in placement.buffers.items() if name in probed.changed_buffers]
     last_change = max([placement.last_change, *(max(stages) for stages in spanning if len(stages) > 1)])
     most_ops = 10 * sum(len(unit.ops) for unit in order.units) + 10_000
+    last_change = count - 1 if probed.state.changes_at_end else last_change
     spec = EagerSpec(placement.starts, tuple(stage < last_change for stage in range(count)), most_ops)
+    spec = replace(spec, state=probed.state.spec)
     variants = {
         call.training: Variant(
             (), {}, frozenset(), None, wanted.counts, None, call.results.metrics, call.results.fetch_spec

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
-from pipetrain.compiler.eager.side_effects import StateWatch
+from pipetrain.compiler.eager.side_effects import StateFindings, StateWatch
 from pipetrain.data.seeding import globals_kept
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.draws import Draws
@@ -58,6 +58,7 @@ class ProbedCall(NamedTuple):
 class Probed(NamedTuple):
     calls: list[ProbedCall]
     changed_buffers: frozenset[str]
+    state: StateFindings
 
 
 def probe(
@@ -67,24 +68,30 @@ def probe(
     wanted: Wanted,
     device: torch.device,
     seed: int,
+    *,
+    for_replicas: bool,
 ) -> Probed:
     """Each batch comes with whether it is trained on, and those that are come first. The model stays as it was."""
-    watch, calls, draws = StateWatch(objective), [], Draws(seed, device, model.streams)
+    watch, draws = StateWatch(objective), Draws(seed, device, model.streams)
+
+    def run(number: int) -> ProbedCall:
+        given, training = batches[number]
+        moved = rebuild(dict(given.batch), lambda _, at: at.to(device, copy=True) if torch.is_tensor(at) else at)
+        watched = WatchedCall(objective, FlatBatch.of(moved, given.samples), wanted, training=training)
+        call = _Call(objective.module, values, watch)
+        with draws.for_call(0, number), torch.set_grad_enabled(training), _explained(given):
+            watch.begin_call(training=training)
+            call.run(watched)
+            watch.end_call((results := watched.results(given.samples)).loss)
+        return ProbedCall(given, training, call.units, results)
+
     with globals_kept(), watch.undoing(), _Values(objective, model, device).lent() as values:
-        for number, (given, training) in enumerate(batches):
-            if not training:
-                objective.eval()
-            moved = rebuild(dict(given.batch), lambda _, at: at.to(device, copy=True) if torch.is_tensor(at) else at)
-            watched = WatchedCall(objective, FlatBatch.of(moved, given.samples), wanted, training=training)
-            call = _Call(objective.module, values, watch)
-            with draws.for_call(0, number), torch.set_grad_enabled(training), _explained(given):
-                call.run(watched)
-            results = watched.results(given.samples)
-            calls.append(ProbedCall(given, training, call.units, results))
+        calls = list(map(run, range(len(batches))))
         changed = values.changed_buffers()
+        state = watch.findings((lambda number: run(number).results.loss) if for_replicas else None)
     if not any(call.results.loss.requires_grad for call in calls) and calls[0].training:
         raise RefusedError("The loss depends on no trainable parameter, so there is nothing to train.")
-    return Probed(calls, changed)
+    return Probed(calls, changed, state)
 
 
 @contextmanager
@@ -160,7 +167,6 @@ class _Call(OpMode):
         self._counted: set[int] = set()  # the storages of weights and of saved tensors
 
     def run(self, call: WatchedCall) -> None:
-        self._watch.has_changed()
         names = {member: name for name, member in self._module.named_modules()}
         with ExitStack() as stack:
             hooks = nn.modules.module
@@ -225,6 +231,7 @@ class _Call(OpMode):
         return result
 
     def inner_op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._watch.note(function, args, kwargs)
         for tensor in tensors_in((args, kwargs)) if reads_values(name_of(function)) else ():
             if (name := self._values.names.get(id(tensor))) is None:
                 continue

@@ -1,44 +1,245 @@
-"""What the probe's calls do to the model's state: when they change it, and how it is put back."""
+"""What the probe's calls do to the model's state: where they change it, what that rules out, and how it is put back.
 
-from collections.abc import Iterator
+Whole calls are compared. From one unit to the next, only what has changed before is looked at.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy
+import torch
+from torch import Tensor, nn
 
-from pipetrain.eager.draws import current_streams
-from pipetrain.models.python_state import snapshots
-from pipetrain.models.python_state.reachable import PythonState
+from pipetrain.eager.buffers import Buffers
+from pipetrain.eager.carried_state import carries, replicas_refusal
+from pipetrain.eager.draws import Streams, current_streams, set_streams
+from pipetrain.eager.effects import NORMS, norm_update
+from pipetrain.eager.modes import Modes
+from pipetrain.eager.ops import Function, name_of, reads_values, tensors_in
+from pipetrain.eager.state import as_built, cannot_be_kept
+from pipetrain.ir.eager import StateSpec
+from pipetrain.ir.mesh import Mesh
+from pipetrain.models.python_state import generators
+from pipetrain.models.python_state.bytecode import How
+from pipetrain.models.python_state.encoding import are_alike
+from pipetrain.models.python_state.labels import Labels
+from pipetrain.models.python_state.moment import Moment, by_place, dense, has_grown, place_of
+from pipetrain.models.python_state.saving import SavedState
+from pipetrain.models.python_state.snapshots import ABSENT, Change, Snapshot, number
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
+
+_SEEDED = (
+    "The model draws from `random` or NumPy. With mesh.dp above 1 these are seeded for each microbatch, so the draws "
+    "are not those of mesh.dp=1."
+)
+_WRITES = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__", "data.__get__", "data.__set__")
+
+
+class StateFindings(NamedTuple):
+    spec: StateSpec
+    needs_one_replica: str | None  # the line that carries state from one call to the next
+    draws: bool  # from `random` or NumPy's global generator
+    changes_at_end: bool  # or at least in no unit that is known
+
+    def check(self, mesh: Mesh) -> None:
+        if self.needs_one_replica and mesh.size("dp") > 1:
+            raise replicas_refusal(self.needs_one_replica, mesh.size())
+
+    def notes(self, mesh: Mesh) -> tuple[str, ...]:
+        return (_SEEDED,) if self.draws and mesh.size("dp") > 1 else ()
+
+
+class _Repeatable(NamedTuple):
+    """A call, and what it began with apart from the Python state."""
+
+    number: int
+    training: bool
+    streams: Streams
+    buffers: list[Tensor]
 
 
 class StateWatch:
     def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._start = PythonState.of_model(objective.module, objective.loss, copy_arrays=True)
-        self._latest: Any = None
+        self._objective, self._built, self._buffers = objective, as_built(objective), Buffers(objective.module)
+        self._labels, self._modes = Labels(self._built.python), Modes(objective, self._built.python)
+        self._buffer_ids = set(map(id, self._buffers.tensors.values()))
+        self._calls, self._units, self._is_training, self._is_repeating = 0, 0, True, False
+        self._before, self._marks, self._start_marks = self._built, list[Any](), list[Any]()
+        self._last: _Repeatable | None = None
+        self._loss: Tensor | None = None  # of that call
+        self._used: set[int] = set()  # the kept tensors that this call's ops have read
+        self._passing: dict[Hashable, Change] = {}  # what has been seen to differ in the middle of this call
+        self._watched: dict[Hashable, Change] = {}  # the places that a later call may depend on
+        self._snapshots: list[Snapshot] = []
+        self._located: set[Hashable] = set()
+        self._is_unlocated = self._draws = False
+        self._carried: str | None = None
+        self._first: dict[str, Change] = {}  # by name, what the first call has changed
+        self._later: dict[str, bool] = {}  # what the others have, and whether a later call builds on it
+        self._normed: set[int] = set()
+        self._written: set[int] = set()  # the buffers that other ops may have changed
 
     @contextmanager
     def undoing(self) -> Iterator[None]:
         """Afterwards the model is as it was built."""
-        buffers = set(map(id, self._objective.module.buffers()))
-        kept = [(tensor, tensor.detach().clone()) for tensor in self._start.tensors if id(tensor) not in buffers]
         try:
             yield
         finally:
-            self._start.restore()
-            for tensor, before in kept:
-                tensor.data = before
+            self._built.restore()
+
+    def _now(self) -> Moment:
+        python = self._built.python.renewed()
+        return Moment(python, (tensor for tensor in dense(python.tensors) if id(tensor) not in self._buffer_ids))
+
+    def begin_call(self, *, training: bool) -> None:
+        """It also sets the model's mode."""
+        if training != self._is_training:
+            self._modes.set(training=training)
+            self._is_training = training
+        if self._is_repeating and self._last:
+            set_streams(self._last.streams)
+            for buffer, values in zip(self._buffers.tensors.values(), self._last.buffers):
+                buffer.data.copy_(values)
+        elif not self._last or self._last.training == training:
+            buffers = [buffer.clone() for buffer in self._buffers.tensors.values()]
+            self._last, self._loss = _Repeatable(self._calls, training, current_streams(), buffers), None
+        self._before, self._used, self._passing, self._units = self._now(), set(), {}, 0
+        holders = {(id(at.holder), at.group.access): at for at in self._watched.values()}
+        self._snapshots = [Snapshot([at.holder], at.group.access) for at in holders.values()]
+        self._marks = self._start_marks = self._read_marks()
+
+    def _read_marks(self) -> list[Any]:
+        drawn = (*generators.GLOBAL, *(generator for generator, _, _ in self._before.generators))
+        with torch_private.DisableTorchFunction():
+            versions = [torch_private.version_if_any(tensor) for tensor, _ in self._before.tensors]
+        return [*map(generators.position, drawn), *versions]
+
+    def note(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Must be told of each op."""
+        if not reads_values(name := name_of(function)):
+            return
+        self._used.update(id(tensor) for tensor in tensors_in((args, kwargs)) if tensor in self._before.python)
+        if name in NORMS:
+            self._normed.update(map(id, norm_update(args, kwargs)[0]))
+        elif args and id(args[0]) in self._buffer_ids and (name in _WRITES or name.removesuffix("__").endswith("_")):
+            self._written.add(id(args[0]))
 
     def has_changed(self) -> bool:
         """Since this was last asked, in a way that a later call could depend on."""
-        streams = current_streams()
-        now = (
-            streams[0],
-            [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in streams[1]],
-            [(id(change.holder), snapshots.number(change.new)) for change in self._start.changes()],
-            list(map(torch_private.version_if_any, self._start.tensors)),
-        )
-        has_changed, self._latest = self._latest is not None and now != self._latest, now
+        if self._is_repeating:
+            return False
+        self._units += 1
+        # What a call sets and resets shows only in its middle. Eight looks for each doubling keep that cheap.
+        if self._calls < 2 and self._units % (1 << max(0, self._units.bit_length() - 4)) == 0:
+            self._passing |= {place_of(change): change for change in self._before.changes()}
+        before, self._marks = self._marks, self._read_marks()
+        has_changed = before != self._marks
+        for index, snapshot in enumerate(self._snapshots):
+            if places := {place_of(change) for _, _, changes in snapshot.changed() for change in changes}:
+                self._snapshots[index] = Snapshot(snapshot.holders, snapshot.access)
+                self._located |= places & self._watched.keys()
+                has_changed |= not places.isdisjoint(self._watched)
         return has_changed
+
+    def end_call(self, loss: Tensor) -> None:
+        self._buffers.store_assigned(self._labels)
+        self._loss = loss.detach().clone() if self._loss is None else self._loss
+        if self._is_repeating:
+            return
+        before, labels, marks = self._before, self._labels, self._read_marks()
+        places = by_place(filter(before.is_models, before.changes()))
+        for place, changes in places.items():
+            name = labels.name(before.python, first := changes[0])
+            if not first.group.access.write:
+                raise cannot_be_kept(labels, name)
+            if matters := self._matters(changes, labels.label(name)):
+                self._watched[place] = first
+            if self._calls:
+                is_built_on = has_grown(changes) or bool(labels.uses(labels.label(name), How.UPDATES))
+                self._later[name] = self._later.get(name, False) or (matters and is_built_on)
+            else:
+                self._first[name] = first
+        for place, change in self._passing.items():
+            is_reset = place not in places and before.is_models(change) and change.group.access.write
+            if is_reset and labels.uses(labels.label(labels.name(before.python, change))):
+                self._watched[place] = change
+        for generator in before.drawn_from():
+            self._carried = self._carried or carries(labels, labels.name_of(before.python, generator))
+        tensors = [tensor for tensor, _ in before.tensors]
+        moved = [now != then for now, then in zip(marks, self._start_marks)]
+        counted = set(map(id, itertools.compress(reversed(tensors), reversed(moved))))
+        for tensor in before.written():
+            self._later.setdefault(labels.name_of(before.python, tensor), False)
+            self._is_unlocated |= id(tensor) not in counted  # a write through `.data`
+        self._draws |= any(moved[: len(generators.GLOBAL)])
+        self._calls += 1
+
+    def _matters(self, changes: Sequence[Change], label: str) -> bool:
+        """Whether a later call may depend on it. It does not on a tensor that is stashed and never read again."""
+        uses = self._labels.uses
+        if has_grown(changes):
+            return bool(uses(label, How.READS) or not uses(label))
+        olds, news = (tensors_in(getattr(change, side) for change in changes) for side in ("old", "new"))
+        if olds or news:
+            return not self._used.isdisjoint(map(id, olds))
+        if uses(label):
+            return bool(uses(label, How.READS, How.UPDATES))
+        return self._calls > 0 and any(number(change.new) is not None for change in changes)  # a library's counter
+
+    def findings(self, repeat: Callable[[int], Tensor] | None) -> StateFindings:
+        """`repeat` runs the call with a number again, and returns its loss. It is needed to judge replicas."""
+        labels, remade = self._labels, SavedState(self._built, self._labels).unsaveable()
+        for name in remade:
+            if any(is_built_on and f"{at}.".startswith(f"{name}.") for at, is_built_on in self._later.items()):
+                raise cannot_be_kept(labels, name)
+        changed = [*self._first, *self._later]
+        if repeat and changed and not self._carried:
+            self._carried = next((carries(labels, name) for name in self._repeated(repeat, changed)), None)
+        set_up = (name for name, at in self._first.items() if type(at.new) is bool and name not in self._later)
+        spec = StateSpec(
+            frozenset(map(labels.label, changed)), frozenset(remade), frozenset(set_up), self._statistics()
+        )
+        is_unlocated = self._is_unlocated or not self._located.issuperset(self._watched)
+        return StateFindings(spec, self._carried, self._draws, is_unlocated)
+
+    def _repeated(self, repeat: Callable[[int], Tensor], changed: Sequence[str]) -> Iterator[str]:
+        """The names of the carried state.
+
+        Without any, a call gives the same loss with no others before it, and leaves the same when it runs twice.
+        """
+        assert self._last and self._loss is not None
+        built, labels = self._built, self._labels
+        built.restore()
+        self._is_repeating, self._is_training = True, True
+        alone = repeat(self._last.number)
+        repeat(self._last.number)
+        once = self._before
+        yield from (labels.name_of(once.python, tensor) for tensor in once.written())
+        for changes in by_place(filter(once.is_models, once.changes())).values():
+            label = labels.label(name := labels.name(once.python, changes[0]))
+            if has_grown(changes) or all(change.old is ABSENT for change in changes):
+                if labels.uses(label, How.READS):
+                    yield name
+                continue
+            is_read = labels.uses(label, How.READS, How.UPDATES) or not labels.uses(label)
+            if is_read and not all(are_alike(change.old, change.new, built.python) for change in changes):
+                yield name
+        # A table that was filled for a longer batch may round otherwise.
+        if not torch.allclose(alone.detach().double(), self._loss.double(), rtol=1e-5, equal_nan=True):
+            yield next((name for name in changed if labels.uses(labels.label(name), How.READS)), changed[0])
+
+    def _statistics(self) -> dict[str, str | None]:
+        """With those of the norms that no call has reached."""
+        names = {id(tensor): name for name, tensor in self._buffers.tensors.items()}
+        found: dict[int, str | None] = dict.fromkeys(key for key in names if key in self._normed)
+        written = self._written | self._buffers.assigned
+        for member in self._objective.module.modules():
+            if isinstance(member, nn.modules.batchnorm._NormBase):
+                counter, averages = id(member.num_batches_tracked), (id(member.running_mean), id(member.running_var))
+                is_cumulative = member.momentum is None and isinstance(member, nn.modules.batchnorm._BatchNorm)
+                if names.keys() >= {counter, *averages} and written.isdisjoint(averages):
+                    found |= {counter: None} | dict.fromkeys(averages, names[counter] if is_cumulative else None)
+                    written = written - {counter}
+        return {names[key]: counter for key, counter in found.items() if key not in written}

@@ -1,14 +1,37 @@
 """The names that the code of a model or a dataset mentions: all that it can read or set, short of making names up."""
 
 import dis
+import enum
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
+from typing import NamedTuple
 
 from pipetrain.utils.user_code import place
 
 # What torch or Python calls, without any code naming it.
 _ENTRIES = ("forward", "backward", "setup_context", "train", "__call__", "__getitem__", "__getattr__", "__next__")
+_ADDERS = frozenset(("append", "appendleft", "extend", "add"))
+_TESTS = ("COMPARE_OP", "IS_OP", "CONTAINS_OP", "POP_JUMP")
+
+
+class How(enum.Enum):
+    """What a line does with a name."""
+
+    WRITES = enum.auto()
+    UPDATES = enum.auto()  # it computes the new value from the old one
+    ADDS = enum.auto()  # to a container
+    READS = enum.auto()
+
+
+class Use(NamedTuple):
+    how: How
+    code: CodeType
+    line: int
+
+    @property
+    def place(self) -> str:
+        return place(self.code.co_filename, self.line)
 
 
 class ReachableCode:
@@ -45,6 +68,49 @@ def naming_line(codes: Iterable[CodeType], names: Collection[str]) -> str | None
         if instruction.positions
     ]
     return place(*min(found, key=lambda at: at[0])[1:]) if found else None
+
+
+def uses_of(codes: Iterable[CodeType], name: str) -> list[Use]:
+    """Each line that mentions an attribute, a variable or a key."""
+    found = []
+    for part in dict.fromkeys(part for code in codes for part in _parts(code)):
+        if name not in (*part.co_names, *part.co_freevars, *(at for at in part.co_consts if type(at) is str)):
+            continue
+        lines: dict[int, list[dis.Instruction]] = {}
+        for instruction in dis.get_instructions(part):
+            lines.setdefault((instruction.positions and instruction.positions.lineno) or 0, []).append(instruction)
+        is_loaded = False  # by an earlier line, for more than a test
+        for number, line in lines.items():
+            if how := _how(line, name):
+                found.append(Use(How.UPDATES if how is How.WRITES and is_loaded else how, part, number))
+                is_loaded |= how is How.READS and not any(at.opname.startswith(_TESTS) for at in line)
+    return found
+
+
+def _how(line: list[dis.Instruction], name: str) -> How | None:
+    named = [at for at in line if type(at.argval) is str and "FAST" not in at.opname and "CLOSURE" not in at.opname]
+    mentions = [at for at in named if at.argval == name]
+    if not mentions:
+        return None
+    targets = [at for at in line if at.opname == "STORE_SUBSCR"]
+    stores = [
+        at
+        for at in mentions
+        if at.opname.startswith(("STORE", "DELETE")) or any(_is_within(at, target) for target in targets)
+    ]
+    if stores:
+        is_augmented = any(at.opname == "BINARY_OP" and at.argrepr.endswith("=") for at in line)
+        return How.UPDATES if is_augmented or len(stores) < len(mentions) else How.WRITES
+    adders = [at for at in named if at.argval in _ADDERS]
+    return How.ADDS if all(any(_is_within(at, adder) for adder in adders) for at in mentions) else How.READS
+
+
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    """Whether the source of one is part of the other's, on their line."""
+    if not (inner.positions and outer.positions):
+        return False
+    start, end = outer.positions.col_offset or 0, outer.positions.end_col_offset or 0
+    return start <= (inner.positions.col_offset or 0) < end
 
 
 def _is_method(code: CodeType) -> bool:

@@ -67,6 +67,8 @@ class PythonState:
         self.code = ReachableCode()
         self.groups: dict[Snapshot, Owner] = {}
         self.generators: list[Any] = []
+        self.torch_generators: list[torch.Generator] = []
+        self.caches: list[Any] = []  # of the model's own functions
         self.tensors: list[torch.Tensor] = []
         self.traced: list[torch.Tensor] = []  # the stand-ins, and what calls have made of them
         self.large_arrays: list[Any] = []
@@ -79,6 +81,7 @@ class PythonState:
         # Capture itself fills these with stand-ins, and follows what becomes of them.
         modules = [item for item in roots.values() if issubclass(type(item), nn.Module)]
         self._tables = {id(table) for member in modules for table in (member._parameters, member._buffers)}
+        self.roots = roots
         self._follow(roots.values())
 
     @classmethod
@@ -102,8 +105,10 @@ class PythonState:
     def __contains__(self, item: Any) -> bool:
         return id(item) in self._seen or id(item) in self._watched_keys
 
-    def changes(self, groups: Iterable[Snapshot] | None = None) -> list[Change]:
-        return [change for group in (self.groups if groups is None else groups) for change in self._changes_in(group)]
+    def changes(self, groups: Iterable[Snapshot] | None = None, *, tables: bool = False) -> list[Change]:
+        """With `tables`, those among the modules' parameters and buffers too."""
+        chosen = self.groups if groups is None else groups
+        return [change for group in chosen for change in self._changes_in(group, tables=tables)]
 
     def _changes_in(self, group: Snapshot, *, tables: bool = False) -> list[Change]:
         found = (changes for holder, _, changes in group.changed() if tables or id(holder) not in self._tables)
@@ -221,6 +226,8 @@ class PythonState:
                 self._waiting[owner] += [part for item in alike for part in (item._backward_hooks, vars(item)) if part]
         elif issubclass(kind, _GENERATORS):
             self.generators += alike if kind is not random.SystemRandom else ()
+        elif kind is torch.Generator:
+            self.torch_generators += alike
         elif issubclass(kind, threading.Thread):  # it changes by itself, as the monitor of tqdm's bars does
             return
         elif snapshots.number(alike[0]) is None:
@@ -228,8 +235,9 @@ class PythonState:
 
     def _open_objects(self, kind: Any, alike: list[Any], owner: Owner) -> None:
         if kind is _CACHE:
-            own = (cache for cache in alike if self._owner(cache.__module__) is Owner.USER)
+            own = [cache for cache in alike if self._owner(cache.__module__) is Owner.USER]
             self._empty_caches += [cache for cache in own if not cache.cache_info().currsize]
+            self.caches += own + [cache for cache in alike if str(cache.__module__).startswith("transformers.models.")]
         elif kind is types.MethodType:
             self.code.entries |= {getattr(method.__func__, "__name__", "") for method in alike}
         for access in snapshots.accesses(kind):
@@ -336,6 +344,15 @@ def observer(changes: Iterable[Change]) -> Callable[[], Any]:
         return found
 
     return observe
+
+
+def write_items(places: Iterable[tuple[Snapshot, Any, Any, Any]]) -> None:
+    """Each is a holder's group, the holder, a key, and the item to put there or ABSENT."""
+    wanted: dict[tuple[Snapshot, int], tuple[Any, dict[Any, Any]]] = {}
+    for group, holder, key, item in places:
+        wanted.setdefault((group, id(holder)), (holder, {}))[1][key] = item
+    for (group, _), (holder, items) in wanted.items():
+        _write(group, holder, group.access.contents(holder) | items)
 
 
 def _put(group: Snapshot, holder: Any, key: Any, item: Any) -> None:
