@@ -1,0 +1,104 @@
+"""What the ranks do: try one family after another, so that they import everything once."""
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import io
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.families.cases import Case, NoLoss, describe, find_case
+from benchmarks.families.inputs import ROWS
+from benchmarks.families.plain import MICROBATCHES, STEPS, PlainRun, Run, differences, train_plain
+from benchmarks.families.results import Outcome, Results
+from pipetrain.checkpoint.reader import MODEL_PREFIX
+from pipetrain.compiler.eager.planning import EagerStep
+from pipetrain.config.schema import Config
+from pipetrain.distributed.exchange import all_gather_json, gather_tensors
+from pipetrain.distributed.world import World
+from pipetrain.trainer.engine import TrainEngine
+
+_OTHER_DIGITS = 1.00002  # a loss scale that makes backward round differently
+_case: Case  # the one that the config's targets build
+_microbatches: list[dict[str, Any]]
+
+
+def build_model() -> torch.nn.Module:
+    return _case.model()
+
+
+def load_samples() -> list[int]:
+    return list(range(STEPS * MICROBATCHES * ROWS))
+
+
+def collate(rows: Sequence[int]) -> dict[str, Any]:
+    return copy.deepcopy(_microbatches[rows[0] // ROWS])
+
+
+def _adopt(case: Case, varies_lengths: bool) -> None:
+    global _case, _microbatches
+    _case = case
+    _microbatches = [case.microbatch(at, (at % 3) * 2 * varies_lengths) for at in range(STEPS * MICROBATCHES)]
+
+
+def try_families(families: Sequence[str], path: Path, varies_lengths: bool, config: Config, world: World) -> None:
+    """A fault in pipetrain ends the launch, and the launcher records it. With one rank, only the plain loop runs."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    results = Results(path)
+    for family in families:
+        world.activity, began = f"building {family} in plain PyTorch", time.monotonic()
+        plain = _prepare(family, varies_lengths, results) if world.rank == 0 else None
+        chosen = all_gather_json(plain and dataclasses.asdict(_case), world.control)[0]
+        if chosen is None:
+            continue
+        _adopt(case := Case(**chosen), varies_lengths)
+        if world.mesh.size() == 1:
+            results.add(family, Outcome.BUILT, **_facts(case), seconds=time.monotonic() - began)
+            continue
+        lr, draws = all_gather_json(plain and (plain[0].lr, plain[1]), world.control)[0]
+        if draws:
+            _adopt(case := dataclasses.replace(case, seeds_itself=True), varies_lengths)
+            plain = plain and (train_plain(case, _microbatches), draws)
+        ours, is_eager = _train(config, world, lr)
+        if plain:
+            world.activity = f"comparing {family}"
+            found = differences(ours, plain[0])
+            found = found and differences(ours, plain[0], train_plain(case, _microbatches, scale=_OTHER_DIGITS).run)
+            facts = _facts(case) | {"stages": "eager" if is_eager else "graph", "seconds": time.monotonic() - began}
+            results.add(family, Outcome.DIFFERS if found else Outcome.EQUAL, "; ".join(found[:3]), **facts)
+        gc.collect()
+
+
+def _facts(case: Case) -> dict[str, Any]:
+    return dataclasses.asdict(case) | {"text_only": case.lacks_media}
+
+
+def _prepare(family: str, varies_lengths: bool, results: Results) -> tuple[PlainRun, bool] | None:
+    """The plain run, and whether it depends on torch's generator. Records a family that has none."""
+    try:
+        _adopt(find_case(family, []), varies_lengths)
+        plain = train_plain(_case, _microbatches)
+        # Layer drop may happen to leave two short runs alike.
+        other = plain.draws and not _case.drops_layers and train_plain(_case, _microbatches, seed=1).run
+        return plain, _case.drops_layers or bool(other and other.losses != plain.run.losses)
+    except Exception as error:
+        results.add(family, Outcome.NO_LOSS if isinstance(error, NoLoss) else Outcome.NOT_BUILT, describe(error))
+        return None
+
+
+def _train(config: Config, world: World, lr: float) -> tuple[Run, bool]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        engine = TrainEngine(config, world)
+        engine.start_afresh()
+        steps = [engine.step(step, next(engine.loader), lr) for step in range(1, STEPS + 1)]
+    own = {key.removeprefix(MODEL_PREFIX): at.data.view(at.shape).clone() for key, at in engine.store.weight_shards()}
+    run = Run([step.loss for step in steps], [step.grad_norm for step in steps], gather_tensors(own, world.control))
+    return run, isinstance(engine.compiled, EagerStep)
