@@ -1,7 +1,7 @@
 """What a call does beside its ops: norm updates, Python for backward, and side effects that no stage replays."""
 
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -65,11 +65,13 @@ class Effects:
 class InnerEffects:
     """Later stages replay a custom autograd function as one op, so they miss whatever else its Python does.
 
-    `shared` has the ids of the tensors of which each stage has a copy.
+    `shared` has the ids of the tensors of which each stage has a copy. It adds to the `places` that such a
+    function sets harmlessly.
     """
 
-    def __init__(self, built: Moment, labels: Labels, shared: Container[int]) -> None:
+    def __init__(self, built: Moment, labels: Labels, shared: Container[int], places: set[Hashable]) -> None:
         self._built, self._labels, self._shared = built, labels, shared
+        self._places = places
         self.is_inside = False
         self._before: Moment | None = None  # the first such function
         self._code: set[CodeType] = set()  # that has run inside one
@@ -116,14 +118,17 @@ class InnerEffects:
 
     def _changes(self, before: Moment) -> Iterator[str]:
         """A value that is only set there, for backward or as a cache, concerns no other stage."""
-        for changes in by_place(filter(before.is_models, before.changes())).values():
+        for place, changes in by_place(filter(before.is_models, before.changes())).items():
             name = self._labels.name(before.python, changes[0])
             uses = self._labels.uses(self._labels.label(name))
             inside = [use for use in uses if use.code in self._code]
-            readers = (use for use in uses if use.how in (How.READS, How.UPDATES) and use not in inside)
+            readers = [use for use in uses if use.how in (How.READS, How.UPDATES) and use not in inside]
             is_read = any("backward" not in use.code.co_name for use in readers)
             is_set_outside = any(use.how is not How.READS and use not in inside for use in uses)
             # A method may change what is only read here, as `pop` does.
             writers = [use for use in inside if use.how is not How.READS] or ([] if is_set_outside else inside)
-            if writers and (is_read or any(use.how is not How.WRITES for use in writers if use.how is not How.ADDS)):
+            is_carried = any(use.how in (How.READS, How.UPDATES) for use in writers)
+            if writers and (is_read or is_carried or (is_set_outside and readers)):
                 yield f"{writers[0].place} changes {name}"
+            elif writers:
+                self._places.add(place)

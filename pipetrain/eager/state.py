@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.eager.backward_state import BackwardState
+from pipetrain.eager.backward_state import COPIED_BYTES, BackwardState
 from pipetrain.eager.buffers import Buffers
 from pipetrain.eager.draws import Draws, Streams, streams_from_json, streams_to_json
 from pipetrain.eager.effects import Effects, InnerEffects
@@ -24,7 +24,6 @@ from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
 
-_COPIED_BYTES = 1 << 20  # a larger tensor is copied for backward only once it has changed
 _NEW_TENSORS = 256  # more than that are a log
 
 
@@ -70,7 +69,8 @@ class ModelState:
         held = plain + [tensor for tensor in buffers.values() if tensor.untyped_storage().nbytes() >= tensor.nbytes]
         self._versions = [(tensor, torch_private.version_if_any(tensor)) for tensor in held]
         self._saved = SavedState(self.built, self.labels)
-        self._backward = BackwardState(self.built, self.labels)
+        self._backward = BackwardState(self.built, self.labels, self._saved, spec.state.backward_reads, shared)
+        self._last_values: dict[int, list[Tensor]] = {}  # by microbatch
         self._has_hooks = any(map(torch_private.has_hooks, objective.module.parameters()))
         # By stage and microbatch: what each call left whose backward runs Python. None while nothing has run since.
         self._left: dict[tuple[int, int], Moment | None] = {}
@@ -82,7 +82,11 @@ class ModelState:
         self.enter(stage)
         for cache in self.built.python.caches if len(self._draws) > 1 else ():
             cache.cache_clear()  # or a stage would find there what it is about to replay
-        inner = InnerEffects(self.built, self.labels, self._shared) if stage != self._last else None
+        inner = (
+            InnerEffects(self.built, self.labels, self._shared, self._backward.inner_places)
+            if stage != self._last
+            else None
+        )
         with self._draws[stage].for_call(step, microbatch):
             if training != self._is_training[stage]:
                 self._modes.set(training=training)
@@ -94,9 +98,17 @@ class ModelState:
             inner.check()
         if training and (self._effects.has_python_backward or self._has_hooks):
             self._left[stage, microbatch] = None
+        if training and 0 < stage == self._last and self._spec.state.backward_reads:
+            self._last_values[microbatch] = self._backward.last_values()
+
+    def last_values(self, microbatch: int) -> list[Tensor]:
+        """What the last stage sends back with its gradients, for `for_backward` on the earlier ones."""
+        return self._last_values.pop(microbatch, [])
 
     @contextmanager
-    def for_backward(self, stage: int, microbatch: int) -> Iterator[None]:
+    def for_backward(
+        self, stage: int, microbatch: int, last_values: Sequence[Tensor], device: torch.device
+    ) -> Iterator[None]:
         if (stage, microbatch) not in self._left:
             yield
         elif self._last == 0 and len(self._left) == 1 and self._left[stage, microbatch] is None:  # as in a plain loop
@@ -109,7 +121,7 @@ class ModelState:
             self.enter(stage)
             left = self._left.pop((stage, microbatch))
             assert left is not None
-            with self._backward.seeing(left):
+            with self._backward.seeing(left, last_values if stage != self._last else (), device):
                 yield
 
     def _remember(self) -> None:
@@ -120,11 +132,11 @@ class ModelState:
             tensors = [
                 tensor
                 for tensor, version in self._versions
-                if tensor.nbytes <= _COPIED_BYTES
+                if tensor.nbytes <= COPIED_BYTES
                 or torch_private.version_if_any(tensor) != version
                 or id(tensor) in self._buffers.assigned
             ]
-            tensors += [at for at in dense(new[:_NEW_TENSORS]) if at.nbytes <= _COPIED_BYTES and not at.requires_grad]
+            tensors += [at for at in dense(new[:_NEW_TENSORS]) if at.nbytes <= COPIED_BYTES and not at.requires_grad]
             self._left[key] = Moment(python, dense(tensors))
 
     def enter(self, stage: int) -> None:

@@ -13,6 +13,7 @@ class StateSpec:
     harmless: frozenset[str] = frozenset()  # the labels of the values that it has seen change, and judged for replicas
     remade: frozenset[str] = frozenset()  # the values that no checkpoint can hold, and that a call makes again
     set_up: frozenset[str] = frozenset()  # the flags that only the first call sets
+    backward_reads: frozenset[str] = frozenset()  # the labels of the changing values that Python may read in backward
     # The norms' buffers. One that is a cumulative average comes with the buffer that counts its terms.
     statistics: Mapping[str, str | None] = field(default_factory=dict)
 

@@ -188,15 +188,17 @@ class EagerStages:
         kept = microbatch.kept.pop(index)
         message: Any = microbatch.messages.pop((index + 1, index), None)
         places, seeds = message or (kept.edges, kept.seeds)
-        if edges := [kept.edges[place] for place in places]:
-            # A message may have come through the host, and a tensor may have been there.
-            seeds = [seed.to(eager_messages.device_of(edge)) for seed, edge in zip(seeds, edges)]
-            kept.gradients.are_due = True
-            with self.state.for_backward(index, microbatch.bound.index):
+        last_values = seeds[len(places) :] if message else self.state.model.last_values(microbatch.bound.index)
+        with self.state.for_backward(index, microbatch.bound.index, last_values):
+            if edges := [kept.edges[place] for place in places]:
+                # A message may have come through the host, and a tensor may have been there.
+                seeds = [seed.to(eager_messages.device_of(edge)) for seed, edge in zip(seeds, edges)]
+                kept.gradients.are_due = True
                 torch.autograd.backward(edges, seeds)  # type: ignore[arg-type]
-            kept.gradients.are_due = False
+                kept.gradients.are_due = False
         if index:
-            microbatch.messages[index, index - 1] = Message(list(kept.gradients), list(kept.gradients.values()))
+            tensors = [*kept.gradients.values(), *last_values]
+            microbatch.messages[index, index - 1] = Message(list(kept.gradients), tensors)
         kept.gradients.clear()  # a tensor that the model keeps refers to them
 
     def send(self, job: Job) -> None:

@@ -1,6 +1,6 @@
 """The state of a model in eager stages, as checkpoints and replicas see it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +15,7 @@ from pipetrain.eager.state import ModelState
 from pipetrain.ir.eager import EagerSpec
 from pipetrain.ir.program import Statistic
 from pipetrain.ir.shard import Shard, Shards
+from pipetrain.models.python_state.saving import as_tensors
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.statistics import SharedBuffers
@@ -58,8 +59,10 @@ class EagerState:
         if training and self._store.replicas:
             self._shared[stage].note(stage, microbatch, self._updates())
 
-    def for_backward(self, stage: int, microbatch: int) -> AbstractContextManager[None]:
-        return self.model.for_backward(stage, microbatch)
+    def for_backward(
+        self, stage: int, microbatch: int, last_values: Sequence[torch.Tensor]
+    ) -> AbstractContextManager[None]:
+        return self.model.for_backward(stage, microbatch, last_values, self._store.world.device)
 
     def _updates(self) -> Mapping[str, Statistic]:
         decays = self.effects.decays
@@ -109,8 +112,7 @@ class EagerState:
                 "text, containers, arrays, tensors, generators and objects made of these can be saved."
             )
         self._lost = lost
-        tensors = (torch.frombuffer(bytearray(part or b"\0"), dtype=torch.uint8) for part in parts)
-        return list(zip((STATE_JSON, STATE_BYTES), map(Shard.whole, tensors)))
+        return list(zip((STATE_JSON, STATE_BYTES), map(Shard.whole, as_tensors(parts))))
 
     def load(self, checkpoint: Checkpoint) -> bool:
         """After the buffers. Returns whether the checkpoint has state from before any evaluation of its step."""

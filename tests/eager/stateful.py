@@ -149,7 +149,7 @@ class Reverse(torch.autograd.Function):
 class ReadsInBackward(Chain):
     def __init__(self):
         super().__init__()
-        self.calls, self.norms = 0, []
+        self.calls, self.norms, self.is_high = 0, [], False
         self.register_buffer("strength", torch.ones(()))
 
     def begin(self, x):
@@ -158,9 +158,12 @@ class ReadsInBackward(Chain):
         return x
 
     def after(self, h, index):
-        if h.requires_grad:
-            h.register_hook(lambda gradient: gradient * (1 + self.calls % 3))
+        h.register_hook(lambda gradient: gradient * (1 + self.calls % 3) / self.last_loss * (2 if self.is_high else 1))
         return Reverse.apply(h, self)
+
+    def end(self, loss):
+        self.last_loss, self.is_high = loss.item(), bool(loss > 1.1)
+        return loss
 
 
 class WritesInBackward(Chain):

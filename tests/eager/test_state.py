@@ -89,9 +89,20 @@ def test_state_on_ranks_equals_a_plain_loops(on_ranks, name):
     on_ranks.assert_equals_plain(name)
 
 
-def test_backward_sees_the_state_that_its_own_forward_left(world):
+def test_backward_sees_the_state_that_its_own_forward_left(world, on_ranks):
     run(scenario("ReadsInBackward"), world, "ours", *THREE_STAGES)
     assert_equals_alternating("ReadsInBackward", world.run_dir / "ours", 2)
+    assert_equals_alternating("ReadsInBackward", on_ranks.folder / "ReadsInBackward", 3)
+
+
+@pytest.mark.slow
+def test_a_resume_on_other_meshes_goes_on_with_the_state(tmp_path):
+    job = scenario("Everything")
+    job.train(tmp_path, *EAGER, "pipeline.schedule=zb_v")
+    ours = job.train(tmp_path, *EAGER, "mesh.pp=3", "train.steps=4")
+    random.seed(0)
+    numpy.random.seed(0)
+    support.assert_same(ours, support.train_plain(job, job.config(*EAGER, "train.steps=4")), 1e-3)
 
 
 def test_a_resume_restores_the_state_and_eval_sees_it(world):

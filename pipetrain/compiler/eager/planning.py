@@ -123,6 +123,7 @@ def _param_specs(objective: Objective, placement: Placement, probed: Probed, cou
     for name, buffer in objective.module.named_buffers():
         changes, users = name in probed.changed_buffers, placement.buffers.get(name, ())
         is_placed = len(users) == 1 and (changes or buffer.nbytes > _COPIED_BUFFER_BYTES)
+        is_placed &= name.rpartition(".")[2] not in probed.state.spec.backward_reads  # which the probe does not run
         specs.buffers[name] = ParamSpec(
             tuple(buffer.shape), buffer.dtype, tuple(users if is_placed else range(count)), changes
         )

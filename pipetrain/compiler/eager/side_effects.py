@@ -6,6 +6,7 @@ Whole calls are compared. From one unit to the next, only what has changed befor
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from pipetrain.eager.state import as_built, cannot_be_kept
 from pipetrain.ir.eager import StateSpec
 from pipetrain.ir.mesh import Mesh
 from pipetrain.models.python_state import generators
-from pipetrain.models.python_state.bytecode import How
+from pipetrain.models.python_state.bytecode import How, code_of_callable, names_in_backward
 from pipetrain.models.python_state.encoding import are_alike
 from pipetrain.models.python_state.labels import Labels
 from pipetrain.models.python_state.moment import Moment, by_place, dense, has_grown, place_of
@@ -78,6 +79,11 @@ class StateWatch:
         self._carried: str | None = None
         self._first: dict[str, Change] = {}  # by name, what the first call has changed
         self._later: dict[str, bool] = {}  # what the others have, and whether a later call builds on it
+        self._hooks = [hook for member in objective.module.modules() for hook in member._backward_hooks.values()]
+        self._hooks += [hook for member in objective.module.modules() for hook in member._backward_pre_hooks.values()]
+        self._hooks += [hook for at in objective.module.parameters() for hook in (at._backward_hooks or {}).values()]
+        self._hook_code: set[CodeType] = set()
+        self._in_backward: set[str] = set()  # the names that Python may use there
         self._normed: set[int] = set()
         self._written: set[int] = set()  # the buffers that other ops may have changed
 
@@ -121,7 +127,9 @@ class StateWatch:
         if not reads_values(name := name_of(function)):
             return
         self._used.update(id(tensor) for tensor in tensors_in((args, kwargs)) if tensor in self._before.python)
-        if name in NORMS:
+        if name == "register_hook":
+            self._hooks += args[1:]
+        elif name in NORMS:
             self._normed.update(map(id, norm_update(args, kwargs)[0]))
         elif args and id(args[0]) in self._buffer_ids and (name in _WRITES or name.removesuffix("__").endswith("_")):
             self._written.add(id(args[0]))
@@ -149,6 +157,8 @@ class StateWatch:
         if self._is_repeating:
             return
         before, labels, marks = self._before, self._labels, self._read_marks()
+        self._hook_code.update(filter(None, map(code_of_callable, self._hooks)))
+        self._hooks, self._in_backward = [], names_in_backward(labels.live, self._hook_code)
         places = by_place(filter(before.is_models, before.changes()))
         for place, changes in places.items():
             name = labels.name(before.python, first := changes[0])
@@ -183,7 +193,7 @@ class StateWatch:
             return bool(uses(label, How.READS) or not uses(label))
         olds, news = (tensors_in(getattr(change, side) for change in changes) for side in ("old", "new"))
         if olds or news:
-            return not self._used.isdisjoint(map(id, olds))
+            return label in self._in_backward or not self._used.isdisjoint(map(id, olds))
         if uses(label):
             return bool(uses(label, How.READS, How.UPDATES))
         return self._calls > 0 and any(number(change.new) is not None for change in changes)  # a library's counter
@@ -198,9 +208,13 @@ class StateWatch:
         if repeat and changed and not self._carried:
             self._carried = next((carries(labels, name) for name in self._repeated(repeat, changed)), None)
         set_up = (name for name, at in self._first.items() if type(at.new) is bool and name not in self._later)
-        spec = StateSpec(
-            frozenset(map(labels.label, changed)), frozenset(remade), frozenset(set_up), self._statistics()
+        harmless, buffers = (
+            frozenset(map(labels.label, changed)),
+            (at.rpartition(".")[2] for at in self._buffers.tensors),
         )
+        changing = {*harmless, *buffers, *(at for at in self._in_backward if labels.uses(at, How.WRITES, How.UPDATES))}
+        reads = frozenset(label for label in self._in_backward & changing if labels.uses(label, How.READS))
+        spec = StateSpec(harmless, frozenset(remade), frozenset(set_up), reads, self._statistics())
         is_unlocated = self._is_unlocated or not self._located.issuperset(self._watched)
         return StateFindings(spec, self._carried, self._draws, is_unlocated)
 

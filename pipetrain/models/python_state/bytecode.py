@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipetrain.utils.user_code import place
 
@@ -85,6 +85,25 @@ def uses_of(codes: Iterable[CodeType], name: str) -> list[Use]:
                 found.append(Use(How.UPDATES if how is How.WRITES and is_loaded else how, part, number))
                 is_loaded |= how is How.READS and not any(at.opname.startswith(_TESTS) for at in line)
     return found
+
+
+def names_in_backward(live: list[CodeType], hooks: Iterable[CodeType]) -> set[str]:
+    """What the `hooks` mention, and other hooks and autograd functions' `backward`, and all that these may call."""
+    codes, names = {*hooks, *(code for code in live if code.co_name == "backward")}, set[str]()
+    for use in uses_of(live, "register_hook"):
+        line = [at.argval for at in dis.get_instructions(use.code) if at.positions and at.positions.lineno == use.line]
+        codes |= {at for at in (*live, *_parts(use.code)) if at is not use.code and (at in line or at.co_name in line)}
+    while codes:
+        new = {name for code in codes for name in (*_names(code), *code.co_freevars)} - names
+        names |= new
+        codes = {code for code in live if code.co_name in new}
+    return names
+
+
+def code_of_callable(item: Any) -> CodeType | None:
+    while isinstance(item, functools.partial):
+        item = item.func
+    return getattr(item, "__code__", None) or getattr(type(item).__call__, "__code__", None)
 
 
 def _how(line: list[dis.Instruction], name: str) -> How | None:

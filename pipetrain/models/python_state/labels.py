@@ -19,12 +19,12 @@ class Labels:
         self._holders: dict[int, str] = {}  # the names of those that `start` keeps alive
 
     @cached_property
-    def _live(self) -> list[CodeType]:
+    def live(self) -> list[CodeType]:
         return self._start.code.live()
 
     def uses(self, label: str, *kinds: How) -> list[Use]:
         if label not in self._uses:
-            self._uses[label] = uses_of(self._live, label)
+            self._uses[label] = uses_of(self.live, label)
         return [use for use in self._uses[label] if not kinds or use.how in kinds]
 
     def name(self, state: PythonState, change: Change) -> str:

@@ -1,7 +1,7 @@
 """What differs from a model as it was built, as JSON and bytes, and how another process takes it over."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -42,11 +42,11 @@ class SavedState:
     def _places(self) -> list[tuple[str, list[Change], bool]]:
         built, weights = self._built, self._weights()
         return [
-            (self._labels.name(built.python, some[0]), some, self._is_saveable(some, weights))
+            (self._labels.name(built.python, some[0]), some, self.is_saveable(some, weights))
             for some in by_place(filter(built.is_models, built.changes())).values()
         ]
 
-    def _is_saveable(self, changes: list[Change], weights: set[int]) -> bool:
+    def is_saveable(self, changes: list[Change], weights: Container[int] = ()) -> bool:
         if not changes[0].group.access.write or self.address(changes[0].holder) is None:
             return False
         encode = Encoder(self.address, weights)
@@ -61,26 +61,37 @@ class SavedState:
 
         `extra` is JSON. The flags that are `set_up` stay out with those, so that the first call makes them again.
         """
-        built, encode = self._built, Encoder(self.address)
-        entries: list[Any] = []
-        places = self._places()
+        built, places = self._built, self._places()
         lost = [name for name, _, is_saveable in places if not is_saveable]
-        for name, some, is_saveable in places:
-            if is_saveable and not (lost and name in set_up):
-                way = self._addresses.groups(holder := some[0].holder).index(some[0].group)
-                items = [[encode(at.key)] + ([] if at.new is ABSENT else [encode(at.new)]) for at in some]
-                entries.append([name, self.address(holder), "items", way, items])
-        for item in (*built.drawn_from(), *built.written()):
-            name, address = self._labels.name_of(built.python, item), self.address(item)
-            if type(item) is torch.Tensor and address:
-                entries.append([name, address, "tensor", encode.tensor(item)])
-            elif isinstance(item, generators.KINDS) and address:
-                entries.append([name, address, "generator", encode(generators.state_of(item))])
-            else:
-                lost.append(name)
-        return json.dumps({"entries": entries, "extra": extra}).encode(), bytes(encode.data), lost
+        kept = [(name, some) for name, some, is_saveable in places if is_saveable and not (lost and name in set_up)]
+        changed = [(self._labels.name_of(built.python, at), at) for at in (*built.drawn_from(), *built.written())]
+        lost += [name for name, item in changed if not self._is_saveable_in_place(item)]
+        return *self.encode(kept, changed, extra), lost
 
-    def load(self, text: bytes, data: bytes, device: torch.device) -> tuple[Any, list[str]]:
+    def _is_saveable_in_place(self, item: Any) -> bool:
+        return (type(item) is torch.Tensor or isinstance(item, generators.KINDS)) and self.address(item) is not None
+
+    def encode(
+        self, places: Iterable[tuple[str, list[Change]]], whole: Iterable[tuple[str, Any]], extra: Any
+    ) -> tuple[bytes, bytes]:
+        """Saveable `places`, and `whole` tensors and generators, each with its name."""
+        encode, entries = Encoder(self.address), []
+        for name, some in places:
+            way = self._addresses.groups(holder := some[0].holder).index(some[0].group)
+            items = [[encode(at.key)] + ([] if at.new is ABSENT else [encode(at.new)]) for at in some]
+            entries.append([name, self.address(holder), "items", way, items])
+        for name, item in whole:
+            if self._is_saveable_in_place(item):
+                is_tensor = type(item) is torch.Tensor
+                parts = (
+                    ["tensor", encode.tensor(item)] if is_tensor else ["generator", encode(generators.state_of(item))]
+                )
+                entries.append([name, self.address(item), *parts])
+        return json.dumps({"entries": entries, "extra": extra}).encode(), bytes(encode.data)
+
+    def load(
+        self, text: bytes, data: bytes, device: torch.device, without: Container[str] = ()
+    ) -> tuple[Any, list[str]]:
         """What was `extra`, and the names of the values that this model has no place for."""
         document, missed = json.loads(text), []
         objects = self._addresses.objects if document["entries"] else {}
@@ -88,7 +99,10 @@ class SavedState:
         for name, address, kind, *parts in document["entries"]:
             try:
                 holder = objects[address]
-                if kind == "tensor":
+                if name in without:
+                    for item in parts[1]:
+                        list(map(decode, item))  # a later value may refer to it
+                elif kind == "tensor":
                     overwrite(holder, decode.tensor(parts[0]))
                 elif kind == "generator":
                     generators.set_state(holder, decode(parts[0]))
@@ -99,3 +113,7 @@ class SavedState:
             except _FAULTS:
                 missed.append(name)
         return document["extra"], missed
+
+
+def as_tensors(parts: Iterable[bytes]) -> list[torch.Tensor]:
+    return [torch.frombuffer(bytearray(part or b"\0"), dtype=torch.uint8) for part in parts]
