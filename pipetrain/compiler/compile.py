@@ -170,11 +170,11 @@ def _notes(staged: StagedStep, fastest: StagedStep) -> Iterator[str]:
     ]
     if (pipeline := uncut.context.settings.pipeline).recomputes_to_fit:
         yield f"pipeline.recompute={pipeline.recompute} recomputes {', '.join(recomputed) or 'no block'}."
-    yield from _zero_notes(staged.plan, uncut.context)
+    yield from zero_notes(staged.plan, uncut.context)
     yield from check_blacklist(uncut.context.settings.cuda_graph.blacklist, uncut.step.ops())
 
 
-def _zero_notes(plan: Plan, context: PlanContext) -> Iterator[str]:
+def zero_notes(plan: Plan, context: PlanContext) -> Iterator[str]:
     policy = policy_for(context.settings, context.mesh)
     if plan.zero > 1 and plan.dp > 1 and not policy.shard_gradients:
         yield f"With CUDA graphs, which need fixed addresses, mesh.zero={plan.zero} shards only the optimizer's state."

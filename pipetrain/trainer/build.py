@@ -135,7 +135,9 @@ def plan_job(
             model, objective = _with_objective(config, data, again, device, begin, **options)
             check_none_is_spent(PythonState.of_model(objective.module, objective.loss), spent, cause)
     try:
-        eager = plan_eager_job(config, data, model, objective, context, device, cause, training=training)
+        eager = plan_eager_job(
+            config, data, model, objective, context, device, world, request, cause, training=training
+        )
     except RefusedError:
         if no_cut:  # a graph does hold the model, so fewer stages are the nearer way out
             raise RefusedError(no_cut) from None

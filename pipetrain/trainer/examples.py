@@ -3,13 +3,17 @@
 import dataclasses
 import itertools
 
+import torch
+
 from pipetrain.config.schema import Config
+from pipetrain.config.search import open_keys
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.data.survey import Survey, microbatch_of, survey
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch
+from pipetrain.utils.errors import RefusedError, RunError
 
 
 def example_microbatches(
@@ -28,14 +32,21 @@ def example_microbatches(
     return example, largest
 
 
-def first_microbatches(config: Config, data: Data, count: int) -> list[FlatBatch]:
-    """The run's first, and then others from the start of the data, `count` at most."""
-    loader = Loader(data, config.data, config.train)
-    sampled = loader.sampled()
-    size = min(config.train.microbatch_samples, config.train.batch_size, len(sampled.train))
-    starts = range(size, min(count * size, len(sampled.train) - size + 1), size)
-    others = (microbatch_of(sampled, config.data, [*range(at, at + size)], config.launch.timeout) for at in starts)
-    return [FlatBatch.of(batch, size) for batch in (loader.example(), *others)]
+def spread_microbatch(config: Config, data: Data, like: FlatBatch, number: int, count: int) -> FlatBatch:
+    """One of `count` from all over the data, or of a stream's first samples. The run's own order stays as it is."""
+    sampled = Loader(data, config.data, config.train).sampled()
+    first = number * len(sampled.train) // count
+    rows = [(first + row) % len(sampled.train) for row in range(like.samples)]
+    try:
+        return FlatBatch.of(microbatch_of(sampled, config.data, rows, config.launch.timeout), like.samples)
+    except (RefusedError, RunError):  # the run reports it if it gets there
+        return like
+
+
+def may_survey(config: Config, device: torch.device, world: World | None) -> bool:
+    """Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan."""
+    is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit
+    return bool(is_bound or open_keys(config) or world is None)
 
 
 def with_one_more(config: Config, data: Data, example: FlatBatch) -> FlatBatch:

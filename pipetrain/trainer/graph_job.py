@@ -23,7 +23,7 @@ from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
-from pipetrain.trainer.examples import example_microbatches, with_one_more
+from pipetrain.trainer.examples import example_microbatches, may_survey, with_one_more
 from pipetrain.utils.errors import RefusedError, RunError
 
 
@@ -48,9 +48,7 @@ def plan_graph_job(
 ) -> tuple[GraphStep, Capturer]:
     """With what captures the run's further graphs."""
     hardware, searched, report = context.hardware, bool(request.keys), None
-    # Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan.
-    is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit or searched
-    surveys = bool(is_bound or world is None)
+    surveys = may_survey(config, device, world)
     capture = functools.partial(capture_step, config, data, objective, device, world, surveys, training=training)
     if searched:
         job = SearchJob(capture, request.check, request.progress, request.takes_any)

@@ -14,13 +14,12 @@ import torch
 from pipetrain.compiler.capture.capture import Capturer, FailedCall
 from pipetrain.compiler.capture.fake_run import ModelCall
 from pipetrain.compiler.capture.side_effects.between_calls import ReadsState
-from pipetrain.compiler.eager.probe import probe
+from pipetrain.compiler.eager.probe import loss_after
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.seeding import seed_globals
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
-from pipetrain.eager.results import Wanted
 from pipetrain.models import Model, build_model
 from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.trainer.build import check_may_leave_graph, check_none_is_spent
@@ -126,14 +125,13 @@ class Refusals:
 
     def _loss_after(self, calls: Sequence[ModelCall]) -> torch.Tensor:
         """That of the last call, with the starting weights. Each call draws the same numbers."""
-        device, wanted = self.world.device, Wanted(False, {}, False)
 
         def seed(*_: object) -> None:
             torch.manual_seed(0)
             seed_globals(0)
 
         with self.model.module.register_forward_pre_hook(seed):
-            return probe(self.capturer.objective, self.model, calls, wanted, device, 0).calls[-1].results.loss.detach()
+            return loss_after(self.capturer.objective, self.model, calls, self.world.device)
 
 
 def starting_again(work: Callable[[str | None], T]) -> T:

@@ -82,7 +82,8 @@ def fitting_settings(
         try:
             built = data, build_model(trial.model, trial.train, data.info) if adapts else model
             built = outline_job(trial) if "data.seq_len" in settings else built
-            return fits(plan_job(trial, mesh, device, world, built=built, takes_any=True)[2].compiled.plan)
+            planned = plan_job(trial, mesh, device, world, built=built, takes_any=True, no_graph=plan.no_graph)
+            return fits(planned[2].compiled.plan)
         except RefusedError:
             return False
 
@@ -116,10 +117,11 @@ def _recomputing(config: Config) -> Settings:
 def _on_these_devices(config: Config, plan: Plan, device: torch.device, may_adapt: bool) -> Iterator[Settings]:
     """Each has the settings of the one before. Those that change the result least come first."""
     half = "fp16" if device.type == "cuda" and not has_bf16() else "bf16"
+    has_graph = plan.capture != "eager"
     steps: list[tuple[Any, Settings]] = [
         (_recomputing(config), _recomputing(config)),
         (plan.dp > 1 and not plan.zero, {"mesh.zero": 1}),
-        (plan.dp > 1 and plan.zero < 3 and not config.cuda_graph.enabled, {"mesh.zero": 3}),
+        (plan.dp > 1 and plan.zero < 3 and not config.cuda_graph.enabled and has_graph, {"mesh.zero": 3}),
         (plan.schedule != "1f1b", {"pipeline.schedule": "1f1b", "pipeline.chunks": None}),
         (config.train.microbatch_samples > 1, {"train.microbatch_size": 1}),
         (config.amp.level != "O2", ({"amp": half} if config.amp.kind == "fp32" else {}) | {"amp.level": "O2"}),

@@ -5,20 +5,21 @@ It counts work and never time, so every rank, and every repeat, makes the same c
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from pipetrain import schedule
 from pipetrain.compiler.capture.capture import CapturedStep
-from pipetrain.compiler.compile import GraphStep, check_settings, plan
+from pipetrain.compiler.compile import CompiledStep, GraphStep, check_settings, plan
 from pipetrain.compiler.context import PlanContext, PlanSettings
 from pipetrain.compiler.passes.norm_statistics import find_statistics
 from pipetrain.compiler.search.candidates import Candidates
-from pipetrain.compiler.search.trials import Trials
+from pipetrain.compiler.search.trials import Trials, UnitFigures, graph_figures
 from pipetrain.config.search import changed
-from pipetrain.ir.graph import StepGraph, changed_buffers
+from pipetrain.ir.graph import changed_buffers
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.nodes import input_name
@@ -35,30 +36,51 @@ _SENTENCE_END = r"(?<=\.)\s"
 _PLANNED_OPS = 60_000  # over all the full plans, which take time in proportion
 _FEWEST_PLANS, _MOST_PLANS = 3, 12
 
+Captured = TypeVar("Captured")
+Step = TypeVar("Step", bound=CompiledStep)
 
-class SearchJob(NamedTuple):
+
+class SearchJob(NamedTuple, Generic[Captured]):
     """What a search needs of the trainer."""
 
-    capture: Callable[[int], CapturedStep]  # for a microbatch size
+    capture: Callable[[int], Captured]  # for a microbatch size
     check: Callable[[Candidate], None]  # refuses what the optimizer or the weights do not allow
     progress: Callable[[], None]
     takes_any: bool = False  # only whether something fits is of interest
 
 
-class Search:
+class MeshSearch(ABC, Generic[Captured, Step]):
     """`given` has the degrees of the axes that are not among the `open_keys`."""
 
     def __init__(
-        self, job: SearchJob, hardware: Hardware, given: Mesh, settings: PlanSettings, open_keys: Collection[str]
+        self,
+        job: SearchJob[Captured],
+        hardware: Hardware,
+        given: Mesh,
+        settings: PlanSettings,
+        open_keys: Collection[str],
     ) -> None:
         self._job, self._hardware, self._settings, self._open = job, hardware, settings, open_keys
         self._candidates, self._capture = Candidates(settings, hardware, given, open_keys), cache(job.capture)
         self._trials: dict[Candidate, Trial] = {}
-        self._plans: dict[Candidate, GraphStep] = {}
+        self._plans: dict[Candidate, Step] = {}
         self._refusals: dict[str, RefusedError] = {}
         self._pruned = 0
 
-    def run(self, earlier: Candidate | None = None) -> tuple[GraphStep, CapturedStep]:
+    @abstractmethod
+    def _figures(self, captured: Captured, context: PlanContext) -> UnitFigures: ...
+
+    @abstractmethod
+    def _planned(self, captured: Captured, context: PlanContext) -> Step: ...
+
+    @abstractmethod
+    def _count_ops(self, captured: Captured) -> int: ...
+
+    @abstractmethod
+    def _check_replicas(self, captured: Captured) -> None:
+        """Refuses a model whose result depends on the number of replicas."""
+
+    def run(self, earlier: Candidate | None = None) -> tuple[Step, Captured]:
         """The fastest plan that fits, or else the nearest miss. An `earlier` choice stands if it is still possible."""
         notes = ["The run keeps the mesh that its search chose before."]
         if not (earlier and self._keeps(earlier)):
@@ -121,7 +143,7 @@ class Search:
             finest = max(candidates, key=lambda at: (at.pp, -at.zero))
             captured, context = self._capture(size), self._context(finest._replace(zero=0))
             try:
-                trials = Trials(captured.graph, captured.largest.batch if captured.largest else None, context)
+                trials = Trials(self._figures(captured, context), context)
             except RefusedError as error:
                 self._refusals.setdefault(str(error), error)
                 continue
@@ -148,7 +170,7 @@ class Search:
     def _plan_the_best(self) -> None:
         if not self._trials:
             return
-        ops = len(self._capture(next(iter(self._trials)).microbatch_size).graph.ops())
+        ops = self._count_ops(self._capture(next(iter(self._trials)).microbatch_size))
         budget = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_OPS // ops))
         for count, trial in enumerate(self._contenders()):
             if not self._may_win(trial) or count >= budget * (1 if self._has_fit() else 2):
@@ -206,7 +228,7 @@ class Search:
         candidate = trial.candidate
         captured, context = self._capture(candidate.microbatch_size), self._context(candidate)
         try:
-            compiled = plan(captured.graph, context.hardware, context.mesh, context.settings, captured.largest)
+            compiled = self._planned(captured, context)
         except RefusedError as error:
             self._refusals.setdefault(str(error), error)
             self._trials.pop(candidate, None)
@@ -227,11 +249,29 @@ class Search:
             self._job.check(candidate)
             check_settings(self._hardware, candidate.mesh, self._settings, candidate.zero)
             if candidate.dp > 1 and "mesh.dp" in self._open:
-                _check_replicas(self._capture(candidate.microbatch_size).graph)
+                self._check_replicas(self._capture(candidate.microbatch_size))
         except RefusedError as error:
             self._refusals.setdefault(str(error), error)
             return False
         return True
+
+
+class Search(MeshSearch[CapturedStep, GraphStep]):
+    """For a model that a graph holds."""
+
+    def _figures(self, captured: CapturedStep, context: PlanContext) -> UnitFigures:
+        return graph_figures(captured.graph, captured.largest.batch if captured.largest else None, context)
+
+    def _planned(self, captured: CapturedStep, context: PlanContext) -> GraphStep:
+        return plan(captured.graph, context.hardware, context.mesh, context.settings, captured.largest)
+
+    def _count_ops(self, captured: CapturedStep) -> int:
+        return len(captured.graph.ops())
+
+    def _check_replicas(self, captured: CapturedStep) -> None:
+        graph = captured.graph
+        if names := sorted(set(map(input_name, changed_buffers(graph))) - find_statistics(graph).keys()):
+            raise RefusedError(f"mesh.dp above 1 would change the result, as the model itself updates {some(names)}.")
 
 
 _CONTRADICTION = (
@@ -249,8 +289,3 @@ def _rank(trial: Trial) -> tuple[bool, float]:
 
 def _family(candidate: Candidate) -> object:
     return candidate._replace(zero=0)
-
-
-def _check_replicas(graph: StepGraph) -> None:
-    if names := sorted(set(map(input_name, changed_buffers(graph))) - find_statistics(graph).keys()):
-        raise RefusedError(f"mesh.dp above 1 would change the result, as the model itself updates {some(names)}.")

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -21,8 +22,10 @@ from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.nodes import is_collective, is_view
 from pipetrain.ir.plan import Cost, Kind
+from pipetrain.ir.program import ParamSpecs
 from pipetrain.ir.search import Candidate, Trial
 from pipetrain.schedule.estimate import Estimate, Estimator, Pipeline, Totals
+from pipetrain.schedule.layout import Cuts
 
 _MESSAGE_BUFFERS = 4  # one in use and one under way, each way
 
@@ -40,30 +43,60 @@ class _Sharding(NamedTuple):
     working: float  # bytes of the blocks that are whole
 
 
+class UnitFigures(NamedTuple):
+    """What a search needs to know of a model's units, under one microbatch size and tensor degree."""
+
+    param_specs: ParamSpecs  # as on a single stage
+    holdings: Sequence[Sequence[str]]
+    prepared_bytes: Sequence[int]
+    crossing_bytes: Sequence[int]
+    plain_costs: Sequence[Cost]
+    unit_costs: Callable[[str], Sequence[Cost]]  # under a `pipeline.recompute`
+    job_bytes: Callable[[str], float]  # the same: what the running job holds beside the stored activations
+    cuts: Cuts | None  # the user's
+    blocks: int
+    tp_seconds: float = 0.0
+    growth: float = 1.0  # from these bytes to those of the largest microbatch
+    reduces_by_block: bool = True  # otherwise, under ZeRO-2, a stage's gradients are all whole during backward
+
+
+def graph_figures(graph: StepGraph, largest: FlatBatch | None, context: PlanContext) -> UnitFigures:
+    uncut, split = UncutStep(rewrite(graph.copy(), context), context), context.settings.pipeline.split
+
+    def job_bytes(mode: str) -> int:
+        programs = uncut.whole(mode).programs
+        forward, backward = footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])
+        return max(forward.peak, backward.peak) - forward.left
+
+    units = uncut.units
+    collectives = (node for node in units.index if is_collective(node) and not is_view(node))
+    return UnitFigures(
+        *(uncut.param_specs, units.holdings(), uncut.prepared_bytes(), units.crossing_bytes()),
+        *(uncut.plain_costs, uncut.unit_costs, job_bytes),
+        cuts=None if split == "auto" else units.cuts_at(uncut.step, split),
+        blocks=len({origin(node).block for node in units.index}),
+        tp_seconds=sum(map(context.estimate.op, collectives)),
+        growth=max(1.0, _bytes(largest) / _bytes(graph.batch)) if largest else 1.0,
+    )
+
+
 class Trials:
-    def __init__(self, graph: StepGraph, largest: FlatBatch | None, context: PlanContext) -> None:
+    def __init__(self, figures: UnitFigures, context: PlanContext) -> None:
         """`context` has the longest pipeline for this tensor degree, whose graph can be cut most finely."""
-        self._context, self._uncut = context, UncutStep(rewrite(graph.copy(), context), context)
-        units, specs, mesh = self._uncut.units, self._uncut.param_specs, context.mesh
-        self._settings = context.settings.pipeline
-        split = self._settings.split
-        self._cuts = None if split == "auto" else units.cuts_at(self._uncut.step, split)
-        self._growth = max(1.0, _bytes(largest) / _bytes(graph.batch)) if largest else 1.0
-        self._held = [[name for name in names if name in specs.parameters] for names in units.holdings()]
+        self._context, self._figures, self._settings = context, figures, context.settings.pipeline
+        specs, mesh, crossing = figures.param_specs, context.mesh, figures.crossing_bytes
+        self._cuts, self._growth, self._tp_seconds = figures.cuts, figures.growth, figures.tp_seconds
+        self._held = [[name for name in names if name in specs.parameters] for names in figures.holdings]
         self._holders = Counter(name for names in self._held for name in names)  # a tied weight is in two units
         self._tied_bytes = sum(self._bytes_of(name)[1] for name, count in self._holders.items() if count > 1)
         self._weight_bytes = sum(spec.local_bytes(mesh) for spec in specs.parameters.values())
         self._trained_bytes = sum(spec.gradient_bytes(mesh) for spec in specs.parameters.values() if spec.changes)
-        self._prepared, crossing = self._uncut.prepared_bytes(), units.crossing_bytes()
         self._crossing = min(crossing[len(crossing) // 4 : -(len(crossing) // 4) or None]) * self._growth
-        self._blocks = len({origin(node).block for node in units.index})
-        collectives = (node for node in units.index if is_collective(node) and not is_view(node))
-        self._tp_seconds = sum(map(context.estimate.op, collectives))
-        self._sharding, self._totals, self._working = cache(self._shard), cache(self._sum), cache(self._job_bytes)
+        self._sharding, self._totals, self._working = cache(self._shard), cache(self._sum), cache(figures.job_bytes)
 
     def work(self) -> float:
         """The seconds of one microbatch's ops, over all the ranks that share them."""
-        return sum(map(_seconds, self._uncut.plain_costs)) * self._context.mesh.size("tp")
+        return sum(map(_seconds, self._figures.plain_costs)) * self._context.mesh.size("tp")
 
     def bound(self, candidate: Candidate) -> float:
         """Its step takes at least this long: an even share of the work, after the first microbatch has arrived."""
@@ -126,7 +159,7 @@ class Trials:
     def _with_transfers(self, found: Estimate, sharding: _Sharding) -> list[Cost]:
         """The stages' costs with ZeRO's gathers and reductions, taken to overlap the whole of a job."""
         stages, edges = [], pairwise((0, *found.cuts, len(self._held)))
-        overlapped = partial(sharding.context.estimate.overlapped, blocks=self._blocks // len(found.costs))
+        overlapped = partial(sharding.context.estimate.overlapped, blocks=self._figures.blocks // len(found.costs))
         for cost, (start, stop) in zip(found.costs, edges):
             gathers, reductions = (at[stop] - at[start] for at in (sharding.gathers, sharding.reductions))
             forward, inputs = overlapped(cost.forward, gathers), overlapped(cost.backward_input, gathers)
@@ -158,7 +191,7 @@ class Trials:
 
     def _bytes_of(self, name: str) -> tuple[int, int]:
         """A parameter's, and its gradient's."""
-        spec, mesh = self._uncut.param_specs.parameters[name], self._context.mesh
+        spec, mesh = self._figures.param_specs.parameters[name], self._context.mesh
         return spec.local_bytes(mesh), spec.gradient_bytes(mesh) * spec.changes
 
     def _shares(self, part: int, of_tied: float | None = None) -> list[float]:
@@ -176,24 +209,26 @@ class Trials:
 
     def _shard(self, dp: int, zero: int) -> _Sharding:
         """Prices the whole model's buckets, and gives each unit a share by its bytes."""
-        hardware, specs, tp = self._context.hardware, self._uncut.param_specs, self._context.mesh.size("tp")
+        hardware, specs, tp = self._context.hardware, self._figures.param_specs, self._context.mesh.size("tp")
         mesh = replace(self._context.mesh, axes={"pp": hardware.devices // dp // tp, "dp": dp, "tp": tp})
         context = PlanContext(hardware, mesh, changed(self._context.settings, {"mesh.zero": zero}))
         costs, policy = context.estimate, policy_for(context.settings, mesh)
         buckets = make_buckets(specs, [0], mesh, context.settings)
         memory, update, traffic = bucket_costs(buckets, specs, context, costs)
         by_weight, by_gradient = self._shares(0), self._shares(1)
-        prepared = list(accumulate([0] * len(self._held) if policy.shard_weights else self._prepared, initial=0))
+        copied = [0] * len(self._held) if policy.shard_weights else self._figures.prepared_bytes
+        prepared, by_block = list(accumulate(copied, initial=0)), self._figures.reduces_by_block
+        gradients = memory.gradients + self._trained_bytes * (policy.shard_gradients and not by_block)
 
         def lasting(*shares: list[float]) -> list[float]:
-            sizes = self._weight_bytes + memory.weights, memory.gradients, memory.optimizer
+            sizes = self._weight_bytes + memory.weights, gradients, memory.optimizer
             return [copies + sum(map(operator.mul, sizes, own)) for copies, *own in zip(prepared, *shares)]
 
         state = 0.5 if policy_for(context.settings, mesh, (0, 1)).shard_optimizer else 1.0
         gathers = sum(costs.gather(at.weight_bytes, "dp") for at in buckets if policy.shard_weights)
         reductions = sum(costs.gather(at.bytes, "dp") for at in buckets if policy.shard_gradients and at.is_trained)
         whole = Counter[str]()
-        for bucket in buckets if policy.shard_gradients else ():
+        for bucket in buckets if policy.shard_gradients and by_block else ():
             whole[bucket.block] += bucket.bytes + bucket.weight_bytes * policy.shard_weights
         return _Sharding(
             context,
@@ -216,16 +251,11 @@ class Trials:
                 once=stop - start,
                 sends_early=unit.sends_early and mode == "none",
             )
-            for unit, (start, stop) in zip(self._uncut.unit_costs(mode), pairwise(sharding.once))
+            for unit, (start, stop) in zip(self._figures.unit_costs(mode), pairwise(sharding.once))
         ]
         return Totals(
             units, microbatches_per_replica(sharding.context.settings.train, dp), self._working(mode) * growth
         )
-
-    def _job_bytes(self, mode: str) -> int:
-        programs = self._uncut.whole(mode).programs
-        forward, backward = footprints([programs[Kind.FORWARD], programs[Kind.BACKWARD]])
-        return max(forward.peak, backward.peak) - forward.left
 
 
 def _seconds(cost: Cost) -> float:
