@@ -52,6 +52,9 @@ class _OneEntropy(HeadFinder):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in (functional.cross_entropy, functional.nll_loss):
+            # Without a graph the whole logits are computed anyway, so making them again would save nothing.
+            if not torch.compiler.is_compiling():
+                return function(*args, **kwargs or {})
             return super().__torch_function__(function, types, args, kwargs)
         given = inspect.signature(function).bind(*args, **kwargs or {}).arguments
         logits, labels = given["input"], given["target"]
@@ -77,7 +80,8 @@ class Distill:
         self.notes: set[str] = set()
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], teacher: nn.Module) -> dict[str, Tensor]:
-        with _OneEntropy("teacher", lambda _, call: call()) as taught:
+        # Nothing reads the teacher's loss, and a second cross-entropy would hide the microbatch's weight.
+        with _OneEntropy("teacher", lambda entropy, _: entropy.logits.new_zeros(())) as taught:
             self.own_loss.run(teacher, batch)
         if not taught.calls:
             raise RefusedError(
@@ -132,7 +136,7 @@ class Distill:
         return [torch.cat(rows) for rows in zip(*parts)]
 
     def _head(self, entropy: _Entropy, whose: str) -> Head:
-        if entropy.head is None:
+        if entropy.head is None and torch.compiler.is_compiling():
             self.notes.add(f"The {whose}'s logits are held whole, as they do not come straight from a linear layer.")
         return entropy.head or Head(lambda: entropy.logits.flatten(0, -2), lambda rows: rows)
 

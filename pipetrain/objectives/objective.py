@@ -97,6 +97,10 @@ class _Models(nn.Module):
         for name, part in self._parts.items():
             yield from part.named_modules(memo, ".".join(filter(None, (prefix, name))), remove_duplicate)
 
+    def get_submodule(self, target: str) -> nn.Module:
+        first, _, rest = target.partition(".")
+        return self._parts[first].get_submodule(rest) if first in self._parts else self._parts[""].get_submodule(target)
+
 
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """Trains many jobs in one launch, and compares each with its plain loop."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy
@@ -38,9 +39,11 @@ class Trained:
         mesh = next(iter(self._jobs.values()))[1].mesh
         self.refusals = job.launch(folder, f"mesh.pp={mesh.pp * mesh.dp}", task=task)
 
-    def assert_equals_plain(self, name):
+    def assert_equals_plain(self, name, model=None):
+        """`model` builds the plain loop's, if that is another."""
         assert name not in self.refusals, self.refusals[name]
         job, config = self._jobs[name]
+        job = replace(job, model=model or job.model)
         random.seed(config.train.seed)
         numpy.random.seed(config.train.seed)
         ours, plain = support.Result.read(self.folder / name), support.train_plain(job, config)

@@ -11,6 +11,7 @@ from pipetrain.objectives.distill import Distill
 from pipetrain.objectives.model_loss import ModelLoss
 from pipetrain.schedule import predict
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.torch_private import tracing
 from tests import families
 from tests.objectives.plain import assert_trains_as, with_teacher
 from tests.support import Scenario
@@ -109,7 +110,8 @@ def test_the_blocks_have_the_gradient_of_the_whole_logits(tail):
     torch.manual_seed(0)
     model, taught, batch = Scored(tail), Scored(tail).requires_grad_(False), pad(tokens(3, 9, [4, 1]), mask=False)
     distill = Distill(ModelLoss(None, "labels", "auto", ()), "", temperature=2, alpha=0.7)
-    loss = distill(model, batch, taught)["loss"]
+    with tracing():
+        loss = distill(model, batch, taught)["loss"]
     assert bool(distill.notes) == (tail in ("changed in place", "by position"))
 
     ours, theirs = (TAILS[tail](each.head(each.hidden(batch["input_ids"])), each.bias) for each in (model, taught))
@@ -142,7 +144,8 @@ class Slicing(TinyLM):
 def test_a_model_that_slices_its_logits_lines_up_with_one_that_pads_its_labels(words, order):
     model, taught = (Slicing(words), llama(vocab_size=words))[::order]
     batch, distill = pad(tokens(3, [9, 6], [4, 1])), Distill(ModelLoss(None, "labels", "auto", ()), "", 2, 0.7)
-    loss = distill(model, batch, taught)["loss"]
+    with tracing():
+        loss = distill(model, batch, taught)["loss"]
     torch.testing.assert_close(loss, with_teacher(lambda: model, lambda: taught, 2, 0.7)()(**batch))
     assert not distill.notes
 
