@@ -54,6 +54,7 @@ class Data:
     thread_safe: bool = False  # loading and collating draw no random numbers, so a thread can do them
     digest: str | None = None  # of the training samples; None when only loading them would tell
     longest: tuple[int, ...] = ()  # the training samples that make the largest microbatch, where sizes differ
+    unusual: tuple[int, ...] = ()  # the training samples of a microbatch that no graph has held
     may_group: bool = False  # planning has shown that grouping by length cannot change the result
     # For `predict`: what an evaluation sample was made of, by its index, in JSON values.
     eval_record: Callable[[int], dict[str, Any]] | None = None

@@ -12,6 +12,7 @@ import torch
 from pipetrain.config.schema import DataConfig, TrainConfig
 from pipetrain.data.dataset import Batch, Data, Extent
 from pipetrain.data.indexed_steps import IndexedSteps
+from pipetrain.data.seeding import Shuffle
 from pipetrain.data.steps import Position, Share, StepBatch
 from pipetrain.data.streams.stream import Stream
 from pipetrain.data.streams.stream_steps import Report, StreamSteps
@@ -44,6 +45,16 @@ class Loader(Iterator[StepBatch]):
             self._ahead = self._steps.steps(self._position)
         self._before, (batch, self._position) = self._position, next(self._ahead)
         return _checked(self._data, batch)
+
+    def latest_rows(self, microbatch: int) -> tuple[int, ...]:
+        """Where that microbatch of the latest batch is in the dataset. Empty for a stream, or for grouped samples."""
+        if isinstance(self._data.train, Stream) or self._share.grouped:
+            return ()
+        start, size, count = self._before, self._share.microbatch_size, len(self._data.train)
+        seed, shuffle = start.order or self._order
+        order = Shuffle(count, seed, start.epoch) if shuffle else range(count)
+        positions = range(start.sample, min(start.sample + self._share.batch_size, count))
+        return tuple(order[at] for at in positions[microbatch * size : (microbatch + 1) * size])
 
     def put_back(self, batch: StepBatch) -> None:
         """The latest batch comes next again, and the position is the one before it."""

@@ -5,7 +5,7 @@ import functools
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ from pipetrain.config.typed import SECTIONS
 from pipetrain.data import Data, DataRules, SourceContext, load_data
 from pipetrain.data.info import DataInfo
 from pipetrain.data.model_name import ADAPTER_CONFIG, saved_classes
+from pipetrain.data.streams.stream import Stream
 from pipetrain.distributed.world import World
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import AXES, Mesh
@@ -45,6 +46,13 @@ from pipetrain.utils.errors import NoCut, NoGraph, RefusedError
 
 Command = Literal["train", "eval", "predict"]
 Step = TypeVar("Step", bound=CompiledStep)
+
+
+class KnownCause(NamedTuple):
+    """Why no graph holds the model, from a checkpoint or a later batch."""
+
+    text: str
+    rows: Sequence[int] = ()  # the training samples that have shown it
 
 
 def check_model_config(config: Config) -> None:
@@ -71,7 +79,7 @@ def plan_job(
     takes_any: bool = False,
     command: Command = "train",
     class_names: tuple[str, ...] | None = None,
-    no_graph: str | None = None,
+    no_graph: KnownCause | None = None,
 ) -> tuple[Data, Model, VariantCache | EagerVariants]:
     """`device` is the one to trace for. Without a `world`, no rank is spoken to.
 
@@ -118,7 +126,9 @@ def plan_job(
     progress = functools.partial(begin, "searching for a mesh")
     request = SearchRequest(searched, earlier_choice(earlier, hardware), check_candidate, progress, takes_any)
     capture, no_cut = config.pipeline.capture, None
-    cause = no_graph if capture == "auto" else None
+    cause = no_graph.text if no_graph and capture == "auto" else None
+    if no_graph and training and not isinstance(data.train, Stream):
+        data.unusual = tuple(row for row in no_graph.rows if row < len(data.train))
     if capture != "eager" and not cause:
         try:
             graph, capturer = plan_graph_job(

@@ -28,6 +28,7 @@ from pipetrain.models.python_state.copies import Copies
 from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.optim.updater import Scheduled
 from pipetrain.runtime.step import StepResult
+from pipetrain.trainer.build import KnownCause
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.late_refusals import starting_again
 from pipetrain.trainer.reference import PlainLoop
@@ -45,7 +46,7 @@ def check(config: Config, world: World) -> bool:
     return starting_again(partial(_check, config, world))
 
 
-def _check(config: Config, world: World, no_graph: str | None) -> bool:
+def _check(config: Config, world: World, no_graph: KnownCause | None) -> bool:
     engine = TrainEngine(config, world, dropout=False, no_graph=no_graph)
     engine.start_afresh()
     comparison = _Comparison(engine) if world.rank == 0 else None

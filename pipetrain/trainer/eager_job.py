@@ -21,7 +21,7 @@ from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.models import Model
 from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
-from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatch
+from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatch, unusual_microbatches
 from pipetrain.trainer.graph_job import SearchRequest
 from pipetrain.utils.errors import RefusedError
 
@@ -54,7 +54,7 @@ def plan_eager_job(
         given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before the model does
         if config.objective.kind == "dpo":
             check_pairs(example.batch, example.samples)
-        first = [example, largest] if largest else [example]
+        first = [example, *unusual_microbatches(config, data), *([largest] if largest else [])]
 
         @functools.cache
         def batch(number: int) -> FlatBatch:

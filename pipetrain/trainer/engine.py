@@ -40,7 +40,7 @@ from pipetrain.runtime.param_store import ParamStore
 from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.step import OptimizerBackend, StepAbandoned, Stepper, StepResult
 from pipetrain.schedule import predict
-from pipetrain.trainer.build import Command, plan_job
+from pipetrain.trainer.build import Command, KnownCause, plan_job
 from pipetrain.trainer.hardware import check_card
 from pipetrain.trainer.late_refusals import LateRefusal, Refusals
 from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits
@@ -66,7 +66,7 @@ class TrainEngine:
         earlier: Mapping[str, Any] | None = None,
         command: Command = "train",
         class_names: tuple[str, ...] | None = None,
-        no_graph: str | None = None,
+        no_graph: KnownCause | None = None,
     ) -> None:
         """`earlier` is a checkpoint's record of what a search chose, and `class_names` are a checkpoint's too.
 
@@ -230,7 +230,8 @@ class TrainEngine:
                 bound.append(self.variants.bind(at.batch, at.samples, at.index, training=training))
             except NoGraph as refusal:
                 assert self._refusals is not None
-                self._refusals.note(ModelCall(FlatBatch.of(at.batch, at.samples), training), refusal)
+                rows = self.loader.latest_rows(at.index) if training else ()
+                self._refusals.note(ModelCall(FlatBatch.of(at.batch, at.samples), training), rows, refusal)
                 return []
         return bound
 

@@ -30,6 +30,7 @@ from pipetrain.report.metrics_file import strict
 from pipetrain.report.result_file import result_file
 from pipetrain.trainer import differences, resuming
 from pipetrain.trainer.base_weights import find_base_weights
+from pipetrain.trainer.build import KnownCause
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.late_refusals import starting_again
 from pipetrain.trainer.model_identity import check_shared_weights
@@ -45,7 +46,7 @@ def evaluate(config: Config, world: World) -> None:
     starting_again(partial(_evaluate, config, world))
 
 
-def _evaluate(config: Config, world: World, no_graph: str | None) -> None:
+def _evaluate(config: Config, world: World, no_graph: KnownCause | None) -> None:
     engine, step = _loaded(config, world, "eval", no_graph)
     result, path = engine.evaluate(), world.run_dir / run_folder.EVAL
     if world.rank == 0:
@@ -61,7 +62,7 @@ def predict(config: Config, world: World) -> None:
     starting_again(partial(_predict, config, world))
 
 
-def _predict(config: Config, world: World, no_graph: str | None) -> None:
+def _predict(config: Config, world: World, no_graph: KnownCause | None) -> None:
     lines, path = _predictions(_loaded(config, world, "predict", no_graph)[0]), world.run_dir / PREDICTIONS
     count = 0
     with result_file(path) if world.rank == 0 else nullcontext(print) as write:
@@ -100,7 +101,7 @@ def _meaning(engine: TrainEngine) -> tuple[DataInfo, Problem | None]:
 
 
 def _loaded(
-    config: Config, world: World, command: Literal["eval", "predict"], no_graph: str | None = None
+    config: Config, world: World, command: Literal["eval", "predict"], no_graph: KnownCause | None = None
 ) -> tuple[TrainEngine, int | None]:
     """With the checkpoint's step, if the weights are a checkpoint's."""
     checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))
@@ -166,5 +167,6 @@ def _load(engine: TrainEngine, checkpoints: Checkpoints, checkpoint: Checkpoint)
     store.load(checkpoint, {**base.values, **own_weights(checkpoint), **model.frozen_values})
     trained = trained_model(checkpoint, base.values, world.device, lambda: None)
     store.fill({name: at for name, at in trained.items() if EVALUATION_PREFIX + name in checkpoint.tensors})
+    resuming.warn_of_unused_state(engine, checkpoint)
     if engine.eager_state:
         engine.eager_state.load(checkpoint)

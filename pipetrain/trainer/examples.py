@@ -43,6 +43,13 @@ def spread_microbatch(config: Config, data: Data, like: FlatBatch, number: int, 
         return like
 
 
+def unusual_microbatches(config: Config, data: Data) -> list[FlatBatch]:
+    """The one that has sent the run to eager stages, if there is one. It may use weights that few others do."""
+    if not data.unusual:
+        return []
+    return [FlatBatch.of(microbatch_of(data, config.data, data.unusual, config.launch.timeout), len(data.unusual))]
+
+
 def may_survey(config: Config, device: torch.device, world: World | None) -> bool:
     """Searching a user's dataset takes seconds, which a run spends only where memory may decide its plan."""
     is_bound = device.type == "cuda" or config.hardware.memory_gib or config.pipeline.recomputes_to_fit

@@ -22,7 +22,7 @@ from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.models import Model, build_model
 from pipetrain.models.python_state.reachable import PythonState
-from pipetrain.trainer.build import check_may_leave_graph, check_none_is_spent
+from pipetrain.trainer.build import KnownCause, check_may_leave_graph, check_none_is_spent
 from pipetrain.utils.errors import NoGraph, RefusedError
 from pipetrain.utils.formatting import some
 from pipetrain.utils.run_folder import notice
@@ -41,6 +41,7 @@ class LateRefusal(RefusedError):
 
 class _Refused(NamedTuple):
     call: ModelCall
+    rows: Sequence[int]  # its samples, where they are known
     refusal: NoGraph
     message: str
 
@@ -55,24 +56,25 @@ class Refusals:
     model: Model
     capturer: Capturer
     own: _Refused | None = None  # the first that this rank has met
-    _first: NoGraph | None = None  # that of the first rank which has met one, once all have agreed
+    _first: tuple[NoGraph, Sequence[int]] | None = None  # the first rank's and its rows, once all have agreed
 
-    def note(self, call: ModelCall, refusal: NoGraph) -> None:
-        self.own = _Refused(call, refusal, message_of(refusal))
+    def note(self, call: ModelCall, rows: Sequence[int], refusal: NoGraph) -> None:
+        self.own = _Refused(call, rows, refusal, message_of(refusal))
         refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None  # their frames hold the engine
 
     def agree(self) -> LateRefusal | None:
         """Collective."""
-        own = self.own and (self.own.refusal.cause, self.own.message)
-        for cause, message in filter(None, all_gather_json(own, self.world.control)):
-            self._first = NoGraph(cause, message=message)
+        own = self.own and (self.own.refusal.cause, self.own.message, self.own.rows)
+        for cause, message, rows in filter(None, all_gather_json(own, self.world.control)):
+            self._first = NoGraph(cause, message=message), rows
             return LateRefusal(message, self)
         return None
 
-    def cause(self, *, has_trained: bool) -> str:
+    def cause(self, *, has_trained: bool) -> KnownCause:
         """Collective. Refuses unless eager stages can take over. Drop the weights first, as it may call the model."""
         assert self._first is not None
-        check_may_leave_graph(self.config, self._first)
+        first, rows = self._first
+        check_may_leave_graph(self.config, first)
         gc.collect()
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -88,11 +90,11 @@ class Refusals:
             raise RefusedError(message)
         if self.world.rank == 0:
             notice("No graph holds the next batch, so the job is planned again.")
-        return self._first.cause
+        return KnownCause(first.cause, rows)
 
     def _try(self, refused: _Refused, left: set[str]) -> None:
         """`left` names the Python state that the calls so far would have left, on any replica."""
-        (call, refusal, _), writers = refused, self.capturer.writers if left else []
+        (call, _, refusal, _), writers = refused, self.capturer.writers if left else []
         if refusal.spent:
             again = build_model(self.config.model, self.config.train, self.data.info).module
             check_none_is_spent(PythonState.of_model(again, None), refusal.spent, refusal.cause)
@@ -134,7 +136,7 @@ class Refusals:
             return loss_after(self.capturer.objective, self.model, calls, self.world.device)
 
 
-def starting_again(work: Callable[[str | None], T]) -> T:
+def starting_again(work: Callable[[KnownCause | None], T]) -> T:
     """For work that can begin anew. Its argument is the cause for which it must use eager stages, if one is known."""
     try:
         return work(None)

@@ -19,6 +19,7 @@ from pipetrain.report.timings import Timings
 from pipetrain.report.trackers.processes import Trackers
 from pipetrain.runtime.step import StepResult
 from pipetrain.trainer import resuming
+from pipetrain.trainer.build import KnownCause
 from pipetrain.trainer.callbacks import Callbacks
 from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.late_refusals import LateRefusal, starting_again
@@ -39,7 +40,7 @@ def train(config: Config, world: World) -> Summary:
 
 
 class _Loop:
-    def __init__(self, config: Config, world: World, callbacks: Callbacks, no_graph: str | None) -> None:
+    def __init__(self, config: Config, world: World, callbacks: Callbacks, no_graph: KnownCause | None) -> None:
         """Whatever refuses the run here does so before the run folder changes."""
         self._config, self._world, self._callbacks = config, world, callbacks
         self._checkpoints = checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))

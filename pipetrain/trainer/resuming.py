@@ -13,6 +13,7 @@ from typing import Any
 
 from pipetrain.checkpoint import Checkpoint, Checkpoints
 from pipetrain.checkpoint.ranks import Ranks
+from pipetrain.checkpoint.reader import STATE_JSON
 from pipetrain.checkpoint.saved_model import without_start
 from pipetrain.config.schema import Config
 from pipetrain.data import Data, DataRules
@@ -21,13 +22,16 @@ from pipetrain.data.identity import identify
 from pipetrain.distributed.world import World
 from pipetrain.models import build_model
 from pipetrain.models.hf.modules import has_adapters
+from pipetrain.models.python_state.saving import saved_names
 from pipetrain.trainer import differences
-from pipetrain.trainer.build import build_job
+from pipetrain.trainer.build import KnownCause, build_job
 from pipetrain.trainer.differences import Changes
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.model_identity import ModelIdentity, built_weights, check_shared_weights, identify_model
 from pipetrain.utils import run_folder
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.formatting import some
+from pipetrain.utils.redaction import conceal
 
 # With no step left, a change in one of these would be recorded as if the weights had been trained with it.
 _DECIDE_THE_RESULT = ("optim.", "lr_schedule.", "amp.", "train.", "data.shuffle")
@@ -51,7 +55,7 @@ class Start:
 
 
 def prepare(
-    config: Config, world: World, checkpoints: Checkpoints, no_graph: str | None = None
+    config: Config, world: World, checkpoints: Checkpoints, no_graph: KnownCause | None = None
 ) -> tuple[TrainEngine, Start]:
     """Collective. The checkpoint is found first, as it says by which rules the data is made into samples."""
     checkpoint, ranks = checkpoints.find(), checkpoints.ranks
@@ -79,6 +83,7 @@ def prepare(
         identity["vocabulary"] = ranks.on_first(partial(vocabulary, engine.data))
     if checkpoint is None:
         return engine, Start(identity, engine.loader.total_steps())
+    warn_of_unused_state(engine, checkpoint)
     resume = _Resume(engine, checkpoints, checkpoint, identity)
     # Every rank reads its own stream, so all look for the position at once.
     has_position = not ranks.on_first(resume.data_differences) and all(ranks.on_all(resume.finds_position))
@@ -137,9 +142,27 @@ def recorded_rules(checkpoint: Checkpoint, today: date) -> DataRules:
     return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
 
 
-def recorded_cause(checkpoint: Checkpoint | None) -> str | None:
-    """Why its run needed eager stages. The first batch may not show it, and a graph would ignore the saved state."""
-    return checkpoint.state.get("no_graph") if checkpoint else None
+def record_cause(engine: TrainEngine) -> KnownCause | None:
+    """For a checkpoint's state."""
+    return KnownCause(conceal(engine.plan.no_graph), engine.data.unusual) if engine.plan.no_graph else None
+
+
+def recorded_cause(checkpoint: Checkpoint | None) -> KnownCause | None:
+    """Why what goes on from it needs eager stages. The first batch may not show that."""
+    if checkpoint and (record := checkpoint.state.get("no_graph")):
+        return KnownCause(*record)
+    names = checkpoint and _python_state(checkpoint)
+    return KnownCause(f"the checkpoint holds the model's Python state in {names}") if names else None
+
+
+def warn_of_unused_state(engine: TrainEngine, checkpoint: Checkpoint) -> None:
+    if engine.plan.capture == "graph" and engine.world.rank == 0 and (names := _python_state(checkpoint)):
+        run_folder.notice(f"Warning: pipeline.capture=graph does not restore the checkpoint's Python state in {names}.")
+
+
+def _python_state(checkpoint: Checkpoint) -> str:
+    """The names of what the model had changed in eager stages."""
+    return some(saved_names(checkpoint.read(STATE_JSON).numpy().tobytes())) if STATE_JSON in checkpoint.tensors else ""
 
 
 def _keeps_rules(config: Config, checkpoint: Checkpoint, changes: Changes, rules: DataRules, named: bool) -> bool:

@@ -12,9 +12,8 @@ from pipetrain.trainer.build import record_choice
 from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.engine import TrainEngine
 from pipetrain.trainer.final_model import write_final_model
-from pipetrain.trainer.resuming import Start, record_rules
+from pipetrain.trainer.resuming import Start, record_cause, record_rules
 from pipetrain.utils.files import select
-from pipetrain.utils.redaction import conceal
 from pipetrain.utils.run_folder import notice
 
 _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
@@ -76,7 +75,7 @@ class TrainState:
             **record_rules(engine.rules),
             "identity": self._start.identity,
             "search": record_choice(engine.plan),
-            "no_graph": engine.plan.no_graph and conceal(engine.plan.no_graph),
+            "no_graph": record_cause(engine),
             "amp": engine.config.amp.kind,
             "scaler": select(engine.stepper.scaler, *_SCALER_FIELDS),
             "optimizer": engine.config.optim.target["_target_"],

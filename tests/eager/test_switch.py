@@ -17,7 +17,7 @@ from pipetrain.checkpoint import Checkpoint
 from pipetrain.trainer import check, evaluation, loop
 from pipetrain.utils.errors import RefusedError
 from tests import support
-from tests.support import Result, Scenario, assert_same, train_plain
+from tests.support import Result, Scenario, assert_equals_plain, assert_same, train_plain
 from tests.toys import vectors
 
 pytestmark = pytest.mark.timeout(240)
@@ -221,6 +221,29 @@ def test_a_resume_may_be_of_the_other_kind(world, images, captures):
     assert bool(Checkpoint(world.run_dir / "checkpoints/step_3").state["no_graph"]) == bool(images)
 
 
+def set_by_images(self, x, image):
+    self.kept = self.kept if image is None else 0.5
+    return x * (self.kept or 1.0) if image is None else x
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_state_that_a_graph_would_not_see(world):
+    scenario = job(set_by_images, [4, 5])
+    run(world, scenario, *LATE[1:], "train.steps=1", "pipeline.capture=eager")
+    run(world, scenario, *LATE)
+    assert_plain(world.run_dir, scenario, *LATE)
+
+
+@pytest.mark.slow
+def test_the_probe_sees_the_batch_that_no_graph_held(world):
+    scenario = job(counting_images)
+    scenario.samples = vectors(8) + job(None, range(24)).samples[:2] + vectors(190)
+    for steps in (2, 3):
+        run(world, scenario, *LATE[1:], f"train.steps={steps}")
+        assert Checkpoint(world.run_dir / f"checkpoints/step_{steps}").state["no_graph"][1] == [8, 9]
+    assert_plain(world.run_dir, scenario, *LATE)
+
+
 @pytest.mark.slow
 def test_a_stream_is_read_on(world):
     class Rows(torch.utils.data.IterableDataset):
@@ -284,7 +307,8 @@ def in_turn(scenarios, overrides, config, world):
     return results["check"]
 
 
-@pytest.mark.parametrize("layout", support.slow_among(["mesh.pp=1", "mesh.pp=2 mesh.zero=2"], "mesh.pp=2 mesh.zero=2"))
+@pytest.mark.parametrize("layout", ["mesh.pp=1", "mesh.pp=2 mesh.zero=2"])
+@pytest.mark.slow
 def test_one_replica_alone_meets_the_batch(tmp_path, layout):
     scenarios = job(with_images, [10, 11], [2, 3]), job(with_images, [], [2, 3])
     overrides = *LATE, "mesh.dp=2", "data.prefetch=false", *layout.split()
@@ -295,6 +319,11 @@ def test_one_replica_alone_meets_the_batch(tmp_path, layout):
     assert json.loads((tmp_path / "eval/eval.json").read_text())["eval_loss"] == pytest.approx(untrained, rel=1e-4)
     lines = (tmp_path / "predict/predictions.jsonl").read_text().splitlines()
     assert [json.loads(line)["index"] for line in lines] == list(range(12))
+
+
+def test_the_other_replica_does_not_wait(tmp_path):
+    scenario = job(with_images, [10, 11])
+    assert_equals_plain(tmp_path, scenario.model, scenario.samples, "mesh.pp=1", "mesh.dp=2")
 
 
 @pytest.mark.slow

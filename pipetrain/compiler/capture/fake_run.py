@@ -283,13 +283,14 @@ class FakeRun(TorchFunctionMode):
             if now is not None and self.node(now) is before:
                 continue
             if name in self.parameters:
-                problem = f"changes the parameter {name} while it runs. Use a buffer or a parametrization"
-            elif now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
-                problem = f"changes the shape or type of the buffer {name}. Give it its final form at first"
-            else:
-                stores[name] = self.node(now)
-                continue
-            raise RefusedError(f"{self.first_line(partial(self.held, ref))} {problem}.")
+                raise RefusedError(
+                    f"{self.first_line(partial(self.held, ref))} changes the parameter {name} while it runs. "
+                    "Use a buffer or a parametrization."
+                )
+            if now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
+                cause = f"{self.first_line(partial(self.held, ref))} changes the shape or type of the buffer {name}"
+                raise NoGraph(cause, "Give it its final form at first.")
+            stores[name] = self.node(now)
         self.stored.update(stores)
         return stores
 

@@ -19,6 +19,11 @@ from pipetrain.utils import torch_private
 _FAULTS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError)  # of state that fits another model
 
 
+def saved_names(text: bytes) -> list[str]:
+    """Of the values in the JSON that `save` gave."""
+    return [name for name, *_ in json.loads(text)["entries"]]
+
+
 class SavedState:
     def __init__(self, built: Moment, labels: Labels) -> None:
         self._built, self._labels = built, labels
