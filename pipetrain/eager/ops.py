@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pipetrain.utils import torch_private
+from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.user_code import current_place
 
 Function = Callable[..., Any]
 
@@ -43,6 +45,11 @@ class OpMode(TorchFunctionMode):
             return function(*args, **kwargs) if kwargs else function(*args)
         if OpMode.is_inside:
             return self.inner_op(function, args, kwargs or {})
+        if isinstance(function, torch_private.HigherOrderOperator) and function.name() != "custom_function_call":
+            raise RefusedError(
+                f"{current_place()} uses {function.name()}, which needs torch.compile. Write it with plain ops and "
+                "masks, such as scaled_dot_product_attention."
+            )
         OpMode.is_inside = True
         try:
             return self.op(function, args, kwargs or {})
@@ -54,7 +61,7 @@ class OpMode(TorchFunctionMode):
         is_compiled = "torch._dynamo" in sys.modules  # the user may have compiled parts of the model
         handle = functools.partial(self._whole_call, threading.get_ident())
         with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():  # noqa: SIM117
-            with self, torch_private.whole_calls_sent_to(handle):
+            with self, torch_private.whole_calls_sent_to(handle), torch_private.cond_as_branch():
                 yield
 
     @contextmanager

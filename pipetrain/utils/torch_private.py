@@ -13,6 +13,8 @@ from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._C import _EnableTorchFunction
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._functorch import vmap
+from torch._higher_order_ops.cond import CondOp
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -138,6 +140,11 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
         del variables.__call__, base.apply  # type: ignore[attr-defined]
         for kind, original in scripts.items():
             kind.__call__ = original
+
+
+def cond_as_branch() -> AbstractContextManager[Any]:
+    """`torch.cond` becomes a Python branch. Without torch.compile it would not see the weights in its closures."""
+    return patch.object(CondOp, "__call__", lambda _, test, one, other, operands: (one if test else other)(*operands))
 
 
 def autograd_sequence(node: Any) -> int:
