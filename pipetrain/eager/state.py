@@ -30,6 +30,7 @@ _NEW_TENSORS = 256  # more than that are a log
 def as_built(objective: Objective, former: Iterable[int] = ()) -> Moment:
     """Without the values of the buffers, or of a stored view of one or of a weight, on its `former` storage or not."""
     python = PythonState.of_model(objective.module, objective.loss, copy_arrays=True)
+    python.follow_attributes(objective.module.parameters())
     weights = {*map(storage_of, named_tensors(objective.module).values()), *former}
     return Moment(python, (tensor for tensor in dense(python.tensors) if storage_of(tensor) not in weights))
 

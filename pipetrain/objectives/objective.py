@@ -108,6 +108,7 @@ class _NoDropout(TorchFunctionMode):
         if "dropout" in getattr(function, "__name__", "") and function is not torch.native_dropout:
             return args[0] if args else kwargs["input"]
         if (index := _DROPOUT_RATES.get(function)) is not None:
+            index += index == 5 and len(args) > 3 and not isinstance(args[3], int)  # packed, with its batch sizes first
             if "dropout_p" in kwargs:
                 kwargs["dropout_p"] = 0.0
             elif index < len(args):

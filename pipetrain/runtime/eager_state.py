@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from pipetrain.checkpoint.reader import STATE_BYTES, STATE_JSON, Checkpoint
-from pipetrain.eager.carried_state import CarriedState, replicas_refusal
+from pipetrain.eager.carried_state import CarriedState
 from pipetrain.eager.draws import Draws, Streams
 from pipetrain.eager.effects import Effects
 from pipetrain.eager.state import ModelState
@@ -98,8 +98,7 @@ class EagerState:
             buffers.share(microbatches)
         if self._carried:
             self.model.enter(self._last)
-            if cause := self._carried.find():
-                raise replicas_refusal(cause, self._store.world.mesh.size())
+            self._carried.check(self._store.world.mesh.size())
 
     def shards(self) -> Shards:
         """For a checkpoint. The last stage of replica 0 has the true state."""

@@ -247,8 +247,11 @@ class _Comparison:
         jitter = self._tolerance if self._engine.world.device.type == "cuda" else 0.0
         for number, step in enumerate(self._steps, 1):
             for name, (plain, error, typical) in step.suspects.items():
+                noise = otherwise[number, name]
                 repeats = alike[number, name] <= self._tolerance * max(_norm(plain), jitter * typical)
-                if repeats and error <= 3 * otherwise[number, name] < math.inf:
+                # Where a gradient should be 0 it has no true digit, and two samples of its noise may differ widely.
+                is_nothing = _norm(plain) <= 10 * noise and error <= self._tolerance**1.5 * typical
+                if repeats and (is_nothing or error <= 3 * noise) and noise < math.inf:
                     self._noisy.add(name)
                 else:
                     self._note("gradient", _relative(error, _norm(plain)), f"{name}, step {number}")

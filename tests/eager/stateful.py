@@ -240,6 +240,37 @@ class Averages(Chain):
         return loss / self.average
 
 
+class CoolsByAverage(Averages):
+    def begin(self, x):
+        return x / (1 + self.average)
+
+
+class RemembersOutput(Chain):
+    memory = torch.zeros(6)
+
+    def begin(self, x):
+        return x + self.memory
+
+    def after(self, h, index):
+        self.memory = h.detach().mean(0)
+        return h
+
+
+class KeepsMaximum(Chain):
+    largest = 0.0
+
+    def begin(self, x):
+        self.largest = max(self.largest, x.max().item())
+        return x / self.largest
+
+
+class CountsOnParameter(Chain):
+    def begin(self, x):
+        weight = self.blocks[0].weight
+        weight.calls = getattr(weight, "calls", 0) + 1
+        return x * weight.calls
+
+
 class StartsFromData(Chain):
     spread = None
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.timeout(300)
 
 EAGER = ("pipeline.capture=eager", "optim.lr=0.02", "data.prefetch=false")
 THREE_STAGES = ("mesh.pp=1", "pipeline.schedule=interleaved", "pipeline.chunks=3")
-RIGHT = ("CountsLast", "Draws", "Everything", "ClearsLast")
+ON_RANKS = ("CountsLast", "Draws", "ClearsLast")
 
 
 def scenario(name, **parts):
@@ -69,7 +69,7 @@ def no_curves(monkeypatch):
     monkeypatch.setattr("pipetrain.report.run_logger.draw_curves", lambda lines: b"")
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", ["Everything", "Averages", "CountsOnParameter"])
 def test_each_stage_of_a_rank_has_its_own_state(world, name):
     assert_equals_plain(scenario(name, eval_samples=stateful.rows(4, 1)), world, *THREE_STAGES, "train.steps=3")
 
@@ -77,14 +77,14 @@ def test_each_stage_of_a_rank_has_its_own_state(world, name):
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def on_ranks(request, tmp_path_factory):
     pp = request.param
-    jobs = {name: (scenario(name),) for name in (*RIGHT, "ReadsInBackward")}
+    jobs = {name: (scenario(name),) for name in (*ON_RANKS, "ReadsInBackward")}
     jobs["zb_v"] = scenario("Everything"), *["pipeline.schedule=zb_v"] * (pp == 2)
     jobs["replicas"] = scenario("Harmless"), "mesh.pp=1", f"mesh.dp={pp}", "train.batch_size=12"
     jobs["replicas' stages"] = *jobs["replicas"], *THREE_STAGES
     return Trained(tmp_path_factory.mktemp("state"), jobs, *EAGER, f"mesh.pp={pp}", "train.steps=3")
 
 
-@pytest.mark.parametrize("name", [*RIGHT, "zb_v", "replicas", "replicas' stages"])
+@pytest.mark.parametrize("name", [*ON_RANKS, "zb_v", "replicas", "replicas' stages"])
 def test_state_on_ranks_equals_a_plain_loops(on_ranks, name):
     on_ranks.assert_equals_plain(name)
 
@@ -127,6 +127,7 @@ def test_a_resume_restores_the_state_and_eval_sees_it(world):
         ("ReadsLength", "self.losses.append"),
         ("Averages", "self.average = 0.9"),
         ("StartsFromData", "self.spread = x.std()"),
+        ("KeepsMaximum", "self.largest = max"),
         ("OwnGenerator", "self.generator.random()"),
     ],
 )
@@ -136,12 +137,29 @@ def test_state_that_would_depend_on_the_replicas_is_refused(name, line):
     assert line in str(refusal.value)
 
 
+def test_a_counter_that_only_some_batches_advance_is_refused():
+    job = scenario("CountsRarely")
+    for sample in job.samples[2:12]:
+        sample["x"][0] = 60.0
+    with pytest.raises(RefusedError, match=r"self\.outliers \+= 1"):
+        planned(job, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("CoolsByAverage", "1 + self.average"), ("RemembersOutput", "x + self.memory")]
+)
+def test_state_that_a_later_stage_computes_for_an_earlier_one_is_refused(name, line):
+    with pytest.raises(RefusedError, match=r"on stage 1.*mesh\.pp=1") as refusal:
+        planned(scenario(name), 2, 1)
+    assert line in str(refusal.value)
+
+
 @pytest.mark.slow
 def test_a_counter_that_starts_late_ends_a_run_with_replicas(tmp_path):
-    job = scenario("CountsRarely")
-    job.samples[20]["x"][0] = 60.0
+    job = Scenario(stateful.CountsRarely, stateful.rows(32))
+    job.samples[-1]["x"][0] = 60.0
     with pytest.raises(RefusedError, match=r"self\.outliers \+= 1.*mesh\.dp=1 with mesh\.pp=2"):
-        job.train(tmp_path, *EAGER, "mesh.pp=1", "mesh.dp=2", "train.steps=3")
+        job.train(tmp_path, *EAGER, "mesh.pp=1", "mesh.dp=2", "train.steps=4")
 
 
 @pytest.mark.parametrize(
@@ -171,6 +189,11 @@ def test_a_stage_runs_ahead_only_for_state_that_it_may_read(name, runs_ahead):
     assert planned(scenario(name), 2, 1)[1].spec.runs_ahead == (runs_ahead, False)
 
 
+def test_replicas_take_harmless_state_and_a_note_tells_of_draws():
+    assert not any("NumPy" in note for note in planned(scenario("Harmless"), 2, 2)[1].plan.notes)
+    assert any("NumPy" in note for note in planned(scenario("Draws"), 2, 2)[1].plan.notes)
+
+
 def test_the_probe_leaves_no_trace():
     model, _ = planned(scenario("Everything"), 2, 1)
     assert (stateful.CLOCK["calls"], model.rounds, model.meter, model.losses, len(model.table)) == (0, 0, None, [], 1)
@@ -184,6 +207,7 @@ def test_check_gives_the_plain_loop_the_same_draws_and_its_own_state(world):
     assert run(scenario("Everything"), world, "checked", *THREE_STAGES, task=check.check)
 
 
+@pytest.mark.slow
 def test_a_llama_does_not_run_ahead():
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -61,6 +61,7 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
     fastest = Staging(uncut, uncut.fastest_layout()).finish(uncut.blocks(context.settings.pipeline.recompute))
     staged = fit(fastest)
     staging, plan = staged.staging, replace(staged.plan, notes=tuple(_notes(staged, fastest)))
+    probed.state.check_cuts(staging.specs.parameters)
     evaluation = replace(plan, jobs=schedule.lower_evaluation(plan.stages, plan.microbatches, plan.buckets))
     schedule.verify(plan)
     schedule.verify(evaluation, evaluation=True)

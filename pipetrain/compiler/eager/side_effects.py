@@ -6,21 +6,24 @@ Whole calls are compared. From one unit to the next, only what has changed befor
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from pipetrain.compiler.eager.weight_sources import EarlyRead, WeightSources
 from pipetrain.eager.buffers import Buffers
-from pipetrain.eager.carried_state import carries, replicas_refusal
+from pipetrain.eager.carried_state import carries, looks_carried, replicas_refusal
 from pipetrain.eager.draws import Streams, current_streams, set_streams
-from pipetrain.eager.effects import NORMS, norm_update
+from pipetrain.eager.effects import NORMS, ONE_STAGE, norm_update
 from pipetrain.eager.modes import Modes
 from pipetrain.eager.ops import Function, name_of, reads_values, tensors_in
 from pipetrain.eager.state import as_built, cannot_be_kept
 from pipetrain.ir.eager import StateSpec
 from pipetrain.ir.mesh import Mesh
+from pipetrain.ir.program import ParamSpec
 from pipetrain.models.python_state import generators
 from pipetrain.models.python_state.bytecode import How, code_of_callable, names_in_backward
 from pipetrain.models.python_state.encoding import are_alike
@@ -30,6 +33,7 @@ from pipetrain.models.python_state.saving import SavedState
 from pipetrain.models.python_state.snapshots import ABSENT, Change, Snapshot, number
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
+from pipetrain.utils.errors import RefusedError
 
 _SEEDED = (
     "The model draws from `random` or NumPy. With mesh.dp above 1 these are seeded for each microbatch, so the draws "
@@ -43,6 +47,16 @@ class StateFindings(NamedTuple):
     needs_one_replica: str | None  # the line that carries state from one call to the next
     draws: bool  # from `random` or NumPy's global generator
     changes_at_end: bool  # or at least in no unit that is known
+    early_reads: tuple[EarlyRead, ...]
+
+    def check_cuts(self, parameters: Mapping[str, ParamSpec]) -> None:
+        for place, source, before in self.early_reads:
+            if (first := min(parameters[source].stages)) > max(parameters[before].stages):
+                raise RefusedError(
+                    f"{place} reads state that the last call has computed with {source}, on stage {first}. An earlier "
+                    "stage cannot wait for that. Read it later in the model, pass the value in the batch, or "
+                    f"{ONE_STAGE}."
+                )
 
     def check(self, mesh: Mesh) -> None:
         if self.needs_one_replica and mesh.size("dp") > 1:
@@ -52,13 +66,16 @@ class StateFindings(NamedTuple):
         return (_SEEDED,) if self.draws and mesh.size("dp") > 1 else ()
 
 
-class _Repeatable(NamedTuple):
-    """A call, and what it began with apart from the Python state."""
+@dataclass
+class _Call:
+    """What one began with, so that it can be repeated."""
 
     number: int
     training: bool
+    state: Moment
     streams: Streams
     buffers: list[Tensor]
+    loss: Tensor | None = None
 
 
 class StateWatch:
@@ -66,10 +83,12 @@ class StateWatch:
         self._objective, self._built, self._buffers = objective, as_built(objective), Buffers(objective.module)
         self._labels, self._modes = Labels(self._built.python), Modes(objective, self._built.python)
         self._buffer_ids = set(map(id, self._buffers.tensors.values()))
-        self._calls, self._units, self._is_training, self._is_repeating = 0, 0, True, False
+        self._calls, self._units, self._is_training = 0, 0, True
+        self.sources = WeightSources(objective.module)
         self._before, self._marks, self._start_marks = self._built, list[Any](), list[Any]()
-        self._last: _Repeatable | None = None
-        self._loss: Tensor | None = None  # of that call
+        self._repeatable: list[_Call] = []  # the first call, and the last in its mode
+        self._repeating: _Call | None = None
+        self._suspects: dict[str, None] = {}  # the names of the values that look as if they were carried
         self._used: set[int] = set()  # the kept tensors that this call's ops have read
         self._passing: dict[Hashable, Change] = {}  # what has been seen to differ in the middle of this call
         self._watched: dict[Hashable, Change] = {}  # the places that a later call may depend on
@@ -104,14 +123,15 @@ class StateWatch:
         if training != self._is_training:
             self._modes.set(training=training)
             self._is_training = training
-        if self._is_repeating and self._last:
-            set_streams(self._last.streams)
-            for buffer, values in zip(self._buffers.tensors.values(), self._last.buffers):
-                buffer.data.copy_(values)
-        elif not self._last or self._last.training == training:
-            buffers = [buffer.clone() for buffer in self._buffers.tensors.values()]
-            self._last, self._loss = _Repeatable(self._calls, training, current_streams(), buffers), None
         self._before, self._used, self._passing, self._units = self._now(), set(), {}, 0
+        self.sources.begin_call()
+        if self._repeating:
+            set_streams(self._repeating.streams)
+            for buffer, values in zip(self._buffers.tensors.values(), self._repeating.buffers):
+                buffer.data.copy_(values)
+        elif not self._repeatable or self._repeatable[0].training == training:
+            buffers = [buffer.clone() for buffer in self._buffers.tensors.values()]
+            self._repeatable[1:] = [_Call(self._calls, training, self._before, current_streams(), buffers)]
         holders = {(id(at.holder), at.group.access): at for at in self._watched.values()}
         self._snapshots = [Snapshot([at.holder], at.group.access) for at in holders.values()]
         self._marks = self._start_marks = self._read_marks()
@@ -136,7 +156,7 @@ class StateWatch:
 
     def has_changed(self) -> bool:
         """Since this was last asked, in a way that a later call could depend on."""
-        if self._is_repeating:
+        if self._repeating:
             return False
         self._units += 1
         # What a call sets and resets shows only in its middle. Eight looks for each doubling keep that cheap.
@@ -153,9 +173,10 @@ class StateWatch:
 
     def end_call(self, loss: Tensor) -> None:
         self._buffers.store_assigned(self._labels)
-        self._loss = loss.detach().clone() if self._loss is None else self._loss
-        if self._is_repeating:
+        if self._repeating:
             return
+        if self._repeatable[-1].number == self._calls:
+            self._repeatable[-1].loss = loss.detach().clone()
         before, labels, marks = self._before, self._labels, self._read_marks()
         self._hook_code.update(filter(None, map(code_of_callable, self._hooks)))
         self._hooks, self._in_backward = [], names_in_backward(labels.live, self._hook_code)
@@ -166,6 +187,8 @@ class StateWatch:
                 raise cannot_be_kept(labels, name)
             if matters := self._matters(changes, labels.label(name)):
                 self._watched[place] = first
+            if looks_carried(labels, changes, labels.label(name)):
+                self._suspects[name] = None
             if self._calls:
                 is_built_on = has_grown(changes) or bool(labels.uses(labels.label(name), How.UPDATES))
                 self._later[name] = self._later.get(name, False) or (matters and is_built_on)
@@ -181,7 +204,8 @@ class StateWatch:
         moved = [now != then for now, then in zip(marks, self._start_marks)]
         counted = set(map(id, itertools.compress(reversed(tensors), reversed(moved))))
         for tensor in before.written():
-            self._later.setdefault(labels.name_of(before.python, tensor), False)
+            self._later.setdefault(name := labels.name_of(before.python, tensor), False)
+            self._suspects[name] = None
             self._is_unlocated |= id(tensor) not in counted  # a write through `.data`
         self._draws |= any(moved[: len(generators.GLOBAL)])
         self._calls += 1
@@ -204,35 +228,41 @@ class StateWatch:
         for name in remade:
             if any(is_built_on and f"{at}.".startswith(f"{name}.") for at, is_built_on in self._later.items()):
                 raise cannot_be_kept(labels, name)
-        changed = [*self._first, *self._later]
+        changed, early_reads = [*self._first, *self._later], tuple(self.sources.reads)
         if repeat and changed and not self._carried:
             self._carried = next((carries(labels, name) for name in self._repeated(repeat, changed)), None)
         set_up = (name for name, at in self._first.items() if type(at.new) is bool and name not in self._later)
-        harmless, buffers = (
-            frozenset(map(labels.label, changed)),
-            (at.rpartition(".")[2] for at in self._buffers.tensors),
-        )
+        harmless = frozenset(map(labels.label, changed))
+        buffers = (name.rpartition(".")[2] for name in self._buffers.tensors)
         changing = {*harmless, *buffers, *(at for at in self._in_backward if labels.uses(at, How.WRITES, How.UPDATES))}
         reads = frozenset(label for label in self._in_backward & changing if labels.uses(label, How.READS))
         spec = StateSpec(harmless, frozenset(remade), frozenset(set_up), reads, self._statistics())
         is_unlocated = self._is_unlocated or not self._located.issuperset(self._watched)
-        return StateFindings(spec, self._carried, self._draws, is_unlocated)
+        return StateFindings(spec, self._carried, self._draws, is_unlocated, early_reads)
 
     def _repeated(self, repeat: Callable[[int], Tensor], changed: Sequence[str]) -> Iterator[str]:
         """The names of the carried state.
 
-        Without any, a call gives the same loss with no others before it, and leaves the same when it runs twice.
+        Without any, a call's loss does not depend on the calls before it, and a second run leaves what the first did.
         """
-        assert self._last and self._loss is not None
-        built, labels = self._built, self._labels
-        built.restore()
-        self._is_repeating, self._is_training = True, True
-        alone = repeat(self._last.number)
-        repeat(self._last.number)
+        built, labels, first, last = self._built, self._labels, self._repeatable[0], self._repeatable[-1]
+
+        def differs(call: _Call, state: Moment) -> bool:
+            assert call.loss is not None
+            state.restore()
+            self._repeating, self._is_training = call, state is built or call.training
+            # A table that was filled for a longer batch may round otherwise.
+            return not torch.allclose(repeat(call.number).double(), call.loss.double(), rtol=1e-5, equal_nan=True)
+
+        has_differed = differs(first, last.state) | differs(last, built)
+        tried = {labels.name(built.python, change) for change in built.changes()}
+        tried |= {labels.name_of(built.python, tensor) for tensor in built.written()}
+        repeat(last.number)
         once = self._before
         yield from (labels.name_of(once.python, tensor) for tensor in once.written())
         for changes in by_place(filter(once.is_models, once.changes())).values():
             label = labels.label(name := labels.name(once.python, changes[0]))
+            tried.add(name)
             if has_grown(changes) or all(change.old is ABSENT for change in changes):
                 if labels.uses(label, How.READS):
                     yield name
@@ -240,8 +270,10 @@ class StateWatch:
             is_read = labels.uses(label, How.READS, How.UPDATES) or not labels.uses(label)
             if is_read and not all(are_alike(change.old, change.new, built.python) for change in changes):
                 yield name
-        # A table that was filled for a longer batch may round otherwise.
-        if not torch.allclose(alone.detach().double(), self._loss.double(), rtol=1e-5, equal_nan=True):
+        # One that only other batches change has not been put to that test.
+        untried = set(map(labels.label, self._suspects)).difference(map(labels.label, tried))
+        yield from (name for name in self._suspects if labels.label(name) in untried)
+        if has_differed:
             yield next((name for name in changed if labels.uses(labels.label(name), How.READS)), changed[0])
 
     def _statistics(self) -> dict[str, str | None]:

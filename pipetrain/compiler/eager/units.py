@@ -146,7 +146,7 @@ class UnitRecorder(OpMode):
         if has_backward:  # a matmul runs once for each operand's gradient, and other ops read one tensor more
             operands = 2 if isinstance(function, WholeCall) else min(2, sum(at.requires_grad for at in tensors))
             unit.backward += operands * kernels.matmul_seconds + 1.5 * (kernels.seconds - kernels.matmul_seconds)
-        return result
+        return self._watch.sources.follow(name, args, kwargs, result)
 
     def inner_op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         unit, op = self._units[-1], name_of(function)

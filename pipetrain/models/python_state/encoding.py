@@ -77,6 +77,8 @@ class Encoder:
             return [kind.__name__, [self(part) for part in (item.start, item.stop, item.step)]]
         if issubclass(kind, numpy.generic):
             return ["scalar", self(numpy.asarray(item))]
+        if issubclass(kind, float) and not is_users_class(kind):  # the probe follows some numbers in a class of its own
+            return ["float", float.__repr__(item)]
         if issubclass(kind, enum.Enum) and item.name in kind.__members__:
             return ["member", self(kind), item.name]
         return None
@@ -244,7 +246,11 @@ class _Outline(Encoder):
         self.floats: list[Tensor] = []
 
     def __call__(self, item: Any) -> Any:
-        return self.tensor(torch.tensor(item, dtype=torch.float64)) if type(item) is float else super().__call__(item)
+        return (
+            self.tensor(torch.tensor(item, dtype=torch.float64))
+            if issubclass(type(item), float)
+            else super().__call__(item)
+        )
 
     def tensor(self, tensor: Tensor) -> Any:
         if not tensor.is_floating_point():

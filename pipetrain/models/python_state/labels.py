@@ -32,10 +32,10 @@ class Labels:
             holder = state.name(change._replace(key=None))
             self._holders |= {id(change.holder): holder} if change.holder in self._start else {}
         is_named = change.is_named and change.key != "cell_contents"
-        return f"{holder}.{change.key}".lstrip(".") if is_named else holder
+        return _as_written(f"{holder}.{change.key}" if is_named else holder)
 
     def name_of(self, state: PythonState, item: Any) -> str:
-        return state.name(Change(next(iter(state.groups)), item, None, ABSENT, ABSENT))
+        return _as_written(state.name(Change(next(iter(state.groups)), item, None, ABSENT, ABSENT)))
 
     def label(self, name: str) -> str:
         parts = [part for part in reversed(name.split(".")) if part.isidentifier()]
@@ -46,3 +46,7 @@ class Labels:
         label = self.label(name)
         found = self.uses(label, How.UPDATES) or self.uses(label, How.WRITES, How.ADDS) or self.uses(label)
         return found[0].place if found else NOWHERE
+
+
+def _as_written(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in ("", "_buffers", "_parameters", "_modules"))

@@ -102,6 +102,10 @@ class PythonState:
             state._follow([change.new for change in changes], self.groups[group])
         return state
 
+    def follow_attributes(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Also of the tensors that have none yet."""
+        self._follow(map(vars, tensors))
+
     def __contains__(self, item: Any) -> bool:
         return id(item) in self._seen or id(item) in self._watched_keys
 
