@@ -64,7 +64,7 @@ def plan_eager_job(
 
         given = training, data.has_eval, wanted, device, config.train.seed, context.estimate
         for_replicas = context.mesh.size("dp") > 1 or "mesh.dp" in request.keys
-        probed = probe(ProbeJob(objective, model, batch, *given, for_replicas), world)
+        probed = probe(ProbeJob(objective, model, batch, *given, for_replicas, context.settings.quantized), world)
         chain = UnitChain(objective.module, probed.paths, finest=config.pipeline.split != "auto")
         return ProbedStep(objective, wanted, probed, chain)
 

@@ -248,6 +248,18 @@ def test_dropout_gives_the_bits_of_a_run_without_checkpoints(checkpointed):
         torch.testing.assert_close(other.weights, plain.weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_recomputed_blocks_give_the_same_bits_in_less_memory(tmp_path):
+    job = Scenario(partial(toys.TinyLM, layers=6, dropout=0.1), toys.tokens(length=1024))
+    settings = EAGER, "pipeline.split=[blocks.2.down]", "pipeline.schedule=gpipe", "data.prefetch=false"
+    trained = Trained(tmp_path, {mode: (job, f"pipeline.recompute={mode}") for mode in ("none", "full")}, *settings)
+    plain, ours = (support.Result.read(trained.folder / mode).weights for mode in ("none", "full"))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    configs = [job.config(*settings, f"pipeline.recompute={mode}") for mode in ("none", "full")]
+    for stores, recomputes in zip(*job.launch(tmp_path / "weighed", task=partial(memory.each, memory.weigh, configs))):
+        assert recomputes.measured < 0.6 * stores.measured, (recomputes, stores)
+
+
 def changes_in_place(self, x, run):
     return run(lambda x: x * self.gain.mul_(0.9), self.first(x))
 

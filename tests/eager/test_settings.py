@@ -99,7 +99,7 @@ def quantized(model, *settings):
 
 
 QUICK = {
-    "bf16": Case(tiny(), ("amp=bf16",)),
+    "bf16": Case(tiny(), ("amp=bf16", "pipeline.recompute=full")),
     "fp16 O2": Case(tiny(partial(toys.TinyLM, tied=True)), (*FP16, "amp.level=O2")),
     "keep_fp32": Case(tiny(Large), (*FP16, "amp.keep_fp32=[large,bmm]"), partial(Large, by_hand=True)),
     "zero2": Case(Scenario(Awkward, UNEVEN), (*REPLICAS, *ADAMW, "mesh.zero=2")),

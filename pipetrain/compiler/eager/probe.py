@@ -1,7 +1,7 @@
 """Calls the model on a few microbatches, to see in which order it uses its weights and what each part costs."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class ProbeJob(NamedTuple):
     seed: int
     costs: CostModel
     for_replicas: bool = False  # whether to judge the model's state for mesh.dp above 1
+    quantized: Container[str] = ()
 
 
 class ProbedCall(NamedTuple):
@@ -146,7 +147,7 @@ class _Probe:
         job = self._job
         moved = rebuild(dict(given.batch), lambda _, at: at.to(job.device, copy=True) if torch.is_tensor(at) else at)
         watched = WatchedCall(job.objective, FlatBatch.of(moved, given.samples), job.wanted, training=training)
-        recorder = UnitRecorder(job.objective.module, self._values, self._kernels, self._watch)
+        recorder = UnitRecorder(job.objective.module, self._values, self._kernels, self._watch, job.quantized)
         self._values.stand_ins.seed(number)
         with self._draws.for_call(0, number), torch.set_grad_enabled(training), _explained(given):
             self._watch.begin_call(training=training)

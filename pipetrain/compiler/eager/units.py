@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,8 +52,11 @@ class Path:
 
 
 class UnitRecorder(OpMode):
-    def __init__(self, module: nn.Module, values: LentValues, kernels: Kernels, watch: StateWatch) -> None:
+    def __init__(
+        self, module: nn.Module, values: LentValues, kernels: Kernels, watch: StateWatch, quantized: Container[str]
+    ) -> None:
         super().__init__()
+        self._quantized, self._dequantized = quantized, set[int]()  # the sizes of those that the running op reads
         self._values, self._kernels, self._watch = values, kernels, watch
         self._names = {member: name for name, member in module.named_modules()}
         self._units, self._entered, self._checkpoints = [Unit()], Counter[str](), ProbedCheckpoints(module)
@@ -99,7 +102,8 @@ class UnitRecorder(OpMode):
             if not storage_of(tensor):
                 return tensor.detach()
             size = tensor.untyped_storage().nbytes()
-            if not self._checkpoints.is_recomputing:
+            is_dequantized = tensor.numel() in self._dequantized and not tensor.requires_grad  # again in backward
+            if not (self._checkpoints.is_recomputing or is_dequantized):
                 self._count_stored(tensor)
             if self._kept_bytes + size > _KEPT_BYTES:
                 return tensor.shape, tensor.dtype, tensor.device
@@ -127,6 +131,7 @@ class UnitRecorder(OpMode):
             self._join_since(tensors_in((args[1:2], kwargs.get("inputs"))))
         self._count_read(name)
         kernels.seconds = kernels.matmul_seconds = 0.0
+        self._dequantized = {at.numel() for at in tensors if self._values.names.get(id(at), "") in self._quantized}
         self._checkpoints.before(function)
         runs_again = self._checkpoints.is_recomputing
         try:
