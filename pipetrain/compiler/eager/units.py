@@ -67,6 +67,8 @@ class UnitRecorder(OpMode):
     def run(self, call: Callable[[], object], *, training: bool) -> Path:
         self._scopes, hooks = Scopes(), nn.modules.module
         with ExitStack() as stack:
+            # Its frames hold the loss, whose graph holds this object, and nothing collects a cycle through autograd.
+            stack.callback(delattr, self, "_scopes")
             stack.enter_context(hooks.register_module_forward_pre_hook(self._enter))
             stack.enter_context(hooks.register_module_forward_hook(lambda *_: self._scopes.leave(), always_call=True))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, self._load))
@@ -74,8 +76,9 @@ class UnitRecorder(OpMode):
             stack.enter_context(CheckpointCalls(self._checkpoints).replaced())
             stack.enter_context(self.watching())
             call()
+            turned = sorted(self._scopes.turned)
         self._units[-1].changes_state |= self._watch.has_changed()
-        return Path(training, self._units, sorted(self._scopes.turned), bool(self._reads))
+        return Path(training, self._units, turned, bool(self._reads))
 
     def _enter(self, member: nn.Module, _: Any) -> None:
         self._scopes.enter(name := self._names.get(member))
