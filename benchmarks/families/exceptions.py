@@ -71,6 +71,7 @@ SETTINGS: dict[str, dict] = {
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {
+        "hash_seed": 0,  # or it hashes by a seed from the system
         "axial_pos_embds": False,
         "chunk_size_lm_head": 0,
         "local_attn_chunk_length": 2,

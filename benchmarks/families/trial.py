@@ -3,12 +3,15 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import io
+import sys
 import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -24,8 +27,10 @@ from pipetrain.config.schema import Config
 from pipetrain.distributed.exchange import all_gather_json, gather_tensors
 from pipetrain.distributed.world import World
 from pipetrain.trainer.engine import TrainEngine
+from pipetrain.utils.errors import Interrupted
 
 _OTHER_DIGITS = 1.00002  # a loss scale that makes backward round differently
+_CACHE = type(functools.cache(len))
 _case: Case  # the one that the config's targets build
 _microbatches: list[dict[str, Any]]
 
@@ -54,6 +59,8 @@ def try_families(families: Sequence[str], path: Path, varies_lengths: bool, conf
     transformers.logging.set_verbosity_error()
     results = Results(path)
     for family in families:
+        if signal := max(all_gather_json(world.stop_signal or 0, world.control)):
+            raise Interrupted(signal)
         world.activity, began = f"building {family} in plain PyTorch", time.monotonic()
         plain = _prepare(family, varies_lengths, results) if world.rank == 0 else None
         chosen = all_gather_json(plain and dataclasses.asdict(_case), world.control)[0]
@@ -67,6 +74,7 @@ def try_families(families: Sequence[str], path: Path, varies_lengths: bool, conf
         if draws:
             _adopt(case := dataclasses.replace(case, seeds_itself=True), varies_lengths)
             plain = plain and (train_plain(case, _microbatches), draws)
+        _forget_cached_tensors()
         ours, is_eager = _train(config, world, lr)
         if plain:
             world.activity = f"comparing {family}"
@@ -92,6 +100,20 @@ def _prepare(family: str, varies_lengths: bool, results: Results) -> tuple[Plain
     except Exception as error:
         results.add(family, Outcome.NO_LOSS if isinstance(error, NoLoss) else Outcome.NOT_BUILT, describe(error))
         return None
+
+
+def _forget_cached_tensors() -> None:
+    """Some models keep position tables in a `functools` cache, which the plain loop has filled on one rank only."""
+    modules = [module for name, module in list(sys.modules.items()) if ".modeling_" in name]
+    classes = [at for module in modules for at in vars(module).values() if isinstance(at, type)]
+    found = [at for holder in (*modules, *classes) for at in vars(holder).values()]
+    while found:
+        if isinstance(item := found.pop(), _CACHE):
+            item.cache_clear()
+        elif isinstance(item, staticmethod):
+            found.append(item.__func__)
+        elif isinstance(item, FunctionType) and hasattr(item, "__wrapped__"):
+            found += [at for cell in item.__closure__ or () for at in gc.get_referents(cell) if at is not item]
 
 
 def _train(config: Config, world: World, lr: float) -> tuple[Run, bool]:
