@@ -25,6 +25,7 @@ _METADATA = frozenset(
     + [torch.is_floating_point, torch.numel]
 )
 _VALUE_GETTERS = frozenset(f"{name}.__get__" for name in ("data", "T", "mT", "H", "mH", "real", "imag", "grad"))
+CLAMPS = ("clamp_", "clip_", "clamp_min_", "clamp_max_")  # allowed on a parameter for as long as it is within bounds
 FLAG_SETTERS = ("requires_grad_", "requires_grad.__set__")
 
 

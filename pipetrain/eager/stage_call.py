@@ -23,7 +23,17 @@ from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.crossing import Incoming, Outgoing
 from pipetrain.eager.effects import Effects
 from pipetrain.eager.op_log import RUN, OpLog
-from pipetrain.eager.ops import FLAG_SETTERS, Function, OpMode, code_of, name_of, reads_values, storage_of, tensors_in
+from pipetrain.eager.ops import (
+    CLAMPS,
+    FLAG_SETTERS,
+    Function,
+    OpMode,
+    code_of,
+    name_of,
+    reads_values,
+    storage_of,
+    tensors_in,
+)
 from pipetrain.eager.placeholder import MissingValues, Placeholder
 from pipetrain.eager.quantized import Packed, QuantizedWeights
 from pipetrain.eager.recompute import Recomputation
@@ -175,8 +185,11 @@ class StageCall(OpMode):
             self._receive()
         if name in FLAG_SETTERS and (weight := self._stage.weights.get(id(args[0]))):
             return self._keep_flag(weight, *args, **kwargs)
-        if name in _FILLS and self._table.number(args[0]) is None:
-            self._table.add_given(args[0])
+        if name == "data.__set__" and args[0] is args[1]:  # `module.to` with nothing to convert
+            return None
+        for filled in tensors_in((args[:1], kwargs.get("tensor"))) if name in _FILLS else ():  # `nn.init` names it
+            if self._table.number(filled) is None:
+                self._table.add_given(filled)
         parts, known = [code_of(name)], len(self._table.given)
         self._table.describe(args, parts, tensors)
         if kwargs:
@@ -240,6 +253,9 @@ class StageCall(OpMode):
         self, name: str, tensors: list[Tensor], function: Function, args: Any, kwargs: Any
     ) -> tuple[Any, list[Tensor]]:
         """The op's result, and the tensors that it wrote to."""
+        is_clamp = name in CLAMPS and storage_of(args[0]) in self._stage.parameter_storages
+        if is_clamp and torch.equal(function(args[0].detach().clone(), *args[1:], **kwargs), args[0]):
+            return args[0], []
         if name == "data.__set__" and self._table.number(args[0]) in self._table.given:
             self._check_write(args[0])
             if (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):

@@ -109,11 +109,11 @@ def device_of_output(node: Any, number: int) -> torch.device:
 def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
     """`handle(name, function, args, kwargs)` makes the calls that torch function modes are not told of.
 
-    Those are the calls of a custom autograd function, of TorchScript, of vmap and of the old `Variable`. A model may
-    have stored its function's bound `apply`, so this replaces what that calls in turn.
+    Those are the calls of a custom autograd function, of TorchScript, of vmap, of `Parameter` and of the old
+    `Variable`. A model may have stored its function's bound `apply`, so this replaces what that calls in turn.
     """
     base = torch.autograd.function._SingleLevelFunction
-    flat_vmap = vmap._flat_vmap
+    flat_vmap, new_parameter = vmap._flat_vmap, torch.nn.Parameter.__new__
     variables: Any = type(torch.autograd.Variable)
     scripts: dict[Any, Any] = {kind: kind.__call__ for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
 
@@ -129,7 +129,14 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
     def wrap(kind: Any, *args: Any, **kwargs: Any) -> Any:
         return handle("Variable", partial(type.__call__, kind), args, kwargs)
 
+    def parameter(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        made = handle("Parameter", partial(new_parameter, kind), args, kwargs)
+        if not isinstance(made, torch.nn.Parameter):
+            made._is_param = True  # so that a module takes a placeholder for one
+        return made
+
     vmap._flat_vmap, variables.__call__ = mapped, wrap
+    torch.nn.Parameter.__new__ = staticmethod(parameter)  # type: ignore[method-assign, assignment]
     base.apply = classmethod(apply)  # type: ignore[attr-defined, assignment]
     for kind in scripts:
         kind.__call__ = call
@@ -137,6 +144,7 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
         yield
     finally:
         vmap._flat_vmap = flat_vmap
+        torch.nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign, assignment]
         del variables.__call__, base.apply  # type: ignore[attr-defined]
         for kind, original in scripts.items():
             kind.__call__ = original

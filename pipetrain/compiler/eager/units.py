@@ -15,7 +15,7 @@ from pipetrain.compiler.eager.scopes import Loop, Scope, Scopes
 from pipetrain.compiler.eager.side_effects import StateWatch
 from pipetrain.compiler.eager.stand_ins import Kernels, Storages
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
-from pipetrain.eager.ops import Function, OpMode, WholeCall, name_of, reads_values, storage_of, tensors_in
+from pipetrain.eager.ops import CLAMPS, Function, OpMode, WholeCall, name_of, reads_values, storage_of, tensors_in
 from pipetrain.eager.probed_checkpoints import ProbedCheckpoints
 from pipetrain.ir.eager import ModuleCall
 from pipetrain.utils import torch_private
@@ -166,11 +166,13 @@ class UnitRecorder(OpMode):
                 unit.buffers += [name] * (name not in unit.buffers)
                 continue
             self._values.lend(tensor)
-            if op == "data.__set__" and tensor is args[0]:
+            if op == "data.__set__" and tensor is args[0] is not args[1]:
                 self._values.refuse_write()
             if name not in unit.parameters:
                 unit.parameters[name] = self._scopes.here("" if unit.parameters else "parameter")
                 self._first_use.setdefault(name, len(self._units) - 1)
+        if op in CLAMPS and storage_of(args[0]) and args[0] in self._values.storages:
+            return args[0]  # the run finds out whether the real values change
         return function(*args, **kwargs)
 
     def _join_since(self, tensors: Sequence[Tensor]) -> None:
