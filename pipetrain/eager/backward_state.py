@@ -74,7 +74,7 @@ class BackwardState:
         left.restore_generators()
         for tensor, values in left.tensors:
             tensor.data = values.clone()
-        start, taken = left, []
+        start, taken = left, list[Change]()
         if last_values:
             self._take_over(last_values, device)
             start, taken = Moment(self._built.python.renewed(), (at for at, _ in memory)), self._changes_since(left)

@@ -26,7 +26,7 @@ class Buffers:
     @torch.no_grad()
     def store_assigned(self, labels: Labels) -> None:
         """Moves each new value into its buffer. One of another shape is plain state, if no export holds it."""
-        moves = []
+        moves: list[tuple[nn.Module, Tensor, Tensor]] = []
         for name, member, key, original in self._slots:
             if (now := member._buffers.get(key)) is original:
                 continue

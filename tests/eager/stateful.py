@@ -332,3 +332,20 @@ class CountsFirst(Chain):
     def begin(self, x):
         self.calls += 1
         return x * self.calls
+
+
+class DrawsAfterWarmUp(CountsFirst):
+    def after(self, h, index):
+        return h * random.random() if self.calls > 6 else h
+
+
+class ChangesPhase(CountsFirst):
+    phase = 1
+
+    def after(self, h, index):
+        return h / self.phase
+
+    def end(self, loss):
+        if self.calls == 7:
+            self.phase = 2
+        return loss

@@ -69,7 +69,7 @@ def no_curves(monkeypatch):
     monkeypatch.setattr("pipetrain.report.run_logger.draw_curves", lambda lines: b"")
 
 
-@pytest.mark.parametrize("name", ["Everything", "Averages", "CountsOnParameter"])
+@pytest.mark.parametrize("name", ["Everything", "Averages", "CountsOnParameter", "DrawsAfterWarmUp", "ChangesPhase"])
 def test_each_stage_of_a_rank_has_its_own_state(world, name):
     assert_equals_plain(scenario(name, eval_samples=stateful.rows(4, 1)), world, *THREE_STAGES, "train.steps=3")
 

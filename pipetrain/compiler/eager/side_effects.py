@@ -4,7 +4,8 @@ Whole calls are compared. From one unit to the next, only what has changed befor
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
@@ -25,10 +26,11 @@ from pipetrain.ir.eager import StateSpec
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.program import ParamSpec
 from pipetrain.models.python_state import generators
-from pipetrain.models.python_state.bytecode import How, code_of_callable, names_in_backward
+from pipetrain.models.python_state.bytecode import How, code_of_callable, names_in_backward, stored_names
 from pipetrain.models.python_state.encoding import are_alike
 from pipetrain.models.python_state.labels import Labels
 from pipetrain.models.python_state.moment import Moment, by_place, dense, has_grown, place_of
+from pipetrain.models.python_state.reachable import Owner
 from pipetrain.models.python_state.saving import SavedState
 from pipetrain.models.python_state.snapshots import ABSENT, Change, Snapshot, number
 from pipetrain.objectives.objective import Objective
@@ -94,7 +96,7 @@ class StateWatch:
         self._watched: dict[Hashable, Change] = {}  # the places that a later call may depend on
         self._snapshots: list[Snapshot] = []
         self._located: set[Hashable] = set()
-        self._is_unlocated = self._draws = False
+        self._is_unlocated = self._draws = self._has_drawn = False
         self._carried: str | None = None
         self._first: dict[str, Change] = {}  # by name, what the first call has changed
         self._later: dict[str, bool] = {}  # what the others have, and whether a later call builds on it
@@ -208,6 +210,7 @@ class StateWatch:
             self._suspects[name] = None
             self._is_unlocated |= id(tensor) not in counted  # a write through `.data`
         self._draws |= any(moved[: len(generators.GLOBAL)])
+        self._has_drawn |= any(moved[: len(moved) - len(tensors)])
         self._calls += 1
 
     def _matters(self, changes: Sequence[Change], label: str) -> bool:
@@ -238,7 +241,30 @@ class StateWatch:
         reads = frozenset(label for label in self._in_backward & changing if labels.uses(label, How.READS))
         spec = StateSpec(harmless, frozenset(remade), frozenset(set_up), reads, self._statistics())
         is_unlocated = self._is_unlocated or not self._located.issuperset(self._watched)
+        is_unlocated = is_unlocated or self._may_change_later(harmless)
         return StateFindings(spec, self._carried, self._draws, is_unlocated, early_reads)
+
+    def _may_change_later(self, seen: Container[str]) -> bool:
+        """Whether the model's code has draws or assignments that no call has made yet, as after a warm-up."""
+        built, labels = self._built, self._labels
+        named = built.python.code.live_names()
+        # A plain function that only the constructors name is no part of a call.
+        codes = [code for code in labels.live if code.co_name in named or code.co_qualname != code.co_name]
+        has_generator = built.generators or any(generator in built.python for generator in generators.GLOBAL)
+        if not self._has_drawn and (has_generator or any("random" in code.co_names for code in codes)):
+            return True
+        stored = stored_names(codes)
+        unseen = {
+            key
+            for group, owner in built.python.groups.items()
+            for key, item in zip(group.keys if owner is Owner.USER else (), group.items)
+            if type(key) is str
+            and key not in seen
+            and (key in stored or (key in named and type(item) in (list, deque)))
+        }
+        return any(
+            labels.uses(key, How.READS) and labels.uses(key, How.WRITES, How.UPDATES, How.ADDS) for key in unseen
+        )
 
     def _repeated(self, repeat: Callable[[int], Tensor], changed: Sequence[str]) -> Iterator[str]:
         """The names of the carried state.

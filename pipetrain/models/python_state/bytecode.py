@@ -100,6 +100,12 @@ def names_in_backward(live: list[CodeType], hooks: Iterable[CodeType]) -> set[st
     return names
 
 
+def stored_names(codes: Iterable[CodeType]) -> set[str]:
+    """The attributes and globals that they assign."""
+    instructions = (at for code in codes for part in _parts(code) for at in dis.get_instructions(part))
+    return {at.argval for at in instructions if at.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+
+
 def code_of_callable(item: Any) -> CodeType | None:
     while isinstance(item, functools.partial):
         item = item.func

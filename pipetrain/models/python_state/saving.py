@@ -80,7 +80,7 @@ class SavedState:
         self, places: Iterable[tuple[str, list[Change]]], whole: Iterable[tuple[str, Any]], extra: Any
     ) -> tuple[bytes, bytes]:
         """Saveable `places`, and `whole` tensors and generators, each with its name."""
-        encode, entries = Encoder(self.address), []
+        encode, entries = Encoder(self.address), list[Any]()
         for name, some in places:
             way = self._addresses.groups(holder := some[0].holder).index(some[0].group)
             items = [[encode(at.key)] + ([] if at.new is ABSENT else [encode(at.new)]) for at in some]
@@ -98,7 +98,7 @@ class SavedState:
         self, text: bytes, data: bytes, device: torch.device, without: Container[str] = ()
     ) -> tuple[Any, list[str]]:
         """What was `extra`, and the names of the values that this model has no place for."""
-        document, missed = json.loads(text), []
+        document, missed = json.loads(text), list[str]()
         objects = self._addresses.objects if document["entries"] else {}
         decode = Decoder(objects, data, device)
         for name, address, kind, *parts in document["entries"]:
