@@ -282,6 +282,9 @@ def test_shared_weights_may_be_used_in_any_order(tmp_path):
 
 def test_memory_does_not_grow_with_the_microbatches(tmp_path):
     wide = Scenario(partial(toys.TinyLM, layers=2), toys.tokens(64))
-    configs = [wide.config("pipeline.capture=eager", f"train.batch_size={size}") for size in (8, 32)]
+    configs = [
+        wide.config("pipeline.capture=eager", "pipeline.split=[blocks.1]", f"train.batch_size={size}")
+        for size in (8, 32)
+    ]
     few, many = wide.launch(tmp_path, task=partial(memory.each, memory.weigh, configs))
     assert [rank.measured for rank in many] == pytest.approx([rank.measured for rank in few], rel=0.05)
