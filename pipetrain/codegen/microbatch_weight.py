@@ -13,6 +13,7 @@ from pipetrain.ir.program import BoundMicrobatch, Variant
 from pipetrain.utils.errors import RefusedError, suggest
 
 _TOLERANCE = 1e-3  # of a microbatch's share of the step
+AUXILIARY = 0.1001  # a term whose coefficient is at most a tenth of another's has no say
 
 
 class Count(NamedTuple):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from pipetrain.codegen.microbatch_weight import Counts
 from pipetrain.distributed.p2p import P2P
 from pipetrain.eager.crossing import Gradients
 from pipetrain.eager.draws import Streams
+from pipetrain.eager.loss_weight import Weighing
 from pipetrain.eager.ops import storage_of
 from pipetrain.eager.quantized import packed_weights
 from pipetrain.eager.recompute import Recomputation
@@ -71,6 +73,8 @@ class EagerStages:
         plan, world, module = store.plan, store.world, objective.module
         self._device, self._ranks = world.device, [world.peer(pp=stage.pp_rank) for stage in plan.stages]
         self.trained: set[str] | None = set()
+        self.weighings: Sequence[Weighing] = ()
+        self._first: Counts | None = None  # of the step, or of the evaluation
         self._former = {name: tensor.data for name, tensor in named_tensors(module).items()}  # keeps their ids in use
         former = {storage: name for name, tensor in self._former.items() if (storage := storage_of(tensor))}
         self._bind_tensors(module)
@@ -121,7 +125,8 @@ class EagerStages:
             event(self._call.recomputation)
 
     def begin(self, step: int, jobs: Sequence[Job], microbatches: Sequence[BoundMicrobatch], scalars: Scalars) -> None:
-        self._step, self.trained = step, set()
+        self._step, self.trained, self.weighings = step, set(), ()
+        self._first = self._first if step < 0 else None  # an evaluation's later batches have negative numbers
         self._is_training = any(job.kind is Kind.OPTIMIZE for job in jobs)
         self._microbatches = [_Microbatch(bound, *own) for bound, own in zip(microbatches, scalars)]
 
@@ -169,10 +174,13 @@ class EagerStages:
             microbatch.messages[index, index + 1] = call.sent
             microbatch.kept[index] = _Backward(call.outgoing.edges, gradients)
             return
-        results = watched.results(microbatch.share)
+        results = watched.results(microbatch.share, self._first)
+        self._first, self.weighings = self._first or results.weighing.counts, (*self.weighings, results.weighing)
         for name, amount in results.totals.items():
             self._store.resident[Source.TOTAL.key(name)].add_(amount)
-        microbatch.fetched = dict(results.fetched)
+        if results.fetched:
+            microbatch.fetched = dict(results.fetched)
+            microbatch.bound = replace(bound, variant=replace(bound.variant, fetched=results.fetch_spec))
         microbatch.kept[index] = kept = _Backward({}, gradients)
         if training and results.factor and results.loss.requires_grad:
             seed = microbatch.seed * (results.factor if bound.variant.late_weight else 1.0)

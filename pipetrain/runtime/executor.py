@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from pipetrain.eager.loss_weight import Weighing
 from pipetrain.ir.plan import Job
 from pipetrain.ir.program import BoundMicrobatch
 from pipetrain.runtime.sharded_buckets import ShardedBuckets
@@ -17,6 +18,7 @@ class StageExecutor(Protocol):
     """It holds a microbatch's values from one job to the next."""
 
     trained: set[str] | None  # the parameters that have got a gradient in this step, unless the variants tell
+    weighings: Sequence[Weighing]  # of the microbatches whose weights this rank has found in this step
 
     def begin(self, step: int, jobs: Sequence[Job], microbatches: Sequence[BoundMicrobatch], scalars: Scalars) -> None:
         """Before the first of the rank's `jobs`."""

@@ -12,6 +12,7 @@ import torch
 from pipetrain.codegen import segments
 from pipetrain.codegen.codegen import Build, Function, generate
 from pipetrain.distributed.p2p import P2P
+from pipetrain.eager.loss_weight import Weighing
 from pipetrain.ir import fetch
 from pipetrain.ir.nodes import Source, is_random, key
 from pipetrain.ir.plan import Job, Kind, Plan
@@ -74,6 +75,7 @@ class GraphStages:
     """A `StageExecutor`."""
 
     trained: set[str] | None = None
+    weighings: Sequence[Weighing] = ()
 
     def __init__(self, store: ParamStore, p2p: P2P, seed: int, build: Build, graphs: CudaGraphCache | None) -> None:
         plan, world = store.plan, store.world

@@ -16,6 +16,7 @@ from pipetrain.codegen.microbatch_weight import Counts, WeightCounter, check_agr
 from pipetrain.config.metric_names import Asked
 from pipetrain.config.schema import AmpConfig, TrainConfig
 from pipetrain.distributed.exchange import all_gather_json
+from pipetrain.eager.loss_weight import Weighing, check_step
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.plan import Kind, Plan
 from pipetrain.ir.program import BoundMicrobatch
@@ -214,13 +215,17 @@ class Stepper:
         stops = torch.tensor([training and world.stop_signal == number for number in _SIGNALS])
         late = self._runner.stages.trained if training else None
         flags = torch.tensor([] if late is None else [name in late for name in self._trainable])
-        parts = [squares, self._totals / mesh.size("tp"), host_totals, memory, stops, flags]
+        weighings = self._runner.stages.weighings if training else ()
+        doubts = torch.tensor([not all(weighing.stands_alone for weighing in weighings)])
+        parts = [squares, self._totals / mesh.size("tp"), host_totals, memory, stops, flags, doubts]
         agreed = torch.cat([torch.cat(parts[:2]).cpu(), *parts[2:]])
         self._totals.zero_()
         if self._world.mesh.size() > 1:
             dist.all_reduce(agreed, group=world.control)
         sums = agreed.split([len(part) for part in parts])
-        (total_squares,), totals, (early, shares, tokens), peaks, stopped, reached = map(torch.Tensor.tolist, sums)
+        (total_squares,), totals, (early, shares, tokens), peaks, stopped, reached = map(torch.Tensor.tolist, sums[:-1])
+        if sums[-1].item():  # eager stages have found weights that must be compared, which is still before the update
+            check_step([at for theirs in all_gather_json(weighings, world.control, list[Weighing]) for at in theirs])
         result.trained |= {name for name, count in zip(self._trainable, reached) if count}
         named = dict(zip(self._names, totals))
         weight = early + named["weight"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import suppress
 
 import torch
 
@@ -9,7 +10,7 @@ from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.eager.placement import UnitChain
 from pipetrain.compiler.eager.planning import EagerStep, ProbedStep, plan_eager
-from pipetrain.compiler.eager.probe import MOST_CALLS, ProbeJob, probe
+from pipetrain.compiler.eager.probe import MOST_CALLS, ProbedCall, ProbeJob, probe
 from pipetrain.compiler.search.eager import EagerSearch
 from pipetrain.compiler.search.search import SearchJob
 from pipetrain.config.schema import Config
@@ -18,12 +19,19 @@ from pipetrain.distributed.world import World
 from pipetrain.eager.results import Wanted
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.bucket_policy import bucket_policy
+from pipetrain.metrics.fetchable import no_rows
 from pipetrain.models import Model
 from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
-from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatch, unusual_microbatches
+from pipetrain.trainer.examples import (
+    example_microbatches,
+    may_survey,
+    spread_microbatch,
+    unusual_microbatches,
+    with_one_more,
+)
 from pipetrain.trainer.graph_job import SearchRequest
-from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.errors import RefusedError, RunError
 
 _COSTS = (
     "Each stage replays the Python of those before it, a zero-bubble schedule gains nothing, and there is no tensor "
@@ -64,9 +72,11 @@ def plan_eager_job(
 
         given = training, data.has_eval, wanted, device, config.train.seed, context.estimate
         for_replicas = context.mesh.size("dp") > 1 or "mesh.dp" in request.keys
-        probed = probe(ProbeJob(objective, model, batch, *given, for_replicas, context.settings.quantized), world)
+        job = ProbeJob(objective, model, batch, *given, for_replicas, context.settings.quantized)
+        probed = probe(job, world)
         chain = UnitChain(objective.module, probed.paths, finest=config.pipeline.split != "auto")
-        return ProbedStep(objective, wanted, probed, chain)
+        predicted = _predicted(config, data, job, probed.calls[0]) if settings.predicts else None
+        return ProbedStep(objective, wanted._replace(predicted=predicted), probed, chain)
 
     if refusal := _needs_graph(config, context, request, cause):
         if cause:  # a model that simply fails has such a cause too, and no setting would help it
@@ -82,6 +92,18 @@ def plan_eager_job(
     if config.cuda_graph.enabled:
         notes.append("cuda_graph.enabled: CUDA graphs are off, because this run is not on a CUDA device.")
     return dataclasses.replace(step, plan=dataclasses.replace(step.plan, notes=tuple(notes)))
+
+
+def _predicted(config: Config, data: Data, job: ProbeJob, first: ProbedCall) -> frozenset[str]:
+    """A dimension may have the microbatch's size by chance, so only what calls of two sizes agree on is certain."""
+    names = first.results.rows
+    if first.batch.samples > 1:
+        with suppress(RefusedError, RunError):  # a model may take only one size
+            other = with_one_more(config, data, first.batch)
+            names &= probe(job._replace(batch=lambda _: other, for_replicas=False)).calls[0].results.rows
+    if not names:
+        raise no_rows()
+    return names
 
 
 def _needs_graph(

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from pipetrain.codegen.microbatch_weight import Count, Counts
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
 from pipetrain.eager.draws import Draws
+from pipetrain.eager.loss_weight import Denominators
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.models import build_whole
 from pipetrain.models.weights import Stored
@@ -23,7 +25,6 @@ from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Scheduled, with_wrapped
-from pipetrain.trainer.reference_weight import Denominators
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -64,6 +65,8 @@ class PlainLoop:
         self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
         if self.enter_eval_mode:
             modes[0]()
+        # Eager stages have run a microbatch, and changed the buffers, before they know that it weighs nothing.
+        self._weighs_late = draws is not None and config.train.loss_weight == "auto"
         self._batches = Loader(data, config.data, config.train)
         torch.manual_seed(config.train.seed)
 
@@ -93,23 +96,23 @@ class PlainLoop:
             half.data.copy_(self._trained[name].detach())
         start = self._buffers()
         loss_sum = total = guess = 0.0
-        first: tuple[FlatBatch, float] | None = None
+        first: Counts | None = None
         for microbatch in step.microbatches:
             buffers = self._buffers()
             batch = FlatBatch.of(rebuild(microbatch.batch, self._on_device), microbatch.samples)
             with self._draws.for_call(self._steps, microbatch.index) if self._draws else nullcontext():
-                loss, weight, factor = self._call(batch, first)
-            first = first or (batch, weight)
-            if factor:
+                loss, counts = self._call(batch)
+            weight = counts.weight(first := first or counts)
+            if factor := counts.factor(weight):
                 guess = guess or factor / shares.get(microbatch.index, microbatch.samples / step.samples)
                 with self._draws.for_backward() if self._draws else nullcontext():
                     (loss.float() * (scale * factor / guess)).backward()
                 self._move_gradients()
                 loss_sum, total = loss_sum + loss.item() * factor, total + weight
-            else:
+            elif not self._weighs_late:
                 self.load(buffers)  # it adds nothing
         if not total:
-            self.load(start)
+            self.load({} if self._weighs_late else start)
             return math.nan, {}
         divisor = scale * total / guess
         return loss_sum / total, {name: at.grad / divisor for name, at in self._trained.items() if at.grad is not None}
@@ -127,26 +130,15 @@ class PlainLoop:
     def _on_device(self, _: Any, leaf: Any) -> Any:
         return leaf.to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
 
-    def _call(self, batch: FlatBatch, first: tuple[FlatBatch, float] | None) -> tuple[torch.Tensor, float, float]:
-        """The loss, its weight, and what multiplies it. `first` is the step's first microbatch, with its weight."""
-        choice = self._config.train.loss_weight
-        weight: float = batch.samples
-        if choice not in ("auto", "samples"):
-            weight = float(torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum())
-        if choice != "auto":
-            return self._objective(batch.batch)["loss"], weight, weight
-        given = batch.samples, batch.tensors.values()
-        with Denominators(*given, guarded=True) as written, Denominators(*given) as watched:
-            loss = self._objective(batch.batch)["loss"]
-        weight = watched.weight(loss)
-        guard = written.weight(loss) - weight
-        if first and watched.by_shape and [at[1:] for at in batch.shapes()] == [at[1:] for at in first[0].shapes()]:
-            # A constant, or the number of pairs, counts nothing that the samples have.
-            own, full = batch.samples, first[0].samples
-            growths = 1, (own / full) ** 2, own * (own - 1) / max(1, full * (full - 1))
-            if any(math.isclose(weight, first[1] * growth) for growth in growths):
-                weight = first[1] * own / full
-        return loss, weight, weight + guard
+    def _call(self, batch: FlatBatch) -> tuple[torch.Tensor, Counts]:
+        if (choice := self._config.train.loss_weight) == "auto":
+            with (watch := Denominators(self._model, batch)).watching():
+                loss = self._objective(batch.batch)["loss"]
+            return loss, watch.weigh(loss).counts
+        weight = (
+            batch.samples if choice == "samples" else torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum()
+        )
+        return self._objective(batch.batch)["loss"], Counts(batch.samples, (), (Count(float(weight)),))
 
     def update(self, gradients: Tensors, factor: float, scheduled: Sequence[Scheduled] = ()) -> None:
         """The schedule multiplies each group's own rate by `factor`, unless a torch scheduler has set the groups."""

@@ -110,15 +110,18 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
     """`handle(name, function, args, kwargs)` makes the calls that torch function modes are not told of.
 
     Those are the calls of a custom autograd function, of TorchScript, of vmap, of `Parameter` and of the old
-    `Variable`. A model may have stored its function's bound `apply`, so this replaces what that calls in turn.
+    `Variable`. A model may have stored its function's bound `apply`, so this replaces what that calls in turn. One such
+    block may be inside another.
     """
     base = torch.autograd.function._SingleLevelFunction
     flat_vmap, new_parameter = vmap._flat_vmap, torch.nn.Parameter.__new__
     variables: Any = type(torch.autograd.Variable)
     scripts: dict[Any, Any] = {kind: kind.__call__ for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)}
+    outer_apply, outer_wrap = vars(base).get("apply"), vars(variables).get("__call__")
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        return handle(kind.__name__, super(base, kind).apply, args, kwargs)  # type: ignore[misc]
+        function = outer_apply.__get__(None, kind) if outer_apply else super(base, kind).apply  # type: ignore[misc]
+        return handle(kind.__name__, function, args, kwargs)
 
     def call(script: Any, *args: Any, **kwargs: Any) -> Any:
         return handle(script.name, partial(scripts[type(script)], script), args, kwargs)
@@ -127,7 +130,7 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
         return handle("vmap", flat_vmap, args, kwargs)
 
     def wrap(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        return handle("Variable", partial(type.__call__, kind), args, kwargs)
+        return handle("Variable", partial(outer_wrap or type.__call__, kind), args, kwargs)
 
     def parameter(kind: Any, *args: Any, **kwargs: Any) -> Any:
         made = handle("Parameter", partial(new_parameter, kind), args, kwargs)
@@ -146,6 +149,8 @@ def whole_calls_sent_to(handle: Callable[[str, Callable[..., Any], Any, Any], An
         vmap._flat_vmap = flat_vmap
         torch.nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign, assignment]
         del variables.__call__, base.apply  # type: ignore[attr-defined]
+        if outer_apply:
+            variables.__call__, base.apply = outer_wrap, outer_apply  # type: ignore[attr-defined]
         for kind, original in scripts.items():
             kind.__call__ = original
 

@@ -53,6 +53,12 @@ def current_line() -> str:
     return ""
 
 
+def current_constants() -> tuple[float, ...]:
+    """The sizes of the floats that are written in the user's function that is running."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None) if is_users(frame.f_code.co_filename))
+    return tuple(abs(at) for at in getattr(next(codes, None), "co_consts", ()) if type(at) is float)
+
+
 def failing_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return place(frames[-1].filename, frames[-1].lineno) if frames else NOWHERE

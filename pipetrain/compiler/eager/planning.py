@@ -12,6 +12,7 @@ from pipetrain.compiler.eager.placement import UnitChain
 from pipetrain.compiler.eager.probe import Probed
 from pipetrain.compiler.eager.staging import Staged, Staging, Uncut, fit
 from pipetrain.eager.results import Wanted
+from pipetrain.eager.weight_guess import WeightGuess
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.eager import EagerSpec
 from pipetrain.ir.program import BoundMicrobatch, Variant
@@ -25,7 +26,7 @@ class EagerStep(CompiledStep):
     spec: EagerSpec
     wanted: Wanted
     variants: Mapping[bool, Variant]  # by whether it is for training
-    weight_per_sample: float  # a guess, by which the loss scale is applied before the weights are known
+    guess: WeightGuess  # by which the loss scale is applied before the weights are known
 
 
 class EagerVariants:
@@ -37,10 +38,10 @@ class EagerVariants:
         self.compiled = compiled
 
     def bind(self, batch: Mapping[str, Any], samples: int, index: int, *, training: bool) -> BoundMicrobatch:
-        step, tokens = self.compiled, FlatBatch.of(batch, samples).tokens()
+        step, flat = self.compiled, FlatBatch.of(batch, samples)
         weight = given_weight(batch, step.context.settings.train.loss_weight)
-        weight = samples * step.weight_per_sample if weight is None else weight
-        return BoundMicrobatch(step.variants[training], {}, index, samples, tokens, weight, batch)
+        weight = step.guess.of(flat) if weight is None else weight
+        return BoundMicrobatch(step.variants[training], {}, index, samples, flat.tokens(), weight, batch)
 
 
 class ProbedStep(NamedTuple):
@@ -76,7 +77,9 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
         for call in reversed(probed.calls)
     }
     common = plan, evaluation, first.batch, staging.specs, False, context, tuple(first.results.outputs), first.training
-    return EagerStep(*common, step.objective, spec, step.wanted, variants, probed.weight_per_sample)
+    has_loss_op = any(call.results.has_loss_op for call in probed.calls)
+    wanted = step.wanted._replace(example=first.results.weighing.counts, has_loss_op=has_loss_op)
+    return EagerStep(*common, step.objective, spec, wanted, variants, probed.guess)
 
 
 def _notes(staged: Staged, fastest: Staged) -> Iterator[str]:

@@ -17,6 +17,7 @@ from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.eager.draws import Draws
 from pipetrain.eager.results import Results, Wanted, WatchedCall
+from pipetrain.eager.weight_guess import WeightGuess, fit_guess
 from pipetrain.ir.batch import FlatBatch, rebuild
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import Mesh
@@ -54,7 +55,7 @@ class Probed(NamedTuple):
     paths: list[Path]
     changed_buffers: frozenset[str]
     state: StateFindings
-    weight_per_sample: float
+    guess: WeightGuess
 
 
 class _Failed(RefusedError):
@@ -94,12 +95,12 @@ def loss_after(
 
 def _agreed(probed: Probed, world: World) -> Probed:
     """Ranks may differ, as a GPU's kernels round in no fixed order and a model may branch on the result."""
-    own = probed.paths, sorted(probed.changed_buffers), probed.weight_per_sample
+    own = probed.paths, sorted(probed.changed_buffers), probed.guess
     if len(set(all_gather_json(hashlib.sha256(repr(own).encode()).hexdigest(), world.control))) == 1:
         return probed
-    kind = tuple[list[Path], frozenset[str], float] | None
-    paths, changed, weight = all_gather_json(None if world.rank else own, world.control, kind)[0]
-    return probed._replace(paths=paths, changed_buffers=changed, weight_per_sample=weight)
+    kind = tuple[list[Path], frozenset[str], WeightGuess] | None
+    paths, changed, guess = all_gather_json(None if world.rank else own, world.control, kind)[0]
+    return probed._replace(paths=paths, changed_buffers=changed, guess=guess)
 
 
 class _Probe:
@@ -125,8 +126,8 @@ class _Probe:
             changed = self._values.changed_buffers()
             state = self._watch.findings((lambda number: call(number)[0].results.loss) if job.for_replicas else None)
         calls, paths = [call for call, _ in made], [path for _, path in made]
-        weight = sum(call.results.weight for call in calls) / sum(call.batch.samples for call in calls)
-        return Probed(calls, paths, changed, state, weight or 1.0)
+        guess = fit_guess([(call.batch, call.results.weight) for call in calls])
+        return Probed(calls, paths, changed, state, guess)
 
     def follow(self, modes: Sequence[bool]) -> torch.Tensor:
         with globals_kept(), self._watch.undoing(), self._values.lent():

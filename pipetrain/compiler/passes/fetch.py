@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES
-from pipetrain.ir.fetch import FETCH, MOST_CLASSES, FetchSpec, Problem
+from pipetrain.ir.fetch import FETCH, FetchSpec, Problem
 from pipetrain.ir.graph import StepGraph, ancestors, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, is_view, key, op_name, source, typical, value
+from pipetrain.metrics.fetchable import check_predictions, no_scores
 from pipetrain.metrics.predictions import OUTPUT
 from pipetrain.objectives.model_loss import RETURNED, TARGET
-from pipetrain.utils.errors import RefusedError
 
 aten = torch.ops.aten
 
@@ -78,11 +78,7 @@ def without_masked(step: StepGraph, compared: Compared, append: Append) -> Compa
 
 def fetch_scores(step: StepGraph, compared: Compared | None, append: Append) -> None:
     if compared is None:
-        raise RefusedError(
-            "log.metrics needs the model's predictions and their targets, but its loss has no single cross-entropy or "
-            "regression loss. Return the predictions as `logits` beside the loss, and name the batch's targets in "
-            "loss.target_key."
-        )
+        raise no_scores()
     _fetch(step, compared, {"scores": compared.scores, "labels": compared.labels}, append)
 
 
@@ -114,20 +110,8 @@ def fetch_predictions(step: StepGraph, compared: Compared | None, known: frozens
     if not ("classes" in tensors and step.batch.tokens()):  # a language model's logits would fill the disk
         returned = {name: at for name, at in step.outputs.items() if name in names - {"loss"}}
         tensors |= {OUTPUT + name.removeprefix(RETURNED): at for name, at in returned.items()}
-    if not tensors:
-        raise RefusedError(
-            "predict found nothing with a row for each sample: the model returns no such tensor, and its loss has no "
-            "single cross-entropy or regression loss over the samples in their order. Return the predictions beside "
-            "the loss, as in {'loss': loss, 'logits': logits}. If the samples are not the first dimension, or "
-            "data.collate drops or joins them, set train.microbatch_size=1."
-        )
-    if any(
-        step.batch.tokens() and _is_over_vocabulary(at) for name, at in tensors.items() if name == f"{OUTPUT}logits"
-    ):
-        raise RefusedError(
-            "predict would write a score for each token at each position. Give the samples labels, such as their "
-            "input_ids, and it writes the likeliest tokens instead."
-        )
+    shapes = {name: tuple(map(typical, value(at).shape)) for name, at in tensors.items()}
+    check_predictions(shapes, has_tokens=step.batch.tokens() > 0)
     _fetch(step, compared, tensors, append)
 
 
@@ -160,10 +144,6 @@ def _has_rows(step: StepGraph, node: Node) -> bool:
     """All that comes of one sample is its row, in any shape."""
     rows = [*map(typical, value(node).shape[:1])]
     return (step.batch.samples == 1 or rows == [step.batch.samples]) and not value(node).is_complex()
-
-
-def _is_over_vocabulary(scores: Node) -> bool:
-    return value(scores).dim() == 3 and typical(value(scores).shape[2]) > MOST_CLASSES
 
 
 def _is_in_row_order(step: StepGraph, labels: Node) -> bool:

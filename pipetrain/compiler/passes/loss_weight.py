@@ -15,8 +15,6 @@ from pipetrain.ir.program import Program
 
 aten = torch.ops.aten
 
-_AUXILIARY = 0.1001  # a term whose coefficient is at most a tenth of another's has no say
-
 
 def add_loss_weight(step: StepGraph) -> tuple[Program | None, Node | None]:
     """The program that gives a batch's counts before the step, and the weight if only the forward pass tells it.
@@ -56,7 +54,7 @@ def _deciding(step: StepGraph, terms: Terms, loss: Node, samples: int) -> list[T
     if entropies:
         return [Term(entropies[0], True, counts=(entropies[0],))] if len(entropies) == 1 else []
     largest = max((term.coefficient for term in terms.of_loss), default=0.0)
-    means = [term for term in terms.of_loss if term.is_mean and term.coefficient > _AUXILIARY * largest]
+    means = [term for term in terms.of_loss if term.is_mean and term.coefficient > weights.AUXILIARY * largest]
     # A mean over all elements goes by the samples, unless it is a cross-entropy over tokens written by hand.
     is_entropy = any(
         op_name(node) in ("_log_softmax", "logsumexp") and not same_sizes(value(node.args[0]).shape[:-1], [samples])

@@ -11,11 +11,11 @@ from pipetrain.codegen.microbatch_weight import WeightCounter, check_agreement
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.passes.loss_weight import add_loss_weight
+from pipetrain.eager.loss_weight import Denominators
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.program import BoundMicrobatch, Variant
 from pipetrain.trainer.build import build_objective
 from pipetrain.trainer.check import check
-from pipetrain.trainer.reference_weight import Denominators
 from pipetrain.utils.errors import RefusedError
 from tests.support import Scenario, assert_same, train_plain
 from tests.toys import VOCABULARY, pad, tokens
@@ -125,9 +125,9 @@ def weights(loss, microbatches):
         found.append(WeightCounter()(BoundMicrobatch(variant, values | Guard(step).bind(batch), 0, batch.samples, 0)))
     plain = []
     for batch in batches:
-        with Denominators(batch.samples, batch.tensors.values()) as watched:
+        with (watched := Denominators(objective.module, batch)).watching():
             result = objective(batch.batch)["loss"]
-        plain.append(watched.weight(result))
+        plain.append(watched.weigh(result).counts.weight())
     return [counts.weight(found[0]) for counts in found], plain, found
 
 
