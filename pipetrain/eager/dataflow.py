@@ -18,7 +18,19 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
-from pipetrain.eager.nodes import ACTIVATIONS, BATCH, PICKED, RANDOM, SUMS, TRAINED, UNKNOWN, VIEWS, WEIGHTS, Node
+from pipetrain.eager.nodes import (
+    ACTIVATIONS,
+    BATCH,
+    PARTS,
+    PICKED,
+    RANDOM,
+    SUMS,
+    TRAINED,
+    UNKNOWN,
+    VIEWS,
+    WEIGHTS,
+    Node,
+)
 from pipetrain.eager.ops import Function, OpMode, name_of, tensors_in
 from pipetrain.eager.picks import PICKS, follow_pick
 from pipetrain.utils import torch_private, user_code
@@ -43,6 +55,9 @@ _SYNONYMS = {
 _NAMES = {other: name for name, others in _SYNONYMS.items() for other in others.split()}
 _READS = frozenset(("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__"))
 _DRAWS = ("rand", "bernoulli", "multinomial", "normal", "uniform", "poisson", "exponential")
+_SPECIAL = frozenset((*PICKS, *PARTS, "detach", "tensor", "as_tensor", "div"))
+_METADATA = frozenset((torch.Size, torch.dtype, torch.device, bool))
+_NO_NAMES: Mapping[str, Any] = {}
 _SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod)  # type: ignore[attr-defined]
 _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 
@@ -50,8 +65,9 @@ _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 class _Op:
     """What a function's name tells."""
 
-    def __init__(self, own: str, is_kernel: bool) -> None:
-        self.is_kernel, own = is_kernel, own.partition(".")[0]
+    def __init__(self, function: Function) -> None:
+        own = name_of(function).partition(".")[0]
+        self.kernel = function if hasattr(function, "overloadpacket") else None  # if it is one of ATen's
         self.name = name = _NAMES.get(own.strip("_"), own.strip("_"))
         self.writes = own in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
         self.writes |= own.endswith("_") and not own.endswith("__")
@@ -60,17 +76,18 @@ class _Op:
         self.reads_shape = name.startswith("new_") or name.endswith("_like")
         self.flags = BATCH | RANDOM if name.startswith(_DRAWS) else 0
         self.is_loss = "loss" in name or "entropy" in name
-        is_plain = not (self.writes or self.reads_first or self.reads_shape or self.is_loss or self.flags)
-        self.is_plain = is_plain and name not in (*PICKS, "detach", "tensor", "as_tensor", "mul")
+        # Most ops only pass on what their inputs follow from, and no rule asks for their other arguments.
+        is_special = self.writes or self.reads_shape or self.is_loss or self.flags or name in _SPECIAL
+        self.is_plain = not is_special
 
 
-@functools.lru_cache(maxsize=4096)
-def _op_of(function: Function) -> _Op:
-    return _Op(name_of(function), hasattr(function, "overloadpacket"))
+_op_of = functools.lru_cache(maxsize=4096)(_Op)
 
 
 class Dataflow(TorchFunctionMode):
     """Enter it with `watching`. `batch` has the microbatch's tensors."""
+
+    holds_products = False
 
     def __init__(self, batch: Iterable[Tensor], *, training: bool) -> None:
         super().__init__()
@@ -87,7 +104,7 @@ class Dataflow(TorchFunctionMode):
         return node if node is not None and node.tensor() is tensor else self._source(tensor, "given", 0)
 
     def hold(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Is told of each loss function and product, so that it can add tensors to `node.held`."""
+        """Is told of each loss function, and of each product if it `holds_products`. It may add to `node.held`."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -99,17 +116,49 @@ class Dataflow(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
-        if not self._is_paused and (self._is_inside or not OpMode.is_inside) and function is not _logged:
-            op = _op_of(function)
-            if isinstance(result, Tensor):
-                self._record(op, function, args, kwargs, (result,))
-            elif op.reads:
-                self._read(args[0], result)
-            elif op.writes and args and isinstance(args[0], Tensor):
-                self._record(op, function, args, kwargs, args[:1])
-            elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
-                self._record(op, function, args, kwargs, tensors_in(result))
+        if type(result) in _METADATA or self._is_paused or (OpMode.is_inside and not self._is_inside):
+            return result
+        op = _op_of(function)
+        if isinstance(result, Tensor):
+            if not (op.is_plain and self._record_plain(op, args, kwargs, result)):
+                self._record(op, args, kwargs, (result,))
+        elif op.reads:
+            self._read(args[0], result)
+        elif op.writes and args and isinstance(args[0], Tensor):
+            self._record(op, args, kwargs, args[:1])
+        elif isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
+            self._record(op, args, kwargs, tensors_in(result))
         return result
+
+    def _record_plain(self, op: _Op, args: Any, kwargs: Any, result: Tensor) -> bool:
+        """The short way of `_record`, if it serves. It runs for nearly every op on every stage, so it calls little."""
+        if args and result is args[0]:
+            return True
+        with torch_private.DisableTorchFunction():
+            shape, dtype = result.shape, result.dtype
+        if shape.numel() == 1 or (self.holds_products and op.name == "mul"):
+            return False
+        latest, inputs, flags = self._latest, [], 0
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            if type(item) in _PLAIN:
+                continue
+            for tensor in (item,) if isinstance(item, Tensor) else tensors_in((item,)):
+                if (node := latest.get(id(tensor))) is None or node.tensor() is not tensor:
+                    node = self.node_of(tensor)
+                inputs.append(node)
+                flags |= node.flags
+            if op.reads_first:
+                break
+        if flags & PICKED:
+            return False
+        if not (dtype.is_floating_point or dtype.is_complex):
+            flags &= ~(WEIGHTS | TRAINED)
+        elif self._sees_no_grad and not (torch.is_grad_enabled() or self._is_inside):
+            flags &= ~TRAINED
+        latest[id(result)] = node = Node(op.name, (), _NO_NAMES, inputs, shape, dtype, flags)
+        node.index, node.tensor = len(self.nodes), weakref.ref(result)
+        self.nodes.append(node)
+        return True
 
     def _add(self, node: Node, tensor: Tensor | None = None) -> Node:
         node.index = len(self.nodes)
@@ -148,7 +197,7 @@ class Dataflow(TorchFunctionMode):
             described.append(item)
         return described
 
-    def _record(self, op: _Op, function: Any, args: Any, kwargs: Any, results: Sequence[Tensor]) -> None:
+    def _record(self, op: _Op, args: Any, kwargs: Any, results: Sequence[Tensor]) -> None:
         if args and results[0] is args[0] and not op.writes:
             return
         inputs: list[Node] = []
@@ -165,11 +214,10 @@ class Dataflow(TorchFunctionMode):
             with torch_private.DisableTorchFunction():
                 shape, dtype = result.shape, result.dtype
             node = self._add(Node(op.name, described, named, inputs, shape, dtype, flags), result)
-            node.function, node.output = function, output
+            node.output = output
             if not (dtype.is_floating_point or dtype.is_complex):
                 node.flags &= ~(WEIGHTS | TRAINED)
-            if not op.is_plain or flags & PICKED:
-                self._refine(op, node, args, kwargs or {})
+            self._refine(op, node, args, kwargs or {})
             if shape.numel() == 1:
                 self._note_scalar(node, result)
 
@@ -186,10 +234,10 @@ class Dataflow(TorchFunctionMode):
                 _write_through(node)
         if (node.flags & PICKED or op.name in PICKS) and (size := follow_pick(node)):
             self._add(size)
-        if op.is_loss and op.is_kernel:
-            kwargs = _by_name(node.function, args, kwargs)
+        if op.is_loss and op.kernel:
+            kwargs = _by_name(op.kernel, args, kwargs)
             node.kwargs = dict(zip(kwargs, self._described(kwargs.values(), [])))
-        if (op.is_loss or op.name == "mul") and not node.output:
+        if (op.is_loss or (self.holds_products and op.name == "mul")) and not node.output:
             self.hold(node, args, kwargs)
 
     def _note_scalar(self, node: Node, result: Tensor) -> None:

@@ -26,10 +26,12 @@ _LOGGED = ("shape", "dtype", "flags", "held", "line", "constants", "output", "pi
 
 
 class Node:
-    """`name` is that of the op that made it. Otherwise it is `batch` or `given`, or `read` for a number in Python."""
+    """`name` is that of the op that made it. Otherwise it is `batch` or `given`, or `read` for a number in Python.
+
+    `args` and `kwargs` are there for a scalar, and for the few ops whose arguments a rule asks for.
+    """
 
     index = 0  # in the record
-    function: Any = None
     output = 0  # which of the op's results it is
     writes = False  # to its first input
     picked: int | None = None  # the size that values tell

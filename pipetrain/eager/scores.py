@@ -38,6 +38,8 @@ class Compared(NamedTuple):
 class Scores(Denominators):
     """Watches an evaluation. It holds a classifier's scores, and any other only if it `needs_all`."""
 
+    holds_products = True
+
     def __init__(self, module: nn.Module, batch: FlatBatch, *, needs_all: bool) -> None:
         super().__init__(module, batch, training=False)
         self._batch, self._needs_all = batch, needs_all
