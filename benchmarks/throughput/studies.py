@@ -13,6 +13,7 @@ from benchmarks.throughput.tables import Table, megabytes, ratio
 from benchmarks.throughput.workloads import Cell
 
 SAVE_EVERY = 10
+PEER_1F1B = "torch 1F1B"
 
 
 def zero(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
@@ -59,6 +60,22 @@ def search(results: Results, cells: Sequence[Cell], series: Series | None) -> Ta
             if chosen and best:
                 names = (at.contender.removeprefix(ours.NAME) or "the defaults" for at in (chosen, best))
                 table.add(cell.name, *names, ratio(chosen, best))
+    return table
+
+
+def eager(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
+    header = ["Cell", "Times as fast as torch's 1F1B", "As a graph", "Peak memory", "With four times the microbatches"]
+    table, name = Table("Eager stages", header), f"{ours.NAME} pipeline.capture=eager"
+    alone = f"{name} mesh.keep_gathered=auto"  # a setting that changes nothing gives this run a name of its own
+    for cell in cells:
+        longer = cell.but(microbatches=4 * cell.microbatches)
+        if series:
+            series.pair(cell, [name, PEER_1F1B])
+            series.alternate([(cell, alone), (longer, alone)], 1, steps=3)
+        own, peer, graph = (results.get(cell.name, at) for at in (name, PEER_1F1B, ours.NAME))
+        weighed = [results.get(at.name, alone) for at in (cell, longer)]
+        if own and peer and graph and all(weighed):
+            table.add(cell.name, ratio(peer, own), ratio(graph, own), *(megabytes(at.memory) for at in weighed if at))
     return table
 
 
@@ -172,6 +189,7 @@ STUDIES = {
     "zero": Study(zero, ["medium/fp32", "medium/bf16"]),
     "zero3": Study(zero_3, ["medium/fp32", "medium/bf16"]),
     "search": Study(search, ["small", "medium", "head"]),
+    "eager": Study(eager, ["medium/fp32", "medium/bf16"]),
     "start": Study(start, ["small/fp32"]),
     "scaling": Study(scaling, ["small/fp32"]),
     "saving": Study(saving, ["medium/fp32"]),
