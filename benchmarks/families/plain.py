@@ -21,12 +21,12 @@ Tensors = Mapping[str, torch.Tensor]
 class Run(NamedTuple):
     losses: Sequence[float]
     norms: Sequence[float]
-    weights: Tensors  # the parameters and buffers at the end
+    weights: Sequence[Tensors]  # the parameters and buffers after each step
 
 
 class PlainRun(NamedTuple):
     run: Run
-    start: Tensors
+    starts: Sequence[Tensors]  # of each step
     lr: float
     draws: bool  # from torch's generator
 
@@ -47,14 +47,21 @@ class _Denominators(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def train_plain(case: Case, microbatches: Sequence[dict], seed: int = 0, scale: float = 1.0) -> PlainRun:
-    """`seed` is for the model's draws from torch. Another loss `scale` changes only how the loop rounds."""
+def train_plain(
+    case: Case, microbatches: Sequence[dict], seed: int = 0, scale: float = 1.0, follows: Run | None = None
+) -> PlainRun:
+    """`seed` is for the model's draws from torch. Another loss `scale` changes only how the loop rounds.
+
+    A later step starts from the weights of the run that it `follows`.
+    """
     model = case.model()
     torch.manual_seed(seed)
     state = torch.get_rng_state()
-    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    losses, norms, lr = [], [], 0.0
+    losses, norms, starts, ends, lr = [], [], [], [], 0.0
     for step in range(STEPS):
+        if follows and step:
+            model.load_state_dict(follows.weights[step - 1], strict=False)
+        starts.append(copy.deepcopy(model.state_dict()))
         pairs = []
         for batch in microbatches[step * MICROBATCHES : (step + 1) * MICROBATCHES]:
             with _Denominators() as denominators:
@@ -72,7 +79,8 @@ def train_plain(case: Case, microbatches: Sequence[dict], seed: int = 0, scale: 
         lr = lr or 0.1 / 2 ** math.ceil(math.log2(max(1.0, norms[0])))  # so that a steep loss does not diverge
         torch.optim.SGD(trained, lr).step()
         model.zero_grad()
-    return PlainRun(Run(losses, norms, model.state_dict()), start, lr, not torch.equal(state, torch.get_rng_state()))
+        ends.append(copy.deepcopy(model.state_dict()))
+    return PlainRun(Run(losses, norms, ends), starts, lr, not torch.equal(state, torch.get_rng_state()))
 
 
 def differences(ours: Run, plain: PlainRun, other: Run | None = None) -> list[str]:
@@ -81,26 +89,28 @@ def differences(ours: Run, plain: PlainRun, other: Run | None = None) -> list[st
     `other` is the plain loop with other rounding. An update that differs about as much there is only rounding noise,
     like that of a bias that a norm cancels.
     """
-    found, start, expected = [], plain.start, plain.run.weights
-    for measure, got, wanted in (
-        ("loss", ours.losses, plain.run.losses),
-        ("gradient norm", ours.norms, plain.run.norms),
-    ):
-        for step, (a, b) in enumerate(zip(got, wanted, strict=True), 1):
-            if not abs(a - b) <= TOLERANCE * abs(b):
-                found.append(f"step {step}'s {measure} is {a:.6g} instead of {b:.6g}")
-    held = {expected[name].data_ptr() for name in ours.weights.keys() & expected.keys()}  # a tie has one name
-    found += [f"{name} is missing" for name, tensor in expected.items() if tensor.data_ptr() not in held]
-    errors = []
-    for name in ours.weights.keys() & expected.keys():
-        if torch.equal(ours.weights[name], expected[name]):
+    found = []
+    for step in range(STEPS):
+        for measure, got, wanted in zip(("loss", "gradient norm"), ours, plain.run):
+            if not abs(got[step] - wanted[step]) <= TOLERANCE * abs(wanted[step]):
+                found.append(f"step {step + 1}'s {measure} is {got[step]:.6g} instead of {wanted[step]:.6g}")
+        weights = ours.weights[step], plain.starts[step], plain.run.weights[step], other and other.weights[step]
+        found += [f"in step {step + 1}, {text}" for text in _wrong_updates(*weights)]
+    return found
+
+
+def _wrong_updates(ours: Tensors, start: Tensors, expected: Tensors, other: Tensors | None) -> list[str]:
+    held = {expected[name].data_ptr() for name in ours.keys() & expected.keys()}  # a tie has one name
+    errors = [(math.inf, f"{name} is missing") for name, tensor in expected.items() if tensor.data_ptr() not in held]
+    for name in ours.keys() & expected.keys():
+        if torch.equal(ours[name], expected[name]):
             continue
-        error, update = _distance(ours.weights[name], expected[name]), _distance(start[name], expected[name])
+        error, update = _distance(ours[name], expected[name]), _distance(start[name], expected[name])
         noise = 2e-7 * float(start[name].double().norm())  # of storing the weight
-        noise += 3 * _distance(other.weights[name], expected[name]) if other else 0.0
+        noise += 3 * _distance(other[name], expected[name]) if other else 0.0
         if not error <= TOLERANCE * update + noise:
             errors.append((error, f"the update of {name} is off by {error:.3g} of {update:.3g}"))
-    return found + [text for _, text in sorted(errors, reverse=True)]
+    return [text for _, text in sorted(errors, reverse=True)]
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> float:

@@ -78,8 +78,7 @@ def try_families(families: Sequence[str], path: Path, varies_lengths: bool, conf
         ours, is_eager = _train(config, world, lr)
         if plain:
             world.activity = f"comparing {family}"
-            found = differences(ours, plain[0])
-            found = found and differences(ours, plain[0], train_plain(case, _microbatches, scale=_OTHER_DIGITS).run)
+            found = differences(ours, plain[0]) and _beyond_rounding(ours)
             facts = _facts(case) | {"stages": "eager" if is_eager else "graph", "seconds": time.monotonic() - began}
             results.add(family, Outcome.DIFFERS if found else Outcome.EQUAL, "; ".join(found[:3]), **facts)
         gc.collect()
@@ -116,11 +115,21 @@ def _forget_cached_tensors() -> None:
             found += [at for cell in item.__closure__ or () for at in gc.get_referents(cell) if at is not item]
 
 
+def _beyond_rounding(ours: Run) -> list[str]:
+    """Each step starts from the same weights, because a near tie in a top-k or a matching magnifies any rounding."""
+    rounded = train_plain(_case, _microbatches, scale=_OTHER_DIGITS, follows=ours)
+    return differences(ours, train_plain(_case, _microbatches, follows=ours), rounded.run)
+
+
 def _train(config: Config, world: World, lr: float) -> tuple[Run, bool]:
+    steps, weights = [], []
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         engine = TrainEngine(config, world)
         engine.start_afresh()
-        steps = [engine.step(step, next(engine.loader), lr) for step in range(1, STEPS + 1)]
-    own = {key.removeprefix(MODEL_PREFIX): at.data.view(at.shape).clone() for key, at in engine.store.weight_shards()}
-    run = Run([step.loss for step in steps], [step.grad_norm for step in steps], gather_tensors(own, world.control))
+        for step in range(1, STEPS + 1):
+            steps.append(engine.step(step, next(engine.loader), lr))
+            shards = engine.store.weight_shards()
+            own = {key.removeprefix(MODEL_PREFIX): at.data.view(at.shape).clone() for key, at in shards}
+            weights.append(gather_tensors(own, world.control))
+    run = Run([step.loss for step in steps], [step.grad_norm for step in steps], weights)
     return run, isinstance(engine.compiled, EagerStep)

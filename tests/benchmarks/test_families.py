@@ -15,9 +15,10 @@ def test_a_wrong_update_is_found_and_other_rounding_is_not():
     plain, rounded = train_plain(case, microbatches), train_plain(case, microbatches, scale=1.00002).run
     assert differences(train_plain(case, microbatches, scale=3.0).run, plain, rounded) == []
     name = "model.multi_modal_projector.linear_1.weight"
-    short = plain.start[name].lerp(plain.run.weights[name], 0.99)
-    (found,) = differences(plain.run._replace(weights={**plain.run.weights, name: short}), plain, rounded)
-    assert found.startswith(f"the update of {name} is off")
+    first, second = plain.run.weights
+    short = second | {name: first[name].lerp(second[name], 0.99)}
+    (found,) = differences(plain.run._replace(weights=[first, short]), plain, rounded)
+    assert found.startswith(f"in step 2, the update of {name} is off")
 
 
 def test_a_backbone_has_no_loss():
