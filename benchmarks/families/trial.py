@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -31,6 +32,7 @@ from pipetrain.utils.errors import Interrupted
 
 _OTHER_DIGITS = 1.00002  # a loss scale that makes backward round differently
 _CACHE = type(functools.cache(len))
+_as_one_process = mock.patch("torch.distributed.is_initialized", lambda: False)  # some losses would reduce over ranks
 _case: Case  # the one that the config's targets build
 _microbatches: list[dict[str, Any]]
 
@@ -63,22 +65,18 @@ def try_families(families: Sequence[str], path: Path, varies_lengths: bool, conf
             raise Interrupted(signal)
         world.activity, began = f"building {family} in plain PyTorch", time.monotonic()
         plain = _prepare(family, varies_lengths, results) if world.rank == 0 else None
-        chosen = all_gather_json(plain and dataclasses.asdict(_case), world.control)[0]
+        chosen = all_gather_json(plain and (dataclasses.asdict(_case), plain.lr), world.control)[0]
         if chosen is None:
             continue
-        _adopt(case := Case(**chosen), varies_lengths)
+        _adopt(case := Case(**chosen[0]), varies_lengths)
         if world.mesh.size() == 1:
             results.add(family, Outcome.BUILT, **_facts(case), seconds=time.monotonic() - began)
             continue
-        lr, draws = all_gather_json(plain and (plain[0].lr, plain[1]), world.control)[0]
-        if draws:
-            _adopt(case := dataclasses.replace(case, seeds_itself=True), varies_lengths)
-            plain = plain and (train_plain(case, _microbatches), draws)
         _forget_cached_tensors()
-        ours, is_eager = _train(config, world, lr)
+        ours, is_eager = _train(config, world, lr=chosen[1])
         if plain:
             world.activity = f"comparing {family}"
-            found = differences(ours, plain[0]) and _beyond_rounding(ours)
+            found = differences(ours, plain) and _beyond_rounding(ours)
             facts = _facts(case) | {"stages": "eager" if is_eager else "graph", "seconds": time.monotonic() - began}
             results.add(family, Outcome.DIFFERS if found else Outcome.EQUAL, "; ".join(found[:3]), **facts)
         gc.collect()
@@ -88,14 +86,18 @@ def _facts(case: Case) -> dict[str, Any]:
     return dataclasses.asdict(case) | {"text_only": case.lacks_media}
 
 
-def _prepare(family: str, varies_lengths: bool, results: Results) -> tuple[PlainRun, bool] | None:
-    """The plain run, and whether it depends on torch's generator. Records a family that has none."""
+@_as_one_process
+def _prepare(family: str, varies_lengths: bool, results: Results) -> PlainRun | None:
+    """Adopts the family's case and runs the plain loop, or records why there is none."""
     try:
         _adopt(find_case(family, []), varies_lengths)
         plain = train_plain(_case, _microbatches)
         # Layer drop may happen to leave two short runs alike.
         other = plain.draws and not _case.drops_layers and train_plain(_case, _microbatches, seed=1).run
-        return plain, _case.drops_layers or bool(other and other.losses != plain.run.losses)
+        if not (_case.drops_layers or (other and other.losses != plain.run.losses)):
+            return plain
+        _adopt(dataclasses.replace(_case, seeds_itself=True), varies_lengths)
+        return train_plain(_case, _microbatches)
     except Exception as error:
         results.add(family, Outcome.NO_LOSS if isinstance(error, NoLoss) else Outcome.NOT_BUILT, describe(error))
         return None
@@ -115,6 +117,7 @@ def _forget_cached_tensors() -> None:
             found += [at for cell in item.__closure__ or () for at in gc.get_referents(cell) if at is not item]
 
 
+@_as_one_process
 def _beyond_rounding(ours: Run) -> list[str]:
     """Each step starts from the same weights, because a near tie in a top-k or a matching magnifies any rounding."""
     rounded = train_plain(_case, _microbatches, scale=_OTHER_DIGITS, follows=ours)
