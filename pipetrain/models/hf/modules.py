@@ -117,7 +117,10 @@ def text_limits(module: Any) -> tuple[int | None, int | None]:
     model = adapted_base(module)
     if not is_transformers(model):
         return None, None
-    config = model.config.get_text_config()
+    try:
+        config = model.config.get_text_config()
+    except ValueError:  # its encoder and its decoder each have a vocabulary
+        return None, None
     length = getattr(config, "max_position_embeddings", None)
     for name, table in model.named_modules():
         # Some models number positions from after a padding row.
