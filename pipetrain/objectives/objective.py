@@ -13,6 +13,7 @@ from pipetrain.config.schema import AmpConfig
 from pipetrain.models.cumulative_norms import averaged_by_ops
 from pipetrain.models.precision import Precision
 from pipetrain.objectives.model_loss import RETURNED, TARGET, described, is_scalar
+from pipetrain.objectives.process_group import without_process_group
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.torch_private import checkpoint_wrapped
 
@@ -50,7 +51,7 @@ class Objective:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each scalar to record, as tensors of no dimensions, and any for metrics."""
         norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()
-        with self._settings(), norms:
+        with self._settings(), norms, without_process_group():
             given = self._function(self._model, batch, **self._frozen)
         results = dict(given) if isinstance(given, Mapping) else {"loss": given}
         if not is_scalar(loss := results.pop("loss", None)):

@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
+from pipetrain.models.hf.modules import text_limits
 from pipetrain.utils.errors import RefusedError
 from tests.eager.jobs import Trained
 from tests.eager.test_stages import SAMPLES, SPLIT, WIDTH, Net
@@ -25,6 +27,16 @@ def clamps_a_weight(net, x, bound=100.0):
         block.linear.weight.data.clamp_(-bound, bound)
         x = block(x)
     return x
+
+
+def averages_over_ranks(net, x):
+    """As the loss of LW-DETR does with its number of boxes."""
+    h = net.late(net.early(x))
+    count = (h > 0).sum().float()
+    if torch.distributed.is_initialized():
+        torch.distributed.all_reduce(count)
+        count = count / torch.distributed.get_world_size()
+    return h / count
 
 
 class Doubled(nn.Module):
@@ -47,8 +59,9 @@ def replaces_its_modules(net, x):
 
 JOBS = {
     body.__name__: (Scenario(partial(Net, body), SAMPLES),)
-    for body in (casts_a_module_to_its_own_type, clamps_a_weight, replaces_its_modules)
+    for body in (casts_a_module_to_its_own_type, clamps_a_weight, averages_over_ranks, replaces_its_modules)
 }
+JOBS["graph_averages_over_ranks"] = *JOBS["averages_over_ranks"], "pipeline.capture=graph"
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +78,8 @@ def test_a_clamp_that_changes_a_weight_is_refused(tmp_path):
     job = Scenario(partial(Net, partial(clamps_a_weight, bound=0.1)), SAMPLES)
     with pytest.raises(RefusedError, match=r"clamp_.* changes a parameter while the model runs"):
         job.train(tmp_path, "pipeline.capture=eager", "mesh.pp=1")
+
+
+def test_a_model_with_two_vocabularies_declares_no_limits():
+    """As MusicGen, which reads text and writes sound."""
+    assert text_limits(transformers.PreTrainedModel(transformers.MusicgenConfig())) == (None, None)

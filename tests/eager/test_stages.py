@@ -148,7 +148,7 @@ def packs_sequences(net, x):
 def decays_a_buffer(net, x):
     """Backward needs the value that its own forward saw, though later ones have run."""
     net.scale.data.mul_(0.8 if net.training else 1.0)  # the last evaluation follows the export
-    scale = net.scale if torch.distributed.is_initialized() else net.scale.clone()  # as the plain loop defers backward
+    scale = net.scale if torch.distributed.group.WORLD else net.scale.clone()  # as the plain loop defers backward
     return net.late(net.early(x) * scale) * scale
 
 
