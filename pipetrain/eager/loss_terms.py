@@ -32,7 +32,7 @@ _EPSILON = 0.01  # the most that Python is taken to add to a count, to keep it f
 
 
 class Divisor(NamedTuple):
-    count: float
+    count: float  # type: ignore[assignment]
     written: float  # as the model divides by it, with what keeps it from being 0
     flags: int  # what it follows from
     by_inverse: bool = False  # Python multiplies by what may be its reciprocal

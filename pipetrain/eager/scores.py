@@ -55,7 +55,7 @@ class Scores(Denominators):
         elif is_cross_entropy(node) and (self._needs_all or _labels(node).shape == (self._samples,)):
             scores, labels = args[:2]
             if node.name == "linear_cross_entropy":
-                scores, labels = functional.linear(*args[:2], kwargs.get("linear_bias")), args[2]
+                scores, labels = functional.linear(args[0], args[1], kwargs.get("linear_bias")), args[2]
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32), copy=node.name == "nll_loss")
             scores = scores if node.name == "nll_loss" else scores.log_softmax(min(1, scores.dim() - 1))
             node.held = {**node.held, "scores": scores, "labels": labels.clone()}

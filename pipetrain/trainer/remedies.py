@@ -21,7 +21,7 @@ from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.report import search_text
 from pipetrain.report.memory import fits, memory_warning
 from pipetrain.schedule import predict
-from pipetrain.trainer.build import plan_job
+from pipetrain.trainer.build import KnownCause, plan_job
 from pipetrain.trainer.hardware import has_bf16
 from pipetrain.trainer.preview import outline_job
 from pipetrain.utils.errors import RefusedError
@@ -82,7 +82,8 @@ def fitting_settings(
         try:
             built = data, build_model(trial.model, trial.train, data.info) if adapts else model
             built = outline_job(trial) if "data.seq_len" in settings else built
-            planned = plan_job(trial, mesh, device, world, built=built, takes_any=True, no_graph=plan.no_graph)
+            cause = KnownCause(plan.no_graph) if plan.no_graph else None
+            planned = plan_job(trial, mesh, device, world, built=built, takes_any=True, no_graph=cause)
             return fits(planned[2].compiled.plan)
         except RefusedError:
             return False

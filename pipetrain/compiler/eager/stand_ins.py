@@ -52,7 +52,7 @@ class StandIns:
         if device.type == "cpu" and (size := math.prod(shape) * dtype.itemsize):
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
             storage = torch.frombuffer(memory, dtype=dtype).untyped_storage()
-            tensor = torch.empty(0, dtype=dtype).set_(storage, 0, tuple(shape))
+            tensor = torch.empty(0, dtype=dtype).set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
         else:
             tensor = torch.zeros(shape, dtype=dtype, device=device)
         self.blanks.add(tensor)
@@ -186,7 +186,7 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _signature(item: Any) -> Hashable:
+def _signature(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item.shape, item.stride(), item.dtype
     if isinstance(item, list | tuple):

@@ -98,7 +98,7 @@ class UseOrder:
         by_loop: dict[Loop | None, list[list[Walk]]] = {}
         for group in (group for group in self._groups if group[0].loop):
             by_loop.setdefault(group[0].loop, []).append(group)
-        for loop, groups in by_loop.items():
+        for loop, groups in by_loop.items():  # type: ignore[assignment]
             walks = [walk for group in groups for walk in group]
             is_complete, varies = any(at.is_complete for at in groups[0]), any(at.varies for at in groups[0])
             own = {name for walk in self._walks if walk.loop == loop for name in walk.indices}
