@@ -78,7 +78,7 @@ def _task(model_class: type, listed: str) -> str:
     names = arguments(model_class)
     if listed == "sequence to sequence" and "input_features" in names and "decoder_input_ids" not in names:
         return "speech to text"
-    return "contrastive" if "return_loss" in names else "time series" if "past_values" in names else listed
+    return "time series" if "past_values" in names else "contrastive" if "return_loss" in names else listed
 
 
 def _has_loss(model_class: type | None, task: str) -> bool:

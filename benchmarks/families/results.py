@@ -3,6 +3,8 @@
 import collections
 import enum
 import json
+import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,8 @@ def tables(records: dict[str, Record]) -> str:
     for title, outcomes in (("Not equal", FAILURES), ("Not built", (Outcome.NOT_BUILT,))):
         causes = collections.defaultdict(list)
         for record in _having(records, *outcomes):
-            causes[record["cause"].partition("\n")[0][:300].replace("|", "\\|")].append(record["family"])
+            line = re.sub(r"\S*/site-packages/", "", record["cause"].partition("\n")[0])
+            causes[textwrap.shorten(line, 160, placeholder=" ...").replace("|", "\\|")].append(record["family"])
         parts.append(_table((title, "Cause"), [(", ".join(names), cause) for cause, names in causes.items()]))
     return "\n\n".join(filter(None, parts))
 
