@@ -61,6 +61,7 @@ JOBS = {
     body.__name__: (Scenario(partial(Net, body), SAMPLES),)
     for body in (casts_a_module_to_its_own_type, clamps_a_weight, averages_over_ranks, replaces_its_modules)
 }
+JOBS["auto_clamps_a_weight"] = *JOBS["clamps_a_weight"], "pipeline.capture=auto"
 JOBS["graph_averages_over_ranks"] = *JOBS["averages_over_ranks"], "pipeline.capture=graph"
 
 

@@ -161,7 +161,7 @@ def longer_table(self, x):
 
 
 def changed_parameter(self, x):
-    self.last.weight.data.clamp_(-0.1, 0.1)
+    self.last.weight.data.mul_(0.9)
     return x
 
 

@@ -283,10 +283,10 @@ class FakeRun(TorchFunctionMode):
             if now is not None and self.node(now) is before:
                 continue
             if name in self.parameters:
-                raise RefusedError(
-                    f"{self.first_line(partial(self.held, ref))} changes the parameter {name} while it runs. "
-                    "Use a buffer or a parametrization."
-                )
+                cause = f"{self.first_line(partial(self.held, ref))} changes the parameter {name} while it runs"
+                if now is not None and _only_clamps(self.node(now), before):  # eager stages see whether it does
+                    raise NoGraph(cause, "Use a buffer or a parametrization.")
+                raise RefusedError(f"{cause}. Use a buffer or a parametrization.")
             if now is None or now.shape != value(before).shape or now.dtype != value(before).dtype:
                 cause = f"{self.first_line(partial(self.held, ref))} changes the shape or type of the buffer {name}"
                 raise NoGraph(cause, "Give it its final form at first.")
@@ -348,3 +348,13 @@ class FakeRun(TorchFunctionMode):
             parameter = value(self.inputs[name])
             total = step.input(Source.GRADIENT, name, step.empty(parameter.shape, gradient_dtype(parameter.dtype)))
             step.append(Origin(None, name.rpartition(".")[0], backward=True), aten.add_.Tensor, total, gradient)
+
+
+def _only_clamps(node: Node, source: Node) -> bool:
+    """Whether `node` is `source` with nothing done to it but clamping."""
+    names = set()
+    while node is not source and len(node.all_input_nodes) == 1:
+        names.add(getattr(node.target, "__name__", "").partition(".")[0])
+        node = node.all_input_nodes[0]
+    rest = names - {"alias", "detach"}
+    return node is source and bool(rest) and rest <= {"clamp", "clamp_min", "clamp_max"}
