@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -135,13 +136,6 @@ def loop_of_experts(self, h, chance):
     return h
 
 
-def shared(self, h, chance):
-    for block in self.blocks:
-        if chance(0.6):
-            h = block(h)
-    return h
-
-
 def tied(self, h, chance):
     return self.last(drop(self, self.first(h), chance)) @ self.stem.weight
 
@@ -169,6 +163,36 @@ def two_stacks(self, h, chance):
     return h
 
 
+def shuffled(self, h, chance):
+    for block in sorted(self.blocks, key=lambda _: chance(0.5)):
+        h = block(h)
+    return h
+
+
+def two_views(self, h, chance):
+    return drop(self, h, chance) + drop(self, -h, chance)
+
+
+def recycled(self, h, chance):
+    for _ in range(1 + chance(0.8) + chance(0.5)):
+        for block in self.blocks:
+            h = block(h)
+    return h
+
+
+def again_at_the_end(self, h, chance):
+    h = self.last(drop(self, self.first(h), chance))
+    return h if self.training else self.first(h)
+
+
+def by_task(self, h, chance):
+    h = self.towers["audio"](h) if chance(0.4) else h
+    h = self.towers["image"](h) if chance(0.4) else h
+    for block in self.blocks:
+        h = block(h)
+    return self.tasks[chance(0.5) + chance(0.5)](h)
+
+
 def evaluation(self, h, chance):
     h = drop(self, h, chance)
     return h if self.training else self.calibration(h)
@@ -186,7 +210,7 @@ MODELS = {
     "twice": (lambda: Net(twice, blocks=layers()), "stem"),
     "loop": (lambda: Net(loop, first=layer(), second=pair()), "head"),
     "loop_of_experts": (lambda: Net(loop_of_experts, router=layer(), blocks=layers()), "head"),
-    "shared": (lambda: Net(shared, blocks=nn.ModuleList([pair()] * DEPTH)), "head"),
+    "shared": (lambda: Net(drop, blocks=nn.ModuleList([pair()] * DEPTH)), "head"),
     "tied": (lambda: Net(tied, first=layer(), blocks=layers(), last=layer()), "blocks"),
     "direct": (
         lambda: Net(
@@ -198,6 +222,16 @@ MODELS = {
     ),
     "u_net": (lambda: Net(u_net, downs=layers(3), ups=layers(4)), ""),
     "two_stacks": (lambda: Net(two_stacks, blocks=layers(3), afters=layers(3)), "stem"),
+    "shuffled": (lambda: Net(shuffled, blocks=layers()), "head"),
+    "two_views": (lambda: Net(two_views, blocks=layers()), "head"),
+    "recycled": (lambda: Net(recycled, blocks=layers(3)), "head"),
+    "again_at_the_end": (lambda: Net(again_at_the_end, first=layer(), blocks=layers(), last=layer()), "blocks"),
+    "by_task": (
+        lambda: Net(
+            by_task, towers=nn.ModuleDict({"image": pair(), "audio": pair()}), blocks=layers(), tasks=layers(3)
+        ),
+        "blocks",
+    ),
     "evaluation": (lambda: Net(evaluation, blocks=layers(), calibration=layer()), ""),
 }
 
@@ -210,7 +244,8 @@ def probed_paths(net, seeds):
         lambda number: FlatBatch.of({"x": torch.ones(1, 2), "seed": seeds[number % len(seeds)]}, 1),
         *(True, True, Wanted(False, {}, False), CPU, 0, CostModel(Hardware("cpu"), Mesh({}))),
     )
-    return probe(job).paths
+    with patch("pipetrain.compiler.eager.probe.MOST_CALLS", len(seeds)):
+        return probe(job).paths
 
 
 def events_of(net, seed):
@@ -249,7 +284,7 @@ def check_random_paths(name, plans):
     net, draws = make(), random.Random(0)
     followed = {events_of(net, seed) for seed in range(40 + 5 * plans)}
     for _ in range(plans):
-        seeds = [draws.randrange(10**6) for _ in range(draws.randint(2, 3))]
+        seeds = [draws.randrange(10**6) for _ in range(draws.randint(3, 4))]
         chain = UnitChain(net.train(), probed_paths(net.train(), seeds), finest=True)
         choices = [cuts for count in (1, 2, 3) for cuts in itertools.combinations(range(1, len(chain.units)), count)]
         for cuts in draws.sample(choices, min(len(choices), 25)):
@@ -258,7 +293,7 @@ def check_random_paths(name, plans):
                 assert not missing_weight(events, placement), (seeds, placement, events)
             own = {weight: stages for weight, stages in placement.parameters.items() if weight.startswith(alone)}
             assert all(len(stages) == 1 for stages in own.values()), (seeds, own)
-            assert len(placement.parameters["stem.weight"]) <= 2
+            assert len(placement.parameters["stem.weight"]) <= 1 + (name == "tied")
 
 
 @pytest.mark.parametrize("name", MODELS)
