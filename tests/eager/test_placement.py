@@ -164,7 +164,7 @@ def two_stacks(self, h, chance):
 
 
 def shuffled(self, h, chance):
-    for block in sorted(self.blocks, key=lambda _: chance(0.5)):
+    for block in sorted(self.blocks, key=lambda _: [chance(0.5) for _ in range(4)]):
         h = block(h)
     return h
 

@@ -225,14 +225,14 @@ def late_feedback(net, x):
     """It begins after the planner's calls."""
     net.calls = getattr(net, "calls", 0) + 1
     h = net.late(net.early(x) * getattr(net, "size", 1.0))
-    if net.calls > 10:
+    if net.calls > 12:
         net.size = h.mean().item()
     return h
 
 
 def late_reordering(net, x):
     net.calls = getattr(net, "calls", 0) + 1
-    return net.late(net.early(x)) if net.calls <= 10 else net.early(net.late(x))
+    return net.late(net.early(x)) if net.calls <= 12 else net.early(net.late(x))
 
 
 def keeps_a_weight(net, x):
@@ -242,7 +242,7 @@ def keeps_a_weight(net, x):
 
 def unfreezes(net, x):
     net.calls = getattr(net, "calls", 0) + 1
-    net.head.bias.requires_grad_(net.calls <= 10)
+    net.head.bias.requires_grad_(net.calls <= 12)
     return net.late(net.early(x))
 
 

@@ -26,8 +26,9 @@ from pipetrain.objectives.objective import Objective
 from pipetrain.utils import user_code
 from pipetrain.utils.errors import RefusedError
 
-_FEWEST_CALLS, _USUAL_CALLS, MOST_CALLS = 3, 4, 12  # it takes three to see where the state changes
-_MOST_OPS = 25_000  # after the fewest calls. Bounding work and not time keeps the plan the same in every run
+_FEWEST_CALLS, MOST_CALLS = 3, 12  # it takes three to see where the state changes
+# After this many ops no further call begins. Bounding work and not time keeps the plan the same in every run.
+_OPS_IF_VARIED, _OPS_IF_IN_DOUBT = 25_000, 2_000
 
 
 class ProbeJob(NamedTuple):
@@ -117,7 +118,7 @@ class _Probe:
             return self._call(job.batch(number), number, training=job.training)
 
         with globals_kept(), self._watch.undoing(), self._values.lent():
-            while len(made) < most_calls and self._wants_more([path for _, path in made]):
+            while len(made) < most_calls and self._wants_more(made):
                 self.optional_call = len(made)
                 made.append(call(len(made)))
             self.optional_call = 0
@@ -134,15 +135,15 @@ class _Probe:
             calls = [self._call(self._job.batch(at), at, training=training)[0] for at, training in enumerate(modes)]
         return calls[-1].results.loss.detach()
 
-    def _wants_more(self, paths: list[Path]) -> bool:
-        units = [unit for path in paths for unit in path.units]
-        if len(paths) < _FEWEST_CALLS or sum(len(unit.ops) for unit in units) > _MOST_OPS:
-            return len(paths) < _FEWEST_CALLS
-        orders = {tuple(name for unit in path.units for name in unit.parameters) for path in paths}
-        if len(orders) > 1 or len(set(min(orders))) < len(list(self._job.objective.module.parameters())):
+    def _wants_more(self, made: Sequence[tuple[ProbedCall, Path]]) -> bool:
+        if len(made) < _FEWEST_CALLS:
             return True
-        may_vary = any(path.decides for path in paths) or any(unit.changes_state for unit in units)
-        return may_vary and len(paths) < _USUAL_CALLS
+        units = [unit for _, path in made for unit in path.units]
+        orders = {tuple(name for unit in path.units for name in unit.parameters) for _, path in made}
+        varies = len(orders) > 1 or len(set(min(orders))) < len(list(self._job.objective.module.parameters()))
+        may_vary = any(path.decides or call.batch.others for call, path in made)
+        may_vary |= any(unit.changes_state for unit in units) or len({call.batch.shapes() for call, _ in made}) > 1
+        return sum(len(unit.ops) for unit in units) < (_OPS_IF_VARIED if varies else _OPS_IF_IN_DOUBT * may_vary)
 
     def _call(self, given: FlatBatch, number: int, *, training: bool) -> tuple[ProbedCall, Path]:
         job = self._job
