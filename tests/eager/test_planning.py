@@ -101,12 +101,22 @@ def test_a_loop_on_made_up_values_ends(monkeypatch):
 
 
 def test_a_change_to_a_parameter_is_refused_before_training():
-    def clamps(net, h):
-        net.head.weight.data.clamp_(-1, 1)
+    def shrinks(net, h):
+        net.head.weight.data.mul_(0.9)
         return plain(net, h)
 
-    with pytest.raises(RefusedError, match=r"clamp_\(-1, 1\)`\) changes a parameter"):
-        job(clamps).plan(EAGER)
+    with pytest.raises(RefusedError, match=r"mul_\(0.9\)`\) changes a parameter"):
+        job(shrinks).plan(EAGER)
+
+
+def test_only_the_first_call_must_succeed():
+    def fails(after, net, h):
+        h = counts(net, h)
+        return h if net.calls <= after else h[100]
+
+    assert len(job(partial(fails, 2)).plan(EAGER).stages) == 2
+    with pytest.raises(RefusedError, match=r"h\[100\]`\) failed: IndexError"):
+        job(partial(fails, 0)).plan(EAGER, "mesh.dp=2")
 
 
 def test_the_cut_accounts_for_a_large_head():

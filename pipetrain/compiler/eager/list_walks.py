@@ -27,7 +27,7 @@ class Visit(NamedTuple):
 
 
 def visits_of(path: Path) -> list[Visit]:
-    counts, visits = Counter[str](), []
+    counts, visits = Counter[str](), list[Visit]()
     for unit in path.units:
         counts.update(unit.parameters.keys())
         visits += [Visit(Use(name, counts[name]), scope, unit) for name, scope in unit.parameters.items()]
@@ -49,7 +49,7 @@ class Walk:
     @cached_property
     def first_runs(self) -> dict[int, list[tuple[int, int, Visit]]]:
         """`seen`, without the members that a call came back to."""
-        found = {}
+        found: dict[int, list[tuple[int, int, Visit]]] = {}
         for call, seen in self.seen.items():
             runs: dict[int, list[tuple[int, int, Visit]]] = {}
             for index, run in groupby(seen, lambda at: at[1]):

@@ -88,7 +88,7 @@ class UnitChain:
     def _unbroken(self) -> Iterator[Span]:
         """Within one unit, which may be one op, and where forward differentiates."""
         for path, visits in zip(self._paths, self._order.calls):
-            groups, number = {}, 0
+            groups, number = dict[int, int](), 0
             for unit in path.units:
                 groups[id(unit)] = number = number + (not unit.is_joined)
             for before, after in pairwise(visits[1:-1]):

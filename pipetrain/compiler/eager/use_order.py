@@ -116,7 +116,7 @@ class UseOrder:
         """Irregular weights that are not just in a loop, as one that is used only once comes between their uses."""
         repeated = {name for counts in self._counts for name, number in counts.items() if number > 1} | self._floating
         shuffled = {name for walk in self._shuffled() for name in walk.indices}
-        wanted, found = self._irregular() - shuffled, set()
+        wanted, found = self._irregular() - shuffled, set[str]()
         for visits in self._all:
             latest, single = dict[str, int](), 0
             for name in (visit.use.parameter for visit in visits):
