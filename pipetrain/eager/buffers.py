@@ -43,6 +43,7 @@ class Buffers:
             _keep_old_value(member, original)
             if original.untyped_storage().nbytes() >= original.nbytes:  # otherwise another stage holds it
                 original.data.copy_(new)
+                torch.autograd.graph.increment_version(original)  # or its checksum would stay that of the old values
 
 
 def _keep_old_value(member: nn.Module, original: Tensor) -> None:

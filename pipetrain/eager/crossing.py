@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from pipetrain.eager.ops import storage_of
 from pipetrain.eager.placeholder import Placeholder, become
 from pipetrain.eager.tensor_table import TensorTable
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
+
+_HOOKED = "pipetrain.hooked"
 
 
 class _Member(NamedTuple):
@@ -58,7 +61,7 @@ class Outgoing:
             if storage_of(root := self._table.given[given]) == storage and _are_views(tensors, root):
                 self._members += [_Member(number, None, given, _view(at, root)) for number, at in group.items()]
                 return
-        for root in (_base(tensor) for tensor in sorted(tensors, key=lambda at: not at.requires_grad)):
+        for root in (_base(tensor) for tensor in sorted(tensors, key=lambda at: not _has_gradient(at))):
             # A small slice is cheaper to send than its base.
             is_needed = len(set(map(id, tensors)) - {id(root)}) > 1 or any(at.numel() >= root.numel() for at in tensors)
             if storage > 0 and is_needed and _are_views(tensors, root):
@@ -77,9 +80,9 @@ class Outgoing:
             dense = tensor.detach().to_dense() if is_sparse else tensor.detach()
             layout = str(tensor.layout).removeprefix("torch.") if is_sparse else None
             strides = torch.empty_like(dense, device="meta").stride()
-            self._forms.append((strides, tensor.is_cpu, layout, tensor.requires_grad))
+            self._forms.append((strides, tensor.is_cpu, layout, has_gradient := _has_gradient(tensor)))
             self.tensors.append(dense)
-            if tensor.requires_grad:
+            if has_gradient:
                 self.edges[self._places[id(tensor)]] = get_gradient_edge(tensor)
         return self._places[id(tensor)]
 
@@ -172,11 +175,42 @@ def _are_views(tensors: Sequence[Tensor], root: Tensor) -> bool:
         start = tensor.storage_offset() - root.storage_offset()
         last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         is_plain = tensor.dtype == root.dtype and not (tensor.is_conj() or tensor.is_neg())
-        is_linked = _base(tensor) is root and root.requires_grad and not torch_private.has_hooks(tensor)
-        return is_plain and start >= 0 and last < root.numel() and (is_linked or not tensor.requires_grad)
+        is_within = is_plain and start >= 0 and last < root.numel()
+        return is_within and (not _has_gradient(tensor) or _is_only_a_view(tensor, root))
 
     return all(tensor is root or is_inside(tensor) for tensor in tensors)
 
 
+def note_hook(tensor: Tensor) -> None:
+    """A hook outlives its tensor, and its node does not show it."""
+    if node := _node(tensor):
+        node.metadata[_HOOKED] = True
+
+
+def _node(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that autograd no longer lets the model use, as its base has changed
+        return None
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    """A view that was made under `no_grad` says that it requires one, and gets none."""
+    base = _base(tensor)
+    return tensor.requires_grad and (base is tensor or not base.requires_grad or _node(tensor) is not None)
+
+
+def _is_only_a_view(tensor: Tensor, root: Tensor) -> bool:
+    """Whether its gradient reaches `root` unchanged. A gradient reversal, for one, returns a view of its input."""
+    if _base(tensor) is not root or not root.requires_grad or torch_private.has_hooks(tensor):
+        return False
+    node, end = _node(tensor), get_gradient_edge(root).node
+    while node is not end:
+        if node is None or isinstance(node, BackwardCFunction) or not node.next_functions or _HOOKED in node.metadata:
+            return False
+        node = node.next_functions[0][0]
+    return True
+
+
 def _view(tensor: Tensor, root: Tensor) -> tuple[Sequence[int], Sequence[int], int, bool]:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset() - root.storage_offset()), tensor.requires_grad
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset() - root.storage_offset()), _has_gradient(tensor)

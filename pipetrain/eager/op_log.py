@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from pipetrain.eager.placeholder import Placeholder, become
 from pipetrain.eager.tensor_table import TensorTable
@@ -96,7 +97,7 @@ class OpLog:
         if kind is numpy.ndarray and result.dtype.kind in "biufc":
             self.arrays.append(torch.from_numpy(result.copy()))
             return "array", len(self.arrays) - 1
-        return ("opaque",)
+        return ("node", result.name()) if isinstance(result, Node) else ("opaque",)
 
     def _decode(self, result: Any) -> Any:
         if type(result) is int:
@@ -118,6 +119,10 @@ class OpLog:
                 return complex(real, imaginary)
             case "array", number:
                 return self.arrays[number].numpy().copy()
+            case "node", name:  # a module's backward hooks look for their node by its name
+                node = self._opaque()
+                node.name = lambda: name
+                return node
             case "raise", module, name, message:
                 kind = getattr(sys.modules.get(module), name, None)
                 raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError)(message)

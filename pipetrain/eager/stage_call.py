@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
-from pipetrain.eager.crossing import Incoming, Outgoing
+from pipetrain.eager.crossing import Incoming, Outgoing, note_hook
 from pipetrain.eager.effects import Effects
+from pipetrain.eager.op_effects import may_write_to_all, written_by
 from pipetrain.eager.op_log import RUN, OpLog
 from pipetrain.eager.ops import (
     CLAMPS,
@@ -228,6 +229,8 @@ class StageCall(OpMode):
         self._demand_weights(name, tensors)
         if name in ("grad", "backward"):
             self._check_differentiation(name, args, kwargs)
+        elif name == "register_hook":
+            note_hook(args[0])
         is_logged = not self._stage.is_last
         try:
             result, written = self._compute(name, tensors, self._stage.effects.watched(function), args, kwargs)
@@ -275,18 +278,21 @@ class StageCall(OpMode):
         return result, written
 
     def _run_ahead(self, name: str, tensors: list[Tensor], function: Function, args: Any, kwargs: Any) -> Any:
-        """Only ops on the batch and on the model's state are computed. A value that Python reads is made up."""
+        """Ops on weights and on what comes of them are not computed. Such a value that Python reads is made up."""
         self._ahead += 1
         if self._ahead > self._stage.spec.most_ops:  # a loop may wait for a value that never comes
             self._stop()
 
         def without_values(tensor: Tensor) -> Tensor:
-            return Placeholder.like(tensor) if tensor.requires_grad or id(tensor) in self._stage.weights else tensor
+            if id(tensor) in self._stage.weights or (tensor.requires_grad and id(tensor) in written):
+                return Placeholder.like(tensor)
+            return tensor.detach() if tensor.requires_grad else tensor  # the model may keep it for its next call
 
         def with_zeros(tensor: Tensor) -> Tensor:
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
         if reads_values(name):
+            written = set(map(id, tensors if may_write_to_all(name, function) else written_by(name, args, kwargs)))
             args, kwargs = torch_private.tree_map_only(Tensor, without_values, (args, kwargs))
         try:
             with Placeholder.propagating():
@@ -351,6 +357,11 @@ class StageCall(OpMode):
         self._log.placeholders.clear()
 
     def _hand_over(self, at: Weight | None = None) -> None:
+        if self._stage.effects.has_python_backward and (hooked := torch_private.running_with_backward_hook()):
+            self._refuse(
+                f"is at a cut inside a {hooked} that has a backward hook, and no stage has the gradients of both its "
+                f"inputs and its outputs. {_ONE_STAGE}, move the cut with pipeline.split, or use Tensor.register_hook."
+            )
         (known, generators), runs_ahead = self._logged, self._stage.spec.runs_ahead[self._stage.index]
         with torch.inference_mode(False), torch.enable_grad():
             self.outgoing = outgoing = Outgoing(self._table, known, self._stage.parameter_storages)

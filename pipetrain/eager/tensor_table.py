@@ -93,7 +93,8 @@ class TensorTable:
             elif kind is slice:
                 self.describe((item.start, item.stop, item.step), parts, tensors)
             elif isinstance(item, dict):
-                self.describe(item.values(), parts, tensors)
+                if id(item) not in item:  # the memo of `deepcopy` holds more on the stage that makes the copy
+                    self.describe(item.values(), parts, tensors)
             elif isinstance(item, _NAMED):
                 parts.append(0 if str(item).startswith("cuda") else code_of(str(item)))
             elif kind is numpy.ndarray and not item.dtype.hasobject:

@@ -1,6 +1,7 @@
 """Every private torch name that pipetrain uses, so that a new torch release is checked in one place."""
 
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -95,6 +96,16 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def running_with_backward_hook() -> str | None:
+    """The class of a module whose call is under way, and whose backward hook waits for its inputs' gradients."""
+    for frame, _ in traceback.walk_stack(None):
+        is_call = frame.f_globals is vars(torch.nn.modules.module)
+        hook = frame.f_locals.get("bw_hook") if is_call else None
+        if hook and hook.user_hooks and hook.input_tensors_index:
+            return type(hook.module).__name__
+    return None
 
 
 def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:

@@ -349,3 +349,78 @@ class ChangesPhase(CountsFirst):
         if self.calls == 7:
             self.phase = 2
         return loss
+
+
+class HasBackwardHooks(Chain):
+    def __init__(self):
+        super().__init__()
+        self.gates = nn.ModuleList(nn.Tanh() for _ in self.blocks)
+        for gate in self.gates:
+            gate.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] / 2,))
+
+    def after(self, h, index):
+        return self.gates[index](h)
+
+
+class HookAroundBlocks(Chain):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.blocks = nn.Linear(6, 6), nn.Sequential(*self.blocks)
+        self.blocks.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] / 2,))
+
+    def forward(self, x, labels):
+        return functional.cross_entropy(self.head(self.blocks(self.stem(x))), labels)
+
+
+class RemembersEachLayer(Chain):
+    """As Transformer-XL does."""
+
+    memories = None
+
+    def forward(self, x, labels):
+        h, inputs = x, []
+        for index, block in enumerate(self.blocks):
+            inputs.append(h)
+            h = h + block(h + (self.memories[index].mean(0) if self.memories else 0)).tanh()
+        loss = functional.cross_entropy(self.head(h), labels)
+        self.memories = [torch.cat(pair)[-4:].detach() for pair in zip(self.memories or inputs, inputs)]
+        return loss
+
+
+class NormalisesWeights(Chain):
+    def __init__(self):
+        super().__init__()
+        nn.utils.spectral_norm(self.blocks[1])
+        nn.utils.parametrizations.spectral_norm(self.blocks[2])
+        nn.utils.parametrizations.weight_norm(self.blocks[3])
+
+
+class EncodesTwoViews(Chain):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(*(at for _ in range(3) for at in (nn.Linear(6, 6), nn.Tanh(), nn.BatchNorm1d(2))))
+        self.blocks = self.blocks[:1]
+
+    def begin(self, x):
+        views = torch.stack([x, x.flip(1)], 1)
+        return (self.encoder(views) + self.encoder(views.square())).mean(1)
+
+
+class AssignsBuffer(CountsFirst):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(6))
+
+    def after(self, h, index):
+        return h if index else h * self.scale.clone()
+
+    def end(self, loss):
+        self.scale = torch.full((6,), 1 / self.calls)
+        return loss
+
+
+class AssignsBufferLate(AssignsBuffer):
+    def end(self, loss):
+        if self.calls > 9:
+            self.scale = loss.detach().expand(6) / 2
+        return loss

@@ -1,5 +1,6 @@
 """What a model's own Python may do across a cut. Each model runs on real ranks, against a plain loop."""
 
+import copy
 import json
 import random
 from functools import partial
@@ -163,7 +164,46 @@ def seeds_torch(net, x):
     return functional.dropout(net.late(functional.dropout(net.early(x), 0.3)), 0.3)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def reverses_the_gradient(net, x):
+    return net.late(Reversed.apply(net.early(x)))
+
+
+def keeps_a_view_without_gradient(net, x):
+    h = net.early(x)
+    with torch.no_grad():
+        fixed = h[:]
+    return net.late(h) + fixed.square()
+
+
+def hooks_a_view(net, x):
+    def hooked(flat):
+        if flat.requires_grad:
+            flat.register_hook(lambda gradient: gradient / 2)
+        return flat.view(-1, WIDTH)
+
+    return net.late(hooked(net.early(x).view(-1)))
+
+
+def copies_deeply(net, x):
+    first, second = copy.deepcopy([{"a": x, "b": x * 2}, {"a": x + 1}])
+    return net.late(net.early(first["a"] + first["b"] + second["a"]))
+
+
 BODIES = [
+    reverses_the_gradient,
+    keeps_a_view_without_gradient,
+    hooks_a_view,
+    copies_deeply,
     ends_early,
     stashes_a_loss,
     calls_a_block_twice,

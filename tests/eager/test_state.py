@@ -74,6 +74,24 @@ def test_each_stage_of_a_rank_has_its_own_state(world, name):
     assert_equals_plain(scenario(name, eval_samples=stateful.rows(4, 1)), world, *THREE_STAGES, "train.steps=3")
 
 
+@pytest.mark.parametrize(
+    "name", ["HasBackwardHooks", "RemembersEachLayer", "NormalisesWeights", "AssignsBuffer", "AssignsBufferLate"]
+)
+def test_hooks_memories_and_assigned_buffers_work_across_cuts(world, name):
+    assert_equals_plain(scenario(name), world, *THREE_STAGES, "pipeline.split=[blocks.1,blocks.3]", "train.steps=4")
+
+
+def test_a_cut_inside_a_module_with_a_backward_hook_is_refused(world):
+    with pytest.raises(RefusedError, match="inside a Sequential that has a backward hook"):
+        run(scenario("HookAroundBlocks"), world, "refused", *THREE_STAGES, "pipeline.split=[blocks.1,head]")
+
+
+def test_no_cut_falls_between_two_updates_of_a_batch_norm(world):
+    assert_equals_plain(scenario("EncodesTwoViews"), world, *THREE_STAGES, "train.steps=3")
+    with pytest.raises(RefusedError, match="two calls of one batch norm"):
+        run(scenario("EncodesTwoViews"), world, "refused", *THREE_STAGES, "pipeline.split=[encoder.3,head]")
+
+
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def on_ranks(request, tmp_path_factory):
     pp = request.param
@@ -103,6 +121,11 @@ def test_a_resume_on_other_meshes_goes_on_with_the_state(tmp_path):
     random.seed(0)
     numpy.random.seed(0)
     support.assert_same(ours, support.train_plain(job, job.config(*EAGER, "train.steps=4")), 1e-3)
+
+
+def test_a_resume_restores_a_counter_on_a_parameter(world):
+    run(scenario("CountsOnParameter"), world, "ours", "mesh.pp=1", "train.steps=1")
+    assert_equals_plain(scenario("CountsOnParameter"), world, "mesh.pp=1")
 
 
 def test_a_resume_restores_the_state_and_eval_sees_it(world):

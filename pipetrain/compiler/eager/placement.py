@@ -86,7 +86,7 @@ class UnitChain:
                 yield use, [replace(first, entered=[(name, 1)] * is_certain, parameters=scopes), *others]
 
     def _unbroken(self) -> Iterator[Span]:
-        """Within one unit, which may be one op, and where forward differentiates."""
+        """Within one unit, which may be one op, and within joined ones."""
         for path, visits in zip(self._paths, self._order.calls):
             groups, number = dict[int, int](), 0
             for unit in path.units:
@@ -141,7 +141,8 @@ class UnitChain:
             if not is_first:
                 raise RefusedError(
                     f"pipeline.split: no cut can fall at '{name}'. A stage begins with a weight that has a fixed place "
-                    "in the call, outside what forward differentiates. Name a module before or after."
+                    "in the call, outside what forward differentiates, and not between two calls of one batch norm. "
+                    "Name a module before or after."
                 )
             if index <= max(cuts, default=0):
                 raise RefusedError(

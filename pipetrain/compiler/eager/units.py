@@ -15,6 +15,7 @@ from pipetrain.compiler.eager.scopes import Loop, Scope, Scopes
 from pipetrain.compiler.eager.side_effects import StateWatch
 from pipetrain.compiler.eager.stand_ins import Kernels, Storages
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
+from pipetrain.eager.effects import NORMS, norm_update
 from pipetrain.eager.ops import CLAMPS, Function, OpMode, WholeCall, name_of, reads_values, storage_of, tensors_in
 from pipetrain.eager.probed_checkpoints import ProbedCheckpoints
 from pipetrain.ir.eager import ModuleCall
@@ -38,7 +39,7 @@ class Unit:
     backward: float = 0.0
     stored_bytes: int = 0
     changes_state: bool = False
-    is_joined: bool = False  # to the unit before, as forward differentiates through both
+    is_joined: bool = False  # to the unit before: forward differentiates through both, or both update one norm
 
 
 @dataclass
@@ -61,6 +62,7 @@ class UnitRecorder(OpMode):
         self._names = {member: name for name, member in module.named_modules()}
         self._units, self._entered, self._checkpoints = [Unit()], Counter[str](), ProbedCheckpoints(module)
         self._first_use: dict[str, int] = {}  # the unit, for each parameter
+        self._first_update: dict[int, int] = {}  # the unit, for each running statistic's id
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, with the unit
         self._stored, self._kept_bytes, self._reads = Storages(), 0, 0
 
@@ -131,7 +133,7 @@ class UnitRecorder(OpMode):
         if isinstance(function, WholeCall) or (used and self._first_use.keys().isdisjoint(used)):
             self._begin_unit()
         if name == "grad":
-            self._join_since(tensors_in((args[1:2], kwargs.get("inputs"))))
+            self._join_since(min(map(self._unit_of, tensors_in((args[1:2], kwargs.get("inputs")))), default=0))
         self._count_read(name)
         kernels.seconds = kernels.matmul_seconds = 0.0
         self._dequantized = {at.numel() for at in tensors if self._values.names.get(id(at), "") in self._quantized}
@@ -159,6 +161,8 @@ class UnitRecorder(OpMode):
     def inner_op(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         unit, op = self._units[-1], name_of(function)
         self._watch.note(function, args, kwargs)
+        for statistic in norm_update(args, kwargs)[0] if op in NORMS else ():  # the next call builds on both updates
+            self._join_since(self._first_update.setdefault(id(statistic), len(self._units) - 1))
         for tensor in tensors_in((args, kwargs)) if reads_values(op) else ():
             if (name := self._values.names.get(id(tensor))) is None:
                 continue
@@ -175,14 +179,14 @@ class UnitRecorder(OpMode):
             return args[0]  # the run finds out whether the real values change
         return function(*args, **kwargs)
 
-    def _join_since(self, tensors: Sequence[Tensor]) -> None:
-        def first_unit(tensor: Tensor) -> int:
-            reference, unit = self._made.get(id(tensor), (None, 0))
-            if reference and reference() is tensor:
-                return unit
-            return self._first_use.get(self._values.names.get(id(tensor), ""), 0)
+    def _unit_of(self, tensor: Tensor) -> int:
+        reference, unit = self._made.get(id(tensor), (None, 0))
+        if reference and reference() is tensor:
+            return unit
+        return self._first_use.get(self._values.names.get(id(tensor), ""), 0)
 
-        for unit in self._units[min(map(first_unit, tensors), default=0) + 1 :]:
+    def _join_since(self, first: int) -> None:
+        for unit in self._units[first + 1 :]:
             unit.is_joined = True
 
     def _count_read(self, name: str) -> None:
