@@ -4,7 +4,7 @@ Views of one tensor stay views of one tensor, so that a later write to one shows
 """
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -184,7 +184,11 @@ def _are_views(tensors: Sequence[Tensor], root: Tensor) -> bool:
 def note_hook(tensor: Tensor) -> None:
     """A hook outlives its tensor, and its node does not show it."""
     if node := _node(tensor):
-        node.metadata[_HOOKED] = True
+        _notes(node)[_HOOKED] = True
+
+
+def _notes(node: Any) -> dict[Any, Any]:
+    return cast(dict[Any, Any], node.metadata)  # torch's annotations call it a method
 
 
 def _node(tensor: Tensor) -> Node | None:
@@ -206,7 +210,7 @@ def _is_only_a_view(tensor: Tensor, root: Tensor) -> bool:
         return False
     node, end = _node(tensor), get_gradient_edge(root).node
     while node is not end:
-        if node is None or isinstance(node, BackwardCFunction) or not node.next_functions or _HOOKED in node.metadata:
+        if node is None or isinstance(node, BackwardCFunction) or not node.next_functions or _HOOKED in _notes(node):
             return False
         node = node.next_functions[0][0]
     return True

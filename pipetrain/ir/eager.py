@@ -25,3 +25,4 @@ class EagerSpec:
     most_ops: int  # that it runs ahead
     recomputed: frozenset[str] = frozenset()  # the modules whose ops run again during backward
     state: StateSpec = field(default_factory=StateSpec)
+    cpu_passes: frozenset[str] = frozenset()  # whose kernels the stages use

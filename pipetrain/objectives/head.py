@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pipetrain.utils.torch_private import version_of
+from pipetrain.utils import torch_private
 
 _RESHAPES = {"view", "reshape", "flatten", "contiguous"}
 _ELEMENTWISE = {"float", "to", "mul", "rmul", "div", "truediv", "add", "tanh"}  # casts, scales, biases and soft caps
@@ -32,18 +32,18 @@ class HeadFinder(TorchFunctionMode):
 
     def head_of(self, logits: Tensor) -> Head | None:
         head = self._heads.get(id(logits))
-        return head if head and all(version_of(tensor) == version for tensor, version in head.read) else None
+        return head if head and all(torch_private.version(at) == version for at, version in head.read) else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         head = None
         if function is functional.linear and args:
             self._heads.clear()
-            head = Head(lambda: args[0], _again(function, args, kwargs), ((args[0], version_of(args[0])),))
+            head = Head(lambda: args[0], _again(function, args, kwargs), ((args[0], torch_private.version(args[0])),))
         elif args and id(args[0]) in self._heads and isinstance(result, Tensor):
             head = _followed(self._heads[id(args[0])], function, args, kwargs, result)
         if head:
-            self._heads[id(result)] = replace(head, read=(*head.read, (result, version_of(result))))
+            self._heads[id(result)] = replace(head, read=(*head.read, (result, torch_private.version(result))))
         return result
 
 

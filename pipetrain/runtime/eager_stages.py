@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pipetrain.codegen.microbatch_weight import Counts
 from pipetrain.distributed.p2p import P2P
+from pipetrain.eager import cpu_kernels
 from pipetrain.eager.crossing import Gradients
 from pipetrain.eager.draws import Streams
 from pipetrain.eager.loss_weight import Weighing
@@ -87,6 +88,7 @@ class EagerStages:
         common = weights, parameters, changing, former, packed_weights(module, store.specs, store.tensors)
         self._stages = {at: StageContext(at, spec, self._device, *common, self.state.effects) for at in own}
         self._call: StageCall | None = None
+        self._cpu_passes = spec.cpu_passes
         members = dict(module.named_modules())
         for name in {name for name, _ in spec.starts}:
             members[name].register_forward_pre_hook(_telling(self._enter_module, name), prepend=True)
@@ -151,7 +153,7 @@ class EagerStages:
 
     def compute(self, job: Job, during: Sequence[Job], sharded: ShardedBuckets) -> None:
         """A `backward_input` job runs all of backward, as autograd cannot leave the weights' gradients for later."""
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), cpu_kernels.replaced(self._cpu_passes):
             if job.kind is Kind.FORWARD:
                 self._forward(*self._find(job))
             elif job.kind is not Kind.BACKWARD_WEIGHT:

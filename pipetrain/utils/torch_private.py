@@ -80,6 +80,7 @@ def schema_of(op: Any) -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place, of the tensor or of a view of it."""
     return tensor._version
 
 
@@ -292,8 +293,3 @@ def dtensor_strategies(op: Any, args: Any, kwargs: Any) -> Iterator[list[int | s
     for strategy in rules[op](op, *metas) if op in rules else ():
         if ... not in (row := list(map(entry, strategy))):
             yield row
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each change in place, of the tensor or of a view of it."""
-    return tensor._version

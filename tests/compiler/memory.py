@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from pipetrain.compiler.passes.cpu import matmuls
+from pipetrain.ir import cpu
 from pipetrain.schedule import predict
 from pipetrain.trainer.engine import TrainEngine
 
@@ -56,7 +56,7 @@ def weigh(config, world):
     """Each rank's `Weight`."""
     config.data.prefetch = False  # batches that wait in its queue are no part of the plan
     before = tensor_bytes()
-    with mock.patch.object(matmuls, "cpu_features", frozenset):  # oneDNN's scratch space differs by CPU
+    with mock.patch.object(cpu, "features", frozenset):  # oneDNN's scratch space differs by CPU
         training = TrainEngine(config, world)
     sends = Sends(training.runner._p2p)
     training.start_afresh()

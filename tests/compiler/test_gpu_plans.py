@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from torch import nn
 
-from pipetrain.compiler.passes.cpu import matmuls
+from pipetrain.ir import cpu
 from pipetrain.schedule import predict
 from tests.compiler.memory import weigh
 from tests.support import Scenario
@@ -21,7 +21,7 @@ ZEN_5 = frozenset({"AuthenticAMD", "avx512f", "avx512_bf16", "avx512_fp16", "avx
 def test_it_is_the_same_on_every_cpu_and_has_no_cpu_pass(amp, monkeypatch):
     job, plans = Scenario(WIDE, tokens(length=128)), []
     for features, disabled in ((frozenset(), ""), (ZEN_5, ""), (ZEN_5, "attention,widen_matmuls,onednn")):
-        monkeypatch.setattr(matmuls, "cpu_features", lambda features=features: features)
+        monkeypatch.setattr(cpu, "features", lambda features=features: features)
         plans.append(job.plan(*GPU, f"amp={amp}", f"pipeline.disabled_passes=[{disabled}]"))
     assert plans[0] == plans[1] == plans[2]
 

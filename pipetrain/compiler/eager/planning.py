@@ -13,6 +13,7 @@ from pipetrain.compiler.eager.probe import Probed
 from pipetrain.compiler.eager.staging import Staged, Staging, Uncut, fit
 from pipetrain.eager.results import Wanted
 from pipetrain.eager.weight_guess import WeightGuess
+from pipetrain.ir import cpu
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.eager import EagerSpec
 from pipetrain.ir.program import BoundMicrobatch, Variant
@@ -69,7 +70,8 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
 
     most_ops = 10 * sum(len(unit.ops) for units in step.chain.units for unit in units) + 10_000
     runs_ahead = tuple(stage < staging.ahead for stage in range(len(plan.stages)))
-    spec = EagerSpec(staging.placement.starts, runs_ahead, most_ops, staged.recomputed, probed.state.spec)
+    starts, passes = staging.placement.starts, _cpu_passes(context)
+    spec = EagerSpec(starts, runs_ahead, most_ops, staged.recomputed, probed.state.spec, passes)
     variants = {
         call.training: Variant(
             (), {}, frozenset(), None, step.wanted.counts, None, call.results.metrics, call.results.fetch_spec
@@ -80,6 +82,12 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
     has_loss_op = any(call.results.has_loss_op for call in probed.calls)
     wanted = step.wanted._replace(example=first.results.weighing.counts, has_loss_op=has_loss_op)
     return EagerStep(*common, step.objective, spec, wanted, variants, probed.guess)
+
+
+def _cpu_passes(context: PlanContext) -> frozenset[str]:
+    settings, is_cpu = context.settings, context.hardware.device == "cpu"
+    pays = {"attention": settings.amp.kind != "fp32", "onednn": settings.amp.kind == "fp32" and cpu.prefers_onednn()}
+    return frozenset(name for name in pays if is_cpu and pays[name] and name not in settings.pipeline.disabled_passes)
 
 
 def _notes(staged: Staged, fastest: Staged) -> Iterator[str]:

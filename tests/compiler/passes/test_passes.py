@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from pipetrain.compiler.passes.cpu import attention, matmuls
+from pipetrain.compiler.passes.cpu import attention
 from pipetrain.compiler.passes.registry import optional_passes
+from pipetrain.ir import cpu
 from pipetrain.ir.nodes import op_name
 from pipetrain.ir.plan import Kind
 from pipetrain.trainer.engine import TrainEngine
@@ -27,7 +28,7 @@ def op_counts(job, *overrides):
 def train_on(features, config, world):
     from pipetrain.trainer import loop
 
-    matmuls.cpu_features, matmuls._ONEDNN_SMALLEST = lambda: features, 0
+    cpu.features, cpu._ONEDNN_SMALLEST = lambda: features, 0
     attention._SMALLEST_HALF = 0
     return loop.train(config, world)
 
@@ -37,8 +38,8 @@ TESTED_APART = ("fuse_head", "spread_head", "early_send", "cheap_recompute", "rm
 
 @pytest.mark.parametrize("name", [name for name in optional_passes() if name not in TESTED_APART])
 def test_a_pass_changes_the_program(name, monkeypatch):
-    monkeypatch.setattr(matmuls, "cpu_features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
-    monkeypatch.setattr(matmuls, "_ONEDNN_SMALLEST", 0)
+    monkeypatch.setattr(cpu, "features", lambda: ZEN_4 if name == "onednn" else OLD_CPU)
+    monkeypatch.setattr(cpu, "_ONEDNN_SMALLEST", 0)
     job = Scenario(MODEL, tokens())
     amp = "amp=bf16" if name in ("widen_matmuls", "attention") else "amp=fp32"
     assert op_counts(job, amp) != op_counts(job, amp, f"pipeline.disabled_passes=[{name}]")
@@ -61,7 +62,7 @@ def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp,
 
 
 def kernels_for_a_new_length(length, config, world):
-    matmuls.cpu_features = lambda: ZEN_4
+    cpu.features = lambda: ZEN_4
     work = TrainEngine(config, world).variants.bind(pad(tokens(2, length=length), mask=False), 2, 0, training=True)
     return {op_name(node) for node in work.variant.stages[0].programs[Kind.FORWARD].nodes}
 

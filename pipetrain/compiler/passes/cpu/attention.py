@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from pipetrain.compiler.context import PlanContext
-from pipetrain.compiler.passes.cpu.matmuls import slow_dtypes
 from pipetrain.compiler.passes.registry import register_pass
+from pipetrain.ir import cpu
 from pipetrain.ir.graph import StepGraph
 from pipetrain.ir.nodes import argument, symbols, value
 
@@ -45,7 +45,7 @@ def _replace(step: StepGraph, forward: Any, backward: Any) -> None:
     add, given, scale = step.add, value(forward.args[0]), argument(forward, "scale")
     scale = given.shape[-1] ** -0.5 if scale is None else scale
     is_large = given.numel() * value(forward.args[1]).shape[2] >= _SMALLEST_HALF
-    fast = given.dtype if is_large and given.dtype not in slow_dtypes() else torch.float32
+    fast = given.dtype if is_large and given.dtype not in cpu.slow_dtypes() else torch.float32
     wide, narrow = (partial(add, aten._to_copy.default, dtype=dtype) for dtype in (torch.float32, fast))
 
     def flip(node: Node) -> Node:
