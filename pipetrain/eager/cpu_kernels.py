@@ -35,8 +35,13 @@ def _attention_backward(usual: Kernel, *args: Any, **kwargs: Any) -> Any:
     _, queries, keys, *_ = args
     if queries.dtype.itemsize > 2 or max(queries.shape[2], keys.shape[2]) >= _SHORT:
         return usual(*args, **kwargs)
-    args, kwargs = torch_private.tree_map_only(Tensor, Tensor.float, (args, kwargs))
+    args, kwargs = torch_private.tree_map_only(Tensor, _widened, (args, kwargs))
     return tuple(gradient.to(queries.dtype) for gradient in usual(*args, **kwargs))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """The kernel assumes that the last stride is 1, which `float()` may not keep for overlapping views."""
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 _OF_PASS: dict[str, dict[str, Kernel]] = {

@@ -74,16 +74,19 @@ def test_other_threads_and_later_code_keep_torch_s_kernels(onednn):
     assert not onednn.called
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("mask", ["causal", "given"])
-def test_attention_s_gradients_are_no_worse_than_torch_s(mask):
+def test_attention_s_gradients_are_no_worse_than_torch_s(mask, overlap):
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, 9, 8).bfloat16() for heads in (4, 2, 2)]
+    if overlap:
+        inputs[1] = torch.randn(2, 2, 16).bfloat16().unfold(-1, 8, 1)
     allowed, seed = torch.rand(9, 9) < 0.6, torch.randn(2, 4, 9, 8).bfloat16()
     allowed[3] = False
     settings = {"is_causal": True} if mask == "causal" else {"attn_mask": allowed}
 
     def gradients(dtype):
-        leaves = [at.to(dtype).requires_grad_() for at in inputs]
+        leaves = [at.to(dtype).detach().requires_grad_() for at in inputs]
         result = functional.scaled_dot_product_attention(*leaves, enable_gqa=True, **settings)
         return torch.cat([at.flatten() for at in torch.autograd.grad(result, leaves, seed.to(dtype))]).double()
 
