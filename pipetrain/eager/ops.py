@@ -129,3 +129,13 @@ def storage_of(tensor: Tensor) -> int:
     """The same for tensors that share memory, and 0 for one that has none of its own."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_storage(tensor)
     return torch_private.storage_id(tensor) if is_plain else 0
+
+
+def is_shared_with_numpy(tensor: Tensor) -> bool:
+    """If so, it may change with no op and no new version. torch forbids resizing such memory."""
+    return bool(storage_of(tensor)) and not tensor.untyped_storage().resizable()
+
+
+def form_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Two tensors of one storage and one form have the same values."""
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pipetrain.eager import op_effects
 from pipetrain.eager.op_settings import OpSettings, settings_kept
-from pipetrain.eager.ops import Function, storage_of, tensors_in
+from pipetrain.eager.ops import Function, form_of, is_shared_with_numpy, storage_of, tensors_in
 from pipetrain.utils import torch_private
 from pipetrain.utils.errors import RefusedError
 
@@ -219,9 +219,11 @@ class Recomputation:
     def _source(self, tensor: Tensor) -> _Input | int:
         if (number := self._number(tensor)) is not None:
             return number
+        if storage_of(tensor) not in self._parameter_storages and is_shared_with_numpy(tensor):
+            (source := _Input(tensor)).copy()
+            return source
         inputs = self._inputs.setdefault(storage_of(tensor), weakref.WeakValueDictionary())
-        form = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        return inputs.setdefault((*form, torch_private.version_if_any(tensor)), _Input(tensor))
+        return inputs.setdefault((*form_of(tensor), torch_private.version_if_any(tensor)), _Input(tensor))
 
     def _before_write(self, storage: int) -> None:
         """Of an op that will not run again."""

@@ -1,13 +1,13 @@
 """What autograd saves for backward, kept safe from the later microbatches that run before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipetrain.eager.ops import Function, storage_of
+from pipetrain.eager.ops import Function, form_of, storage_of
 from pipetrain.eager.quantized import QuantizedWeights
 from pipetrain.eager.recompute import Recomputation
 from pipetrain.utils import torch_private
@@ -41,16 +41,24 @@ class SavedTensors:
             if remake := self._recomputation.pack(tensor) or self._quantized.pack(tensor):
                 return remake
             saved = [tensor.detach(), torch_private.version(tensor)]
-            if self._may_change(storage_of(tensor)):
+            if not tensor.requires_grad or self._may_change(storage_of(tensor)):
                 self._of_state.append(saved)
         return saved
 
-    def finish(self) -> None:
-        """At the end of the call, where a plain loop would run backward."""
-        self._recomputation.finish(self._may_change)
+    def finish(self, kept: Container[int] = ()) -> None:
+        """At the end of the call, where a plain loop would run backward.
+
+        `kept` has the storages that the call made and Python may still hold, which are state from now on.
+        """
+        self._recomputation.finish(lambda storage: storage in kept or self._may_change(storage))
+        copies: dict[Any, Tensor] = {}  # every layer may save the same mask
         for saved in self._of_state:
-            if torch_private.version(saved[0]) == saved[1]:
-                saved[:] = (copy := saved[0].clone()), torch_private.version(copy)
+            tensor, version = saved
+            is_state = (storage := storage_of(tensor)) in kept or self._may_change(storage)
+            if is_state and torch_private.version(tensor) == version:
+                if (form := (storage, *form_of(tensor))) not in copies:
+                    copies[form] = tensor.clone()
+                saved[:] = copies[form], torch_private.version(copies[form])
         self._of_state, self._may_change = [], bool  # autograd holds this object until backward
 
 

@@ -126,6 +126,7 @@ class StageCall(OpMode):
             lambda at: at in table.by_storage or at in stage.changing_storages, self.recomputation, self._quantized
         )
         self._entered: Counter[str] = Counter()
+        self._in_numpy: set[int] = set()  # the storages that Python has arrays of
         self._position = self._ahead = self._received = 0  # ops replayed, ops run ahead, tensors from before the cut
         self._logged = len(table.references), 0  # the tensors and generators that the log tells of
         self._early: str | None = None  # the weight at which an earlier stage ended, if not at its planned module
@@ -155,7 +156,8 @@ class StageCall(OpMode):
         except Exception:
             if not self.sent:  # running ahead may fail on its made-up values. The last stage notices if that matters
                 raise
-        self._saved.finish()
+        kept = self._table.kept_storages() | self._in_numpy
+        self._saved.finish({at for at in kept if at and at not in self._stage.parameter_storages})
         del self._log, self._table  # the log refers to this object, and such a cycle would hold the tensors for long
         if self.incoming:
             self.incoming.forget_weights()
@@ -272,6 +274,7 @@ class StageCall(OpMode):
             written = [at for at in tensors[1:] if id(at) not in self._stage.weights and not at.requires_grad]
         elif name in ("numpy", "__array__"):
             self._table.note_write(args[0])  # the array may be written to
+            self._in_numpy.add(storage_of(args[0]))
         for tensor in written:
             self._check_write(tensor)
             self._table.note_write(tensor)

@@ -70,6 +70,11 @@ class TensorTable:
             self._note_storage(number)
         return number
 
+    def kept_storages(self) -> set[int]:
+        """Of the tensors without a gradient that an op has made, and that Python still holds."""
+        made = (reference() for number, reference in enumerate(self.references) if number not in self.given)
+        return {storage_of(tensor) for tensor in made if tensor is not None and not tensor.requires_grad}
+
     def _note_storage(self, number: int) -> None:
         if storage := storage_of(self.given[number]):
             self.by_storage.setdefault(storage, set()).add(number)

@@ -66,6 +66,15 @@ def writes_through_numpy(net, x):
     return (x + mask).sin()
 
 
+def writes_through_numpy_between_uses(net, x):
+    shift = torch.ones(8)
+    array = shift.numpy()
+    for place in range(2):
+        array[place] = 3
+        x = (x + shift).sin()
+    return x
+
+
 def seeds_again(net, x):
     with torch.random.fork_rng([]):
         torch.manual_seed(3)
@@ -113,7 +122,7 @@ STEPS = [
     lambda net, x: Noisy.apply(x * 2),
     lambda net, x: x * torch.rand(x.shape, generator=net.generator),
     *(through_a_view, by_value, updates_state, rounds_through_data, writes_through_numpy, seeds_again, in_half),
-    *(attends, differentiates, without_gradient, changes_a_list),
+    *(attends, differentiates, without_gradient, changes_a_list, writes_through_numpy_between_uses),
 ]
 
 
@@ -226,12 +235,50 @@ MODELS["frozen_norm"] = with_frozen_norm
 LIKE_PLAIN = [f"{name}-{form}" for name in MODELS for form in ("hooks", "reentrant") if name != "with_dropout"]
 
 
+class Drifting(nn.Linear):
+    """Its first call makes the state that later ones change, with no new version."""
+
+    def forward(self, x):
+        if not hasattr(self, "scale"):
+            self.scale, shift = torch.ones(8), torch.ones(8)
+            self.array = shift.numpy()
+        else:
+            self.scale.data += 1
+            self.array += 1
+            shift = torch.from_numpy(self.array)
+        return (super().forward(x) * self.read(self.scale) * self.read(shift)).sin()
+
+    def read(self, state):
+        return state
+
+
+class Copying(Drifting):
+    """For the plain loop, which runs all forward passes before the first backward pass."""
+
+    def read(self, state):
+        return state.clone()
+
+
+class Drifts(nn.Module):
+    def __init__(self, block=Drifting):
+        super().__init__()
+        self.blocks = nn.Sequential(*(block(8, 8) for _ in range(4)))
+
+    def forward(self, x):
+        return self.blocks(x).square().mean()
+
+
+DRIFTS = Scenario(Drifts, [{"x": row} for row in torch.randn(8, 8, generator=torch.Generator().manual_seed(0))])
+
+
 @pytest.fixture(scope="module")
 def checkpointed(tmp_path_factory):
     jobs = {}
     for name in [*LIKE_PLAIN, *(f"with_dropout-{form}" for form in FORMS)]:
         model, form = name.split("-")
         jobs[name] = (Scenario(partial(MODELS[model], FORMS[form]), toys.vectors(), None, toys.vectors(8, seed=1)),)
+    for mode in ("none", "full"):
+        jobs[f"drifts {mode}"] = DRIFTS, f"pipeline.recompute={mode}", "train.microbatch_size=2"
     # One microbatch, as the plain loop runs all of a step's forward passes before the first backward pass.
     settings = EAGER, "train.microbatch_size=8", "optim.weight_decay=0.1", "pipeline.split=[blocks.1]"
     return Trained(tmp_path_factory.mktemp("checkpointed"), jobs, *settings)
@@ -240,6 +287,11 @@ def checkpointed(tmp_path_factory):
 @pytest.mark.parametrize("name", LIKE_PLAIN)
 def test_what_checkpointing_changes_in_a_plain_loop_changes_here(checkpointed, name):
     checkpointed.assert_equals_plain(name)
+
+
+@pytest.mark.parametrize("mode", ["none", "full"])
+def test_backward_sees_state_as_its_own_call_did(checkpointed, mode):
+    checkpointed.assert_equals_plain(f"drifts {mode}", partial(Drifts, Copying))
 
 
 def test_dropout_gives_the_bits_of_a_run_without_checkpoints(checkpointed):
