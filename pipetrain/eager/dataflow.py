@@ -75,7 +75,7 @@ class _Op:
         self.reads_first = name in ("alias", "view", "expand")  # as in `mask.to(logits)`
         self.reads_shape = name.startswith("new_") or name.endswith("_like")
         self.flags = BATCH | RANDOM if name.startswith(_DRAWS) else 0
-        self.is_loss = "loss" in name or "entropy" in name
+        self.is_loss = "loss" in name or "entropy" in name or name == "nanmean"
         # Most ops only pass on what their inputs follow from, and no rule asks for their other arguments.
         is_special = self.writes or self.reads_shape or self.is_loss or self.flags or name in _SPECIAL
         self.is_plain = not is_special

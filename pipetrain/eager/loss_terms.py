@@ -28,6 +28,7 @@ from pipetrain.eager.nodes import (
 
 _PASSING = (*RELABELLING, "neg", "rsub", "nan_to_num", "masked_fill", "where")  # what they pass on keeps its size
 _DIFFERENCES = ("sub", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_COMPARISONS = ("lt", "le", "gt", "ge")
 _EPSILON = 0.01  # the most that Python is taken to add to a count, to keep it from being 0
 
 
@@ -111,11 +112,10 @@ class Terms:
             return self._over(node, self._of([first]), second)
         if name in ("mean", *SUMS):
             return self._reduce(node, node.inputs[0], is_mean=name == "mean")
+        for count in (float(node.held[key]) for key in ("count", "numbers") if key in node.held):
+            return [Term(node, True, counts=(Divisor(count, count, BATCH),))]
         if node.reduction not in ("mean", "sum", "batchmean"):
             return None
-        if "count" in node.held:
-            count = float(node.held["count"])
-            return [Term(node, True, counts=(Divisor(count, count, BATCH),))]
         if node.reduction != "sum" and (node.reduction == "batchmean" or name == "ctc_loss"):
             rows = first.shape[:1] if node.reduction == "batchmean" else first.shape[1:-1]
             return [Term(node, True, first, scale=rows.numel())]
@@ -206,6 +206,11 @@ class Terms:
                 count, written, flags, _ = totals.get(read.line, Divisor(0, 0, 0))
                 totals[read.line] = Divisor(count + divisor.count, written + number, flags | divisor.flags)
         yield from totals.values()
+        # `max(mask.sum(), 1)` compares the tensor, and gives Python's own 1 where the count is less.
+        for test in (node for node in self._nodes if node.name in _COMPARISONS and node.is_single):
+            source, least = test.operands()
+            if type(least) in (int, float) and (divisor := self._count(source, [term])) and divisor.count < least <= 1:
+                yield divisor._replace(written=least)
 
     def _read_count(self, node: Node, term: Term, number: float) -> Divisor | None:
         """The count that Python has read, if `number` is one, or one that is kept from 0 or multiplied by a width."""

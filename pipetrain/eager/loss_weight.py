@@ -4,7 +4,7 @@ Eager stages and the plain loop of `pipetrain check` both use it. A graph has `c
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,19 +18,22 @@ from pipetrain.ir.batch import FlatBatch
 from pipetrain.utils.errors import RefusedError
 
 _SOFTMAXES = ("log_softmax", "logsumexp", "cross_entropy")
+_WEIGHT = "the weight: train.loss_weight=samples, or the name of a batch key that holds it, such as a mask."
 
 
 class Weighing(NamedTuple):
     """A number in Python is taken for a count by its value alone, so a step compares what became of each line's."""
 
     counts: Counts
+    has_count: bool = False  # the loss is a mean over one; otherwise the weight is the samples
+    is_unexpected: bool = False  # the probe has found otherwise
     counted_lines: tuple[str, ...] = ()  # where such a count has given a weight that is not the samples
     uncounted_lines: tuple[str, ...] = ()  # where the number was no count, and the weight is the samples
 
     @property
     def stands_alone(self) -> bool:
         """Whether its weight is sure without a look at the step's other microbatches."""
-        return len(self.counts.counts) == 1 and not self.counted_lines
+        return len(self.counts.counts) == 1 and not (self.counted_lines or self.is_unexpected)
 
 
 class Denominators(Dataflow):
@@ -49,26 +52,34 @@ class Denominators(Dataflow):
             if weights is not None:
                 counted = weights.detach().float()[labels.long() * counted] * counted
             node.held = {"count": counted.sum()}
+        elif node.name == "nanmean" and node.is_single:
+            node.held = {"numbers": args[0].isnan().logical_not().sum()}
 
-    def weigh(self, loss: Tensor) -> Weighing:
-        """After the call."""
-        last = self.node_of(loss)
+    def weigh(self, loss: Tensor, *, expects_count: bool = False) -> Weighing:
+        """After the call. It `expects_count` if the model's loss is a mean over a count on some other branch."""
+        weighing = self._weigh(self.node_of(loss), expects_count)
+        if expects_count and not (weighing.has_count or loss.any()):  # a guard for a microbatch with nothing to count
+            weighing = self._of([Count(0)])
+        return weighing._replace(is_unexpected=weighing.has_count != expects_count)
+
+    def _weigh(self, last: Node, expects_count: bool) -> Weighing:
         entropies = reaching([node for node in self.nodes if "count" in node.held], last)
         if entropies != [plain(last)]:
             terms = Terms(self.nodes, last, self._samples, self._is_own, training=self._training)
             entropies = [node for node in entropies if node not in terms.in_rows]
-        if len(entropies) == 1:
+        is_same = expects_count and len({float(node.held["count"]) for node in entropies}) == 1
+        if len(entropies) == 1 or is_same:
             return self._of([count([entropies[0].held["count"]], (), False, entropies[0].line)])
         if entropies:
             return self._of([])
-        weighing = self._of(map(_count, means := self._deciding(terms.of_loss)))
+        weighing = self._of(list(map(_count, means := self._deciding(terms.of_loss))))
         if not means:
             return weighing._replace(uncounted_lines=tuple(terms.lines[False]))
         is_other = weighing.counts.weight() != self._samples
         return weighing._replace(counted_lines=tuple(terms.lines[True]) if is_other else ())
 
-    def _of(self, counts: Iterable[Count]) -> Weighing:
-        return Weighing(Counts(self._samples, self._row_shapes, tuple(counts) or (Count(self._samples),)))
+    def _of(self, counts: Sequence[Count]) -> Weighing:
+        return Weighing(Counts(self._samples, self._row_shapes, tuple(counts) or (Count(self._samples),)), bool(counts))
 
     def _deciding(self, terms: Sequence[Term]) -> list[Term]:
         """The means whose counts must agree, and give the weight."""
@@ -107,6 +118,11 @@ def check_step(weighings: Sequence[Weighing]) -> None:
     for line in sorted(counted.intersection(line for weighing in weighings for line in weighing.uncounted_lines)):
         raise RefusedError(
             f"train.loss_weight: the loss is divided by a Python number in {line}, which equals a count that the model "
-            "has read from a tensor in only some microbatches. Divide by the count's tensor, or choose the weight: "
-            "train.loss_weight=samples, or the name of a batch key that holds it, such as a mask."
+            f"has read from a tensor in only some microbatches. Divide by the count's tensor, or choose {_WEIGHT}"
+        )
+    others = (at.counts for at in weighings if at.has_count and at.counts.weight() not in (0, at.counts.samples))
+    if not all(weighing.has_count for weighing in weighings) and (other := next(others, None)):
+        raise RefusedError(
+            f"train.loss_weight: the loss is a mean over a count (in {other.counts[0].line or 'the model'}) in only "
+            f"some of a step's microbatches, as the others take another branch. Choose {_WEIGHT}"
         )

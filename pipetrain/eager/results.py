@@ -28,6 +28,7 @@ class Wanted(NamedTuple):
     predicts: bool
     # The probe finds these, and runs without them.
     example: Counts | None = None  # of a full microbatch
+    has_count: bool = False  # the loss is a mean over a count, on some branch
     has_loss_op: bool = False  # an evaluation compares scores and labels in one of torch's losses
     predicted: frozenset[str] | None = None  # the outputs that have a row for each sample
 
@@ -75,7 +76,7 @@ class WatchedCall:
         wanted, loss, watch = self._wanted, self._outputs["loss"], self._watch
         weighing, weight, factor = Weighing(Counts(self._batch.samples, (), (Count(share),))), share, share
         if watch and wanted.counts:
-            weighing = watch.weigh(loss)
+            weighing = watch.weigh(loss, expects_count=wanted.has_count)
             weight = weighing.counts.weight(first or wanted.example)
             factor = weighing.counts.factor(weight)
         outputs = {name[7:]: at for name, at in self._outputs.items() if name.startswith("output.")}

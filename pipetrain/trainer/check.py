@@ -162,7 +162,8 @@ class _Comparison:
         forms = engine.compiled.context.settings.quantized
         dequantized = {name: engine.model.values[name].as_held(torch.float32, at, device) for name, at in forms.items()}
         draws = Draws(config.train.seed, device, engine.model.streams if engine.plan.dp == 1 else None)
-        return PlainLoop(config, engine.data, device, dequantized, draws if engine.eager_state else None)
+        expects_count = isinstance(engine.compiled, EagerStep) and engine.compiled.wanted.has_count
+        return PlainLoop(config, engine.data, device, dequantized, draws if engine.eager_state else None, expects_count)
 
     @contextmanager
     def _apart(self, loop: str) -> Iterator[None]:

@@ -37,8 +37,10 @@ class PlainLoop:
         device: torch.device,
         dequantized: Mapping[str, Stored] = {},
         draws: Draws | None = None,
+        expects_count: bool = False,
     ) -> None:
         """With `draws`, the model draws the random numbers that it would in eager stages."""
+        self._expects_count = expects_count
         self._config, self._device, self._draws, self._steps = config, device, draws, 0
         model, (function, loss) = build_whole(config.model, config.train, data.info), choose_function(config, device)
         frozen = whole_frozen_models(model, wanted_by(function), config, data.info)
@@ -134,7 +136,7 @@ class PlainLoop:
         if (choice := self._config.train.loss_weight) == "auto":
             with (watch := Denominators(self._model, batch)).watching():
                 loss = self._objective(batch.batch)["loss"]
-            return loss, watch.weigh(loss).counts
+            return loss, watch.weigh(loss, expects_count=self._expects_count).counts
         weight = (
             batch.samples if choice == "samples" else torch.as_tensor(batch.batch[choice], dtype=torch.float64).sum()
         )

@@ -100,6 +100,7 @@ OVER_LABELS = {
     "clamped in place": lambda z, y, e, m: squares(z, m) / m.sum().clamp_(min=1),
     "mask of the same type": lambda z, y, e, m: torch.div(squares(z, m), other=m.type_as(z).sum()),
     "dot": lambda z, y, e, m: e.flatten() @ m.flatten().float() / m.count_nonzero(),
+    "nanmean": lambda z, y, e, m: e.masked_fill(~m, torch.nan).nanmean(),
     "picked regression": lambda z, y, e, m: functional.l1_loss(z[..., 0][m], y[m].float()),
 }
 OVER_SAMPLES = {
@@ -110,13 +111,13 @@ OVER_SAMPLES = {
 }
 
 
-def weighings(loss, microbatches):
+def weighings(loss, microbatches, **expected):
     model = Scored(loss)
     for rows in microbatches:
         batch = FlatBatch.of(PADDING(rows), len(rows))
         with (watch := Denominators(model, batch)).watching():
             result = model(**batch.batch)
-        yield watch.weigh(result)
+        yield watch.weigh(result, **expected)
 
 
 @pytest.mark.parametrize("name", [*OVER_LABELS, *OVER_SAMPLES])
@@ -133,6 +134,17 @@ def test_a_number_that_is_a_count_only_by_chance_is_refused():
 
     with pytest.raises(RefusedError, match=r"test_results.py:\d+.*train.loss_weight=samples"):
         check_step(list(weighings(loss, [ROWS[:2], ROWS[2:4]])))
+
+
+@pytest.mark.parametrize("expects_count", [False, True])
+def test_a_step_that_would_mix_counts_and_samples_is_refused(expects_count):
+    def loss(z, y, e, m):
+        return entropy(z, y) if m.sum() > 4 else z.square().mean()
+
+    found = list(weighings(loss, [ROWS[:2], ROWS[2:4]], expects_count=expects_count))
+    assert not all(weighing.stands_alone for weighing in found)
+    with pytest.raises(RefusedError, match=r"only some of a step's microbatches.*train.loss_weight=samples"):
+        check_step(found)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -174,6 +186,9 @@ WHOLE = {
     **{name: OVER_LABELS[name] for name in ("custom function", "script", "guarded in Python")},
     "class weights": lambda z, y, e, m: entropy(z, y, weight=torch.arange(VOCABULARY) / 9),
     "by activations": losses.by_activations,
+    "guarded by a branch": lambda z, y, e, m: entropy(z, y) if m.any() else z.sum() * 0,
+    "guarded by max": lambda z, y, e, m: z[:, :6].sigmoid().sum() / max(m.sum(), 1),
+    "more exits": lambda z, y, e, m: entropy(z, y) if m.sum() > 4 else (entropy(z, y) + entropy(z + 1, y)) / 2,
     "no positives": lambda z, y, e, m: z[:, :6].sigmoid().sum() / (9 * (m / 5).sum().clamp(min=1)),
 }
 CUT = "pipeline.split=[later]"

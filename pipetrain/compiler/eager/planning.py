@@ -80,7 +80,8 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
     }
     common = plan, evaluation, first.batch, staging.specs, False, context, tuple(first.results.outputs), first.training
     has_loss_op = any(call.results.has_loss_op for call in probed.calls)
-    wanted = step.wanted._replace(example=first.results.weighing.counts, has_loss_op=has_loss_op)
+    has_count = any(call.results.weighing.has_count for call in probed.calls if call.training == first.training)
+    wanted = step.wanted._replace(example=first.results.weighing.counts, has_count=has_count, has_loss_op=has_loss_op)
     return EagerStep(*common, step.objective, spec, wanted, variants, probed.guess)
 
 

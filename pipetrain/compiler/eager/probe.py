@@ -127,7 +127,8 @@ class _Probe:
             changed = self._values.changed_buffers()
             state = self._watch.findings((lambda number: call(number)[0].results.loss) if job.for_replicas else None)
         calls, paths = [call for call, _ in made], [path for _, path in made]
-        guess = fit_guess([(call.batch, call.results.weight) for call in calls])
+        counted = [call for call in calls if call.results.weighing.has_count] or calls
+        guess = fit_guess([(call.batch, call.results.weight) for call in counted])
         return Probed(calls, paths, changed, state, guess)
 
     def follow(self, modes: Sequence[bool]) -> torch.Tensor:
