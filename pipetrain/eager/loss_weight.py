@@ -57,18 +57,17 @@ class Denominators(Dataflow):
 
     def weigh(self, loss: Tensor, *, expects_count: bool = False) -> Weighing:
         """After the call. It `expects_count` if the model's loss is a mean over a count on some other branch."""
-        weighing = self._weigh(self.node_of(loss), expects_count)
+        weighing = self._weigh(self.node_of(loss))
         if expects_count and not (weighing.has_count or loss.any()):  # a guard for a microbatch with nothing to count
             weighing = self._of([Count(0)])
         return weighing._replace(is_unexpected=weighing.has_count != expects_count)
 
-    def _weigh(self, last: Node, expects_count: bool) -> Weighing:
+    def _weigh(self, last: Node) -> Weighing:
         entropies = reaching([node for node in self.nodes if "count" in node.held], last)
         if entropies != [plain(last)]:
             terms = Terms(self.nodes, last, self._samples, self._is_own, training=self._training)
             entropies = [node for node in entropies if node not in terms.in_rows]
-        is_same = expects_count and len({float(node.held["count"]) for node in entropies}) == 1
-        if len(entropies) == 1 or is_same:
+        if len(entropies) == 1:
             return self._of([count([entropies[0].held["count"]], (), False, entropies[0].line)])
         if entropies:
             return self._of([])

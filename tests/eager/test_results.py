@@ -137,9 +137,10 @@ def test_a_number_that_is_a_count_only_by_chance_is_refused():
 
 
 @pytest.mark.parametrize("expects_count", [False, True])
-def test_a_step_that_would_mix_counts_and_samples_is_refused(expects_count):
+@pytest.mark.parametrize("other", [lambda z, y: z.square().mean(), lambda z, y: entropy(z, y) + entropy(2 * z, y)])
+def test_a_step_that_would_mix_counts_and_samples_is_refused(other, expects_count):
     def loss(z, y, e, m):
-        return entropy(z, y) if m.sum() > 4 else z.square().mean()
+        return entropy(z, y) if m.sum() > 4 else other(z, y)
 
     found = list(weighings(loss, [ROWS[:2], ROWS[2:4]], expects_count=expects_count))
     assert not all(weighing.stands_alone for weighing in found)
@@ -188,7 +189,6 @@ WHOLE = {
     "by activations": losses.by_activations,
     "guarded by a branch": lambda z, y, e, m: entropy(z, y) if m.any() else z.sum() * 0,
     "guarded by max": lambda z, y, e, m: z[:, :6].sigmoid().sum() / max(m.sum(), 1),
-    "more exits": lambda z, y, e, m: entropy(z, y) if m.sum() > 4 else (entropy(z, y) + entropy(z + 1, y)) / 2,
     "no positives": lambda z, y, e, m: z[:, :6].sigmoid().sum() / (9 * (m / 5).sum().clamp(min=1)),
 }
 CUT = "pipeline.split=[later]"
