@@ -78,6 +78,7 @@ def test_a_plans_notes(tmp_path, monkeypatch, capfd):
     assert "${oc.env:CORPUS}" in " ".join(json.loads(Path("run/plan.json").read_text())["notes"])
 
 
+@pytest.mark.slow
 def test_a_sweep_under_submitit(private):
     launcher = ["hydra/launcher=submitit_local", "hydra.job.env_copy=[HF_TOKEN]", "hydra.sweep.dir=sweep"]
     with Path("ma tâche/recipe.yaml").open("a") as recipe:

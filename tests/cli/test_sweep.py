@@ -49,6 +49,7 @@ def test_a_failed_job_neither_hides_nor_stops_the_rest(project):
     assert "single.yaml" in (FOLDER / "runs.svg").read_text()
 
 
+@pytest.mark.slow
 def test_optuna_gets_the_evaluation_loss_and_outlives_a_refused_trial(project):
     Path("ma tâche/search.yaml").write_text(
         """
@@ -66,6 +67,7 @@ def test_optuna_gets_the_evaluation_loss_and_outlives_a_refused_trial(project):
     assert best["best_value"] == float(rows["0.2"]["eval_loss"]) < float(rows["0.001"]["eval_loss"])
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_under_joblib(project):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     project.run("-m", project.recipe, "optim.lr=0.01,0.1", "hydra.sweep.subdir=${optim.lr}", SWEEP, *launcher)

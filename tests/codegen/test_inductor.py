@@ -44,6 +44,7 @@ def test_equals_plain_and_more_blocks_need_no_more_compilations(tmp_path):
     assert counts[0][0] > 0
 
 
+@pytest.mark.slow
 def test_changing_lengths_and_dropout_give_the_uncompiled_result(tmp_path):
     samples = toys.tokens(16, length=[5, 5, 9, 9, 7, 7, 12, 12, 6, 6, 3, 3])
     job = Scenario(partial(toys.TinyLM, layers=1, dropout=0.5), samples, partial(toys.pad, mask=False))

@@ -61,6 +61,12 @@ def job(*args, tokens=8, **kwargs):
     return Scenario(partial(Net, *args, **kwargs), rows)
 
 
+def require(condition):
+    """An `assert` here would make all of pytest's objects part of the model's state, which is slow to watch."""
+    if not condition:
+        raise ValueError("the model's own check has failed")
+
+
 def peak(plan):
     return max(predict(plan).peak_bytes)
 
@@ -69,7 +75,7 @@ def test_a_large_model_is_planned_without_its_weights(monkeypatch):
     def routes(net, h):
         for block in net.blocks:
             share, choice = h[..., :4].softmax(-1).max(-1)
-            assert 0 <= int(choice.min()) <= int(choice.max()) < 4
+            require(0 <= int(choice.min()) <= int(choice.max()) < 4)
             h = h + block(h) * share[choice >= 0].view(*h.shape[:2], 1)
         return h
 
@@ -82,7 +88,7 @@ def test_a_large_model_is_planned_without_its_weights(monkeypatch):
 
 def test_real_weights_are_read_if_made_up_values_fail(monkeypatch):
     def checks(net, h):
-        assert net.blocks[0][3].weight.eq(1).all()
+        require(net.blocks[0][3].weight.eq(1).all())
         return plain(net, h)
 
     monkeypatch.setattr("pipetrain.compiler.eager.lent_values._READ_ELEMENTS", 0)

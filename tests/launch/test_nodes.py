@@ -65,6 +65,7 @@ def test_under_torchrun(start, tmp_path, port):
     assert run.err.count("Rank 1 (stage 1, job backward, microbatch 1) raised ValueError") == 1
 
 
+@pytest.mark.slow
 def test_two_torchruns_restart_together_though_they_count_restarts_apart(start, port):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=2"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", "-m"]

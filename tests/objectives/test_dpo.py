@@ -46,7 +46,8 @@ def test_equals_a_plain_loop(tmp_path, model, layout):
     assert last["eval_reward_accuracy"] == pytest.approx(1)  # the pairs were trained on
 
 
-@pytest.mark.parametrize("layout", ["mesh.pp=2", slow("mesh.pp=1 mesh.dp=2 mesh.zero=3")])
+@pytest.mark.parametrize("layout", ["mesh.pp=2", "mesh.pp=1 mesh.dp=2 mesh.zero=3"])
+@pytest.mark.slow
 def test_a_trained_adapter_is_part_of_the_reference_and_a_resume_keeps_it(tmp_path, layout):
     job, overrides = Scenario(lora_llama, pairs(), pad_pairs), (*DPO, "optim.lr=2", *layout.split())
     job.launch(tmp_path, *overrides, "train.steps=1")

@@ -78,6 +78,7 @@ def test_lora_instruct(train, stand_in):
     assert learned == [True] * 8
 
 
+@pytest.mark.slow
 def test_packing(train, stand_in):
     _, folder = train("packing", stand_in(transformers.LlamaForCausalLM, intermediate_size=32), "data.seq_len=32")
     assert "packed_attention_backward" in (folder.parent / "plan.json").read_text()
@@ -102,6 +103,7 @@ def test_own_model(train):
     assert load_file(folder / "model.safetensors")["head.1.weight"].shape == (10, 64)
 
 
+@pytest.mark.slow
 def test_dpo(train, stand_in):
     pytest.importorskip("peft")
     last, folder = train("dpo", stand_in(transformers.LlamaForCausalLM, intermediate_size=32), "data.packing=true")

@@ -90,6 +90,7 @@ def test_any_rows_of_any_shape_are_those_of_bitsandbytes(seed):
     assert torch.equal(dequantize_nf4(packed, shape, *form, torch.float32, start, stop), expected[start:stop])
 
 
+@pytest.mark.slow
 def test_no_weight_is_stored_dequantised(tmp_path):
     job = Scenario(partial(adapted, hidden_size=512, intermediate_size=1024, num_hidden_layers=4), toys.tokens())
     linear = sum(at.numel() for name, at in job.model().named_parameters() if "proj" in name and "lora" not in name)

@@ -200,6 +200,7 @@ def test_the_plan_explains_itself_on_one_screen(plan_llama, tmp_path):
     assert (tmp_path / "plan.html").read_text().count("<circle") == len(plan["search"]) > 5
 
 
+@pytest.mark.slow
 def test_a_refusal_gives_the_nearest_miss_and_settings_that_fit(plan_llama):
     small = "hardware.memory_gib=0.04"
     refusal = plan_llama(small, status=2)
