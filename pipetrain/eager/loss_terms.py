@@ -112,7 +112,8 @@ class Terms:
             return self._over(node, self._of([first]), second)
         if name in ("mean", *SUMS):
             return self._reduce(node, node.inputs[0], is_mean=name == "mean")
-        for count in (float(node.held[key]) for key in ("count", "numbers") if key in node.held):
+        if (held := node.held.get("count", node.held.get("numbers"))) is not None:  # a cross-entropy's, or `nanmean`'s
+            count = float(held)
             return [Term(node, True, counts=(Divisor(count, count, BATCH),))]
         if node.reduction not in ("mean", "sum", "batchmean"):
             return None

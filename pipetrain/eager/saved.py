@@ -24,7 +24,7 @@ class SavedTensors:
         self, may_change: Callable[[int], bool], recomputation: Recomputation, quantized: QuantizedWeights
     ) -> None:
         self._may_change, self._recomputation, self._quantized = may_change, recomputation, quantized
-        self._of_state: list[list[Any]] = []
+        self._of_state: list[list[Any]] = []  # or of what may have become state by the end of the call
 
     def hooks(self) -> AbstractContextManager[None]:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
@@ -50,12 +50,15 @@ class SavedTensors:
 
         `kept` has the storages that the call made and Python may still hold, which are state from now on.
         """
-        self._recomputation.finish(lambda storage: storage in kept or self._may_change(storage))
+
+        def is_state(storage: int) -> bool:
+            return storage in kept or self._may_change(storage)
+
+        self._recomputation.finish(is_state)
         copies: dict[Any, Tensor] = {}  # every layer may save the same mask
         for saved in self._of_state:
             tensor, version = saved
-            is_state = (storage := storage_of(tensor)) in kept or self._may_change(storage)
-            if is_state and torch_private.version(tensor) == version:
+            if is_state(storage := storage_of(tensor)) and torch_private.version(tensor) == version:
                 if (form := (storage, *form_of(tensor))) not in copies:
                     copies[form] = tensor.clone()
                 saved[:] = copies[form], torch_private.version(copies[form])
