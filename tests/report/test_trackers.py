@@ -197,10 +197,12 @@ def test_a_tracker_that_fails_or_hangs_ends_no_run(train, monkeypatch, capsys, p
     monkeypatch.syspath_prepend(Path("broken").absolute())
     if "sleep" in package:
         monkeypatch.setattr(processes, "PATIENCE_SECONDS", 0.5)
-    before = psutil.Process().children()
+    started, start = [], processes._Process  # held here, so that the garbage collector does not reap them
+    monkeypatch.setattr(processes, "_Process", lambda *arguments: started.append(start(*arguments)) or started[-1])
     assert train("train.steps=2", "log.wandb=true").steps == 2
     assert message in capsys.readouterr().err
-    assert Path("run/model/model.safetensors").exists() and psutil.Process().children() == before
+    assert Path("run/model/model.safetensors").exists()
+    assert [psutil.pid_exists(each._process.pid) for each in started] == [False]  # not even as a zombie
 
 
 def test_a_missing_package_or_an_unknown_setting_is_refused(world, monkeypatch):

@@ -123,6 +123,8 @@ class _Process:
             problem = self._await_exit()
             with suppress(OSError):  # with whatever it started
                 os.killpg(self._process.pid, signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):  # one that is stuck in the kernel must not hold the run
+                self._process.wait(AFTER_FAILURE_SECONDS)
             self._relay.join(1.0)
             if problem:
                 notice(f"Warning: log.{self.key} {problem}. The run itself is unharmed. {_ADVICE}")
