@@ -31,9 +31,24 @@ def _matmul(usual: Kernel, *tensors: Tensor, **factors: Any) -> Tensor:
     return usual(*tensors, **factors)
 
 
+def _wide_matmul(usual: Kernel, *tensors: Tensor, **factors: Any) -> Tensor:
+    if (dtype := tensors[0].dtype) not in cpu.slow_dtypes() or any(at.dtype != dtype for at in tensors):
+        return usual(*tensors, **factors)
+    return usual(*(tensor.float() for tensor in tensors), **factors).to(dtype)
+
+
+def _wide_attention(usual: Kernel, *args: Any, **kwargs: Any) -> Any:
+    if (dtype := args[0].dtype) not in cpu.slow_dtypes():
+        return usual(*args, **kwargs)
+    args, kwargs = torch_private.tree_map_only(Tensor, _widened, (args, kwargs))
+    output, log_sums = usual(*args, **kwargs)
+    return output.to(dtype), log_sums
+
+
 def _attention_backward(usual: Kernel, *args: Any, **kwargs: Any) -> Any:
     _, queries, keys, *_ = args
-    if queries.dtype.itemsize > 2 or max(queries.shape[2], keys.shape[2]) >= _SHORT:
+    is_long = max(queries.shape[2], keys.shape[2]) >= _SHORT
+    if queries.dtype.itemsize > 2 or (is_long and queries.dtype not in cpu.slow_dtypes()):
         return usual(*args, **kwargs)
     args, kwargs = torch_private.tree_map_only(Tensor, _widened, (args, kwargs))
     return tuple(gradient.to(queries.dtype) for gradient in usual(*args, **kwargs))
@@ -44,9 +59,11 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, memory_format=torch.contiguous_format)
 
 
-_OF_PASS: dict[str, dict[str, Kernel]] = {
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_OF_PASS: dict[str, dict[str, Kernel]] = {  # a later pass's kernel calls an earlier one's
     "onednn": {"mm": _matmul, "addmm": _matmul},
-    "attention": {"_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward},
+    "attention": {f"{_ATTENTION}_backward": _attention_backward},
+    "widen_matmuls": dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _wide_matmul) | {_ATTENTION: _wide_attention},
 }
 # For each thread, or the bits of what a loader computes beside the stages would depend on timing.
 _active: ContextVar[Collection[str]] = ContextVar("passes", default=())
@@ -55,8 +72,8 @@ _active: ContextVar[Collection[str]] = ContextVar("passes", default=())
 @contextmanager
 def replaced(passes: Collection[str]) -> Iterator[None]:
     """Within it, this thread has the kernels of these passes."""
-    for name in passes:
-        _register(name)
+    for op in (op for name in passes for op in _OF_PASS[name]):
+        _register(op)
     token = _active.set(passes)
     try:
         yield
@@ -65,18 +82,18 @@ def replaced(passes: Collection[str]) -> Iterator[None]:
 
 
 @cache
-def _register(name: str) -> torch.library.Library:
+def _register(op: str) -> torch.library.Library:
     """For the rest of the process, as another thread may be inside a kernel at any time."""
 
-    def run(kernel: Kernel, usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if name not in _active.get():
-            return usual.call_boxed(keys, *args, **kwargs)
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        call, active = partial(usual.call_boxed, keys), _active.get()
+        for name, kernel in kernels.items():
+            call = partial(kernel, call) if name in active else call
         with torch_private.DisableTorchFunction():
-            return kernel(partial(usual.call_boxed, keys), *args, **kwargs)
+            return call(*args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL")
-    for op, kernel in _OF_PASS[name].items():
-        usual = torch.library.get_kernel(f"aten::{op}", "CPU")
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            library.impl(op, partial(run, kernel, usual), "CPU", with_keyset=True)
+    kernels = {name: own[op] for name, own in _OF_PASS.items() if op in own}
+    library, usual = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(f"aten::{op}", "CPU")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl(op, run, "CPU", with_keyset=True)
     return library

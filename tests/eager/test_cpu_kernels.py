@@ -94,3 +94,24 @@ def test_attention_s_gradients_are_no_worse_than_torch_s(mask, overlap):
         ours = gradients(torch.bfloat16)
     exact = gradients(torch.float64)
     assert (ours - exact).norm() < (gradients(torch.bfloat16) - exact).norm()
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_widened_kernels_round_an_fp32_result_once(onednn, monkeypatch, half):
+    monkeypatch.setattr(cpu, "slow_dtypes", lambda: {half})
+    torch.manual_seed(0)
+    first, second = torch.randn(2, 3, 8, 8).to(half)
+
+    def results(first, second):
+        with torch.autocast("cpu", half, enabled=first.dtype == half):
+            attended = functional.scaled_dot_product_attention(first[None], second[None], second[None], first[0])
+            linear = functional.linear(first, second[0], second[1, 0])
+            return [attended, linear, first[0].T @ second[0], first @ second, first.baddbmm(first, second, beta=2)]
+
+    with cpu_kernels.replaced(["onednn", "widen_matmuls"]):
+        ours = results(first, second)
+        assert onednn.call_count == 2
+        exact = results(first.float(), second.float())
+        with pytest.raises(RuntimeError, match="dtype"):
+            first[0] @ second[0].float()
+    torch.testing.assert_close(ours, [result.to(half) for result in exact], rtol=0, atol=0)

@@ -17,6 +17,7 @@ from pipetrain.ir import cpu
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.eager import EagerSpec
 from pipetrain.ir.program import BoundMicrobatch, Variant
+from pipetrain.models.precision import HALF_TYPES
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils.formatting import collapse, counted, ranges, size, some
 
@@ -87,7 +88,9 @@ def plan_eager(step: ProbedStep, context: PlanContext) -> EagerStep:
 
 def _cpu_passes(context: PlanContext) -> frozenset[str]:
     settings, is_cpu = context.settings, context.hardware.device == "cpu"
-    pays = {"attention": settings.amp.kind != "fp32", "onednn": settings.amp.kind == "fp32" and cpu.prefers_onednn()}
+    half = HALF_TYPES.get(settings.amp.kind)
+    widens = half in cpu.slow_dtypes()
+    pays = {"attention": bool(half), "widen_matmuls": widens, "onednn": (widens or not half) and cpu.prefers_onednn()}
     return frozenset(name for name in pays if is_cpu and pays[name] and name not in settings.pipeline.disabled_passes)
 
 
