@@ -96,6 +96,7 @@ class Dataflow(TorchFunctionMode):
         self._outer: dict[int, Node] = {}  # the same from before the whole call that is running
         self._sees_no_grad = training  # an evaluation has no gradients anywhere
         self._is_paused = self._is_inside = False
+        self._has_read = False  # so that a number in Python may be a count
         for place, tensor in enumerate(batch):
             self._source(tensor, "batch", BATCH).args = (place,)
 
@@ -136,7 +137,7 @@ class Dataflow(TorchFunctionMode):
             return True
         with torch_private.DisableTorchFunction():
             shape, dtype = result.shape, result.dtype
-        if shape.numel() == 1 or (self.holds_products and op.name == "mul"):
+        if shape.numel() == 1 or ((self.holds_products or self._has_read) and op.name == "mul"):
             return False
         latest, inputs, flags = self._latest, [], 0
         for item in (*args, *kwargs.values()) if kwargs else args:
@@ -220,6 +221,8 @@ class Dataflow(TorchFunctionMode):
             self._refine(op, node, args, kwargs or {})
             if shape.numel() == 1:
                 self._note_scalar(node, result)
+            elif self._has_read and op.name in ("mul", "div") and len(inputs) == 1:
+                node.line, node.constants = user_code.current_line(), user_code.current_constants()
 
     def _refine(self, op: _Op, node: Node, args: Any, kwargs: Any) -> None:
         if op.reads_shape:
@@ -234,6 +237,7 @@ class Dataflow(TorchFunctionMode):
                 _write_through(node)
         if (node.flags & PICKED or op.name in PICKS) and (size := follow_pick(node)):
             self._add(size)
+            self._has_read = True
         if op.is_loss and op.kernel:
             kwargs = _by_name(op.kernel, args, kwargs)
             node.kwargs = dict(zip(kwargs, self._described(kwargs.values(), [])))
@@ -245,8 +249,9 @@ class Dataflow(TorchFunctionMode):
             node.name = "dot"
         if node.flags & WEIGHTS:
             node.line = user_code.current_line()
-            node.constants = user_code.current_constants() if node.name == "mul" else ()
+            node.constants = user_code.current_constants() if node.name in ("mul", "div") else ()
         is_derived = not node.inputs or any("value" in at.held for at in node.inputs)
+        is_derived |= node.name == "unbind"  # Python's `sum` adds up the rows of a tensor
         if (node.name in (*SUMS, "mean") or (is_derived and not node.flags & TRAINED)) and node.dtype != torch.bool:
             node.held = {**node.held, "value": result.detach().clone()}  # the model may go on in place
 
@@ -257,7 +262,7 @@ class Dataflow(TorchFunctionMode):
             total = numpy.sum(result).item() if isinstance(result, list | numpy.ndarray) else result
             if isinstance(total, int | float):
                 read = self._add(Node("read", (source, total), {}, [source], torch.Size(), torch.float64, source.flags))
-                read.line = user_code.current_line()
+                read.line, self._has_read = user_code.current_line(), True
 
     def _whole_call(self, thread: int, name: str, function: Function, args: Any, kwargs: Any) -> Any:
         """Only the stage that runs it sees inside. If it gives a scalar, all stages get that record from the log."""

@@ -14,6 +14,7 @@ import torch
 
 from pipetrain.eager.nodes import (
     BATCH,
+    MOVING,
     RELABELLING,
     SUMS,
     TRAINED,
@@ -139,6 +140,9 @@ class Terms:
         for division in inner:
             if divisor := self._count(_divisor_of(division), [term]):
                 return [term.over(divisor, node)]
+            number = None if is_mean else _python_divisor(division)
+            if number and (divisor := self._read_count(node, term, number)):
+                return [term.over(divisor, node)]
         return [term]
 
     def _times(self, node: Node, terms: list[Term], factor: Any) -> list[Term] | None:
@@ -156,9 +160,11 @@ class Terms:
         return terms if is_switch or not factor.flags & BATCH else None
 
     def _times_number(self, node: Node, term: Term, number: float) -> Term:
-        may_be_inverse = term.is_sum and isinstance(number, float) and number and number not in node.constants
-        if may_be_inverse and (divisor := self._read_count(node, term, 1 / number)):
-            return term.over(divisor._replace(by_inverse=True), node)
+        is_computed = isinstance(number, float) and number and number not in node.constants
+        # A mean gets its size back, as in `losses.mean() * (mask.numel() / count)`.
+        size = 1.0 if term.is_sum else term.scale if term.reduced and not (term.counts or term.is_picked) else 0
+        if is_computed and size and (divisor := self._read_count(node, term, size / number)):
+            return replace(term, scale=term.scale / size).over(divisor._replace(by_inverse=True), node)
         return term.scaled(number)
 
     def _over(self, node: Node, terms: list[Term], divisor: Any) -> list[Term] | None:
@@ -218,7 +224,7 @@ class Terms:
         counts = list(self._counts_read(term))
         width = term.reduced.shape[-1] if term.reduced and len(term.reduced.shape) > 1 else 1
         found = [at for at in counts if math.isclose(at.written, number)]
-        found = found or [at for at in counts if 0 < number - at.written <= (_EPSILON if at.written else 1)]
+        found = found or [at for at in counts if 0 < number - at.written <= _EPSILON or (at.written, number) == (0, 1)]
         found = found or [at._replace(count=at.count * width) for at in counts if at.written * width == number]
         self.lines[bool(found)].add(node.line)
         return found[0]._replace(written=number) if found else None
@@ -243,7 +249,7 @@ class Terms:
             count = varying[0]
         # An evaluation does not show what the model computes under `no_grad`.
         is_fixed = not written.flags & TRAINED or not (self._training or count.name in ("add", "sub"))
-        if count.shape or "value" not in count.held or not (is_fixed and self._is_count(count, terms)):
+        if not (_is_for_all_rows(count) and "value" in count.held and is_fixed and self._is_count(count, terms)):
             return None
         value = float(count.held["value"]) * factor
         flags = count.flags | BATCH * bool(count.flags & UNKNOWN)
@@ -251,8 +257,13 @@ class Terms:
 
     def _is_count(self, count: Node, terms: list[Term]) -> bool:
         """Whether, as the divisor of `terms`, it sums something over the microbatch that is not being trained."""
-        adding = (*RELABELLING, "detach", "add", "sub", "rsub")
-        parts = [at for at in ancestors([count], lambda at: at.name in adding) if at.name not in adding]
+
+        def adds(node: Node) -> bool:
+            if node.name == "unbind":  # as in Python's `sum`
+                return not (node.inputs[0].name == "batch" and node.dtype.is_floating_point)
+            return node.name in (*RELABELLING, "detach", "add", "sub", "rsub")
+
+        parts = [at for at in ancestors([count], adds) if not adds(at)]
         parts = [at for at in parts if at.flags or at.inputs]  # a sum may start from zeros
         return bool(parts) and all(self._sums_samples(part, terms) for part in parts)
 
@@ -291,6 +302,40 @@ class Terms:
                 rows.setdefault(whole, set()).add(repr(row))
         return any(len(picked) == 1 for picked in rows.values())
 
+    # As a `Dataflow`.
+
+    def name(self, node: Node) -> str:
+        return node.name
+
+    def inputs(self, node: Node) -> list[Node]:
+        return node.inputs
+
+    def has_weights(self, node: Node) -> bool:
+        return bool(node.flags & WEIGHTS)
+
+    def divisors(self, node: Node) -> list[Node]:
+        if node.name == "normalize" and len(node.shape) == 1:
+            return [node]
+        found = [_divisor_of(node)]
+        if number := _python_divisor(node):
+            found = [at.args[0] for at in self._reads if math.isclose(at.args[1], number)]
+        return [at for at in found if isinstance(at, Node) and plain(at).is_single and not self._has_one_row(at)]
+
+    def is_total(self, node: Node) -> bool:
+        is_total = _is_for_all_rows(node) or (node.name in ("cumsum", "normalize") and len(node.shape) == 1)
+        return is_total and bool(node.flags & BATCH) and not self._measures_target(node)
+
+    def line(self, node: Node) -> str:
+        return node.line
+
+
+def _is_for_all_rows(node: Node) -> bool:
+    """Its shape does not tell, as a microbatch of one sample has a single number for each row too."""
+    if not node.shape or node.name not in ("sum", "nansum", "mean") or not node.is_single:
+        return not node.shape
+    dims = node.argument(1, "dim", "axis")
+    return len(node.inputs[0].shape) == len([dims] if type(dims) is int else dims or node.shape)
+
 
 def _row(node: Node) -> Any:
     """Where along the first dimension it takes a part of its input, if it does."""
@@ -316,7 +361,7 @@ def _linear_behind(node: Node) -> list[Node]:
     """It, and the ops whose elements it passes on or multiplies together."""
     found = [node]
     for member in found:
-        if member.name in (*_PASSING, "mul", "sum"):
+        if member.name in (*_PASSING, *MOVING, "getitem", "mul", "sum"):
             found += [item for item in _passed(member) if item not in found]
     return found
 
@@ -329,7 +374,17 @@ def _whole(node: Node) -> Node:
 
 
 def _divisor_of(node: Node) -> Any:
-    return node.operands()[1] if node.name == "div" else node.inputs[0] if node.name in ("reciprocal", "rdiv") else None
+    is_inverse = node.name in ("reciprocal", "rdiv") or (node.name == "pow" and node.argument(1, "exponent") == -1)
+    return node.operands()[1] if node.name == "div" else node.inputs[0] if is_inverse else None
+
+
+def _python_divisor(node: Node) -> float | None:
+    """The number that it divides by, if Python has computed that after reading from a tensor."""
+    numbers = node.operands()[1:] if node.name == "div" else node.operands() if node.name == "mul" else ()
+    number = next((abs(at) for at in numbers if type(at) in (int, float)), None)
+    if not (number and node.line) or number in node.constants:
+        return None
+    return number if node.name == "div" else 1 / number if isinstance(number, float) else None
 
 
 def _whole_number(node: Node) -> int:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pipetrain.codegen.microbatch_weight import AUXILIARY, Count, Counts, check_agreement, count
+from pipetrain.codegen.unread_counts import CHOOSE, refuse_unread_counts
 from pipetrain.eager.dataflow import Dataflow
 from pipetrain.eager.loss_terms import Term, Terms
 from pipetrain.eager.nodes import ACTIVATIONS, BATCH, RANDOM, Node, ancestors, is_cross_entropy, plain, reaching
@@ -18,7 +19,6 @@ from pipetrain.ir.batch import FlatBatch
 from pipetrain.utils.errors import RefusedError
 
 _SOFTMAXES = ("log_softmax", "logsumexp", "cross_entropy")
-_WEIGHT = "the weight: train.loss_weight=samples, or the name of a batch key that holds it, such as a mask."
 
 
 class Weighing(NamedTuple):
@@ -71,7 +71,7 @@ class Denominators(Dataflow):
             return self._of([count([entropies[0].held["count"]], (), False, entropies[0].line)])
         if entropies:
             return self._of([])
-        weighing = self._of(list(map(_count, means := self._deciding(terms.of_loss))))
+        weighing = self._of(list(map(_count, means := self._deciding(terms))))
         if not means:
             return weighing._replace(uncounted_lines=tuple(terms.lines[False]))
         is_other = weighing.counts.weight() != self._samples
@@ -80,10 +80,12 @@ class Denominators(Dataflow):
     def _of(self, counts: Sequence[Count]) -> Weighing:
         return Weighing(Counts(self._samples, self._row_shapes, tuple(counts) or (Count(self._samples),)), bool(counts))
 
-    def _deciding(self, terms: Sequence[Term]) -> list[Term]:
+    def _deciding(self, terms: Terms) -> list[Term]:
         """The means whose counts must agree, and give the weight."""
-        largest = max((term.coefficient for term in terms), default=0.0)
-        means = [term for term in terms if term.is_mean and term.coefficient > AUXILIARY * largest]
+        largest = max((term.coefficient for term in terms.of_loss), default=0.0)
+        main = [term for term in terms.of_loss if term.coefficient > AUXILIARY * largest]
+        refuse_unread_counts(terms, [term.node for term in main if not (term.counts or term.is_picked)])
+        means = [term for term in main if term.is_mean]
         if any(term.counts or term.is_picked for term in means):
             return means
         # A mean over all elements goes by the samples, unless it is a cross-entropy over tokens written by hand.
@@ -117,11 +119,11 @@ def check_step(weighings: Sequence[Weighing]) -> None:
     for line in sorted(counted.intersection(line for weighing in weighings for line in weighing.uncounted_lines)):
         raise RefusedError(
             f"train.loss_weight: the loss is divided by a Python number in {line}, which equals a count that the model "
-            f"has read from a tensor in only some microbatches. Divide by the count's tensor, or choose {_WEIGHT}"
+            f"has read from a tensor in only some microbatches. Divide by the count's tensor, or choose {CHOOSE}"
         )
     others = (at.counts for at in weighings if at.has_count and at.counts.weight() not in (0, at.counts.samples))
     if not all(weighing.has_count for weighing in weighings) and (other := next(others, None)):
         raise RefusedError(
             f"train.loss_weight: the loss is a mean over a count (in {other.counts[0].line or 'the model'}) in only "
-            f"some of a step's microbatches, as the others take another branch. Choose {_WEIGHT}"
+            f"some of a step's microbatches, as the others take another branch. Choose {CHOOSE}"
         )

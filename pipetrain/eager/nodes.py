@@ -35,8 +35,8 @@ class Node:
     output = 0  # which of the op's results it is
     writes = False  # to its first input
     picked: int | None = None  # the size that values tell
-    line = ""  # the user's, for a scalar
-    constants: Sequence[float] = ()  # of the user's function, for a scalar product
+    line = ""  # the user's, for a scalar, or for an op with a Python number that may be a count
+    constants: Sequence[float] = ()  # of the user's function, for such a product
     held: Mapping[str, Tensor] = {}
     tensor: Callable[[], Tensor | None] = staticmethod(lambda: None)  # a weak reference
 

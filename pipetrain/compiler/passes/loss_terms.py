@@ -31,6 +31,7 @@ MEAN, _SUM = 1, 2  # as a loss op's `reduction`
 
 _RELABELLING = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "_to_copy")
 _PASSING = (*_RELABELLING, "neg", "rsub", "nan_to_num", "masked_fill", "where")  # what they pass on keeps its size
+_MOVING = ("t", "transpose", "permute", "slice", "index")
 _SUMS = ("sum", "nansum", "count_nonzero", "dot")
 _DIFFERENCES = ("sub", "mse_loss", "smooth_l1_loss", "huber_loss")
 
@@ -125,6 +126,8 @@ class Terms:
             return self._of(node.args[:1]) + [term.scaled(float(alpha)) for term in self._of(node.args[1:2])]
         if name in (*_PASSING, "copy"):
             return self._of(_operands(node))
+        if name == "select" and _is_single(node.args[0]):  # after `keepdim=True`
+            return [term for term in self._of(node.args[:1]) if term.counts] or None
         if name == "mul":
             first, second = node.args if node.args[0] in self._terms else node.args[::-1]
             return self._times(node, self._of([first]), second)
@@ -152,7 +155,9 @@ class Terms:
         term = Term(node, is_mean, shape, factors, divisors=shape if is_mean else ())
         # The elements may have been divided already, as in `(losses * mask / mask.sum()).sum()`.
         for division in inner:
-            if divided := self._over_count(division, [term], divisor_of(division)):
+            if _is_unknown(divisor := divisor_of(division)):
+                return self._over(node, [term], divisor)
+            if divided := self._over_count(division, [term], divisor):
                 return divided
         return [term]
 
@@ -173,7 +178,7 @@ class Terms:
             if op_name(factor) == "mul" and isinstance(size := factor.args[1], int | torch.SymInt):
                 sizes += (size,)
             factor = factor.args[0]
-        if op_name(factor) == "reciprocal":
+        if op_name(factor) in ("reciprocal", "pow") and divisor_of(factor):
             terms = [replace(term, multipliers=term.multipliers + sizes) for term in terms]
             return self._over(factor, terms, factor.args[0], at=node)
         is_switch = value(factor).dtype == torch.bool  # as in `loss * (count > 0)`
@@ -215,7 +220,7 @@ class Terms:
             if len(varying) != 1:
                 return []
             count = varying[0]
-        if value(count).dim() or not self._is_count(count, terms):
+        if not (_is_for_all_rows(count) and self._is_count(count, terms)):
             return []
         return [
             replace(
@@ -239,6 +244,9 @@ class Terms:
         """Whether, as the divisor of `terms`, it sums something over the microbatch that is not being trained."""
         if op_name(node := _plain(node)) in ("add", "sub", "rsub"):
             return all(self._is_count(item, terms) for item in node.all_input_nodes)
+        if node.target is operator.getitem and op_name(node.args[0]).startswith("unbind"):  # as in Python's `sum`
+            rows = _plain(node.args[0].args[0])
+            return not (source(rows) and value(rows).is_floating_point()) and self._is_count(rows, terms)
         if source(node):
             return source(node) is Source.BATCH and all(term.is_sum for term in terms)
         if op_name(node) not in ("mean", *_SUMS):
@@ -269,12 +277,46 @@ class Terms:
                     rows.setdefault(op.args[0], set()).add(repr(pick.args[1:]))
         return any(len(picked) == 1 for picked in rows.values())
 
+    # As a `Dataflow`.
+
+    def name(self, node: Node) -> str:
+        return op_name(node)
+
+    def inputs(self, node: Node) -> list[Node]:
+        return node.all_input_nodes
+
+    def has_weights(self, node: Node) -> bool:
+        return node in self._from_weights
+
+    def divisors(self, node: Node) -> list[Node]:
+        divisor = divisor_of(node)
+        if op_name(node) == "mul" and _is_unknown(node.args[1]) and isinstance(node.args[1], torch.SymFloat):
+            divisor = node.args[1] if "Div" in str(node.args[1].node.expr.func) else divisor
+        numbers = [self.binders[name] for name in symbols(divisor) & self.binders.keys()]
+        found = [at.args[0] for at in numbers] if numbers else [divisor]
+        return [at for at in found if isinstance(at, Node) and _is_single(_plain(at)) and not self._has_one_row(at)]
+
+    def is_total(self, node: Node) -> bool:
+        is_running = op_name(node) == "cumsum" and value(node).dim() == 1
+        return node in self._from_batch and (is_running or _is_for_all_rows(node)) and not self._measures_target(node)
+
+    def line(self, node: Node) -> str:
+        return origin(node).line
+
+
+def _is_for_all_rows(node: Node) -> bool:
+    """Its shape does not tell, as a microbatch of one sample has a single number for each row too."""
+    if not value(node).dim():
+        return True
+    reduces = any(declared.name == "keepdim" for declared in getattr(schema(node), "arguments", ()))
+    return reduces and len(argument(node, "dim") or ()) in (0, value(node.args[0]).dim())
+
 
 def _linear_behind(node: Node) -> list[Node]:
     """It, and the ops whose elements it passes on or multiplies together."""
     found = [node]
     for member in found:
-        if op_name(member) in (*_PASSING, "mul", "sum"):
+        if op_name(member) in (*_PASSING, *_MOVING, "mul", "sum"):
             found += [item for item in _operands(member) if item not in found]
     return found
 
@@ -299,10 +341,15 @@ def _whole(node: Any) -> Node:
 
 
 def divisor_of(node: Node) -> Any:
-    return node.args[1] if op_name(node) == "div" else node.args[0] if op_name(node) == "reciprocal" else None
+    name = op_name(node)
+    if name == "mul" and _is_inverse(node.args[1]):
+        return 1 / node.args[1]  # type: ignore[operator]
+    is_inverse = name == "reciprocal" or (name == "pow" and type(node.args[1]) in (int, float) and node.args[1] == -1)
+    return node.args[1] if name == "div" else node.args[0] if is_inverse else None
 
 
 def _is_inverse(number: Any) -> bool:
     """Whether it is a constant over a number that depends on values, as `1 / count.item()` is."""
     expression = number.node.expr if _is_unknown(number) else None
-    return expression is not None and "TrueDiv" in type(expression).__name__ and not expression.args[0].free_symbols
+    kind, (first, *others) = type(expression).__name__, getattr(expression, "args", None) or [None]
+    return ("TrueDiv" in kind and not first.free_symbols) or (kind == "FloatPow" and others == [-1.0])

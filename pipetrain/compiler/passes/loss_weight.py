@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from pipetrain.codegen import microbatch_weight as weights
+from pipetrain.codegen.unread_counts import refuse_unread_counts
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, MEAN, Term, Terms, divisor_of
 from pipetrain.ir.graph import StepGraph, ancestors, fingerprints, origin, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, has_side_effect, is_random, op_name, source, symbols, value
@@ -54,7 +55,9 @@ def _deciding(step: StepGraph, terms: Terms, loss: Node, samples: int) -> list[T
     if entropies:
         return [Term(entropies[0], True, counts=(entropies[0],))] if len(entropies) == 1 else []
     largest = max((term.coefficient for term in terms.of_loss), default=0.0)
-    means = [term for term in terms.of_loss if term.is_mean and term.coefficient > weights.AUXILIARY * largest]
+    main = [term for term in terms.of_loss if term.coefficient > weights.AUXILIARY * largest]
+    refuse_unread_counts(terms, [term.node for term in main if not _inputs(term, terms.binders)])
+    means = [term for term in main if term.is_mean]
     # A mean over all elements goes by the samples, unless it is a cross-entropy over tokens written by hand.
     is_entropy = any(
         op_name(node) in ("_log_softmax", "logsumexp") and not same_sizes(value(node.args[0]).shape[:-1], [samples])
@@ -161,7 +164,7 @@ def _counted_shape(node: Any, known: set[str]) -> Sequence[Any]:
     """The shape of what is counted, before any of it is picked by values, as in `labels[mask]`."""
     while op_name(node) != "mean":
         shape = getattr(value(node), "shape", ())
-        if (shape and symbols(shape) <= known) or not node.all_input_nodes:
+        if (not same_sizes(shape, [1] * len(shape)) and symbols(shape) <= known) or not node.all_input_nodes:
             return shape
         node = node.all_input_nodes[0]
     return ()
@@ -172,7 +175,8 @@ def _add_weight(step: StepGraph, term: Term) -> Node:
         weight = step.add(aten.ones.default, [], dtype=torch.float32, device=step.device)
         for count in term.counts:
             factor = step.add(operator.getitem, count, 1) if count.target in CROSS_ENTROPIES else count
-            weight = step.add(aten.mul.Tensor, weight, step.add(aten._to_copy.default, factor, dtype=torch.float32))
+            factor = step.add(aten._to_copy.default, step.add(aten.squeeze.default, factor), dtype=torch.float32)
+            weight = step.add(aten.mul.Tensor, weight, factor)
         for op, numbers in ((aten.mul.Tensor, term.divisors), (aten.div.Tensor, term.multipliers)):
             for number in numbers:
                 weight = step.add(op, weight, number)

@@ -65,6 +65,15 @@ OVER_LABELS = {
     "two means": lambda z, y, e, m: e.mean() / m.float().mean(),
     "elements": lambda z, y, e, m: (e / m.sum()).sum(),
     "normalised mask": lambda z, y, e, m: (e * (m / m.sum())).sum(),
+    "elements by an item": lambda z, y, e, m: (e / m.sum().item()).sum(),
+    "rows by the inverse of an item": lambda z, y, e, m: (e.sum(1) * (1 / m.sum().item())).sum(),
+    "picked afterwards": lambda z, y, e, m: (e / m.sum()).T[m.T].sum(),
+    "summed in Python": lambda z, y, e, m: e.sum() / sum(m.sum(1)),
+    "summed in a list": lambda z, y, e, m: e.sum() / sum(m.sum(1).tolist()),
+    "power": lambda z, y, e, m: e.sum() * m.float().sum().pow(-1),
+    "power of an item": lambda z, y, e, m: e.sum() * m.sum().item() ** -1,
+    "kept dimensions": lambda z, y, e, m: (e.sum((0, 1), keepdim=True) / m.sum((0, 1), keepdim=True)).mean(),
+    "a kept dimension": lambda z, y, e, m: (e.flatten().sum(0, keepdim=True) / m.flatten().sum(0, keepdim=True))[0],
     "in place": lambda z, y, e, m: (e * m.float().div_(m.float().mean())).mean(),
     "smoothed": smoothed,
     "squares": lambda z, y, e, m: (z.square() * m[..., None]).sum() / (m.sum() * z.shape[-1]),
@@ -87,6 +96,12 @@ OVER_SAMPLES = {
     "rows": lambda z, y, e, m: (e.sum(1) / m.sum(1).clamp(min=1)).mean(),
     "rows in a loop": lambda z, y, e, m: torch.stack([entropy(*row) for row in zip(z, y)]).mean(),
     "rows by index": lambda z, y, e, m: sum(e[at].sum() / m[at].sum() for at in range(len(y))) / len(y),
+    "rows by their lengths": lambda z, y, e, m: sum((row / n).sum() for row, n in zip(e, m.sum(1).tolist())) / len(y),
+    "rows in a rare way": lambda z, y, e, m: sum(row.sum() / (own.sum() / 2) for row, own in zip(e, m)) / len(y),
+    "rows with a kept dimension": lambda z, y, e, m: (z[..., 0] * m / m.sum(1, keepdim=True)).sum(1).mean(),
+    "balanced classes": lambda z, y, e, m: z.square().mean() * ((~m).sum() / m.sum()),
+    "by the longest row": lambda z, y, e, m: z.square().sum() / m.sum(1).max(),
+    "a small mean in a rare way": lambda z, y, e, m: z[:, 0].square().mean() + 0.01 * (e.sum() / m.float().norm(1)),
     "summed rows": lambda z, y, e, m: e.sum() / len(y),
     "times the length": lambda z, y, e, m: e.mean() * y.shape[1],
     "two classifiers": lambda z, y, e, m: entropy(z[:, 0], y[:, -1].abs() % 4) + entropy(z[:, 1], y[:, -1].abs() % 3),
@@ -100,6 +115,16 @@ OVER_SAMPLES = {
     "root": lambda z, y, e, m: (e.sum() / m.sum()).sqrt(),
     "a sum again": lambda z, y, e, m: e.sum() / m.sum() * m.sum(),
 }
+UNREAD = {
+    "norm": lambda z, y, e, m: e.sum() / m.float().norm(1),
+    "normalize": lambda z, y, e, m: (e.flatten() * functional.normalize(m.flatten().float(), p=1, dim=0)).sum(),
+    "product": lambda z, y, e, m: torch.einsum("bt,bt->", e, m / m.sum()),
+    "divided twice": lambda z, y, e, m: (e / m.sum().item() / 2).sum(),
+    "halved count": lambda z, y, e, m: e.sum() / (m.sum() / 2),
+    "running sum": lambda z, y, e, m: e.sum() / m.flatten().cumsum(0)[-1],
+    "elements summed in Python": lambda z, y, e, m: e.sum() / sum(m.flatten().long()),
+    "a loss's weights": lambda z, y, e, m: functional.binary_cross_entropy(z[..., 0].sigmoid(), 1.0 * m, m / m.sum()),
+}
 
 
 def disagreeing(z, y, e, m):
@@ -111,24 +136,36 @@ def by_activations(z, y, e, m):
     return (e * kept).sum() / kept.sum() + z[kept].square().sum() / kept.sum()
 
 
-def weights(loss, microbatches):
-    """What the planner and what `check` make of each microbatch, and the planner's counts."""
+def flat(microbatches):
+    return [FlatBatch.of(pad(rows, mask=False), len(rows)) for rows in microbatches]
+
+
+def planned_counts(loss, microbatches):
     objective, found = build_objective(Scored(loss), Scenario(None, []).config(), torch.device("cpu")), []
-    batches = [FlatBatch.of(pad(rows, mask=False), len(rows)) for rows in microbatches]
     capture = Capturer(objective, torch.device("cpu"))
-    for batch in batches:
+    for batch in flat(microbatches):
         step = capture(batch, training=True)
         program, late = add_loss_weight(step)
         assert not late
         values = {f"batch:{at}": item for at, item in enumerate(batch.tensors.values())}
         variant = Variant((), step.constants, frozenset(), program)
         found.append(WeightCounter()(BoundMicrobatch(variant, values | Guard(step).bind(batch), 0, batch.samples, 0)))
-    plain = []
-    for batch in batches:
-        with (watched := Denominators(objective.module, batch)).watching():
-            result = objective(batch.batch)["loss"]
-        plain.append(watched.weigh(result).counts.weight())
-    return [counts.weight(found[0]) for counts in found], plain, found
+    return found
+
+
+def eager_weights(loss, microbatches):
+    model, found = Scored(loss), []
+    for batch in flat(microbatches):
+        with (watched := Denominators(model, batch)).watching():
+            result = model(**batch.batch)
+        found.append(watched.weigh(result).counts.weight())
+    return found
+
+
+def weights(loss, microbatches):
+    """What the planner and what `check` make of each microbatch, and the planner's counts."""
+    found = planned_counts(loss, microbatches)
+    return [counts.weight(found[0]) for counts in found], eager_weights(loss, microbatches), found
 
 
 def shares(numbers):
@@ -151,6 +188,14 @@ def test_the_weight_is_what_the_loss_is_a_mean_over(loss, expected):
     check_agreement(counts)
     assert shares(ours) == pytest.approx(shares(expected))
     assert shares(plain) == pytest.approx(shares(expected))
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_a_count_that_gives_no_weight_is_refused(name):
+    for rows in ROWS[:2], ROWS[4:]:
+        for weigh in planned_counts, eager_weights:
+            with pytest.raises(RefusedError, match=r"divided by a total.*test_loss_weight.py:\d+.*loss_weight=samples"):
+                weigh(UNREAD[name], [rows])
 
 
 @pytest.mark.parametrize("name", ["clamped", "epsilon", "maximum", "indexed"])
@@ -181,6 +226,7 @@ def test_rows_that_are_all_alike_count_as_samples(loss):
         (lambda z, y, e, m: z[:, :6].sigmoid().sum() / (9 * (m / 5).sum().clamp(min=1)), ["mesh.dp=2", "mesh.pp=1"]),
         (by_activations, ["mesh.dp=2", "mesh.pp=1"]),
         (lambda z, y, e, m: e[m & (e > 3.3)].mean(), []),
+        (lambda z, y, e, m: (e * (e > 3.3) * (e > 3.3).float().sum((0, 1), keepdim=True) ** -1).sum(), ["mesh.pp=1"]),
     ],
 )
 def test_the_update_and_evaluation_are_the_whole_batch_s(tmp_path, loss, layout):
