@@ -101,7 +101,8 @@ def test_a_base_that_no_file_holds_is_saved_as_it_is_held(tmp_path):
     torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("nested", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("nested", [True, False])
 def test_a_model_that_is_stored_in_nf4_trains_and_opens_with_the_run_s_loss(tmp_path, nested):
     import peft
 
@@ -123,11 +124,12 @@ def test_a_model_that_is_stored_in_nf4_trains_and_opens_with_the_run_s_loss(tmp_
         torch.testing.assert_close(weights(tmp_path / "own"), weights(tmp_path / "run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "kind", "task"),
     [
         (GPT2, "CausalLM", "causal_lm"),
-        pytest.param(T5 | {"decoder_start_token_id": 0}, "Seq2SeqLM", "seq2seq", marks=pytest.mark.slow),
+        (T5 | {"decoder_start_token_id": 0}, "Seq2SeqLM", "seq2seq"),
     ],
 )
 def test_adapters_open_on_the_base_that_transformers_quantises_also_after_a_second_run(tmp_path, config, kind, task):

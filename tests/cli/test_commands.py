@@ -200,6 +200,7 @@ def test_the_life_of_a_run_folder(project, capsys):
         assert file.get_tensor("layers.0.weight").shape == (8, 4)
 
 
+@pytest.mark.slow
 def test_one_run_folder_and_one_note_under_torchrun(project):
     Path("ds.json").write_text('{"steps_per_print": 1}')
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

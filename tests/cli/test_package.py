@@ -60,6 +60,7 @@ def test_the_wheel_trains_the_quickstart_from_an_empty_folder(tmp_path, source):
     assert len(lines) == 8 and lines[-1]["eval_loss"] < lines[0]["loss"] - 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["git", "editable"])
 def test_other_installs_find_every_recipe(tmp_path, source, how):
     if how == "git":

@@ -130,6 +130,7 @@ def test_a_folder_keeps_the_settings_that_it_began_with(project, quick_sweep):
     assert quick_sweep("train.seed=choice(0)") == [("0_4", first[1])]
 
 
+@pytest.mark.slow
 def test_trials_with_one_folder_name_get_a_folder_each(quick_sweep):
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optim.lr=interval(0.01,0.1)"]
     trials = [*quick_sweep(*search, "hydra.sweep.subdir=a"), *quick_sweep(*search, "hydra.sweep.subdir=a")]
@@ -142,6 +143,7 @@ def test_a_jobs_folder_is_named_after_the_value_that_it_runs_with(quick_sweep):
     assert [name for name, _ in jobs] == ["0.0_1.0", "0.5_1.0"]
 
 
+@pytest.mark.slow
 def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
     finished = quick_sweep("train.seed=choice(0)")
     task = Path("ma tâche/my_task.py")

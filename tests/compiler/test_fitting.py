@@ -35,7 +35,7 @@ def recomputed(plan):
     return [sum(op.name == "addmm" and op.role != "forward" for op in stage.ops) for stage in plan.stages]
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zb_h1"])
+@pytest.mark.parametrize("schedule", ["1f1b", pytest.param("zb_h1", marks=pytest.mark.slow)])
 def test_automatic_cuts_fit_wherever_cuts_between_blocks_do(schedule):
     settings = *MESH, f"pipeline.schedule={schedule}"
     splits = [(1, 3), (1, 4), (2, 4), (2, 5), (3, 6)]
@@ -46,6 +46,7 @@ def test_automatic_cuts_fit_wherever_cuts_between_blocks_do(schedule):
     assert JOB.plan(*settings, limit(peak(free))).stages == free.stages
 
 
+@pytest.mark.slow
 def test_auto_recomputes_more_as_memory_shrinks_and_most_on_the_first_stage():
     settings = *MESH, "pipeline.split=[blocks.3,blocks.6]"
     none, full = (peak(JOB.plan(*settings, f"pipeline.recompute={mode}")) for mode in ("none", "full"))
@@ -77,6 +78,7 @@ def test_a_fitted_plan_stays_within_its_limit(tmp_path):
     assert max(rank.measured for rank in job.launch(tmp_path, *MESH, AUTO, limit(size), task=weigh)) < 1.05 * size
 
 
+@pytest.mark.slow
 def test_ranks_plan_for_the_longest_sample_of_a_user_s_dataset_too(tmp_path):
     job = Scenario(DEEP, toys.tokens(8, length=8) + toys.tokens(8, length=256), partial(toys.pad, mask=False))
     settings = AUTO, limit(0.6 * peak(job.plan()))
@@ -87,10 +89,8 @@ def test_ranks_plan_for_the_longest_sample_of_a_user_s_dataset_too(tmp_path):
     assert job.launch(tmp_path, *settings, task=task) == recomputed(job.plan(*settings)) != [0, 0]
 
 
-@pytest.mark.parametrize(
-    ("gib", "needed"),
-    [(0.042, "pipeline.recompute=auto"), pytest.param(0.016, "model.lora.rank", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("gib", "needed"), [(0.042, "pipeline.recompute=auto"), (0.016, "model.lora.rank")])
 def test_the_settings_that_are_offered_fit(tmp_path, capsys, gib, needed):
     def plan(*more):
         sizes = (

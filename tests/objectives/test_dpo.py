@@ -92,9 +92,8 @@ def test_the_reference_is_cut_like_the_model():
         assert own and set(stage.parameters) - own == {f"reference.{name}" for name in own}
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param("mesh.pp=3", marks=pytest.mark.slow), "mesh.pp=1 mesh.dp=2 mesh.zero=3"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["mesh.pp=3", "mesh.pp=1 mesh.dp=2 mesh.zero=3"])
 def test_with_new_adapters_there_is_no_second_copy(layout):
     model, overrides = partial(llama, num_hidden_layers=6), ("model.lora.rank=2", *layout.split())
     plan = Scenario(model, pairs(), pad_pairs).plan(*DPO, *overrides)

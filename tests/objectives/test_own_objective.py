@@ -51,6 +51,7 @@ def test_several_calls_of_the_model_equal_a_plain_loop(tmp_path, layout):
     assert lines[0]["margin"] == pytest.approx(0, abs=1e-4) and lines[1]["margin"] != 0
 
 
+@pytest.mark.slow
 def test_several_calls_leave_each_weight_on_one_stage():
     plan = Scenario(lora_llama, pairs(), pad_pairs).plan(own("InFourCalls"), "mesh.pp=4")
     names = [name for stage in plan.stages for name in stage.parameters]

@@ -49,6 +49,7 @@ def text(tmp_path):
     return f"data.path={tmp_path / 'text.txt'}"
 
 
+@pytest.mark.slow
 def test_char_gpt(train, text):
     last, folder = train("char_gpt", text)
     model, tokenizer = transformers.AutoModelForCausalLM, transformers.AutoTokenizer.from_pretrained(folder)

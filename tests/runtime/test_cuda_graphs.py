@@ -71,7 +71,7 @@ def assert_plain(result, job, *overrides):
     assert_same(result, train_plain(job, config), 1e-3 if config.amp.kind == "fp32" else 5e-2)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
+@pytest.mark.parametrize("schedule", [pytest.param("1f1b", marks=pytest.mark.slow), "zb_v"])
 def test_equals_plain_across_scale_changes_with_a_break_in_each_block(tmp_path, where, schedule):
     job = Scenario(partial(toys.TinyLM, layers=8), toys.tokens(80))
     settings = ("mesh.pp=4", f"pipeline.schedule={schedule}", "train.steps=5", *EIGHT, "cuda_graph.blacklist=[gelu]")
@@ -133,6 +133,7 @@ def test_graphs_run_between_overlapped_collectives_along_tp(tmp_path, where):
     assert_plain(result, job, *settings)
 
 
+@pytest.mark.slow
 def test_half_precision_weights_over_an_nf4_base_compiled(tmp_path, where):
     def traced_only():  # tracing is what could lose a dequantisation, and building the C++ takes a minute
         if where != STAND_IN.values[0]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import Scenario, assert_equals_plain
+from tests.support import Scenario, assert_equals_plain, slow_among
 from tests.toys import TinyLM, llama, pad, tokens
 
 SCHEDULES = ["1f1b", "gpipe", "eager_1f1b", "interleaved", "zb_h1", "zb_v", "auto"]
@@ -65,7 +65,7 @@ def test_tied_weights_stay_one(tmp_path, layout):
     assert len({"embed.weight", "head.weight"} & set(ours.weights)) == 1
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", slow_among(SCHEDULES, "gpipe", "auto"))
 def test_every_schedule_takes_any_microbatch_count(tmp_path, schedule):
     # Microbatches of a batch of 5: 5, then 3 in the short last batch; of a batch of 2: 2, then 1.
     common = "mesh.pp=4", f"pipeline.schedule={schedule}", "train.microbatch_size=1", "launch.blocking=true"

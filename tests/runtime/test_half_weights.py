@@ -41,7 +41,9 @@ def test_a_llama_equals_plain_and_passes_its_check(tmp_path, device):
     assert Scenario(LLAMA, toys.tokens()).launch(tmp_path / "check", *O2, *device, "optim=adamw", task=check)
 
 
-@pytest.mark.parametrize("engine", [(), (DEEPSPEED, OFFLOAD)], ids=["native", "offloaded"])
+@pytest.mark.parametrize(
+    "engine", [(), pytest.param((DEEPSPEED, OFFLOAD), marks=pytest.mark.slow)], ids=["native", "offloaded"]
+)
 def test_loaded_weights_keep_every_digit(tmp_path, engine):
     torch.manual_seed(7)
     save_file(loaded := SHALLOW().state_dict(), tmp_path / "start.safetensors")
@@ -143,6 +145,7 @@ def test_a_parameter_takes_6_and_12_over_dp_bytes_and_a_frozen_one_2(device):
     assert held == pytest.approx((6 + 12 / 4) * trained + 2 * frozen, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_ranks_hold_what_the_plan_says(tmp_path):
     wide = partial(toys.llama, hidden_size=256, intermediate_size=768)
     job, mesh = Scenario(wide, toys.tokens(length=256)), ("mesh.pp=1", "mesh.dp=2")

@@ -32,7 +32,7 @@ FAMILIES = {
 
 
 # At pp=4, CI takes those whose values skip stages.
-LONGER = [pytest.param(name, 4, marks=() if name in ("t5", "unet") else pytest.mark.slow) for name in FAMILIES]
+LONGER = [pytest.param(name, 4, marks=() if name == "unet" else pytest.mark.slow) for name in FAMILIES]
 
 
 @pytest.mark.parametrize(("family", "pp"), [*((name, 2) for name in FAMILIES), *LONGER])

@@ -183,6 +183,7 @@ def test_a_llama_block_costs_two_all_reduces_each_way(amp):
     assert any("Left replicated" in note and "model.norm.weight" in note for note in plan.notes)
 
 
+@pytest.mark.slow
 def test_other_lengths_and_evaluation_cost_no_more_collectives(monkeypatch):
     job = Scenario(llama, tokens(), pad)
     monkeypatch.setattr(support, "_GIVEN", job.objects())
@@ -247,7 +248,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", slow_among(FAMILIES, "vit"))
+@pytest.mark.parametrize("family", slow_among(FAMILIES, "vit", "t5"))
 def test_model_families(tmp_path, family):
     kind, config, data, reductions = FAMILIES[family]
     model, samples = partial(with_biases, kind, config), families.samples(data)

@@ -143,6 +143,7 @@ def test_a_part_of_a_spread_head_holds_only_its_own_rows(tied):
     assert sum(stage.parameter_count for stage in plan.stages) < 2.02 * table
 
 
+@pytest.mark.slow
 def test_a_head_in_parts_resumes_whole_and_the_other_way_round(tmp_path):
     job, settings = Scenario(partial(Model, tied=True), samples()), ("optim=adamw", "optim.lr=0.01", "+optim.eps=1e-4")
     job.train(tmp_path, *settings, "train.steps=1", "mesh.dp=2", "mesh.zero=1")

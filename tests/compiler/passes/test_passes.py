@@ -52,7 +52,9 @@ def test_the_result_is_the_same_without_any(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "features", [pytest.param(OLD_CPU, marks=pytest.mark.slow), ZEN_4, ZEN_5], ids=["old", "zen4", "zen5"]
+    "features",
+    [*(pytest.param(cpu, marks=pytest.mark.slow) for cpu in (OLD_CPU, ZEN_4)), ZEN_5],
+    ids=["old", "zen4", "zen5"],
 )
 @pytest.mark.parametrize(("amp", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
 def test_the_result_is_the_same_with_each_cpu_s_kernels(tmp_path, features, amp, tolerance):

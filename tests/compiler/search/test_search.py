@@ -19,7 +19,7 @@ from pipetrain.schedule import predict
 from pipetrain.trainer import loop
 from pipetrain.utils.errors import RefusedError
 from tests import toys
-from tests.support import Result, Scenario, assert_equals_plain, assert_same, slow_among, train_plain
+from tests.support import Result, Scenario, assert_equals_plain, assert_same, train_plain
 
 SEARCH = "mesh=search", "mesh.pp=auto"
 DEEP = partial(toys.TinyLM, layers=6, width=64)
@@ -48,7 +48,8 @@ def test_it_captures_once_repeats_itself_and_gives_overrides_that_reproduce_it()
     assert again.search is None and (again.stages, again.jobs, again.cuts) == (plan.stages, plan.jobs, plan.cuts)
 
 
-@pytest.mark.parametrize("seed", slow_among(range(3), 1, 2))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_no_mesh_that_is_planned_in_full_is_much_faster(seed):
     """On random links and under a random limit, against every mesh with the usual schedules."""
     generator = random.Random(seed)
@@ -112,6 +113,7 @@ def test_what_an_optimizer_or_cuda_graphs_rule_out_is_left_out():
     assert all(trial.candidate.zero < 3 for trial in graphs.trials) and "mesh.zero=3" in graphs.notes[0]
 
 
+@pytest.mark.slow
 def test_the_microbatch_grows_until_memory_or_the_gain_ends():
     job, settings = Scenario(DEEP, toys.tokens(64, length=512)), ("hardware=h100", "train.batch_size=16", "mesh.pp=1")
     assert job.plan(*settings, "train.microbatch_size=auto").choice.microbatch_size == 16
@@ -156,6 +158,7 @@ def test_a_searched_run_equals_plain(tmp_path, fixed):
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choice_on_the_same_devices_only(tmp_path):
     def train(steps, *more, task=None):
         JOB.launch(tmp_path, *SEARCH, "train.microbatch_size=auto", f"train.steps={steps}", *more, task=task)
@@ -188,6 +191,7 @@ def plan_llama(tmp_path, capsys):
     return plan
 
 
+@pytest.mark.slow
 def test_the_plan_explains_itself_on_one_screen(plan_llama, tmp_path):
     lines, plan = plan_llama("train.steps=1000").splitlines(), json.loads((tmp_path / "plan.json").read_text())
     assert lines[0].startswith("It fits 2 x RTX 4090: the fullest is predicted") and len(lines) <= 36
