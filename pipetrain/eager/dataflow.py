@@ -249,7 +249,7 @@ class Dataflow(TorchFunctionMode):
             node.name = "dot"
         if node.flags & WEIGHTS:
             node.line = user_code.current_line()
-            node.constants = user_code.current_constants() if node.name in ("mul", "div") else ()
+            node.constants = user_code.current_constants() if node.name == "mul" else ()
         is_derived = not node.inputs or any("value" in at.held for at in node.inputs)
         is_derived |= node.name == "unbind"  # Python's `sum` adds up the rows of a tensor
         if (node.name in (*SUMS, "mean") or (is_derived and not node.flags & TRAINED)) and node.dtype != torch.bool:

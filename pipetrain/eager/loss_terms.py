@@ -161,8 +161,9 @@ class Terms:
 
     def _times_number(self, node: Node, term: Term, number: float) -> Term:
         is_computed = isinstance(number, float) and number and number not in node.constants
-        # A mean gets its size back, as in `losses.mean() * (mask.numel() / count)`.
-        size = 1.0 if term.is_sum else term.scale if term.reduced and not (term.counts or term.is_picked) else 0
+        # As in `losses.mean() * (mask.numel() / count)`. A whole number is far more often a coefficient.
+        is_ratio = number % 1 and term.reduced and not (term.counts or term.is_picked)
+        size = 1.0 if term.is_sum else term.scale if is_ratio else 0
         if is_computed and size and (divisor := self._read_count(node, term, size / number)):
             return replace(term, scale=term.scale / size).over(divisor._replace(by_inverse=True), node)
         return term.scaled(number)
@@ -316,10 +317,8 @@ class Terms:
     def divisors(self, node: Node) -> list[Node]:
         if node.name == "normalize" and len(node.shape) == 1:
             return [node]
-        found = [_divisor_of(node)]
-        if number := _python_divisor(node):
-            found = [at.args[0] for at in self._reads if math.isclose(at.args[1], number)]
-        return [at for at in found if isinstance(at, Node) and plain(at).is_single and not self._has_one_row(at)]
+        at = _divisor_of(node)  # no number in Python, which may equal a count by chance
+        return [at] if isinstance(at, Node) and plain(at).is_single and not self._has_one_row(at) else []
 
     def is_total(self, node: Node) -> bool:
         is_total = _is_for_all_rows(node) or (node.name in ("cumsum", "normalize") and len(node.shape) == 1)
@@ -382,7 +381,7 @@ def _python_divisor(node: Node) -> float | None:
     """The number that it divides by, if Python has computed that after reading from a tensor."""
     numbers = node.operands()[1:] if node.name == "div" else node.operands() if node.name == "mul" else ()
     number = next((abs(at) for at in numbers if type(at) in (int, float)), None)
-    if not (number and node.line) or number in node.constants:
+    if not (number and node.line) or (node.name == "mul" and number in node.constants):
         return None
     return number if node.name == "div" else 1 / number if isinstance(number, float) else None
 

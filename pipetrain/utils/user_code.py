@@ -54,9 +54,9 @@ def current_line() -> str:
 
 
 def current_constants() -> tuple[float, ...]:
-    """The sizes of the numbers that are written in the user's function that is running."""
+    """The sizes of the floats that are written in the user's function that is running."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None) if is_users(frame.f_code.co_filename))
-    return tuple(abs(at) for at in getattr(next(codes, None), "co_consts", ()) if type(at) in (int, float))
+    return tuple(abs(at) for at in getattr(next(codes, None), "co_consts", ()) if type(at) is float)
 
 
 def failing_line(error: BaseException) -> str:

@@ -306,10 +306,9 @@ class Terms:
 
 def _is_for_all_rows(node: Node) -> bool:
     """Its shape does not tell, as a microbatch of one sample has a single number for each row too."""
-    if not value(node).dim():
-        return True
-    reduces = any(declared.name == "keepdim" for declared in getattr(schema(node), "arguments", ()))
-    return reduces and len(argument(node, "dim") or ()) in (0, value(node.args[0]).dim())
+    if not value(node).dim() or op_name(node) not in ("sum", "nansum", "mean", "linalg_vector_norm"):
+        return not value(node).dim()
+    return len(argument(node, "dim") or ()) in (0, value(node.args[0]).dim())
 
 
 def _linear_behind(node: Node) -> list[Node]:
@@ -350,6 +349,7 @@ def divisor_of(node: Node) -> Any:
 
 def _is_inverse(number: Any) -> bool:
     """Whether it is a constant over a number that depends on values, as `1 / count.item()` is."""
-    expression = number.node.expr if _is_unknown(number) else None
-    kind, (first, *others) = type(expression).__name__, getattr(expression, "args", None) or [None]
-    return ("TrueDiv" in kind and not first.free_symbols) or (kind == "FloatPow" and others == [-1.0])
+    if not _is_unknown(number):
+        return False
+    kind, parts = type(number.node.expr).__name__, number.node.expr.args
+    return ("TrueDiv" in kind and not parts[0].free_symbols) or (kind == "FloatPow" and parts[1] == -1.0)
