@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--capture", choices=("auto", "graph", "eager"), default="auto", help="pipeline.capture (auto)")
     add("--plain", action="store_true", help="only build each family and train it in plain PyTorch")
     add("--vary-lengths", action="store_true", help="pad the microbatches' texts to different lengths")
-    add("--patience", type=int, default=120, help="launch.timeout, by which a hang becomes a failure (120)")
+    add("--patience", type=int, default=300, help="launch.timeout, by which a hang becomes a failure (300)")
     add("--results", type=Path, help="appended to (outputs/families-CAPTURE.jsonl)")
     add("--table", type=Path, help="the Markdown file whose Results section to write (beside the results)")
     add("--report", action="store_true", help="run nothing")

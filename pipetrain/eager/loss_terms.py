@@ -37,7 +37,7 @@ class Divisor(NamedTuple):
     count: float  # type: ignore[assignment]
     written: float  # as the model divides by it, with what keeps it from being 0
     flags: int  # what it follows from
-    by_inverse: bool = False  # Python multiplies by what may be its reciprocal
+    is_doubtful: bool = False  # the number may be a coefficient that matches it by chance
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Term:
         return replace(term, coefficient=term.coefficient * (factor if self.is_mean else min(factor, 1)))
 
     def over(self, divisor: Divisor, node: Node) -> "Term":
-        counts = (at for at in self.counts if not at.by_inverse)  # that was a coefficient after all
+        counts = (at for at in self.counts if not at.is_doubtful)  # that was a coefficient after all
         return replace(self, node=node, is_mean=True, counts=(*counts, divisor))
 
 
@@ -142,7 +142,7 @@ class Terms:
                 return [term.over(divisor, node)]
             number = None if is_mean else _python_divisor(division)
             if number and (divisor := self._read_count(node, term, number)):
-                return [term.over(divisor, node)]
+                return [term.over(divisor._replace(is_doubtful=True), node)]
         return [term]
 
     def _times(self, node: Node, terms: list[Term], factor: Any) -> list[Term] | None:
@@ -160,12 +160,9 @@ class Terms:
         return terms if is_switch or not factor.flags & BATCH else None
 
     def _times_number(self, node: Node, term: Term, number: float) -> Term:
-        is_computed = isinstance(number, float) and number and number not in node.constants
-        # As in `losses.mean() * (mask.numel() / count)`. A whole number is far more often a coefficient.
-        is_ratio = number % 1 and term.reduced and not (term.counts or term.is_picked)
-        size = 1.0 if term.is_sum else term.scale if is_ratio else 0
-        if is_computed and size and (divisor := self._read_count(node, term, size / number)):
-            return replace(term, scale=term.scale / size).over(divisor._replace(by_inverse=True), node)
+        may_be_inverse = term.is_sum and isinstance(number, float) and number and number not in node.constants
+        if may_be_inverse and (divisor := self._read_count(node, term, 1 / number)):
+            return term.over(divisor._replace(is_doubtful=True), node)
         return term.scaled(number)
 
     def _over(self, node: Node, terms: list[Term], divisor: Any) -> list[Term] | None:
@@ -185,7 +182,7 @@ class Terms:
         for term in terms:
             # A small whole number after a mean is far more often a constant than a count.
             may_count = not term.is_mean or number % 1 or (term.node.name == "div" and not term.counts)
-            may_count = reads and (may_count or any(at.by_inverse for at in term.counts))
+            may_count = reads and (may_count or any(at.is_doubtful for at in term.counts))
             if may_count and (divisor := self._read_count(node, term, number)):
                 divided.append(term.over(divisor, node))
             else:

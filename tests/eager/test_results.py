@@ -99,7 +99,7 @@ OVER_LABELS = {
     "length of a pick": lambda z, y, e, m: z[m].square().sum() / len(z[m]),
     "clamped in place": lambda z, y, e, m: squares(z, m) / m.sum().clamp_(min=1),
     "mask of the same type": lambda z, y, e, m: torch.div(squares(z, m), other=m.type_as(z).sum()),
-    "ratio in Python": lambda z, y, e, m: e.mean() * (e.numel() / m.sum().item()),
+    "elements by what equals a read": lambda z, y, e, m: (e / 8).sum() / m.sum() if m.sum().item() else 0,
     "dot": lambda z, y, e, m: e.flatten() @ m.flatten().float() / m.count_nonzero(),
     "nanmean": lambda z, y, e, m: e.masked_fill(~m, torch.nan).nanmean(),
     "picked regression": lambda z, y, e, m: functional.l1_loss(z[..., 0][m], y[m].float()),
@@ -109,7 +109,7 @@ OVER_SAMPLES = {
     "after a branch": lambda z, y, e, m: z.square().mean() if m.sum().item() > 0 else 0,
     "scaled after a read of 0": lambda z, y, e, m: 0 if (y > 99).sum().item() else z.square().sum() / 0.25,
     "divided by what equals a read": lambda z, y, e, m: (z.square() / 8).mean() if m.sum().item() else 0,
-    "times what fits a read": lambda z, y, e, m: z[..., 0].square().mean() * float(1) if (y > -101).sum().item() else 0,
+    "times what fits a read": lambda z, y, e, m: z.square().mean() * (512 / len("abc")) if m.sum().item() else 0,
     "divergence": lambda z, y, e, m: functional.kl_div(z[:, 0], z[:, 1].softmax(1), reduction="batchmean"),
     "by its own item": lambda z, y, e, m: (mean := e.mean()) / mean.item(),
 }
