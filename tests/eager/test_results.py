@@ -23,6 +23,7 @@ from tests.trainer import test_evaluation as evaluations
 
 EAGER = "pipeline.capture=eager"
 PADDING = partial(pad, mask=False)
+BY_CHANCE = 512 / 3  # the first microbatch's logits over its count
 
 
 class Fused(torch.autograd.Function):
@@ -109,7 +110,7 @@ OVER_SAMPLES = {
     "after a branch": lambda z, y, e, m: z.square().mean() if m.sum().item() > 0 else 0,
     "scaled after a read of 0": lambda z, y, e, m: 0 if (y > 99).sum().item() else z.square().sum() / 0.25,
     "divided by what equals a read": lambda z, y, e, m: (z.square() / 8).mean() if m.sum().item() else 0,
-    "times what fits a read": lambda z, y, e, m: z.square().mean() * (512 / len("abc")) if m.sum().item() else 0,
+    "times what fits a read": lambda z, y, e, m: z.square().mean() * BY_CHANCE if m.sum().item() else 0,
     "divergence": lambda z, y, e, m: functional.kl_div(z[:, 0], z[:, 1].softmax(1), reduction="batchmean"),
     "by its own item": lambda z, y, e, m: (mean := e.mean()) / mean.item(),
 }
