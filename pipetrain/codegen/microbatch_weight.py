@@ -14,6 +14,7 @@ from pipetrain.utils.errors import RefusedError, suggest
 
 _TOLERANCE = 1e-3  # of a microbatch's share of the step
 AUXILIARY = 0.1001  # a term whose coefficient is at most a tenth of another's has no say
+CHOOSE = "train.loss_weight=samples, or the name of a batch key that holds the weight, such as a mask."
 
 
 class Count(NamedTuple):
@@ -101,8 +102,7 @@ def ambiguous(lines: Iterable[str]) -> RefusedError:
     places = " and ".join(dict.fromkeys(filter(None, lines))) or "the model"
     return RefusedError(
         f"train.loss_weight: the loss adds up means over different counts (in {places}), so no one weight for each "
-        "microbatch gives the update of the whole batch. Choose one: train.loss_weight=samples, or the name of a "
-        "batch key that holds the weight, such as a mask."
+        f"microbatch gives the update of the whole batch. Choose one: {CHOOSE}"
     )
 
 

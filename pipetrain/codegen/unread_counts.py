@@ -7,11 +7,10 @@ count. These are broad, as they need only notice one. They serve a graph and the
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from pipetrain.codegen.microbatch_weight import CHOOSE
 from pipetrain.utils.errors import RefusedError
 
 N = TypeVar("N")
-
-CHOOSE = "train.loss_weight=samples, or the name of a batch key that holds the weight, such as a mask."
 
 _MOVES = "view _unsafe_view squeeze unsqueeze expand alias clone _to_copy t T mT transpose permute stack cat copy flip"
 _ROWS = ("select", "unbind", "getitem")

@@ -222,7 +222,7 @@ class Dataflow(TorchFunctionMode):
             if shape.numel() == 1:
                 self._note_scalar(node, result)
             elif self._has_read and op.name in ("mul", "div") and len(inputs) == 1:
-                node.line, node.constants = user_code.current_line(), user_code.current_constants()
+                _note_place(node)
 
     def _refine(self, op: _Op, node: Node, args: Any, kwargs: Any) -> None:
         if op.reads_shape:
@@ -248,8 +248,7 @@ class Dataflow(TorchFunctionMode):
         if node.name == "matmul" and all(len(at.shape) == 1 for at in node.inputs):
             node.name = "dot"
         if node.flags & WEIGHTS:
-            node.line = user_code.current_line()
-            node.constants = user_code.current_constants() if node.name == "mul" else ()
+            _note_place(node)
         is_derived = not node.inputs or any("value" in at.held for at in node.inputs)
         is_derived |= node.name == "unbind"  # Python's `sum` adds up the rows of a tensor
         if (node.name in (*SUMS, "mean") or (is_derived and not node.flags & TRAINED)) and node.dtype != torch.bool:
@@ -304,6 +303,11 @@ class _ShowingKernels(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **(kwargs or {}))
+
+
+def _note_place(node: Node) -> None:
+    node.line = user_code.current_line()
+    node.constants = user_code.current_constants() if node.name == "mul" else ()
 
 
 def _logged(make: Callable[[], Any]) -> Any:

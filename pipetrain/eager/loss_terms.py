@@ -378,7 +378,7 @@ def _python_divisor(node: Node) -> float | None:
     """The number that it divides by, if Python has computed that after reading from a tensor."""
     numbers = node.operands()[1:] if node.name == "div" else node.operands() if node.name == "mul" else ()
     number = next((abs(at) for at in numbers if type(at) in (int, float)), None)
-    if not (number and node.line) or (node.name == "mul" and number in node.constants):
+    if not (number and node.line) or number in node.constants:
         return None
     return number if node.name == "div" else 1 / number if isinstance(number, float) else None
 

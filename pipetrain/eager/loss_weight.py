@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from pipetrain.codegen.microbatch_weight import AUXILIARY, Count, Counts, check_agreement, count
-from pipetrain.codegen.unread_counts import CHOOSE, refuse_unread_counts
+from pipetrain.codegen.microbatch_weight import AUXILIARY, CHOOSE, Count, Counts, check_agreement, count
+from pipetrain.codegen.unread_counts import refuse_unread_counts
 from pipetrain.eager.dataflow import Dataflow
 from pipetrain.eager.loss_terms import Term, Terms
 from pipetrain.eager.nodes import ACTIVATIONS, BATCH, RANDOM, Node, ancestors, is_cross_entropy, plain, reaching
