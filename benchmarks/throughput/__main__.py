@@ -23,6 +23,7 @@ from benchmarks.throughput.workloads import WORKLOADS, Cell
 from pipetrain.utils.errors import Interrupted
 
 TABLES = ["peers", *STUDIES]
+UNPADDED_ONLY = ["peers", "zero", "zero3", "eager"]  # their peers take rows of one length
 PRECISIONS = ["fp32", "bf16"]
 CELLS = [f"{workload}/{precision}" for precision in PRECISIONS for workload in ("small", "medium", "head")]
 
@@ -38,6 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--try", dest="extra", action="append", default=[], metavar="OVERRIDES", help="more settings of ours to try")
     add("--rounds", type=int, default=2, help="paired runs of each finalist (2)")
     add("--seconds", type=float, default=3.0, help="of timed steps in a run, but two steps at least (3)")
+    add("--steps", type=int, default=8, help="timed steps of each contender in the finetune table (8)")
     add("--finalists", type=int, default=2, help="peers kept after screening, if close to the fastest (2)")
     add("--compiled", type=int, default=2, help="compile this many of the fastest peers, and one fewer of ours (2)")
     add("--minutes", type=float, default=float("inf"), help="start no run that would end later than this")
@@ -50,8 +52,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in arguments.cells or []:
         if name not in WORKLOADS and name not in [f"{w}/{p}" for w in WORKLOADS for p in PRECISIONS]:
             parser.error(f"there is no cell {name}; give a workload, as in small or small/bf16")
-    if min(arguments.rounds, arguments.seconds, arguments.finalists, arguments.patience) <= 0:
-        parser.error("--rounds, --seconds, --finalists and --patience must be above 0")
+    if min(arguments.rounds, arguments.seconds, arguments.steps, arguments.finalists, arguments.patience) <= 0:
+        parser.error("--rounds, --seconds, --steps, --finalists and --patience must be above 0")
+    for table in arguments.tables:
+        if not cells_of(table, arguments):
+            parser.error(f"the table {table} takes none of these cells; its own are {', '.join(usual_cells(table))}")
     return arguments
 
 
@@ -62,13 +67,22 @@ def cells_named(names: Sequence[str]) -> list[Cell]:
     ]
 
 
+def usual_cells(table: str) -> list[str]:
+    return CELLS if table == "peers" else STUDIES[table].cells
+
+
+def cells_of(table: str, arguments: argparse.Namespace) -> list[Cell]:
+    """Those that were asked for and that the table can run."""
+    cells = cells_named(arguments.cells or usual_cells(table))
+    return [cell for cell in cells if table not in (UNPADDED_ONLY if cell.is_padded else ["finetune"])]
+
+
 def measure(arguments: argparse.Namespace, series: Series) -> None:
     for table in arguments.tables or TABLES:
         if table != "peers":
-            study = STUDIES[table]
-            study.function(series.results, cells_named(arguments.cells or study.cells), series)
+            STUDIES[table].function(series.results, cells_of(table, arguments), series)
             continue
-        for cell in cells_named(arguments.cells or CELLS):
+        for cell in cells_of(table, arguments):
             comparisons.measure_peers(series, cell, arguments.extra, arguments.finalists, arguments.compiled)
 
 
@@ -77,9 +91,9 @@ def report(arguments: argparse.Namespace, results: Results) -> bool:
     tables = [details]
     for table in arguments.tables or TABLES:
         if table == "peers":
-            tables += comparisons.peer_tables(results, cells_named(arguments.cells or CELLS))
+            tables += comparisons.peer_tables(results, cells_of(table, arguments))
         else:
-            tables.append(STUDIES[table].function(results, cells_named(arguments.cells or STUDIES[table].cells), None))
+            tables.append(STUDIES[table].function(results, cells_of(table, arguments), None))
     print("\n".join(str(table) for table in tables if table.rows))
     print("No runs are recorded." if not details.rows else "The losses agree." if agree else "THE LOSSES DISAGREE.")
     return agree
@@ -100,6 +114,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 arguments.patience,
                 deadline,
                 arguments.only,
+                arguments.extra,
+                arguments.steps,
             )
             try:
                 measure(arguments, series)

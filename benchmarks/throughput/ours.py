@@ -16,14 +16,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from benchmarks.throughput import finetune_data, workloads
 from benchmarks.throughput.results import DEFAULTS
-from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell, dataset
+from benchmarks.throughput.workloads import CLIP_NORM, LR, RANKS, WEIGHT_DECAY, Cell
 from pipetrain.config.schema import Config
 from pipetrain.distributed.world import World
 from pipetrain.report.metrics_file import read_lines
 from pipetrain.utils.run_folder import METRICS
 
 NAME = DEFAULTS  # followed by its overrides, if any
+SEARCH = f"{NAME} mesh=search"
 ZERO = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=1"
 ZERO_3 = f"{NAME} mesh.pp=1 mesh.dp=2 mesh.zero=3"
 
@@ -55,12 +57,15 @@ def time_when_idle() -> float:
 
 def overrides(contender: str, cell: Cell, folder: Path, steps: int) -> list[str]:
     rows = f"vocabulary:{cell.model['vocab_size']},sequence:{cell.sequence},samples:{steps * cell.samples}"
+    source = (finetune_data if cell.is_padded else workloads).__name__
     settings = [
         "model=hf",
         f"model.name='{folder}'",
-        f"+data.train={{_target_:{dataset.__module__}.dataset,{rows}}}",
+        f"+data.train={{_target_:{source}.dataset,{rows}}}",
+        *[f"+data.collate={{_target_:{source}.pad,_partial_:true}}"] * cell.is_padded,
+        *[f"model.lora.rank={cell.lora_rank}"] * bool(cell.lora_rank),
         "data.shuffle=false",
-        f"mesh.pp={RANKS}",
+        f"hardware.devices={RANKS}" if "mesh=search" in contender else f"mesh.pp={RANKS}",
         "launch.device=cpu",
         *(["amp=bf16", "amp.level=O2"] if cell.precision == "O2" else [f"amp={cell.precision}"]),
         f"optim.lr={LR}",

@@ -6,7 +6,8 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,39 @@ from pipetrain.distributed.world import World
 Step = Callable[[], float]  # takes the next step, and returns this rank's share of its loss
 
 
+class Turns:
+    """The seconds and losses of contenders' steps. A step begins and ends on all ranks together."""
+
+    def __init__(self, world: World) -> None:
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self._losses: dict[str, list[float]] = defaultdict(list)
+        self._group, self._start = world.control, 0.0
+
+    def begin(self) -> None:
+        dist.barrier(self._group)
+        self._start = time.perf_counter()
+
+    def end(self, name: str, loss: float) -> None:
+        dist.barrier(self._group)
+        self.seconds[name].append(time.perf_counter() - self._start)
+        self._losses[name].append(loss)
+
+    def take(self, steps: Mapping[str, Step]) -> None:
+        for name, step in steps.items():
+            self.begin()
+            self.end(name, step())
+
+    def losses(self, name: str) -> list[float]:
+        """Collective."""
+        summed = torch.tensor(self._losses[name], dtype=torch.float64)
+        dist.all_reduce(summed, group=self._group)
+        return summed.tolist()
+
+
+def median_ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
+    return statistics.median(one / other for one, other in zip(slow, fast, strict=True))
+
+
 def against_peer(peer: peers.Peer, cell: Cell, folder: Path, config: Config, world: World) -> dict[str, Any]:
     everyone: list[Any] = [None] * RANKS
     dist.all_gather_object(everyone, os.sched_getaffinity(0), group=world.control)
@@ -33,60 +67,51 @@ def against_peer(peer: peers.Peer, cell: Cell, folder: Path, config: Config, wor
         with _running_on(cores, torch.get_num_threads() * RANKS // peer.ranks):
             return peer_step(next(batches)) if peer_step else 0.0
 
-    return _in_turn(_started(_training(config, world)), step, config, world)
+    return _in_turn(started(engine(config, world)), step, config, world)
 
 
-def against_settings(other: Config, config: Config, world: World) -> dict[str, Any]:
+def against_settings(other: Config, cell: Cell, config: Config, world: World) -> dict[str, Any]:
     from pipetrain.schedule import predict
 
-    usual, changed = _training(config, world), _training(other, world)
+    usual, changed = engine(config, world), engine(other, world)
     if other.pipeline.disabled_passes and (usual.plan.stages, usual.plan.jobs) == (
         changed.plan.stages,
         changed.plan.jobs,
     ):
         return {"alike": True}
     memory = max(predict(changed.plan).peak_bytes) / max(predict(usual.plan).peak_bytes)
-    return _in_turn(_started(usual), _started(changed), config, world) | {"predicted_memory": memory}
+    record = _in_turn(started(usual), started(changed), config, world, steps_differ=cell.is_padded)
+    return record | {"predicted_memory": memory}
 
 
 def against_shorter(shorter: Config, times: int, config: Config, world: World) -> dict[str, Any]:
     """How many of `shorter`'s steps take as long as one step with `times` the microbatches."""
-    short, long = _started(_training(shorter, world)), _started(_training(config, world))
+    short, long = started(engine(shorter, world)), started(engine(config, world))
     ratios = _in_turn(lambda: sum(short() for _ in range(times)), long, config, world)["ratios"]
     return {"times": times * statistics.median(ratios[1:])}
 
 
-def _training(config: Config, world: World) -> Any:
+def engine(config: Config, world: World) -> Any:
     from pipetrain.trainer.engine import TrainEngine
 
     return TrainEngine(config, dataclasses.replace(world, mesh=resolve_mesh(config)))
 
 
-def _started(training: Any) -> Step:
-
+def started(training: Any) -> Step:
     training.start_afresh()
     batches = enumerate(training.loader, 1)
     return lambda: training.step(*next(batches), LR).loss / RANKS
 
 
-def _in_turn(usual: Step, other: Step, config: Config, world: World) -> dict[str, Any]:
-    """Each of the other's steps is set against the mean of our two on either side of it."""
-
-    def timed(step: Step) -> tuple[float, float]:
-        dist.barrier(world.control)
-        start, loss = time.perf_counter(), step()
-        dist.barrier(world.control)
-        return time.perf_counter() - start, loss
-
-    ratios, losses, before = [], [], timed(usual)[0]
+def _in_turn(usual: Step, other: Step, config: Config, world: World, *, steps_differ: bool = False) -> dict[str, Any]:
+    """Each of the other's steps is set against the mean of our two on either side, or else ours on the same samples."""
+    turns = Turns(world)
+    turns.take({"usual": usual})
     for _ in range((config.train.steps or 0) - 1):
-        (seconds, loss), after = timed(other), timed(usual)[0]
-        ratios.append(2 * seconds / (before + after))
-        losses.append(loss)
-        before = after
-    summed = torch.tensor(losses, dtype=torch.float64)
-    dist.all_reduce(summed, group=world.control)
-    return {"ratios": ratios, "losses": summed.tolist()}
+        turns.take({"other": other, "usual": usual})
+    units = [own[0] if steps_differ else statistics.mean(own) for own in itertools.pairwise(turns.seconds["usual"])]
+    ratios = [seconds / unit for seconds, unit in zip(turns.seconds["other"], units)]
+    return {"ratios": ratios, "losses": turns.losses("other")}
 
 
 @contextlib.contextmanager

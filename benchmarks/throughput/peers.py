@@ -70,12 +70,17 @@ def train(peer: Peer, cell: Cell, folder: Path, steps: int, config: Config, worl
     return {"ends": ends, "losses": losses.tolist()}
 
 
-def build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
+def load(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).train()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # off the memory-mapped file, into aligned memory
+    return model
+
+
+def build(peer: Peer, cell: Cell, folder: Path, rank: int) -> Step:
+    model = load(folder)
     if peer.base in PIPELINES:
         return _torch_pipeline(peer, cell, surgery.take_apart(model, cell.sequence), rank)
     if peer.base == "DeepSpeed pipeline":
@@ -94,8 +99,12 @@ def _forget_set_up() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def _adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+def adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, lr=LR, weight_decay=WEIGHT_DECAY, fused=True)
+
+
+def ddp(model: nn.Module) -> Any:
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
 
 
 def _targets(tokens: torch.Tensor) -> torch.Tensor:
@@ -115,7 +124,7 @@ def _torch_pipeline(peer: Peer, cell: Cell, parts: surgery.Parts, rank: int) -> 
     modules = surgery.cut(parts, owners, cell.precision == "bf16")
     mine = {index: module for index, module in enumerate(modules) if owners[index] == rank}
     parameters = list(nn.ModuleList(mine.values()).parameters())
-    optimizer = _adamw(parameters)
+    optimizer = adamw(parameters)
     cpu = torch.device("cpu")
     stages = [PipelineStage(peer.compile(module), index, len(owners), cpu) for index, module in mine.items()]
     loss = peer.compile(_loss)
@@ -147,22 +156,22 @@ def _torch_pipeline(peer: Peer, cell: Cell, parts: surgery.Parts, rank: int) -> 
 
 def _whole_model(peer: Peer, cell: Cell, model: Any, rank: int) -> Step:
     parameters = list(model.parameters())
-    optimizer = _adamw(parameters)
+    optimizer = adamw(parameters)
     model = peer.compile(model)
-    if ddp := peer.ranks > 1:
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    if is_ddp := peer.ranks > 1:
+        model = ddp(model)
 
     def step(tokens: torch.Tensor) -> float:
         mine, total = tokens.split(cell.microbatch_size)[rank :: peer.ranks], 0.0
         for count, microbatch in enumerate(mine, 1):
-            with model.no_sync() if ddp and count < len(mine) else contextlib.nullcontext():
+            with model.no_sync() if is_ddp and count < len(mine) else contextlib.nullcontext():
                 with torch.autocast("cpu", torch.bfloat16, enabled=cell.precision == "bf16"):
                     loss = model(microbatch, labels=microbatch).loss / len(mine)
                 loss.backward()
             total += loss.item()
         nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
         optimizer.step()
-        optimizer.zero_grad(set_to_none=not ddp)  # DDP's gradients are views of its buckets
+        optimizer.zero_grad(set_to_none=not is_ddp)  # DDP's gradients are views of its buckets
         return total / peer.ranks
 
     return step
@@ -178,7 +187,7 @@ def _fsdp(cell: Cell, model: Any, rank: int) -> Step:
     for block in next(member for member in model.modules() if isinstance(member, nn.ModuleList)):
         fully_shard(block, **settings)
     fully_shard(model, **settings)
-    optimizer = _adamw(model.parameters())
+    optimizer = adamw(model.parameters())
 
     def step(tokens: torch.Tensor) -> float:
         mine, total = tokens.split(cell.microbatch_size)[rank::RANKS], 0.0
@@ -210,7 +219,7 @@ def _engine(cell: Cell, model: nn.Module, accumulation: int, **extra: Any) -> An
         "steps_per_print": 10**9,
         "torch_autocast": {"enabled": cell.precision == "bf16", "dtype": "bfloat16"},
     }
-    return _deepspeed().initialize(model=model, optimizer=_adamw(model.parameters()), config=settings | extra)[0]
+    return _deepspeed().initialize(model=model, optimizer=adamw(model.parameters()), config=settings | extra)[0]
 
 
 def _deepspeed_pipeline(cell: Cell, parts: surgery.Parts) -> Step:

@@ -8,7 +8,7 @@ import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ PRELOAD = [
     "torch.distributed.pipelining",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.qwen2.modeling_qwen2",
 ]
 
 
@@ -47,6 +48,8 @@ class Series:
     patience: float = 180.0  # for any one step, compiling included
     deadline: float = float("inf")
     only: str = ""
+    extra: Sequence[str] = ()  # further overrides of ours to try
+    steps: int = 8  # timed in the tables that take a fixed number
     name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d %H:%M:%S"))
 
     def runs(self, cell: Cell, contender: str) -> list[Record]:
@@ -97,7 +100,7 @@ class Series:
 
         def measure() -> Record:
             if contender.startswith(ours.NAME):
-                task = functools.partial(pairs.against_settings, self.our_config(cell, contender, steps))
+                task = functools.partial(pairs.against_settings, self.our_config(cell, contender, steps), cell)
             else:
                 task = functools.partial(pairs.against_peer, peers.Peer(contender), cell, self.model_folder(cell))
             record = self._measure(task, self.our_config(cell, ours.NAME, steps), cell, contender)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.throughput import ours, pairs, peers
+from benchmarks.throughput import finetune, ours, pairs, peers
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series, say
 from benchmarks.throughput.tables import Table, megabytes, ratio
@@ -14,6 +14,7 @@ from benchmarks.throughput.workloads import Cell
 
 SAVE_EVERY = 10
 PEER_1F1B = "torch 1F1B"
+PROFILE_OF = "profile of "
 
 
 def zero(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
@@ -49,7 +50,7 @@ def search(results: Results, cells: Sequence[Cell], series: Series | None) -> Ta
     table = Table("mesh=search on two ranks", ["Cell", "Its choice", "The fastest by measurement", "Times as long"])
     for cell in cells:
         if series:
-            series.study(cell, "choice of mesh=search", f"{ours.NAME} mesh=search mesh.pp=auto", ours.choice, 1)
+            series.study(cell, "choice of mesh=search", ours.SEARCH, ours.choice, 1)
         for run in results.latest(cell.name, "choice of mesh=search"):
             if series:
                 series.pair(cell, [*ours.MESHES, run["choice"]])
@@ -172,11 +173,13 @@ def profile(results: Results, cells: Sequence[Cell], series: Series | None) -> T
     header = ["Cell", "Settings", "Matmuls", "Attention kernel", "Other ops", "Update", "Waiting and messages"]
     table = Table("Where a step goes, uncompiled", header)
     for cell in cells:
-        for settings, contender in (("defaults", ours.NAME), ("ZeRO-1", ours.ZERO)):
-            if series:
-                series.study(cell, f"profile of {settings}", contender, ours.shares_of_step, 8)
-            for run in results.latest(cell.name, f"profile of {settings}"):
-                table.add(cell.name, settings, *(f"{share:.0%}" for share in run["shares"]))
+        if series:
+            tried = {overrides: f"{ours.NAME} {overrides}" for overrides in series.extra}
+            for settings, contender in ({"defaults": ours.NAME, "ZeRO-1": ours.ZERO} | tried).items():
+                series.study(cell, PROFILE_OF + settings, contender, ours.shares_of_step, 8)
+        for name in results.contenders(cell.name):
+            for run in (run for run in results.latest(cell.name, name) if "shares" in run):
+                table.add(cell.name, name.removeprefix(PROFILE_OF), *(f"{share:.0%}" for share in run["shares"]))
     return table
 
 
@@ -186,6 +189,7 @@ class Study(NamedTuple):
 
 
 STUDIES = {
+    "finetune": Study(finetune.table, ["finetune/fp32", "finetune-lora/fp32"]),
     "zero": Study(zero, ["medium/fp32", "medium/bf16"]),
     "zero3": Study(zero_3, ["medium/fp32", "medium/bf16"]),
     "search": Study(search, ["small", "medium", "head"]),

@@ -16,10 +16,12 @@ class Cell:
     """A workload in one precision."""
 
     workload: str
-    sequence: int
+    sequence: int  # the median, if the rows are padded
     microbatches: int
     microbatch_size: int
     precision: str = "fp32"
+    is_padded: bool = False  # for fine-tuning: rows of many lengths, with masked prompts
+    lora_rank: int | None = None
 
     @property
     def name(self) -> str:
@@ -39,11 +41,22 @@ class Cell:
     @property
     def flops(self) -> float:
         """Of a step's matmuls, forward and backward, with attention counted in full."""
-        model = self.model
-        width = model["hidden_size"]
-        mlp = 3 * model["intermediate_size"] if model["model_type"] == "llama" else 8 * width
-        per_token = width * (model["num_hidden_layers"] * (4 * width + mlp + 2 * self.sequence) + model["vocab_size"])
+        per_token = self.model["hidden_size"] * (self._block_outputs + self.model["vocab_size"])
         return 6.0 * per_token * self.sequence * self.samples
+
+    @property
+    def head_share(self) -> float:
+        """Of a token's matmul work."""
+        return self.model["vocab_size"] / (self._block_outputs + self.model["vocab_size"])
+
+    @property
+    def _block_outputs(self) -> float:
+        """The outputs of a linear layer that does as much work as all the blocks."""
+        model = self.model
+        width, heads = model["hidden_size"], model["num_attention_heads"]
+        projections = 2 * width * (1 + model.get("num_key_value_heads", heads) / heads)
+        mlp = 3 * model["intermediate_size"] if "intermediate_size" in model else 8 * width
+        return model["num_hidden_layers"] * (projections + mlp + 2 * self.sequence)
 
     def but(self, **changes: Any) -> "Cell":
         return dataclasses.replace(self, **changes)
@@ -52,6 +65,11 @@ class Cell:
 def _shape(kind: str, layers: int, width: int, heads: int, vocabulary: int, **rest: Any) -> dict[str, Any]:
     shape = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads, "vocab_size": vocabulary}
     return {"model_type": kind, "use_cache": False, **shape, **rest}
+
+
+def _qwen(layers: int, width: int, mlp: int, heads: int, key_heads: int, vocabulary: int) -> dict[str, Any]:
+    rest = {"intermediate_size": mlp, "num_key_value_heads": key_heads, "tie_word_embeddings": True}
+    return _shape("qwen2", layers, width, heads, vocabulary, **rest)
 
 
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -65,7 +83,9 @@ MODELS = {
     "1b": _shape(
         "llama", 16, 2048, 32, 128256, intermediate_size=8192, num_key_value_heads=8, tie_word_embeddings=True
     ),
-    "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # these two try out the benchmark itself
+    **dict.fromkeys(["finetune", "finetune-lora"], _qwen(10, 256, 1408, 4, 1, 32000)),
+    **dict.fromkeys(["tiny-finetune", "tiny-lora"], _qwen(2, 32, 64, 2, 1, 256)),
+    "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # the tiny ones try out the benchmark itself
     "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
 }
 WORKLOADS = {
@@ -78,6 +98,10 @@ WORKLOADS = {
         Cell("large", 16, 4, 1),
         Cell("long", 2048, 4, 2),
         Cell("1b", 2048, 4, 2),
+        Cell("finetune", 80, 4, 4, is_padded=True),
+        Cell("finetune-lora", 80, 4, 4, is_padded=True, lora_rank=8),
+        Cell("tiny-finetune", 12, 4, 2, is_padded=True),
+        Cell("tiny-lora", 12, 4, 2, is_padded=True, lora_rank=8),
         Cell("tiny", 16, 4, 2),
         Cell("tiny-head", 16, 4, 1),
     ]

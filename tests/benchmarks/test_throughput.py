@@ -90,7 +90,7 @@ def test_a_different_loss_fails_the_benchmark(tmp_path, capsys, loss):
     assert "DISAGREE" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("workload", ["tiny", "tiny-head"])
+@pytest.mark.parametrize("workload", ["tiny", "tiny-head", "tiny-finetune"])
 def test_the_flop_count_matches_torchs(workload):
     cell = WORKLOADS[workload]
     model, tokens = AutoModelForCausalLM.from_config(AutoConfig.for_model(**cell.model)), step_tokens(cell, 0)
