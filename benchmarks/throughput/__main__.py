@@ -95,7 +95,10 @@ def report(arguments: argparse.Namespace, results: Results) -> bool:
         else:
             tables.append(STUDIES[table].function(results, cells_of(table, arguments), None))
     print("\n".join(str(table) for table in tables if table.rows))
-    print("No runs are recorded." if not details.rows else "The losses agree." if agree else "THE LOSSES DISAGREE.")
+    if details.rows:
+        print("The losses agree." if agree else "THE LOSSES DISAGREE.")
+    elif not any(table.rows for table in tables):
+        print("No runs are recorded.")
     return agree
 
 

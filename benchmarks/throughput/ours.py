@@ -4,11 +4,9 @@ import contextlib
 import gc
 import itertools
 import json
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -179,14 +177,3 @@ def _weighing_last_step(config: Config) -> Iterator[list[int]]:
 
     with mock.patch.object(TrainEngine, "step", step):
         yield weights
-
-
-def seconds_to_first_step(arguments: Sequence[str], run_dir: Path, log: Path) -> float | None:
-    """From starting the command to its first line of metrics."""
-    command = [sys.executable, "-m", "pipetrain", *arguments, f"hydra.run.dir='{run_dir}'"]
-    metrics, start = run_dir / METRICS, time.perf_counter()
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
-        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-            time.sleep(0.02)
-        seconds = time.perf_counter() - start
-    return None if process.returncode else seconds

@@ -1,14 +1,13 @@
 """The measurements besides the main comparison. Each makes the runs that it needs, if given a series, and a table."""
 
-import shutil
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.throughput import finetune, ours, pairs, peers
+from benchmarks.throughput import finetune, ours, pairs, peers, start
 from benchmarks.throughput.results import Results
-from benchmarks.throughput.series import Series, say
+from benchmarks.throughput.series import Series
 from benchmarks.throughput.tables import Table, megabytes, ratio
 from benchmarks.throughput.workloads import Cell
 
@@ -137,23 +136,6 @@ def scaling(results: Results, cells: Sequence[Cell], series: Series | None) -> T
     return table
 
 
-def start(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
-    table, name = Table("From starting the command to the first step's end", ["Cell", "Seconds"]), "command line"
-    for cell in cells:
-        if series and series.admits(cell, name, 0):
-            arguments, run_dir = (
-                ours.overrides(ours.NAME, cell, series.model_folder(cell), 1),
-                series.scratch / "start",
-            )
-            seconds = ours.seconds_to_first_step(arguments, run_dir, series.log(cell, name))
-            shutil.rmtree(run_dir, ignore_errors=True)
-            series.record(cell.name, name, {"start_seconds": seconds})
-            say(f"{cell.name}: {name}: first step after {seconds and round(seconds, 1)} s")
-        for run in results.latest(cell.name, name):
-            table.add(cell.name, "failed" if run["start_seconds"] is None else f"{run['start_seconds']:.1f}")
-    return table
-
-
 def passes(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     from pipetrain.compiler.passes.registry import optional_passes
 
@@ -194,7 +176,7 @@ STUDIES = {
     "zero3": Study(zero_3, ["medium/fp32", "medium/bf16"]),
     "search": Study(search, ["small", "medium", "head"]),
     "eager": Study(eager, ["medium/fp32", "medium/bf16"]),
-    "start": Study(start, ["small/fp32"]),
+    "start": Study(start.table, ["small/fp32", "shallow/fp32", "deep/fp32"]),
     "scaling": Study(scaling, ["small/fp32"]),
     "saving": Study(saving, ["medium/fp32"]),
     "prediction": Study(prediction, ["small/fp32", "medium/fp32", "head/fp32"]),

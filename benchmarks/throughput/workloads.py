@@ -84,6 +84,10 @@ MODELS = {
         "llama", 16, 2048, 32, 128256, intermediate_size=8192, num_key_value_heads=8, tie_word_embeddings=True
     ),
     **dict.fromkeys(["finetune", "finetune-lora"], _qwen(10, 256, 1408, 4, 1, 32000)),
+    "shallow": _qwen(4, 64, 128, 4, 2, 1024),  # these two are so narrow that planning is all their start
+    "deep": _qwen(40, 64, 128, 4, 2, 1024),
+    "finetune-1.5b": _qwen(28, 1536, 8960, 12, 2, 151936),  # Qwen2.5's shapes, for a GPU
+    "finetune-0.5b": _qwen(24, 896, 4864, 14, 2, 151936),
     **dict.fromkeys(["tiny-finetune", "tiny-lora"], _qwen(2, 32, 64, 2, 1, 256)),
     "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # the tiny ones try out the benchmark itself
     "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
@@ -100,6 +104,10 @@ WORKLOADS = {
         Cell("1b", 2048, 4, 2),
         Cell("finetune", 80, 4, 4, is_padded=True),
         Cell("finetune-lora", 80, 4, 4, is_padded=True, lora_rank=8),
+        Cell("shallow", 24, 4, 2, is_padded=True),
+        Cell("deep", 24, 4, 2, is_padded=True),
+        Cell("finetune-1.5b", 256, 4, 8, is_padded=True),
+        Cell("finetune-0.5b", 256, 4, 8, is_padded=True),
         Cell("tiny-finetune", 12, 4, 2, is_padded=True),
         Cell("tiny-lora", 12, 4, 2, is_padded=True, lora_rank=8),
         Cell("tiny", 16, 4, 2),

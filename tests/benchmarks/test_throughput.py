@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.throughput import comparisons, ours
+from benchmarks.throughput import comparisons, ours, start
 from benchmarks.throughput.__main__ import main
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series
@@ -88,6 +88,19 @@ def test_a_different_loss_fails_the_benchmark(tmp_path, capsys, loss):
     results.add(results.latest("small/fp32", "DDP")[-1] | {"contender": "torch GPipe", "losses": [5.0, loss]})
     assert main(["--report", f"--results={results.path}"]) == 1
     assert "DISAGREE" in capsys.readouterr().out
+
+
+def test_each_start_has_an_empty_cache_and_then_the_one_it_left(tmp_path, monkeypatch):
+    def seconds_until(step, arguments, folder, log):
+        is_warm = (folder / "cache").exists()
+        (folder / "cache").touch()
+        return None if step is None and is_warm else 2.0 if is_warm else 30.0 if "deep" in log.name else 10.0
+
+    monkeypatch.setattr(start, "seconds_until", seconds_until)
+    monkeypatch.setattr(Series, "model_folder", lambda series, cell: tmp_path)
+    series = Series(Results(tmp_path / "results"), tmp_path)
+    table = start.table(series.results, [WORKLOADS["shallow"], WORKLOADS["deep"]], series)
+    assert [row[2:] for row in table.rows] == [["10.0", "2.0"], ["30.0", "2.0"], ["3.00", "1.00"], ["10.0", "failed"]]
 
 
 @pytest.mark.parametrize("workload", ["tiny", "tiny-head", "tiny-finetune"])
