@@ -16,6 +16,7 @@ from benchmarks.gpu.rows import COMPILED, TOLERANCES, Record, Results, Row, in_o
 from benchmarks.gpu.worker import CallFailed, TimedOut, Worker
 
 _CONTENDERS = "benchmarks.gpu.contenders"
+_CELLS = ["1b/O2", "finetune-0.5b/bf16", "long/bf16", "small/bf16", "small/fp32"]
 _CLOSING_SECONDS = 10  # to end the last process and delete the models
 _TIMING_SHARE = 0.8  # of the time; the tests get all that the timings leave
 _SHORTEST_ROW_SECONDS = 15
@@ -84,7 +85,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path(time.strftime("outputs/gpu/%Y-%m-%d_%H-%M-%S")), help="the results' folder")
-    add("--cells", nargs="+", default=["1b/O2", "long/bf16", "small/bf16", "small/fp32"], metavar="WORKLOAD/PRECISION")
+    add("--cells", nargs="+", default=_CELLS, metavar="WORKLOAD/PRECISION")
     add("--try", dest="extra", action="append", default=[], metavar="OVERRIDES", help="a further contender")
     add("--steps", type=int, default=20, help="timed steps in a row")
     add("--seconds", type=float, default=480, help="the deadline for everything")

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from benchmarks.gpu.rows import PLAIN, UNTIMED_STEPS, Row
-from benchmarks.throughput import ours
+from benchmarks.throughput import finetune_data, ours
 from benchmarks.throughput.workloads import CLIP_NORM, LR, WEIGHT_DECAY, WORKLOADS, Cell, save_model, step_tokens
 from pipetrain import load_config
 from pipetrain.config.schema import Config
@@ -36,6 +36,8 @@ def measure(row: Row, steps: int, device: str, scratch: Path) -> dict[str, Any]:
     if workload not in WORKLOADS:
         raise ValueError(f"there is no workload '{workload}', only {', '.join(WORKLOADS)}")
     cell, folder = WORKLOADS[workload].but(precision=precision), scratch / workload
+    if cell.lora_rank:
+        raise ValueError(f"the plain loop has no adapters, which '{workload}' needs")
     if not folder.exists():
         _on_ranks(functools.partial(_make_model, workload, folder), [f"launch.device={device}", "mesh.pp=1"], scratch)
     # At the full rate a wide model's losses jump about, and rounding alone would part the contenders.
@@ -53,7 +55,11 @@ def measure(row: Row, steps: int, device: str, scratch: Path) -> dict[str, Any]:
         "predicted_seconds",
         "predicted_bytes",
     )
-    return {"seconds": seconds, "tokens": cell.samples * cell.sequence} | {name: record.get(name) for name in kept}
+    tokens = [cell.samples * cell.sequence] * steps
+    if cell.is_padded:  # the padding is not counted
+        timed = finetune_data.rows_by_step(cell, UNTIMED_STEPS + steps)[UNTIMED_STEPS:]
+        tokens = [sum(map(finetune_data.length, rows)) for rows in timed]
+    return {"seconds": seconds, "tokens": tokens} | {name: record.get(name) for name in kept}
 
 
 def run_tests(log: Path) -> int:
@@ -100,6 +106,21 @@ def _without_saving(task: Task, config: Config, world: World) -> dict[str, Any]:
     return record
 
 
+def _microbatches(cell: Cell, steps: int) -> list[list[dict[str, torch.Tensor]]]:
+    """Each step's. With padding they carry the step's count of labels, which the model divides its loss by."""
+    size = cell.microbatch_size
+    if not cell.is_padded:
+        by_step = (step_tokens(cell, step).split(size) for step in range(steps))
+        return [[{"input_ids": ids, "labels": ids} for ids in microbatches] for microbatches in by_step]
+    return [
+        [
+            finetune_data.pad(microbatch) | {"num_items_in_batch": torch.tensor(finetune_data.counted(rows))}
+            for microbatch in finetune_data.split(rows, size)
+        ]
+        for rows in finetune_data.rows_by_step(cell, steps)
+    ]
+
+
 def _plain(cell: Cell, folder: Path, rate: float, config: Config, world: World) -> dict[str, Any]:
     """An ordinary loop, which like pipetrain waits for the device once a step. At O2 it keeps fp32 masters."""
     from transformers import AutoModelForCausalLM
@@ -112,14 +133,15 @@ def _plain(cell: Cell, folder: Path, rate: float, config: Config, world: World) 
         for half, master in zip(halves, parameters):
             half.data, master.grad = half.data.bfloat16(), torch.zeros_like(master)
     optimizer = torch.optim.AdamW(parameters, lr=rate, weight_decay=WEIGHT_DECAY, fused=True)
-    model = torch.compile(model) if config.compile.enabled else model
+    model = torch.compile(model, dynamic=cell.is_padded or None) if config.compile.enabled else model
     ends, losses = [], []
-    for tokens in [step_tokens(cell, step) for step in range(config.train.steps or 0)]:
+    for microbatches in _microbatches(cell, config.train.steps or 0):
         world.activity = f"step {len(ends) + 1}"
         total = torch.zeros((), device=world.device)
-        for microbatch in tokens.to(world.device).split(cell.microbatch_size):
+        # All at once, since a copy waits for the device.
+        for microbatch in [{key: item.to(world.device) for key, item in each.items()} for each in microbatches]:
             with torch.autocast(world.device.type, torch.bfloat16, enabled=cell.precision == "bf16"):
-                loss = model(microbatch, labels=microbatch).loss / cell.microbatches
+                loss = model(**microbatch).loss / (1 if cell.is_padded else cell.microbatches)
             loss.backward()
             for half, master in zip(halves, parameters):
                 master.grad += half.grad

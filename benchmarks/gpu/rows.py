@@ -11,6 +11,7 @@ from pipetrain.utils.files import write_whole
 
 PLAIN, OURS = "plain PyTorch", "pipetrain"
 GRAPHS, COMPILED = "cuda_graph.enabled=true", "compile.enabled=true"
+FINETUNE = "finetune"  # in the name of a workload whose rows have many lengths
 UNTIMED_STEPS = 5  # compiling, the graphs' warm-up, their capture, and one more
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "O2": 5e-2}  # O2 is in bf16
 _COMPARED_STEPS = UNTIMED_STEPS + 2  # later losses drift apart by rounding
@@ -35,18 +36,28 @@ class Row(NamedTuple):
 def in_order(cells: Sequence[str], extra: Sequence[str], cards: int, *, compiled: bool) -> list[Row]:
     """The most important first. Compiling comes last, because it is slow and its time is the least certain.
 
-    The first cell is the exception: it runs whole before the others.
+    The first cell and those that fine-tune are the exceptions: each runs whole before the others.
     """
-    groups = [
-        [(PLAIN, ""), *((OURS, overrides) for overrides in ("", GRAPHS, *extra))],
-        [(OURS, "mesh.pp=2"), (OURS, f"mesh.pp=2 {GRAPHS}")] * (cards > 1),
-        [(OURS, f"{GRAPHS} {COMPILED}"), (PLAIN, COMPILED)] * compiled,
-    ]
+
+    def groups(cell: str) -> list[list[tuple[str, str]]]:
+        if FINETUNE in cell:  # a CUDA graph serves one shape, and here nearly every microbatch has its own
+            return [
+                [(PLAIN, ""), *((OURS, overrides) for overrides in ("", *extra))],
+                [(OURS, "mesh.pp=2")] * (cards > 1),
+                [(PLAIN, COMPILED), (OURS, COMPILED)] * compiled,
+            ]
+        return [
+            [(PLAIN, ""), *((OURS, overrides) for overrides in ("", GRAPHS, *extra))],
+            [(OURS, "mesh.pp=2"), (OURS, f"mesh.pp=2 {GRAPHS}")] * (cards > 1),
+            [(OURS, f"{GRAPHS} {COMPILED}"), (PLAIN, COMPILED)] * compiled,
+        ]
+
+    whole = [cell for cell in cells if cell == cells[0] or FINETUNE in cell]
     return [
         Row(cell, *contender)
-        for part in (cells[:1], cells[1:])
-        for group in groups
-        for cell in part
+        for part in (*([cell] for cell in whole), [cell for cell in cells if cell not in whole])
+        for alike in zip(*map(groups, part))
+        for cell, group in zip(part, alike)
         for contender in group
     ]
 
@@ -89,16 +100,16 @@ class Results:
         if "seconds" not in record:
             outcome = f"FAILED: {record['failed']}" if "failed" in record else f"skipped: {record['skipped']}"
             return [*names, *[""] * (len(_HEADINGS) - 3), outcome]
-        seconds, reference = statistics.median(record["seconds"]), self._reference(record["cell"])
+        seconds, reference = record["seconds"], self._reference(record["cell"])
         compiled = self._reference(record["cell"], f"{PLAIN} {COMPILED}")
         planned, allocated = record.get("predicted_bytes"), record.get("allocated_bytes")
         outcomes = {True: "losses agree", False: "LOSSES DIFFER", None: "losses not compared"}
         outcome = "the reference" if record is reference else outcomes[record.get("losses_agree")]
         return [
             *names,
-            f"{1000 * seconds:.1f}",
-            f"{record['tokens'] / seconds:,.0f}",
-            *(f"{statistics.median(peer['seconds']) / seconds:.2f}" if peer else "" for peer in (reference, compiled)),
+            f"{1000 * statistics.median(seconds):.1f}",
+            f"{_median_ratio(record['tokens'], seconds):,.0f}",
+            *(f"{_median_ratio(peer['seconds'], seconds):.2f}" if peer else "" for peer in (reference, compiled)),
             f"{1000 * record['predicted_seconds']:.1f}" if record["predicted_seconds"] else "",
             f"{record['reserved_bytes'] / 2**20:,.0f}" if record["reserved_bytes"] else "",
             f"{planned[0] / allocated:.2f}" if planned and allocated else "",
@@ -108,6 +119,11 @@ class Results:
     def _reference(self, cell: str, contender: str = PLAIN) -> Record | None:
         timed = (record for record in self.records if "seconds" in record)
         return next((record for record in timed if (record["cell"], record["contender"]) == (cell, contender)), None)
+
+
+def _median_ratio(figures: Sequence[float], seconds: Sequence[float]) -> float:
+    """Step by step, as steps may differ in their work."""
+    return statistics.median(figure / own for figure, own in zip(figures, seconds, strict=True))
 
 
 def _agree(losses: Sequence[float | None], expected: Sequence[float | None], precision: str) -> bool:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu.rows import COMPILED, OURS, PLAIN, Results, Row, in_order
+from benchmarks.gpu.rows import COMPILED, GRAPHS, OURS, PLAIN, Results, Row, in_order
 from benchmarks.gpu.worker import ROOT, CallFailed, TimedOut, Worker
 
 FAULTS = "tests.benchmarks.faults"
@@ -67,7 +67,7 @@ def test_the_deadline_holds_when_every_call_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: now[0], strftime=str))
     assert command.main(["--out", str(tmp_path)]) == 1
     rows = read_rows(tmp_path)
-    assert 400 < now[0] < 480 and len(rows) == 28
+    assert 400 < now[0] < 480 and len(rows) == 33
     assert "failed" in rows[0] and rows[-1]["skipped"] == "no time was left"
     assert "did not finish" in (tmp_path / "table.md").read_text()
 
@@ -82,9 +82,24 @@ def test_after_the_first_cell_compiling_waits_for_every_cell_s_other_rows():
     assert [COMPILED in row.overrides for row in rows] == [False] * 3 + [True] * 2 + [False] * 6 + [True] * 4
 
 
+def test_a_fine_tuning_cell_runs_whole_and_without_cuda_graphs():
+    rows = in_order(["a/O2", "b/bf16", "finetune-0.5b/bf16"], [], 1, compiled=True)
+    assert [row.cell for row in rows] == ["a/O2"] * 5 + ["finetune-0.5b/bf16"] * 4 + ["b/bf16"] * 5
+    assert Row("finetune-0.5b/bf16", PLAIN, COMPILED) in rows and not any(GRAPHS in row.overrides for row in rows[5:9])
+
+
+@pytest.mark.slow
+def test_fine_tuning_agrees_with_the_plain_loop(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    arguments = [*TINY, "--cells", "tiny-finetune/fp32", "--skip-tests", "--out", str(tmp_path), "--row-seconds", "200"]
+    assert command.main(arguments) == 0
+    plain, own = read_rows(tmp_path)
+    assert own["losses"] == pytest.approx(plain["losses"], rel=1e-5) and len(set(own["tokens"])) == 2
+
+
 def test_losses_that_are_not_finite_never_agree(tmp_path):
     results = Results(tmp_path)
-    figures = {"seconds": [1], "tokens": 1, "predicted_seconds": None, "reserved_bytes": None, "warnings": []}
+    figures = {"seconds": [1], "tokens": [1], "predicted_seconds": None, "reserved_bytes": None, "warnings": []}
     for trainer in (PLAIN, OURS):
         results.add(Row("tiny/bf16", trainer), figures | {"losses": [1.0, float("inf")]})
     assert not results.is_sound and read_rows(tmp_path)[1]["losses"] == [1.0, None]
