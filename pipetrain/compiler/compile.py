@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pipetrain import schedule
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.context import PlanContext, PlanSettings, Profiling
+from pipetrain.compiler.cost.work import work_of
 from pipetrain.compiler.fitting import fit, keep_what_fits
 from pipetrain.compiler.parallel import packing, sharding_passes
 from pipetrain.compiler.parallel.plan_notes import label_new_ops
@@ -62,6 +63,12 @@ class CompiledStep:
 class GraphStep(CompiledStep):
     variants: tuple[GuardedVariant, ...]  # the programs for the first microbatch, then for the largest
     assignment: StageAssignment
+    chances: packing.Chances  # less the passes that the first graph has ruled out
+    left_out: frozenset[str]  # the passes that ran for the first microbatch
+
+    def leaves_out(self, batch: FlatBatch) -> frozenset[str]:
+        """It follows from this batch and the first alone, so that a resumed run takes the same variants."""
+        return self.left_out | self.chances._replace(passes=self.chances.passes - self.left_out).in_batch(batch)
 
 
 def plan(
@@ -83,8 +90,12 @@ def plan(
         layout = schedule.choose(uncut.unit_costs("none"), pipeline, mesh.size("pp"), uncut.microbatches, cuts)
     except TooManyStages as error:
         raise uncut.units.no_cut(str(error)) from None
-    if largest is not None:
-        uncut.largest = rewrite(largest.copy(), replace(context, param_specs=uncut.param_specs))
+    chances = packing.Chances.of(graph, settings)
+    chances = chances._replace(passes=chances.passes - (chances.in_batch(graph.batch) - step.left_out))
+    if largest := largest or (graph if step.left_out else None):
+        leaves_out = step.left_out | chances.in_batch(largest.batch)
+        later = replace(context, param_specs=uncut.param_specs, leaves_out=leaves_out, is_fullest=True)
+        uncut.largest = rewrite(largest.copy(), later)
     fastest = Staging(uncut, layout).finish(sends_early=True)
     staged = keep_what_fits(fit(fastest))
 
@@ -104,7 +115,7 @@ def plan(
     draws = any(map(is_random, step.ops()))
     outputs = tuple(recorded_outputs(graph))
     common = training, evaluation, graph.batch, staged.assignment.param_specs, draws, context, outputs, graph.training
-    return GraphStep(*common, variants, staged.assignment)
+    return GraphStep(*common, variants, staged.assignment, chances, step.left_out)
 
 
 def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero: int) -> None:
@@ -136,10 +147,14 @@ def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     step.late_weight = late_weight is not None
     add_metrics(step, late_weight, context.settings)
     step.outputs.clear()  # the passes would leave it stale
-    packs = [(packing.ORDER, packing.pack_rows)] * context.settings.packing
-    run_passes(step, context, [*packs, *sharding_passes(context)])
+    run_passes(step, context, [(packing.ORDER, _leave_out), *sharding_passes(context)])
     label_new_ops(step)
     return step
+
+
+def _leave_out(step: StepGraph, context: PlanContext) -> None:
+    packing.leave_out(step, context)
+    step.work = work_of(step)  # before the later passes, which hide some ops' sizes in kernels of their own
 
 
 def _variant(step: StepGraph, stages: Sequence[StagePrograms], settings: PlanSettings) -> GuardedVariant:
@@ -147,14 +162,14 @@ def _variant(step: StepGraph, stages: Sequence[StagePrograms], settings: PlanSet
         stages = [mark_regions(stage, settings.cuda_graph.blacklist, step.device) for stage in stages]
     trained = frozenset(gradient_bytes(step))
     weighing, results = (step.weight, step.late_weight), (step.metrics, step.fetched)
-    variant = Variant(tuple(stages), step.constants, trained, *weighing, step.pack, *results)
+    variant = Variant(tuple(stages), step.constants, trained, *weighing, step.pack, *results, step.work)
     return GuardedVariant(step.batch, Guard(step), variant)
 
 
 def _notes(staged: StagedStep, fastest: StagedStep) -> Iterator[str]:
     uncut = staged.staging.uncut
     yield from uncut.step.notes
-    if uncut.largest:
+    if uncut.largest and uncut.largest.batch is not uncut.step.batch:
         batch = uncut.largest.batch.describe()
         yield f"Memory is planned for the largest microbatch ({batch}), and time for the first."
     if any(origin(node).checkpoint for node in uncut.step.ops()):

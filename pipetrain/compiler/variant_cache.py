@@ -1,15 +1,18 @@
 """Finds the programs for each microbatch, and captures and plans new ones for other shapes and for evaluation."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
 from pipetrain.compiler.compile import GraphStep, GuardedVariant, plan_variant
+from pipetrain.compiler.parallel.packing import SKIP_PADDING
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.ir.nodes import Source
+from pipetrain.ir.graph import batch_values
 from pipetrain.ir.program import BoundMicrobatch, Variant
+from pipetrain.utils.errors import RefusedError
 
 _KEPT_VARIANTS = 64
 
@@ -22,39 +25,48 @@ class VariantCache:
         self.planned = 0  # how many variants, counting those that were dropped
         self._variants: dict[Hashable, list[tuple[Guard, Variant]]] = {}
         for guarded in compiled.variants:
-            self._add(guarded, compiled.training)
+            self._add(guarded, self._key(guarded.batch, compiled.training, compiled.leaves_out(guarded.batch)))
 
-    def get(self, batch: FlatBatch, training: bool) -> tuple[Variant, dict[str, int]]:
+    def bind(self, batch: Mapping[str, Any], samples: int, index: int, *, training: bool) -> BoundMicrobatch:
+        flat = FlatBatch.of(batch, samples)
+        weight = given_weight(batch, self.compiled.context.settings.train.loss_weight)
+        variant, values = self._fill(flat, training, self.compiled.leaves_out(flat))
+        return BoundMicrobatch(variant, values, index, samples, flat.tokens(), weight)
+
+    def _fill(self, batch: FlatBatch, training: bool, leaves_out: frozenset[str]) -> tuple[Variant, dict[str, Any]]:
+        variant, sizes = self._get(batch, training, leaves_out)
+        values = batch_values(batch, {}) | sizes
+        try:
+            return variant, values | (variant.pack(values) if variant.pack else {})
+        except RefusedError:
+            if SKIP_PADDING not in leaves_out:
+                raise
+        return self._fill(batch, training, leaves_out - {SKIP_PADDING})  # this batch's padding can reach the loss
+
+    def _get(self, batch: FlatBatch, training: bool, leaves_out: frozenset[str]) -> tuple[Variant, dict[str, int]]:
         """The variant, and the values of its symbolic sizes for this batch."""
-        for guard, variant in self._variants.get(self._key(batch, training), ()):
+        key = self._key(batch, training, leaves_out)
+        for guard, variant in self._variants.get(key, ()):
             if (sizes := guard.bind(batch)) is not None:
                 return variant, sizes
-        new = plan_variant(self.capturer(batch, training), self.compiled.context, self.compiled.assignment)
-        self._add(new, training)
+        context = replace(self.compiled.context, leaves_out=leaves_out)
+        new = plan_variant(self.capturer(batch, training), context, self.compiled.assignment)
+        self._add(new, key)
         sizes = new.guard.bind(batch)
         assert sizes is not None, "a graph is valid for the batch that it was captured on"
         return new.variant, sizes
 
-    def bind(self, batch: Mapping[str, Any], samples: int, index: int, *, training: bool) -> BoundMicrobatch:
-        flat = FlatBatch.of(batch, samples)
-        variant, sizes = self.get(flat, training)
-        tensors = {Source.BATCH.key(str(at)): tensor.contiguous() for at, tensor in enumerate(flat.tensors.values())}
-        weight = given_weight(batch, self.compiled.context.settings.train.loss_weight)
-        values = {**tensors, **sizes}
-        values |= variant.pack(values) if variant.pack else {}
-        return BoundMicrobatch(variant, values, index, samples, flat.tokens(), weight)
-
-    def _key(self, batch: FlatBatch, training: bool) -> Hashable:
+    def _key(self, batch: FlatBatch, training: bool, leaves_out: frozenset[str]) -> Hashable:
         changing = changing_sizes(batch, self.compiled.example)
         fixed = tuple(
             None if (index, dimension) in changing else size
             for index, shape in enumerate(batch.shapes())
             for dimension, size in enumerate(shape)
         )
-        return training, batch.structure(), fixed
+        return training, leaves_out, batch.structure(), fixed
 
-    def _add(self, new: GuardedVariant, training: bool) -> None:
+    def _add(self, new: GuardedVariant, key: Hashable) -> None:
         if sum(map(len, self._variants.values())) >= _KEPT_VARIANTS:
             max(self._variants.values(), key=len).pop(0)
-        self._variants.setdefault(self._key(new.batch, training), []).append((new.guard, new.variant))
+        self._variants.setdefault(key, []).append((new.guard, new.variant))
         self.planned += 1

@@ -21,13 +21,13 @@ def group(samples: Sequence[Any], size: int, replicas: int, *, packed: bool) -> 
         )
     sizes = [len(samples[start : start + size]) for start in range(0, len(samples), size)]
     if packed:  # there is no padding to save, and a pipeline is fastest with microbatches of even work
-        groups = _spread(lengths, sizes)
+        groups = spread(lengths, sizes)
         work = [sum(lengths[at] for at in members) for members in groups]
     else:
         order = _longest_first(lengths)
         groups = [order[start : start + size] for start in range(0, len(order), size)]
         work = [len(members) * lengths[members[0]] for members in groups]
-    shares = _spread(work, [math.ceil(len(groups) / replicas)] * replicas)
+    shares = spread(work, [math.ceil(len(groups) / replicas)] * replicas)
     owners = {index: replica for replica, share in enumerate(shares) for index in share}
     return [([samples[at] for at in members], owners[index]) for index, members in enumerate(groups)]
 
@@ -55,13 +55,13 @@ def _parts(values: Any) -> Iterator[tuple[int, bool]]:
     return (found for value in values for found in _sequences(value))
 
 
-def _longest_first(lengths: Sequence[int]) -> list[int]:
+def _longest_first(lengths: Sequence[float]) -> list[int]:
     return sorted(range(len(lengths)), key=lambda at: -lengths[at])
 
 
-def _spread(weights: Sequence[int], capacities: Sequence[int]) -> list[list[int]]:
+def spread(weights: Sequence[float], capacities: Sequence[int]) -> list[list[int]]:
     """Gives each item, heaviest first, to the lightest bin that has room."""
-    bins, loads = [list[int]() for _ in capacities], [0] * len(capacities)
+    bins, loads = [list[int]() for _ in capacities], [0.0] * len(capacities)
     for item in _longest_first(weights):
         place = min((at for at, members in enumerate(bins) if len(members) < capacities[at]), key=loads.__getitem__)
         bins[place].append(item)

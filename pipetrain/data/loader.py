@@ -30,12 +30,16 @@ class Loader(Iterator[StepBatch]):
         replica: int = 0,
         replicas: int = 1,
         report: Report = lambda _: None,
+        groups: int | None = None,
     ) -> None:
+        """With `groups`, training batches are divided into only that many shares, which several replicas load."""
         self._data, self._prefetch, self._train, self._report = data, config.prefetch, train, report
         self._order = train.seed, config.shuffle and not isinstance(data.train, Stream)
         grouped = data.may_group if train.group_by_length == "auto" else train.group_by_length
         sizes = train.batch_size, train.microbatch_samples
-        self._share = Share("train", *sizes, replica, replicas, grouped, config.packing)
+        groups = groups or replicas
+        self._share = Share("train", *sizes, replica % groups, groups, grouped, config.packing)
+        self._eval_share = Share("eval", *sizes, replica, replicas)
         self._steps = self._steps_of(data, self._share, self._order)
         self._position = self._before = Position()  # after the batches that were consumed, and before the latest
         self._ahead: Iterator[tuple[StepBatch, Position]] | None = None
@@ -126,8 +130,8 @@ class Loader(Iterator[StepBatch]):
 
     @functools.cached_property
     def _eval_steps(self) -> IndexedSteps | StreamSteps | None:
-        share = dataclasses.replace(self._share, split="eval", grouped=False)
-        return None if self._data.eval is None else self._steps_of(self._data, share, (self._train.seed, False))
+        order = self._train.seed, False
+        return None if self._data.eval is None else self._steps_of(self._data, self._eval_share, order)
 
     def _steps_of(self, data: Data, share: Share, order: tuple[int, bool]) -> IndexedSteps | StreamSteps:
         if isinstance(getattr(data, share.split), Stream):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from pipetrain.ir.nodes import (
     symbols,
     value,
 )
-from pipetrain.ir.program import Packer, Program, Rows, Statistic
+from pipetrain.ir.program import Packer, Program, Rows, Statistic, Work
 from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
@@ -46,6 +46,7 @@ class Origin(NamedTuple):
     block: str = ""  # the repeated module that it is part of, such as `model.layers.3`
     checkpoint: int = 0  # which of the model's own `torch.utils.checkpoint` calls it is inside, from 1
     call: int = 0  # which of the objective's calls of a module it is inside, from 1
+    custom: str = ""  # for a backward op of a hook or of the user's own autograd function, its file and line
 
 
 def origin(node: Any) -> Origin:
@@ -75,6 +76,8 @@ class StepGraph:
     weight: Program | None = None  # as in `Variant`
     late_weight: bool = False
     pack: Packer | None = None
+    left_out: frozenset[str] = frozenset()  # the passes by which it leaves padding or uncounted rows out
+    work: Work | None = None
     metrics: dict[str, bool | None] = field(default_factory=dict)
     fetched: FetchSpec | None = None
     _origin: Origin | None = None
@@ -146,6 +149,13 @@ class StepGraph:
                 needed |= symbols((node.args, node.kwargs)) if has_bindings else set()
             else:
                 self.graph.erase_node(node)
+
+
+def batch_values(batch: FlatBatch, sizes: Mapping[tuple[int, int], str]) -> dict[str, Any]:
+    """Its tensors and the symbols of `StepGraph.sizes`, as a program takes them."""
+    tensors = [tensor.contiguous() for tensor in batch.tensors.values()]
+    named = {name: tensors[index].shape[dimension] for (index, dimension), name in sizes.items()}
+    return named | {Source.BATCH.key(str(index)): tensor for index, tensor in enumerate(tensors)}
 
 
 def ancestors(nodes: Iterable[Node], follows: Callable[[Node, Node], bool] | None = None) -> set[Node]:

@@ -17,6 +17,7 @@ from pipetrain.ir.plan import Kind
 
 # From a microbatch's tensors and sizes to the further ones by which its rows are packed. It runs on the host.
 Packer = Callable[[Mapping[str, Any]], dict[str, Any]]
+Work = Callable[[Mapping[str, Any]], float]  # from all of those to the microbatch's flops
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Variant:
     pack: Packer | None = None
     metrics: Mapping[str, bool | None] = field(default_factory=dict)  # that it sums, with whether higher is better
     fetched: FetchSpec | None = None  # what it hands to the host
+    work: Work | None = None
 
     @cached_property
     def weight_constants(self) -> Mapping[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ from pipetrain.runtime.runner import Runner
 from pipetrain.runtime.step import OptimizerBackend, StepAbandoned, Stepper, StepResult
 from pipetrain.schedule import predict
 from pipetrain.trainer.build import Command, KnownCause, plan_job
+from pipetrain.trainer.dealing import Dealer
 from pipetrain.trainer.hardware import check_card
 from pipetrain.trainer.late_refusals import LateRefusal, Refusals
 from pipetrain.trainer.remedies import SEARCHING, fitting_settings, nothing_fits
@@ -85,7 +86,8 @@ class TrainEngine:
             world.mesh = self.plan.choice.mesh
         collectives.join(world, "tp")
         replica = world.coordinate["dp"], world.mesh.size("dp")
-        self.loader = Loader(self.data, config.data, config.train, *replica, self._report_reading)
+        self._dealer = Dealer(self.compiled, world)
+        self.loader = Loader(self.data, config.data, config.train, *replica, self._report_reading, self._dealer.groups)
         self._allocate()
 
     def _plan(self, config: Config, **options: Any) -> None:
@@ -214,7 +216,8 @@ class TrainEngine:
             self._confirm_same_samples("data.train" if training else "data.eval", batch.checksum, batches)
         self.world.activity = "planning for a batch"
         before = self.variants.planned
-        bound = self._bind_microbatches(batch.microbatches, training=training)
+        bind = partial(self._bind_microbatches, training=training)
+        bound = self._dealer.deal(self.compiled, batch.microbatches, bind) if training else bind(batch.microbatches)
         if before < _MANY_VARIANTS <= self.variants.planned and self.world.rank == 0:
             notice(
                 f"The model has been planned {_MANY_VARIANTS} times, because it acts on exact sizes or on batch "

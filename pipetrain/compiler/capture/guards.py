@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import sympy
 import torch
@@ -55,10 +56,13 @@ class Guard:
         conditions = [guard.expr for guard in environment.guards]
         conditions += [sympy.Eq(symbol, other) for symbol, other in environment.replacements.items()]
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
-        known = [python_source(item) for item in conditions if {str(name) for name in item.free_symbols} <= names]
-        self._condition = compile(f"all([{', '.join(known)}])", "<size guard>", "eval")
+        # Counting needs a batch of the right shapes, so the conditions on counts come second.
+        unknowns = {item: {str(name) for name in item.free_symbols} for item in conditions}
+        on_shapes = [item for item in conditions if unknowns[item] <= {*step.sizes.values()}]
+        on_counts = [item for item in conditions if unknowns[item] <= names and item not in on_shapes]
+        self._on_shapes, self._on_counts = _all_of(on_shapes), _all_of(on_counts)
         self._symbols, self._tests, self._read = step.sizes, tuple(step.size_tests), step.read
-        self._shapes, self._counted = step.batch.shapes(), step.counted_sizes
+        self._shapes, self._counted = step.batch.shapes(), step.counted_sizes if on_counts else {}
 
     def bind(self, batch: FlatBatch) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph is not valid for it."""
@@ -67,10 +71,19 @@ class Guard:
         shapes = batch.shapes()
         if not self._symbols and shapes != self._shapes:
             return None
-        counted = {name: count(batch) for name, count in self._counted.items()}
         sizes = {name: shapes[index][dimension] for (index, dimension), name in self._symbols.items()}
-        try:
-            holds = eval(self._condition, {"math": math, "torch": torch, **sizes, **counted})
-        except ZeroDivisionError:
+        if not (self._on_shapes(sizes) and all(test(sizes) for test in self._tests)):
             return None
-        return sizes if holds and all(test(sizes) for test in self._tests) else None
+        return sizes if self._on_counts(sizes | {name: count(batch) for name, count in self._counted.items()}) else None
+
+
+def _all_of(conditions: list[sympy.Basic]) -> Callable[[dict[str, int]], bool]:
+    code = compile(f"all([{', '.join(map(python_source, conditions))}])", "<size guard>", "eval")
+
+    def holds(sizes: dict[str, int]) -> bool:
+        try:
+            return eval(code, {"math": math, "torch": torch, **sizes})
+        except ZeroDivisionError:
+            return False
+
+    return holds

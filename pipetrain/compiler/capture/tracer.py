@@ -49,7 +49,7 @@ class Tracer(CachingFakeMode):
         self.backward = False
         self.checkpoint = 0
         self.recording = False
-        self._calls = 0
+        self._calls, self._caller = 0, current_line()
         self._nodes: dict[int, Node] = {}
         self._forward: list[Origin] = []
         self._sequences: list[int] = []
@@ -189,6 +189,7 @@ class Tracer(CachingFakeMode):
         # Autograd numbers its nodes as the forward pass creates them, just before their ops run.
         sequence = running_autograd_sequence()
         position = len(self._forward) if sequence is None else bisect.bisect_right(self._sequences, sequence)
+        custom = "" if (line := current_line()) == self._caller else line
         if position == len(self._forward):
-            return Origin(None, "", backward=True)
-        return self._forward[position]._replace(backward=True)
+            return Origin(None, "", backward=True, custom=custom)
+        return self._forward[position]._replace(backward=True, custom=custom)

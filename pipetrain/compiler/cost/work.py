@@ -1,10 +1,19 @@
 """How much an op computes, and how much memory it reads and writes."""
 
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
 import torch
 from torch.fx import Node
 
 from pipetrain.ir import packed_attention
-from pipetrain.ir.nodes import argument, elements, op_name, result_bytes, typical, value
+from pipetrain.ir.graph import StepGraph
+from pipetrain.ir.nodes import argument, depends_on_values, expression, op_name, result_bytes, typical, value
+from pipetrain.ir.program import Work
+from pipetrain.utils.torch_private import python_source
 
 # These touch only the rows that their indices name, not the whole table.
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
@@ -19,8 +28,15 @@ def traffic(node: Node) -> int:
     return result_bytes(node) + sum(map(result_bytes, node.all_input_nodes))
 
 
-def flops(node: Node) -> float:
-    """Of a matmul, convolution or attention op, and zero for all others. A kernel may declare its own."""
+def flops(node: Node, typical: Callable[[Any], Any] = typical) -> float:
+    """Of a matmul, convolution or attention op, and zero for all others. A kernel may declare its own.
+
+    `typical` gives the number that a size stands for.
+    """
+
+    def elements(tensor: torch.Tensor) -> Any:
+        return math.prod(map(typical, tensor.shape))
+
     if "flops" in node.meta:
         return node.meta["flops"]
     name = op_name(node)
@@ -47,7 +63,32 @@ def flops(node: Node) -> float:
         query, keys = operands[passes - 1 : passes + 1]
         return (10 if passes == 2 else 4) * elements(query) * typical(keys.shape[-2])
     if name.startswith("packed_attention"):
-        _, heads, _, width = operands[0].shape
-        pairs = packed_attention.pairs(value(argument(node, "starts")), argument(node, "left"), argument(node, "right"))
-        return (10 if passes == 2 else 4) * typical(heads) * typical(width) * pairs
+        return _for_a_pair(node) * packed_attention.pairs(value(argument(node, "starts")), *_window(node))
     return 0.0
+
+
+def work_of(step: StepGraph) -> Work:
+    """The flops of any microbatch. They do not depend on the one that was captured, so a resumed run finds the same."""
+    terms, by_window = Counter[Any](), Counter[tuple[int, int]]()
+    for node in step.ops():
+        if op_name(node).startswith("packed_attention"):
+            by_window[_window(node)] += _for_a_pair(node)
+        elif flops(node) and not depends_on_values(node):
+            terms[flops(node, expression)] += 1
+    total = sympy.Add(*(term * times for term, times in terms.items()))
+    code = compile(python_source(total), "<work>", "eval")
+
+    def work(values: Mapping[str, Any]) -> float:
+        pairs = (each * packed_attention.pairs(values["batch:starts"], *window) for window, each in by_window.items())
+        return eval(code, {"math": math}, values) + sum(pairs)
+
+    return work
+
+
+def _for_a_pair(attention: Node) -> int:
+    _, heads, _, width = value(argument(attention, "query")).shape
+    return (10 if op_name(attention).endswith("backward") else 4) * typical(heads) * typical(width)
+
+
+def _window(attention: Node) -> tuple[int, int]:
+    return argument(attention, "left"), argument(attention, "right")

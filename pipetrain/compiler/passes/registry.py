@@ -10,8 +10,16 @@ from pipetrain.utils.errors import suggest
 
 Rewrite = Callable[[StepGraph, PlanContext], None]
 
-# These can be disabled too, but are options of capture, of `fuse_head` and of the planner.
-_OPTIONS = ("causal_mask", "spread_head", "cheap_recompute", "early_send")
+# These can be disabled too, but are options of capture, of `fuse_head`, of packing, of the planner and of the trainer.
+_OPTIONS = (
+    "causal_mask",
+    "spread_head",
+    "cheap_recompute",
+    "early_send",
+    "counted_rows",
+    "skip_padding",
+    "deal_by_work",
+)
 
 
 class GraphPass(NamedTuple):

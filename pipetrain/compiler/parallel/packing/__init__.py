@@ -1,23 +1,89 @@
-"""`data.packing`: drops the padding from a step that was captured with it.
+"""Leaves work out of a step that was captured with it: padding, and rows whose labels do not count.
 
-The model is called as always, so its positions, masks and shifted labels are its own. The pass then merges the rows
-and the positions of each activation into one dimension, which has only the tokens that `attention_mask` marks.
+The model is called as always, so its positions, masks and shifted labels are its own. A pass then merges the rows
+and the positions of each activation into one dimension, which has only the tokens that are needed.
 """
 
-from pipetrain.compiler.context import PlanContext
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pipetrain.compiler.context import PlanContext, PlanSettings
+from pipetrain.compiler.parallel.packing.counted import heads, keep_counted_rows
 from pipetrain.compiler.parallel.packing.propagation import Propagation
 from pipetrain.compiler.parallel.packing.rewriter import Rewriter
-from pipetrain.compiler.parallel.packing.tokens import Tokens, find_batch
-from pipetrain.ir.graph import StepGraph
+from pipetrain.compiler.parallel.packing.tokens import MASK, Tokens, cause_of, find_batch
+from pipetrain.ir.batch import FlatBatch
+from pipetrain.ir.fetch import FETCH
+from pipetrain.ir.graph import StepGraph, batch_values
+from pipetrain.ir.nodes import argument, op_name, value
+from pipetrain.utils.errors import RefusedError
 
 ORDER = 250  # the graph is simplified, and tensor parallelism has not divided it
+COUNTED_ROWS, SKIP_PADDING = "counted_rows", "skip_padding"
+NARROWEST = 128  # in a narrower model, picking the tokens costs about what it saves
+_LEAST_SHARE = 1 / 16  # of a batch's tokens
 
 
-def pack_rows(step: StepGraph, context: PlanContext) -> None:
+class Chances(NamedTuple):
+    """Which passes could pay for a model. It only guesses at the gain, as each pass proves that it is right."""
+
+    passes: frozenset[str]
+    ignored: frozenset[int]  # the labels that its cross-entropies ignore
+
+    @classmethod
+    def of(cls, graph: StepGraph, settings: PlanSettings) -> "Chances":
+        entropies = heads(graph)
+        is_wide = any(op_name(node) == "embedding" and value(node).shape[-1] >= NARROWEST for node in graph.ops())
+        possible = {COUNTED_ROWS: bool(entropies), SKIP_PADDING: is_wide and not settings.packing}
+        is_off = settings.cuda_graph.enabled or settings.predicts  # a CUDA graph serves only one number of tokens
+        passes = {name for name in possible if possible[name] and not is_off} - {*settings.pipeline.disabled_passes}
+        return cls(frozenset(passes), frozenset(argument(node, "ignore_index") for node in entropies))
+
+    def in_batch(self, batch: FlatBatch) -> frozenset[str]:
+        return self.passes.intersection(self._suggested(batch)) if self.passes else frozenset()
+
+    def _suggested(self, batch: FlatBatch) -> Iterator[str]:
+        for path, tensor in batch.tensors.items():
+            least = max(1, _LEAST_SHARE * tensor.numel())
+            if path == MASK and (tensor == 0).sum() >= least:
+                yield from (SKIP_PADDING, COUNTED_ROWS)
+            elif not tensor.is_floating_point() and any((tensor == label).sum() >= least for label in self.ignored):
+                yield COUNTED_ROWS
+
+
+def leave_out(step: StepGraph, context: PlanContext) -> None:
+    """The run's first graph also shows whether its batch allows packing. For later ones each batch is asked."""
+    is_first = context.leaves_out is None
+    wanted = (
+        Chances.of(step, context.settings).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
+    )
+    if COUNTED_ROWS in wanted and keep_counted_rows(step, context):
+        step.remove_dead()
+        step.left_out |= {COUNTED_ROWS}
+        step.notes.append("The head runs only on the positions whose labels count.")
+    if context.settings.packing:
+        _pack_rows(step, context, checks=True)
+    elif SKIP_PADDING in wanted and not any(step.find(FETCH)):
+        packed = step.copy()
+        try:
+            is_packed = _pack_rows(packed, context, checks=is_first)
+        except Exception as error:  # a graph that the pass does not understand can still be trained
+            cause = cause_of(error) if isinstance(error, RefusedError) else f"packing failed ({error!r})"
+            step.notes.append(f"The padding is computed, because {cause}.")
+            return
+        if is_packed:
+            vars(step).update(vars(packed), left_out=step.left_out | {SKIP_PADDING})
+            step.notes.append("The padding is left out, in each microbatch where it cannot reach the loss.")
+
+
+def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool) -> bool:
     if not (batch := find_batch(step)):
-        return
-    tokens = Tokens(step, *batch)
-    propagation = Propagation(step, tokens, context.hardware.device)
-    Rewriter(step, tokens, propagation).rewrite()
+        return False
+    tokens = Tokens(step, *batch, is_asked=context.settings.packing, is_fullest=context.is_fullest)
+    plan = Propagation(step, tokens, context.hardware.device)
+    Rewriter(step, plan.strategies, plan.zeroed, lambda _: tokens.selection, plan.attention).rewrite()
     tokens.finish()
-    step.notes += propagation.notes()
+    if checks and step.pack:  # so that planning alone shows a refusal
+        step.pack(batch_values(step.batch, step.sizes))
+    step.notes += plan.notes()
+    return True

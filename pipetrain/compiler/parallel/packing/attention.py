@@ -62,6 +62,8 @@ class AttentionFinder:
             return "it has dropout"
         if self._device == "cpu":
             return ""
+        if not self._tokens.is_asked:
+            return "only data.packing=true turns the variable-length kernel on"
         if query.element_size() != 2:
             return "the variable-length kernel needs bf16 or fp16"
         if query.shape[-1] != values.shape[-1] or query.shape[-1] % 8 or query.shape[-1] > _WIDEST_HEAD:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -111,13 +111,13 @@ def expanded(shape: Sequence[Any], layout: Layout, result: Sequence[Any]) -> lis
 
 
 def follow(node: Node, index: int, layout: Layout) -> Strategy | None:
-    """How the op treats each token alone, given the layout of one of its operands, or None if it does not."""
+    """How the op treats each token alone, given the layout of one operand or result, or None if it does not."""
     if has_side_effect(node) or "binds" in node.meta:
         return None
     tensors, count = rules.tensors_of(node), len(operands(node))
     if node.target in rules.RESHAPES:
-        after = reshaped(layout, tensors[0].shape, tensors[1].shape)
-        return Strategy([layout], [after]) if after else None
+        other = reshaped(layout, tensors[index].shape, tensors[1 - index].shape)
+        return (Strategy([other], [layout]) if index else Strategy([layout], [other])) if other else None
     rows = {row[index]: row for row in _rows(node) if len(row) == len(tensors)}
     if not rows.keys() >= {axis.dim for axis in layout}:
         return None
@@ -133,6 +133,17 @@ def follow(node: Node, index: int, layout: Layout) -> Strategy | None:
         else:
             return None
     return Strategy(forms[:count], forms[count:])
+
+
+def follow_all(node: Node, layouts: Mapping[Node, Layout]) -> Strategy | None:
+    """One that suits all the operands that have a layout."""
+    given = [(index, item) for index, item in enumerate(operands(node)) if item in layouts]
+    strategy = follow(node, given[0][0], layouts[given[0][1]]) if given else None
+    for index, item in given if strategy else ():
+        shift = value(node).dim() - value(item).dim() if broadcasts(node) else 0
+        if strategy and strategy.inputs[index] != tuple(at._replace(dim=at.dim + shift) for at in layouts[item]):
+            return None
+    return strategy
 
 
 def _rows(node: Node) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
 from pipetrain.ir.graph import StepGraph, ancestors, evaluate, is_literal, reads, same_sizes
 from pipetrain.ir.nodes import Source, argument, reads_only_shape, value
 from pipetrain.ir.packed_attention import band
+from pipetrain.utils.errors import RefusedError
 
 aten = torch.ops.aten
 
@@ -118,6 +119,8 @@ class Masks:
             self._check_keys(node, terms, Window(-1, -1))
         elif is_self and (window := self.window(terms, is_causal)):
             self._check_keys(node, terms, window)
+        elif not self._tokens.is_asked:  # a check that fails on the device could only end the run
+            raise RefusedError(refusal(node, "has a mask that only the device could check. Pass it as booleans"))
         elif self._is_new(*terms, is_causal, is_self):
             with self._step.before(node):
                 self._assert_hidden(node, terms, is_causal, scores, is_self)
@@ -162,7 +165,7 @@ class Masks:
 
     def _assert_hidden(self, node: Node, terms: Sequence[Term], is_causal: bool, scores: Any, is_self: bool) -> None:
         """On the device, which has the mask anyway. It has as many elements as the scores, too many for the host."""
-        add, rows, kept = self._step.add, self._tokens.rows, self._tokens.inputs["kept"]
+        add, rows, kept = self._step.add, self._tokens.rows, self._tokens.selection.kept
         seen = add(aten.reshape.default, add(aten.logical_not.default, kept), [rows, 1, 1, scores[-1]])
         if is_self:
             seen = add(aten.logical_and.default, seen, add(aten.reshape.default, kept, [rows, 1, scores[-2], 1]))

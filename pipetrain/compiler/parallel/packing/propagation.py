@@ -1,7 +1,7 @@
 """Follows the tokens from the embeddings through forward and backward, and finds the ops that can run packed.
 
 Every other op is given its operands with the padding put back. In the forward pass that must be shown to be harmless.
-Backward needs no proof: where padding cannot reach the loss, its gradient is zero.
+Where padding cannot reach the loss, autograd gives it a gradient of zero. Only custom backward code needs a proof.
 """
 
 import operator
@@ -19,17 +19,18 @@ from pipetrain.compiler.parallel.packing.layout import (
     Layout,
     Strategy,
     broadcasts,
-    follow,
+    follow_all,
     reshaped,
     sizes_of,
     whole_dimensions,
 )
 from pipetrain.compiler.parallel.packing.reach import MOVING, Reach
 from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
+from pipetrain.compiler.parallel.packing.zeros import is_zero, keeps_zeros
 from pipetrain.compiler.parallel.rules import SUM, operands
 from pipetrain.ir.fetch import FETCH
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin, same_sizes
-from pipetrain.ir.nodes import argument, op_name, reads_only_shape, value
+from pipetrain.ir.nodes import Source, argument, op_name, reads_only_shape, value
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, some
 
@@ -68,6 +69,32 @@ class Propagation:
                 self._note_attention(ops[0], self._finder.written_out(ops))
         if not self.strategies:
             raise RefusedError("data.packing needs a model that looks its input_ids up in an nn.Embedding.")
+        self._check_custom_backward(step)
+
+    def _check_custom_backward(self, step: StepGraph) -> None:
+        """A hook or an autograd function could give padding a gradient, which packed ops would drop."""
+        if not any(origin(node).custom for node in step.ops()):
+            return
+        gradients = {step.inputs[Source.SCALAR.key("seed")]}
+        behind = ancestors(node for node in self.strategies if origin(node).backward)
+        for node in step.ops():
+            given = [item for item in operands(node) if item in gradients]
+            gradients.update([node] if given and not reads_only_shape(node) else [])
+            if not origin(node).custom or node not in behind or node.target is operator.getitem or is_zero(node):
+                continue
+            if node not in gradients:
+                is_safe = all(origin(user).custom for user in node.users)
+            elif strategy := self.strategies.get(node):
+                is_safe = all(form for item, form in zip(operands(node), strategy.inputs) if item in given)
+            else:
+                is_safe = (broadcasts(node) or node.target in _LINEAR) and all(
+                    rules.same_count(value(item).shape, value(node).shape) for item in given
+                )
+            if not (is_safe and (node not in gradients or keeps_zeros(node, gradients))):
+                problem = (
+                    f"has backward code at {origin(node).custom} that may give padding a gradient. Leave it to autograd"
+                )
+                raise RefusedError(refusal(node, problem))
 
     def notes(self) -> Iterator[str]:
         padded = defaultdict(list)
@@ -89,15 +116,9 @@ class Propagation:
             self._packed[node] = form
 
     def _follow(self, node: Node, layouts: Mapping[Node, Layout]) -> Strategy | None:
-        """It must suit all the operands that have a layout."""
         if strategy := follow_experts(node, self._packed):
             return strategy
-        given = [(index, item) for index, item in enumerate(operands(node)) if item in layouts]
-        strategy = follow(node, given[0][0], layouts[given[0][1]]) if given else None
-        for index, item in given if strategy else ():
-            shift = value(node).dim() - value(item).dim() if broadcasts(node) else 0
-            if strategy and strategy.inputs[index] != tuple(at._replace(dim=at.dim + shift) for at in layouts[item]):
-                return None
+        strategy = follow_all(node, layouts)
         if strategy and any(is_sorted(at) and item not in layouts for item, at in zip(operands(node), strategy.inputs)):
             return None
         return strategy
@@ -182,10 +203,10 @@ class Propagation:
 
     def _forward_packed(self, node: Node, strategy: Strategy) -> None:
         given, padding = [item for item in operands(node) if item in self._packed], self._tokens.padding
-        keeps_zeros = node.target in _LINEAR or (op_name(node) == "div" and given == [node.args[0]])
-        keeps_zeros |= op_name(node) in ("add", "sub") and given == list(node.args)
+        is_linear = node.target in _LINEAR or (op_name(node) == "div" and given == [node.args[0]])
+        is_linear |= op_name(node) in ("add", "sub") and given == list(node.args)
         grid = None
-        if keeps_zeros and all(item in self.zeroed for item in given):
+        if is_linear and all(item in self.zeroed for item in given):
             grid = self._reach.either([self.zeroed[item] for item in given])
         if not any(map(is_sorted, strategy.inputs)):
             grid = self._reach.masked(node, strategy.inputs, grid or padding, with_zero=True) or grid

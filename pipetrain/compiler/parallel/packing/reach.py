@@ -78,8 +78,12 @@ class Reach:
             indexed = sum(value(at).dim() if at and value(at).dtype == torch.bool else 1 for at in node.args[1])
         marks = self._spread(picked, layout, grid, [*range(indexed), *(axis.dim for axis in layout)])
         indices = torch.fx.map_arg(node.args[1:], self._host.copy)
-        problem = "reads a padded position. Pick tokens by the attention_mask, pad on the other side"
-        self._tokens.require(_is_clear, refusal(node, problem), self._host.call(_apply, node.target, marks, *indices))
+        marks = self._host.call(_apply, node.target, marks, *indices)
+        if counted := node.meta.get("counts_if"):  # where no label counts, `counted_rows` picks any token
+            self.check_clear(node, self._host.call(_if_any, marks, self._host.copy(self._step.inputs[counted])))
+        else:
+            problem = "reads a padded position. Pick tokens by the attention_mask, pad on the other side"
+            self._tokens.require(_is_clear, refusal(node, problem), marks)
         return True
 
     def check_clear(self, node: Node, grid: Node) -> None:
@@ -127,6 +131,10 @@ def _apply(op: Any, *args: Any) -> Any:
 
 def _either(grids: list[Tensor]) -> Tensor:
     return torch.stack(grids).any(0)
+
+
+def _if_any(marks: Tensor, counted: Tensor) -> Tensor:
+    return marks & counted.any()
 
 
 def _is_clear(_: Tensor, marks: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Runs the chosen ops on packed tensors, and packs or unpacks what passes between them and the others."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.parallel.packing.attention import Attention
+from pipetrain.compiler.parallel.packing.host import Selection
 from pipetrain.compiler.parallel.packing.layout import (
     Layout,
     Strategy,
@@ -19,30 +20,38 @@ from pipetrain.compiler.parallel.packing.layout import (
     factored,
     packed_shape,
 )
-from pipetrain.compiler.parallel.packing.propagation import Propagation
-from pipetrain.compiler.parallel.packing.tokens import Tokens
 from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
-from pipetrain.ir.nodes import argument, op_name, value
+from pipetrain.ir.nodes import Source, argument, op_name, value
 
 aten = torch.ops.aten
 
 
 class Rewriter:
-    def __init__(self, step: StepGraph, tokens: Tokens, propagation: Propagation) -> None:
-        self._step, self._tokens, self._plan = step, tokens, propagation
+    """`zeroed` are the tensors of the forward pass that are zero in the tokens that are left out."""
+
+    def __init__(
+        self,
+        step: StepGraph,
+        strategies: Mapping[Node, Strategy],
+        zeroed: Container[Node],
+        selection: Callable[[Layout], Selection],
+        attention: Mapping[Node, Attention] | None = None,
+    ) -> None:
+        self._step, self._strategies, self._zeroed = step, strategies, zeroed
+        self._selection, self._attention = selection, attention or {}
         self._padded = {node: value(node) for node in step.graph.nodes}
         self._layouts: dict[Node, Layout] = {}  # of what is packed by now
         self._converted: dict[Any, Node] = {}
 
     def rewrite(self) -> None:
         for node in self._step.ops():
-            strategy = self._plan.strategies.get(node)
+            strategy = self._strategies.get(node)
             if node.target is operator.getitem:
                 self._take_result(node, strategy)
-            elif (attention := self._plan.attention.get(node)) and attention.window:
+            elif (attention := self._attention.get(node)) and attention.window:
                 self._attend(node, attention)
-            else:
+            elif strategy or not self._layouts.keys().isdisjoint(node.all_input_nodes):
                 self._run(node, strategy)
 
     def _run(self, node: Node, strategy: Strategy | None) -> None:
@@ -53,7 +62,7 @@ class Rewriter:
             return
         if isinstance(form := strategy.results[0], tuple) and isinstance(value(node), torch.Tensor):
             self._layouts[node] = form
-            rules.resize(node, self._sizes(packed_shape(value(node).shape, form, self._tokens.count)))
+            rules.resize(node, self._sizes(packed_shape(value(node).shape, form, self._selection(form).count)))
         self._step.retrace(node)
 
     def _take_result(self, node: Any, strategy: Strategy | None) -> None:
@@ -62,7 +71,7 @@ class Rewriter:
             return
         node.meta["val"] = value(parent)[place]
         if parent.target in (packed_attention.FORWARD, packed_attention.BACKWARD):
-            form: Any = self._plan.attention[parent].layout
+            form: Any = self._attention[parent].layout
         else:
             form = strategy.results[0] if strategy else None
         if isinstance(form, tuple):
@@ -75,7 +84,7 @@ class Rewriter:
             tensors = [node.all_input_nodes[0], *tensors, argument(node, "out"), argument(node, "logsumexp")]
         with self._step.before(node):
             tensors = [self._convert(item, attention.layout, node) for item in tensors]
-        rows = self._tokens.inputs["offsets"], self._tokens.inputs["starts"]
+        rows = (self._step.inputs[Source.BATCH.key(name)] for name in ("offsets", "starts"))
         node.args, node.kwargs = (*tensors, *rows, *attention.window, argument(node, "scale")), {}
         node.target = packed_attention.BACKWARD if origin(node).backward else packed_attention.FORWARD
         self._step.retrace(node)
@@ -96,30 +105,30 @@ class Rewriter:
         return self._converted[key]
 
     def _pack(self, item: Node, shape: Sequence[Any], layout: Layout) -> Node:
-        add, (factors, places) = self._step.add, factored(shape, layout)
+        add, selection, (factors, places) = self._step.add, self._selection(layout), factored(shape, layout)
         if op_name(item) in ("new_zeros", "zeros", "new_empty", "empty"):
-            sizes = self._sizes(packed_shape(shape, layout, self._tokens.count))
+            sizes = self._sizes(packed_shape(shape, layout, selection.count))
             return add(aten.zeros.default, sizes, dtype=value(item).dtype, device=value(item).device)
         if not same_sizes(value(item).shape, shape):
             item = add(aten.expand.default, item, list(shape))
         order, first = _side_by_side(len(factors), places)
         merged = [factors[dim] for dim in order]
-        merged[first : first + len(places)] = [self._tokens.rows * self._tokens.length]
+        merged[first : first + len(places)] = [selection.total]
         rows = self._reshape(_permuted(self._step, self._reshape(item, factors), order), merged)
-        packed = add(aten.index_select.default, rows, first, self._tokens.inputs["tokens"])
-        return self._reshape(packed, packed_shape(shape, layout, self._tokens.count))
+        packed = add(aten.index_select.default, rows, first, selection.tokens)
+        return self._reshape(packed, packed_shape(shape, layout, selection.count))
 
     def _unpack(self, item: Node) -> Node:
         """The padding of a gradient is zero. Elsewhere it repeats a token, since an op such as log may fail on 0."""
-        add, shape, inputs = self._step.add, self._padded[item].shape, self._tokens.inputs
+        add, shape, selection = self._step.add, self._padded[item].shape, self._selection(self._layouts[item])
         factors, places = factored(shape, self._layouts[item])
         order, first = _side_by_side(len(factors), places)
         ordered = [factors[dim] for dim in order]
         after = ordered[first + len(places) :]
-        packed = self._reshape(item, [*ordered[:first], self._tokens.count, *after])
-        rows = add(aten.index_select.default, packed, first, inputs["places"])
-        if origin(item).backward or item in self._plan.zeroed:
-            is_padding = add(aten.logical_not.default, self._reshape(inputs["kept"], [-1, *[1] * len(after)]))
+        packed = self._reshape(item, [*ordered[:first], selection.count, *after])
+        rows = add(aten.index_select.default, packed, first, selection.places)
+        if origin(item).backward or item in self._zeroed:
+            is_padding = add(aten.logical_not.default, self._reshape(selection.kept, [-1, *[1] * len(after)]))
             rows = add(aten.masked_fill.Scalar, rows, is_padding, 0)
         back = [order.index(dim) for dim in range(len(order))]
         return add(aten.reshape.default, _permuted(self._step, self._reshape(rows, ordered), back), list(shape))

@@ -75,11 +75,11 @@ class Own(nn.Module):
 class PackedStep:
     """The programs of a packed run on one rank, which starts with `batch`."""
 
-    def __init__(self, build, batch, *overrides):
+    def __init__(self, build, batch, *overrides, packing=True):
         self.samples = size = len(batch["input_ids"])
         job = Scenario(build, [{}] * size, lambda _: batch)
         sizes = f"train.batch_size={size}", f"train.microbatch_size={size}"
-        config = job.config("data.packing=true", "data.prefetch=false", "mesh.pp=1", *sizes, *overrides)
+        config = job.config(f"data.packing={packing}", "data.prefetch=false", "mesh.pp=1", *sizes, *overrides)
         support._GIVEN.update(job.objects())
         self.variants = plan_job(config, resolve_mesh(config), torch.device("cpu"))[2]
         self.plan = self.variants.compiled.plan
