@@ -42,5 +42,5 @@ def keeps_zeros(node: Any, gradients: Container[Node]) -> bool:
 def is_zero(item: Any) -> bool:
     if not isinstance(item, Node):
         return bool(item == 0)
-    is_scalar = item.target is aten.scalar_tensor.default and item.args[0] == 0
+    is_scalar = item.target is aten.scalar_tensor.default and is_zero(item.args[0])
     return is_scalar or op_name(item) in ("zeros", "zeros_like", "new_zeros")

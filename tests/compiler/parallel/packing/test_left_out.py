@@ -150,7 +150,7 @@ def test_a_run_that_begins_with_full_rows_leaves_work_out_later():
 
 
 def test_memory_is_planned_as_if_every_token_counted():
-    few, many = (Step(Own, batch).plan.stages[0].cost for batch in (BATCH, prompted([7, 6, 7], [1, 0, 1])))
+    few, many = (Step(Own, batch).plan.stages[0].cost for batch in (BATCH, prompted([7, 5, 7], [1, 0, 1])))
     assert few.forward < many.forward and few.activation_bytes == many.activation_bytes
 
 
