@@ -19,7 +19,8 @@ _SPLITS = {
 }
 _FILLERS = {"", "of", "set", "data", "dataset", "split", "part", "shard"}
 _DATA_SUFFIXES = {"", ".txt", ".raw", ".tokens", ".bin", ".npy", ".csv", ".tsv", ".tab"}
-_DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".arrow"}
+_DATA_SUFFIXES |= {".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".arrow", ".feather"}
+_DATA_SUFFIXES |= {".conll", ".conllu", ".iob", ".iob2", ".bio"}
 _SCRIPT_SUFFIXES = {".py", ".ipynb", ".sh"}
 _ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e(-\w+)?|citation|dataset_(infos?|dict)|sample_?submission.*")
 

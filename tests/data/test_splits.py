@@ -1,10 +1,14 @@
 import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pipetrain.data.io import arrow_files, conll
+from pipetrain.data.io.read_stats import ReadStats
+from pipetrain.data.splits import Splits, sort_files
 from pipetrain.utils.errors import RefusedError
 
 
@@ -96,6 +100,14 @@ def test_text_is_split_whatever_its_suffix(load, write, tmp_path, trained, evalu
         write(f"set/{name}", "e\n" if name == evaluated else "t\n")
     data = load("text", tmp_path / "set", seq_len=2)
     assert (texts(data.train), texts(data.eval)) == (["t\n"] * len(trained.split()), ["e\n"])
+
+
+@pytest.mark.parametrize("suffix", [*arrow_files.SUFFIXES, *conll._SUFFIXES])
+def test_a_test_file_of_any_format_is_held_out_beside_a_file_of_no_split(suffix):
+    train, test, other = (Path(name + suffix) for name in ("train", "test", "corpus"))
+    assert sort_files({path: path for path in (other, test)}, ReadStats()) == Splits([other], [test])
+    with pytest.raises(RefusedError, match="which may be either"):
+        sort_files({path: path for path in (train, test, other)}, ReadStats())
 
 
 def test_a_file_whose_records_are_of_several_splits_is_refused(load, write):
