@@ -64,7 +64,7 @@ def common_classes(
     if fixed and context.only_evaluates and _folded(own) - set(_MARKS) <= _folded(fixed):  # names, even if numbers
         return fixed, [_as_trained(part, fixed) for part in parts]
     try:
-        names, numbers = number_classes(context, met, own | evaluated, common, fixed)
+        names, numbers = _number_classes(context, met, own | evaluated, common, fixed)
     except RefusedError:
         if not fixed:
             raise
@@ -111,12 +111,12 @@ def _as_trained(part: Labels, classes: tuple[str, ...]) -> dict[str, int]:
     return found
 
 
-def number_classes(
+def _number_classes(
     context: SourceContext,
     met: Mapping[str, str],
     evaluated: Mapping[str, str],
-    declared: tuple[str, ...] = (),
-    fixed: tuple[str, ...] = (),
+    declared: tuple[str, ...],
+    fixed: tuple[str, ...],
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes' names in order, and each label's class or UNLABELLED.
 

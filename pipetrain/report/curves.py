@@ -60,7 +60,7 @@ def series_of(lines: Iterable[Line]) -> Series:
     return dict(series)
 
 
-def draw_curves(lines: Iterable[Line], image_format: str = "svg") -> bytes:
+def draw_curves(lines: Iterable[Line]) -> bytes:
     """Imports matplotlib, which is slow, so call it when the steps are done."""
     series = series_of(lines)
     titles = _titles([series]) | {"loss_scale": "Loss scale"}
@@ -68,10 +68,10 @@ def draw_curves(lines: Iterable[Line], image_format: str = "svg") -> bytes:
     if evaluation := panels.pop(titles.get("eval_loss", ""), None):
         training = panels["Loss"][0]._replace(label="training")
         panels["Loss"] = [training, evaluation[0]._replace(colour="C1", label="evaluation")]
-    return _draw(panels, {}, image_format, None)
+    return _draw(panels, {}, None)
 
 
-def draw_comparison(runs: Mapping[str, Series], image_format: str = "svg") -> bytes:
+def draw_comparison(runs: Mapping[str, Series]) -> bytes:
     """`runs` are under their labels, best first."""
     runs = {label: series for label, series in runs.items() if series}
     colours = [f"C{index}" if index < _COLOURS else "0.8" for index in range(len(runs))]
@@ -80,7 +80,7 @@ def draw_comparison(runs: Mapping[str, Series], image_format: str = "svg") -> by
         for name, title in _titles([*runs.values()]).items()
     }
     labels = [*runs][:_COLOURS] + [f"{len(runs) - _COLOURS} more"] * (len(runs) > _COLOURS)
-    return _draw(panels, dict(zip(colours, labels)), image_format, _COMPARISON)
+    return _draw(panels, dict(zip(colours, labels)), _COMPARISON)
 
 
 def is_comparison(path: Path) -> bool:
@@ -101,14 +101,14 @@ def _titles(runs: Sequence[Series]) -> dict[str, str]:
     }
 
 
-def _draw(panels: Mapping[str, list[_Curve]], legend: Mapping[str, str], image_format: str, title: str | None) -> bytes:
+def _draw(panels: Mapping[str, list[_Curve]], legend: Mapping[str, str], title: str | None) -> bytes:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it reports on its font cache and its config folder
     with phase("drawing the curves"), warnings.catch_warnings(action="ignore"):
         import matplotlib
 
         with matplotlib.rc_context(_STYLE):
             image, metadata = io.BytesIO(), {"Date": None} | ({"Title": title} if title else {})
-            _figure(panels, legend).savefig(image, format=image_format, metadata=metadata)
+            _figure(panels, legend).savefig(image, format="svg", metadata=metadata)
     return image.getvalue()
 
 
