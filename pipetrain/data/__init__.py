@@ -40,10 +40,8 @@ def load_data(context: SourceContext) -> Data:
         raise RefusedError("\n".join([problem, *data.notes]))
     if context.command != "train" and not context.eval_paths:
         _check_held_out(context, data)
-    if (
-        context.data.max_samples and context.command == "train" and not isinstance(data.train, Stream)
-    ):  # it stops itself
-        data = limit_samples(data, context.data.max_samples)
+    if context.data.max_samples and context.command == "train" and not isinstance(data.train, Stream):
+        data = limit_samples(data, context.data.max_samples)  # a stream stops itself
     if is_old and context.data.kind != "custom":
         data.notes.append(version_1.NOTE)
     if context.data.collate is not None:

@@ -164,10 +164,10 @@ def _name_classes(
     if _folded(found) <= _folded(given):
         return given, given
     # Labels that skip a number were made for a longer list of classes, and those that count from 0 may be a new task.
-    skips = all(map(_is_number, found)) and int(found[-1]) - int(found[0]) >= len(found)
+    skips = _are_numbers(found) and int(found[-1]) - int(found[0]) >= len(found)
     if are_named(known) and set(found) <= set(_counted(known)) and (len(found) == len(known) or skips or given):
         return known, _counted(known)
-    if given and (len(given) != len(found) or not all(map(_is_number, found))):
+    if given and (len(given) != len(found) or not _are_numbers(found)):
         stranger = next((label for label in found if label.casefold() not in _folded(given)), found[0])
         raise RefusedError(
             f"{labels[stranger]}: the label {stranger!r} is none of the {describe(given)} of model.config.id2label. "
@@ -182,7 +182,7 @@ def _unlabelled(
     """The labels that stand for no label. Data sets use -1 for that, and also for the negative class."""
     marks = {mark for mark in _MARKS if mark in met and mark not in known}
     others = [label for label in met if label not in marks]
-    if "-1" not in marks or declared or not all(map(_is_number, others)):
+    if "-1" not in marks or declared or not _are_numbers(others):
         return marks
     values, count = sorted(map(int, others)), model.get("num_labels") or len(model.get("id2label") or ())
     if count in (len(values), len(values) + 1):
@@ -206,12 +206,8 @@ def _counted(names: Collection[str]) -> tuple[str, ...]:
     return tuple(map(str, range(len(names))))
 
 
-def _is_number(label: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]+", label))
-
-
 def _are_numbers(labels: Collection[str]) -> bool:
-    return all(map(_is_number, labels))
+    return all(re.fullmatch(r"-?[0-9]+", label) for label in labels)
 
 
 def _folded(names: Collection[str]) -> set[str]:
@@ -225,7 +221,7 @@ def _in_order(names: Collection[str], known: tuple[str, ...], source: str) -> tu
     places = {name.casefold(): number for number, name in enumerate(known)}
     if sorted(places) == sorted(name.casefold() for name in names):
         return tuple(sorted(names, key=lambda name: places[name.casefold()]))
-    return tuple(sorted(names, key=int if all(map(_is_number, names)) else str))
+    return tuple(sorted(names, key=int if _are_numbers(names) else str))
 
 
 def describe(names: tuple[str, ...]) -> str:

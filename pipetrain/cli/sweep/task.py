@@ -64,6 +64,7 @@ class SweepTask:
         hydra = cast(DictConfig, HydraConfig.get())
         swept, wanted = [*map(Override.parse, unresolved(hydra.overrides.task))], Path(hydra.runtime.output_dir)
         arguments = [*self.fixed, *map(str, swept), *numbering(hydra.job.num, hydra.job.id), "hydra.mode=RUN"]
+        keys = [item.key for item in swept]
         hidden, settings = hidden_values(variables_in([unresolved(hydra), arguments])), None
         with suppress(RefusedError):  # the job itself says why
             config = load_config([*arguments, str(Override.literal("hydra.run.dir", str(wanted)))], self.config_dir)
@@ -71,16 +72,13 @@ class SweepTask:
             settings = run_record.settings_in(run_record.settings_files(config))
         with concealing(hidden):
             with writing(wanted):
-                folder = self.folders.take(hydra.job.num, wanted, settings, [item.key for item in swept])
+                folder = self.folders.take(hydra.job.num, wanted, settings, keys)
                 folder = folder if self.command == "train" else beside_results(folder, self.command)[0]
                 folder.mkdir(parents=True, exist_ok=True)
             if folder != wanted:
                 notice(f"Job {hydra.job.num} runs in {folder}, as a folder keeps the settings that it began with.")
             figures = self._run({"job": hydra.job.num, "overrides": list(map(str, swept))}, arguments, folder)
-            keys = [item.key for item in swept]
-            by_best = (
-                self.command == "train" and "checkpoint.best" in (settings or ()) and "checkpoint.best" not in keys
-            )
+            by_best = self.command == "train" and "checkpoint.best" in set(settings or ()) - set(keys)
             return _objective(figures, Run.read(folder).best_mode if by_best else None, self.maximises)
 
     def _run(self, row: dict[str, Any], arguments: list[str], folder: Path) -> dict[str, Any]:

@@ -48,16 +48,16 @@ def load(context: SourceContext) -> Data:
 
 
 def build_collate(spec: Target, seed: int) -> Callable[[list[Any]], Any]:
+    hint = "If it is the collate function itself, add `_partial_: true`."
     try:
         collate = _build_seeded("data.collate", spec, seed)
     except RefusedError as error:
         if isinstance(error.__cause__, TypeError) and not spec.get("_partial_"):
-            raise RefusedError(f"{error}\nIf it is the collate function itself, add `_partial_: true`.") from error
+            raise RefusedError(f"{error}\n{hint}") from error
         raise
     if not callable(collate):
         raise RefusedError(
-            f"data.collate ({spec['_target_']}) gave a {type(collate).__name__}, which cannot be called. "
-            "If it is the collate function itself, add `_partial_: true`."
+            f"data.collate ({spec['_target_']}) gave a {type(collate).__name__}, which cannot be called. {hint}"
         )
     return collate
 
