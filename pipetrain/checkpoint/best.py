@@ -13,7 +13,7 @@ from pipetrain.checkpoint.index import INDEX, Index, Progress, Run, read_index
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.models.weights import BLOCK_BYTES
 from pipetrain.utils.errors import RefusedError
-from pipetrain.utils.run_folder import notice, place_aside, sync
+from pipetrain.utils.run_folder import notice, set_aside, sync
 
 BEST = "best"
 
@@ -46,7 +46,7 @@ def bring(folder: Path, best: Checkpoint, run: Run, progress: Progress) -> None:
     for each in (*unfinished.iterdir(), unfinished):
         sync(each)
     if os.path.lexists(path):
-        _set_aside(path, "is not the best checkpoint as it was saved")
+        set_aside(path, folder.parent, "is not the best checkpoint as it was saved")
     unfinished.rename(path)
 
 
@@ -61,7 +61,7 @@ def start(folder: Path, step: int | None, progress: Progress) -> None:
     elif not path.is_symlink() and _is_copy(path, target):  # by a program that copied the folder and followed the link
         retention.remove(path.rename(folder / (retention.UNFINISHED + BEST)), progress)
     elif not path.is_symlink() and path.exists():
-        _set_aside(path, "is not this run's best checkpoint")
+        set_aside(path, folder.parent, "is not this run's best checkpoint")
     if step is not None:
         link(folder, step)
 
@@ -77,7 +77,7 @@ def link(folder: Path, step: int) -> None:
     """At every moment it leads to the earlier step or to this one."""
     path, new = folder / BEST, folder / (retention.UNFINISHED + BEST)
     if path.exists() and not path.is_symlink():
-        _set_aside(path, "was put there while the run went on")
+        set_aside(path, folder.parent, "was put there while the run went on")
     try:
         new.symlink_to(f"step_{step}")
         new.replace(path)
@@ -95,10 +95,6 @@ def _index(path: Path) -> Index | None:
 def _is_copy(path: Path, original: Path) -> bool:
     one, other = _index(path), _index(original)
     return bool(one and other and one.files == other.files and {*os.listdir(path)} <= {INDEX, *one.files})
-
-
-def _set_aside(path: Path, why: str) -> None:
-    notice(f"{path} {why}. Moved it to {path.rename(place_aside(path.parent.parent, path.name))}.")
 
 
 def _copy(source: Path, target: Path, progress: Progress) -> None:

@@ -216,8 +216,7 @@ class Checkpoints:
         for leftover in self._folder.glob(retention.UNFINISHED + "*"):
             retention.remove(leftover, progress)
         for path in run_folder.foreign_files(run_dir):
-            aside = path.rename(run_folder.place_aside(run_dir, path.name))
-            notice(f"{path} is not as pipetrain wrote it. Moved it to {aside}.")
+            run_folder.set_aside(path, run_dir, "is not as pipetrain wrote it")
         run = self._run._replace(config=run_folder.config_digest(run_dir))
         if found is None:
             return run, None

@@ -30,7 +30,7 @@ from pipetrain.distributed.exchange import all_gather_json, gather_json
 from pipetrain.ir.shard import Shards
 from pipetrain.utils.errors import RunError
 from pipetrain.utils.files import writing
-from pipetrain.utils.run_folder import METRICS, notice, place_aside, sync
+from pipetrain.utils.run_folder import METRICS, set_aside, sync
 
 
 class _Written(NamedTuple):
@@ -112,8 +112,7 @@ class Save:
             if path.exists():
                 sync(path)
         if os.path.lexists(self._path):
-            aside = self._path.rename(place_aside(folder.parent, self._path.name))
-            notice(f"{self._path} was put there while the run went on. Moved it to {aside}.")
+            set_aside(self._path, folder.parent, "was put there while the run went on")
         self._unfinished.rename(self._path)
         sync(folder)
         _tidy(folder, self._index, self._progress)

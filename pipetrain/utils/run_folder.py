@@ -153,6 +153,11 @@ def place_aside(run_dir: Path, name: str) -> Path:
     return next(each for each in _numbered(folder / name) if not os.path.lexists(each))
 
 
+def set_aside(path: Path, run_dir: Path, why: str) -> None:
+    """Move it under `set_aside/`, and tell the user. `why` goes on from its path, as in "is not a folder"."""
+    notice(f"{path} {why}. Moved it to {path.rename(place_aside(run_dir, path.name))}.")
+
+
 def _numbered(path: Path) -> Iterator[Path]:
     return itertools.chain([path], (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2)))
 
