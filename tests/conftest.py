@@ -11,6 +11,8 @@ gpus.hide()
 
 _CACHE = tempfile.TemporaryDirectory(prefix="pipetrain-tests-")
 os.environ.setdefault("PIPETRAIN_CACHE", _CACHE.name)
+# A test must run the code that it is about. Those of tests/compiler/cache turn it on again.
+os.environ.setdefault("PIPETRAIN_PLAN_CACHE", "off")
 
 
 def pytest_addoption(parser):

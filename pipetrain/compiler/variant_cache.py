@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from pipetrain.codegen.microbatch_weight import given_weight
+from pipetrain.compiler.cache.plan_cache import cache_of
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import Guard, changing_sizes
-from pipetrain.compiler.compile import GraphStep, GuardedVariant, plan_variant
+from pipetrain.compiler.compile import GraphStep, GuardedVariant
 from pipetrain.compiler.parallel.packing import SKIP_PADDING
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import batch_values
@@ -50,7 +51,7 @@ class VariantCache:
             if (sizes := guard.bind(batch)) is not None:
                 return variant, sizes
         context = replace(self.compiled.context, leaves_out=leaves_out)
-        new = plan_variant(self.capturer(batch, training), context, self.compiled.assignment)
+        new = cache_of(self.capturer).plan_variant(self.capturer(batch, training), context, self.compiled.assignment)
         self._add(new, key)
         sizes = new.guard.bind(batch)
         assert sizes is not None, "a graph is valid for the batch that it was captured on"

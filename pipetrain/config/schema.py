@@ -56,6 +56,7 @@ class PipelineConfig:
     disabled_passes: list[str] = field(default_factory=list)
     capture: Literal["auto", "graph", "eager"] = "auto"
     shared: list[str] = field(default_factory=list)  # globs of the parameters that every eager stage holds
+    cache: bool = True  # keeps captured graphs and plans for later starts
 
     @property
     def recomputes_to_fit(self) -> bool:

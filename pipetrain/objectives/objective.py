@@ -48,6 +48,11 @@ class Objective:
         """For the user, on what the calls so far have shown."""
         return [] if self._function is self.loss else sorted(getattr(self._function, "notes", ()))
 
+    def add_notes(self, notes: list[str]) -> None:
+        """Those of calls that another process has made."""
+        if notes:
+            vars(self._function)["notes"].update(notes)
+
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`loss`, and `output.NAME` for each scalar to record, as tensors of no dimensions, and any for metrics."""
         norms = averaged_by_ops(self.module) if torch.compiler.is_compiling() else nullcontext()

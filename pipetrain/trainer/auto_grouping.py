@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from pipetrain.compiler.cache.plan_cache import cache_of
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.capture.guards import changing_sizes
 from pipetrain.compiler.compile import CompiledStep, rewrite
@@ -59,20 +60,24 @@ def _of_step(data: Data, capturer: Capturer, compiled: CompiledStep) -> str | No
     try:
         # A graph of its own, as packing makes assumptions about the sizes.
         step = capturer(probe, True)
-        if changed_buffers(step):
-            return "the model updates buffers from each microbatch"
-        if not _is_one_mean(step):
-            return "the loss is more than one mean"
-        if any(is_random(node) and not any(word in op_name(node) for word in _DROPOUT) for node in step.ops()):
-            return "the model draws random numbers besides dropout"
-        if _uses_length(step):
-            return "the model computes with the padded length"
-        context = compiled.context
-        rewrite(step, PlanContext(context.hardware, Mesh({}), replace(context.settings, packing=True)))
+        context = PlanContext(compiled.context.hardware, Mesh({}), replace(compiled.context.settings, packing=True))
+        return cache_of(capturer).remember("check of grouping", step, context, lambda: _of_graph(step, context))
     except RefusedError:
         return "padding or other rows may act on a sample's result"
     except Exception as error:  # a graph that the packing pass does not understand can still be trained
         return f"the model's graph could not be analysed ({type(error).__name__}: {error})"
+
+
+def _of_graph(step: StepGraph, context: PlanContext) -> str | None:
+    if changed_buffers(step):
+        return "the model updates buffers from each microbatch"
+    if not _is_one_mean(step):
+        return "the loss is more than one mean"
+    if any(is_random(node) and not any(word in op_name(node) for word in _DROPOUT) for node in step.ops()):
+        return "the model draws random numbers besides dropout"
+    if _uses_length(step):
+        return "the model computes with the padded length"
+    rewrite(step, context)
     return None
 
 

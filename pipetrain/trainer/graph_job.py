@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 
 from pipetrain.codegen.microbatch_weight import given_weight
+from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
+from pipetrain.compiler.cache.search import CachedSearch
 from pipetrain.compiler.capture.capture import CapturedStep, Capturer
 from pipetrain.compiler.compile import GraphStep, plan
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.fetch import with_rows
-from pipetrain.compiler.search.search import Search, SearchJob
+from pipetrain.compiler.search.search import SearchJob
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.distributed.world import World
@@ -49,10 +51,12 @@ def plan_graph_job(
     """With what captures the run's further graphs."""
     hardware, searched, report = context.hardware, bool(request.keys), None
     surveys = may_survey(config, device, world)
-    capture = functools.partial(capture_step, config, data, objective, device, world, surveys, training=training)
+    cache = PlanCache(enabled=config.pipeline.cache, speaks=not (world and world.rank) and not request.takes_any)
+    parts = config, data, objective, device, world, surveys
+    capture = functools.partial(capture_step, *parts, training=training, cache=cache)
     if searched:
         job = SearchJob(capture, request.check, request.progress, request.takes_any)
-        compiled, captured = Search(job, hardware, context.mesh, context.settings, request.keys).run(request.earlier)
+        compiled, captured = CachedSearch(cache, job, context, request.keys).run(request.earlier)
         context, report = compiled.context, compiled.plan.search
     else:
         captured = capture(config.train.microbatch_samples)
@@ -60,10 +64,12 @@ def plan_graph_job(
     if settings.predicts:
         settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured, searched))
     can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
-    if can_profile or settings.predicts or not searched:
+    if can_profile:
         ranks = world and dataclasses.replace(world, mesh=mesh)
         profiler = Profiler(settings, mesh, ranks, config.launch.nodes, config.checkpoint.resume)
-        compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler if can_profile else None)
+        compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler)
+    elif settings.predicts or not searched:
+        compiled = cache.plan(captured.graph, captured.largest, PlanContext(hardware, mesh, settings))
     grouping = [] if request.takes_any else decide_grouping(config, data, captured.capturer, compiled)
     noted = dataclasses.replace(compiled.plan, search=report, notes=(*compiled.plan.notes, *grouping))
     return dataclasses.replace(compiled, plan=noted), captured.capturer
@@ -78,15 +84,17 @@ def capture_step(
     surveys: bool,
     size: int,
     training: bool = True,
+    cache: PlanCache | None = None,
 ) -> CapturedStep:
     """For microbatches of `size` samples."""
     example, largest = example_microbatches(config, data, world, surveys, size)
     given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
     if config.objective.kind == "dpo":
         check_pairs(example.batch, example.samples)
-    capturer = Capturer(
+    capturer = CachingCapturer(
         objective,
         device,
+        cache or PlanCache(enabled=False),
         fold_masks="causal_mask" not in config.pipeline.disabled_passes,
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),

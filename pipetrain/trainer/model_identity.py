@@ -22,7 +22,8 @@ import torch
 from pipetrain.checkpoint.ranks import Ranks
 from pipetrain.checkpoint.reader import Checkpoint
 from pipetrain.checkpoint.weights import digest_of
-from pipetrain.compiler.capture.capture import capture
+from pipetrain.compiler.cache.plan_cache import CachingCapturer, cache_of
+from pipetrain.compiler.variant_cache import VariantCache
 from pipetrain.config import given
 from pipetrain.config.schema import AmpConfig, LogConfig
 from pipetrain.distributed.world import World
@@ -196,7 +197,8 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
     frozen = {name: each.module for name, each in engine.model.frozen.items()}
     objective, graph = build_objective(module, replace(config, amp=AmpConfig(), log=LogConfig()), device, frozen), None
     with suppress(RefusedError):  # as when the model runs only under autocast
-        graph = _digest_of(capture(objective, batch, device)) if engine.plan.capture == "graph" else None
+        if isinstance(variants := engine.variants, VariantCache):
+            graph = _digest_of(CachingCapturer(objective, device, cache_of(variants.capturer))(batch, True))
     parts = [*module.modules(), *([getattr(objective.loss, "func", objective.loss)] if objective.loss else [])]
     kinds = {part if inspect.isfunction(part) else type(part) for part in parts}
     kinds |= {base for kind in kinds for base in getattr(kind, "__mro__", ())}

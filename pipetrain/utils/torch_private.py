@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import sympy
 import torch
 from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._C import _EnableTorchFunction
@@ -16,18 +17,25 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._functorch import vmap
 from torch._higher_order_ops.cond import CondOp
 from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket, _OpNamespace
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import RuntimeAssert, ShapeEnv, ShapeGuard, SLoc
 from torch.nn.init import _no_grad_trunc_normal_
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._sympy import functions as sympy_functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reentrant_generator
 
 disable_current_modes = _disable_current_modes
@@ -41,6 +49,9 @@ wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 next_autograd_sequence = torch.autograd._get_sequence_nr
 trunc_normal_kernel = _no_grad_trunc_normal_
 without_fakeness = in_kernel_invocation_manager  # within it, fake tensors act as the meta tensors that they wrap
+OPS = OpOverload, OpOverloadPacket, _OpNamespace
+INFINITIES = int_oo, -int_oo, sympy.oo, -sympy.oo
+_SIZE_FACTS = "axioms", "replacements", "divisible", "size_like"
 
 
 def count_gpus_without_cuda() -> None:
@@ -226,10 +237,104 @@ def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:
     return shape_env.create_symintnode(symbol, hint=example)
 
 
+def size_functions() -> list[type]:
+    """torch's own functions in symbolic sizes, such as its floor division."""
+    kinds = (at for at in vars(sympy_functions).values() if isinstance(at, type) and issubclass(at, sympy.Basic))
+    return [kind for kind in kinds if kind.__module__ == sympy_functions.__name__]
+
+
+def facts_of(shape_env: Any) -> dict[str, Any] | None:
+    """All that it knows of the sizes from `new_size`, in plain containers. None if it has other unknowns."""
+    if shape_env.unbacked_symint_counter or shape_env.unbacked_symfloat_counter:
+        return None
+    examples = getattr(shape_env, "backed_var_to_val", None) or vars(shape_env).get("var_to_val", {})
+    names = {symbol: shape_env.var_to_sources[symbol][0].local_name.removeprefix("size_") for symbol in examples}
+    return {name: getattr(shape_env, name) for name in _SIZE_FACTS} | {
+        "sizes": [(symbol, int(example), names[symbol]) for symbol, example in examples.items()],
+        "ranges": {symbol: (bounds.lower, bounds.upper) for symbol, bounds in shape_env.var_to_range.items()},
+        "guards": [guard.expr for guard in shape_env.guards],
+        "checks": {symbol: [at.expr for at in checks] for symbol, checks in shape_env.deferred_runtime_asserts.items()},
+    }
+
+
+def shape_env_of(facts: dict[str, Any]) -> ShapeEnv:
+    """The inverse of `facts_of`."""
+    shape_env: Any = ShapeEnv()
+    if any(new_size(shape_env, int(example), name).node.expr != symbol for symbol, example, name in facts["sizes"]):
+        raise ValueError("its sizes have other names")
+    expressions = [facts[name] for name in (*_SIZE_FACTS, "ranges", "guards")] + [*facts["checks"].values()]
+    expressions = [at for each in expressions for at in (each.items() if isinstance(each, dict) else each)]
+    if not all(isinstance(at, sympy.Basic) for at in tree_leaves(expressions)):  # sympy would evaluate a text
+        raise ValueError("it has an invalid size")
+    for name in _SIZE_FACTS:
+        getattr(shape_env, name).update(facts[name])
+    shape_env.var_to_range.update({symbol: ValueRanges(*bounds) for symbol, bounds in facts["ranges"].items()})
+    shape_env.guards += [ShapeGuard(guard, SLoc(None, None), False) for guard in facts["guards"]]
+    for symbol, checks in facts["checks"].items():
+        shape_env.deferred_runtime_asserts[symbol] = [RuntimeAssert(check, "", None) for check in checks]  # type: ignore[arg-type]
+        shape_env.num_deferred_runtime_asserts += len(checks)
+    shape_env._update_version_counter()
+    return shape_env
+
+
+def parts_of_number(number: Any) -> tuple[Any, ...]:
+    return number.node._expr, number.node.shape_env, number.node.pytype, number.node.hint
+
+
+def symbolic_number(expression: Any, shape_env: ShapeEnv, kind: type, hint: Any) -> Any:
+    """The inverse of `parts_of_number`."""
+    if not isinstance(expression, sympy.Basic):
+        raise ValueError("it has an invalid size")
+    wrapper: Any = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
+    return wrapper(SymNode(expression, shape_env, kind, hint))
+
+
+def fake_tensor(
+    mode: FakeTensorMode, dtype: torch.dtype, device: torch.device, nbytes: Any, offset: Any, shape: Any, strides: Any
+) -> FakeTensor:
+    """With exactly this layout, and without a new guard."""
+    assert mode.shape_env is not None
+    with mode.shape_env.suppress_guards(), in_kernel_invocation_manager(mode):
+        storage = torch.empty(nbytes, dtype=torch.uint8, device="meta").untyped_storage()
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides)
+    return FakeTensor(mode, meta, device)
+
+
+def is_erased(node: Any) -> bool:
+    return node._erased
+
+
+def name_of_op(op: Any) -> str:
+    """Such as `aten.add.Tensor`, or `aten` for the whole namespace."""
+    return op.name if isinstance(op, _OpNamespace) else str(op)
+
+
+def hooks_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(
+        tuple((hooks or {}).values()) for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    )
+
+
+def global_hooks() -> tuple[Any, ...]:
+    """What acts on every module or op: hooks, modes, and Python kernels in place of composite ops or their backward."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    tables = vars(torch.nn.modules.module).items()
+    hooks = [tuple(at.values()) for name, at in tables if name.startswith(("_global_forward", "_global_backward"))]
+    kernels = [name for name in torch.library._impls if name.startswith("aten/") and not name.endswith("/Meta")]
+    attention = torch.ops.aten.scaled_dot_product_attention.default.py_kernels.get(torch._C.DispatchKey.AutogradCPU)
+    saving = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    modes = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+    return *hooks, sorted(kernels), attention, saving, *modes
+
+
 def python_source(expression: Any) -> str:
     """A symbolic size or condition as Python, which may use `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter
 
+    if not isinstance(expression, sympy.Basic | int | float):  # a text would be passed on as code
+        raise TypeError(f"A {type(expression).__name__} is not a size.")
     return PythonPrinter().doprint(expression)
 
 

@@ -40,6 +40,14 @@ class _Draws(NoGraph):
     """A generator outside torch's ops moved during the call."""
 
 
+class CallRecord(NamedTuple):
+    """What a `Capturer` has learnt from one call, beside its graph."""
+
+    effects: SideEffects
+    changing: list[str]
+    options: dict[str, Any]
+
+
 def capture(objective: Objective, batch: FlatBatch, device: torch.device, *, training: bool = True) -> StepGraph:
     """One graph on its own. A run that needs further graphs of the model keeps a `Capturer`."""
     return Capturer(objective, device)(batch, training)
@@ -77,6 +85,20 @@ class Capturer:
         except NoGraph as refusal:
             refusal.spent = self._spent
             raise
+
+    def conditions(self, batch: FlatBatch) -> tuple[Any, ...]:
+        """What a batch's graph takes from the settings and the earlier calls."""
+        symbolic = sorted(changing_sizes(batch, self._first.batch)) if self._first else None
+        return symbolic, self._changing, self._options
+
+    def record(self) -> CallRecord:
+        """Of the last call."""
+        return CallRecord(self._calls[-1][1], self._changing, self._options)
+
+    def adopt(self, call: ModelCall, record: CallRecord) -> None:
+        """For a call that another process has captured. It is checked against this one's calls."""
+        self._changing, self._options = record.changing, record.options
+        self._check_against_others(call, record.effects)
 
     def _most_general(self, batch: FlatBatch, training: bool) -> StepGraph:
         first = self._first

@@ -51,6 +51,7 @@ class Guard:
     """All that capture assumed of the symbolic sizes, and of the entries that are not tensors."""
 
     def __init__(self, step: StepGraph) -> None:
+        self.step = step  # from which the cache makes it again
         environment, names = step.mode.shape_env, {*step.sizes.values(), *step.counted_sizes}
         assert environment is not None
         conditions = [guard.expr for guard in environment.guards]

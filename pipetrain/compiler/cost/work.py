@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -75,14 +77,23 @@ def work_of(step: StepGraph) -> Work:
             by_window[_window(node)] += _for_a_pair(node)
         elif flops(node) and not depends_on_values(node):
             terms[flops(node, expression)] += 1
-    total = sympy.Add(*(term * times for term, times in terms.items()))
-    code = compile(python_source(total), "<work>", "eval")
+    return _Work(sympy.Add(*(term * times for term, times in terms.items())), dict(by_window))
 
-    def work(values: Mapping[str, Any]) -> float:
-        pairs = (each * packed_attention.pairs(values["batch:starts"], *window) for window, each in by_window.items())
-        return eval(code, {"math": math}, values) + sum(pairs)
 
-    return work
+@dataclass(frozen=True)
+class _Work:
+    """Not a closure, so that the cache can store it."""
+
+    total: Any
+    by_window: dict[tuple[int, int], int]
+
+    @cached_property
+    def _code(self) -> Any:
+        return compile(python_source(self.total), "<work>", "eval")
+
+    def __call__(self, values: Mapping[str, Any]) -> float:
+        pairs = (each * packed_attention.pairs(values["batch:starts"], *at) for at, each in self.by_window.items())
+        return eval(self._code, {"math": math}, values) + sum(pairs)
 
 
 def _for_a_pair(attention: Node) -> int:

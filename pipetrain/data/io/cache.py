@@ -1,6 +1,7 @@
 """Prepared data on disk: built once by whichever process comes first, then mapped by all.
 
 An entry is named after the contents of its files, so it never changes, and nodes with copies of their own share it.
+Graphs and plans have a folder of their own in the same cache, which is kept below a size.
 """
 
 import hashlib
@@ -10,7 +11,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,10 +129,56 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
+def read_files(area: str, key: str, names: Sequence[str]) -> list[bytes] | None:
+    """What `write_files` has stored under these names, or None. Raises an error if the entry is damaged."""
+    try:
+        folder = _own_folder(_root()) / area / key
+    except OSError:  # writing will report it
+        return None
+    if not os.path.exists(folder):
+        return None
+    with FileLock(folder.parent.with_suffix(".lock"), mode=0o600):
+        if not folder.exists():
+            return None
+        files = [(folder / name).read_bytes() for name in names]
+        if json.loads((folder / _INDEX).read_text())["digest"] != _checksum(key, files):
+            raise ValueError(f"the checksum of {folder} is wrong")
+        os.utime(folder)
+    return files
+
+
+def write_files(area: str, key: str, files: Mapping[str, bytes], most_bytes: int) -> None:
+    """Replaces any such entry, and removes those that were used longest ago until the area has `most_bytes` or less."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        for name, content in files.items():
+            with _create(folder / name) as stream:
+                stream.write(content)
+        return {"metadata": {}, "arrays": {}, "digest": _checksum(key, [*files.values()])}
+
+    parent = _own_folder(_root()) / area
+    with FileLock(parent.with_suffix(".lock"), mode=0o600):
+        parent.mkdir(0o700, exist_ok=True)
+        _build(parent / key, write)
+        folders = [Path(at) for at in os.scandir(parent) if at.is_dir(follow_symlinks=False)]
+        for folder in sorted(folders, key=lambda at: -at.stat().st_mtime_ns):
+            most_bytes -= sum(file.lstat().st_size for file in folder.iterdir())
+            if most_bytes < 0:
+                shutil.rmtree(folder)
+
+
+def _checksum(key: str, files: Sequence[bytes]) -> str:
+    return digest([key, *(hashlib.sha256(content).hexdigest() for content in files)])
+
+
+def _root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pipetrain"
+    return Path(os.environ.get("PIPETRAIN_CACHE") or default).expanduser()
+
+
 def _entry(key: Any, write: Callable[[Path], dict[str, Any]]) -> Entry:
     """`write` fills a folder and returns its index."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pipetrain"
-    root = Path(os.environ.get("PIPETRAIN_CACHE") or default).expanduser()
+    root = _root()
     try:
         folder = _own_folder(root) / digest([_FORMAT, key])
         with FileLock(folder.with_suffix(".lock"), mode=0o600):
@@ -179,7 +226,7 @@ def _build(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Entry | Non
     try:
         with _create(partial / _INDEX) as stream:
             stream.write(json.dumps(write(partial)).encode())
-        shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be there
+        shutil.rmtree(folder, ignore_errors=True)  # only a damaged or stale one can be there
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

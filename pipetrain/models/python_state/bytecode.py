@@ -40,21 +40,21 @@ class ReachableCode:
         self._own: dict[CodeType, None] = {}
 
     def add(self, code: CodeType, *, is_own: bool) -> tuple[str, ...]:
-        self.names.update(_names(code))
+        self.names.update(names_in(code))
         if is_own:
             self._own[code] = None
-        return _names(code)
+        return names_in(code)
 
     def live(self) -> list[CodeType]:
         """The user's functions, less the methods that a call cannot lead to, such as `__init__`."""
         named, live = set(self.entries), dict[CodeType, None]()
         while found := [at for at in self._own if at not in live and (at.co_name in named or not _is_method(at))]:
             live |= dict.fromkeys(found)
-            named.update(*map(_names, found))
+            named.update(*map(names_in, found))
         return list(live)
 
     def live_names(self) -> set[str]:
-        return set().union(*map(_names, self.live()))
+        return set().union(*map(names_in, self.live()))
 
 
 def naming_line(codes: Iterable[CodeType], names: Collection[str]) -> str | None:
@@ -62,7 +62,7 @@ def naming_line(codes: Iterable[CodeType], names: Collection[str]) -> str | None
     found = [
         (not instruction.opname.startswith("STORE"), part.co_filename, instruction.positions.lineno)
         for code in codes
-        for part in _parts(code)
+        for part in code_parts(code)
         for instruction in dis.get_instructions(part)
         if type(instruction.argval) is str and instruction.argval in names and "FAST" not in instruction.opname
         if instruction.positions
@@ -73,7 +73,7 @@ def naming_line(codes: Iterable[CodeType], names: Collection[str]) -> str | None
 def uses_of(codes: Iterable[CodeType], name: str) -> list[Use]:
     """Each line that mentions an attribute, a variable or a key."""
     found = []
-    for part in dict.fromkeys(part for code in codes for part in _parts(code)):
+    for part in dict.fromkeys(part for code in codes for part in code_parts(code)):
         if name not in (*part.co_names, *part.co_freevars, *(at for at in part.co_consts if type(at) is str)):
             continue
         lines: dict[int, list[dis.Instruction]] = {}
@@ -92,9 +92,11 @@ def names_in_backward(live: list[CodeType], hooks: Iterable[CodeType]) -> set[st
     codes, names = {*hooks, *(code for code in live if code.co_name == "backward")}, set[str]()
     for use in uses_of(live, "register_hook"):
         line = [at.argval for at in dis.get_instructions(use.code) if at.positions and at.positions.lineno == use.line]
-        codes |= {at for at in (*live, *_parts(use.code)) if at is not use.code and (at in line or at.co_name in line)}
+        codes |= {
+            at for at in (*live, *code_parts(use.code)) if at is not use.code and (at in line or at.co_name in line)
+        }
     while codes:
-        new = {name for code in codes for name in (*_names(code), *code.co_freevars)} - names
+        new = {name for code in codes for name in (*names_in(code), *code.co_freevars)} - names
         names |= new
         codes = {code for code in live if code.co_name in new}
     return names
@@ -102,7 +104,7 @@ def names_in_backward(live: list[CodeType], hooks: Iterable[CodeType]) -> set[st
 
 def stored_names(codes: Iterable[CodeType]) -> set[str]:
     """The attributes and globals that they assign."""
-    instructions = (at for code in codes for part in _parts(code) for at in dis.get_instructions(part))
+    instructions = (at for code in codes for part in code_parts(code) for at in dis.get_instructions(part))
     return {at.argval for at in instructions if at.opname in ("STORE_ATTR", "STORE_GLOBAL")}
 
 
@@ -142,14 +144,14 @@ def _is_method(code: CodeType) -> bool:
     return "." in code.co_qualname.rpartition("<locals>.")[2] and code.co_name != "<lambda>"
 
 
-def _parts(code: CodeType) -> Iterator[CodeType]:
+def code_parts(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _parts(constant)
+            yield from code_parts(constant)
 
 
 @functools.cache
-def _names(code: CodeType) -> tuple[str, ...]:
-    names = (name for part in _parts(code) for name in (*part.co_names, *part.co_consts) if type(name) is str)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    names = (name for part in code_parts(code) for name in (*part.co_names, *part.co_consts) if type(name) is str)
     return tuple(dict.fromkeys(name for name in names if len(name) < 100 and not name.startswith("__")))

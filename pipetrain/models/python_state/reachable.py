@@ -29,7 +29,7 @@ from pipetrain.utils.torch_private import FunctionalTensor
 from pipetrain.utils.user_code import is_users
 
 _COPIED_BYTES = 1 << 24  # of NumPy arrays; the others are made read-only instead, which takes no time
-_LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
+LIBRARIES = {"transformers", "peft"}  # their globals are registries and lazy imports, which must not be undone
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, types.CodeType, types.FrameType))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CACHE = type(functools.cache(len))
@@ -62,7 +62,7 @@ class PythonState:
 
     def __init__(self, roots: Mapping[str, Any], *, copy_arrays: bool = False, longest: int | None = None) -> None:
         kinds = {kind for item in roots.values() for kind in type(item).__mro__}
-        self._packages = {str(kind.__module__).partition(".")[0] for kind in kinds} - _LIBRARIES
+        self._packages = {str(kind.__module__).partition(".")[0] for kind in kinds} - LIBRARIES
         self._longest, self._array_bytes = longest, float("inf") if copy_arrays else _COPIED_BYTES
         self.code = ReachableCode()
         self.groups: dict[Snapshot, Owner] = {}
@@ -201,7 +201,7 @@ class PythonState:
         file = getattr(sys.modules.get(str(module_name)), "__dict__", {}).get("__file__")
         if package in ("torch", "numpy") or (not file and package in sys.stdlib_module_names):
             return Owner.CORE
-        if package in _LIBRARIES:
+        if package in LIBRARIES:
             return Owner.LIBRARY
         if module_name == "__main__" or not file:
             return Owner.USER
