@@ -90,7 +90,7 @@ def plan(
         layout = schedule.choose(uncut.unit_costs("none"), pipeline, mesh.size("pp"), uncut.microbatches, cuts)
     except TooManyStages as error:
         raise uncut.units.no_cut(str(error)) from None
-    chances = packing.Chances.of(graph, settings)
+    chances = packing.Chances.of(graph, context)
     chances = chances._replace(passes=chances.passes - (chances.in_batch(graph.batch) - step.left_out))
     if largest := largest or (graph if step.left_out else None):
         leaves_out = step.left_out | chances.in_batch(largest.batch)

@@ -7,7 +7,7 @@ and the positions of each activation into one dimension, which has only the toke
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipetrain.compiler.context import PlanContext, PlanSettings
+from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.parallel.packing.counted import heads, keep_counted_rows
 from pipetrain.compiler.parallel.packing.propagation import Propagation
 from pipetrain.compiler.parallel.packing.rewriter import Rewriter
@@ -31,11 +31,12 @@ class Chances(NamedTuple):
     ignored: frozenset[int]  # the labels that its cross-entropies ignore
 
     @classmethod
-    def of(cls, graph: StepGraph, settings: PlanSettings) -> "Chances":
-        entropies = heads(graph)
+    def of(cls, graph: StepGraph, context: PlanContext) -> "Chances":
+        entropies, settings = heads(graph), context.settings
         is_wide = any(op_name(node) == "embedding" and value(node).shape[-1] >= NARROWEST for node in graph.ops())
         possible = {COUNTED_ROWS: bool(entropies), SKIP_PADDING: is_wide and not settings.packing}
-        is_off = settings.cuda_graph.enabled or settings.predicts  # a CUDA graph serves only one number of tokens
+        # A CUDA graph serves only one number of tokens.
+        is_off = settings.predicts or (settings.cuda_graph.enabled and context.hardware.device == "cuda")
         passes = {name for name in possible if possible[name] and not is_off} - {*settings.pipeline.disabled_passes}
         return cls(frozenset(passes), frozenset(argument(node, "ignore_index") for node in entropies))
 
@@ -54,9 +55,7 @@ class Chances(NamedTuple):
 def leave_out(step: StepGraph, context: PlanContext) -> None:
     """The run's first graph also shows whether its batch allows packing. For later ones each batch is asked."""
     is_first = context.leaves_out is None
-    wanted = (
-        Chances.of(step, context.settings).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
-    )
+    wanted = Chances.of(step, context).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
     if COUNTED_ROWS in wanted and keep_counted_rows(step, context):
         step.remove_dead()
         step.left_out |= {COUNTED_ROWS}

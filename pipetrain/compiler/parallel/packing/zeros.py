@@ -25,7 +25,7 @@ def keeps_zeros(node: Any, gradients: Container[Node]) -> bool:
     name, marks = op_name(node), [isinstance(item, Node) and item in gradients for item in node.args]
     if node.target in _OF_ALL:
         return all(item in gradients for item in rules.operands(node))
-    if node.target in _PRODUCTS:
+    if node.target in _PRODUCTS or rules.is_grouped(node):
         return any(marks)
     if name in ("add", "sub"):
         return all(marks[:2])
