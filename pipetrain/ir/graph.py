@@ -3,6 +3,7 @@
 import hashlib
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -211,9 +212,14 @@ def evaluate(step: StepGraph, node: Node) -> Any:
 
 def is_literal(node: Node) -> bool:
     """Whether `evaluate` can compute it: it reads only constants, and has no random op or symbolic size."""
-    from_nodes = ancestors([node])
-    varies = any(is_random(member) or symbols((member.args, member.kwargs)) for member in from_nodes)
-    return reads(from_nodes) <= {Source.CONSTANT} and not varies
+    found, waiting = {node}, deque([node])
+    while waiting:  # the nearest first, since an activation has a parameter nearby
+        member = waiting.popleft()
+        if source(member) not in (None, Source.CONSTANT) or is_random(member) or symbols((member.args, member.kwargs)):
+            return False
+        waiting += [item for item in member.all_input_nodes if item not in found]
+        found.update(member.all_input_nodes)
+    return True
 
 
 def must_run_once(node: Node) -> bool:

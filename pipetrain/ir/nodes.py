@@ -8,7 +8,7 @@ and for in-place ops whose first argument is a gradient or a view of one, a buff
 import functools
 import math
 import operator
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -151,6 +151,13 @@ def tensors(node: Node) -> list[torch.Tensor]:
 def expression(size: Any) -> Any:
     """A size in a form that can be compared. Comparing a symbolic one with `==` would add a guard."""
     return size.node.expr if isinstance(size, SYMBOLIC) else size
+
+
+def layout(tensor: torch.Tensor) -> Hashable:
+    """All but its values, in a form that can be compared."""
+    strides = (tensor.storage_offset(), *tensor.stride()) if tensor.layout == torch.strided else ()
+    flags = tensor.dtype, tensor.device, tensor.layout, tensor.is_conj(), tensor.is_neg()
+    return *flags, *map(expression, (*tensor.shape, *strides))
 
 
 def symbols(nested: Any) -> set[str]:

@@ -96,6 +96,7 @@ def capture_step(
         device,
         cache or PlanCache(enabled=False),
         fold_masks="causal_mask" not in config.pipeline.disabled_passes,
+        replay_blocks="block_replay" not in config.pipeline.disabled_passes,
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from types import SimpleNamespace
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 from unittest.mock import patch
 
@@ -40,9 +40,12 @@ from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reent
 
 disable_current_modes = _disable_current_modes
 EnableTorchFunction = _EnableTorchFunction
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 NormBase = torch.nn.modules.batchnorm._NormBase  # of the batch and instance norms
 no_torch_function = torch._C._disabled_torch_function_impl
+set_grad_enabled = torch._C._set_grad_enabled
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 swap_contents = torch._C._swap_tensor_impl  # of two tensors, whose Python objects stay
 wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
@@ -52,6 +55,12 @@ without_fakeness = in_kernel_invocation_manager  # within it, fake tensors act a
 OPS = OpOverload, OpOverloadPacket, _OpNamespace
 INFINITIES = int_oo, -int_oo, sympy.oo, -sympy.oo
 _SIZE_FACTS = "axioms", "replacements", "divisible", "size_like"
+_BACKEND_FLAGS = (
+    *(torch._C._get_flash_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled, torch._C._get_math_sdp_enabled),
+    *(torch._C._get_cudnn_sdp_enabled, torch._C._get_cudnn_enabled),
+    *(torch._C._get_mkldnn_enabled, torch._C._get_deterministic_algorithms),
+    torch._C._get_math_sdp_allow_fp16_bf16_reduction,
+)
 
 
 def count_gpus_without_cuda() -> None:
@@ -197,6 +206,32 @@ def tracing() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling()` true, which tells libraries not to take shortcuts on values."""
     with patch.object(torch.compiler, "_is_compiling_flag", True), enable_python_dispatcher():
         yield
+
+
+def backend_flags() -> tuple[Any, ...]:
+    """The settings by which torch chooses among kernels and decompositions."""
+    return *(getter() for getter in _BACKEND_FLAGS), *torch._C._get_sdp_priority_order()
+
+
+def pack_hook() -> Any:
+    """The one of `saved_tensors_hooks` that is in force, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def is_builtin(function: Any) -> bool:
+    """Whether it is written in C++. A custom op is not, whatever its kernels are."""
+    return isinstance(function, BuiltinFunctionType | MethodDescriptorType | MethodWrapperType | WrapperDescriptorType)
+
+
+def module_calls_sent_to(handle: Callable[[Any, Callable[[], Any], Any], Any]) -> AbstractContextManager[Any]:
+    """`handle(module, call, (args, kwargs))` makes each module's call, which includes its hooks."""
+    original = torch.nn.Module._call_impl
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handle(module, partial(original, module, *args, **kwargs), (args, kwargs))
+
+    return patch.object(torch.nn.Module, "_call_impl", call)
 
 
 def checkpoint_replaced(

@@ -47,28 +47,22 @@ class CheckpointCalls:
 
     @contextmanager
     def _region(self, call: Callable[[], Any]) -> Iterator[None]:
-        tracer, saved = self._tracer, []
+        tracer = self._tracer
         if not torch.is_grad_enabled():
             yield
             return
 
-        def pack(tensor: Any) -> torch.Tensor:
-            """Recomputing gives the value as it is now, whatever later changes it in place."""
-            saved.append(True)
-            is_traced = isinstance(tensor, FunctionalTensor)
-            return FunctionalTensor.to_functional(tensor.from_functional()) if is_traced else tensor
-
-        before, outer = self._buffers(), tracer.checkpoint
+        before, outer, saved = self._buffers(), tracer.checkpoint, tracer.saved
         self._count += 1
         tracer.checkpoint = outer or self._count
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            with tracer.packing():
                 yield
             changed = {name: node for name, node in self._buffers().items() if node is not before[name]}
-            if changed and saved:
+            if changed and tracer.saved > saved:
                 self._update_again(call, changed)
         finally:
-            tracer.checkpoint = outer
+            tracer.checkpoint, tracer.saved = outer, saved
 
     def _update_again(self, call: Callable[[], Any], changed: dict[str, Node | None]) -> None:
         """Running statistics move twice in plain PyTorch. That can be done at once if nothing else depends on when."""
@@ -84,6 +78,7 @@ class CheckpointCalls:
             self._updated[name] = now[name]
 
     def _call_reentrant(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._tracer.irregular += 1  # `outside` needs the autograd node of each op
         if not (torch.is_grad_enabled() and any(isinstance(at, torch.Tensor) and at.requires_grad for at in args)):
             with torch.no_grad():  # not even its parameters get a gradient
                 return function(*args)

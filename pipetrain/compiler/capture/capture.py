@@ -7,16 +7,20 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pipetrain.compiler.capture.fake_run import ON_VALUE, CallResults, EntryRead, FakeRun, ModelCall
 from pipetrain.compiler.capture.guards import changing_sizes
+from pipetrain.compiler.capture.repeated_blocks.block_calls import Diverged
+from pipetrain.compiler.capture.repeated_blocks.repeats import repeated_blocks
 from pipetrain.compiler.capture.side_effects import instrumentation
 from pipetrain.compiler.capture.side_effects.between_calls import (
     CarriesState,
     SideEffects,
     check_repeats,
     check_sequence,
+    refuse_spending,
 )
 from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.batch import FlatBatch, Path
@@ -56,8 +60,8 @@ def capture(objective: Objective, batch: FlatBatch, device: torch.device, *, tra
 class Capturer:
     """Captures each graph from the model as it was built, and makes sure that no call depends on another.
 
-    `fold_masks` is the `causal_mask` pass. The last two arguments say whether evaluation may follow training, and
-    training evaluation: only then is state that passes from one to the other refused.
+    `fold_masks` is the `causal_mask` pass, and `replay_blocks` is `block_replay`. The last two arguments say whether
+    evaluation may follow training, and training evaluation: only then is state that passes between them refused.
     """
 
     def __init__(
@@ -66,11 +70,13 @@ class Capturer:
         device: torch.device,
         *,
         fold_masks: bool = True,
+        replay_blocks: bool = True,
         evaluates: bool = True,
         trains_after_evaluation: bool = False,
     ) -> None:
         self.objective, self._device = objective, device
         self._options: dict[str, Any] = {"fold_masks": fold_masks, "copy_arrays": False}
+        self._blocks = repeated_blocks(objective.module) if replay_blocks else {}
         self._may_be_left = {True: evaluates, False: trains_after_evaluation}  # by whether the mode is training
         self._first: ModelCall | None = None
         self._changing: list[str] = []  # the buffers that the first graph changes
@@ -125,22 +131,40 @@ class Capturer:
             self._changing = [name for name, _ in step.model.named_buffers() if name in changed]
         return step
 
-    def _capture(self, call: ModelCall, symbolic: Collection[tuple[int, int]], hidden: Collection[Path]) -> StepGraph:
-        """`symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide."""
-        imported = len(sys.modules)
-        run = FakeRun(self.objective, [call], self._device, symbolic, hidden, **self._options)
+    def _capture(
+        self,
+        call: ModelCall,
+        symbolic: Collection[tuple[int, int]],
+        hidden: Collection[Path],
+        traced: Collection[nn.Module] = (),
+    ) -> StepGraph:
+        """`symbolic` names the (tensor, dimension) sizes that may change, and `hidden` the entries to hide.
+
+        The `traced` blocks are not replayed.
+        """
+        imported, blocks = len(sys.modules), self._blocks
+        run = FakeRun(self.objective, [call], self._device, symbolic, hidden, blocks, traced, **self._options)
         undo_draws = instrumentation.random_restorer(run.start.generators)
         try:
             with _explained(call.batch), run.modes():
-                results, effects = self._run(run, call, undo_draws)
-        except (RefusedError, EntryRead) as error:
+                try:
+                    results, effects = self._run(run, call, undo_draws)
+                except Diverged:
+                    refuse_spending(run, run.start, run.start.changes())  # the next attempt might not show it
+                    raise
+        except (RefusedError, EntryRead, Diverged) as error:
             undo_draws()
-            self._spent += [change.holder for change in run.start.changes() if not change.group.access.write]
-            if run.start.large_arrays and "read-only" in str(error.__cause__):
+            spent = [change.holder for change in run.start.changes() if not change.group.access.write]
+            self._spent += spent
+            if isinstance(error, Diverged):
+                traced = run.repeats.traced
+            elif isinstance(error, RefusedError) and run.repeats.replayed and not spent:
+                traced = blocks  # only the ordinary trace may refuse a model
+            elif run.start.large_arrays and "read-only" in str(error.__cause__):
                 self._options["copy_arrays"] = True  # it writes to one, which may be harmless
             elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
                 raise
-            return self._capture(call, symbolic, hidden)
+            return self._capture(call, symbolic, hidden, traced)
         self._check_against_others(call, effects)
         run.add_stores(results.stores, results.gradients, self._changing if call.training else ())
         step = run.tracer.step
@@ -163,11 +187,10 @@ class Capturer:
                 "torch's ops",
                 "A graph would keep one draw for every batch. Use torch.rand and torch.where instead.",
             )
-        graph = run.tracer.step.graph
-        last = next(iter(reversed(graph.nodes)))
+        last = run.tracer.last_node()
         effects = check_repeats(run, results, before, twice=self._first is None)
-        while (node := next(iter(reversed(graph.nodes)))) is not last:
-            graph.erase_node(node)
+        while (node := run.tracer.last_node()) is not last:
+            run.tracer.step.graph.erase_node(node)
         return results, effects
 
     def _check_against_others(self, call: ModelCall, effects: SideEffects) -> None:

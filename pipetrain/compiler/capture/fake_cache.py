@@ -28,7 +28,7 @@ class CachingFakeMode(FakeTensorMode):
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         call = (op, _describe(args), _describe([*kwargs.items()])) if tensors and all(map(_is_plain, tensors)) else None
         if call in self._results:
-            return self._renew(self._results[call])
+            return self.renew(self._results[call])
         self._is_inside_op = True
         try:
             result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -38,9 +38,9 @@ class CachingFakeMode(FakeTensorMode):
             self._results[call] = result
         return result
 
-    def _renew(self, result: Any) -> Any:
+    def renew(self, result: Any) -> Any:
         if isinstance(result, list | tuple):
-            return (list if isinstance(result, list) else tuple)(map(self._renew, result))
+            return (list if isinstance(result, list) else tuple)(map(self.renew, result))
         with without_fakeness(self):
             meta = torch.ops.aten.detach.default(result)
         return FakeTensor(self, meta, result.fake_device)

@@ -4,7 +4,7 @@ Autograd itself is traced, so custom functions, hooks, `no_grad` and autocast do
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from pipetrain.compiler.capture.activation_checkpoint import CheckpointCalls
 from pipetrain.compiler.capture.causal_mask import is_causal_mask
 from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
+from pipetrain.compiler.capture.repeated_blocks.repeats import Repeats
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
 from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
 from pipetrain.ir.batch import FlatBatch, Path, rebuild
@@ -86,6 +87,8 @@ class FakeRun(TorchFunctionMode):
         device: torch.device,
         symbolic: Collection[tuple[int, int]] = (),
         hidden: Collection[Path] = (),
+        blocks: Mapping[nn.Module, Hashable] = {},
+        traced: Collection[nn.Module] = (),
         *,
         copy_arrays: bool,
         fold_masks: bool,
@@ -117,6 +120,7 @@ class FakeRun(TorchFunctionMode):
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of the original
         self.stored: set[str] = set()  # the buffers that any call has changed
         self.checkpoints = CheckpointCalls(tracer, self.buffers)
+        self.repeats = Repeats(tracer, self.apply, blocks, traced)
         roots = [root for root in (self.module, objective.loss) if isinstance(root, nn.Module)]
         self.in_training = {member: member.training for root in roots for member in root.modules()}
         self.start = PythonState.of_model(self.module, objective.loss, copy_arrays=copy_arrays)
@@ -174,6 +178,10 @@ class FakeRun(TorchFunctionMode):
                 self.objective.eval()
 
     def call(self, *, backward: bool = True) -> CallResults:
+        with self.repeats.one_call():
+            return self._call(backward)
+
+    def _call(self, backward: bool) -> CallResults:
         outputs = self.forward()
         nodes = {name: self.node(output) for name, output in outputs.items()}
         if not self.training:  # what evaluation changes is dropped
@@ -203,6 +211,8 @@ class FakeRun(TorchFunctionMode):
         return self.next_line(observe)
 
     def next_line(self, observe: Callable[[], Any]) -> str:
+        self.repeats.stop()  # `observe` must not meet a placeholder
+
         def call() -> None:
             loss = self.forward()["loss"]
             if self.training:
@@ -246,7 +256,10 @@ class FakeRun(TorchFunctionMode):
                 return type(item)(map(swap, item))
             return self.checkpoints.outside(self.stand_ins.get(id(item), item))
 
-        args, kwargs = swap(args), {name: swap(item) for name, item in (kwargs or {}).items()}
+        kwargs = {name: swap(item) for name, item in (kwargs or {}).items()}
+        return self.repeats.call_function(function, swap(args), kwargs)
+
+    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             if args[0].requires_grad or not any(args[0] is tensor for tensor in self.stand_ins.values()):
                 raise Uncapturable("assigns to `.data`, which autograd cannot see. Use x + (y - x).detach()")
@@ -257,7 +270,7 @@ class FakeRun(TorchFunctionMode):
         if function in RECURRENT and isinstance(args[3], bool):  # not the form for packed sequences
             return by_layers(function, *args, **kwargs)
         if function is functional.scaled_dot_product_attention and self.fold_masks:
-            named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
+            named: Any = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
             lengths, mask = (named["query"].shape[-2], named["key"].shape[-2]), named.get("attn_mask")
             if mask is not None and is_causal_mask(self.tracer.step, self.node(mask), *lengths):
                 return function(**named | {"attn_mask": None, "is_causal": True})

@@ -3,7 +3,8 @@
 import bisect
 import hashlib
 import operator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.ir.nodes import Source, is_random, leaves, symbols, typical
 from pipetrain.utils.torch_private import (
     FakeTensor,
+    FunctionalTensor,
     disable_current_modes,
     next_autograd_sequence,
     running_autograd_sequence,
@@ -37,6 +39,13 @@ def refuse_higher_order(op: Any) -> None:
         raise Uncapturable(f"uses {op.name()}, whose insides cannot be cut. Write it with plain ops and masks")
 
 
+class Timeline(NamedTuple):
+    """Both have an entry for each forward op."""
+
+    places: list[Origin]
+    sequences: list[int]  # the number that autograd would have given its next node
+
+
 class Tracer(CachingFakeMode):
     """Unlike `make_fx`, it leaves symbolic sizes as expressions in the arguments, so no size crosses a cut."""
 
@@ -49,10 +58,12 @@ class Tracer(CachingFakeMode):
         self.backward = False
         self.checkpoint = 0
         self.recording = False
+        self.timeline = Timeline([], [])
+        self.irregular = 0  # counts what no copy of ops would repeat, such as Python's reading of a value
+        self.saved = 0  # the tensors that autograd has saved in the present `torch.utils.checkpoint` call
         self._calls, self._caller = 0, current_line()
         self._nodes: dict[int, Node] = {}
-        self._forward: list[Origin] = []
-        self._sequences: list[int] = []
+        self._further_fakes: list[torch.Tensor] = []  # kept, so that no id is used again
         self._bound: set[str] = set()
         self._sizes: dict[str, int] = {}  # each symbolic size in the batch that is being traced
         state = *model.named_parameters(), *model.named_buffers()
@@ -69,7 +80,7 @@ class Tracer(CachingFakeMode):
     def enter_module(self, name: str) -> None:
         self._calls += len(self.modules) == 1
         self.modules.append(name)
-        self.step.module_starts.setdefault(name, len(self._forward))
+        self.step.module_starts.setdefault(name, len(self.timeline.places))
 
     def node(self, tensor: torch.Tensor) -> Node:
         if not isinstance(tensor, FakeTensor):
@@ -77,6 +88,28 @@ class Tracer(CachingFakeMode):
         if id(tensor) not in self._nodes:
             raise Uncapturable("uses a tensor kept from an earlier call. Register it as a buffer")
         return self._nodes[id(tensor)]
+
+    def last_node(self) -> Node:
+        return next(iter(reversed(self.step.graph.nodes)))
+
+    def fake_for(self, node: Node) -> torch.Tensor:
+        """A new fake tensor that stands for the node's result."""
+        self._further_fakes.append(fake := self.renew(node.meta["val"]))
+        self._nodes[id(fake)] = node
+        return fake
+
+    def reserve(self, count: int) -> list[Origin]:
+        """The places of the next forward ops, for ops that are copied. One autograd node will stand for them."""
+        return self._advance(count, next_autograd_sequence() + 1) if count else []
+
+    def packing(self) -> AbstractContextManager[None]:
+        return torch.autograd.graph.saved_tensors_hooks(self.pack, lambda tensor: tensor)
+
+    def pack(self, tensor: Any) -> torch.Tensor:
+        """Saves a tensor for backward in a checkpointed call. Recomputing gives its value as it is now."""
+        self.saved += 1
+        is_traced = isinstance(tensor, FunctionalTensor)
+        return FunctionalTensor.to_functional(tensor.from_functional()) if is_traced else tensor
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -86,6 +119,7 @@ class Tracer(CachingFakeMode):
         if op is aten._pack_padded_sequence.default:
             raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
         self.recording = False
+        self.irregular += torch.Tag.data_dependent_output in op.tags
         try:
             node_args, node_kwargs = map_aggregate((args, kwargs), self._argument)
             if op is aten._local_scalar_dense.default and (known := self._known(node_args[0])) is not None:
@@ -181,15 +215,18 @@ class Tracer(CachingFakeMode):
 
     def _origin(self) -> Origin:
         if not self.backward:
-            call = self._calls if len(self.modules) > 1 else 0
-            place = Origin(len(self._forward), self.modules[-1], False, current_line(), "", self.checkpoint, call)
-            self._forward.append(place)
-            self._sequences.append(next_autograd_sequence())
-            return self._forward[-1]
+            return self._advance(1, next_autograd_sequence())[0]
         # Autograd numbers its nodes as the forward pass creates them, just before their ops run.
-        sequence = running_autograd_sequence()
-        position = len(self._forward) if sequence is None else bisect.bisect_right(self._sequences, sequence)
+        (places, sequences), sequence = self.timeline, running_autograd_sequence()
+        position = len(places) if sequence is None else bisect.bisect_right(sequences, sequence)
         custom = "" if (line := current_line()) == self._caller else line
-        if position == len(self._forward):
+        if position == len(places):
             return Origin(None, "", backward=True, custom=custom)
-        return self._forward[position]._replace(backward=True, custom=custom)
+        return places[position]._replace(backward=True, custom=custom)
+
+    def _advance(self, count: int, sequence: int) -> list[Origin]:
+        (places, sequences), call = self.timeline, self._calls if len(self.modules) > 1 else 0
+        where = self.modules[-1], False, current_line(), "", self.checkpoint, call
+        places += [Origin(position, *where) for position in range(len(places), len(places) + count)]
+        sequences += [sequence] * count
+        return places[-count:]

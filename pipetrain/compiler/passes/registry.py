@@ -12,6 +12,7 @@ Rewrite = Callable[[StepGraph, PlanContext], None]
 
 # These can be disabled too, but are options of capture, of `fuse_head`, of packing, of the planner and of the trainer.
 _OPTIONS = (
+    "block_replay",
     "causal_mask",
     "spread_head",
     "cheap_recompute",

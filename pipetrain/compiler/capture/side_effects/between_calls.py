@@ -54,8 +54,7 @@ class SideEffects(NamedTuple):
 def check_repeats(run: FakeRun, first: CallResults, before: PythonState, *, twice: bool) -> SideEffects:
     """Makes sure that further calls would compute what the `first` did, which began in the state `before`."""
     changes = before.changes()
-    if stuck := [change for change in changes if not change.group.access.write]:
-        raise CarriesState(_carried(before, stuck, run.next_line(observer(stuck))).cause, _TO_BUFFER)
+    refuse_spending(run, before, changes)
     reads_clock = instrumentation.may_read_clock(before)
     if not (twice or changes or reads_clock):
         return SideEffects()
@@ -102,6 +101,12 @@ def check_repeats(run: FakeRun, first: CallResults, before: PythonState, *, twic
                 f"{lines[0]} reads the clock, and the result depends on it", f"{_REPEATS} Pass it in the batch."
             )
     return SideEffects(sets, frozenset(_by_name(between, later)), bool(growing))
+
+
+def refuse_spending(run: FakeRun, before: PythonState, changes: list[Change]) -> None:
+    """Of what cannot be put back, such as an iterator."""
+    if stuck := [change for change in changes if not change.group.access.write]:
+        raise CarriesState(_carried(before, stuck, run.next_line(observer(stuck))).cause, _TO_BUFFER)
 
 
 def check_sequence(
