@@ -40,6 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=2, help="paired runs of each finalist (2)")
     add("--seconds", type=float, default=3.0, help="of timed steps in a run, but two steps at least (3)")
     add("--steps", type=int, default=8, help="timed steps of each contender in the finetune table (8)")
+    add("--profiles", type=int, default=5, help="profiles made in the prediction table (5)")
     add("--finalists", type=int, default=2, help="peers kept after screening, if close to the fastest (2)")
     add("--compiled", type=int, default=2, help="compile this many of the fastest peers, and one fewer of ours (2)")
     add("--minutes", type=float, default=float("inf"), help="start no run that would end later than this")
@@ -52,8 +53,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in arguments.cells or []:
         if name not in WORKLOADS and name not in [f"{w}/{p}" for w in WORKLOADS for p in PRECISIONS]:
             parser.error(f"there is no cell {name}; give a workload, as in small or small/bf16")
-    if min(arguments.rounds, arguments.seconds, arguments.steps, arguments.finalists, arguments.patience) <= 0:
-        parser.error("--rounds, --seconds, --steps, --finalists and --patience must be above 0")
+    for name in ("rounds", "seconds", "steps", "profiles", "finalists", "patience"):
+        if getattr(arguments, name) <= 0:
+            parser.error(f"--{name} must be above 0")
     for table in arguments.tables:
         if not cells_of(table, arguments):
             parser.error(f"the table {table} takes none of these cells; its own are {', '.join(usual_cells(table))}")
@@ -119,6 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 arguments.only,
                 arguments.extra,
                 arguments.steps,
+                arguments.profiles,
             )
             try:
                 measure(arguments, series)

@@ -49,7 +49,8 @@ class Series:
     deadline: float = float("inf")
     only: str = ""
     extra: Sequence[str] = ()  # further overrides of ours to try
-    steps: int = 8  # timed in the tables that take a fixed number
+    steps: int = 8  # timed in the finetune table
+    profiles: int = 5  # made in the prediction table
     name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d %H:%M:%S"))
 
     def runs(self, cell: Cell, contender: str) -> list[Record]:
@@ -79,7 +80,7 @@ class Series:
         return len(runs) <= rounds_done and not any("error" in run or "alike" in run for run in runs)
 
     def run(self, cell: Cell, contender: str, steps: int | None = None) -> None:
-        warm_up, timed = self._steps(cell, contender)
+        warm_up, timed = self.step_counts(cell, contender)
         steps = steps or warm_up + timed
 
         def measure() -> Record:
@@ -95,7 +96,7 @@ class Series:
         self._attempt(cell, contender, steps, measure)
 
     def run_paired(self, cell: Cell, contender: str) -> None:
-        warm_up, timed = self._steps(cell, contender)
+        warm_up, timed = self.step_counts(cell, contender)
         steps = warm_up + timed + 1  # of ours, which has the first and the last
 
         def measure() -> Record:
@@ -115,7 +116,7 @@ class Series:
         config = self.our_config(cell, contender, steps)
         self._attempt(cell, label, steps, lambda: self._measure(task, config, cell, label))
 
-    def _steps(self, cell: Cell, contender: str) -> tuple[int, int]:
+    def step_counts(self, cell: Cell, contender: str) -> tuple[int, int]:
         """To warm up, and to time. Memory still grows in the second step, at a cost that only a long step hides."""
         if self._is_long(cell, contender):
             return 1, 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.throughput import finetune, ours, pairs, peers, start
+from benchmarks.throughput import finetune, ours, pairs, peers, prediction, start
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series
 from benchmarks.throughput.tables import Table, megabytes, ratio
@@ -107,20 +107,6 @@ def memory(results: Results, cells: Sequence[Cell], series: Series | None) -> Ta
     return table
 
 
-def prediction(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
-    header = ["Cell", "Predicted s/step", "Measured", "Error", "Predicted tensors", "Measured", "Error"]
-    table, name = Table("The profiled prediction", header), f"{ours.NAME} pipeline.cost_model=profile"
-    for cell in cells:
-        if series:
-            series.alternate([(cell, name)], 1, steps=5)  # the last is weighed, not timed
-        if result := results.get(cell.name, name):
-            seconds, size = result.runs[-1]["predicted_seconds"], max(result.runs[-1]["predicted_bytes"])
-            times = f"{seconds:.3f}", f"{result.seconds:.3f}", f"{seconds / result.seconds - 1:+.0%}"
-            held = max(result.runs[-1]["tensor_bytes"])
-            table.add(cell.name, *times, megabytes(size), megabytes(held), f"{size / held - 1:+.0%}")
-    return table
-
-
 def scaling(results: Results, cells: Sequence[Cell], series: Series | None) -> Table:
     table = Table("Ten times the microbatches", ["Cell", "Times the step time", "Peak memory", "With ten times"])
     label, steps = "against a tenth", 9
@@ -179,7 +165,7 @@ STUDIES = {
     "start": Study(start.table, ["small/fp32", "shallow/fp32", "deep/fp32"]),
     "scaling": Study(scaling, ["small/fp32"]),
     "saving": Study(saving, ["medium/fp32"]),
-    "prediction": Study(prediction, ["small/fp32", "medium/fp32", "head/fp32"]),
+    "prediction": Study(prediction.table, ["small/fp32", "medium/fp32", "head/fp32"]),
     "passes": Study(passes, ["small/fp32", "medium/fp32", "head/fp32", "wide-head/fp32"]),
     "profile": Study(profile, ["small/fp32", "medium/fp32", "head/fp32"]),
     "memory": Study(memory, ["large/fp32"]),
