@@ -1,12 +1,14 @@
 """Times a graph's ops on made-up tensors, a window of neighbours at a time.
 
 An op repeated alone finds everything in the cache and seems faster than it is. So a window is timed as the runner
-would run it, and that time is divided among its ops. Windows that hold no new kind of op are skipped.
+would run it, and that time is divided among its ops. After the first seconds, windows that hold no new kind of
+op are skipped.
 """
 
 import hashlib
 import operator
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,6 +38,7 @@ from pipetrain.ir.program import Program
 from pipetrain.profile.stopwatch import Stopwatch
 
 _WINDOW_BYTES = 32 << 20
+_SAMPLING_SECONDS = 2.0  # a device's speed wavers, so a small model's ops are timed in more than one window
 
 
 def signature(node: Node) -> str:
@@ -69,10 +72,12 @@ def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: fl
                 found[signature(node)].append(seconds)
         return True
 
+    enough = time.monotonic() + _SAMPLING_SECONDS
     for window in _windows(step, invariant, weight_bytes):
         nodes = [node for group in window for node in group]
         size = sum(map(result_bytes, {item for node in nodes for item in (node, *node.all_input_nodes)}))
-        if size > room or all(signature(group[0]) in found for group in window):
+        is_known = all(signature(group[0]) in found for group in window)
+        if size > room or (is_known and (window[0][0] in invariant or time.monotonic() > enough)):
             continue
         if not time_window(nodes) and len(window) > 1:
             for group in window:

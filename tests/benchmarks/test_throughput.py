@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.throughput import comparisons, ours, start
+from benchmarks.throughput import comparisons, ours, prediction, start
 from benchmarks.throughput.__main__ import main
 from benchmarks.throughput.results import Results
 from benchmarks.throughput.series import Series
@@ -139,3 +139,12 @@ def test_real_contenders_match_a_plain_loop(tmp_path, monkeypatch):
     assert {run["contender"]: run["losses"][:2] for run in runs} == dict.fromkeys(
         ["torch 1F1B", "one process", "pipetrain", ours.ZERO], pytest.approx(expected, rel=1e-5)
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@pytest.mark.slow
+def test_each_prediction_comes_from_a_profile_of_its_own(tmp_path, capsys):
+    path = tmp_path / "results"
+    assert main(["prediction", "--cells=tiny/fp32", "--profiles=2", "--seconds=0.05", f"--results={path}"]) == 0
+    (first, _), (second, _) = Results(path).latest("tiny/fp32", prediction.LABEL)[0]["predicted_and_measured"]
+    assert first != second and len(rows(capsys.readouterr().out, "The profiled prediction")) == 1

@@ -1,4 +1,6 @@
 import dataclasses
+import gc
+import itertools
 import json
 from functools import partial
 
@@ -8,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from pipetrain.profile.profiler import FORMAT, read_profile
+from pipetrain.profile.stopwatch import Stopwatch
 from pipetrain.trainer import loop
 from tests import toys
 from tests.compiler.memory import each, weigh
@@ -60,6 +63,17 @@ def test_a_plan_says_what_it_could_not_time_and_draws_no_random_numbers():
     ops, links = profiled.notes[-2:]
     assert "erf" in ops and "nll_loss" not in ops and "addmm" not in ops
     assert "messages and reductions could not be timed" in links
+
+
+def test_a_stall_that_few_calls_meet_counts_but_no_collection_does():
+    watch, calls, now = Stopwatch(torch.device("cpu"), None), itertools.cycle([1.0, 1.0, 7.0]), [0.0]
+    watch.clock.mark = lambda: now[0]
+
+    def call():
+        now[0] += next(calls) + 100 * gc.isenabled()
+
+    assert watch.seconds(call, 6) == 3.0
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
