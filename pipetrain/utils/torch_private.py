@@ -285,7 +285,7 @@ def facts_of(shape_env: Any) -> dict[str, Any] | None:
     examples = getattr(shape_env, "backed_var_to_val", None) or vars(shape_env).get("var_to_val", {})
     names = {symbol: shape_env.var_to_sources[symbol][0].local_name.removeprefix("size_") for symbol in examples}
     return {name: getattr(shape_env, name) for name in _SIZE_FACTS} | {
-        "sizes": [(symbol, int(example), names[symbol]) for symbol, example in examples.items()],
+        "sizes": [(str(symbol), int(example), names[symbol]) for symbol, example in examples.items()],
         "ranges": {symbol: (bounds.lower, bounds.upper) for symbol, bounds in shape_env.var_to_range.items()},
         "guards": [guard.expr for guard in shape_env.guards],
         "checks": {symbol: [at.expr for at in checks] for symbol, checks in shape_env.deferred_runtime_asserts.items()},
@@ -294,13 +294,13 @@ def facts_of(shape_env: Any) -> dict[str, Any] | None:
 
 def shape_env_of(facts: dict[str, Any]) -> ShapeEnv:
     """The inverse of `facts_of`."""
-    shape_env: Any = ShapeEnv()
-    if any(new_size(shape_env, int(example), name).node.expr != symbol for symbol, example, name in facts["sizes"]):
-        raise ValueError("its sizes have other names")
     expressions = [facts[name] for name in (*_SIZE_FACTS, "ranges", "guards")] + [*facts["checks"].values()]
     expressions = [at for each in expressions for at in (each.items() if isinstance(each, dict) else each)]
     if not all(isinstance(at, sympy.Basic) for at in tree_leaves(expressions)):  # sympy would evaluate a text
         raise ValueError("it has an invalid size")
+    shape_env: Any = ShapeEnv()
+    if any(str(new_size(shape_env, int(example), name)) != symbol for symbol, example, name in facts["sizes"]):
+        raise ValueError("its sizes have other names")
     for name in _SIZE_FACTS:
         getattr(shape_env, name).update(facts[name])
     shape_env.var_to_range.update({symbol: ValueRanges(*bounds) for symbol, bounds in facts["ranges"].items()})

@@ -21,23 +21,15 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from pipetrain.codegen import microbatch_weight as weights
 from pipetrain.compiler.cache import NotCached
+from pipetrain.compiler.cache.functions import FUNCTIONS
 from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import Guard
-from pipetrain.compiler.passes import strides
-from pipetrain.compiler.passes.cpu.matmuls import widened_grouped_mm
-from pipetrain.ir import cpu, nf4
 from pipetrain.ir.graph import Origin
 from pipetrain.ir.nodes import SYMBOLIC, leaves
 from pipetrain.utils import torch_private
 from pipetrain.utils.torch_private import FakeTensor, FakeTensorMode, OpOverload
 
-# What a node may call besides an op. A plan with any other function is made anew at each start.
-FUNCTIONS = (
-    *(operator.getitem, strides.with_strides, strides.dense_rows, widened_grouped_mm, cpu.onednn_linear),
-    *(nf4.dequantize_nf4, weights.count, weights.guarded, weights.labels_counted, weights.picked),
-)
 _PACKAGES = ("pipetrain.ir.", "pipetrain.compiler.")  # whose dataclasses, named tuples and enums can be stored
 _SCALARS = frozenset((type(None), bool, int, float, str))
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size, immutable_list)}
@@ -52,7 +44,13 @@ def _constants() -> dict[str, Any]:
     kinds = torch.dtype, torch.layout, torch.memory_format
     found: list[Any] = [item for item in vars(torch).values() if isinstance(item, kinds)]
     found += [*FUNCTIONS, bool, int, float, sympy.true, sympy.false, *torch_private.INFINITIES]
-    found += [sympy.Add, sympy.Mul, sympy.Pow, sympy.Mod, sympy.Max, sympy.Min, sympy.And, sympy.Or, sympy.Not]
+    return {_name(item): item for item in found}
+
+
+@functools.cache
+def _size_functions() -> dict[str, Any]:
+    """They are no constants, as nothing else may call them: sympy would evaluate an argument that is a text."""
+    found = [sympy.Add, sympy.Mul, sympy.Pow, sympy.Mod, sympy.Max, sympy.Min, sympy.And, sympy.Or, sympy.Not]
     found += [sympy.Eq, sympy.Ne, sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge, sympy.floor, sympy.ceiling, sympy.Abs]
     return {_name(item): item for item in (*found, *torch_private.size_functions())}
 
@@ -123,6 +121,8 @@ class _Writer:
             return self._fake(item)
         if kind is Node:
             return self._node(item)
+        if kind is functools.partial and not item.keywords:
+            return self.row("partial", item.func, *item.args)
         if kind is Guard:
             return self.row("guard", item.step)
         if kind is Graph:
@@ -172,9 +172,9 @@ class _Writer:
         if item.is_Rational or (item.is_Float and sympy.Float(float(item)) == item):
             parts = (item.p, item.q) if item.is_Rational else (float(item),)
             return self.row("rational" if item.is_Rational else "float", *parts, is_shared=True)
-        if id(item.func) not in self._constants:
+        if _name(item.func) not in _size_functions():
             raise NotCached(f"it has the size {item}")
-        return self.row("expression", item.func, *item.args, is_shared=True)
+        return self.row("expression", _name(item.func), *item.args, is_shared=True)
 
     def _graph(self, graph: Graph) -> Any:
         own = self.row("graph")
@@ -220,6 +220,7 @@ class _Reader:
             "fake": torch_private.fake_tensor,
             "tensor": lambda name, device: tensors[name].to(device, copy=True),
             "guard": Guard,
+            "partial": functools.partial,
             "graph": lambda: Graph(),
             "member": lambda kind, name: self._classes[kind].__members__[name],
             "named": lambda kind, *parts: self._classes[kind]._make(parts),
@@ -251,10 +252,9 @@ def _symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, positive=True)
 
 
-def _expression(function: Any, *args: Any) -> Any:
-    """sympy would evaluate an argument that is a text."""
-    _require(issubclass(function, sympy.Basic) and all(isinstance(at, sympy.Basic) for at in args), "size")
-    return function(*args)
+def _expression(function: str, *args: Any) -> Any:
+    _require(all(isinstance(at, sympy.Basic) for at in args), "size")
+    return _size_functions()[function](*args)
 
 
 def _node(graph: Graph, name: str, target: Any, args: Any, kwargs: Any, *parts: Any) -> Node:

@@ -211,12 +211,8 @@ def _rewrite(step: StepGraph, region: _Region, on_host: host.HostGraph, name: st
         bounds = (argument(shift, at) for at in ("start", "end", "step"))
         grids[_sizes(longer)] = on_host.call(_placed, *grids.values(), as_argument(step, _sizes(longer)), axis, *bounds)
     run = on_host.function(*grids.values())
-
-    def count(batch: FlatBatch) -> int:
-        return int(run(batch_values(batch, sizes))[0].sum())
-
     most = math.prod(map(typical, value(argument(entropy, "target")).shape)) if is_fullest else None
-    size = host.new_count(step, name, count, most)
+    size = host.new_count(step, name, functools.partial(_count, run, sizes), most)
     selections = {
         at: host.select(step, f"{name}{index}", size, as_argument(step, at)) for index, at in enumerate(grids)
     }
@@ -236,6 +232,10 @@ def _rewrite(step: StepGraph, region: _Region, on_host: host.HostGraph, name: st
 def _is_passing(node: Node, strategy: Strategy) -> bool:
     is_shift = node.target in (aten.slice.Tensor, aten.slice_backward.default) and strategy.inputs != strategy.results
     return is_shift or node.target is aten.clone.default
+
+
+def _count(run: Any, sizes: Mapping[tuple[int, int], str], batch: FlatBatch) -> int:
+    return int(run(batch_values(batch, sizes))[0].sum())
 
 
 def _pack(run: Any, name: str, symbol: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """What the host works out from a microbatch before it runs: which tokens are kept, and whether that is allowed."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from pipetrain.codegen.codegen import generate
+from pipetrain.codegen.codegen import Function, generate
 from pipetrain.compiler.parallel.packing.layout import sizes_of
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph, ancestors, must_run_once
@@ -41,9 +43,23 @@ class HostGraph:
         needed = ancestors(results)
         constants = frozenset(node for node in needed if source(node) is Source.CONSTANT)
         ops = tuple(node for node in self._graph.nodes if node in needed and not source(node))
-        run = generate(Program(ops, constants, sends=results), "packing")
         resident = {key(node): self._step.constants[key(node)].cpu() for node in constants}
-        return lambda values: run(dict(values), resident)
+        return _HostFunction(Program(ops, constants, sends=results), resident)
+
+
+@dataclass(frozen=True, eq=False)
+class _HostFunction:
+    """No part of a packer is a closure, so that the cache can store it."""
+
+    program: Program
+    resident: dict[str, Tensor]
+
+    @cached_property
+    def _run(self) -> Function:
+        return generate(self.program, "packing")
+
+    def __call__(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
+        return self._run(dict(values), self.resident)
 
 
 class Selection(NamedTuple):
@@ -83,22 +99,21 @@ def at_least_one(kept: Tensor) -> Tensor:
 
 def new_count(step: StepGraph, name: str, count: Callable[[FlatBatch], int], most: int | None) -> torch.SymInt:
     """A size that the values of a batch decide. Estimates take it as in the captured batch, or else at its `most`."""
-
-    def traced(batch: FlatBatch) -> int:
-        return max(2, count(batch))  # a size of 1 would be traced as a fixed one, and the graph for 2 serves it
-
+    traced = partial(_traced, count)
     size = new_size(step.mode.shape_env, most or traced(step.batch), name)
     step.counted_sizes[str(sizes_of([size])[0])] = traced
     return size
 
 
+def _traced(count: Callable[[FlatBatch], int], batch: FlatBatch) -> int:
+    return max(2, count(batch))  # a size of 1 would be traced as a fixed one, and the graph for 2 serves it
+
+
 def add_packer(step: StepGraph, pack: Packer) -> None:
     """It may read what the earlier ones give."""
-    earlier = step.pack
+    step.pack = partial(_in_turn, step.pack, pack) if step.pack else pack
 
-    def both(values: Mapping[str, Any]) -> dict[str, Any]:
-        assert earlier
-        found = earlier(values)
-        return found | pack({**values, **found})
 
-    step.pack = both if earlier else pack
+def _in_turn(earlier: Packer, later: Packer, values: Mapping[str, Any]) -> dict[str, Any]:
+    found = earlier(values)
+    return found | later({**values, **found})

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,21 @@ class Term(NamedTuple):
 class Window(NamedTuple):
     left: int
     right: int
+
+
+@dataclass(frozen=True, eq=False)
+class _HasWindow:
+    """Tells whether the mask that `run` makes for some sizes is this window."""
+
+    run: Any
+    window: Window
+
+    @functools.cached_property
+    def _holds(self) -> Any:
+        return functools.lru_cache(4096)(lambda **sizes: _is_band(self.run(sizes)[0], self.window))
+
+    def __call__(self, sizes: dict[str, int]) -> bool:
+        return self._holds(**sizes)
 
 
 def terms_of(step: StepGraph, node: Any, shows: bool = True) -> Iterator[Term]:
@@ -159,8 +175,7 @@ class Masks:
         window = Window(*(-1 if side == visible.shape[-1] - 1 else side for side in (last, first)))
         if min(first, last) < 0 or not _is_band(visible, window):
             return None
-        holds = functools.lru_cache(4096)(lambda **sizes: _is_band(run(sizes)[0], window))
-        step.size_tests.append(lambda sizes: holds(**sizes))
+        step.size_tests.append(_HasWindow(run, window))
         return window
 
     def _assert_hidden(self, node: Node, terms: Sequence[Term], is_causal: bool, scores: Any, is_self: bool) -> None:

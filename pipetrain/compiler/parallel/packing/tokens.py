@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,12 +80,12 @@ class Tokens:
 
     def finish(self) -> None:
         run, name = self.host.function(self._kept, *self._checks), str(self.selection.count)
+        host.add_packer(self._step, partial(_pack, run, name))
 
-        def pack(values: Mapping[str, Any]) -> dict[str, Any]:
-            inputs = _inputs(run(values)[0])
-            return {name: inputs[_STARTS][-1]} | inputs
 
-        host.add_packer(self._step, pack)
+def _pack(run: Any, symbol: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    inputs = _inputs(run(values)[0])
+    return {symbol: inputs[_STARTS][-1]} | inputs
 
 
 def _align_sizes(step: StepGraph, ids: Node) -> int:
