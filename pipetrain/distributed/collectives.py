@@ -178,21 +178,21 @@ class OwnRandomness:
     """
 
     def __init__(self, op: Any, axis: str) -> None:
-        self._run, self._axis = op, axis
+        self.op, self.axis = op, axis
         self.overloadpacket, self.tags, self._schema = op.overloadpacket, op.tags, schema_of(op)
         self.__name__ = op.__name__
 
     def __repr__(self) -> str:
-        return f"OwnRandomness({self._run})"
+        return f"OwnRandomness({self.op})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = next(leaf.device for leaf in leaves(args) if isinstance(leaf, torch.Tensor))
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         shared = generator.get_state()
         digest = hashlib.blake2b(shared.numpy().tobytes(), digest_size=7).digest()
-        generator.manual_seed(int.from_bytes(digest) + _index(self._axis))
+        generator.manual_seed(int.from_bytes(digest) + _index(self.axis))
         try:
-            return self._run(*args, **kwargs)
+            return self.op(*args, **kwargs)
         finally:
             generator.set_state(shared)
             torch.rand(1, device=device)  # so that the next such op draws other numbers

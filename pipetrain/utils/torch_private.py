@@ -309,6 +309,9 @@ def shape_env_of(facts: dict[str, Any]) -> ShapeEnv:
         shape_env.deferred_runtime_asserts[symbol] = [RuntimeAssert(check, "", None) for check in checks]  # type: ignore[arg-type]
         shape_env.num_deferred_runtime_asserts += len(checks)
     shape_env._update_version_counter()
+    shape_env._replacements_version_counter = len(shape_env.replacements)  # at 0, a size would skip them
+    if any(SymNode(symbol, shape_env, int, 2).expr == symbol for symbol in shape_env.replacements):
+        raise ValueError("this version of torch does not take its equal sizes")
     return shape_env
 
 

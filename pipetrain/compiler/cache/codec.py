@@ -25,6 +25,7 @@ from pipetrain.compiler.cache import NotCached
 from pipetrain.compiler.cache.functions import FUNCTIONS
 from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import Guard
+from pipetrain.distributed.collectives import OwnRandomness
 from pipetrain.ir.graph import Origin
 from pipetrain.ir.nodes import SYMBOLIC, leaves
 from pipetrain.utils import torch_private
@@ -123,6 +124,8 @@ class _Writer:
             return self._node(item)
         if kind is functools.partial and not item.keywords:
             return self.row("partial", item.func, *item.args)
+        if kind is OwnRandomness:
+            return self.row("randomness", item.op, item.axis)
         if kind is Guard:
             return self.row("guard", item.step)
         if kind is Graph:
@@ -220,6 +223,7 @@ class _Reader:
             "fake": torch_private.fake_tensor,
             "tensor": lambda name, device: tensors[name].to(device, copy=True),
             "guard": Guard,
+            "randomness": OwnRandomness,
             "partial": functools.partial,
             "graph": lambda: Graph(),
             "member": lambda kind, name: self._classes[kind].__members__[name],
@@ -263,7 +267,7 @@ def _node(graph: Graph, name: str, target: Any, args: Any, kwargs: Any, *parts: 
     _require(name.isidentifier() and all(map(str.isidentifier, kwargs)) and "binds" not in meta, "name")
     _require(type(meta.get("key", "")) is str and f"{place.module}{place.line}".isprintable(), "label")
     _require(all(at is None or isinstance(at, _VALUES) for at in leaves(meta.get("val"))), "result")
-    if isinstance(target, OpOverload):
+    if isinstance(target, OpOverload | OwnRandomness):
         _require(_has_no_stray_text(target, args, kwargs), "argument")
     else:
         _require(is_input or target in FUNCTIONS, "function")

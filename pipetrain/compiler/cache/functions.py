@@ -8,11 +8,13 @@ from pipetrain.codegen import microbatch_weight as weights
 from pipetrain.compiler.parallel.packing import counted, host, masks, reach, tokens
 from pipetrain.compiler.passes import strides
 from pipetrain.compiler.passes.cpu import matmuls
+from pipetrain.distributed import collectives
 from pipetrain.ir import cpu, nf4
 
 FUNCTIONS = (
     *(operator.getitem, torch.eq, torch.ne),
     *(strides.with_strides, strides.dense_rows, matmuls.widened_grouped_mm, cpu.onednn_linear, nf4.dequantize_nf4),
+    *(collectives.wait, collectives.own_part),
     *(weights.count, weights.guarded, weights.labels_counted, weights.picked),
     # What the host runs to leave padding and uncounted rows out.
     *(host._traced, host._in_turn, counted._count, counted._pack, counted._counted, counted._placed),

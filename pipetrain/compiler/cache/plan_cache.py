@@ -139,9 +139,8 @@ class PlanCache:
         except Exception as error:  # any object of the user's may be among them
             self._give_up(_reason(error))
             return None
-        return store.digest(
-            [self._conditions, state.own, call.training, capturer.conditions(call.batch), str(capturer.device)]
-        )
+        settings = capturer.options, capturer.conditions(call.batch), str(capturer.device), call.training
+        return store.digest([self._conditions, state.own, settings])
 
     def _give_up(self, reason: str) -> None:
         self._enabled = False
@@ -156,7 +155,7 @@ class PlanCache:
 class CachingCapturer(Capturer):
     def __init__(self, objective: Objective, device: torch.device, cache: PlanCache, **options: bool) -> None:
         super().__init__(objective, device, **options)
-        self.cache, self.device = cache, device
+        self.cache, self.device, self.options = cache, device, options
 
     def __call__(self, batch: FlatBatch, training: bool) -> StepGraph:
         return self.cache.capture(self, ModelCall(batch, training), lambda: Capturer.__call__(self, batch, training))

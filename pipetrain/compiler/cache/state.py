@@ -28,7 +28,7 @@ import torch
 from pipetrain.compiler.cache import NotCached
 from pipetrain.compiler.cache.conditions import core_namespaces, is_users_module, library_of, patches, torch_flags
 from pipetrain.models.python_state import snapshots
-from pipetrain.models.python_state.bytecode import ReachableCode, code_parts, names_in
+from pipetrain.models.python_state.bytecode import ReachableCode, code_digest, code_parts, names_in
 from pipetrain.models.python_state.reachable import LIBRARIES
 from pipetrain.objectives.objective import Objective
 from pipetrain.utils import torch_private
@@ -38,7 +38,7 @@ _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, range, ty
 _PRINTED = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, numpy.dtype, numpy.ufunc),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    types.ClassMethodDescriptorType,
+    *(types.ClassMethodDescriptorType, types.UnionType),
 )
 # No graph depends on these. Capture refuses a draw from a generator, and `outside.py` notes reads of the environment.
 _INERT = (
@@ -166,7 +166,7 @@ class StateDigest:
         if issubclass(kind, (*torch_private.OPS, types.ModuleType)):
             return self._op(item) if issubclass(kind, torch_private.OPS) else self._module(item)
         if kind is types.CodeType:
-            return [_code_digest(item)]
+            return [code_digest(item)]
         if issubclass(kind, _INERT) or item is sys.modules or _is_log(item):
             return [kind.__name__]
         if library_of(kind.__module__) and not self._enters(kind.__module__):
@@ -243,7 +243,7 @@ class StateDigest:
             yield self._globals(function, is_users=True)
         elif self._enters(home):
             self._functions += [function] * (code.co_name not in _CONSTRUCTORS)
-        yield from (home, function.__qualname__, _code_digest(code), function.__defaults__, function.__closure__)
+        yield from (home, function.__qualname__, code_digest(code), function.__defaults__, function.__closure__)
         yield from (tuple((function.__kwdefaults__ or {}).items()), _named(vars(function)))
         yield code.co_filename if is_users else None  # messages quote it
 
@@ -337,15 +337,3 @@ def _native_base(kind: type) -> Any:
 @functools.lru_cache(4096)
 def _attributes(kind: type) -> list[snapshots.Access]:
     return snapshots.attributes(kind, _PARTS.get(_native_base(kind), ()))
-
-
-def _code_digest(code: types.CodeType) -> str:
-    def constant(item: Any) -> Any:
-        if type(item) is types.CodeType:
-            return _code_digest(item)
-        return sorted(map(repr, item)) if type(item) is frozenset else item
-
-    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags, code.co_firstlineno
-    text = repr((names, signature, list(map(constant, code.co_consts)), len(code.co_code))).encode()
-    return hashlib.sha256(text + code.co_code + code.co_exceptiontable + code.co_linetable).hexdigest()

@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -112,6 +113,20 @@ def code_of_callable(item: Any) -> CodeType | None:
     while isinstance(item, functools.partial):
         item = item.func
     return getattr(item, "__code__", None) or getattr(type(item).__call__, "__code__", None)
+
+
+def code_digest(code: CodeType) -> str:
+    """The same in any process that has loaded the same source."""
+
+    def constant(item: Any) -> Any:
+        if type(item) is CodeType:
+            return code_digest(item)
+        return sorted(map(repr, item)) if type(item) is frozenset else item
+
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags, code.co_firstlineno
+    text = repr((names, signature, list(map(constant, code.co_consts)), len(code.co_code))).encode()
+    return hashlib.sha256(text + code.co_code + code.co_exceptiontable + code.co_linetable).hexdigest()
 
 
 def _how(line: list[dis.Instruction], name: str) -> How | None:

@@ -19,7 +19,7 @@ from pipetrain.compiler.capture.tracer import Uncapturable
 from pipetrain.ir.graph import StepGraph, ancestors, evaluate, fingerprints, is_literal, without_unknowns
 from pipetrain.ir.nodes import Source, is_random, key, source, value
 from pipetrain.models.python_state import snapshots
-from pipetrain.models.python_state.bytecode import naming_line
+from pipetrain.models.python_state.bytecode import code_digest, naming_line
 from pipetrain.models.python_state.reachable import PythonState, observer
 from pipetrain.models.python_state.snapshots import ABSENT, Change
 from pipetrain.utils import user_code
@@ -178,7 +178,7 @@ def _summary(item: Any, run: FakeRun, known: Mapping[Node, str], depth: int = 4)
     if kind in (list, tuple, dict) and depth:
         return [_summary(part, run, known, depth - 1) for part in (item.items() if kind is dict else item)]
     if kind is FunctionType:
-        return item.__code__
+        return code_digest(item.__code__)
     return item if item is None else snapshots.number(item) or object()
 
 
