@@ -79,7 +79,7 @@ class PlanCache:
         keys = [self._keys.get(step.graph) for step in graphs]
         if not self._enabled or None in keys:
             return None
-        return store.digest([what, keys, [_values(step, context) for step in graphs], _as_json((context, more))])
+        return store.digest([what, keys, _values(graphs, context), _as_json((context, more))])
 
     def load(self, key: str | None, given: Sequence[Any] = ()) -> Any:
         """None for a miss."""
@@ -178,11 +178,11 @@ def _outline(batch: FlatBatch) -> Any:
     return batch.samples, tuple(batch.tensors), rebuild(dict(batch.batch), form)
 
 
-def _values(step: StepGraph, context: PlanContext) -> list[str]:
-    """Those of the batch, if planning reads them. It does so only to leave padding or uncounted rows out."""
-    if not (context.settings.packing or context.leaves_out or Chances.of(step, context.settings).in_batch(step.batch)):
-        return []
-    return [tensor_digest(tensor) for tensor in step.batch.tensors.values()]
+def _values(graphs: Sequence[StepGraph], context: PlanContext) -> list[str]:
+    """Those of the batches, if planning reads them. It does so only to leave padding or uncounted rows out."""
+    has_chance = any(Chances.of(step, context).in_batch(step.batch) for step in graphs)
+    is_read = has_chance or context.settings.packing or context.leaves_out
+    return [tensor_digest(tensor) for step in graphs for tensor in step.batch.tensors.values() if is_read]
 
 
 def _given(graphs: Sequence[StepGraph], context: PlanContext) -> list[Any]:
