@@ -1,4 +1,4 @@
-"""Finding parameters by the globs of `train.freeze` and `train.groups`."""
+"""Finding parameters by the globs of `train.freeze`, `train.groups` and `pipeline.shared`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -33,11 +33,7 @@ class ParameterGlobs:
 
     def check(self, key: str, globs: Sequence[str]) -> None:
         for glob in globs:
-            if numbers := _NUMBERS.search(glob):
-                raise RefusedError(
-                    f"{key}: {numbers[0]} in '{glob}' stands for one character, so for no number above 9. "
-                    "Give a list of globs: layers 0 to 11 are '*.[0-9].*' and '*.1[01].*'."
-                )
+            refuse_number_range(key, glob)
             if not self.matches([glob]):
                 raise RefusedError(f"{key}: '{glob}' matches no parameter.{self._nearest(glob)}")
 
@@ -75,6 +71,14 @@ class ParameterGlobs:
             if glob.startswith("*") or not start
         }
         return suggest(glob, sorted(names | globs))
+
+
+def refuse_number_range(key: str, glob: str) -> None:
+    if numbers := _NUMBERS.search(glob):
+        raise RefusedError(
+            f"{key}: {numbers[0]} in '{glob}' stands for one character, so for no number above 9. "
+            "Give a list of globs: layers 0 to 11 are '*.[0-9].*' and '*.1[01].*'."
+        )
 
 
 def count_parameters(parameters: Sequence[nn.Parameter]) -> str:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from pipetrain.config.schema import AmpConfig
 from pipetrain.ir.nodes import leaves
 from pipetrain.models.hf.modules import fp32_parameters
+from pipetrain.models.parameter_globs import refuse_number_range
 from pipetrain.utils.errors import RefusedError, suggest
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -108,6 +109,7 @@ def _match_keep_fp32(module: nn.Module, patterns: list[str]) -> tuple[list[nn.Mo
     modules: dict[nn.Module, None] = {}
     ops = set()
     for pattern in patterns:
+        refuse_number_range("amp.keep_fp32", pattern)
         matches = [
             member
             for name, member in module.named_modules(remove_duplicate=False)

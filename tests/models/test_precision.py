@@ -4,6 +4,7 @@ from torch import nn
 
 from pipetrain.config.schema import AmpConfig
 from pipetrain.models.precision import Precision
+from pipetrain.utils.errors import RefusedError
 
 
 @pytest.mark.parametrize(
@@ -14,3 +15,9 @@ def test_keeping_convolution_in_fp32_covers_every_kind(kind, kept, dtype):
     layer = kind(2, 2, 1)
     with Precision(layer, AmpConfig(kind="bf16", keep_fp32=kept), torch.device("cpu")).applied():
         assert layer(torch.ones_like(layer.weight)).dtype == dtype
+
+
+def test_a_range_of_layers_above_9_is_refused():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(12)))
+    with pytest.raises(RefusedError, match=r"amp.keep_fp32: \[0-11\] in .* one character"):
+        Precision(model, AmpConfig(kind="bf16", keep_fp32=["[0-11]"]), torch.device("cpu"))

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from pipetrain.models.parameter_globs import refuse_number_range
 from pipetrain.utils.errors import RefusedError, suggest
 
 
@@ -14,6 +15,7 @@ def match_globs(placements: Mapping[str, str], module: nn.Module, tp: int) -> di
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     chosen: dict[str, tuple[int | None, str]] = {}
     for glob, placement in placements.items():
+        refuse_number_range("mesh.placements", glob)
         names = [name for name in parameters if name == glob or fnmatchcase(name, glob)]
         if not names:
             raise RefusedError(f"mesh.placements: '{glob}' matches no parameter.{suggest(glob, parameters)}")

@@ -217,6 +217,7 @@ def test_a_head_divided_by_the_user_computes_only_its_own_gradient():
     ("globs", "message"),
     [
         ({"*.upp.weight": "shard:0"}, r"'\*.upp.weight' matches no parameter"),
+        ({"blocks.[0-11].up.weight": "shard:0"}, r"mesh.placements: \[0-11\] in .* one character"),
         ({"*.up.*": "shard:1"}, r"blocks.0.up.bias shard:1, but its shape \[48\] has no dimension 1"),
         ({"embed.weight": "shard:0"}, r"embed.weight shard:0, but dimension 0 of \[32, 24\] cannot be split"),
         ({"*.up.weight": "shard:0", "blocks.1.*": "replicate"}, "conflict.*blocks.1.up.weight shard:0.*replicate"),
