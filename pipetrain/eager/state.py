@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetrain.eager.backward_state import COPIED_BYTES, BackwardState
 from pipetrain.eager.buffers import Buffers
@@ -43,6 +43,16 @@ def cannot_be_kept(labels: Labels, name: str) -> RefusedError:
     )
 
 
+def refuse_new_parameters(module: nn.Module, built: Container[Tensor], labels: Labels) -> None:
+    """After a call. Buckets and checkpoints have only the parameters that the model was `built` with."""
+    for name, parameter in module.named_parameters():
+        if parameter not in built and isinstance(parameter, nn.Parameter):
+            raise RefusedError(
+                f"{labels.place(name)} sets {name} to a new parameter while the model runs, which would be neither "
+                "trained nor saved. Make it when the model is built, or use a buffer or a parametrization."
+            )
+
+
 class ModelState:
     """For the `stages` of one rank. Make it once the buffers have their values, and before any call.
 
@@ -63,6 +73,7 @@ class ModelState:
         self._spec, self._draws, self._effects, self._last = spec, draws, effects, len(spec.runs_ahead) - 1
         self.built, self._buffers = as_built(objective, former), Buffers(objective.module)
         self.labels, self._modes = Labels(self.built.python), Modes(objective, self.built.python)
+        self._module, self._parameters = objective.module, set(objective.module.parameters())
         self._is_training = dict.fromkeys(stages, True)
         plain, buffers = [tensor for tensor, _ in self.built.tensors], self._buffers.tensors
         shared = plain + [tensor for tensor in buffers.values() if id(tensor) not in placed]
@@ -97,6 +108,8 @@ class ModelState:
         self._buffers.store_assigned(self.labels)
         if inner:
             inner.check()
+        if stage == self._last:
+            refuse_new_parameters(self._module, self._parameters, self.labels)
         if training and (self._effects.has_python_backward or self._has_hooks):
             self._left[stage, microbatch] = None
         if training and 0 < stage == self._last and self._spec.state.backward_reads:

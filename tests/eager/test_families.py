@@ -81,6 +81,18 @@ def test_a_clamp_that_changes_a_weight_is_refused(tmp_path):
         job.train(tmp_path, "pipeline.capture=eager", "mesh.pp=1")
 
 
+def test_a_parameter_that_is_replaced_after_planning_is_refused(tmp_path):
+    def replaces_late(net, x):
+        net.calls = getattr(net, "calls", 0) + 1
+        if net.calls == 14:
+            net.blocks[0].linear.bias = nn.Parameter(torch.ones(WIDTH))
+        return net.late(net.early(x))
+
+    job = Scenario(partial(Net, replaces_late), SAMPLES)
+    with pytest.raises(RefusedError, match=r"sets blocks.0.linear.bias to a new parameter"):
+        job.train(tmp_path, "pipeline.capture=eager", SPLIT, "train.steps=4")
+
+
 def test_a_model_with_two_vocabularies_declares_no_limits():
     """As MusicGen, which reads text and writes sound."""
     assert text_limits(transformers.PreTrainedModel(transformers.MusicgenConfig())) == (None, None)

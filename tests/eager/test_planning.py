@@ -115,6 +115,16 @@ def test_a_change_to_a_parameter_is_refused_before_training():
         job(shrinks).plan(EAGER)
 
 
+@pytest.mark.parametrize("name", ["bias", "code"])
+def test_a_new_parameter_is_refused_before_training(name):
+    def assigns(net, h):
+        setattr(net.head, name, nn.Parameter(torch.ones(4)))
+        return plain(net, h)
+
+    with pytest.raises(RefusedError, match=f"sets head.{name} to a new parameter"):
+        job(assigns).plan(EAGER)
+
+
 def test_only_the_first_call_must_succeed():
     def fails(after, net, h):
         h = counts(net, h)

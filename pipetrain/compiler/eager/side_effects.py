@@ -21,7 +21,7 @@ from pipetrain.eager.draws import Streams, current_streams, set_streams
 from pipetrain.eager.effects import NORMS, ONE_STAGE, norm_update
 from pipetrain.eager.modes import Modes
 from pipetrain.eager.ops import Function, name_of, reads_values, tensors_in
-from pipetrain.eager.state import as_built, cannot_be_kept
+from pipetrain.eager.state import as_built, cannot_be_kept, refuse_new_parameters
 from pipetrain.ir.eager import StateSpec
 from pipetrain.ir.mesh import Mesh
 from pipetrain.ir.program import ParamSpec
@@ -85,6 +85,7 @@ class StateWatch:
         self._objective, self._built, self._buffers = objective, as_built(objective), Buffers(objective.module)
         self._labels, self._modes = Labels(self._built.python), Modes(objective, self._built.python)
         self._buffer_ids = set(map(id, self._buffers.tensors.values()))
+        self._parameters = set(objective.module.parameters())
         self._calls, self._units, self._is_training = 0, 0, True
         self.sources = WeightSources(objective.module)
         self._before, self._marks, self._start_marks = self._built, list[Any](), list[Any]()
@@ -174,6 +175,7 @@ class StateWatch:
         return has_changed
 
     def end_call(self, loss: Tensor) -> None:
+        refuse_new_parameters(self._objective.module, self._parameters, self._labels)
         self._buffers.store_assigned(self._labels)
         if self._repeating:
             return
