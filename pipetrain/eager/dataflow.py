@@ -6,7 +6,6 @@ the model's, which would then cross the cuts, but only copies of the scalars tha
 
 import functools
 import operator
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +30,7 @@ from pipetrain.eager.nodes import (
     WEIGHTS,
     Node,
 )
-from pipetrain.eager.ops import Function, OpMode, name_of, tensors_in
+from pipetrain.eager.ops import Function, OpMode, name_of, tensors_in, uncompiled
 from pipetrain.eager.picks import PICKS, follow_pick
 from pipetrain.utils import torch_private, user_code
 
@@ -109,10 +108,8 @@ class Dataflow(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        # For parts that the user compiled. Importing Dynamo takes seconds.
-        stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
         handle = functools.partial(self._whole_call, threading.get_ident())
-        with stance, self, torch_private.whole_calls_sent_to(handle):
+        with uncompiled(), self, torch_private.whole_calls_sent_to(handle):
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,7 +5,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -59,11 +59,9 @@ class OpMode(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        is_compiled = "torch._dynamo" in sys.modules  # the user may have compiled parts of the model
         handle = functools.partial(self._whole_call, threading.get_ident())
-        with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():  # noqa: SIM117
-            with self, torch_private.whole_calls_sent_to(handle), torch_private.cond_as_branch():
-                yield
+        with uncompiled(), self, torch_private.whole_calls_sent_to(handle), torch_private.cond_as_branch():
+            yield
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
@@ -91,6 +89,11 @@ class WholeCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch_private.EnableTorchFunction():
             return self._function(*args, **kwargs)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """For parts of the model that the user has compiled. Importing Dynamo takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def name_of(function: Function) -> str:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pipetrain.eager.checkpoint_calls import CheckpointCalls
 from pipetrain.eager.crossing import Incoming, Outgoing, note_hook
-from pipetrain.eager.effects import Effects
+from pipetrain.eager.effects import NORMS, Effects
 from pipetrain.eager.op_effects import may_write_to_all, written_by
 from pipetrain.eager.op_log import RUN, OpLog
 from pipetrain.eager.ops import (
@@ -56,7 +56,6 @@ _STALE = (
 )
 # What a tensor held before them does not matter, and `torch.Tensor(size)` holds something else on each stage.
 _FILLS = {"fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "resize_"}
-_NORMS = ("batch_norm", "instance_norm")  # they write their statistics without raising the version
 
 
 class Message(NamedTuple):
@@ -270,7 +269,7 @@ class StageCall(OpMode):
         written = [at for at, before in zip(tensors, versions) if torch_private.version_if_any(at) != before]
         if name == "data.__set__":
             written = [args[0]]
-        elif name in _NORMS:
+        elif name in NORMS:  # they write their statistics without raising the version
             written = [at for at in tensors[1:] if id(at) not in self._stage.weights and not at.requires_grad]
         elif name in ("numpy", "__array__"):
             self._table.note_write(args[0])  # the array may be written to

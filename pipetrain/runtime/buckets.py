@@ -12,6 +12,7 @@ from pipetrain.distributed.groups import Group, Wait
 from pipetrain.ir.bucket_policy import BucketPolicy
 from pipetrain.ir.nodes import Source
 from pipetrain.ir.program import gradient_dtype
+from pipetrain.runtime.messages import round_up
 
 _ALIGNMENT = 64  # elements
 _NORM_CHUNK = 1 << 18  # a longer sum in fp32 loses digits
@@ -44,8 +45,8 @@ class FlatWeights:
         end = 0
         for name, shape in shapes.items():
             self.spans[name] = range(end, end + math.prod(shape.real))
-            end = _round_up(end + math.prod(shape.padded), _ALIGNMENT)
-        self._size = _round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
+            end = round_up(end + math.prod(shape.padded), _ALIGNMENT)
+        self._size = round_up(max(end, 1), _ALIGNMENT * len(group.ranks))
         part = self._size // len(group.ranks)
         self._part = range(group.index * part, (group.index + 1) * part)
         self._held = self._part if policy.shard_weights else range(self._size)
@@ -158,7 +159,3 @@ def _common(first: range, second: range) -> range:
 def _cut(flat: torch.Tensor, span: range, within: range = range(0)) -> torch.Tensor:
     """`flat` has the elements `within` of the whole bucket."""
     return flat[span.start - within.start :][: len(span)]
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

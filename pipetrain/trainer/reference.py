@@ -4,9 +4,9 @@ It calls the model once for each microbatch, in order, so that all the model's s
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -24,7 +24,7 @@ from pipetrain.objectives.frozen_models import wanted_by, whole_frozen_models
 from pipetrain.objectives.objective import Objective
 from pipetrain.optim.optimizer import build_optimizer, parameter_groups
 from pipetrain.optim.settings import OptimizerSettings
-from pipetrain.optim.updater import Scheduled, with_wrapped
+from pipetrain.optim.updater import Scheduled, has_eval_mode, with_wrapped
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -62,11 +62,8 @@ class PlainLoop:
         shapes = {name: tuple(tensor.shape) for name, tensor in self._trained.items()}
         self._optimizer = build_optimizer(settings, parameter_groups(settings, self._trained, shapes))
         self._members = {tensor: settings.group_of(name) for name, tensor in self._trained.items()}
-        modes: Any = [getattr(self._optimizer, mode, None) for mode in ("train", "eval")]
         # Leaves the weights that an optimizer with modes means for use.
-        self.enter_eval_mode: Callable[[], None] | None = modes[1] if all(map(callable, modes)) else None
-        if self.enter_eval_mode:
-            modes[0]()
+        self.enter_eval_mode = cast(Any, self._optimizer).eval if has_eval_mode(self._optimizer) else None
         # Eager stages have run a microbatch, and changed the buffers, before they know that it weighs nothing.
         self._weighs_late = draws is not None and config.train.loss_weight == "auto"
         self._batches = Loader(data, config.data, config.train)

@@ -46,6 +46,7 @@ class UseOrder:
     def __init__(self, module: nn.Module, paths: Sequence[Path]) -> None:
         self._paths, self._all = paths, [visits_of(path) for path in paths]
         self._counts = [Counter(visit.use.parameter for visit in visits) for visits in self._all]
+        self._repeated = {name for counts in self._counts for name, number in counts.items() if number > 1}
         self._walks = find_walks(module, self._all)
         self._groups = side_by_side(self._walks)
         self.unused = self._find_unused(module)
@@ -109,12 +110,11 @@ class UseOrder:
 
     def _irregular(self) -> set[str]:
         """The weights whose second use, say, is not the same one in every call."""
-        repeated = {name for counts in self._counts for name, number in counts.items() if number > 1}
-        return {name for name in repeated if len({counts[name] for counts in self._counts} - {0}) > 1}
+        return {name for name in self._repeated if len({counts[name] for counts in self._counts} - {0}) > 1}
 
     def _used_far_apart(self) -> set[str]:
         """Irregular weights that are not just in a loop, as one that is used only once comes between their uses."""
-        repeated = {name for counts in self._counts for name, number in counts.items() if number > 1} | self._floating
+        repeated = self._repeated | self._floating
         shuffled = {name for walk in self._shuffled() for name in walk.indices}
         wanted, found = self._irregular() - shuffled, set[str]()
         for visits in self._all:

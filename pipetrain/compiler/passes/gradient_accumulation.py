@@ -62,10 +62,8 @@ def fuse_accumulation(step: StepGraph, context: PlanContext) -> None:
 def fuse_bf16_accumulation(step: StepGraph, context: PlanContext) -> None:
     """cuBLAS adds a bf16 product to fp32 as it goes. Not so for fp16, whose overflow must show as in plain PyTorch."""
     for addition, total, maker, transposed in _sole_makers(step):
-        if maker.target is aten.mm.default and (value(maker).dtype, value(total).dtype) == (
-            torch.bfloat16,
-            torch.float32,
-        ):
+        is_bf16_product = maker.target is aten.mm.default and value(maker).dtype == torch.bfloat16
+        if is_bf16_product and value(total).dtype == torch.float32:
             with step.before(addition, like=maker):
                 _add_product(step, torch.ops.pipetrain.addmm_.default, total, maker, transposed)
             step.graph.erase_node(addition)
@@ -86,15 +84,14 @@ def _add_product(step: StepGraph, target: Any, total: Node, product: Node, trans
     step.add(target, total, *operands)
 
 
-def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> Node:
+def _scatter(step: StepGraph, device: str, total: Node, gradient: Node, indices: Node, _: int, padding: int) -> None:
     """Touches only the rows that were looked up."""
     indices = step.add(aten.reshape.default, indices, [-1])
-    rows = step.add(aten.reshape.default, gradient, [-1, value(total).shape[1]])
-    if value(rows).dtype != value(total).dtype:
-        rows = step.add(aten._to_copy.default, rows, dtype=value(total).dtype)
+    rows = step.cast(step.add(aten.reshape.default, gradient, [-1, value(total).shape[1]]), value(total).dtype)
     if padding >= 0:
         is_padding = step.add(aten.unsqueeze.default, step.add(aten.eq.Scalar, indices, padding), 1)
         rows = step.add(aten.masked_fill.Scalar, rows, is_padding, 0)
     if device == "cuda":  # where index_add_ sums in no fixed order
-        return step.add(aten.index_put_.default, total, [indices], rows, True)
-    return step.add(aten.index_add_.default, total, 0, indices, rows)
+        step.add(aten.index_put_.default, total, [indices], rows, True)
+    else:
+        step.add(aten.index_add_.default, total, 0, indices, rows)
