@@ -53,7 +53,7 @@ class DeepSpeedOptimizer:
         plan, world = store.plan, store.world
         _check_types(plan, store)
         deepspeed = _import_deepspeed(world)
-        self._config, self._plan, self._store, self._world = config.as_planned(store.param_specs), plan, store, world
+        self._config, self._store = config.as_planned(store.param_specs), store
         # Where the weights are sharded already, DeepSpeed takes this rank's shards for a whole model of one replica.
         self._has_shards = bucket_policy(world.mesh, plan.zero).shard_weights
         self._replicas = world.mesh.size("dp")

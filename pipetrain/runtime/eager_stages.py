@@ -91,7 +91,7 @@ class EagerStages:
         self._cpu_passes = spec.cpu_passes
         members = dict(module.named_modules())
         for name in {name for name, _ in spec.starts}:
-            members[name].register_forward_pre_hook(_telling(self._enter_module, name), prepend=True)
+            members[name].register_forward_pre_hook(lambda *_, name=name: self._enter_module(name), prepend=True)
         for name in spec.recomputed:
             members[name].register_forward_pre_hook(lambda *_: self._tell(Recomputation.enter), prepend=True)
             members[name].register_forward_hook(lambda *_: self._tell(Recomputation.leave), always_call=True)
@@ -226,7 +226,3 @@ class EagerStages:
     def free(self, job: Job) -> None:
         microbatch, index = self._find(job)
         microbatch.kept.pop(index, None)
-
-
-def _telling(listener: Callable[[str], None], name: str) -> Callable[..., None]:
-    return lambda *_: listener(name)

@@ -128,13 +128,13 @@ class GraphStages:
 
     def prepare(self, job: Job) -> list[Callable[[], None]]:
         assert job.stage is not None
-        needed = []
+        needed: list[Callable[[], None]] = []
         for microbatch in self._microbatches:
             stage = self._loaded[microbatch.bound.variant][job.stage]
             if not stage.prepared <= self._prepared:
                 needed.append(partial(self._prepare, stage.function(Kind.PREPARE), stage.prepared))
                 self._prepared |= stage.prepared
-        return list(needed)
+        return needed
 
     def _prepare(self, function: Function, names: set[str]) -> None:
         function(self._store.resident, self._store.resident)

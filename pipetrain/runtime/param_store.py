@@ -116,7 +116,7 @@ class ParamStore:
         loaded = set(map(self.whole_name, names))
         self.fill({name: stored for name, stored in values.items() if name not in loaded})
 
-    def shard(self, name: str, data: torch.Tensor, start: int = 0) -> Shard:
+    def shard(self, name: str, data: torch.Tensor, start: int) -> Shard:
         """`data` as a range of this rank's part of a tensor that is laid out like `name`."""
         held: ParamSpec = self.param_specs[name]
         offsets, sizes = held.local_box(self.world.mesh, self.world.rank)
@@ -128,7 +128,7 @@ class ParamStore:
             return Shard(tensor, packed := self._local_shape(name).real, (0,), packed, start)
         return self.shard(name, tensor, start)
 
-    def speaks_for(self, name: str, *, sharded: bool = False) -> bool:
+    def speaks_for(self, name: str, *, sharded: bool) -> bool:
         """Whether this rank is the one to save a tensor, of all that hold it. The parts of a `sharded` one differ."""
         held, at = self.param_specs[name], self.world.coordinate
         # Of eager stages, only the last sees all that a call does to a buffer.

@@ -101,7 +101,7 @@ def _meaning(engine: TrainEngine) -> tuple[DataInfo, Problem | None]:
 
 
 def _loaded(
-    config: Config, world: World, command: Literal["eval", "predict"], no_graph: KnownCause | None = None
+    config: Config, world: World, command: Literal["eval", "predict"], no_graph: KnownCause | None
 ) -> tuple[TrainEngine, int | None]:
     """With the checkpoint's step, if the weights are a checkpoint's."""
     checkpoints = Checkpoints(config.checkpoint, world, settings_of(config))

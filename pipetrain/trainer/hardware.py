@@ -31,9 +31,9 @@ _TENSOR_FLOPS = {(0, 0): 256, (7, 0): 1024, (8, 0): 2048, (8, 6): 1024, (9, 0): 
 def resolve_hardware(config: Config, ranks: int, device: torch.device, world: World | None) -> Hardware:
     """`device` is the one that is traced for. Collective with a `world`, whose ranks all get the same."""
     given, is_gpu = config.hardware, resolve_device(config) == "cuda"
-    hardware = _UNKNOWN_GPU if is_gpu else Hardware("cpu")
     is_detected = device.type == "cuda" and not given.gpu
-    hardware, per_node = _local_gpu(device) if is_detected else hardware, _devices_per_node(config, ranks, is_detected)
+    hardware = _local_gpu(device) if is_detected else _UNKNOWN_GPU if is_gpu else Hardware("cpu")
+    per_node = _devices_per_node(config, ranks, is_detected)
     figures: dict[str, Any] = {name: at for name, at in vars(given).items() if at and name in vars(hardware)}
     detected: dict[str, float | None] = {}
     if is_detected and per_node > 1 and not given.link_gb_per_s:

@@ -139,10 +139,8 @@ class _Loop:
             self._state.save(step, wait=True)
             self._tell_saved()
             self._state.amend()
-        start, observed = (
-            replace(self._start, step=step, checkpoint=self._checkpoints.newest()),
-            self._schedule.state_dict(),
-        )
+        start = replace(self._start, step=step, checkpoint=self._checkpoints.newest())
+        observed = self._schedule.state_dict()
         del self._state, self._schedule  # they keep the graph's optimizer and weights alive
         try:
             engine.leave_graph(has_trained=step > 0)

@@ -66,10 +66,8 @@ def fitting_settings(
 
     def would_fit(settings: Settings, times_the_devices: int = 1) -> bool:
         memory = {"hardware.memory_gib": plan.memory_limit / 2**30, "pipeline.cost_model": "estimate"}
-        trial, mesh = (
-            changed(config, settings | memory),
-            Mesh(degrees | {growing: degrees[growing] * times_the_devices}),
-        )
+        trial = changed(config, settings | memory)
+        mesh = Mesh(degrees | {growing: degrees[growing] * times_the_devices})
         # Planning takes long, so what the weights alone rule out is not tried.
         each, adapts = 2 if trial.amp.level == "O2" else 4, "model.lora.rank" in settings
         policy, is_open = bucket_policy(mesh, trial.mesh.zero), bool({"mesh.dp", "mesh.zero"}.intersection(searched))

@@ -3,18 +3,17 @@
 from contextlib import nullcontext
 from typing import Any
 
-from pipetrain.checkpoint import Checkpoints, export
-from pipetrain.checkpoint.weights import describe_frozen, own_weights
+from pipetrain.checkpoint import Checkpoint, Checkpoints, export
+from pipetrain.checkpoint.weights import describe_frozen, own_weights, read_bases, trained_model
 from pipetrain.optim.lr_schedule import LrSchedule
 from pipetrain.runtime.scaler import Scaler
 from pipetrain.trainer.base_weights import find_base_weights
 from pipetrain.trainer.build import record_choice
 from pipetrain.trainer.early_stopping import EarlyStopping
 from pipetrain.trainer.engine import TrainEngine
-from pipetrain.trainer.final_model import write_final_model
 from pipetrain.trainer.resuming import Start, record_cause, record_rules
 from pipetrain.utils.files import select
-from pipetrain.utils.run_folder import notice
+from pipetrain.utils.run_folder import MODEL, notice
 
 _SCALER_FIELDS = "scale", "hysteresis", "good_steps", "hopeless_steps"
 
@@ -103,6 +102,18 @@ class TrainState:
         best = self._stopping.kept_step
         try:
             if checkpoint := self._checkpoints.newest() if best is None else self._checkpoints.verified(best):
-                write_final_model(self._engine, checkpoint, self._base)
+                self._export(checkpoint)
         finally:
             self._checkpoints.confirm_place()  # a move is the cause of whatever else went wrong
+
+    def _export(self, checkpoint: Checkpoint) -> None:
+        """It reads the checkpoint a tensor at a time, so no process holds the whole model."""
+        engine, world, base = self._engine, self._engine.world, self._base
+
+        def progress() -> None:
+            world.activity = "writing the model"
+
+        bases = {**base.values, **read_bases(base.bases, progress)}  # its files may have changed while the run went on
+        tensors = trained_model(checkpoint, bases, world.device, progress)
+        settings, folder = engine.config.export, world.run_dir / MODEL
+        export.write_model(engine.model, engine.data, tensors, settings, checkpoint.step, folder, progress)

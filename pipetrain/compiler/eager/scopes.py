@@ -36,7 +36,7 @@ class Scopes:
     def leave(self) -> None:
         del self._open[max(1, len(self._open) - 1) :]
 
-    def here(self, event: str = "") -> Scope:
+    def here(self, event: str) -> Scope:
         """Without its caller's own loops. An `event` that comes twice from one place shows that a loop has turned."""
         return self._from(_caller(3), event)
 

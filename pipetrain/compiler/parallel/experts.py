@@ -27,10 +27,8 @@ class Routing:
             return tp_ops.labelled(add(collectives.own_part, whole, 0, tp_ops.AXIS, tp), "local")
 
         starts = add(aten.constant_pad_nd.default, add(aten.slice.Tensor, offsets, 0, 0, -1), [1, 0])
-        first, places = (
-            add(aten.slice.Tensor, own_part(starts), 0, 0, 1),
-            add(aten.arange.default, count, device=step.device),
-        )
+        first = add(aten.slice.Tensor, own_part(starts), 0, 0, 1)
+        places = add(aten.arange.default, count, device=step.device)
         self._offsets = add(aten.sub.Tensor, own_part(offsets), first)
         self._forth, self._back = (
             add(aten.remainder.Scalar, add(op, places, first), count) for op in (aten.add.Tensor, aten.sub.Tensor)
