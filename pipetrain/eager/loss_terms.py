@@ -300,7 +300,7 @@ class Terms:
                 rows.setdefault(whole, set()).add(repr(row))
         return any(len(picked) == 1 for picked in rows.values())
 
-    # As a `Dataflow`.
+    # What `refuse_unread_counts` asks.
 
     def name(self, node: Node) -> str:
         return node.name

@@ -1,4 +1,4 @@
-"""Which stages hold each of the model's tensors, and where in a call of the model each stage begins."""
+"""Which stages hold each of the model's tensors."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Executes a plan: no autograd, and no decisions."""
+"""Executes a plan, in graph stages or in eager stages."""

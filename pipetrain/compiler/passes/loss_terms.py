@@ -277,7 +277,7 @@ class Terms:
                     rows.setdefault(op.args[0], set()).add(repr(pick.args[1:]))
         return any(len(picked) == 1 for picked in rows.values())
 
-    # As a `Dataflow`.
+    # What `refuse_unread_counts` asks.
 
     def name(self, node: Node) -> str:
         return op_name(node)
