@@ -14,6 +14,7 @@ from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import batch_values
 from pipetrain.ir.program import BoundMicrobatch, Variant
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.garbage import collected_seldom
 
 _KEPT_VARIANTS = 64
 
@@ -51,7 +52,9 @@ class VariantCache:
             if (sizes := guard.bind(batch)) is not None:
                 return variant, sizes
         context = replace(self.compiled.context, leaves_out=leaves_out)
-        new = cache_of(self.capturer).plan_variant(self.capturer(batch, training), context, self.compiled.assignment)
+        with collected_seldom():
+            step = self.capturer(batch, training)
+            new = cache_of(self.capturer).plan_variant(step, context, self.compiled.assignment)
         self._add(new, key)
         sizes = new.guard.bind(batch)
         assert sizes is not None, "a graph is valid for the batch that it was captured on"

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
+from pipetrain.ir.fake_cache import CachingFakeMode
 from pipetrain.ir.fetch import FetchSpec
 from pipetrain.ir.nodes import (
     Source,
@@ -29,7 +30,7 @@ from pipetrain.ir.nodes import (
     value,
 )
 from pipetrain.ir.program import Packer, Program, Rows, Statistic, Work
-from pipetrain.utils.torch_private import FakeTensorMode, enable_python_dispatcher
+from pipetrain.utils.torch_private import LeanGraph
 
 # Symbolic sizes stay in the arguments on purpose: codegen prints them.
 warnings.filterwarnings("ignore", message="Raw Sym", category=UserWarning)
@@ -57,7 +58,7 @@ def origin(node: Any) -> Origin:
 @dataclass
 class StepGraph:
     graph: Graph
-    mode: FakeTensorMode
+    mode: CachingFakeMode
     device: torch.device
     model: nn.Module  # for the names and shapes of its tensors; only capture calls it
     batch: FlatBatch  # that it was captured on
@@ -85,8 +86,9 @@ class StepGraph:
 
     def copy(self) -> "StepGraph":
         """Passes can rewrite the copy freely. It shares the fake tensors and constants, which no pass changes."""
-        graph, copies = Graph(), dict[Node, Node]()
-        graph.graph_copy(self.graph, copies)
+        graph, copies = LeanGraph(), dict[Node, Node]()
+        for node in self.graph.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
         fields: Any = {name: at.copy() if isinstance(at, dict | list) else at for name, at in vars(self).items()}
         for name in ("inputs", "outputs"):
             fields[name] = {label: copies[node] for label, node in getattr(self, name).items()}
@@ -109,8 +111,7 @@ class StepGraph:
         return self.inputs[kind.key(name)]
 
     def empty(self, shape: Iterable[Any], dtype: torch.dtype) -> torch.Tensor:
-        with self.mode:
-            return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        return self.mode.shared_result(torch.empty, (tuple(shape),), {"dtype": dtype, "device": self.device})
 
     @contextmanager
     def before(self, node: Node, like: Node | None = None, place: Origin | None = None) -> Iterator[None]:
@@ -130,8 +131,7 @@ class StepGraph:
 
     def retrace(self, node: Any) -> Node:
         """Brings its fake result up to date with its arguments."""
-        with self.mode, enable_python_dispatcher():
-            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+        node.meta["val"] = self.mode.shared_result(node.target, node.args, node.kwargs)
         return node
 
     def append(self, place: Origin, target: Any, *args: Any, **kwargs: Any) -> Node:

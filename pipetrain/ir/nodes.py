@@ -8,7 +8,7 @@ and for in-place ops whose first argument is a gradient or a view of one, a buff
 import functools
 import math
 import operator
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONTAINERS = (list, tuple, dict)
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 
@@ -134,14 +135,13 @@ def with_results(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
     return groups
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, dict):
-        nested = list(nested.values())
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            yield from leaves(item)
-    else:
-        yield nested
+def leaves(nested: Any) -> list[Any]:
+    if not isinstance(nested, _CONTAINERS):
+        return [nested]
+    found = []
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        found += leaves(item) if isinstance(item, _CONTAINERS) else (item,)
+    return found
 
 
 def tensors(node: Node) -> list[torch.Tensor]:
@@ -162,7 +162,7 @@ def layout(tensor: torch.Tensor) -> Hashable:
 
 def symbols(nested: Any) -> set[str]:
     """The names of the unknown numbers in some arguments or shapes."""
-    return {str(name) for leaf in leaves(nested) if isinstance(leaf, SYMBOLIC) for name in leaf.node.expr.free_symbols}
+    return {name.name for leaf in leaves(nested) if isinstance(leaf, SYMBOLIC) for name in leaf.node.expr.free_symbols}
 
 
 def depends_on_values(node: Node) -> bool:
@@ -183,13 +183,12 @@ def elements(tensor: torch.Tensor) -> int:
 
 def stored_bytes(tensor: torch.Tensor) -> int:
     """Its size in memory, in which an expanded dimension counts once."""
-    sizes = (typical(size) for size, stride in zip(tensor.shape, tensor.stride()) if typical(stride) != 0)
-    return math.prod(sizes) * tensor.element_size()
+    if (size := vars(tensor).get("stored_bytes")) is None:  # planning asks many times, and many nodes share a tensor
+        sizes = (typical(size) for size, stride in zip(tensor.shape, tensor.stride()) if typical(stride) != 0)
+        vars(tensor)["stored_bytes"] = size = math.prod(sizes) * tensor.element_size()
+    return size
 
 
 def result_bytes(node: Node) -> int:
-    example, size = node.meta.get("bytes", (..., 0))  # planning asks for each many times
-    if example is not node.meta.get("val"):
-        size = sum(map(stored_bytes, tensors(node)))
-        node.meta["bytes"] = node.meta.get("val"), size
-    return size
+    result = node.meta.get("val")
+    return stored_bytes(result) if isinstance(result, torch.Tensor) else sum(map(stored_bytes, tensors(node)))

@@ -27,6 +27,7 @@ from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
 from pipetrain.trainer.examples import example_microbatches, may_survey, with_one_more
 from pipetrain.utils.errors import RefusedError, RunError
+from pipetrain.utils.garbage import collected_seldom
 
 
 class SearchRequest(NamedTuple):
@@ -37,6 +38,7 @@ class SearchRequest(NamedTuple):
     takes_any: bool  # only whether something fits is of interest
 
 
+@collected_seldom()
 def plan_graph_job(
     config: Config,
     data: Data,

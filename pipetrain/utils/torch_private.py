@@ -1,7 +1,9 @@
 """Every private torch name that pipetrain uses, so that a new torch release is checked in one place."""
 
 import os
+import re
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -61,6 +63,40 @@ _BACKEND_FLAGS = (
     *(torch._C._get_mkldnn_enabled, torch._C._get_deterministic_algorithms),
     torch._C._get_math_sdp_allow_fp16_bf16_reduction,
 )
+
+
+class LeanGraph(torch.fx.Graph):
+    """Makes nodes several times as fast. torch prints each symbolic argument for a warning, and parses each name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def create_node(
+        self, op: str, target: Any, args: Any = None, kwargs: Any = None, name: str | None = None, type_expr: Any = None
+    ) -> torch.fx.Node:
+        name = stem = name or _identifier(target if isinstance(target, str) else target.__name__)
+        while name in self._names:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._names.add(name)
+        node = torch.fx.Node(self, name, op, target, args or (), kwargs or {}, type_expr)
+        self._insert(node)
+        self._find_nodes_lookup_table.insert(node)
+        self._len += 1
+        return node
+
+    def node_copy(self, node: Any, arg_transform: Any = lambda node: node) -> torch.fx.Node:
+        args, kwargs = torch.fx.map_arg((node._args, node._kwargs), arg_transform)
+        copy = self.create_node(node.op, node.target, args, kwargs, node.name)
+        copy.meta.update(node.meta)
+        return copy
+
+
+@cache
+def _identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name).lower()
 
 
 def count_gpus_without_cuda() -> None:

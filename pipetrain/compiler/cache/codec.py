@@ -23,13 +23,13 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from pipetrain.compiler.cache import NotCached
 from pipetrain.compiler.cache.functions import FUNCTIONS
-from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.distributed.collectives import OwnRandomness
+from pipetrain.ir.fake_cache import CachingFakeMode
 from pipetrain.ir.graph import Origin
 from pipetrain.ir.nodes import SYMBOLIC, leaves
 from pipetrain.utils import torch_private
-from pipetrain.utils.torch_private import FakeTensor, FakeTensorMode, OpOverload
+from pipetrain.utils.torch_private import FakeTensor, FakeTensorMode, LeanGraph, OpOverload
 
 _PACKAGES = ("pipetrain.ir.", "pipetrain.compiler.")  # whose dataclasses, named tuples and enums can be stored
 _SCALARS = frozenset((type(None), bool, int, float, str))
@@ -128,7 +128,7 @@ class _Writer:
             return self.row("randomness", item.op, item.axis)
         if kind is Guard:
             return self.row("guard", item.step)
-        if kind is Graph:
+        if kind in (Graph, LeanGraph):
             return self._graph(item)
         if id(item) in self._constants:
             return self.row("constant", self._constants[id(item)])
@@ -225,7 +225,7 @@ class _Reader:
             "guard": Guard,
             "randomness": OwnRandomness,
             "partial": functools.partial,
-            "graph": lambda: Graph(),
+            "graph": lambda: LeanGraph(),
             "member": lambda kind, name: self._classes[kind].__members__[name],
             "named": lambda kind, *parts: self._classes[kind]._make(parts),
             "record": self._record,

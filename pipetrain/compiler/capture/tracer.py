@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipetrain.compiler.capture.assertions import CheckingShapeEnv, required_outcome
-from pipetrain.compiler.capture.fake_cache import CachingFakeMode
 from pipetrain.compiler.capture.guards import decide_by_sizes
 from pipetrain.compiler.capture.untraceable import FAKE_RESULTS
 from pipetrain.ir.batch import FlatBatch
+from pipetrain.ir.fake_cache import CachingFakeMode
 from pipetrain.ir.graph import Origin, StepGraph, ancestors, evaluate, reads
 from pipetrain.ir.nodes import Source, is_random, leaves, symbols, typical
 from pipetrain.utils.torch_private import (
     FakeTensor,
     FunctionalTensor,
+    LeanGraph,
     disable_current_modes,
     next_autograd_sequence,
     running_autograd_sequence,
@@ -53,7 +54,7 @@ class Tracer(CachingFakeMode):
 
     def __init__(self, model: nn.Module, batch: FlatBatch, training: bool, device: torch.device) -> None:
         super().__init__(CheckingShapeEnv(self._require))
-        self.step = StepGraph(Graph(), self, device, model, batch, training)
+        self.step = StepGraph(LeanGraph(), self, device, model, batch, training)
         self.modules = [""]
         self.backward = False
         self.checkpoint = 0
@@ -70,7 +71,7 @@ class Tracer(CachingFakeMode):
         self._state = {tensor.untyped_storage(): name for name, tensor in state}
 
     def input(self, kind: Source, name: str, shape: Any, dtype: torch.dtype) -> Node:
-        node = self.step.input(kind, name, self.step.empty(shape, dtype))
+        node = self.step.input(kind, name, self.renew(self.step.empty(shape, dtype)))
         self._nodes[id(node.meta["val"])] = node
         self._sizes |= {name: typical(size) for size in shape for name in symbols(size)}
         self._bound.update(self._sizes)

@@ -138,7 +138,7 @@ class _Rewriter:
             del node.meta["collective"]
         elif SUM in strategy.results:
             self._clear_padding(node, strategy)
-        rules.resize(node, self._local_shape(next(leaves(whole)), form))
+        rules.resize(node, self._local_shape(leaves(whole)[0], form))
         tp_ops.labelled(
             self._step.retrace(node), {None: REPLICATE, SUM: PARTIAL}[form] if form in (None, SUM) else _LABEL
         )
