@@ -67,6 +67,10 @@ class CachingFakeMode(FakeTensorMode):
                 self._shared[call] = result
         return result
 
+    def signature(self, node: Node) -> Hashable | None:
+        """Equal for ops that differ only in their operands' values. None if that cannot be told."""
+        return None if "binds" in node.meta else self._call(node.target, (node, *node.args), node.kwargs)
+
     def renew(self, result: Any) -> Any:
         """With other tensors of the same layouts."""
         if isinstance(result, list | tuple):

@@ -9,7 +9,7 @@ from torch.fx import Node
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.registry import register_pass
 from pipetrain.ir.graph import StepGraph, changed_buffers, invariant_nodes, must_run_once, origin, same_sizes
-from pipetrain.ir.nodes import argument, value
+from pipetrain.ir.nodes import SYMBOLIC, argument, expression, value
 
 aten = torch.ops.aten
 
@@ -38,9 +38,18 @@ def simplify(step: StepGraph, context: PlanContext) -> None:
         place = origin(node)
         # Sharing a result with backward would keep it in memory, and sharing across positions would move ops.
         scope = place.position if place.backward and node not in invariant else "forward"
-        twin = seen.setdefault((scope, node.target, repr((node.args, node.kwargs))), node)
+        twin = seen.setdefault((scope, node.target, _key(node.args), _key([*node.kwargs.items()])), node)
         if twin is not node:
             step.replace(node, twin)
+
+
+def _key(item: Any) -> Any:
+    """Unlike the values, it tells 1 from 1.0 and 0.0 from -0.0."""
+    if isinstance(item, Node):
+        return item
+    if isinstance(item, list | tuple):
+        return tuple(map(_key, item))
+    return (type(item), expression(item)) if isinstance(item, SYMBOLIC) else repr(item)
 
 
 def _normalise(node: Any) -> None:
@@ -82,5 +91,7 @@ def _is_widening(cast: Node) -> bool:
 
 
 def _alike(first: torch.Tensor, second: Any) -> bool:
+    if first is second:
+        return True
     has_same_type = isinstance(second, torch.Tensor) and (first.dtype, first.device) == (second.dtype, second.device)
     return has_same_type and same_sizes(first.shape, second.shape)

@@ -51,7 +51,8 @@ class Propagation:
         self._left: dict[Node, Node] = {}  # what follows from unpacked tokens, with the op that unpacked them
         self._tokens, self._reach = tokens, Reach(step, tokens)
         self._finder = AttentionFinder(step, tokens, self._packed, device)
-        self._invariant = invariant_nodes(step)
+        self._invariant, self._mode = invariant_nodes(step), step.mode
+        self._followed: dict[Any, Strategy | None] = {}
         self._inside: dict[Node, list[Node]] = {}  # the ops of attention that is written out, each with all of them
         self._products: dict[Any, Node] = {}  # the packed matmuls with a weight, by position
         for node in step.ops():
@@ -118,8 +119,12 @@ class Propagation:
     def _follow(self, node: Node, layouts: Mapping[Node, Layout]) -> Strategy | None:
         if strategy := follow_experts(node, self._packed):
             return strategy
-        strategy = follow_all(node, layouts)
-        if strategy and any(is_sorted(at) and item not in layouts for item, at in zip(operands(node), strategy.inputs)):
+        given, signature = operands(node), self._mode.signature(node)
+        key = signature or node, *map(layouts.get, given)
+        if key not in self._followed:  # a model's layers repeat one another
+            self._followed[key] = follow_all(node, layouts)
+        strategy = self._followed[key]
+        if strategy and any(is_sorted(at) and item not in layouts for item, at in zip(given, strategy.inputs)):
             return None
         return strategy
 

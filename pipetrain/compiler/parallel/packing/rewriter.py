@@ -43,6 +43,7 @@ class Rewriter:
         self._padded = {node: value(node) for node in step.graph.nodes}
         self._layouts: dict[Node, Layout] = {}  # of what is packed by now
         self._converted: dict[Any, Node] = {}
+        self._shapes: dict[Any, list[Any]] = {}  # the packed ones. A model's layers share their fake tensors
 
     def rewrite(self) -> None:
         for node in self._step.ops():
@@ -62,7 +63,9 @@ class Rewriter:
             return
         if isinstance(form := strategy.results[0], tuple) and isinstance(value(node), torch.Tensor):
             self._layouts[node] = form
-            rules.resize(node, self._sizes(packed_shape(value(node).shape, form, self._selection(form).count)))
+            if (key := (id(self._padded[node]), form)) not in self._shapes:
+                self._shapes[key] = self._sizes(packed_shape(value(node).shape, form, self._selection(form).count))
+            rules.resize(node, self._shapes[key])
         self._step.retrace(node)
 
     def _take_result(self, node: Any, strategy: Strategy | None) -> None:
