@@ -45,7 +45,7 @@ def overwrites(program: Program) -> dict[Node, OpCall]:
         commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
         for arguments in (node.args, node.args[::-1]) if commutes else (node.args,):
             first = arguments[0]
-            if not isinstance(first, Node) or _layout(first) != _layout(node) or _may_overlap(first):
+            if not isinstance(first, Node) or not _are_alike(value(first), value(node)) or _may_overlap(first):
                 continue
             owner = storage_owner(first)
             is_fresh = owner in own and owner.target in _FRESH and last_use[owner] is node
@@ -60,6 +60,9 @@ def _may_overlap(node: Node) -> bool:
     return is_view(node) and (node.target is aten.expand.default or _may_overlap(node.all_input_nodes[0]))
 
 
-def _layout(node: Node) -> tuple[Any, ...]:
-    example = value(node)
+def _are_alike(first: Any, second: Any) -> bool:
+    return first is second or _layout(first) == _layout(second)
+
+
+def _layout(example: torch.Tensor) -> tuple[Any, ...]:
     return example.dtype, example.device, *map(expression, (*example.shape, *example.stride()))

@@ -140,6 +140,19 @@ def plan_variant(step: StepGraph, context: PlanContext, assignment: StageAssignm
 
 def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     """Runs the passes on it, in place."""
+    _analyse(step, context)
+    run_passes(step, context, [(packing.ORDER, _leave_out), *sharding_passes(context)])
+    label_new_ops(step)
+    return step
+
+
+def check_packing(step: StepGraph, context: PlanContext) -> None:
+    """Refuses a graph whose rows could not be packed. It is of no use afterwards."""
+    _analyse(step, context)
+    run_passes(step, context, [(packing.ORDER, packing.check_padding)], last=packing.ORDER)
+
+
+def _analyse(step: StepGraph, context: PlanContext) -> None:
     detach_parameter_gradients(step)
     step.statistics = find_statistics(step)  # before the passes, while the ops are still torch's own
     is_counted = context.settings.train.loss_weight == "auto" and not context.settings.predicts
@@ -147,9 +160,6 @@ def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
     step.late_weight = late_weight is not None
     add_metrics(step, late_weight, context.settings)
     step.outputs.clear()  # the passes would leave it stale
-    run_passes(step, context, [(packing.ORDER, _leave_out), *sharding_passes(context)])
-    label_new_ops(step)
-    return step
 
 
 def _leave_out(step: StepGraph, context: PlanContext) -> None:

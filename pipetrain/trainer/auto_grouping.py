@@ -4,37 +4,40 @@ It is so if the loss is one mean that is weighed by its own denominator, and no 
 padding or on another row. The packing pass proves the latter from the graph, as it must before it drops the padding.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from pipetrain.compiler.cache.plan_cache import cache_of
-from pipetrain.compiler.capture.capture import Capturer
-from pipetrain.compiler.capture.guards import changing_sizes
-from pipetrain.compiler.compile import CompiledStep, rewrite
+from pipetrain.compiler.capture.capture import CapturedStep
+from pipetrain.compiler.capture.guards import Guard, changing_sizes
+from pipetrain.compiler.compile import CompiledStep, check_packing
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, Terms
 from pipetrain.config.schema import Config
 from pipetrain.data import Data
 from pipetrain.data.collate import is_sequence
+from pipetrain.data.loader import fingerprint
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.ir.graph import StepGraph, ancestors, changed_buffers, origin
+from pipetrain.ir.graph import StepGraph, ancestors, changed_buffers, origin, same_sizes
 from pipetrain.ir.mesh import Mesh
-from pipetrain.ir.nodes import is_random, op_name, symbols, value
+from pipetrain.ir.nodes import Source, is_random, op_name, symbols, value
 from pipetrain.utils.errors import RefusedError
 
 _PROBE_LENGTHS = (7, 17)  # tokens. Both need padding, to different widths
 _DROPOUT = ("dropout", "bernoulli", "attention")
 
 
-def decide_grouping(config: Config, data: Data, capturer: Capturer, compiled: CompiledStep) -> list[str]:
+def decide_grouping(config: Config, data: Data, captured: CapturedStep, compiled: CompiledStep) -> list[str]:
     """Sets `data.may_group`, and returns a note for the user."""
     # Only the built-in sources that pad know their longest samples in advance.
     is_padded = data.digest is not None and data.longest and config.data.collate is None and not config.data.packing
     has_choice = config.train.batch_size > compiled.example.samples
     if config.train.group_by_length != "auto" or not (is_padded and has_choice):
         return []
-    obstacle = _of_settings(config) or _of_step(data, capturer, compiled)
+    obstacle = _of_settings(config) or _of_step(data, captured, compiled)
     data.may_group = obstacle is None
     if obstacle:
         return [f"Samples are not grouped by length, because {obstacle}."]
@@ -52,20 +55,39 @@ def _of_settings(config: Config) -> str | None:
     return None if config.train.loss_weight == "auto" else "train.loss_weight is not the loss's own denominator"
 
 
-def _of_step(data: Data, capturer: Capturer, compiled: CompiledStep) -> str | None:
+def _of_step(data: Data, captured: CapturedStep, compiled: CompiledStep) -> str | None:
     if (probe := _probe(data, compiled.example)) is None:
         return "they are all short"
     if not probe.batch["attention_mask"][:, 0].all():
         return "padding on the left shifts their positions"
     try:
-        # A graph of its own, as packing makes assumptions about the sizes.
-        step = capturer(probe, True)
+        capturer, largest = captured.capturer, captured.largest
+        graph = largest if largest and _serves(largest, probe, compiled.example) else capturer(probe, True)
         context = PlanContext(compiled.context.hardware, Mesh({}), replace(compiled.context.settings, packing=True))
-        return cache_of(capturer).remember("check of grouping", step, context, lambda: _of_graph(step, context))
+
+        def check() -> str | None:
+            sizes: Any = graph.mode.shape_env
+            # The largest's programs and their guard are made, so nothing more may be assumed of its sizes.
+            with sizes.suppress_guards() if graph is largest else nullcontext():
+                return _of_graph(replace(graph.copy(), batch=probe), context)
+
+        return cache_of(capturer).remember("check of grouping", graph, context, check, fingerprint(dict(probe.batch)))
     except RefusedError:
         return "padding or other rows may act on a sample's result"
     except Exception as error:  # a graph that the packing pass does not understand can still be trained
         return f"the model's graph could not be analysed ({type(error).__name__}: {error})"
+
+
+def _serves(graph: StepGraph, probe: FlatBatch, example: FlatBatch) -> bool:
+    """Whether the graph is as good as the probe's own, and has one length wherever packing would ask for that."""
+    is_as_general = (
+        changing_sizes(probe, example) == graph.sizes.keys() and graph.batch.structure() == probe.structure()
+    )
+    if not (graph.training and is_as_general and Guard(graph).bind(probe)):
+        return False
+    traced = [value(graph.inputs[Source.BATCH.key(str(index))]).shape for index in range(len(probe.tensors))]
+    first, *others = (at for at, shape in zip(traced, probe.shapes()) if shape == probe.batch["attention_mask"].shape)
+    return not symbols(first[:-1]) and all(same_sizes(first, other) for other in others)
 
 
 def _of_graph(step: StepGraph, context: PlanContext) -> str | None:
@@ -77,7 +99,7 @@ def _of_graph(step: StepGraph, context: PlanContext) -> str | None:
         return "the model draws random numbers besides dropout"
     if _uses_length(step):
         return "the model computes with the padded length"
-    rewrite(step, context)
+    check_packing(step, context)
     return None
 
 

@@ -72,7 +72,7 @@ def plan_graph_job(
         compiled = plan(captured.graph, hardware, mesh, settings, captured.largest, profiler)
     elif settings.predicts or not searched:
         compiled = cache.plan(captured.graph, captured.largest, PlanContext(hardware, mesh, settings))
-    grouping = [] if request.takes_any else decide_grouping(config, data, captured.capturer, compiled)
+    grouping = [] if request.takes_any else decide_grouping(config, data, captured, compiled)
     noted = dataclasses.replace(compiled.plan, search=report, notes=(*compiled.plan.notes, *grouping))
     return dataclasses.replace(compiled, plan=noted), captured.capturer
 

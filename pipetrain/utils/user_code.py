@@ -47,10 +47,10 @@ def current_place() -> str:
 
 
 def current_line() -> str:
-    for frame, line in traceback.walk_stack(None):
-        if is_users(frame.f_code.co_filename):
-            return f"{frame.f_code.co_filename}:{line}"
-    return ""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 def current_constants() -> tuple[float, ...]:

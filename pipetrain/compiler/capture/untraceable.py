@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
-from pipetrain.utils.torch_private import FunctionalTensor, FunctionalTensorMode
+from pipetrain.utils.torch_private import FakeTensor, FunctionalTensor, FunctionalTensorMode
 
 aten = torch.ops.aten
 
+_DEVICE = torch.ops.prim.device.default
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _MAKING = (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
 _SIZING = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.reshape, Tensor.expand, Tensor.repeat)
@@ -61,6 +62,8 @@ class Functionalization(FunctionalTensorMode):
     """Leaves the error check of `linalg.solve` and its kin as a plain op. torch would want to order it by a token."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
+            return args[0].fake_device  # torch asks this of each tensor that it wraps, and its own way is slow
         if op is aten._linalg_check_errors.default and isinstance(args[0], FunctionalTensor):
             return op(args[0].from_functional(), *args[1:], **(kwargs or {}))
         return super().__torch_dispatch__(op, types, args, kwargs)

@@ -1,5 +1,6 @@
 """The table of passes, and the loop that runs them."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -61,13 +62,15 @@ def check_disabled(names: Iterable[str]) -> None:
             raise SettingError("pipeline.disabled_passes", problem)
 
 
-def run_passes(step: StepGraph, context: PlanContext, sharding: Iterable[tuple[int, Rewrite]]) -> None:
-    """`sharding` are the rewrites of packing and tensor parallelism, each with its order."""
+def run_passes(
+    step: StepGraph, context: PlanContext, sharding: Iterable[tuple[int, Rewrite]], last: float = math.inf
+) -> None:
+    """`sharding` are the rewrites of packing and tensor parallelism, each with its order. `last` is an order too."""
     disabled = context.settings.pipeline.disabled_passes
     check_disabled(disabled)
     passes = [*PASSES, *(GraphPass("sharding", *each) for each in sharding)]
     for each in sorted(passes, key=lambda each: each.order):
         # The hardware's device and not the graph's: without a GPU, a GPU plan is traced for the CPU.
-        if each.name not in disabled and context.hardware.device in each.devices:
+        if each.order <= last and each.name not in disabled and context.hardware.device in each.devices:
             each.rewrite(step, context)
             step.remove_dead()

@@ -75,6 +75,16 @@ def leave_out(step: StepGraph, context: PlanContext) -> None:
             step.notes.append("The padding is left out, in each microbatch where it cannot reach the loss.")
 
 
+def check_padding(step: StepGraph, context: PlanContext) -> None:
+    """Refuses the graph and its batch as `data.packing` would, but packs nothing."""
+    if batch := find_batch(step):
+        tokens = Tokens(step, *batch, is_asked=True, is_fullest=False)
+        Propagation(step, tokens, context.hardware.device)
+        tokens.finish()
+        assert step.pack
+        step.pack(batch_values(step.batch, step.sizes))
+
+
 def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool) -> bool:
     if not (batch := find_batch(step)):
         return False
