@@ -59,6 +59,7 @@ _CACHE = type(functools.cache(len))
 # Python fills these in by itself, or they only describe the class.
 _BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "_abc_impl", "__builtins__"}
 _BOOKKEEPING |= {"_torchdynamo_wrapper_id", "_original_object_hash"}  # an id and a hash, which differ in each process
+_BOOKKEEPING |= {"__dynamo_disable"}  # which torch sets at a first call
 _DYNAMIC = {"globals", "eval", "exec", "__import__"}  # as built-in functions, they lead to what no code names
 # What reads the process's or the machine's state in native code.
 _OUTSIDE = {
@@ -301,13 +302,14 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 def _imported(function: Any) -> list[tuple[str, Any]]:
     """The loaded modules that its body imports. `outside.py` notes those that are not loaded yet."""
-    found = []
-    for part in code_parts(function.__code__):
-        steps = list(dis.get_instructions(part)) if _IMPORT in part.co_code[::2] else []
-        for name in (step.argval for step in steps if step.opcode == _IMPORT):
-            package = str(function.__globals__.get("__package__") or "").split(".")
-            for path in ([*package[:depth], *filter(None, name.split("."))] for depth in range(len(package) + 1)):
-                found += [".".join(path[:end]) for end in range(1, len(path) + 1)]
+    found, package = [], str(function.__globals__.get("__package__") or "").split(".")
+    for part in (part for part in code_parts(function.__code__) if _IMPORT in part.co_code[::2]):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:]):
+            if step.opcode == _IMPORT:
+                path = package[: len(package) + 1 - level.argval] if level.argval else []
+                path += filter(None, step.argval.split("."))
+                found += [".".join(path if members.argval else path[:1])]  # as `import a.b` gives `a`
     return [(name, sys.modules[name]) for name in found if name in sys.modules]
 
 

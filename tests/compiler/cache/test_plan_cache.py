@@ -9,15 +9,17 @@ from torch import nn
 
 from pipetrain.compiler.cache import codec, conditions, plan_cache
 from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
+from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.capture.side_effects.between_calls import ReadsState
 from pipetrain.config.schema import Config, TrainConfig
 from pipetrain.data.io import cache as store
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import fingerprints
+from pipetrain.ir.nodes import value
 from pipetrain.trainer import loop
 from pipetrain.trainer.build import build_objective
 from tests import toys
-from tests.support import Scenario
+from tests.support import Scenario, slow_among
 
 CPU, HIT = torch.device("cpu"), "The plan is from the cache."
 
@@ -59,16 +61,23 @@ def _train_apart(folders, config, world):
     return len({*folders[world.rank].glob("*/plans/*")} - before)
 
 
-def test_a_hit_trains_as_a_miss_does_bit_for_bit_also_beside_a_rank_that_misses(tmp_path):
-    samples = toys.tokens(length=[8, 8, 5, 6], counted=[3, 4])
-    job = Scenario(partial(toys.TinyLM, layers=2, dropout=0.1), samples, partial(toys.pad, mask=False), samples[2:4])
+# With padding and a head that are worth leaving out.
+WIDE = partial(toys.llama, hidden_size=128, vocab_size=1024, attention_dropout=0.1), toys.pad, "mesh.tp=2", "mesh.pp=1"
+JOBS = {"small": (partial(toys.TinyLM, layers=2, dropout=0.1), partial(toys.pad, mask=False), "amp=bf16"), "wide": WIDE}
+
+
+@pytest.mark.parametrize("case", slow_among(JOBS, "wide"))
+def test_a_hit_trains_as_a_miss_does_bit_for_bit_also_beside_a_rank_that_misses(tmp_path, case):
+    (model, collate, *settings), samples = JOBS[case], toys.tokens(length=[8, 8, 5, 6], counted=[3, 4])
+    job = Scenario(model, samples, collate, samples[2:4])
     kept, runs, added = tmp_path / "kept", {}, {}
     for name, folders in {"miss": (kept, tmp_path / "other"), "hit": (kept, tmp_path / "empty")}.items():
-        added[name] = job.launch(tmp_path / name, "amp=bf16", task=partial(_train_apart, folders))
+        added[name] = job.launch(tmp_path / name, *settings, task=partial(_train_apart, folders))
         lines = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
         runs[name] = [(at["loss"], at["grad_norm"], at.get("eval_loss")) for at in lines]
         runs[name] += [(tmp_path / name / file).read_bytes() for file in ("model/model.safetensors", "plan.json")]
-    assert added == {"miss": 7, "hit": 0}  # graphs and plans for two shapes and evaluation, and the model's identity
+    # A graph and a plan for each of two shapes and for evaluation, and the graph that identifies the model.
+    assert added["miss"] >= 7 and not added["hit"]
     assert runs["hit"] == runs["miss"]
 
 
@@ -124,6 +133,32 @@ def test_the_batch_the_environment_and_the_source_are_in_the_key(monkeypatch, tm
     for text in ("A = 1", "A = 2"):
         (tmp_path / "part.py").write_text(text)
         assert not captured(factor, by=1)[1]
+
+
+def test_a_loaded_graph_knows_what_was_assumed_of_its_sizes():
+    def factor(_, x, y):
+        return (x + y).sum() if x.shape[1] > 5 else 1.0
+
+    def of(length, other):
+        return batch(length, y=torch.ones(2, other))
+
+    shapes = []
+    for is_hit in (False, True):
+        capturer = capturer_of(Scaled(factor))
+        capturer(of(4, 4), True)
+        step = capturer(of(6, 6), True)
+        assert hasattr(step.mode, "recording") != is_hit
+        assert [Guard(step).bind(of(*at)) is not None for at in ((9, 9), (9, 8), (5, 5))] == [True, False, False]
+        shapes.append([str(value(node).shape) for node in step.graph.nodes])
+    assert shapes[0] == shapes[1]
+
+
+def test_a_plan_that_leaves_rows_out_is_stored_and_depends_on_the_labels(capsys):
+    model = partial(toys.TinyLM, layers=2, vocabulary=1024)
+    for counted, is_hit in (([3], False), ([3], True), ([4], False)):
+        notes = Scenario(model, toys.tokens(counted=counted)).plan().notes
+        assert any("whose labels count" in note for note in notes)
+        assert (HIT in capsys.readouterr().err) == is_hit
 
 
 def test_a_model_that_reads_a_file_is_not_cached(tmp_path, capsys, entries):
