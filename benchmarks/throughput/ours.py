@@ -123,7 +123,7 @@ def shares_of_step(config: Config, world: World) -> dict[str, Any]:
     seconds: Counter[str] = Counter()
 
     def timed_call(node: Any) -> op_calls.OpCall:
-        call, part = op_calls.quickest_call(node), "attention" if "scaled_dot" in op_name(node) else "matmuls"
+        call, part = op_calls.quickest_call(node), "attention" if "attention" in op_name(node) else "matmuls"
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             start, result = time.perf_counter(), call.function(*args, **kwargs)

@@ -74,10 +74,9 @@ def against_settings(other: Config, cell: Cell, config: Config, world: World) ->
     from pipetrain.schedule import predict
 
     usual, changed = engine(config, world), engine(other, world)
-    if other.pipeline.disabled_passes and (usual.plan.stages, usual.plan.jobs) == (
-        changed.plan.stages,
-        changed.plan.jobs,
-    ):
+    is_alike = (usual.plan.stages, usual.plan.jobs) == (changed.plan.stages, changed.plan.jobs)
+    # Where lengths change, a pass may act on microbatches other than the one that the plan shows.
+    if other.pipeline.disabled_passes and is_alike and not cell.is_padded:
         return {"alike": True}
     memory = max(predict(changed.plan).peak_bytes) / max(predict(usual.plan).peak_bytes)
     record = _in_turn(started(usual), started(changed), config, world, steps_differ=cell.is_padded)

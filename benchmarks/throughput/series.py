@@ -202,6 +202,7 @@ def _measured(task: Callable, log: Path, config: Config, world: World) -> Record
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    os.environ["PIPETRAIN_CACHE"] = str(world.run_dir / "cache")  # a stored plan would leave planning out of our memory
     before = _resident("VmRSS")
     record = task(config, world)
     if world.stop_signal:

@@ -84,11 +84,11 @@ MODELS = {
         "llama", 16, 2048, 32, 128256, intermediate_size=8192, num_key_value_heads=8, tie_word_embeddings=True
     ),
     **dict.fromkeys(["finetune", "finetune-lora"], _qwen(10, 256, 1408, 4, 1, 32000)),
-    "shallow": _qwen(4, 64, 128, 4, 2, 1024),  # these two are so narrow that planning is all their start
-    "deep": _qwen(40, 64, 128, 4, 2, 1024),
+    "shallow": _qwen(4, 128, 256, 4, 2, 1024),  # narrow, but wide enough for the passes that leave out padding
+    "deep": _qwen(40, 128, 256, 4, 2, 1024),
     "finetune-1.5b": _qwen(28, 1536, 8960, 12, 2, 151936),  # Qwen2.5's shapes, for a GPU
     "finetune-0.5b": _qwen(24, 896, 4864, 14, 2, 151936),
-    **dict.fromkeys(["tiny-finetune", "tiny-lora"], _qwen(2, 32, 64, 2, 1, 256)),
+    **dict.fromkeys(["tiny-finetune", "tiny-lora"], _qwen(2, 128, 64, 2, 1, 256)),
     "tiny": _shape("llama", 4, 32, 2, 64, intermediate_size=64),  # the tiny ones try out the benchmark itself
     "tiny-head": _shape("gpt2", 4, 32, 2, 256, bos_token_id=0, eos_token_id=0, **_NO_DROPOUT),
 }
