@@ -47,13 +47,19 @@ class Cutter:
         placement = tuple(replay.placement)
         starts = self.balanced(placement)
         tolerated = TOLERATED_IMBALANCE * max(per_rank(placement, self._loads(starts[0])))
+        least = UNFIT
 
         def score(cuts: Cuts) -> float:
+            """Exact only where it is the lowest so far."""
+            nonlocal least
             costs = self.chain.costs(cuts)
             if memory < math.inf and (peak := max(replay.held_bytes(costs))) > memory:
                 return UNFIT * peak / memory
-            heaviest = max(per_rank(placement, self._loads(cuts)))
-            return replay.step_seconds(costs) + IMBALANCE_PENALTY * max(0.0, heaviest - tolerated)
+            penalty = IMBALANCE_PENALTY * max(0.0, max(per_rank(placement, self._loads(cuts))) - tolerated)
+            if (seconds := replay.step_seconds(costs, limit := least - penalty)) == limit:
+                return least
+            least = min(least, seconds + penalty)
+            return seconds + penalty
 
         return self.improve(min(starts if start is None else [start, *starts], key=score), score, replay)
 

@@ -4,8 +4,10 @@ A step is timed from one agreement on overflow and norm to the next. A rank firs
 (the update and weight casts), then starts each job as soon as its input has arrived.
 """
 
+import math
 import operator
 from collections.abc import Sequence
+from itertools import chain
 
 from pipetrain.ir.plan import Cost, Job, Kind
 from pipetrain.schedule.layout import per_rank
@@ -14,6 +16,7 @@ COMPUTE = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.BACKWARD_WEIGH
 _COLUMN = {kind: column for column, kind in enumerate(COMPUTE)}
 # Which way along the chain of stages a job's result travels.
 DIRECTION = {Kind.FORWARD: 1, Kind.BACKWARD: -1, Kind.BACKWARD_INPUT: -1, Kind.BACKWARD_WEIGHT: 0}
+_KEPT_PATHS = 64
 
 
 def address(job: Job) -> tuple[int, int]:
@@ -61,6 +64,7 @@ class Replay:
         self.placement = placement
         self.jobs: list[tuple[int, Job]] = []  # with their ranks; each comes after all that it waits for
         self._steps: list[tuple[int, int, int, int]] = []  # rank, the job it waits for (from 1), column, link
+        self._paths: list[list[int]] = []  # critical ones: how often each of `_seconds` lies on it
         stages = len(placement)
         done: dict[tuple[int, int, int], int] = {}
         waiting: dict[tuple[int, int, int], int] = {}
@@ -91,23 +95,57 @@ class Replay:
 
     def results(self, costs: Sequence[Cost]) -> list[float]:
         """When the result of each of `jobs` is ready."""
-        return self._run(costs)[0]
+        return self._run(*self._seconds(costs))[0][1:]
 
-    def step_seconds(self, costs: Sequence[Cost]) -> float:
-        return max(self._run(costs)[1])
+    def step_seconds(self, costs: Sequence[Cost], limit: float = math.inf) -> float:
+        """It may give the `limit` in place of a longer time.
 
-    def _run(self, costs: Sequence[Cost]) -> tuple[list[float], list[float]]:
+        No step is shorter than a path that was critical under other costs, which settles most of a search's trials.
+        """
+        seconds = self._seconds(costs)
+        if limit == math.inf:
+            return max(self._run(*seconds)[1])
+        lengths = list(chain(*seconds))
+        for place, path in enumerate(self._paths):
+            if sum(map(operator.mul, path, lengths)) >= limit * (1 - 1e-12):
+                self._paths.insert(0, self._paths.pop(place))
+                return limit
+        results, ends = self._run(*seconds)
+        self._paths[:] = self._critical_path(seconds, results, ends.index(max(ends))), *self._paths[:_KEPT_PATHS]
+        return max(ends)
+
+    def _seconds(self, costs: Sequence[Cost]) -> tuple[list[float], ...]:
+        """Of each `column` until its result and after it, of each link, and of each rank's work before its jobs."""
         tails = [tail(cost, kind) for cost in costs for kind in COMPUTE]
         heads = list(map(operator.sub, (value for cost in costs for value in durations(cost)), tails))
         latencies = [*(cost.latency for cost in costs), 0.0]
-        free = per_rank(self.placement, [cost.once for cost in costs])
+        return heads, tails, latencies, per_rank(self.placement, [cost.once for cost in costs])
+
+    def _run(self, *seconds: list[float]) -> tuple[list[float], list[float]]:
+        """When each result is ready, from 1, and when each rank ends."""
+        heads, tails, latencies, free = *seconds[:3], list(seconds[3])
         results = [0.0]
         for rank, source, index, link in self._steps:
             arrival = results[source] + latencies[link]
             ready = (arrival if arrival > free[rank] else free[rank]) + heads[index]
             free[rank] = ready + tails[index]
             results.append(ready)
-        return results[1:], free
+        return results, free
+
+    def _critical_path(self, seconds: tuple[list[float], ...], results: list[float], last: int) -> list[int]:
+        """Back from the end of the rank `last`."""
+        heads, tails, links, once = counts = [[0] * len(each) for each in seconds]
+        sender = 0  # the job whose result the path takes. Without one it goes on to the rank's job before
+        for job in range(len(self._steps), 0, -1):
+            rank, source, index, link = self._steps[job - 1]
+            if job == sender if sender else rank == last:
+                heads[index] += 1
+                tails[index] += not sender
+                has_waited = source and results[source] + seconds[2][link] + seconds[0][index] == results[job]
+                sender, last = source if has_waited else 0, rank
+                links[link] += bool(sender)
+        once[last] += 1
+        return list(chain(*counts))
 
     def held_bytes(self, costs: Sequence[Cost]) -> list[float]:
         """The activation memory that the rank of each of `jobs` holds once that job has run."""

@@ -7,6 +7,8 @@ import pytest
 from pipetrain import load_config
 from pipetrain.ir.plan import Cost
 from pipetrain.schedule import predict, verify
+from pipetrain.schedule.layout import Chain
+from pipetrain.schedule.timing import Replay
 from pipetrain.utils.errors import RefusedError
 from tests.schedule.reference import (
     NAMED,
@@ -56,6 +58,20 @@ def test_cuts_are_within_two_percent_of_the_best_of_all(seed):
     settings = {"schedule": NAMED[seed], "ranks": 2 if NAMED[seed] in ("interleaved", "zb_v") else 4, "microbatches": 6}
     best = min(predict(make_plan(units, cuts=cuts, **settings)).step_seconds for cuts in combinations(range(1, 17), 3))
     assert step_seconds(make_plan(units, **settings)) <= 1.02 * best
+
+
+@pytest.mark.parametrize("schedule", NAMED)
+def test_a_limit_hides_only_longer_steps_and_spares_their_simulation(schedule):
+    draw = random.Random(0)
+    units = random_units(draw, 40)
+    layout = choose(units, schedule=schedule, ranks=3, microbatches=6)
+    replay, hidden = Replay(layout.order, layout.placement), 0
+    for _ in range(100):
+        costs = Chain(units).costs(sorted(draw.sample(range(1, 40), len(layout.cuts))))
+        exact = replay.step_seconds(costs)
+        assert replay.step_seconds(costs, exact * 1.000001) == exact
+        hidden += replay.step_seconds(costs, exact * 0.999999) < exact
+    assert hidden == 100
 
 
 def test_ten_thousand_units_are_balanced_over_sixteen_ranks():
