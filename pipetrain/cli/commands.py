@@ -1,5 +1,7 @@
 """What each command does with a loaded config, and the run folder that each gets."""
 
+import atexit
+import gc
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +21,7 @@ from pipetrain.report.phase_view import PhaseView
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder, run_log
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
+from pipetrain.utils.garbage import collected_seldom
 from pipetrain.utils.phases import phase
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
 
@@ -41,7 +44,8 @@ def run(command: str, config: Config, composition: Composition) -> int:
         elif command == "data":
             _show_data(config)
         elif command != "train":
-            with PhaseView().showing():
+            atexit.register(gc.freeze)  # or the exit would spend a second on collecting a large model's graph
+            with PhaseView().showing(), collected_seldom():
                 _show_plan(command, config, composition)
         elif stop_signal := train(config, composition).stop_signal:
             raise Interrupted(stop_signal)

@@ -66,8 +66,9 @@ def label_blocks(step: StepGraph) -> None:
         is_finer = (is_listed and has_parts) or ((is_listed or has_parts) and count > outer_count)
         return (name, count) if is_finer and is_stack(parent, kind) else (outer, outer_count)
 
+    labelled = functools.cache(lambda place: place._replace(block=block(place.module)[0]))
     for node in step.ops():
-        node.meta["origin"] = origin(node)._replace(block=block(origin(node).module)[0])
+        node.meta["origin"] = labelled(origin(node))
 
 
 def _parent(name: str) -> str:

@@ -183,14 +183,14 @@ def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
             args = node.args
             if node.target is torch.ops.aten.copy.default:  # it reads none of the values that it replaces
                 args = (value(node).dtype, value(node).shape, value(node).stride(), *args[1:])
-            text = without_unknowns(repr((str(node.target), map_arg((args, node.kwargs), names.__getitem__))))
+            text = f"{node.target}{without_unknowns(repr(map_arg((args, node.kwargs), names.__getitem__)))}"
             names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
     return names
 
 
 def without_unknowns(text: str) -> str:
     """Numbers that depend on values get new names in each call."""
-    return _UNKNOWN.sub("?", text)
+    return _UNKNOWN.sub("?", text) if "u" in text else text
 
 
 def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:

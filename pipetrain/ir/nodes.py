@@ -5,18 +5,18 @@ change between microbatches stand in its arguments as symbolic numbers. Graphs a
 and for in-place ops whose first argument is a gradient or a view of one, a buffer or a running total.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Container, Hashable, Iterable
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONTAINERS = (list, tuple, dict)
+_KEPT_TRAITS = 1 << 14
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 
@@ -53,13 +53,31 @@ def value(node: Any) -> Any:
 
 
 def op_name(node: Node) -> str:
-    return _name(node.target)
+    return _traits(node.target).name
 
 
-@functools.lru_cache(4096)
-def _name(target: Any) -> str:
-    packet = getattr(target, "overloadpacket", target)
-    return getattr(packet, "__name__", str(packet))
+class _Traits(NamedTuple):
+    target: Any  # held, so that its id stays its own
+    name: str
+    has_side_effect: bool
+    is_view: bool
+    is_seeded: bool
+
+
+_known_traits: dict[int, _Traits] = {}  # by id, since an op is slow to hash
+
+
+def _traits(target: Any) -> _Traits:
+    if (known := _known_traits.get(id(target))) is None:
+        packet, declared = getattr(target, "overloadpacket", target), getattr(target, "_schema", None)
+        name = getattr(packet, "__name__", str(packet))
+        has_effect = declared is not None and (declared.is_mutable or not declared.returns)
+        is_a_view = getattr(target, "is_view", False) or name in _UNDECLARED_VIEWS
+        is_seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        if len(_known_traits) > _KEPT_TRAITS:  # each graph's inputs have names of their own
+            _known_traits.clear()
+        _known_traits[id(target)] = known = _Traits(target, name, has_effect, is_a_view, is_seeded)
+    return known
 
 
 def schema(node: Node) -> Any:
@@ -76,8 +94,7 @@ def argument(node: Node, name: str) -> Any:
 
 def has_side_effect(node: Node) -> bool:
     """Whether it runs for its effect: it writes to state, or asserts."""
-    declared = schema(node)
-    return declared is not None and (declared.is_mutable or not declared.returns)
+    return _traits(node.target).has_side_effect
 
 
 def is_gradient(node: Node) -> bool:
@@ -104,11 +121,11 @@ def is_transient(node: Node) -> bool:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or op_name(node) in _UNDECLARED_VIEWS
+    return _traits(node.target).is_view
 
 
 def is_random(node: Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    if not _traits(node.target).is_seeded:
         return False
     has_rate = any(declared.name == "dropout_p" for declared in schema(node).arguments)
     return not has_rate or argument(node, "dropout_p") != 0
@@ -145,7 +162,9 @@ def leaves(nested: Any) -> list[Any]:
 
 
 def tensors(node: Node) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    if isinstance(result := node.meta.get("val"), torch.Tensor):
+        return [result]
+    return [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
 def expression(size: Any) -> Any:

@@ -237,6 +237,10 @@ def running_autograd_sequence() -> int | None:
     return None if node is None else autograd_sequence(node)
 
 
+def is_storing_gradient() -> bool:
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
 @contextmanager
 def tracing() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling()` true, which tells libraries not to take shortcuts on values."""

@@ -97,7 +97,7 @@ class _Writer:
 
     def row(self, tag: str, *parts: Any, is_shared: bool = False) -> tuple[int]:
         """Equal rows that are `is_shared` become one, so a model's layers repeat no layout or size."""
-        row = [tag, *map(self.part, parts)]
+        row = [tag, *[at if type(at) in _SCALARS else self.part(at) for at in parts]]
         new = (self._start + len(self.rows),)
         found = self._by_content.setdefault(repr(row), new) if is_shared else new
         if found is new:
@@ -107,9 +107,9 @@ class _Writer:
     def part(self, item: Any) -> Any:
         if type(item) in _SCALARS:
             return item
-        if id(item) not in self._by_id:
-            self._by_id[id(item)] = self._write(item), item  # held, so that its id stays its own
-        return self._by_id[id(item)][0]
+        if (known := self._by_id.get(id(item))) is None:
+            self._by_id[id(item)] = known = self._write(item), item  # held, so that its id stays its own
+        return known[0]
 
     def _write(self, item: Any) -> Any:
         kind: Any = type(item)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
-from pipetrain.utils.torch_private import FakeTensor, FunctionalTensor, FunctionalTensorMode
+from pipetrain.utils.torch_private import FakeTensor, FunctionalTensor, FunctionalTensorMode, is_storing_gradient
 
 aten = torch.ops.aten
 
@@ -64,6 +64,8 @@ class Functionalization(FunctionalTensorMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
             return args[0].fake_device  # torch asks this of each tensor that it wraps, and its own way is slow
+        if op is aten.detach.default and type(args[0]) is FunctionalTensor and is_storing_gradient():
+            return FunctionalTensor(args[0].elem, self)  # an op for each parameter would only be dropped again
         if op is aten._linalg_check_errors.default and isinstance(args[0], FunctionalTensor):
             return op(args[0].from_functional(), *args[1:], **(kwargs or {}))
         return super().__torch_dispatch__(op, types, args, kwargs)

@@ -1,6 +1,5 @@
 """Removes ops that change nothing, and computes equal ops once."""
 
-import operator
 from typing import Any
 
 import torch
@@ -20,6 +19,8 @@ _PASSING = {
     *(aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.slice_backward.default, aten.repeat.default),
 }
 _TIMES_ONE = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar}
+_MAYBE_IDLE = {*_PASSING, *_TIMES_ONE, aten.t.default, aten.transpose.int, aten.slice_scatter.default}
+_MAYBE_IDLE |= {aten.clone.default, aten._to_copy.default}
 
 
 @register_pass("simplify", order=200, required=True)
@@ -38,7 +39,8 @@ def simplify(step: StepGraph, context: PlanContext) -> None:
         place = origin(node)
         # Sharing a result with backward would keep it in memory, and sharing across positions would move ops.
         scope = place.position if place.backward and node not in invariant else "forward"
-        twin = seen.setdefault((scope, node.target, _key(node.args), _key([*node.kwargs.items()])), node)
+        named = _key([*node.kwargs.items()]) if node.kwargs else ()
+        twin = seen.setdefault((scope, node.target, _key(node.args), named), node)
         if twin is not node:
             step.replace(node, twin)
 
@@ -61,28 +63,29 @@ def _normalise(node: Any) -> None:
 
 
 def _unchanged_input(node: Any) -> Node | None:
-    target = node.target
+    if (target := node.target) not in _MAYBE_IDLE:
+        return None
     first: Any = node.args[0] if node.args else None
     if target is aten.cat.default and len(first) == 1:
         first = first[0]
     elif target is aten.copy.default:
         first = node.args[1]
-    if target is operator.getitem or not isinstance(first, Node) or not isinstance(value(first), torch.Tensor):
+    if not isinstance(first, Node) or not isinstance(value(first), torch.Tensor):
         return None
     undoes = target in (aten.t.default, aten.transpose.int) and first.target is target
     if undoes and set(first.args[1:]) == set(node.args[1:]):
         return first.all_input_nodes[0]
     if target is aten._to_copy.default and first.target is target and _is_widening(first):
         first = first.all_input_nodes[0]
+    if target in _TIMES_ONE and not (type(node.args[1]) in (int, float) and node.args[1] == 1):
+        return None
     if not _alike(value(first), value(node)):
         return None
     if target in (aten.clone.default, aten._to_copy.default):
         return first if same_sizes(value(first).stride(), value(node).stride()) else None
-    if target in _TIMES_ONE:
-        return first if type(node.args[1]) in (int, float) and node.args[1] == 1 else None
     if target is aten.slice_scatter.default:
         return node.args[1] if _alike(value(node.args[1]), value(node)) and argument(node, "step") == 1 else None
-    return first if target in _PASSING else None
+    return first if target in _PASSING or target in _TIMES_ONE else None
 
 
 def _is_widening(cast: Node) -> bool:

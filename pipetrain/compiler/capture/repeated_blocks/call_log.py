@@ -31,11 +31,8 @@ class Unrepeatable(Exception):
     """Copies of the block's ops might not do all that the block does."""
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A tensor, numbered by its first appearance in the block's calls."""
-
-    number: int
+class Slot(int):
+    """A tensor, numbered from 1 by its first appearance in the block's calls."""
 
 
 class Modes(NamedTuple):
@@ -128,7 +125,7 @@ class Slots:
 
     def of(self, tensor: torch.Tensor) -> Slot:
         if (slot := self._slots.get(id(tensor))) is None:
-            self._slots[id(tensor)] = slot = Slot(len(self._slots))
+            self._slots[id(tensor)] = slot = Slot(len(self._slots) + 1)
             self.tensors[slot] = tensor
         return slot
 
@@ -139,7 +136,7 @@ class Slots:
     def signature(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
         if torch_private.function_mode_count():  # a further mode would see the call after ours
             raise Unrepeatable
-        arguments = self._encode(args), self._encode([*kwargs.items()])
+        arguments = self._encode(args), self._encode([*kwargs.items()]) if kwargs else None
         return function, *arguments, Modes.current(self._tracer), fixed_settings()
 
     def _encode(self, item: Any) -> Any:
@@ -148,7 +145,7 @@ class Slots:
             return kind, item
         if isinstance(item, torch.Tensor):
             if slot := self._slots.get(id(item)):
-                return slot.number
+                return slot
             self.inputs[self.of(item)] = given = describe_input(self._tracer, item)
             return given.kind
         if kind in (tuple, list, torch.Size):
