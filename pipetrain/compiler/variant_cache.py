@@ -13,7 +13,6 @@ from pipetrain.compiler.parallel.packing import SKIP_PADDING
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import batch_values
 from pipetrain.ir.program import BoundMicrobatch, Variant
-from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.garbage import collected_seldom
 
 _KEPT_VARIANTS = 64
@@ -40,7 +39,7 @@ class VariantCache:
         values = batch_values(batch, {}) | sizes
         try:
             return variant, values | (variant.pack(values) if variant.pack else {})
-        except RefusedError:
+        except Exception:  # as for the first microbatch, in `leave_out`
             if SKIP_PADDING not in leaves_out:
                 raise
         return self._fill(batch, training, leaves_out - {SKIP_PADDING})  # this batch's padding can reach the loss

@@ -48,7 +48,7 @@ class Origin(NamedTuple):
     block: str = ""  # the repeated module that it is part of, such as `model.layers.3`
     checkpoint: int = 0  # which of the model's own `torch.utils.checkpoint` calls it is inside, from 1
     call: int = 0  # which of the objective's calls of a module it is inside, from 1
-    custom: str = ""  # for a backward op of a hook or of the user's own autograd function, its file and line
+    custom: str = ""  # for an op of a gradient hook or of the user's own autograd function, its file and line
 
 
 def origin(node: Any) -> Origin:

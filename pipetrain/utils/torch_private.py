@@ -304,6 +304,11 @@ def _checkpoint_parts(reentrant: Callable[..., Any], steps: Callable[..., Any]) 
     return patch.multiple(checkpoint, CheckpointFunction=function, _checkpoint_without_reentrant_generator=steps)
 
 
+def in_autograd_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running, which turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def new_size(shape_env: Any, example: int, name: str) -> torch.SymInt:
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic

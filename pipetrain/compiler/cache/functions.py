@@ -19,6 +19,6 @@ FUNCTIONS = (
     # What the host runs to leave padding and uncounted rows out.
     *(host._traced, host._in_turn, counted._count, counted._pack, counted._counted, counted._placed),
     *(tokens._count, tokens._pack, tokens._kept, tokens._padding, tokens._require),
-    *(masks._pattern, masks._hides_padding, masks._are_whole),
+    *(masks._pattern, masks._hides_padding, masks._shows_a_key, masks._are_whole),
     *(reach._passing, reach._spread, reach._grid_of, reach._apply, reach._either, reach._if_any, reach._is_clear),
 )

@@ -23,6 +23,7 @@ from pipetrain.utils.torch_private import (
     FunctionalTensor,
     LeanGraph,
     disable_current_modes,
+    in_autograd_function,
     next_autograd_sequence,
     running_autograd_sequence,
 )
@@ -227,7 +228,8 @@ class Tracer(CachingFakeMode):
 
     def _advance(self, count: int, sequence: int) -> list[Origin]:
         (places, sequences), call = self.timeline, self._calls if len(self.modules) > 1 else 0
-        where = self.modules[-1], False, current_line(), "", self.checkpoint, call
+        line = current_line()
+        where = self.modules[-1], False, line, "", self.checkpoint, call, line * in_autograd_function()
         places += [Origin(position, *where) for position in range(len(places), len(places) + count)]
         sequences += [sequence] * count
         return places[-count:]

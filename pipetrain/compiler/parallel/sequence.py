@@ -60,7 +60,7 @@ def _has_tokens(node: Node, tp: int) -> bool:
     *leading, width = value(node).shape or [1]
     is_wide = symbols(width) or width > 1
     return bool(len(leading) in (1, 2) and is_wide and not depends_on_values(node)) and (
-        math.prod(map(typical, leading)) > tp
+        bool(symbols(leading)) or math.prod(leading) > tp
     )
 
 

@@ -60,6 +60,8 @@ def fuse_head(step: StepGraph, context: PlanContext) -> None:
         if count > 1 and (head := _match(step, entropy)):
             forward = sum(flops(node) for node in step.find(*_MATMULS) if not origin(node).backward)
             is_heavy = flops(head.matmul) * ranks > _HEAVY * forward
+            if context.param_specs and step.left_out:  # a later graph must not depend on its batch's counts
+                is_heavy = ranks > 1
             rewriter = _Rewriter(step, head, context.mesh.size("tp"))
             rewriter.rewrite(_divide(words, count), spread=is_heavy and not rewriter.whole_words)
 

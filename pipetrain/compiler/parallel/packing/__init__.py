@@ -90,7 +90,7 @@ def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool) -> bool:
         return False
     tokens = Tokens(step, *batch, is_asked=context.settings.packing, is_fullest=context.is_fullest)
     plan = Propagation(step, tokens, context.hardware.device)
-    Rewriter(step, plan.strategies, plan.zeroed, lambda _: tokens.selection, plan.attention).rewrite()
+    Rewriter(step, plan.strategies, plan.zeroed_tensors(), lambda _: tokens.selection, plan.attention).rewrite()
     tokens.finish()
     if checks and step.pack:  # so that planning alone shows a refusal
         step.pack(batch_values(step.batch, step.sizes))

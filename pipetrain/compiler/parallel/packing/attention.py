@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.parallel.packing.layout import Layout, broadcasts, sizes_of, whole_dimensions
-from pipetrain.compiler.parallel.packing.masks import Masks, Term, Window, split_bias, terms_of
+from pipetrain.compiler.parallel.packing.masks import Masks, Term, Window, hides, split_bias, terms_of
 from pipetrain.compiler.parallel.packing.tokens import Tokens
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
 from pipetrain.ir.nodes import argument, op_name, reads_only_shape, schema, value
@@ -113,7 +113,10 @@ class AttentionFinder:
                 yield from (term for item in split[0] if item not in ops for term in terms_of(self._step, item))
             elif node.target is aten.baddbmm.default and argument(node, "beta") == 1:
                 yield from terms_of(self._step, node.all_input_nodes[0])
-            elif not (node.target in _RELABELLING or _reshapes(node) or op_name(node) in ("maximum", "clamp_min")):
+            elif op_name(node) in ("maximum", "clamp_min"):
+                if not any(hides(self._step, item) for item in node.args):  # a higher floor shows the keys again
+                    return
+            elif not (node.target in _RELABELLING or _reshapes(node)):
                 return
 
 

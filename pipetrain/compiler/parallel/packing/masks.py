@@ -78,11 +78,11 @@ def split_bias(step: StepGraph, node: Any) -> tuple[list[Node], list[Term]] | No
     """For an op that adds tensors or hides entries: the tensors that are summed, and the terms that hide."""
     if node.target is aten.add.Tensor and argument(node, "alpha") == 1 and isinstance(node.args[1], Node):
         return (list(node.args), []) if all(value(item).is_floating_point() for item in node.args) else None
-    if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor) and _hides(step, node.args[2]):
+    if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor) and hides(step, node.args[2]):
         return [node.args[0]], list(terms_of(step, node.args[1], False))
     if node.target is aten.where.self:
         for shows, (kept, other) in ((True, node.args[1:]), (False, node.args[:0:-1])):
-            if _hides(step, other):
+            if hides(step, other):
                 return [kept], list(terms_of(step, node.args[0], shows))
     return None
 
@@ -95,7 +95,7 @@ def _number(step: StepGraph, item: Any) -> Any:
     return item
 
 
-def _hides(step: StepGraph, item: Any) -> bool:
+def hides(step: StepGraph, item: Any) -> bool:
     return (number := _number(step, item)) is not None and number <= _HIDDEN
 
 
@@ -131,6 +131,8 @@ class Masks:
     def check_padded(self, node: Node, terms: Sequence[Term], is_causal: bool, scores: Any, is_self: bool) -> None:
         """For attention that keeps the padding and its own mask. `scores` is their shape, and `node` reads them."""
         terms = [term for term in terms if Source.PARAMETER not in _read(term.node)]  # a learned bias hides nothing
+        if self._is_new("some key", *terms, is_self):
+            self._tokens.require(_shows_a_key, refusal(node, _SEES_PADDING), self._keys(terms), is_self)
         if not is_self and all(self._is_by_key(term) or self._is_pattern(term) for term in terms):
             self._check_keys(node, terms, Window(-1, -1))
         elif is_self and (window := self.window(terms, is_causal)):
@@ -222,6 +224,12 @@ def _shown(kept: Tensor, terms: Sequence[tuple[Tensor, bool]]) -> Tensor:
 def _hides_padding(kept: Tensor, terms: Sequence[tuple[Tensor, bool]], is_causal: bool) -> bool:
     in_reach = kept.flip(1).cumsum(1).flip(1) > 0 if is_causal else kept.any(1, keepdim=True)
     return not (_shown(kept, terms) & in_reach & ~kept).any()
+
+
+def _shows_a_key(kept: Tensor, terms: Sequence[tuple[Tensor, bool]], is_self: bool) -> bool:
+    """A query that a finite bias leaves no key attends to all of them, the padding too."""
+    seen = _shown(kept, terms) & kept
+    return bool((seen == kept).all() if is_self else seen.any(1).all())
 
 
 def _are_whole(kept: Tensor, terms: Sequence[tuple[Tensor, bool]], has_window: bool) -> bool:

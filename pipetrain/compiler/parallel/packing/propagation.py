@@ -1,7 +1,8 @@
 """Follows the tokens from the embeddings through forward and backward, and finds the ops that can run packed.
 
 Every other op is given its operands with the padding put back. In the forward pass that must be shown to be harmless.
-Where padding cannot reach the loss, autograd gives it a gradient of zero. Only custom backward code needs a proof.
+Where padding cannot reach the loss, autograd gives a packed tensor a gradient of zero there. Other gradients may have
+any value in the padding, and so may what custom backward code makes.
 """
 
 import operator
@@ -30,7 +31,7 @@ from pipetrain.compiler.parallel.packing.zeros import is_zero, keeps_zeros
 from pipetrain.compiler.parallel.rules import SUM, operands
 from pipetrain.ir.fetch import FETCH
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin, same_sizes
-from pipetrain.ir.nodes import Source, argument, op_name, reads_only_shape, value
+from pipetrain.ir.nodes import Source, argument, key, op_name, reads_only_shape, value
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, some
 
@@ -55,6 +56,8 @@ class Propagation:
         self._followed: dict[Any, Strategy | None] = {}
         self._inside: dict[Node, list[Node]] = {}  # the ops of attention that is written out, each with all of them
         self._products: dict[Any, Node] = {}  # the packed matmuls with a weight, by position
+        self._packed_positions: set[Any] = set()  # of the forward ops that run packed
+        self._gradients = _gradients(step)
         for node in step.ops():
             if node.target is operator.getitem and node.args[0] in self.strategies:
                 self._take_result(node)
@@ -72,30 +75,34 @@ class Propagation:
             raise RefusedError("data.packing needs a model that looks its input_ids up in an nn.Embedding.")
         self._check_custom_backward(step)
 
+    def zeroed_tensors(self) -> set[Node]:
+        """Those that are zero in the padding."""
+        return {*self.zeroed, *self._gradients.intersection(self._packed)}
+
     def _check_custom_backward(self, step: StepGraph) -> None:
-        """A hook or an autograd function could give padding a gradient, which packed ops would drop."""
-        if not any(origin(node).custom for node in step.ops()):
-            return
-        gradients = {step.inputs[Source.SCALAR.key("seed")]}
-        behind = ancestors(node for node in self.strategies if origin(node).backward)
-        for node in step.ops():
-            given = [item for item in operands(node) if item in gradients]
-            gradients.update([node] if given and not reads_only_shape(node) else [])
-            if not origin(node).custom or node not in behind or node.target is operator.getitem or is_zero(node):
-                continue
-            if node not in gradients:
-                is_safe = all(origin(user).custom for user in node.users)
-            elif strategy := self.strategies.get(node):
-                is_safe = all(form for item, form in zip(operands(node), strategy.inputs) if item in given)
-            else:
-                is_safe = (broadcasts(node) or node.target in _LINEAR) and all(
-                    rules.same_count(value(item).shape, value(node).shape) for item in given
-                )
-            if not (is_safe and (node not in gradients or keeps_zeros(node, gradients))):
-                problem = (
-                    f"has backward code at {origin(node).custom} that may give padding a gradient. Leave it to autograd"
-                )
+        """A hook or an autograd function could give padding a gradient, or read its values."""
+        custom = [node for node in step.ops() if origin(node).custom and origin(node).backward]
+        behind = ancestors(node for node in self.strategies if origin(node).backward) if custom else set()
+        for node in custom:
+            if node.target is not operator.getitem and not is_zero(node) and not self._is_harmless(node, behind):
+                line = origin(node).custom
+                problem = f"has backward code at {line} that may give padding a gradient. Leave it to autograd"
                 raise RefusedError(refusal(node, problem))
+
+    def _is_harmless(self, node: Node, behind: set[Node]) -> bool:
+        """`behind` is all that the packed backward ops are computed from."""
+        given, strategy = operands(node), self.strategies.get(node)
+        if node not in self._gradients:
+            if any(item in self._packed for item in given) and not reads_only_shape(node):
+                return bool(strategy and SUM not in strategy.results) and _stays_custom(node)
+            return not any(item in self._padded for item in given) and (node not in behind or _stays_custom(node))
+        if strategy:  # `_may_drop_padding` has allowed it
+            return True
+        gradients = [item for item in given if item in self._gradients]
+        keeps_shape = all(rules.same_count(value(item).shape, value(node).shape) for item in gradients)
+        is_alone = (broadcasts(node) or node.target in _LINEAR) and keeps_shape and keeps_zeros(node, self._gradients)
+        reads_values = any(item in self._packed or item in self._padded for item in given if item not in gradients)
+        return is_alone or not (node in behind or reads_values)
 
     def notes(self) -> Iterator[str]:
         padded = defaultdict(list)
@@ -113,6 +120,7 @@ class Propagation:
 
     def _run_packed(self, node: Node, strategy: Strategy) -> None:
         self.strategies[node] = strategy
+        self._packed_positions.update([] if origin(node).backward else [origin(node).position])
         if isinstance(form := strategy.results[0], tuple) and isinstance(value(node), torch.Tensor):
             self._packed[node] = form
 
@@ -120,10 +128,10 @@ class Propagation:
         if strategy := follow_experts(node, self._packed):
             return strategy
         given, signature = operands(node), self._mode.signature(node)
-        key = signature or node, *map(layouts.get, given)
-        if key not in self._followed:  # a model's layers repeat one another
-            self._followed[key] = follow_all(node, layouts)
-        strategy = self._followed[key]
+        case = signature or node, *map(layouts.get, given)
+        if case not in self._followed:  # a model's layers repeat one another
+            self._followed[case] = follow_all(node, layouts)
+        strategy = self._followed[case]
         if strategy and any(is_sorted(at) and item not in layouts for item, at in zip(given, strategy.inputs)):
             return None
         return strategy
@@ -137,10 +145,25 @@ class Propagation:
         if (product := self._products.get(origin(node).position)) and self._is_input_gradient(node, product):
             # A gradient that comes from padded ops would meet nothing packed on its way through a linear layer.
             layouts = {node.all_input_nodes[0]: self._packed[product]}
-        if strategy := self._follow(node, layouts):
+        if (strategy := self._follow(node, layouts)) and self._may_drop_padding(node, strategy):
             self._run_packed(node, strategy)
         else:
             self._refuse_sorted(node)
+
+    def _may_drop_padding(self, node: Node, strategy: Strategy) -> bool:
+        """For a backward op: whether its results there are zero, or are needed only where a zero multiplies them."""
+        packed = [item for item in operands(node) if item in self._packed]
+        if keeps_zeros(node, self._gradients.intersection(packed)) or any(map(is_sorted, strategy.inputs)):
+            return True
+        if origin(node).custom:
+            return node not in self._gradients
+        return self._differentiates_packed(node)
+
+    def _differentiates_packed(self, node: Node) -> bool:
+        """Autograd's sum of a tensor's gradients has the position of any of its readers, so its own reader decides."""
+        if node.target is aten.add.Tensor and node in self._gradients:
+            return any(map(self._differentiates_packed, node.users))
+        return origin(node).position in self._packed_positions
 
     def _is_input_gradient(self, node: Any, product: Node) -> bool:
         if node.target is not aten.mm.default or node.args[1] not in self._invariant:
@@ -271,6 +294,20 @@ class Propagation:
             advice = "If this is attention, write it with scaled_dot_product_attention"
         problem = f"works across positions with {op_name(node)}, so packed rows would leak into each other. {advice}"
         return RefusedError(refusal(node, problem))
+
+
+def _gradients(step: StepGraph) -> set[Node]:
+    """What follows from the gradient of the loss."""
+    found = {node for node in step.inputs.values() if key(node) == Source.SCALAR.key("seed")}
+    for node in step.ops():
+        if not (found.isdisjoint(node.all_input_nodes) or reads_only_shape(node)):
+            found.add(node)
+    return found
+
+
+def _stays_custom(node: Node) -> bool:
+    """Whether it is not returned as a gradient."""
+    return all(origin(user).custom for user in node.users)
 
 
 def _results(node: Node) -> list[tuple[Node, Any]]:

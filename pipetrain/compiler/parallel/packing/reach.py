@@ -16,7 +16,7 @@ from torch.fx import Node
 from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.parallel.packing.layout import Layout, as_argument, broadcasts, expanded, factored
 from pipetrain.compiler.parallel.packing.tokens import Tokens, refusal
-from pipetrain.ir.graph import StepGraph, evaluate, is_literal
+from pipetrain.ir.graph import StepGraph, evaluate, is_literal, origin
 from pipetrain.ir.nodes import argument, op_name, value
 
 aten = torch.ops.aten
@@ -35,6 +35,8 @@ class Reach:
 
     def masked(self, node: Any, forms: Sequence[Layout | None], grid: Node, *, with_zero: bool) -> Node | None:
         """The grid after an op that replaces some tokens' values as the batch says. None for any other op."""
+        if origin(node).custom:  # its backward code may pass the gradient on all the same
+            return None
         passing: list[tuple[Any, Any, Any]] = []  # an operand, and how it compares where the values pass
         if node.target in _PRODUCTS:
             passing = [(item, torch.ne, 0) for item in node.args]
@@ -73,10 +75,12 @@ class Reach:
         picked, *others = rules.operands(node)
         if node.target not in PICKING or not self._host.known.issuperset(others):
             return False
-        indexed = value(picked).dim()
+        indexed: Sequence[int] = range(value(picked).dim())
         if node.target is aten.index.Tensor:
-            indexed = sum(value(at).dim() if at and value(at).dtype == torch.bool else 1 for at in node.args[1])
-        marks = self._spread(picked, layout, grid, [*range(indexed), *(axis.dim for axis in layout)])
+            indexed = range(sum(value(at).dim() if at and value(at).dtype == torch.bool else 1 for at in node.args[1]))
+        elif node.target in (aten.index_select.default, aten.select.int):
+            indexed = [indexed[node.args[1]]]
+        marks = self._spread(picked, layout, grid, [*indexed, *(axis.dim for axis in layout)])
         indices = torch.fx.map_arg(node.args[1:], self._host.copy)
         marks = self._host.call(_apply, node.target, marks, *indices)
         if counted := node.meta.get("counts_if"):  # where no label counts, `counted_rows` picks any token

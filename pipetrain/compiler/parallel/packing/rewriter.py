@@ -19,6 +19,7 @@ from pipetrain.compiler.parallel.packing.layout import (
     expanded,
     factored,
     packed_shape,
+    sizes_of,
 )
 from pipetrain.ir import packed_attention
 from pipetrain.ir.graph import StepGraph, origin, same_sizes
@@ -28,7 +29,7 @@ aten = torch.ops.aten
 
 
 class Rewriter:
-    """`zeroed` are the tensors of the forward pass that are zero in the tokens that are left out."""
+    """`zeroed` are the tensors that are zero in the tokens that are left out."""
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class Rewriter:
         shape = self._padded[item].shape
         if wanted and broadcasts(user):
             shape = expanded(shape, wanted, self._padded[user].shape)
-        key = item, wanted, len(shape), not wanted and origin(user).backward
+        key = item, wanted, sizes_of(shape), not wanted and origin(user).backward
         if key not in self._converted:
             self._converted[key] = self._pack(item, shape, wanted) if wanted else self._unpack(item)
         return self._converted[key]
@@ -130,7 +131,7 @@ class Rewriter:
         after = ordered[first + len(places) :]
         packed = self._reshape(item, [*ordered[:first], selection.count, *after])
         rows = add(aten.index_select.default, packed, first, selection.places)
-        if origin(item).backward or item in self._zeroed:
+        if item in self._zeroed:
             is_padding = add(aten.logical_not.default, self._reshape(selection.kept, [-1, *[1] * len(after)]))
             rows = add(aten.masked_fill.Scalar, rows, is_padding, 0)
         back = [order.index(dim) for dim in range(len(order))]

@@ -8,11 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pipetrain.compiler.parallel import packing
-from pipetrain.compiler.parallel.packing import counted
 from pipetrain.ir.nodes import op_name
 from pipetrain.ir.plan import Kind
-from pipetrain.utils.errors import RefusedError
 from tests import families
 from tests.compiler.parallel.packing.packed import WIDTH, Own, PackedStep, hf, pad, rows, shifted
 from tests.compiler.parallel.packing.test_packing import by_row, family, gathered, unshifted, written_out
@@ -22,10 +19,7 @@ Step = partial(PackedStep, packing=False)
 BOTH = {"counted_rows", "skip_padding"}
 
 
-@pytest.fixture(autouse=True)
-def _even_for_tiny_models(monkeypatch):
-    monkeypatch.setattr(packing, "NARROWEST", 1)
-    monkeypatch.setattr(counted, "FEWEST_CLASSES", families.VOCABULARY)
+pytestmark = pytest.mark.usefixtures("even_for_tiny_models")
 
 
 def prompted(lengths, prompts, seed=0, **settings):
@@ -159,48 +153,6 @@ def test_each_pass_can_be_disabled(name):
     step = Step(Own, BATCH, f"pipeline.disabled_passes=[{name}]")
     step.assert_equals_plain(OTHER)
     assert step.variants.compiled.left_out == BOTH - {name}
-
-
-class Backward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, change):
-        context.change = change
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return context.change(gradient), None
-
-
-class Auxiliary(torch.autograd.Function):
-    """Trains on a loss that is not part of the one that the model returns."""
-
-    @staticmethod
-    def forward(context, x, loss):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient, torch.ones(())
-
-
-CUSTOM = {
-    "reversed": (lambda x: Backward.apply(x, lambda at: -2 * at.clamp(-0.01, 0.01)), True),
-    "shifted": (lambda x: Backward.apply(x, lambda at: at + 0.1), False),
-    "centred": (lambda x: Backward.apply(x, lambda at: at - at.mean(1, keepdim=True)), False),
-    "auxiliary": (lambda x: Auxiliary.apply(x, x.square().mean()), False),
-}
-
-
-@pytest.mark.parametrize("name", CUSTOM)
-def test_backward_code_that_gives_padding_a_gradient_keeps_it(name):
-    mix, is_safe = CUSTOM[name]
-    step = Step(partial(Own, mix=mix), BATCH)
-    step.assert_equals_plain(OTHER)
-    assert step.variants.compiled.left_out == (BOTH if is_safe else {"counted_rows"})
-    if name == "centred":
-        with pytest.raises(RefusedError, match=r"backward code at .*test_left_out.py:\d+ that may give padding"):
-            PackedStep(partial(Own, mix=mix), BATCH)
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,8 @@ def test_a_family(model):
 
 
 def test_a_llama_is_packed_from_end_to_end_and_its_head_still_fused():
-    step = PackedStep(family("llama", vocab_size=8192, num_hidden_layers=1), BATCH)
+    model = family("llama", vocab_size=8192, num_hidden_layers=1)
+    step = PackedStep(model, BATCH, "pipeline.disabled_passes=[counted_rows]")
     step.assert_equals_plain(OTHER)
     assert not step.ops["_log_softmax"] and step.ops["packed_attention"]
     assert step.ops["index_select"] == 4  # the ids, the labels and two rotary tables are packed, and nothing unpacked
