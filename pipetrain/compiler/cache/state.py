@@ -17,7 +17,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -185,7 +185,10 @@ class StateDigest:
         if base in (set, frozenset):
             return sorted(base.__iter__(item), key=self._order)
         if issubclass(base, dict | types.MappingProxyType):
-            return [getattr(item, "default_factory", None) if base is not dict else None, *base.items(item)]  # type: ignore[arg-type]
+            pairs = list(base.items(item))
+            if not self._is_strict:  # a library may have filled its table from a set
+                pairs.sort(key=lambda pair: self._order(pair[0]))
+            return [item.default_factory if base is defaultdict else None, *pairs]
         if base in (list, tuple):
             return base.__iter__(item)
         if issubclass(kind, numpy.ndarray) and not item.dtype.hasobject:
@@ -211,6 +214,8 @@ class StateDigest:
         """For a set, whose own order differs between processes."""
         if id(item) in self._weights:
             return self._weights[id(item)]
+        if issubclass(type(item), torch_private.OPS):
+            return torch_private.name_of_op(item)
         is_value = type(item) in _PLAIN or issubclass(type(item), (tuple, enum.Enum, type, *_PRINTED))
         return repr(item) if is_value else f"{getattr(item, '__qualname__', '')}{self._numbers.get(id(item), [0])[0]}"
 

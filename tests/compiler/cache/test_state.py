@@ -14,6 +14,7 @@ from torch.nn import functional
 from pipetrain.compiler.cache import NotCached
 from pipetrain.compiler.cache.state import StateDigest
 from pipetrain.compiler.capture.gpu_attention import gpu_attention
+from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.passes import simplify
 from pipetrain.config.schema import AmpConfig
 from pipetrain.objectives.model_loss import ModelLoss
@@ -124,6 +125,7 @@ def test_a_library_that_is_patched_with_its_own_parts_changes_the_key(monkeypatc
 
     model = toys.llama(num_hidden_layers=1)
     first = digest(model).libraries()
+    monkeypatch.setattr(rules, "_RULES", dict(reversed(rules._RULES.items())))  # its order differs between processes
     assert digest(toys.llama(num_hidden_layers=1)).libraries() == first
     for change in (
         lambda patch: patch.setattr(llama, "rotate_half", torch.neg),
