@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -22,6 +23,8 @@ from pipetrain.ir.graph import accumulations, evaluate, fingerprints, origin
 from pipetrain.ir.nodes import Source, input_name, layout, tensors
 from pipetrain.trainer.build import build_objective
 from pipetrain.utils.errors import RefusedError
+from pipetrain.utils.torch_private import FakeTensorMode
+from tests.support import Scenario
 from tests.toys import TinyLM, llama, pad, tokens, vectors
 
 CPU = torch.device("cpu")
@@ -38,8 +41,12 @@ class Layer(nn.Module):
         return self.act(self, x, notes)
 
 
+def simply(layer, x, notes):
+    return layer(x, notes)
+
+
 class Stack(nn.Module):
-    def __init__(self, act, call=lambda layer, x, notes: layer(x, notes)):
+    def __init__(self, act, call=simply):
         super().__init__()
         self.first, self.call = nn.Linear(8, 8), call
         self.layers = nn.ModuleList(Layer(act, index) for index in range(DEPTH))
@@ -199,10 +206,27 @@ def with_penalty(layer, x, notes):
     return y
 
 
-def changed(change):
-    model = Stack(plain)
-    change(model.layers[ODD])
-    return model
+def returns_an_operand_too(self, x, notes):
+    y = self.linear(x)
+    return y.tanh(), y
+
+
+def hooking_the_operand(layer, x, notes):
+    result, operand = layer(x, notes)
+    operand.register_hook(torch.sign)
+    return result + operand
+
+
+def differentiating_by_the_operand(layer, x, notes):
+    result, operand = layer(x, notes)
+    notes += torch.autograd.grad((result + operand).sum(), operand, retain_graph=True)
+    return result
+
+
+def hooking_the_last_op(layer, x, notes):
+    y = layer(x, notes)
+    y.grad_fn.register_hook(lambda given, _: (given[0] * 2, *given[1:]))
+    return y
 
 
 def batch_of(samples, collate=default_collate):
@@ -231,46 +255,62 @@ def assert_same_graph(model, batches, copies, **options):
     (ops, starts), (traced_ops, traced_starts) = contents(replayed), contents(traced)
     assert (ops - traced_ops, traced_ops - ops, starts) == ({}, {}, traced_starts)
     assert count == copies
+    return replayed
 
 
 @pytest.mark.parametrize(
-    ("model", "copies"),
+    ("act", "call", "copies"),
     [
-        (lambda: Stack(plain), 4),
-        (lambda: Stack(in_place_inside), 3),
-        (lambda: Stack(plain, checkpointed), 4),
-        (lambda: Stack(scaled_by_index), 0),
-        (lambda: Stack(two_kinds), 3),
-        (lambda: Stack(other_zero), 3),
-        (lambda: Stack(other_operand), 3),
-        (lambda: Stack(other_result), 3),
-        (lambda: Stack(stops_early), 3),
-        (lambda: Stack(custom_function), 3),
-        (lambda: Stack(without_gradient), 3),
-        (lambda: Stack(in_autocast), 3),
-        (lambda: Stack(checkpoints_inside), 3),
-        (lambda: Stack(gradient_hook), 0),
-        (lambda: Stack(keeps_a_tensor), 0),
-        (lambda: Stack(marks_its_result), 0),
-        (lambda: Stack(changes_its_input), 0),
-        (lambda: Stack(changes_a_buffer), 0),
-        (lambda: Stack(swallows_errors), 3),
-        (lambda: Stack(branches_on_a_constant, with_constant), 0),
-        (lambda: Stack(attends, with_window), 3),
-        (lambda: Stack(returns_two, using_one_or_both), 0),
-        (lambda: Stack(returns_aliases, changing_an_alias), 0),
-        (lambda: Stack(plain, with_penalty), 0),
-        (lambda: changed(lambda layer: layer.linear.bias.requires_grad_(False)), 3),
-        (lambda: changed(lambda layer: layer.linear.weight.register_hook(torch.sign)), 4),
-        (lambda: changed(lambda layer: layer.linear.register_forward_hook(lambda *given: given[2] * 2)), 3),
-        (lambda: changed(lambda layer: layer.register_full_backward_hook(lambda *given: (given[1][0] * 2, None))), 3),
-        (lambda: changed(lambda layer: setattr(layer, "linear", nn.Sequential(layer.linear, nn.Linear(8, 8)))), 3),
+        (plain, simply, 4),
+        (in_place_inside, simply, 3),
+        (plain, checkpointed, 4),
+        (scaled_by_index, simply, 0),
+        (two_kinds, simply, 3),
+        (other_zero, simply, 3),
+        (other_operand, simply, 3),
+        (other_result, simply, 3),
+        (stops_early, simply, 3),
+        (custom_function, simply, 3),
+        (without_gradient, simply, 3),
+        (in_autocast, simply, 3),
+        (checkpoints_inside, simply, 3),
+        (gradient_hook, simply, 0),
+        (keeps_a_tensor, simply, 0),
+        (marks_its_result, simply, 0),
+        (changes_its_input, simply, 0),
+        (changes_a_buffer, simply, 0),
+        (swallows_errors, simply, 3),
+        (branches_on_a_constant, with_constant, 0),
+        (attends, with_window, 3),
+        (returns_two, using_one_or_both, 0),
+        (returns_aliases, changing_an_alias, 0),
+        (plain, with_penalty, 0),
+        (plain, hooking_the_last_op, 0),
+        (returns_an_operand_too, hooking_the_operand, 0),
+        (returns_an_operand_too, differentiating_by_the_operand, 0),
     ],
 )
-def test_the_graph_is_that_of_tracing_every_block(model, copies):
-    assert_same_graph(model(), [batch_of(vectors(4))], copies)
+def test_the_graph_is_that_of_tracing_every_block(act, call, copies):
+    assert_same_graph(Stack(act, call), [batch_of(vectors(4))], copies)
 
 
+CHANGES = {
+    "frozen": (lambda layer: layer.linear.bias.requires_grad_(False), 3),
+    "weight hook": (lambda layer: layer.linear.weight.register_hook(torch.sign), 4),
+    "forward hook": (lambda layer: layer.linear.register_forward_hook(lambda *given: given[2] * 2), 3),
+    "backward hook": (lambda layer: layer.register_full_backward_hook(lambda *given: (given[1][0] * 2, None)), 0),
+    "adapter": (lambda layer: setattr(layer, "linear", nn.Sequential(layer.linear, nn.Linear(8, 8))), 3),
+}
+
+
+@pytest.mark.parametrize(("change", "copies"), CHANGES.values(), ids=CHANGES)
+def test_a_block_that_was_changed_gets_its_own_ops(change, copies):
+    model = Stack(plain)
+    change(model.layers[ODD])
+    assert_same_graph(model, [batch_of(vectors(4))], copies)
+
+
+@pytest.mark.slow
 def test_a_transformer_with_symbolic_lengths_gets_the_same_graph():
     batches = [batch_of(tokens(2, [length, 3]), pad) for length in (6, 9)]
     # The first layer shows that the mask is as long as the tokens, so the second has other inputs.
@@ -309,8 +349,7 @@ def test_a_replayed_block_keeps_its_branch_on_a_size():
     def batch(length):
         return FlatBatch.of({"x": torch.ones(2, length, 8), "labels": torch.zeros(2, 8, dtype=torch.int64)}, 2)
 
-    step, copies = captured(Stack(act), [batch(4), batch(6)], replays=True)
-    assert copies >= DEPTH - ODD
+    step = assert_same_graph(Stack(act), [batch(4), batch(6)], 3)
     assert Guard(step).bind(batch(10)) and not Guard(step).bind(batch(11))
 
 
@@ -342,10 +381,19 @@ def test_a_change_of_what_a_replayed_block_has_saved_is_refused():
         captured(Stack(lambda self, x, notes: self.linear(x).tanh(), call), [batch_of(vectors(4))], replays=True)
 
 
-def test_further_layers_are_not_traced():
-    def products(layers):
+def test_further_layers_take_no_work_on_fake_tensors():
+    def dispatched(layers):
+        ops, dispatch = [], FakeTensorMode.dispatch
+        with patch.object(
+            FakeTensorMode, "dispatch", lambda mode, op, *rest: ops.append(op) or dispatch(mode, op, *rest)
+        ):
+            Scenario(partial(TinyLM, layers), tokens()).plan("pipeline.cache=false", "mesh.pp=1")
+        return sum(op is torch.ops.aten.mm.default or op is torch.ops.aten.addmm_.default for op in ops)
+
+    def traced(layers):
         with patch.object(Tracer, "_record", autospec=True, side_effect=Tracer._record) as record:
             captured(TinyLM(layers), [batch_of(tokens(2))], replays=True)
-        return sum(call.args[1] is torch.ops.aten.mm.default for call in record.call_args_list)
+        return record.call_count
 
-    assert products(3) == products(6)
+    assert dispatched(3) >= dispatched(6) > 0  # torch caches some of its own work
+    assert 0 < traced(3) == traced(6)

@@ -95,6 +95,7 @@ class ReplayedCall:
         self._progress, self._count = _progress(tracer), 0
         self._places: list[Origin] = []
         self._copies: dict[Node, Node] = {}
+        self._outputs: list[torch.Tensor] = []
         self._versions: list[tuple[torch.Tensor, int]] = []
 
     def __call__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -145,15 +146,17 @@ class ReplayedCall:
         outputs = [next(joined) if at else tensor_for(tracer, node) for node, at in zip(nodes, template.differentiable)]
         held = (*map(slots.tensors.__getitem__, slots.inputs), *outputs) if differentiable else ()
         self._versions = [(tensor, torch_private.version(tensor)) for tensor in held]
+        self._outputs = outputs
         return outputs
 
     def _backward(self, gradients: tuple[torch.Tensor | None, ...]) -> list[Node]:
         tracer, template = self._tracer, self._templates[0]
-        # Autograd knows whether it needs what has changed in place, and how to differentiate a backward pass.
+        # Only autograd knows whether it needs what has changed in place.
         is_changed = any(torch_private.version(tensor) != version for tensor, version in self._versions)
-        if is_changed or torch.is_grad_enabled() or not tracer.backward or template.is_erased():
+        # A hook on one result must also see the gradient that reaches it from another.
+        is_hooked = len(gradients) > 1 and any(map(torch_private.has_hooks, self._outputs))
+        if is_changed or is_hooked or torch.is_grad_enabled() or not tracer.backward or template.is_erased():
             self._diverge(False)
-        self._versions = []
         try:
             return template.copy_backward(gradients, self._places, self._copies)
         except Exception:  # the ordinary trace raises it too, if it is the model's fault

@@ -25,6 +25,11 @@ from pipetrain.utils import torch_private
 from pipetrain.utils.torch_private import DisableTorchFunction
 
 _FEWEST_BLOCKS = 3  # the first is traced, and so is the template
+# These could tell that one node stands for a block in autograd's graph.
+_INTO_AUTOGRAD = (
+    torch.Tensor.grad_fn.__get__,  # type: ignore[union-attr]
+    *(torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward),
+)
 
 
 def repeated_blocks(model: nn.Module) -> dict[nn.Module, Hashable]:
@@ -54,7 +59,7 @@ class Repeats:
         self, tracer: Tracer, apply: Apply, blocks: Mapping[nn.Module, Hashable], traced: Collection[nn.Module]
     ) -> None:
         self._tracer, self._apply, self._blocks, self.traced = tracer, apply, blocks, set(traced)
-        self.replayed: list[ReplayedCall] = []
+        self.replayed: list[tuple[nn.Module, ReplayedCall]] = []
         self._has_diverged = False
         self._current: LoggedCall | ReplayedCall | None = None
         self._logs: defaultdict[Hashable, list[CallLog]] = defaultdict(list)  # that have no template yet
@@ -81,6 +86,8 @@ class Repeats:
         self._blocks = {}
 
     def call_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._blocks and self.replayed and function in _INTO_AUTOGRAD:
+            self._diverge(self.replayed[-1][0], False)
         if self._current is None or function is torch_private.set_grad_enabled:  # `Modes` shows its effect
             return self._apply(function, args, kwargs)
         return self._current(function, args, kwargs)
@@ -118,7 +125,7 @@ class Repeats:
 
     def _replay(self, module: nn.Module, call: Callable[[], Any], templates: list[Template]) -> Any:
         replayed = ReplayedCall(self._tracer, templates, partial(self._diverge, module))
-        self.replayed.append(replayed)
+        self.replayed.append((module, replayed))
         try:
             holder = [self._within(replayed, call)]
         except Exception:  # the ordinary trace raises it too, unless a placeholder caused it
