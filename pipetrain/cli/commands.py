@@ -21,6 +21,7 @@ from pipetrain.report.phase_view import PhaseView
 from pipetrain.trainer.summary import Summary
 from pipetrain.utils import run_folder, run_log
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError
+from pipetrain.utils.frames import with_room
 from pipetrain.utils.garbage import collected_seldom
 from pipetrain.utils.phases import phase
 from pipetrain.utils.redaction import concealing, hidden_values, variables_in
@@ -46,7 +47,7 @@ def run(command: str, config: Config, composition: Composition) -> int:
         elif command != "train":
             atexit.register(gc.freeze)  # or the exit would spend a second on collecting a large model's graph
             with PhaseView().showing(), collected_seldom():
-                _show_plan(command, config, composition)
+                with_room(_show_plan, command, config, composition)
         elif stop_signal := train(config, composition).stop_signal:
             raise Interrupted(stop_signal)
     return 0

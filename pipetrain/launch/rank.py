@@ -35,6 +35,7 @@ from pipetrain.report.phase_view import PhaseView
 from pipetrain.utils import phases, run_log
 from pipetrain.utils.errors import Interrupted, RefusedError, RunError, disk_problem
 from pipetrain.utils.formatting import size
+from pipetrain.utils.frames import with_room
 from pipetrain.utils.streams import outlive_reader
 from pipetrain.utils.tracebacks import LoadingError, format_traceback
 
@@ -149,7 +150,7 @@ def _run(attempt: Attempt, index: int) -> LaunchResult:
     task = pkgutil.resolve_name(request.task) if isinstance(request.task, str) else pickle.loads(request.task)
     threading.Thread(target=_report_waiting, args=(attempt.heartbeat, index, threading.get_ident())).start()
     with _reporting(attempt, index, world):
-        result = task(request.config, world)
+        result = with_room(task, request.config, world)
     world.activity = "finished"
     # With a GPU, some imports initialise CUDA, which must not happen before a fork.
     imported = [name for name in list(sys.modules) if name not in preloaded and name.startswith(PRELOADABLE)]
