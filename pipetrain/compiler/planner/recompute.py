@@ -4,15 +4,17 @@ An op that is cheaper to redo than to keep always runs again. `pipeline.recomput
 """
 
 import dataclasses
+import math
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from pipetrain.compiler.cost.cost_model import CostModel, seconds_with_weights
 from pipetrain.compiler.cost.work import flops, traffic
+from pipetrain.compiler.planner.min_cut import sink_side
 from pipetrain.ir.blocks import blocks
 from pipetrain.ir.graph import ancestors, must_run_once, origin
 from pipetrain.ir.nodes import (
@@ -130,26 +132,21 @@ def _block_edges(forward: Program, without: set[Node]) -> set[Node]:
 
 def _cheapest_cut(forward: Program, prices: Mapping[Node, int]) -> set[Node]:
     """The fewest ops to run again that make the least sum of their prices and the bytes to keep."""
-    import networkx  # slow to import
-
-    flow = networkx.DiGraph()
-    flow.add_nodes_from(["forward", "backward"])
     needed = ancestors(forward.keeps, lambda node, item: node in prices and item not in forward.resident)
-    # Each value is an edge, from its making to its use, and cutting that edge keeps it. No capacity means no limit.
+    edges: list[tuple[Any, Any, float]] = []
+    # Each value is an edge, from its making to its use, and cutting that edge keeps it.
     for node in needed:
-        made, used = (node.name, "made"), (node.name, "used")
+        made, used = (node, "made"), node
         is_tuple = isinstance(node.meta["val"], tuple | list)
         if node in prices:
-            flow.add_edge("forward", made, capacity=prices[node])
-            flow.add_edge(made, used, **{} if is_tuple or is_view(node) else {"capacity": result_bytes(node) + 1})
-            flow.add_edges_from(((item.name, "used"), made) for item in node.all_input_nodes)
+            size = math.inf if is_tuple or is_view(node) else result_bytes(node) + 1
+            edges += [(item, made, math.inf) for item in node.all_input_nodes]
         else:
-            flow.add_edge("forward", made)
-            flow.add_edge(made, used, capacity=(result_bytes(node) + 1) * (1 + is_tuple) + is_tuple * len(node.users))
-        if node in forward.keeps:
-            flow.add_edge(used, "backward")
-    _, (_, beyond) = networkx.minimum_cut(flow, "forward", "backward", flow_func=networkx.flow.boykov_kolmogorov)
-    again, inputs = {node for node in needed if (node.name, "made") in beyond}, set(forward.inputs)
+            size = (result_bytes(node) + 1) * (1 + is_tuple) + is_tuple * len(node.users)
+        edges += [("forward", made, prices.get(node, math.inf)), (made, used, size)]
+        edges += [(used, "backward", math.inf)] * (node in forward.keeps)
+    beyond = sink_side(edges, "forward", "backward")
+    again, inputs = {node for node in needed if (node, "made") in beyond}, set(forward.inputs)
     return {node for node in again if storage_owner(node, inputs) in again}  # a view of what is kept is kept too
 
 
