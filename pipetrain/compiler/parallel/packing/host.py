@@ -75,7 +75,7 @@ class Selection(NamedTuple):
 def select(step: StepGraph, name: str, count: torch.SymInt, shape: list[Any]) -> Selection:
     """`shape` is that of `kept`."""
     total = step.empty(shape, torch.bool).numel()
-    examples = (shape, torch.bool), ([count], torch.int64), ([total], torch.int64)
+    examples: Any = (shape, torch.bool), ([count], torch.int64), ([total], torch.int64)
     inputs = (step.input(Source.BATCH, f"{name}{part}", step.empty(*at)) for part, at in zip(_PARTS, examples))
     return Selection(*sizes_of([count, total]), *inputs)
 
