@@ -34,7 +34,7 @@ def train_on(features, config, world):
 
 
 TESTED_APART = ("fuse_head", "spread_head", "early_send", "cheap_recompute", "rms_norm", "fuse_bf16_accumulation")
-TESTED_APART += ("block_replay",)
+TESTED_APART += ("block_replay", "counted_rows", "skip_padding", "deal_by_work")
 
 
 @pytest.mark.parametrize("name", [name for name in optional_passes() if name not in TESTED_APART])
