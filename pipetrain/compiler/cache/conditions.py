@@ -32,11 +32,15 @@ def _file(module_name: Any) -> str | None:
     return getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
 
 
+def _is_installed(path: str) -> bool:
+    return "/site-packages" in path or "/dist-packages" in path
+
+
 def is_users_module(name: Any) -> bool:
     if name == "__main__" or not isinstance(name, str):
         return True
     if file := _file(name) or _file(name.partition(".")[0]):
-        return "-packages" not in file and is_users(file)
+        return not _is_installed(file) and is_users(file)
     return name.partition(".")[0] not in sys.stdlib_module_names
 
 
@@ -44,12 +48,20 @@ def library_of(name: Any) -> str | None:
     """The installed package that has this module, unless that is torch, NumPy, sympy or pipetrain."""
     package = str(name).partition(".")[0]
     file = None if package in ("__main__", "torch", "numpy", "sympy", "pipetrain") else _file(name)
-    return package if file and "-packages" in file else None
+    return package if file and _is_installed(file) else None
+
+
+def installed_files(package: str) -> list[tuple[str, int, int]]:
+    """The size and time of each of its sources, which an edit by hand changes."""
+    folders = vars(sys.modules[package]).get("__path__") or ()
+    files = [f"{at}/{name}" for top in folders for at, _, names in os.walk(top) for name in names if name[-3:] == ".py"]
+    found = {file: os.stat(file) for file in sorted(files) or filter(None, [_file(package)])}
+    return [(os.path.basename(file), at.st_size, at.st_mtime_ns) for file, at in found.items()]
 
 
 def machine(device: torch.device) -> list[Any]:
     """As JSON."""
-    folders = [Path(at) for at in sys.path if "-packages" in at]
+    folders = [Path(at) for at in sys.path if _is_installed(at)]
     # Each is named after a version. Its time changes when the same version is installed again.
     packages = sorted(
         {(found.name, found.lstat().st_mtime_ns) for folder in folders for found in folder.glob("*-info")}

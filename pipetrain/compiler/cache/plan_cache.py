@@ -79,7 +79,8 @@ class PlanCache:
         keys = [self._keys.get(step.graph) for step in graphs]
         if not self._enabled or None in keys:
             return None
-        return store.digest([what, keys, _values(graphs, context), _as_json((context, more))])
+        read = [at.hex() for step in graphs for at in step.read.values()]  # a stored guard compares these very bytes
+        return store.digest([what, keys, read, _values(graphs, context), _as_json((context, more))])
 
     def load(self, key: str | None, given: Sequence[Any] = ()) -> Any:
         """None for a miss."""

@@ -9,6 +9,7 @@ import enum
 import functools
 import gc
 import hashlib
+import importlib.util
 import io
 import logging
 import os
@@ -19,6 +20,7 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,7 +28,14 @@ import numpy
 import torch
 
 from pipetrain.compiler.cache import NotCached
-from pipetrain.compiler.cache.conditions import core_namespaces, is_users_module, library_of, patches, torch_flags
+from pipetrain.compiler.cache.conditions import (
+    core_namespaces,
+    installed_files,
+    is_users_module,
+    library_of,
+    patches,
+    torch_flags,
+)
 from pipetrain.models.python_state import snapshots
 from pipetrain.models.python_state.bytecode import ReachableCode, code_digest, code_parts, names_in
 from pipetrain.models.python_state.reachable import LIBRARIES
@@ -60,12 +69,14 @@ _CACHE = type(functools.cache(len))
 _BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "_abc_impl", "__builtins__"}
 _BOOKKEEPING |= {"_torchdynamo_wrapper_id", "_original_object_hash"}  # an id and a hash, which differ in each process
 _BOOKKEEPING |= {"__dynamo_disable"}  # which torch sets at a first call
+_OF_IMPORTS = {"__spec__", "__loader__", "__file__", "__path__", "__cached__", "__warningregistry__"}
 _DYNAMIC = {"globals", "eval", "exec", "__import__"}  # as built-in functions, they lead to what no code names
 # What reads the process's or the machine's state in native code.
 _OUTSIDE = {
     *("import_module", "initial_seed", "get_rng_state", "getstate", "get_state", "get_rank", "get_world_size"),
     *("getpid", "gethostname", "getcwd", "cpu_count", "localtime", "gmtime", "strftime", "socket", "sqlite3"),
     *("safe_open", "load_file", "from_file", "read_parquet", "read_table", "mem_get_info", "memory_allocated"),
+    *("today", "now", "utcnow"),
 }
 # In a library, these lead to all that loads a model.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__", "__deepcopy__")
@@ -110,6 +121,7 @@ class StateDigest:
                 found += [(owner, name, members.pop(name)) for name in sorted(members.keys() & names)]
             if not found:
                 self._refuse_unseen_reads()
+                self._hash.update(repr(list(map(installed_files, sorted(self._libraries)))).encode())
                 return self._hash.hexdigest()
             self._follow(found)
 
@@ -170,10 +182,26 @@ class StateDigest:
             return [code_digest(item)]
         if issubclass(kind, _INERT) or item is sys.modules or _is_log(item):
             return [kind.__name__]
+        if kind is types.BuiltinFunctionType or kind.__name__ == "cython_function_or_method":
+            self._refuse_compiled(item.__module__)
+        self._is_strict = self._is_strict or self._is_users_object(item)  # as in a library's registry
         if library_of(kind.__module__) and not self._enters(kind.__module__):
             return [kind]
         attributes = [_named(access.contents(item)) for access in _attributes(kind)]
         return [kind, *attributes, *self._native(item)]
+
+    def _is_users_object(self, item: Any) -> bool:
+        while type(item) is functools.partial:
+            item = item.func
+        if type(item) is types.FunctionType:
+            return self._is_users(item.__globals__.get("__name__"))
+        kind = item if issubclass(type(item), type) else type(item)
+        return kind.__module__ in sys.modules and self._is_users(kind.__module__)
+
+    def _refuse_compiled(self, home: Any) -> None:
+        """An extension may call torch's ops, and is built again with no new version."""
+        if self._is_strict and isinstance(home, str) and is_users_module(home):
+            raise NotCached(f"the model can reach {home}, which is compiled code of yours")
 
     def _native(self, item: Any) -> Iterable[Any]:
         """What it holds beside its attributes."""
@@ -197,7 +225,9 @@ class StateDigest:
             is_filled = self._is_users(getattr(item, "__module__", None)) and item.cache_info().currsize
             return gc.get_referents(item) if is_filled else ()
         if kind is ContextVar:
-            return [item.get(None)]
+            with suppress(LookupError):  # it has neither a value nor a default
+                return [item.get()]
+            return ()
         if issubclass(kind, weakref.ref):
             return [item()]
         try:
@@ -286,14 +316,20 @@ class StateDigest:
             }
             if self._enters(home):
                 self._members.append((name, members | {_SPECIAL: tuple(special.items())}))
+            elif str(home).partition(".")[0] == "torch":  # a patch may keep its settings there
+                self._members.append(
+                    (name, {key: at for key, at in members.items() if not hasattr(type(at), "__get__")})
+                )
             members = {}
         return home, name, type(kind), kind.__bases__, *members.items()
 
     def _module(self, module: Any) -> Iterable[Any]:
         name = vars(module).get("__name__")
-        members = {key: item for key, item in vars(module).items() if not key.startswith("__")}
+        members = {key: item for key, item in _named(vars(module)) if key not in _OF_IMPORTS}
         if self._is_users(name):
             self._is_strict = True
+            if str(vars(module).get("__file__")).endswith(".so"):
+                self._refuse_compiled(name)
             return name, *members.items()
         if self._enters(name):
             self._members.append((name, members))
@@ -306,8 +342,8 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def _imported(function: Any) -> list[tuple[str, Any]]:
-    """The loaded modules that its body imports. `outside.py` notes those that are not loaded yet."""
-    found, package = [], str(function.__globals__.get("__package__") or "").split(".")
+    """The loaded modules that its body imports, and which are missing. `outside.py` notes those that a call loads."""
+    found, wanted, package = [], [], str(function.__globals__.get("__package__") or "").split(".")
     for part in (part for part in code_parts(function.__code__) if _IMPORT in part.co_code[::2]):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for level, members, step in zip(steps, steps[1:], steps[2:]):
@@ -315,7 +351,17 @@ def _imported(function: Any) -> list[tuple[str, Any]]:
                 path = package[: len(package) + 1 - level.argval] if level.argval else []
                 path += filter(None, step.argval.split("."))
                 found += [".".join(path if members.argval else path[:1])]  # as `import a.b` gives `a`
-    return [(name, sys.modules[name]) for name in found if name in sys.modules]
+                wanted += [".".join(path[:end]) for end in range(1, len(path) + 1)]
+                wanted += [".".join((*path, member)) for member in members.argval or ()]
+    missing = [(name, None) for name in wanted if _is_missing(name)]
+    return [(name, sys.modules[name]) for name in found if name in sys.modules] + missing
+
+
+def _is_missing(name: str) -> bool:
+    """For a module at the top or in a loaded package of the user's, since looking further would import something."""
+    parent = name.rpartition(".")[0]
+    is_package = "__path__" in getattr(sys.modules.get(parent), "__dict__", {}) and is_users_module(parent)
+    return bool(name) and name not in sys.modules and (is_package or not parent) and not importlib.util.find_spec(name)
 
 
 def _named(attributes: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:

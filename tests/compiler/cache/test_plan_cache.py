@@ -11,6 +11,7 @@ from pipetrain.compiler.cache import codec, conditions, plan_cache
 from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
 from pipetrain.compiler.capture.guards import Guard
 from pipetrain.compiler.capture.side_effects.between_calls import ReadsState
+from pipetrain.compiler.context import PlanContext
 from pipetrain.config.schema import Config, TrainConfig
 from pipetrain.data.io import cache as store
 from pipetrain.ir.batch import FlatBatch
@@ -159,6 +160,16 @@ def test_a_plan_that_leaves_rows_out_is_stored_and_depends_on_the_labels(capsys)
         notes = Scenario(model, toys.tokens(counted=counted)).plan().notes
         assert any("whose labels count" in note for note in notes)
         assert (HIT in capsys.readouterr().err) == is_hit
+
+
+def test_a_loaded_guard_accepts_an_equal_entry_that_is_pickled_otherwise(monkeypatch):
+    context = PlanContext(None, None, None)
+    monkeypatch.setattr(plan_cache, "_values", lambda *_: [])
+    for names in (["ab"] * 2, ["ab", "".join("ab")]):  # one object twice, and two objects
+        capturer = capturer_of(Scaled(lambda _, x, names: len(names)))
+        step = capturer(batch(names=names), True)
+        (guard,) = capturer.cache.remember("plan", step, context, lambda step=step: [Guard(step)])
+        assert guard.bind(step.batch) is not None
 
 
 def test_a_model_that_reads_a_file_is_not_cached(tmp_path, capsys, entries):

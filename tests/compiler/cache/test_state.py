@@ -1,6 +1,7 @@
 """Each change that could alter a graph changes the key, and what no key covers is not cached."""
 
 import functools
+import importlib
 import os
 import sys
 import types
@@ -138,10 +139,67 @@ def test_a_library_that_is_patched_with_its_own_parts_changes_the_key(monkeypatc
             assert digest(model).libraries() != first
 
 
+EDITS = {  # a source with a gap for a number
+    "a context variable's default": "import contextvars; TABLE = contextvars.ContextVar('table', default=%d)",
+    "a module's __getattr__": "import helpers_of_net; helpers_of_net.__getattr__ = lambda name: RATE; RATE = %d",
+    "an attribute of torch's class": "patch.setattr(nn.Linear, 'act', %d, raising=False)",
+    "a partial in a registry": "registry[0] = functools.partial(make, OmegaConf.create({'by': %d}))",
+    "an object in a registry": "registry[0] = type('Own', (), {})(); registry[0].config = OmegaConf.create({'by': %d})",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_in_an_unusual_place_changes_the_key(edit, monkeypatch):
+    def key(number):
+        registry = {}
+        monkeypatch.setattr("pipetrain.compiler.cache.state.core_namespaces", functools.partial(list, [registry]))
+        (cell := notebook()).update(patch=monkeypatch, registry=registry)
+        exec(f"from omegaconf import OmegaConf; {EDITS[edit] % number}", cell)
+        state = digest(cell["Net"]())
+        return state.own, state.libraries()
+
+    assert key(2) == key(2) != key(3)
+
+
+@pytest.mark.parametrize("folder", ["my-packages", "site-packages"])
+def test_an_edited_or_added_file_that_forward_imports_changes_the_key(folder, tmp_path, monkeypatch):
+    """The first folder is the user's, whatever its name. In the second, a library is edited by hand."""
+    files = {
+        "outer/__init__.py": "def rate():\n    from outer import inner\n    return inner.rate()",
+        "outer/inner.py": "import innermost\nrate = lambda: innermost.RATE * 1",
+        "innermost.py": "RATE = 1",
+    }
+    (tmp_path / folder / "outer").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr("pipetrain.compiler.cache.state.core_namespaces", list)
+
+    def key(changed):
+        for name, text in changed.items():
+            (tmp_path / folder / name).write_text(text)
+        importlib.invalidate_caches()
+        cell = notebook(
+            f"{CELL}        import optional\nimport outer.inner\nNet.rate = outer.rate".replace("return self", "self")
+        )
+        state = digest(cell["Net"]())
+        keys = state.own, state.libraries()
+        for name in ("outer", "outer.inner", "innermost"):
+            del sys.modules[name]
+        return keys
+
+    edit = (
+        {"innermost.py": "RATE = 2"} if folder == "my-packages" else {"outer/inner.py": files["outer/inner.py"] + "0"}
+    )
+    assert key(files) == key({}) != key(edit) != key({"optional.py": ""})
+
+
 @pytest.mark.parametrize(
     "line, reason",
     [
         ("torch.initial_seed()", "uses initial_seed"),
+        ("x.date.today()", "uses today"),
+        ("extension", "compiled code of yours"),
+        ("compiled(x)", "compiled code of yours"),
         ("globals()['SC' + str(x)]", "uses globals"),
         ("torch.ops.quantized.add(x, x)", "uses torch.ops.quantized"),
         ("next(NUMBERS)", "a generator, whose state cannot be read"),
@@ -151,6 +209,8 @@ def test_a_library_that_is_patched_with_its_own_parts_changes_the_key(monkeypatc
 def test_what_no_key_covers_is_not_cached(line, reason):
     cell = notebook(f"{CELL}\nNet.forward = lambda self, x: {line}")
     cell |= {"NUMBERS": (at for at in os.sep), "LARGE": numpy.broadcast_to(0.0, 1 << 30)}
+    cell |= {"extension": types.ModuleType("extension"), "compiled": [].count}
+    cell["extension"].__file__, cell["compiled"].__module__ = "/build/extension.so", "extension"
     torch.ops.quantized  # noqa: B018
     with pytest.raises(NotCached, match=reason):
         digest(cell["Net"]())
