@@ -57,9 +57,12 @@ class Rewriter:
                 self._run(node, strategy)
 
     def _run(self, node: Node, strategy: Strategy | None) -> None:
-        wanted = iter(strategy.inputs if strategy else [None] * len(rules.operands(node)))
-        with self._step.before(node):
-            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda at: self._convert(at, next(wanted), node))
+        given = rules.operands(node)
+        forms = strategy.inputs if strategy else [None] * len(given)
+        if any((item in self._layouts) != bool(form) for item, form in zip(given, forms)):
+            with self._step.before(node):
+                converted = iter([self._convert(item, form, node) for item, form in zip(given, forms)])
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda _: next(converted))
         if strategy is None:
             return
         if isinstance(form := strategy.results[0], tuple) and isinstance(value(node), torch.Tensor):
