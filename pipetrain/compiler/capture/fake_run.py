@@ -147,6 +147,7 @@ class FakeRun(TorchFunctionMode):
 
         with ExitStack() as stack:
             stack.callback(self.start.restore)  # no fake tensor may stay behind
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())  # a refusal may end the call early
             stack.enter_context(self.start.arrays_locked())
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
             stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))

@@ -63,7 +63,7 @@ class Tracer(CachingFakeMode):
         self.timeline = Timeline([], [])
         self.irregular = 0  # counts what no copy of ops would repeat, such as Python's reading of a value
         self.saved = 0  # the tensors that autograd has saved in the present `torch.utils.checkpoint` call
-        self._calls, self._caller = 0, current_line()
+        self._calls, self._caller, self._default_dtype = 0, current_line(), torch.get_default_dtype()
         self._nodes: dict[int, Node] = {}
         self._further_fakes: list[torch.Tensor] = []  # kept, so that no id is used again
         self._bound: set[str] = set()
@@ -120,6 +120,8 @@ class Tracer(CachingFakeMode):
         refuse_higher_order(op)
         if op is aten._pack_padded_sequence.default:
             raise Uncapturable("packs sequences, whose lengths decide which ops run. Pass them padded, and mask")
+        if torch.get_default_dtype() != self._default_dtype:  # the programs would run under the first one
+            raise Uncapturable("computes under another default dtype. Give each tensor its dtype instead")
         self.recording = False
         self.irregular += torch.Tag.data_dependent_output in op.tags
         try:

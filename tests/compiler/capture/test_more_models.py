@@ -192,10 +192,18 @@ def packed(self, x, ids):
     return nn.utils.rnn.pack_padded_sequence(x, ids.ne(0).sum(1), batch_first=True, enforce_sorted=False)  # here
 
 
-@pytest.mark.parametrize("act", [raises_only_sometimes, returns_early, packed])
+def divides_in_fp64(self, x, ids):
+    torch.set_default_dtype(torch.float64)
+    thirds = ids / 3  # here
+    torch.set_default_dtype(torch.float32)
+    return x + thirds[..., None].float()
+
+
+@pytest.mark.parametrize("act", [raises_only_sometimes, returns_early, packed, divides_in_fp64])
 def test_what_is_more_than_a_check_is_refused(act):
-    with pytest.raises(RefusedError, match=rf"{line_of(act)} .*(branches on a tensor's value|packs sequences)"):
+    with pytest.raises(RefusedError, match=rf"{line_of(act)} .*(branches on a tensor's value|packs sequences|default)"):
         Scenario(partial(Around, act), SAMPLES, COLLATE).plan(*OVERRIDES, "pipeline.capture=graph")
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_repeated_layers_are_worked_out_once(monkeypatch):
