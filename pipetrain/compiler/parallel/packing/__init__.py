@@ -4,7 +4,8 @@ The model is called as always, so its positions, masks and shifted labels are it
 and the positions of each activation into one dimension, which has only the tokens that are needed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from pipetrain.compiler.context import PlanContext
@@ -22,6 +23,13 @@ ORDER = 250  # the graph is simplified, and tensor parallelism has not divided i
 COUNTED_ROWS, SKIP_PADDING = "counted_rows", "skip_padding"
 NARROWEST = 128  # in a narrower model, picking the tokens costs about what it saves
 _LEAST_SHARE = 1 / 16  # of a batch's tokens
+_NOTES = {
+    COUNTED_ROWS: ("The head runs only on the positions whose labels count.", "The head runs on every position"),
+    SKIP_PADDING: (
+        "The padding is left out, in each microbatch where it cannot reach the loss.",
+        "The padding is computed",
+    ),
+}
 
 
 class Chances(NamedTuple):
@@ -56,23 +64,24 @@ def leave_out(step: StepGraph, context: PlanContext) -> None:
     """The run's first graph also shows whether its batch allows packing. For later ones each batch is asked."""
     is_first = context.leaves_out is None
     wanted = Chances.of(step, context).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
-    if COUNTED_ROWS in wanted and keep_counted_rows(step, context):
-        step.remove_dead()
-        step.left_out |= {COUNTED_ROWS}
-        step.notes.append("The head runs only on the positions whose labels count.")
+    if COUNTED_ROWS in wanted:
+        _attempt(step, COUNTED_ROWS, partial(keep_counted_rows, context=context))
     if context.settings.packing:
         _pack_rows(step, context, checks=True)
     elif SKIP_PADDING in wanted and not any(step.find(FETCH)):
-        packed = step.copy()
-        try:
-            is_packed = _pack_rows(packed, context, checks=is_first)
-        except Exception as error:  # a graph that the pass does not understand can still be trained
-            cause = cause_of(error) if isinstance(error, RefusedError) else f"packing failed ({error!r})"
-            step.notes.append(f"The padding is computed, because {cause}.")
-            return
-        if is_packed:
-            vars(step).update(vars(packed), left_out=step.left_out | {SKIP_PADDING})
-            step.notes.append("The padding is left out, in each microbatch where it cannot reach the loss.")
+        _attempt(step, SKIP_PADDING, partial(_pack_rows, context=context, checks=is_first))
+
+
+def _attempt(step: StepGraph, name: str, rewrite: Callable[[StepGraph], bool]) -> None:
+    """On a copy, since a graph that the pass refuses or does not understand can still be trained."""
+    rewritten, (success, failure) = step.copy(), _NOTES[name]
+    try:
+        if rewrite(rewritten):
+            vars(step).update(vars(rewritten), left_out=step.left_out | {name})
+            step.notes.append(success)
+    except Exception as error:
+        cause = cause_of(error) if isinstance(error, RefusedError) else f"{name} failed ({error!r})"
+        step.notes.append(f"{failure}, because {cause}.")
 
 
 def check_padding(step: StepGraph, context: PlanContext) -> None:

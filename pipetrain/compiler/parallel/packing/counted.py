@@ -55,6 +55,7 @@ def keep_counted_rows(step: StepGraph, context: PlanContext) -> bool:
         on_host = host.HostGraph(step)
         if argument(entropy, "target") in on_host.known and (region := _find_region(step, entropy, on_host.known)):
             _rewrite(step, region, on_host, f"counted{number}.", context.is_fullest)
+            step.remove_dead()
             changed = True
     return changed
 
@@ -76,7 +77,8 @@ def _label_layout(entropy: Any) -> Layout | None:
     """With an axis for each dimension that the model has flattened into the labels' one."""
     shape, node = value(argument(entropy, "target")).shape, entropy.args[0]
     while value(node).dim() == 2 == len(shape) + 1:
-        if not (given := [item for item in operands(node) if rules.same_count(value(item).shape[:-1], shape)]):
+        tensors = (item for item in operands(node) if isinstance(value(item), Tensor))
+        if not (given := [item for item in tensors if rules.same_count(value(item).shape[:-1], shape)]):
             break
         node = given[0]
     grid = value(node).shape[:-1] if len(shape) == 1 else shape

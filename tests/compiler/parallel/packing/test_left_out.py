@@ -90,7 +90,13 @@ def two_tokens_ahead(logits, labels, mask):
     return shifted(logits, labels, mask) + shifted(logits[:, :-1], labels[:, 1:], mask)
 
 
+def in_halves(logits, labels, mask):
+    halves = zip(logits.flatten(0, 1).chunk(2), labels.flatten().chunk(2))
+    return sum(functional.cross_entropy(*half, reduction="sum") for half in halves)
+
+
 LOSSES = {
+    "in halves": (in_halves, {"skip_padding"}),
     "sliced": (shifted, BOTH),
     "classes second": (unshifted, BOTH),
     "by row": (by_row, BOTH),
@@ -111,6 +117,7 @@ def test_only_what_cannot_reach_the_loss_is_left_out(name):
     step.assert_equals_plain(OTHER)
     assert step.variants.compiled.left_out == passes
     assert any("The padding is computed, because" in note for note in step.plan.notes) == (name == "z-loss")
+    assert not any("failed" in note for note in step.plan.notes)
 
 
 def test_a_batch_whose_padding_counts_keeps_it():
