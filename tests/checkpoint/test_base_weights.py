@@ -89,6 +89,7 @@ def test_it_holds_only_adapters_and_resumes_and_exports_with_a_base_that_has_mov
         run(tmp_path / "other", *(each.format(base) for each in named), *settings, path, steps=3)
 
 
+@pytest.mark.slow
 def test_a_base_that_no_file_holds_is_saved_as_it_is_held(tmp_path):
     settings = [f"+model.config.{key}={value}" for key, value in LLAMA.items()] + [NF4, *O2]
     run(tmp_path / "whole", *settings)

@@ -138,6 +138,7 @@ def test_trials_with_one_folder_name_get_a_folder_each(quick_sweep):
     assert [last_line(name)["loss"] for name, _ in trials] == [float(loss) for _, loss in trials]
 
 
+@pytest.mark.slow
 def test_a_jobs_folder_is_named_after_the_value_that_it_runs_with(quick_sweep):
     jobs = quick_sweep("simulate.latency=0,0.5", "hydra.sweep.subdir=${simulate.latency}_${optim.lr}", "optim.lr=1")
     assert [name for name, _ in jobs] == ["0.0_1.0", "0.5_1.0"]
@@ -155,6 +156,7 @@ def test_a_failed_job_shows_no_earlier_summary(quick_sweep):
     assert quick_sweep("train.seed=choice(0)") == finished
 
 
+@pytest.mark.slow
 def test_any_command_is_swept(quick_sweep, capfd):
     simulate = ["simulate", "-m", "mesh.pp=2,4", "simulate.microbatches=6", "train.seed=${hydra:job.num}", SWEEP]
     assert main(simulate) == 0

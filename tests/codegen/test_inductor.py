@@ -56,6 +56,7 @@ def test_changing_lengths_and_dropout_give_the_uncompiled_result(tmp_path):
     assert_same(Result.read(tmp_path / "on"), uncompiled, 1e-3)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_once(tmp_path, capfd):
     def task(config, world):
         from torch._inductor import config as inductor

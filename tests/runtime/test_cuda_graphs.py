@@ -216,6 +216,7 @@ def test_dropout_recomputation_and_resume_give_the_bits_of_a_run_without_graphs(
     assert all(torch.equal(resumed.weights[name], weight) for name, weight in without.weights.items())
 
 
+@pytest.mark.slow
 def test_compiled_regions(tmp_path, where):
     job, settings = Scenario(toys.TinyLM, toys.tokens(24)), ("train.steps=3", "compile.enabled=true")
     result, _ = train(job, tmp_path, *where, *settings)

@@ -258,6 +258,7 @@ def test_model_families(tmp_path, family):
     assert sum(op["name"] == "reduce_scatter" and op["role"] == "forward" for op in ops) == reductions
 
 
+@pytest.mark.slow
 def test_changing_lengths_and_evaluation_with_plain_attention(tmp_path):
     model = partial(llama, num_hidden_layers=1, attn_implementation="eager")
     samples = tokens(8, length=[5, 3, 9, 9, 7, 2, 12, 7])

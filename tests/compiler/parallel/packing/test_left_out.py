@@ -110,7 +110,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_among(LOSSES, "sequence first", "capped", "gathered", "two tokens ahead"))
+@pytest.mark.parametrize("name", slow_among(LOSSES, *LOSSES.keys() - {"sliced", "by row", "z-loss", "in halves"}))
 def test_only_what_cannot_reach_the_loss_is_left_out(name):
     score, passes = LOSSES[name]
     step = Step(partial(Own, score=score), BATCH, "train.loss_weight=samples")
@@ -128,6 +128,7 @@ def test_a_batch_whose_padding_counts_keeps_it():
     assert work(step, batch) > 1.2 * packed
 
 
+@pytest.mark.slow
 def test_a_mask_that_only_the_device_could_check_keeps_the_padding():
     step = Step(partial(Own, written_out), BATCH)
     step.assert_equals_plain(OTHER)
@@ -156,6 +157,7 @@ def test_memory_is_planned_as_if_every_token_counted():
 
 
 @pytest.mark.parametrize("name", sorted(BOTH))
+@pytest.mark.slow
 def test_each_pass_can_be_disabled(name):
     step = Step(Own, BATCH, f"pipeline.disabled_passes=[{name}]")
     step.assert_equals_plain(OTHER)
@@ -180,6 +182,7 @@ def test_each_pass_can_be_disabled(name):
     ],
     ids=["running sum", "convolution", "bert"],
 )
+@pytest.mark.slow
 def test_a_model_that_mixes_positions_still_skips_its_head(model):
     step = Step(model, BATCH)
     step.assert_equals_plain(OTHER)
