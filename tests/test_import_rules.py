@@ -39,11 +39,12 @@ def test_help_imports_nothing_heavy(tmp_path):
     assert "pipetrain.cli" in loaded and not loaded & {"torch", "hydra", "rich", "numpy"}
 
 
-def test_private_torch_imports_live_in_one_module():
+def test_private_torch_imports_live_in_one_package():
     def is_private(name):
         return name.startswith("torch.") and any(part[0] == "_" and part[1:2] != "_" for part in name.split("."))
 
-    assert {file.name for file in PACKAGE.rglob("*.py") if any(map(is_private, imports(file)))} == {"torch_private.py"}
+    folders = {file.parent for file in PACKAGE.rglob("*.py") if any(map(is_private, imports(file)))}
+    assert folders == {PACKAGE / "utils" / "torch_private"}
 
 
 def test_private_hydra_imports_live_in_one_module():
