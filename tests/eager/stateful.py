@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 import numpy
@@ -349,6 +349,26 @@ class ChangesPhase(CountsFirst):
         if self.calls == 7:
             self.phase = 2
         return loss
+
+
+class TakesTurns(Chain):
+    def __init__(self):
+        super().__init__()
+        self.gains = OrderedDict(low=0.5, same=1.0, high=2.0)
+
+    def begin(self, x):
+        self.gains.move_to_end(name := next(iter(self.gains)))
+        return x * self.gains[name]
+
+
+class UsesUpSet(Chain):
+    def __init__(self):
+        super().__init__()
+        self.left = set(range(5, 20))
+
+    def begin(self, x):
+        self.left.remove(largest := max(self.left))
+        return x * largest / 10
 
 
 class HasBackwardHooks(Chain):

@@ -123,9 +123,10 @@ def test_a_resume_on_other_meshes_goes_on_with_the_state(tmp_path):
     support.assert_same(ours, support.train_plain(job, job.config(*EAGER, "train.steps=4")), 1e-3)
 
 
-def test_a_resume_restores_a_counter_on_a_parameter(world):
-    run(scenario("CountsOnParameter"), world, "ours", "mesh.pp=1", "train.steps=1")
-    assert_equals_plain(scenario("CountsOnParameter"), world, "mesh.pp=1")
+@pytest.mark.parametrize("name", ["CountsOnParameter", "TakesTurns", "UsesUpSet"])
+def test_a_resume_restores_a_counter_on_a_parameter_an_order_and_a_set(world, name):
+    run(scenario(name), world, "ours", *THREE_STAGES, "train.steps=1")
+    assert_equals_plain(scenario(name), world, "mesh.pp=1")
 
 
 def test_a_resume_restores_the_state_and_eval_sees_it(world):
@@ -152,6 +153,7 @@ def test_a_resume_restores_the_state_and_eval_sees_it(world):
         ("StartsFromData", "self.spread = x.std()"),
         ("KeepsMaximum", "self.largest = max"),
         ("OwnGenerator", "self.generator.random()"),
+        ("TakesTurns", "self.gains.move_to_end"),
     ],
 )
 def test_state_that_would_depend_on_the_replicas_is_refused(name, line):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from pipetrain.models.python_state.labels import Labels
-from pipetrain.models.python_state.moment import Moment
+from pipetrain.models.python_state.moment import Moment, redo, undo
 from pipetrain.models.python_state.reachable import PythonState
 from pipetrain.models.python_state.saving import SavedState
 
@@ -85,3 +85,35 @@ def test_a_file_cannot_name_any_function_or_import_a_module(name):
     module, loading = built()
     text = json.dumps({"entries": [["act", "", "items", 0, [["act", ["named", name]]]]], "extra": None})
     assert loading.load(text.encode(), b"", CPU) == (None, ["act"]) and not hasattr(module, "act")
+
+
+def shuffle(holder, draw):
+    """Adds, removes and moves a few entries."""
+    for key in draw.choices([0, 1, 5, 6, "a", "b", (1, 2)], k=3):
+        if isinstance(holder, set):
+            holder ^= {key}
+        else:
+            item = holder.pop(key, 1)
+            holder |= {key: item} if draw.random() < 0.7 else {}
+
+
+@pytest.mark.parametrize("kind", [set, dict, OrderedDict])
+def test_a_sets_members_and_a_dicts_order_are_saved_undone_and_redone(kind):
+    def made():
+        module = nn.Identity()
+        module.held = kind(dict.fromkeys([5, "a", 6, "b"], 1))
+        moment = Moment(python := PythonState.of_model(module, None), ())
+        return module.held, moment, SavedState(moment, Labels(python))
+
+    form = set if kind is set else lambda holder: list(holder.items())
+    for seed in range(40):
+        (first, moment, saved), (second, _, loading) = made(), made()
+        before = form(first)
+        shuffle(first, random.Random(seed))
+        after, changes = form(first), moment.changes()
+        loading.load(*saved.save(None, ())[:2], CPU)
+        assert form(second) == after
+        undo(changes)
+        assert form(first) == before
+        redo(changes)
+        assert form(first) == after

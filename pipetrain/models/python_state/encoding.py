@@ -63,6 +63,8 @@ class Encoder:
 
     def _value(self, item: Any) -> Any:
         kind = type(item)
+        if item is snapshots.ORDER:
+            return ["order"]
         if kind in (float, complex, Fraction):
             return [kind.__name__, str(item)]
         if kind is bytes:
@@ -164,6 +166,8 @@ class Decoder:
                 return {"float": float, "complex": complex, "Fraction": Fraction}[name](text)
             case (("range" | "slice") as name, parts):
                 return (range if name == "range" else slice)(*map(self, parts))
+            case ["order"]:
+                return snapshots.ORDER
             case "bytes", (start, stop):
                 return self._data[start:stop]
             case "constant", name:

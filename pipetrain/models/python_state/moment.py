@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipetrain.models.python_state import generators
 from pipetrain.models.python_state.reachable import Owner, PythonState, write_items
-from pipetrain.models.python_state.snapshots import ABSENT, CONTAINERS, Change
+from pipetrain.models.python_state.snapshots import ABSENT, CONTAINERS, ORDER, Change
 from pipetrain.utils import torch_private
 
 
@@ -48,8 +48,8 @@ class Moment:
 
 
 def place_of(change: Change) -> Hashable:
-    """An attribute or an entry with a name is a place of its own. A list or a set is one as a whole."""
-    return id(change.holder), change.key if change.is_named else None
+    """An attribute or an entry with a name is a place of its own, as is a dict's order. A list or a set is one."""
+    return id(change.holder), change.key if change.is_named or change.key is ORDER else None
 
 
 def by_place(changes: Iterable[Change]) -> dict[Hashable, list[Change]]:

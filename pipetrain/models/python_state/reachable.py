@@ -24,7 +24,7 @@ from torch.utils.data import Dataset
 
 from pipetrain.models.python_state import snapshots
 from pipetrain.models.python_state.bytecode import ReachableCode
-from pipetrain.models.python_state.snapshots import ABSENT, Access, Change, Snapshot
+from pipetrain.models.python_state.snapshots import ABSENT, ORDER, Access, Change, Snapshot
 from pipetrain.utils.torch_private import FunctionalTensor
 from pipetrain.utils.user_code import is_users
 
@@ -116,7 +116,10 @@ class PythonState:
 
     def _changes_in(self, group: Snapshot, *, tables: bool = False) -> list[Change]:
         found = (changes for holder, _, changes in group.changed() if tables or id(holder) not in self._tables)
-        return list(filter(self._is_watched, itertools.chain.from_iterable(found)))
+        changes = filter(self._is_watched, itertools.chain.from_iterable(found))
+        # A library reorders its caches, and a module its tables, with no effect on a result.
+        is_library = self.groups.get(group) is Owner.LIBRARY
+        return [at for at in changes if at.key is not ORDER or not (is_library or id(at.holder) in self._tables)]
 
     def _is_watched(self, change: Change) -> bool:
         return change.key in self._watched_keys.get(id(change.holder), (change.key,))
@@ -161,8 +164,8 @@ class PythonState:
                         waiting.append((holder, tuple.__new__(type(holder), items)))
                     elif group.access.write and group.access.base is not set:
                         with suppress(AttributeError):  # a read-only attribute
-                            _put(group, holder, key, new)
-                            stack.callback(_put, group, holder, key, old)
+                            write_items([(group, holder, key, new)])
+                            stack.callback(write_items, [(group, holder, key, old)])
             yield
 
     @contextmanager
@@ -341,7 +344,7 @@ def observer(changes: Iterable[Change]) -> Callable[[], Any]:
     def observe() -> Any:
         found = []
         for change in some:
-            contents = change.group.access.contents(change.holder)
+            contents = change.group.contents(change.holder)
             alive.append(item := contents.get(change.key, ABSENT))
             is_resized = change.old is ABSENT or change.new is ABSENT
             found.append((len(contents) * is_resized, snapshots.number(item) or id(item)))
@@ -356,15 +359,12 @@ def write_items(places: Iterable[tuple[Snapshot, Any, Any, Any]]) -> None:
     for group, holder, key, item in places:
         wanted.setdefault((group, id(holder)), (holder, {}))[1][key] = item
     for (group, _), (holder, items) in wanted.items():
-        _write(group, holder, group.access.contents(holder) | items)
-
-
-def _put(group: Snapshot, holder: Any, key: Any, item: Any) -> None:
-    _write(group, holder, group.access.contents(holder) | {key: item})
+        _write(group, holder, group.contents(holder) | items)
 
 
 def _write(group: Snapshot, holder: Any, contents: dict[Any, Any]) -> None:
     assert group.access.write
+    contents = dict.fromkeys(contents.pop(ORDER, ()), ABSENT) | contents
     group.access.write(holder, {key: item for key, item in contents.items() if item is not ABSENT})
 
 

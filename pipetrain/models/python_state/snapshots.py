@@ -29,6 +29,7 @@ import torch
 from pipetrain.utils import torch_private
 
 ABSENT = object()
+ORDER = object()  # as a change's key, it stands for the order of a dict's keys
 CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _VALUES = (numbers.Number, str, enum.Enum, numpy.generic, range, *_TIMES)
@@ -87,8 +88,16 @@ class Snapshot:
                 continue
             old, new = self._by_key(self.keys[then], self.items[then]), self._by_key(keys[now], items[now])
             changes = [Change(self, holder, key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in old | new]
-            if changes := [change for change in changes if not is_same(change.old, change.new)]:
+            changes = [change for change in changes if not is_same(change.old, change.new)]
+            if self.keys and self.access.view is None and self.access is not NAMESPACE and _has_moved(old, new):
+                changes.append(Change(self, holder, ORDER, tuple(old), tuple(new)))
+            if changes:
                 yield holder, old, changes
+
+    def contents(self, holder: Any) -> dict[Any, Any]:
+        """What it holds now, by the keys that its changes have."""
+        contents = self.access.contents(holder)
+        return self._by_key([*contents], [*contents.values()])
 
     def _by_key(self, keys: list[Any], items: list[Any]) -> dict[Any, Any]:
         return dict(zip(items if self.access.base is set else keys or itertools.count(), items))
@@ -102,6 +111,12 @@ class Snapshot:
 
 def _are_identical(first: list[Any], second: list[Any]) -> bool:
     return all(map(operator.is_, first, second))
+
+
+def _has_moved(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    """Unless both begin with all the keys that they share, in one order, writing the entries loses the order."""
+    places = dict(zip(old, itertools.count()))
+    return any(places.get(key) != place for place, key in zip(range(len(old.keys() & new.keys())), new))
 
 
 def _true_at(flags: Iterable[bool]) -> Iterator[int]:

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import sys
 import warnings
+from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,7 +48,7 @@ class Progress:
 
 CALLS, STARTED, WARNED, TABLES, HISTORY = 0, False, False, {}, []
 RUN, TICKS, GENERATOR = {"progress": Progress()}, itertools.count(), numpy.random.default_rng(0)
-SETTINGS = sys.modules[__name__]
+SETTINGS, TURNS, RECENT = sys.modules[__name__], OrderedDict(plus=1, minus=-1), OrderedDict(low=0.5, high=2.0)
 
 
 def in_a_global(self, x):
@@ -68,6 +69,11 @@ def in_a_global_object(self, x):
 
 def in_an_iterator(self, x):
     return x if next(TICKS) < 100 else -x  # here
+
+
+def in_an_order(self, x):
+    TURNS.move_to_end(name := next(iter(TURNS)))  # here
+    return x * TURNS[name]
 
 
 def in_the_class(self, x):
@@ -105,6 +111,7 @@ def first_call_differs(self, x):
         in_a_module,
         in_a_global_object,
         in_an_iterator,
+        in_an_order,
         in_the_class,
         in_a_default,
         make_closure(),
@@ -153,8 +160,9 @@ def harmless(self, x):
     if "signs" not in TABLES:
         TABLES["signs"] = torch.arange(8.0).cos()
     HISTORY.append(x.detach())
+    RECENT.move_to_end("low")
     self.kept = x.detach()
-    return x * TABLES["signs"] + ramp(8)
+    return x * TABLES["signs"] + ramp(8) * RECENT["low"]
 
 
 def test_caches_warning_flags_and_records_are_harmless(tmp_path):
