@@ -226,8 +226,8 @@ class Checkpoints:
             notice(f"{fault} Using the previous checkpoint instead.")
         own = not self.named or resume.is_own(run_dir, found, progress)
         origin = set(found.index.run.origin if own else ())
-        if self._config.resume not in ("auto", "never"):
-            origin |= resume.origin(Path(self._config.resume).expanduser(), found.index if self.named else None)
+        if named := run_folder.resume_path(self._config.resume):
+            origin |= resume.origin(named, found.index if self.named else None)
             if not self.named:
                 notice("This folder's run began from the path in checkpoint.resume, and has its own checkpoints now.")
         if own:

@@ -25,10 +25,8 @@ def choose(run_dir: Path, resume: str, *, restarted: bool) -> Choice:
     own = run_folder.checkpoint_paths(run_dir / CHECKPOINTS)
     if resume == "never" and own and not restarted:
         raise RefusedError(f"checkpoint.resume=never, but the run folder already holds {own[0]}.")
-    if resume in ("auto", "never"):
-        return Choice(own)
-    named = Path(resume).expanduser()
-    return Choice(own) if _began_from(run_dir, own, named) else Choice(candidates(named), named)
+    named = run_folder.resume_path(resume)
+    return Choice(own) if not named or _began_from(run_dir, own, named) else Choice(candidates(named), named)
 
 
 def origin(named: Path, index: Index | None) -> set[str]:

@@ -93,8 +93,8 @@ def train(
     config: Config, composition: Composition, run_ranks: Callable[[Config, Path], Summary] = _train_ranks
 ) -> Summary:
     run_dir = composition.run_dir
-    has_path = config.checkpoint.resume not in ("auto", "never")
-    check_job("train", config, may_resume=has_path or bool(run_folder.results(run_dir)))
+    named = run_folder.resume_path(config.checkpoint.resume)
+    check_job("train", config, may_resume=bool(named or run_folder.results(run_dir)))
     is_logged = not composition.is_sweep_job  # the sweep logs all of its job's output
     with run_log.wanted(is_logged), _claimed(run_dir, config, composition, trains=True) as folder:
         if not owns_run_folder(config):

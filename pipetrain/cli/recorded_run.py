@@ -92,10 +92,12 @@ def _named_run(command: str, draft: Composition, typed: set[str], is_sweep: bool
     if is_sweep or command not in _EVALUATING or "checkpoint.resume" not in typed:
         return None
     with draft.resolving():
-        resume = str(draft.config.checkpoint.resume)
-    path = Path(resume).expanduser().resolve()
+        named = run_folder.resume_path(str(draft.config.checkpoint.resume))
+    if not named:
+        return None
+    path = named.resolve()
     holders = [path, *(each.parent for each in (path, path.parent) if each.name == run_folder.CHECKPOINTS)]
-    return None if resume in ("auto", "never") else next(filter(has_record, holders), None)
+    return next(filter(has_record, holders), None)
 
 
 def _read_settings(folder: Path) -> ConfigFile:
@@ -164,7 +166,7 @@ def _from_anywhere(item: Override) -> Override:
             return {name: absolute(str(name), inner) for name, inner in value.items()}
         if isinstance(value, list):
             return [absolute(key, inner) for inner in value]
-        if not isinstance(value, str) or (key == "resume" and value in ("auto", "never")):
+        if not isinstance(value, str) or (key == "resume" and not run_folder.resume_path(value)):
             return value
         is_path = key in _PATH_KEYS or "/" in value or "." in value or item.key == "model.name"
         return os.path.abspath(value) if is_path and _exists(value, Path()) else value

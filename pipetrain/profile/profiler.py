@@ -25,7 +25,7 @@ from pipetrain.profile import rates
 from pipetrain.profile.ops import signature, time_ops
 from pipetrain.profile.stopwatch import Stopwatch
 from pipetrain.utils.files import write_whole
-from pipetrain.utils.run_folder import notice, place_aside
+from pipetrain.utils.run_folder import notice, place_aside, resume_path
 
 FORMAT = 1
 PROFILE = "profile.json"
@@ -113,8 +113,8 @@ class Profiler:
 
     def _stored(self, run_dir: Path, subject: dict[str, Any]) -> dict[str, Times] | None:
         paths = [run_dir / PROFILE]
-        if self._resume not in ("auto", "never"):
-            paths.append(Path(self._resume).expanduser().resolve().parent.parent / PROFILE)
+        if named := resume_path(self._resume):
+            paths.append(named.resolve().parent.parent / PROFILE)
         for path in filter(Path.exists, paths):
             try:
                 return read_profile(path, subject)

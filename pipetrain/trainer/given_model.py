@@ -28,6 +28,7 @@ from pipetrain.models.weights import checksum
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.files import write_whole, writing
 from pipetrain.utils.formatting import some
+from pipetrain.utils.run_folder import resume_path
 
 # Pairs of digests: the weights that the run began with, and some that it left in the object.
 RECORD = "model_object.json"
@@ -65,8 +66,8 @@ def broadcast_weights(module: nn.Module, names: list[str], world: World) -> None
 
 def began_with(run_dir: Path, resume: str, now: str, earlier: str | None) -> str:
     """An object that holds what a run left in it is still the model that the run began with."""
-    named = Path(resume).expanduser().resolve()  # a run folder, or a checkpoint in one
-    folders = [run_dir] if resume in ("auto", "never") else [run_dir, named, *named.parents[:2]]
+    named = resume_path(resume)  # a run folder, or a checkpoint in one
+    folders = [run_dir, named, *named.resolve().parents[:2]] if named else [run_dir]
     return earlier if earlier and any([earlier, now] in _recorded(folder) for folder in folders) else now
 
 

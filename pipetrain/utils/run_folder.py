@@ -212,10 +212,15 @@ def _check_resume(run_dir: Path, resume: str) -> None:
             "Choose another folder with hydra.run.dir, or continue this run with checkpoint.resume=auto."
         )
     may_have_begun = checkpoint_paths(run_dir / CHECKPOINTS)  # from that path, which it then needs no more
-    if resume not in ("auto", "never") and not may_have_begun and not Path(resume).expanduser().is_dir():
+    if (named := resume_path(resume)) and not may_have_begun and not named.is_dir():
         raise RefusedError(
             f"checkpoint.resume={resume} is not a folder. Give auto, never, or a path such as RUN/checkpoints/step_500."
         )
+
+
+def resume_path(resume: str) -> Path | None:
+    """The path that `checkpoint.resume` names, if it names one."""
+    return None if resume in ("auto", "never") else Path(os.path.expanduser(resume))
 
 
 def _check_is_ours(run_dir: Path) -> None:
@@ -256,7 +261,7 @@ def _has_keys(text: bytes, keys: set[str]) -> bool:
 
 
 def _had_same_path(run_dir: Path, resume: str) -> bool:
-    if resume in ("auto", "never"):
+    if not resume_path(resume):
         return False
     try:
         has_saved = checkpoint_paths(run_dir / CHECKPOINTS)[0].stat().st_mtime >= (run_dir / CONFIG).stat().st_mtime
