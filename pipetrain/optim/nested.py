@@ -22,12 +22,12 @@ class UnsavableError(Exception):
         self.path = path
 
 
-def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
+def tensors_by_path(value: Any, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, dict | list | tuple | deque):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from tensors_in(item, (*path, key))
+            yield from tensors_by_path(item, (*path, key))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

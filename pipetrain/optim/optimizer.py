@@ -14,7 +14,7 @@ from pipetrain.config.schema import Config
 from pipetrain.data.seeding import globals_kept
 from pipetrain.ir.shard import Shards
 from pipetrain.optim.groups import describe_groups
-from pipetrain.optim.nested import tensors_in
+from pipetrain.optim.nested import tensors_by_path
 from pipetrain.optim.optimizer_state import OptimizerState, StateShard, StateShards
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import Scheduled, Updater, has_eval_mode, is_optimizer, with_wrapped
@@ -160,7 +160,7 @@ def _state_ratio(config: OptimizerSettings) -> float:
     with globals_kept():
         sample = make_updater(config, {"matrix": matrix}, {"matrix": matrix.shape})
         sample.step({"matrix": matrix + 1}, 1.0, 1.0)
-    held = {id(tensor): tensor.nbytes for _, tensor in tensors_in(sample.state())}
+    held = {id(tensor): tensor.nbytes for _, tensor in tensors_by_path(sample.state())}
     return round(sum(held.values()) / matrix.nbytes, 2)
 
 

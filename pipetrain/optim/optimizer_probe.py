@@ -13,7 +13,7 @@ from pipetrain.config.schema import LrScheduleConfig
 from pipetrain.data.seeding import globals_kept, seed_globals
 from pipetrain.ir.bucket_policy import bucket_policy
 from pipetrain.ir.mesh import Mesh
-from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
+from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_by_path
 from pipetrain.optim.optimizer import Shapes, inspect_optimizer, make_updater
 from pipetrain.optim.optimizer_state import unsavable
 from pipetrain.optim.settings import OptimizerSettings
@@ -226,4 +226,4 @@ def _evaluated(updater: Updater) -> Updater:
 def _shared_shapes(updater: Updater, name: str) -> list[torch.Size]:
     """Of the tensors in a parameter's own state that do not have an element for each of its elements."""
     own = [value for (_, kind, _), value in updater.state()[name].items() if kind == "own"]
-    return [tensor.shape for _, tensor in tensors_in(own) if tensor.shape != updater.weights[name].shape]
+    return [tensor.shape for _, tensor in tensors_by_path(own) if tensor.shape != updater.weights[name].shape]

@@ -10,7 +10,7 @@ from pipetrain.checkpoint.reader import EVALUATION_PREFIX, Checkpoint
 from pipetrain.config.record import differences
 from pipetrain.config.typed import leaves
 from pipetrain.ir.shard import Shard, Shards
-from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_in
+from pipetrain.optim.nested import Path, UnsavableError, decode, encode, tensors_by_path
 from pipetrain.optim.settings import OptimizerSettings
 from pipetrain.optim.updater import State, Updater, has_eval_mode
 from pipetrain.runtime.param_store import ParamStore
@@ -59,7 +59,7 @@ class OptimizerState:
         follows: dict[Path, bool] = {}
         for sample in map(make_sample, range(len(config.groups))):
             for name, state in sample.state().items():
-                for path, tensor in tensors_in(state):
+                for path, tensor in tensors_by_path(state):
                     follows[path] = follows.get(path, False) or tensor.shape == sample.weights[name].shape
         # Such as a step count, which has the shape of a scalar parameter only by chance.
         self._fixed = {path for path in follows if not follows[path]}

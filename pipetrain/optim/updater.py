@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipetrain.optim.nested import Path, UnsavableError, encode, map_tensors, tensors_in
+from pipetrain.optim.nested import Path, UnsavableError, encode, map_tensors, tensors_by_path
 
 # Which of a parameter's optimizers, from the outermost; the kind of place in it; and the key there. The kinds:
 # "own" is the parameter's entry in a dict such as `state`. It shares the others: "group", "attribute", and "global",
@@ -105,7 +105,7 @@ class Updater:
             has_moved = (parameter.data_ptr(), parameter.stride()) != (weights.data_ptr(), weights.stride())
             reused = {_address(gradients[name]) if name in gradients else None, has_moved and _address(weights)}
             for _, table in self._tables(name):
-                if any(_address(tensor) in reused for _, tensor in tensors_in(table[parameter])):
+                if any(_address(tensor) in reused for _, tensor in tensors_by_path(table[parameter])):
                     table[parameter] = _unshared(table[parameter], reused)
             if has_moved:
                 parameter.data = weights.copy_(parameter.detach())
@@ -114,7 +114,7 @@ class Updater:
     def evaluating(self) -> Iterator[None]:
         """`train()` undoes `eval()` only to within rounding, so the weights and the state are then put back."""
         state = map_tensors(self.state(), lambda tensor: tensor)
-        kept = [(tensor, tensor.detach().to("cpu", copy=True)) for _, tensor in tensors_in([state, self.weights])]
+        kept = [(tensor, tensor.detach().to("cpu", copy=True)) for _, tensor in tensors_by_path([state, self.weights])]
         self.optimizer.eval()
         self._reclaim({})
         try:
