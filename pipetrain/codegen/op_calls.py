@@ -43,6 +43,6 @@ def quickest_call(node: Any) -> OpCall:
 def _only_casts(node: Node) -> bool:
     """To another dtype, so that the method too returns new memory."""
     before, after = value(node.args[0]), value(node)
-    is_in_place = (before.device, before.layout) == (after.device, after.layout)
+    stays = (before.device, before.layout) == (after.device, after.layout)
     is_plain = node.kwargs.keys() <= {"dtype", "layout", "device"}
-    return is_in_place and is_plain and after.dtype in _CASTS and after.dtype != before.dtype
+    return stays and is_plain and after.dtype in _CASTS and after.dtype != before.dtype

@@ -42,12 +42,9 @@ class Pipeline:
     def held(self, whole: Cost) -> list[float]:
         """Each rank's peak of stored activations, as a multiple of one microbatch's on it, with equal stages."""
         deferred = whole.deferred_bytes / whole.activation_bytes if whole.activation_bytes else 0.0
-        stages, peaks = len(self.placement), []
-        for replay in self._replays:
-            peaks.append(most := [0.0] * self.ranks)
-            for (rank, _), held in zip(replay.jobs, replay.held_bytes([Cost(0, 0, 0, 1, deferred)] * stages)):
-                most[rank] = max(most[rank], held * self.ranks / stages)
-        return list(map(self._extended, zip(*peaks)))
+        costs = [Cost(0, 0, 0, 1, deferred)] * len(self.placement)
+        peaks = zip(*(replay.peak_bytes(costs) for replay in self._replays))
+        return [self._extended([peak * self.ranks / len(costs) for peak in own]) for own in peaks]
 
     def _extended(self, values: Sequence[float]) -> float:
         slope = (values[-1] - values[0]) / (self._lengths[-1] - self._lengths[0] or 1)

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from pipetrain.ir.plan import Cost, Kind
 from pipetrain.schedule.cuts import UNFIT, Cutter
 from pipetrain.schedule.layout import Chain, Cuts, Layout, per_rank
+from pipetrain.schedule.lowering import CONTRIBUTING
 from pipetrain.schedule.timing import Replay
 
 _MESSAGE_BUFFERS = 2  # at each end of a cut: one in use, and one under way
@@ -62,16 +63,13 @@ class MemoryCutter:
         return replace(self._layout, cuts=cuts, costs=costs, step_seconds=seconds, peak_bytes=peak)
 
     def _bytes(self, cuts: Cuts, costs: Sequence[Cost]) -> list[float]:
-        peaks = [0.0] * len(self._layout.order)
-        for (rank, _), held in zip(self._replay.jobs, self._replay.held_bytes(costs)):
-            peaks[rank] = max(peaks[rank], held)
         fixed = [
             self._lasting[stop]
             - self._lasting[start]
             + _MESSAGE_BUFFERS * (self._crossing[start] + self._crossing[stop])
             for start, stop in pairwise((0, *cuts, len(self._chain.units)))
         ]
-        return [peak + size for peak, size in zip(peaks, per_rank(self._placement, fixed))]
+        return [peak + size for peak, size in zip(self._replay.peak_bytes(costs), per_rank(self._placement, fixed))]
 
     def _evenly_filled(self, room: Sequence[float]) -> Cuts:
         """Each stage in turn takes the units that fit its share of the room, with as much to spare as can be."""
@@ -79,7 +77,7 @@ class MemoryCutter:
         stored = list(accumulate((unit.activation_bytes for unit in self._recomputed.units), initial=0.0))
         held, in_flight = Counter[int | None](), Counter[int | None]()
         for _, job in self._replay.jobs:
-            held[job.stage] += (job.kind is Kind.FORWARD) - (job.kind in (Kind.BACKWARD, Kind.BACKWARD_WEIGHT))
+            held[job.stage] += (job.kind is Kind.FORWARD) - (job.kind in CONTRIBUTING)
             in_flight[job.stage] = max(in_flight[job.stage], held[job.stage])
 
         def fill(spare: float) -> list[int]:

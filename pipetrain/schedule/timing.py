@@ -156,3 +156,10 @@ class Replay:
             held[rank] += changes[index]
             after.append(held[rank])
         return after
+
+    def peak_bytes(self, costs: Sequence[Cost]) -> list[float]:
+        """The most activation memory that each rank holds."""
+        peaks = [0.0] * (max(self.placement) + 1)
+        for (rank, _), held in zip(self.jobs, self.held_bytes(costs)):
+            peaks[rank] = max(peaks[rank], held)
+        return peaks
