@@ -11,9 +11,7 @@ from pipetrain.config.data_sources import as_list
 from pipetrain.config.schema import DataConfig, LossConfig, ModelConfig
 from pipetrain.data.model_name import resolve_name, stored_config
 
-# 1: the first rules. 2: whole records, and splits by file name. 3: code pages other than Windows-1252 are detected.
-# 4: a `prompt` may be turns as JSON text, answers inside it are context, and ShareGPT's tools take OpenAI's form.
-VERSION = 4
+VERSION = 4  # the only other is 1, of release 0.1.0
 
 
 @dataclass(frozen=True)

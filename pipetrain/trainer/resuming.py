@@ -136,9 +136,16 @@ def record_rules(rules: DataRules) -> dict[str, Any]:
 
 
 def recorded_rules(checkpoint: Checkpoint, today: date) -> DataRules:
-    state = checkpoint.state
-    rules = DataRules(state.get("data_version", 1), date.fromisoformat(state.get("data_day", today.isoformat())))
-    length = state.get("data_seq_len", checkpoint.index.settings.get("data.seq_len"))
+    state, settings = checkpoint.state, checkpoint.index.settings
+    if (version := state.get("data_version", 1)) not in (1, VERSION):
+        if settings["data.kind"] != "custom":  # a user's dataset makes its own samples
+            raise RefusedError(
+                f"{checkpoint.path} made its samples by version {version} of the data rules, which this release of "
+                f"pipetrain does not have. Use the one that wrote it. To go on from its weights, {_FROM_WEIGHTS}."
+            )
+        version = VERSION
+    rules = DataRules(version, date.fromisoformat(state.get("data_day", today.isoformat())))
+    length = state.get("data_seq_len", settings.get("data.seq_len"))
     return replace(rules, old_seq_len=length) if isinstance(length, int) else rules
 
 
@@ -199,7 +206,7 @@ class _Resume:
     def data_differences(self) -> list[str]:
         data = differences.of_data(self._before.get("data"), self._identity["data"], self._changes)
         data += differences.of_data_files(self._before, self._identity)
-        if self._engine.rules.version != self._checkpoint.state.get("data_version", 1):
+        if self._engine.rules.version != recorded_rules(self._checkpoint, self._engine.rules.day).version:
             data = data or ["the training samples"]
         return data
 

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipetrain.data.context import VERSION
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record, as_text
 from pipetrain.utils.errors import RefusedError
@@ -61,15 +60,15 @@ class Chat:
         return "".join(turn.get("content", "") + "\n" for turn in self.turns)
 
 
-def read_chat(record: Record, stats: ReadStats, version: int = VERSION) -> Chat | None:
-    """None for a record with nothing to train on; `stats` says why. `version` is that of the data rules."""
+def read_chat(record: Record, stats: ReadStats) -> Chat | None:
+    """None for a record with nothing to train on; `stats` says why."""
     if not is_wanted(record, stats):
         return None
-    record = _with_turns_parsed(record, stats) if version > 3 else record
+    record = _with_turns_parsed(record, stats)
     where, values = record.where, record.values
     turns, answers, marked, all_given = [], [], False, _given_turns(record, stats)
     first_counted = 0  # of a prompt and a completion that are turns, only the completion counts, as in TRL
-    if version > 3 and isinstance(values.get("prompt"), list):
+    if isinstance(values.get("prompt"), list):
         first_counted = len(all_given) - (len(values["response"]) if isinstance(values["response"], list) else 1)
     for number, given in enumerate(all_given):
         turn, wanted = read_turn(given, f"{where}: turn {number + 1}")
@@ -94,7 +93,7 @@ def read_chat(record: Record, stats: ReadStats, version: int = VERSION) -> Chat 
         stats.add("records dropped because they have no prompt", where)
         return None
     settings = _settings(record)
-    if version > 3 and "tools" in settings and any("from" in turn for turn in all_given):
+    if "tools" in settings and any("from" in turn for turn in all_given):
         # ShareGPT lists bare functions, but a template takes them as OpenAI's API does.
         settings["tools"] = [{"type": "function", "function": at} if "name" in at else at for at in settings["tools"]]
     return Chat(where, turns, answers, settings, marked)

@@ -121,7 +121,7 @@ def _by_role(objects: _Objects, columns: Columns, context: SourceContext) -> Ite
     for where, value in objects:
         if not isinstance(value, dict):
             raise RefusedError(f"{where}: a record must be a JSON object, but this is {json.dumps(value)[:60]}.")
-        if not roles and context.rules.version > 3 and not columns.match(list(value), context, where):
+        if not roles and context.rules.version > 1 and not columns.match(list(value), context, where):
             later = (other for _, other in itertools.islice(objects, _LOOKED_AHEAD) if isinstance(other, dict))
             if any(columns.match(list(other), context, where) for other in later):
                 # Not MissingColumns, for which a whole held-out file is left unused.

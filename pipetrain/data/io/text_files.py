@@ -34,7 +34,7 @@ def find_encoding(path: Path, context: SourceContext, stats: ReadStats) -> str:
     """That of a byte-order mark, else `data.encoding`, else the detected one. Any but Unicode is announced."""
     with _open_bytes(path) as stream:
         head = stream.read(HEAD_BYTES)
-    found = detect_encoding(head, CODE_PAGES if context.rules.version > 2 else ["cp1252"])
+    found = detect_encoding(head, CODE_PAGES if context.rules.version > 1 else ["cp1252"])
     encoding = found if context.data.encoding == "auto" or found in _MARKED else context.data.encoding
     if encoding is None:
         raise RefusedError(

@@ -133,7 +133,7 @@ class Task(ABC):
 
     def declared(self, context: SourceContext, paths: Sequence[Path]) -> tuple[str, ...]:
         """The names of the class numbers. Files that are read as one must agree on them."""
-        looked_at = paths if context.rules.version > 3 else paths[:1]
+        looked_at = paths if context.rules.version > 1 else paths[:1]
         found = {names: path for path in looked_at if (names := declared_classes(path, self.columns, context, "label"))}
         if len(found) > 1:
             each = (f"{path} has {class_labels.describe(names)}" for names, path in list(found.items())[:2])

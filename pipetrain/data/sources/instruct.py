@@ -84,7 +84,7 @@ def _read(context: SourceContext, files: Sequence[Path], stats: ReadStats) -> It
     for path in files:
         for record in read_records(path, columns, context, stats):
             if not record.values.keys() & columns.beside.keys():
-                if chat := read_chat(record, stats, context.rules.version):
+                if chat := read_chat(record, stats):
                     yield chat
             elif is_wanted(record, stats):
                 yield read_segments(record) if "segments" in record.values else record

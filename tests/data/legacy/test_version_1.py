@@ -12,6 +12,7 @@ from PIL import Image
 
 from pipetrain.data import DataRules
 from pipetrain.trainer.resuming import record_rules, recorded_rules
+from pipetrain.utils.errors import RefusedError
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }} {% if loop.last and m.role == 'assistant' %}z {% endif %}"
@@ -91,6 +92,13 @@ def digest_of(name, load, write, word_tokenizer, **more):
 @pytest.mark.parametrize("name", CASES)
 def test_version_1_makes_the_samples_that_it_made(name, load, write, word_tokenizer):
     assert digest_of(name, load, write, word_tokenizer, context={"rules": DataRules(version=1)}) == DIGESTS[name]
+
+
+@pytest.mark.parametrize("version", [2, 3, 5])
+def test_rules_that_this_release_lacks_are_refused(version):
+    index = SimpleNamespace(settings={"data.kind": "text"})
+    with pytest.raises(RefusedError, match=f"step_3 made its samples by version {version}.*train.init_from"):
+        recorded_rules(SimpleNamespace(path="step_3", state={"data_version": version}, index=index), date.today())
 
 
 def test_an_old_run_keeps_the_length_that_its_recipe_no_longer_sets(load, write):

@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 import transformers
 
-from pipetrain.data import DataRules
 from pipetrain.data.chat.parsing import read_chat
 from pipetrain.data.chat.samples import ChatSamples
+from pipetrain.data.context import VERSION, DataRules
 from pipetrain.data.io.read_stats import ReadStats
 from pipetrain.data.io.records import Record
 from pipetrain.data.tokenizers.tokenizer import Bytes, Pretrained
@@ -372,7 +372,7 @@ def test_calls_in_parquet_have_only_their_own_arguments(load, word_tokenizer, tm
     assert [decode(data.train[index]["input_ids"]) for index in (0, 1)] == [f"p [SEP] b f {key} [SEP]" for key in "xy"]
 
 
-@pytest.mark.parametrize(("version", "expected"), [(2, b"p\r\nq\na\r\nb\x03"), (1, b"p\nq\na\nb\x03")])
+@pytest.mark.parametrize(("version", "expected"), [(VERSION, b"p\r\nq\na\r\nb\x03"), (1, b"p\nq\na\nb\x03")])
 def test_line_ends_inside_a_json_string_are_its_text(load, write, version, expected):
     turns = [{"role": "user", "content": "p\r\nq"}, {"role": "assistant", "content": "a\r\nb"}]
     for record in ({"messages": turns}, {"prompt": "p\r\nq", "response": "a\r\nb"}):

@@ -9,7 +9,6 @@ from pipetrain.config.schema import TemplateConfig
 from pipetrain.data import DataRules
 from pipetrain.utils.errors import RefusedError
 
-NEW = {"rules": DataRules(4)}
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content or '' }}"
     "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{{ eos_token }}"
@@ -38,10 +37,9 @@ def turns(*contents):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
 
 
-@pytest.mark.parametrize(("version", "counted"), [(4, "b\3"), (3, "a\3b\3")])
-def test_of_a_conversational_prompt_and_completion_the_completion_counts(load, records, version, counted):
+def test_of_a_conversational_prompt_and_completion_the_completion_counts(load, records):
     path = records({"prompt": turns("p", "a", "q"), "completion": turns("", "b")[1:]})
-    assert texts(load("instruct", path, context={"rules": DataRules(version)})) == [("p\na\3q\nb\3", counted)]
+    assert texts(load("instruct", path)) == [("p\na\3q\nb\3", "b\3")]
 
 
 def test_a_table_holds_a_conversational_prompt_and_completion_as_json(load, tmp_path):
@@ -72,7 +70,7 @@ def test_tool_calls_in_both_forms_get_the_ids_of_the_saved_tokenizers_template(l
     said = {"human": "q", "function_call": json.dumps(calls if count > 1 else calls[0]), "observation": "3", "gpt": "é"}
     sharegpt = {"conversations": [{"from": k, "value": v} for k, v in said.items()], "tools": json.dumps([function])}
     path = records({"messages": chat(json.dumps), "tools": tools}, sharegpt)
-    data = load("instruct", path, chat_template=TEMPLATE, context=NEW)
+    data = load("instruct", path, chat_template=TEMPLATE)
     data.save_tokenizer(tmp_path / "saved")
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved").apply_chat_template(chat(dict), tools)
     assert [ids for ids, _ in samples(data)] == [expected["input_ids"]] * 2

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pipetrain.config.schema import Config
-from pipetrain.data import DataRules
+from pipetrain.data.context import VERSION, DataRules
 from pipetrain.data.io.cache import cached
 from pipetrain.data.loader import Loader
 from pipetrain.utils.errors import RefusedError
@@ -68,7 +68,7 @@ def test_a_byte_order_mark_wins_over_the_setting(load, write):
         load("text", write("b.txt", TEXT), encoding="hex")
 
 
-@pytest.mark.parametrize(("version", "encoding"), [(1, "cp1252"), (2, "cp1252"), (3, "cp1250")])
+@pytest.mark.parametrize(("version", "encoding"), [(1, "cp1252"), (VERSION, "cp1250")])
 def test_a_run_that_began_with_windows_1252_keeps_it(load, write, version, encoding):
     raw = "Dziękuję, proszę usiąść. Właśnie skończyłem pracę.\n".encode("cp1250") * 2
     data = load("text", write("a.txt", raw), seq_len=2, context={"rules": DataRules(version)})
