@@ -61,7 +61,9 @@ class CompiledStep:
 
 @dataclass(frozen=True)
 class GraphStep(CompiledStep):
-    variants: tuple[GuardedVariant, ...]  # the programs for the first microbatch, then for the largest
+    variants: tuple[
+        GuardedVariant, ...
+    ]  # the programs for the first microbatch, then for the largest if that needs others
     assignment: StageAssignment
     chances: packing.Chances  # less the passes that the first graph has ruled out
     left_out: frozenset[str]  # the passes that ran for the first microbatch
@@ -92,10 +94,12 @@ def plan(
         raise uncut.units.no_cut(str(error)) from None
     chances = packing.Chances.of(graph, context)
     chances = chances._replace(passes=chances.passes - (chances.in_batch(graph.batch) - step.left_out))
-    if largest := largest or (graph if step.left_out else None):
+    if largest and largest.graph is graph.graph:
+        uncut.largest_batch = largest.batch
+    elif largest:
         leaves_out = step.left_out | chances.in_batch(largest.batch)
-        later = replace(context, param_specs=uncut.param_specs, leaves_out=leaves_out, is_fullest=True)
-        uncut.largest = rewrite(largest.copy(), later)
+        later = replace(context, param_specs=uncut.param_specs, leaves_out=leaves_out)
+        uncut.largest, uncut.largest_batch = rewrite(largest.copy(), later), largest.batch
     fastest = Staging(uncut, layout).finish(sends_early=True)
     staged = keep_what_fits(fit(fastest))
 
@@ -179,8 +183,8 @@ def _variant(step: StepGraph, stages: Sequence[StagePrograms], settings: PlanSet
 def _notes(staged: StagedStep, fastest: StagedStep) -> Iterator[str]:
     uncut = staged.staging.uncut
     yield from uncut.step.notes
-    if uncut.largest and uncut.largest.batch is not uncut.step.batch:
-        batch = uncut.largest.batch.describe()
+    if uncut.largest_batch is not uncut.step.batch:
+        batch = uncut.largest_batch.describe()
         yield f"Memory is planned for the largest microbatch ({batch}), and time for the first."
     if any(origin(node).checkpoint for node in uncut.step.ops()):
         yield "What the model passes to torch.utils.checkpoint is recomputed during backward."

@@ -44,7 +44,6 @@ class PlanContext:
     settings: PlanSettings
     param_specs: ParamSpecs | None = None  # for a later graph, what the first one decided
     leaves_out: frozenset[str] | None = None  # for a later graph, which of `counted_rows` and `skip_padding` to try
-    is_fullest: bool = False  # the graph is for the plan's memory, so every token is taken to be kept and to count
 
     @cached_property
     def estimate(self) -> CostModel:

@@ -16,7 +16,7 @@ from pipetrain.compiler.planner.stage_summary import describe_stage, with_memory
 from pipetrain.compiler.planner.variant_stages import StageAssignment, place_variant
 from pipetrain.data.loader import microbatches_per_replica
 from pipetrain.ir.graph import StepGraph, origin
-from pipetrain.ir.nodes import Source, input_name, result_bytes, source, storage_owner
+from pipetrain.ir.nodes import SizeHints, Source, input_name, result_bytes, source, storage_owner
 from pipetrain.ir.plan import Bucket, Cost, Kind, Plan, Stage
 from pipetrain.ir.program import ParamSpecs, StagePrograms
 from pipetrain.schedule.layout import Layout
@@ -27,7 +27,8 @@ class UncutStep:
 
     def __init__(self, step: StepGraph, context: PlanContext, profile: Profiling | None = None) -> None:
         self.step, self.context = step, context
-        self.largest: StepGraph | None = None  # the graph of the largest microbatch, rewritten too
+        self.largest_batch = step.batch
+        self.largest: StepGraph | None = None  # its graph, rewritten too, unless `step` serves it
         pipeline = context.settings.pipeline
         self.costs = profile(step, context.estimate) if profile else context.estimate
         self.microbatches = microbatches_per_replica(context.settings.train, context.mesh.size("dp"))
@@ -38,6 +39,12 @@ class UncutStep:
         self.recomputation = Recomputation(pipeline.least_recompute, cheap=cheap)
         self._unit_costs: dict[str, list[Cost]] = {}
         self._wholes: dict[str, StagePrograms] = {}
+
+    @cached_property
+    def fullest(self) -> list[SizeHints]:
+        """For `step` and for `largest`, the sizes of the most that each is planned for."""
+        smaller = [self.step.at_most(self.step.batch)] if self.largest else []
+        return [*smaller, (self.largest or self.step).at_most(self.largest_batch)]
 
     @cached_property
     def param_specs(self) -> ParamSpecs:
@@ -135,22 +142,26 @@ class Staging:
     ) -> "_MadeStage":
         if (key := (index, wanted, sends_early, keeps)) not in self._made:
             uncut, context = self.uncut, self.uncut.context
-            programs = [recompute(stages[index], wanted) for stages in self._stages]
+            programs = []
+            for stages, hints in zip(self._stages, uncut.fullest):
+                with hints.applied():  # what is worth keeping depends on its size
+                    programs.append(recompute(stages[index], wanted))
             # The weights' gradients would wait with every block's recomputed values.
             is_plain = not any(map(wanted.demands, programs[0].programs[Kind.FORWARD].nodes))
             early = sends_early and is_plain and uncut.plain_costs[0].sends_early
             given = self.layout, buckets, self.assignment.param_specs, context
-            first, *largest = (
-                describe_stage(index, each, *given, costs, early)
-                for each, costs in zip(programs, (uncut.costs, context.estimate))
-            )
-            summary = with_memory_of(first, largest[0]) if largest else first
+            summary = first = describe_stage(index, programs[0], *given, uncut.costs, early)
+            if uncut.largest or hints.values:
+                with hints.applied():
+                    summary = with_memory_of(
+                        first, describe_stage(index, programs[-1], *given, context.estimate, early)
+                    )
             self._made[key] = _MadeStage(programs, summary, first.cost.activation_bytes)
         return self._made[key]
 
 
 class _MadeStage(NamedTuple):
-    programs: list[StagePrograms]  # for the first microbatch, then for the largest
+    programs: list[StagePrograms]  # for each of `Staging.graphs`
     summary: Stage
     stored: float  # by the first microbatch
 

@@ -53,6 +53,7 @@ class FlatBatch:
     samples: int
     tensors: dict[Path, torch.Tensor]
     others: dict[Path, Any]
+    varying: frozenset[tuple[Path, int]] = frozenset()  # for a run's first, the sizes that most others do not share
 
     @classmethod
     def of(cls, batch: Mapping[str, Any], samples: int) -> "FlatBatch":

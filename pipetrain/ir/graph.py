@@ -18,6 +18,7 @@ from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.fake_cache import CachingFakeMode
 from pipetrain.ir.fetch import FetchSpec
 from pipetrain.ir.nodes import (
+    SizeHints,
     Source,
     expression,
     has_side_effect,
@@ -27,6 +28,7 @@ from pipetrain.ir.nodes import (
     key,
     source,
     symbols,
+    typical,
     value,
 )
 from pipetrain.ir.program import Packer, Program, Rows, Statistic, Work
@@ -55,6 +57,13 @@ def origin(node: Any) -> Origin:
     return node.meta["origin"]
 
 
+class Count(NamedTuple):
+    """A size that no shape gives, such as the number of tokens that are not padding."""
+
+    of: Callable[[FlatBatch], int]
+    most: Any  # in terms of the batch's sizes
+
+
 @dataclass
 class StepGraph:
     graph: Graph
@@ -70,7 +79,7 @@ class StepGraph:
     module_starts: dict[str, float] = field(default_factory=dict)  # the position at which each is first called
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
-    counted_sizes: dict[str, Callable[[FlatBatch], int]] = field(default_factory=dict)  # that no shape gives
+    counted_sizes: dict[str, Count] = field(default_factory=dict)  # by symbol
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     rows: dict[str, list[Rows]] = field(default_factory=dict)  # the parameters that are planned in parts
@@ -94,6 +103,13 @@ class StepGraph:
             fields[name] = {label: copies[node] for label, node in getattr(self, name).items()}
         fields["graph"] = graph
         return StepGraph(**fields)
+
+    def at_most(self, batch: FlatBatch) -> SizeHints:
+        """For a microbatch of these shapes in which every token is kept and counts."""
+        shapes = batch.shapes()
+        sizes = {name: shapes[index][dimension] for (index, dimension), name in self.sizes.items()}
+        with SizeHints(sizes).applied():
+            return SizeHints(sizes | {name: typical(count.most) for name, count in self.counted_sizes.items()})
 
     def ops(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.op == "call_function"]

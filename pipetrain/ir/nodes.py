@@ -7,7 +7,9 @@ and for in-place ops whose first argument is a gradient or a view of one, a buff
 
 import math
 import operator
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -191,9 +193,36 @@ def depends_on_values(node: Node) -> bool:
     return "binds" in node.meta or any(isinstance(at, SYMBOLIC) and at.node.hint is None for at in numbers)
 
 
+class SizeHints:
+    """Other values than the traced ones for all of a graph's symbols, by name. Only estimates see them."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        self.values, self._sizes = values, dict[Any, int]()
+
+    def of(self, size: Any) -> int:
+        if (term := size.node.expr) not in self._sizes:
+            self._sizes[term] = int(term.subs({symbol: self.values[symbol.name] for symbol in term.free_symbols}))
+        return self._sizes[term]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _hints.set(self if self.values else None)
+        try:
+            yield
+        finally:
+            _hints.reset(token)
+
+
+_hints = ContextVar[SizeHints | None]("size hints", default=None)
+
+
 def typical(size: Any) -> int:
     """A size as it was when traced, for estimates. A size that depends on values counts as 1."""
-    return size if isinstance(size, int) else 1 if size.node.hint is None else size.node.hint
+    if isinstance(size, int):
+        return size
+    if size.node.hint is None:
+        return 1
+    return hints.of(size) if (hints := _hints.get()) else size.node.hint
 
 
 def elements(tensor: torch.Tensor) -> int:
@@ -202,9 +231,10 @@ def elements(tensor: torch.Tensor) -> int:
 
 def stored_bytes(tensor: torch.Tensor) -> int:
     """Its size in memory, in which an expanded dimension counts once."""
-    if (size := vars(tensor).get("stored_bytes")) is None:  # planning asks many times, and many nodes share a tensor
+    known = vars(tensor).setdefault("stored_bytes", {})  # planning asks many times, and many nodes share a tensor
+    if (size := known.get(hints := _hints.get())) is None:
         sizes = (typical(size) for size, stride in zip(tensor.shape, tensor.stride()) if typical(stride) != 0)
-        vars(tensor)["stored_bytes"] = size = math.prod(sizes) * tensor.element_size()
+        known[hints] = size = math.prod(sizes) * tensor.element_size()
     return size
 
 

@@ -59,7 +59,7 @@ def can_time(node: Node) -> bool:
 def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: float) -> dict[str, float]:
     """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op."""
     invariant = invariant_nodes(step)
-    sizes = {name: count(step.batch) for name, count in step.counted_sizes.items()}
+    sizes = {name: count.of(step.batch) for name, count in step.counted_sizes.items()}
     found: dict[str, list[float]] = defaultdict(list)
 
     def time_window(nodes: Sequence[Node]) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from pipetrain.compiler.cache.plan_cache import cache_of
 from pipetrain.compiler.capture.capture import CapturedStep
-from pipetrain.compiler.capture.guards import Guard, changing_sizes
+from pipetrain.compiler.capture.guards import changing_sizes, serves
 from pipetrain.compiler.compile import CompiledStep, check_packing
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.loss_terms import CROSS_ENTROPIES, Terms
@@ -61,8 +61,8 @@ def _of_step(data: Data, captured: CapturedStep, compiled: CompiledStep) -> str 
     if not probe.batch["attention_mask"][:, 0].all():
         return "padding on the left shifts their positions"
     try:
-        capturer, largest = captured.capturer, captured.largest
-        graph = largest if largest and _serves(largest, probe, compiled.example) else capturer(probe, True)
+        capturer, largest = captured.capturer, captured.largest or captured.graph
+        graph = largest if _serves(largest, probe, compiled.example) else capturer(probe, True)
         context = PlanContext(compiled.context.hardware, Mesh({}), replace(compiled.context.settings, packing=True))
 
         def check() -> str | None:
@@ -80,10 +80,7 @@ def _of_step(data: Data, captured: CapturedStep, compiled: CompiledStep) -> str 
 
 def _serves(graph: StepGraph, probe: FlatBatch, example: FlatBatch) -> bool:
     """Whether the graph is as good as the probe's own, and has one length wherever packing would ask for that."""
-    is_as_general = (
-        changing_sizes(probe, example) == graph.sizes.keys() and graph.batch.structure() == probe.structure()
-    )
-    if not (graph.training and is_as_general and Guard(graph).bind(probe)):
+    if not (graph.training and changing_sizes(probe, example) == graph.sizes.keys() and serves(graph, probe)):
         return False
     traced = [value(graph.inputs[Source.BATCH.key(str(index))]).shape for index in range(len(probe.tensors))]
     first, *others = (at for at, shape in zip(traced, probe.shapes()) if shape == probe.batch["attention_mask"].shape)

@@ -12,6 +12,7 @@ from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
 from pipetrain.compiler.cache.search import CachedSearch
 from pipetrain.compiler.capture.capture import CapturedStep, Capturer
+from pipetrain.compiler.capture.guards import serves, with_varying_sizes
 from pipetrain.compiler.compile import GraphStep, plan
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.fetch import with_rows
@@ -25,9 +26,11 @@ from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
-from pipetrain.trainer.examples import example_microbatches, may_survey, with_one_more
+from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatch, with_one_more
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.garbage import collected_seldom
+
+_COMPARED = 5  # microbatches, which show whether sizes vary
 
 
 class SearchRequest(NamedTuple):
@@ -102,9 +105,13 @@ def capture_step(
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )
-    graph = capturer(example, training)
-    is_larger = largest and (config.data.packing or largest.shapes() != example.shapes())  # it may have more tokens
-    return CapturedStep(capturer, graph, capturer(largest, training) if largest and is_larger else None)
+    others = [spread_microbatch(config, data, example, number, _COMPARED) for number in range(_COMPARED)]
+    graph = capturer(with_varying_sizes(example, others), training)
+    if largest is None or largest.shapes() == example.shapes():
+        return CapturedStep(capturer, graph, None)
+    if serves(graph, largest):
+        return CapturedStep(capturer, graph, dataclasses.replace(graph, batch=largest))
+    return CapturedStep(capturer, graph, capturer(largest, training))
 
 
 def _predicted(config: Config, data: Data, captured: CapturedStep, searched: bool) -> frozenset[str]:

@@ -80,7 +80,8 @@ class PlanCache:
         if not self._enabled or None in keys:
             return None
         read = [at.hex() for step in graphs for at in step.read.values()]  # a stored guard compares these very bytes
-        return store.digest([what, keys, read, _values(graphs, context), _as_json((context, more))])
+        shapes = [step.batch.describe() for step in graphs]  # one graph may stand for two batches
+        return store.digest([what, keys, shapes, read, _values(graphs, context), _as_json((context, more))])
 
     def load(self, key: str | None, given: Sequence[Any] = ()) -> Any:
         """None for a miss."""

@@ -85,7 +85,7 @@ class Capturer:
         self.writers: list[tuple[ModelCall, SideEffects]] = []  # the captured calls that leave Python state behind
 
     def __call__(self, batch: FlatBatch, training: bool) -> StepGraph:
-        """A graph for as many batches as it can serve. Sizes that differ from the first batch's are symbolic."""
+        """A graph for as many batches as it can serve. Sizes that vary, or are not the first batch's, are symbolic."""
         try:
             return self._most_general(batch, training)
         except NoGraph as refusal:
@@ -94,8 +94,7 @@ class Capturer:
 
     def conditions(self, batch: FlatBatch) -> tuple[Any, ...]:
         """What a batch's graph takes from the settings and the earlier calls."""
-        symbolic = sorted(changing_sizes(batch, self._first.batch)) if self._first else None
-        return symbolic, self._changing, self._options
+        return self._first is None, sorted(self._symbolic(batch)), self._changing, self._options
 
     def record(self) -> CallRecord:
         """Of the last call."""
@@ -106,10 +105,13 @@ class Capturer:
         self._changing, self._options = record.changing, record.options
         self._check_against_others(call, record.effects)
 
+    def _symbolic(self, batch: FlatBatch) -> frozenset[tuple[int, int]]:
+        return changing_sizes(batch, self._first.batch if self._first else batch)
+
     def _most_general(self, batch: FlatBatch, training: bool) -> StepGraph:
         first = self._first
         entries = {path for path, other in batch.others.items() if other is not None and not isinstance(other, bool)}
-        hidden, symbolic = set(entries), changing_sizes(batch, first.batch if first else batch)
+        hidden, symbolic = set(entries), self._symbolic(batch)
         while True:
             try:
                 step = self._capture(ModelCall(batch, training), symbolic, hidden)
@@ -219,7 +221,7 @@ class Capturer:
 class CapturedStep(NamedTuple):
     capturer: Capturer  # for the run's further graphs
     graph: StepGraph  # of the first microbatch
-    largest: StepGraph | None  # of the largest, where that has other shapes
+    largest: StepGraph | None  # of the largest, where that has other shapes; it shares the first's ops if they serve it
 
 
 @contextmanager

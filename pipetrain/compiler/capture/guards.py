@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import sympy
 import torch
 from torch.fx import Node
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.ir.batch import FlatBatch
+from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.graph import StepGraph, ancestors
 from pipetrain.ir.nodes import source
 from pipetrain.ir.program import Program
@@ -28,8 +29,32 @@ def changing_sizes(batch: FlatBatch, example: FlatBatch) -> frozenset[tuple[int,
         for dimension, size in enumerate(tensor.shape)
         if size > 1
         and (dimension, size) != (0, batch.samples)
-        and (path not in example.tensors or example.tensors[path].shape[dimension : dimension + 1] != (size,))
+        and ((path, dimension) in example.varying or not _has_size(example, path, dimension, size))
     )
+
+
+def with_varying_sizes(example: FlatBatch, others: Sequence[FlatBatch]) -> FlatBatch:
+    """Where few microbatches share the first one's shapes, a graph for exactly those is not worth its planning."""
+    if 2 * sum(other.shapes() != example.shapes() for other in others) <= len(others):
+        return example
+    sizes = ((other, at) for other in others for at in changing_sizes(other, example))
+    return replace(example, varying=frozenset((list(other.tensors)[index], dim) for other, (index, dim) in sizes))
+
+
+def _has_size(batch: FlatBatch, path: Path, dimension: int, size: int) -> bool:
+    return path in batch.tensors and batch.tensors[path].shape[dimension : dimension + 1] == (size,)
+
+
+def serves(step: StepGraph, batch: FlatBatch) -> bool:
+    """Whether the graph is valid for that batch too."""
+    if batch.structure() != step.batch.structure():
+        return False
+    fits = (
+        size > 1 if (index, dimension) in step.sizes else _has_size(step.batch, path, dimension, size)
+        for index, (path, tensor) in enumerate(batch.tensors.items())
+        for dimension, size in enumerate(tensor.shape)
+    )
+    return all(fits) and Guard(step).bind(batch) is not None
 
 
 def decide_by_sizes(step: StepGraph, node: Node, traced: dict[str, int]) -> bool:
@@ -75,7 +100,7 @@ class Guard:
         sizes = {name: shapes[index][dimension] for (index, dimension), name in self._symbols.items()}
         if not (self._on_shapes(sizes) and all(test(sizes) for test in self._tests)):
             return None
-        return sizes if self._on_counts(sizes | {name: count(batch) for name, count in self._counted.items()}) else None
+        return sizes if self._on_counts(sizes | {name: at.of(batch) for name, at in self._counted.items()}) else None
 
 
 def _all_of(conditions: list[sympy.Basic]) -> Callable[[dict[str, int]], bool]:

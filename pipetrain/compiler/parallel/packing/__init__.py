@@ -65,7 +65,7 @@ def leave_out(step: StepGraph, context: PlanContext) -> None:
     is_first = context.leaves_out is None
     wanted = Chances.of(step, context).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
     if COUNTED_ROWS in wanted:
-        _attempt(step, COUNTED_ROWS, partial(keep_counted_rows, context=context))
+        _attempt(step, COUNTED_ROWS, keep_counted_rows)
     if context.settings.packing:
         _pack_rows(step, context, checks=True)
     elif SKIP_PADDING in wanted and not any(step.find(FETCH)):
@@ -87,7 +87,7 @@ def _attempt(step: StepGraph, name: str, rewrite: Callable[[StepGraph], bool]) -
 def check_padding(step: StepGraph, context: PlanContext) -> None:
     """Refuses the graph and its batch as `data.packing` would, but packs nothing."""
     if batch := find_batch(step):
-        tokens = Tokens(step, *batch, is_asked=True, is_fullest=False)
+        tokens = Tokens(step, *batch, is_asked=True)
         Propagation(step, tokens, context.hardware.device)
         tokens.finish()
         assert step.pack
@@ -97,7 +97,7 @@ def check_padding(step: StepGraph, context: PlanContext) -> None:
 def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool) -> bool:
     if not (batch := find_batch(step)):
         return False
-    tokens = Tokens(step, *batch, is_asked=context.settings.packing, is_fullest=context.is_fullest)
+    tokens = Tokens(step, *batch, is_asked=context.settings.packing)
     plan = Propagation(step, tokens, context.hardware.device)
     Rewriter(step, plan.strategies, plan.zeroed_tensors(), lambda _: tokens.selection, plan.attention).rewrite()
     tokens.finish()

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.parallel import rules
 from pipetrain.compiler.parallel.packing import host
 from pipetrain.compiler.parallel.packing.layout import (
@@ -48,13 +47,13 @@ def heads(step: StepGraph) -> list[Node]:
     return [node for node, at in scores.items() if at.dim() > 1 and typical(at.shape[1]) >= FEWEST_CLASSES]
 
 
-def keep_counted_rows(step: StepGraph, context: PlanContext) -> bool:
+def keep_counted_rows(step: StepGraph) -> bool:
     """Returns whether it has changed the graph."""
     changed = False
     for number, entropy in enumerate(heads(step)):
         on_host = host.HostGraph(step)
         if argument(entropy, "target") in on_host.known and (region := _find_region(step, entropy, on_host.known)):
-            _rewrite(step, region, on_host, f"counted{number}.", context.is_fullest)
+            _rewrite(step, region, on_host, f"counted{number}.")
             step.remove_dead()
             changed = True
     return changed
@@ -203,7 +202,7 @@ def _sizes(layout: Layout) -> tuple[Any, ...]:
     return tuple(axis.size for axis in layout)
 
 
-def _rewrite(step: StepGraph, region: _Region, on_host: host.HostGraph, name: str, is_fullest: bool) -> None:
+def _rewrite(step: StepGraph, region: _Region, on_host: host.HostGraph, name: str) -> None:
     entropy, shift, sizes = region.entropy, region.shift, step.sizes
     labels, ignored = on_host.copy(argument(entropy, "target")), argument(entropy, "ignore_index")
     grids = {_sizes(region.layout): on_host.call(_counted, labels, ignored, as_argument(step, _sizes(region.layout)))}
@@ -213,7 +212,7 @@ def _rewrite(step: StepGraph, region: _Region, on_host: host.HostGraph, name: st
         bounds = (argument(shift, at) for at in ("start", "end", "step"))
         grids[_sizes(longer)] = on_host.call(_placed, *grids.values(), as_argument(step, _sizes(longer)), axis, *bounds)
     run = on_host.function(*grids.values())
-    most = math.prod(map(typical, value(argument(entropy, "target")).shape)) if is_fullest else None
+    most = value(argument(entropy, "target")).numel()
     size = host.new_count(step, name, functools.partial(_count, run, sizes), most)
     selections = {
         at: host.select(step, f"{name}{index}", size, as_argument(step, at)) for index, at in enumerate(grids)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from pipetrain.codegen.codegen import Function, generate
 from pipetrain.compiler.parallel.packing.layout import sizes_of
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.ir.graph import StepGraph, ancestors, must_run_once
+from pipetrain.ir.graph import Count, StepGraph, ancestors, must_run_once
 from pipetrain.ir.nodes import Source, depends_on_values, key, source
 from pipetrain.ir.program import Packer, Program
 from pipetrain.utils.torch_private import new_size
@@ -97,11 +97,11 @@ def at_least_one(kept: Tensor) -> Tensor:
     return running
 
 
-def new_count(step: StepGraph, name: str, count: Callable[[FlatBatch], int], most: int | None) -> torch.SymInt:
-    """A size that the values of a batch decide. Estimates take it as in the captured batch, or else at its `most`."""
+def new_count(step: StepGraph, name: str, count: Callable[[FlatBatch], int], most: Any) -> torch.SymInt:
+    """A size that the values of a batch decide."""
     traced = partial(_traced, count)
-    size = new_size(step.mode.shape_env, most or traced(step.batch), name)
-    step.counted_sizes[str(sizes_of([size])[0])] = traced
+    size = new_size(step.mode.shape_env, traced(step.batch), name)
+    step.counted_sizes[str(sizes_of([size])[0])] = Count(traced, most)
     return size
 
 

@@ -57,7 +57,7 @@ def cause_of(error: Exception) -> str:
 class Tokens:
     """The graph's new size and inputs, and the checks that guard them. `is_asked` is whether `data.packing` is set."""
 
-    def __init__(self, step: StepGraph, ids: Node, mask: Node, *, is_asked: bool, is_fullest: bool) -> None:
+    def __init__(self, step: StepGraph, ids: Node, mask: Node, *, is_asked: bool) -> None:
         self._step, self.ids, self.is_asked = step, ids, is_asked
         self.rows, self.length = _align_sizes(step, ids), sizes_of(value(ids).shape)[-1]
         self.host, self._checks = host.HostGraph(step), list[Node]()
@@ -65,7 +65,7 @@ class Tokens:
         # By rows, unless there is only one, and positions.
         self.padding = self.host.call(_padding, self._kept)
         example = _kept(step.batch.tensors[_IDS], step.batch.tensors[MASK])
-        size = host.new_count(step, "tokens", _count, example.numel() if is_fullest else None)
+        size = host.new_count(step, "tokens", _count, value(ids).numel())
         self.selection = host.select(step, "", size, [self.rows, value(ids).shape[-1]])
         step.input(Source.BATCH, "offsets", step.empty([self.rows + 1], torch.int32))
         step.input(Source.BATCH, "starts", _inputs(example)[_STARTS])
