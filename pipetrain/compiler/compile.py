@@ -6,8 +6,9 @@
 Neither needs ranks or weights, and `plan` never calls the model, so one graph can be planned for many meshes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from pipetrain import schedule
@@ -84,7 +85,7 @@ def plan(
     """Leaves its arguments unchanged. The graph of the `largest` microbatch counts for the plan's memory alone."""
     context, pipeline = PlanContext(hardware, mesh, settings), settings.pipeline
     check_settings(hardware, mesh, settings, settings.mesh.zero)
-    step = rewrite(graph.copy(), context)
+    step = rewrite(graph, context)
     uncut = UncutStep(step, context, profile)
     cuts: CutRule = "tuned" if pipeline.split == "auto" else uncut.units.cuts_at(step, pipeline.split)
     try:
@@ -99,7 +100,7 @@ def plan(
     elif largest:
         leaves_out = step.left_out | chances.in_batch(largest.batch)
         later = replace(context, param_specs=uncut.param_specs, leaves_out=leaves_out)
-        uncut.largest, uncut.largest_batch = rewrite(largest.copy(), later), largest.batch
+        uncut.largest, uncut.largest_batch = rewrite(largest, later), largest.batch
     fastest = Staging(uncut, layout).finish(sends_early=True)
     staged = keep_what_fits(fit(fastest))
 
@@ -135,19 +136,25 @@ def check_settings(hardware: Hardware, mesh: Mesh, settings: PlanSettings, zero:
         )
 
 
-def plan_variant(step: StepGraph, context: PlanContext, assignment: StageAssignment) -> GuardedVariant:
-    """Programs for another graph of the same model, on the stages of the first. It rewrites `step` in place."""
-    rewrite(step, replace(context, param_specs=assignment.param_specs))
+def plan_variant(graph: StepGraph, context: PlanContext, assignment: StageAssignment) -> GuardedVariant:
+    """Programs for another graph of the same model, on the stages of the first."""
+    step = rewrite(graph, replace(context, param_specs=assignment.param_specs))
     stages = partition(step, *place_variant(step, context.estimate, assignment), assignment.count)
     return _variant(step, list(map(recompute, stages, assignment.recomputed)), context.settings)
 
 
-def rewrite(step: StepGraph, context: PlanContext) -> StepGraph:
-    """Runs the passes on it, in place."""
+def rewrite(graph: StepGraph, context: PlanContext, ruled_out: Mapping[str, str] = {}) -> StepGraph:
+    """Runs the passes on a copy."""
+    step, leave_out = graph.copy(), partial(_leave_out, ruled_out=ruled_out)
     _analyse(step, context)
-    run_passes(step, context, [(packing.ORDER, _leave_out), *sharding_passes(context)])
-    label_new_ops(step)
-    return step
+    try:
+        run_passes(step, context, [(packing.ORDER, leave_out), *sharding_passes(context)])
+    except packing.RuledOut as refusal:
+        ruled_out = {**ruled_out, refusal.name: refusal.cause}
+    else:
+        label_new_ops(step)
+        return step
+    return rewrite(graph, context, ruled_out)
 
 
 def check_packing(step: StepGraph, context: PlanContext) -> None:
@@ -166,8 +173,8 @@ def _analyse(step: StepGraph, context: PlanContext) -> None:
     step.outputs.clear()  # the passes would leave it stale
 
 
-def _leave_out(step: StepGraph, context: PlanContext) -> None:
-    packing.leave_out(step, context)
+def _leave_out(step: StepGraph, context: PlanContext, ruled_out: Mapping[str, str]) -> None:
+    packing.leave_out(step, context, ruled_out)
     step.work = work_of(step)  # before the later passes, which hide some ops' sizes in kernels of their own
 
 

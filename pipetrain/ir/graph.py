@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from pipetrain.ir.batch import FlatBatch, Path
 from pipetrain.ir.fake_cache import CachingFakeMode
 from pipetrain.ir.fetch import FetchSpec
 from pipetrain.ir.nodes import (
+    SYMBOLIC,
     SizeHints,
     Source,
     expression,
@@ -189,9 +190,25 @@ def reads(nodes: Iterable[Node]) -> set[Source]:
     return {kind for node in nodes if (kind := source(node))}
 
 
+class _Text:
+    def __init__(self, item: Any) -> None:
+        self._item, self._text = item, str(item)  # held, so that its id stays its own
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
     """A name for what each node computes, the same in any graph. `nodes` are in order and hold their own inputs."""
     names: dict[Node, str] = {}
+    texts: dict[int, _Text] = {}  # by id. Ops and sizes are slow to print, and a model's layers share theirs
+
+    def text_of(item: Any) -> _Text:
+        return texts.get(id(item)) or texts.setdefault(id(item), _Text(item))
+
+    def shown(item: Any) -> Any:
+        return names[item] if isinstance(item, Node) else text_of(item) if isinstance(item, SYMBOLIC) else item
+
     for node in nodes:
         if source(node):
             names[node] = key(node)
@@ -199,7 +216,7 @@ def fingerprints(nodes: Iterable[Node]) -> dict[Node, str]:
             args = node.args
             if node.target is torch.ops.aten.copy.default:  # it reads none of the values that it replaces
                 args = (value(node).dtype, value(node).shape, value(node).stride(), *args[1:])
-            text = f"{node.target}{without_unknowns(repr(map_arg((args, node.kwargs), names.__getitem__)))}"
+            text = f"{text_of(node.target)}{without_unknowns(repr(map_aggregate((args, node.kwargs), shown)))}"
             names[node] = hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
     return names
 

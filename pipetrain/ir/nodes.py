@@ -154,6 +154,11 @@ def with_results(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
     return groups
 
 
+def results_of(node: Node) -> list[tuple[Node, Any]]:
+    """Each tensor that the op gives, with its place among them."""
+    return [(user, user.args[1]) for user in node.users] if isinstance(value(node), list | tuple) else [(node, 0)]
+
+
 def leaves(nested: Any) -> list[Any]:
     if not isinstance(nested, _CONTAINERS):
         return [nested]

@@ -67,7 +67,7 @@ def plan_graph_job(
         captured = capture(config.train.microbatch_samples)
     mesh, settings = context.mesh, context.settings
     if settings.predicts:
-        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured, searched))
+        settings = dataclasses.replace(settings, predicted=_predicted(config, data, captured))
     can_profile = config.pipeline.cost_model == "profile" and device.type == hardware.device
     if can_profile:
         ranks = world and dataclasses.replace(world, mesh=mesh)
@@ -114,9 +114,8 @@ def capture_step(
     return CapturedStep(capturer, graph, capturer(largest, training))
 
 
-def _predicted(config: Config, data: Data, captured: CapturedStep, searched: bool) -> frozenset[str]:
-    example = captured.graph.batch
-    graph = captured.capturer(example, False) if searched else captured.graph  # a search has rewritten its own
+def _predicted(config: Config, data: Data, captured: CapturedStep) -> frozenset[str]:
+    graph, example = captured.graph, captured.graph.batch
     names = with_rows(graph)
     if example.samples == 1:
         return frozenset(name for name in names if name == "loss" or value(graph.outputs[name]).dim())

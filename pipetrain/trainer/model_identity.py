@@ -223,7 +223,7 @@ def _computation(engine: TrainEngine, shapes: Mapping[str, list[int]]) -> ModelI
 
 def _reshaped(example: FlatBatch, shapes: Mapping[str, list[int]]) -> FlatBatch:
     if shapes.keys() != set(map(describe, example.tensors)):
-        return example
+        return FlatBatch.of(example.batch, example.samples)  # with no varying size, whatever the data is
 
     def replace(path: Any, leaf: Any) -> Any:
         return leaf.new_zeros(shapes[describe(path)]) if path in example.tensors else leaf

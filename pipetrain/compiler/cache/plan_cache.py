@@ -68,7 +68,7 @@ class PlanCache:
         return self.remember("plan", step, context, lambda: plan_variant(step, context, assignment), assignment)
 
     def remember(self, what: str, step: StepGraph, context: PlanContext, make: Callable[[], T], *more: Any) -> T:
-        """For a result that follows from a captured graph, the context and `more`. `make` may rewrite the graph."""
+        """For a result that follows from a captured graph, the context and `more`."""
         key, given = self.key(what, [step], context, *more), _given([step], context)
         if (found := self.load(key, given)) is None:
             self.save(key, found := (make(),), given, f"A {what}")
@@ -121,7 +121,7 @@ class PlanCache:
             objective.add_notes(notes)
         else:
             with self._reads.noted():
-                step = make().copy()  # which orders each node's users as loading does
+                step = make()
             spaces = {node.target.namespace for node in step.ops() if hasattr(node.target, "namespace")}
             others = [f"the model uses torch.ops.{at}, whose kernels no key covers" for at in spaces - {*_KNOWN_OPS}]
             if reason := self._reads.other or min(others, default=None):

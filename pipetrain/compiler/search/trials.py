@@ -61,7 +61,7 @@ class UnitFigures(NamedTuple):
 
 
 def graph_figures(graph: StepGraph, largest: FlatBatch | None, context: PlanContext) -> UnitFigures:
-    uncut, split = UncutStep(rewrite(graph.copy(), context), context), context.settings.pipeline.split
+    uncut, split = UncutStep(rewrite(graph, context), context), context.settings.pipeline.split
 
     def job_bytes(mode: str) -> int:
         programs = uncut.whole(mode).programs

@@ -1,5 +1,6 @@
 """Makes symbolic sizes and fake tensors, and takes them apart for storing."""
 
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -90,6 +91,7 @@ def fake_tensor(
     return FakeTensor(mode, meta, device)
 
 
+@lru_cache(4096, typed=True)  # a model's layers repeat their sizes
 def python_source(expression: Any) -> str:
     """A symbolic size or condition as Python, which may use `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter

@@ -4,7 +4,7 @@ The model is called as always, so its positions, masks and shifted labels are it
 and the positions of each activation into one dimension, which has only the tokens that are needed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -60,48 +60,55 @@ class Chances(NamedTuple):
                 yield COUNTED_ROWS
 
 
-def leave_out(step: StepGraph, context: PlanContext) -> None:
-    """The run's first graph also shows whether its batch allows packing. For later ones each batch is asked."""
+class RuledOut(Exception):
+    """The pass refuses the graph or does not understand it, and has spoilt it. It can be trained without that pass."""
+
+    def __init__(self, name: str, error: Exception) -> None:
+        self.name = name
+        self.cause = cause_of(error) if isinstance(error, RefusedError) else f"{name} failed ({error!r})"
+
+
+def leave_out(step: StepGraph, context: PlanContext, ruled_out: Mapping[str, str]) -> None:
+    """`ruled_out` has the cause for each pass that an earlier try has ruled out.
+
+    The run's first graph also shows whether its batch allows packing. For later ones each batch is asked.
+    """
     is_first = context.leaves_out is None
     wanted = Chances.of(step, context).in_batch(step.batch) if context.leaves_out is None else context.leaves_out
+
+    def attempt(name: str, rewrite: Callable[[StepGraph], bool]) -> None:
+        success, failure = _NOTES[name]
+        try:
+            if name in ruled_out:
+                step.notes.append(f"{failure}, because {ruled_out[name]}.")
+            elif rewrite(step):
+                step.left_out |= {name}
+                step.notes.append(success)
+        except Exception as error:
+            raise RuledOut(name, error) from error
+
     if COUNTED_ROWS in wanted:
-        _attempt(step, COUNTED_ROWS, keep_counted_rows)
+        attempt(COUNTED_ROWS, keep_counted_rows)
     if context.settings.packing:
         _pack_rows(step, context, checks=True)
     elif SKIP_PADDING in wanted and not any(step.find(FETCH)):
-        _attempt(step, SKIP_PADDING, partial(_pack_rows, context=context, checks=is_first))
-
-
-def _attempt(step: StepGraph, name: str, rewrite: Callable[[StepGraph], bool]) -> None:
-    """On a copy, since a graph that the pass refuses or does not understand can still be trained."""
-    rewritten, (success, failure) = step.copy(), _NOTES[name]
-    try:
-        if rewrite(rewritten):
-            vars(step).update(vars(rewritten), left_out=step.left_out | {name})
-            step.notes.append(success)
-    except Exception as error:
-        cause = cause_of(error) if isinstance(error, RefusedError) else f"{name} failed ({error!r})"
-        step.notes.append(f"{failure}, because {cause}.")
+        attempt(SKIP_PADDING, partial(_pack_rows, context=context, checks=is_first))
 
 
 def check_padding(step: StepGraph, context: PlanContext) -> None:
     """Refuses the graph and its batch as `data.packing` would, but packs nothing."""
-    if batch := find_batch(step):
-        tokens = Tokens(step, *batch, is_asked=True)
-        Propagation(step, tokens, context.hardware.device)
-        tokens.finish()
-        assert step.pack
-        step.pack(batch_values(step.batch, step.sizes))
+    _pack_rows(step, context, checks=True, rewrites=False)
 
 
-def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool) -> bool:
+def _pack_rows(step: StepGraph, context: PlanContext, *, checks: bool, rewrites: bool = True) -> bool:
     if not (batch := find_batch(step)):
         return False
     tokens = Tokens(step, *batch, is_asked=context.settings.packing)
     plan = Propagation(step, tokens, context.hardware.device)
-    Rewriter(step, plan.strategies, plan.zeroed_tensors(), lambda _: tokens.selection, plan.attention).rewrite()
+    if rewrites:
+        Rewriter(step, plan.strategies, plan.zeroed_tensors(), lambda _: tokens.selection, plan.attention).rewrite()
+        step.notes += plan.notes()
     tokens.finish()
     if checks and step.pack:  # so that planning alone shows a refusal
         step.pack(batch_values(step.batch, step.sizes))
-    step.notes += plan.notes()
     return True

@@ -33,7 +33,7 @@ from pipetrain.compiler.parallel.packing.zeros import keeps_zeros
 from pipetrain.compiler.parallel.rules import SUM, operands
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.graph import StepGraph, batch_values, origin, same_sizes
-from pipetrain.ir.nodes import argument, op_name, reads_only_shape, typical, value
+from pipetrain.ir.nodes import argument, op_name, reads_only_shape, results_of, typical, value
 
 aten = torch.ops.aten
 
@@ -107,7 +107,7 @@ class _Region:
 
     def _add(self, node: Node, strategy: Strategy) -> None:
         self.strategies[node] = strategy
-        for item, place in _results(node):
+        for item, place in results_of(node):
             if item is not node:
                 self.strategies[item] = Strategy([], [strategy.results[place]])
             if isinstance(form := strategy.results[place], tuple):
@@ -115,7 +115,7 @@ class _Region:
 
     def _for_readers(self, node: Any) -> Strategy | None:
         """The one that gives each forward op that reads a result the layout that it wants."""
-        wanted = {(place, form) for item, place in _results(node) for form in self._wanted(item)}
+        wanted = {(place, form) for item, place in results_of(node) for form in self._wanted(item)}
         if not wanted or any(form is None for _, form in wanted):
             return None
         place, layout = min(wanted, key=operator.itemgetter(0))
@@ -158,9 +158,9 @@ class _Region:
             strategy = self._unshifted(node) or follow_all(node, self._packed)
             is_gradient = any(item in self.zeroed for item in given)
             if strategy and (self._is_entropy_backward(node) or (is_gradient and keeps_zeros(node, self.zeroed))):
-                self.zeroed.update(item for item, at in _results(node) if isinstance(strategy.results[at], tuple))
+                self.zeroed.update(item for item, at in results_of(node) if isinstance(strategy.results[at], tuple))
             elif strategy and not is_gradient and SUM not in strategy.results:
-                made_from |= {item: values for item, _ in _results(node)}
+                made_from |= {item: values for item, _ in results_of(node)}
             elif values and not reads_only_shape(node):
                 return values
             else:
@@ -184,12 +184,6 @@ class _Region:
 
 
 _ENTROPY_ARGUMENTS = "self", "target", "weight", "reduction", "ignore_index"
-
-
-def _results(node: Node) -> list[tuple[Node, Any]]:
-    """Each tensor that the op gives, with its place among them."""
-    is_single = not isinstance(value(node), list | tuple)
-    return [(node, 0)] if is_single else [(user, user.args[1]) for user in node.users]
 
 
 def _is_whole(item: Node, user: Node, layout: Layout) -> bool:

@@ -31,7 +31,7 @@ from pipetrain.compiler.parallel.packing.zeros import is_zero, keeps_zeros
 from pipetrain.compiler.parallel.rules import SUM, operands
 from pipetrain.ir.fetch import FETCH
 from pipetrain.ir.graph import StepGraph, ancestors, invariant_nodes, origin, same_sizes
-from pipetrain.ir.nodes import Source, argument, key, op_name, reads_only_shape, value
+from pipetrain.ir.nodes import Source, argument, key, op_name, reads_only_shape, results_of, value
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, some
 
@@ -258,8 +258,8 @@ class Propagation:
         grid = self._reach.masked(node, strategy.inputs, grid, with_zero=False) or grid
         if SUM in strategy.results:
             self._reach.check_clear(node, grid)
-        for item, place in _results(node):
-            if isinstance(form := strategy.results[place or 0], tuple):
+        for item, place in results_of(node):
+            if isinstance(form := strategy.results[place], tuple):
                 self._padded[item] = form, grid
 
     def _leave(self, node: Node) -> None:
@@ -271,9 +271,9 @@ class Propagation:
         if node.target in MOVING and given.keys() == set(operands(node)):
             dims = sorted({axis.dim for layout, _ in given.values() for axis in layout})
             marks = self._reach.moved(node, [given[item] for item in operands(node)], dims)
-            for item, place in _results(node):
+            for item, place in results_of(node):
                 layout = whole_dimensions(value(item).shape, dims)
-                grid = self._reach.grid_of(marks, layout, place)
+                grid = self._reach.grid_of(marks, layout, None if item is node else place)
                 if layout:
                     self._padded[item] = layout, grid
                 else:
@@ -308,8 +308,3 @@ def _gradients(step: StepGraph) -> set[Node]:
 def _stays_custom(node: Node) -> bool:
     """Whether it is not returned as a gradient."""
     return all(origin(user).custom for user in node.users)
-
-
-def _results(node: Node) -> list[tuple[Node, Any]]:
-    """Each tensor that the op gives, with its place if there are several."""
-    return [(node, None)] if isinstance(value(node), torch.Tensor) else [(user, user.args[1]) for user in node.users]
