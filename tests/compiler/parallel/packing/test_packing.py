@@ -77,7 +77,7 @@ def test_any_lengths_on_either_side_equal_the_padded_step_with_few_graphs():
     for seed in range(40):
         lengths = [draw.choice([1, 2, draw.randint(1, 20)]) for _ in range(3)]
         step.assert_equals_plain(pad(rows(lengths, seed), draw.choice(["left", "right"]), width=5))
-    assert step.variants.planned == 3  # the first batch's, the largest's, and one for all other lengths
+    assert step.variants.planned == 2  # the first batch's, and one for all other lengths
 
 
 @pytest.mark.slow
