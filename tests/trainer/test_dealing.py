@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 
 import torch
 from torch import nn
@@ -36,7 +35,7 @@ def shares(folder):
 
 
 def test_a_resumed_run_deals_alike_and_repeats_the_same_bits(tmp_path):
-    job = Scenario(lambda: Own(mix=nn.Dropout(0.3)), rows(LENGTHS), partial(pad, width=20))
+    job = Scenario(lambda: Own(mix=nn.Dropout(0.3)), rows(LENGTHS), pad)
     settings = "mesh.pp=1", "mesh.dp=2", "pipeline.schedule=interleaved", "train.batch_size=16", "data.shuffle=true"
     settings += "train.steps=4", "checkpoint.every=1", "checkpoint.keep=4"
     whole = job.train(tmp_path / "whole", *settings, task=train_noting_shares)

@@ -12,6 +12,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import safetensors.torch
@@ -37,6 +38,7 @@ _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set,
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, immutable_dict)}
 _FILE_OPS = ("from_file", "save")
 _VALUES = (FakeTensor, *SYMBOLIC, int, float)  # that an op may give
+_NO_KEYWORDS: Any = immutable_dict()  # one object, which is written once
 _SYMBOL = re.compile(r"s\d+")
 
 
@@ -63,6 +65,11 @@ def _classes() -> dict[str, Any]:
     return {_name(kind): kind for kind in records if kind.__module__.startswith(_PACKAGES)}
 
 
+@functools.cache
+def _fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
 def _name(item: Any) -> str:
     return f"{item.__module__}.{item.__name__}" if callable(item) and hasattr(item, "__name__") else str(item)
 
@@ -75,7 +82,7 @@ def dumps(value: Any, given: Sequence[Any] = ()) -> tuple[bytes, bytes]:
         tensors = safetensors.torch.save(writer.tensors)
     except (KeyError, ValueError) as error:
         raise NotCached(f"safetensors cannot hold one of its constants ({error})") from None
-    return json.dumps(writer.rows, separators=(",", ":")).encode(), tensors
+    return json.dumps(writer.rows, separators=(",", ":"), check_circular=False).encode(), tensors
 
 
 def loads(table: bytes, tensors: bytes, given: Sequence[Any] = ()) -> Any:
@@ -90,14 +97,15 @@ class _Writer:
     def __init__(self, given: Sequence[Any]) -> None:
         self.rows: list[list[Any]] = []
         self.tensors: dict[str, torch.Tensor] = {}
-        self._start, self._classes = len(given), _classes()
+        self._start, self._records = len(given), {kind: name for name, kind in _classes().items()}
         self._constants = {id(item): name for name, item in _constants().items()}
         self._by_id: dict[int, tuple[Any, Any]] = {id(at): ((index,), at) for index, at in enumerate(given)}
         self._by_content: dict[str, tuple[int]] = {}
 
     def row(self, tag: str, *parts: Any, is_shared: bool = False) -> tuple[int]:
         """Equal rows that are `is_shared` become one, so a model's layers repeat no layout or size."""
-        row = [tag, *[at if type(at) in _SCALARS else self.part(at) for at in parts]]
+        known = self._by_id
+        row = [tag, *[at if type(at) in _SCALARS else (known.get(id(at)) or self._add(at))[0] for at in parts]]
         new = (self._start + len(self.rows),)
         found = self._by_content.setdefault(repr(row), new) if is_shared else new
         if found is new:
@@ -105,23 +113,25 @@ class _Writer:
         return found
 
     def part(self, item: Any) -> Any:
-        if type(item) in _SCALARS:
-            return item
-        if (known := self._by_id.get(id(item))) is None:
-            self._by_id[id(item)] = known = self._write(item), item  # held, so that its id stays its own
-        return known[0]
+        return (self._by_id.get(id(item)) or self._add(item))[0]
+
+    def _add(self, item: Any) -> tuple[Any, Any]:
+        self._by_id[id(item)] = known = self._write(item), item  # held, so that its id stays its own
+        return known
 
     def _write(self, item: Any) -> Any:
         kind: Any = type(item)
         tag = kind.__name__
-        if _SEQUENCES.get(tag) is kind:
-            return self.row(tag, *item, is_shared=kind not in (list, set))
-        if _MAPPINGS.get(tag) is kind:
-            return self.row(tag, *(at for pair in item.items() for at in pair), is_shared=kind is not dict)
-        if kind is FakeTensor:
-            return self._fake(item)
         if kind is Node:
             return self._node(item)
+        if _SEQUENCES.get(tag) is kind:
+            return self.row(tag, *item, is_shared=kind not in (list, set))
+        if kind in self._records:
+            return self._record(kind, item)
+        if _MAPPINGS.get(tag) is kind:
+            return self.row(tag, *chain(*item.items()), is_shared=kind is not dict)
+        if kind is FakeTensor:
+            return self._fake(item)
         if kind is functools.partial and not item.keywords:
             return self.row("partial", item.func, *item.args)
         if kind is OwnRandomness:
@@ -138,8 +148,6 @@ class _Writer:
             return self.row("number", *torch_private.parts_of_number(item), is_shared=True)
         if isinstance(item, sympy.Basic):
             return self._expression(item)
-        if self._classes.get(_name(kind)) is kind:
-            return self._record(kind, item)
         if isinstance(item, tuple) and all(type(at) is FakeTensor for at in item):  # an op's named results
             return self.row("tuple", *item, is_shared=True)
         if isinstance(item, FakeTensorMode):
@@ -157,11 +165,11 @@ class _Writer:
         raise NotCached(f"it holds {getattr(item, '__qualname__', f'a {kind.__name__}')}, which is not data")
 
     def _record(self, kind: Any, item: Any) -> Any:
-        if issubclass(kind, enum.Enum):
-            return self.row("member", _name(kind), item.name)
         if issubclass(kind, tuple):
-            return self.row("named", _name(kind), *item, is_shared=True)
-        return self.row("record", _name(kind), *(getattr(item, field.name) for field in dataclasses.fields(item)))
+            return self.row("named", self._records[kind], *item, is_shared=True)
+        if issubclass(kind, enum.Enum):
+            return self.row("member", self._records[kind], item.name)
+        return self.row("record", self._records[kind], *[getattr(item, name) for name in _fields(kind)])
 
     def _fake(self, item: Any) -> Any:
         if item.layout != torch.strided or item.is_conj() or item.is_neg():
@@ -192,8 +200,8 @@ class _Writer:
             return self.part(node)
         if node.op not in ("placeholder", "call_function") or torch_private.is_erased(node):
             raise NotCached(f"its node {node.name} is neither an input nor an op")
-        meta = (at for pair in node.meta.items() for at in pair)
-        return self.row("node", node.graph, node.name, node.target, node.args, node.kwargs, *meta)
+        parts = node.graph, node.name, node.target, node.args, node.kwargs or _NO_KEYWORDS
+        return self.row("node", *parts, *chain(*node.meta.items()))
 
 
 def _pairs(parts: Sequence[Any]) -> dict[Any, Any]:
@@ -233,8 +241,8 @@ class _Reader:
 
     def _record(self, name: str, *parts: Any) -> Any:
         record = object.__new__(self._classes[name])
-        for field, part in zip(dataclasses.fields(record), parts, strict=True):
-            object.__setattr__(record, field.name, part)
+        for field, part in zip(_fields(self._classes[name]), parts, strict=True):
+            object.__setattr__(record, field, part)
         return record
 
 

@@ -8,12 +8,15 @@ import torch
 from pipetrain.compiler.capture.capture import Capturer
 from pipetrain.compiler.compile import plan
 from pipetrain.compiler.variant_cache import VariantCache
+from pipetrain.distributed.devices import resolve_mesh
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.ir.hardware import Hardware
 from pipetrain.ir.mesh import Mesh
 from pipetrain.schedule import predict
-from pipetrain.trainer.build import build_objective, plan_settings
-from tests import toys
+from pipetrain.trainer.build import build_objective, plan_job, plan_settings
+from tests import support, toys
+from tests.compiler.parallel.packing.packed import Own, pad
+from tests.compiler.parallel.packing.packed import rows as padded_rows
 from tests.support import Scenario
 
 
@@ -40,6 +43,32 @@ def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
 
     caches[1].bind(rows(77).batch, 2, 0, training=True)
     assert (caches[0].planned, caches[1].planned) == (1, 2)
+
+
+def planned(lengths, *overrides):
+    job = Scenario(Own, padded_rows(lengths), pad)
+    sizes = "train.batch_size=2", "train.microbatch_size=2", "data.shuffle=false", "data.prefetch=false"
+    config = job.config("mesh.pp=2", "pipeline.split=[outputs.0]", *sizes, *overrides)
+    support._GIVEN.update(job.objects())
+    return plan_job(config, resolve_mesh(config), torch.device("cpu"))[2]
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_where_lengths_vary_one_graph_serves_all_and_has_room_for_the_largest(packing):
+    uneven = planned([3, 5, 7, 9, 11, 13, 60, 8, 17, 4], f"data.packing={packing}")
+    longest = planned([60, 60], f"data.packing={packing}")
+    for lengths in ([5, 3], [60, 60], [9, 20]):
+        uneven.bind(pad(padded_rows(lengths)), 2, 0, training=True)
+    assert uneven.planned == 1
+    ours, wanted = (predict(at.compiled.plan) for at in (uneven, longest))
+    for own, other in zip(ours.memory, wanted.memory):
+        assert own.activations == pytest.approx(other.activations, rel=0.05)
+    assert ours.step_seconds < wanted.step_seconds
+
+
+def test_where_most_microbatches_have_the_firsts_shapes_its_graph_is_for_exactly_those():
+    first, largest = planned([8, 3] * 4 + [20, 5]).compiled.variants
+    assert not first.guard.step.sizes and largest.guard.step.sizes
 
 
 @pytest.mark.parametrize(
