@@ -5,7 +5,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,10 +48,17 @@ def survey(data: Data, config: DataConfig) -> Survey:
 
 def microbatch_of(data: Data, config: DataConfig, indices: Sequence[int], timeout: float) -> Batch:
     """These training samples, collated."""
-    if data.thread_safe:
-        return as_batch(data.collate([data.train[index] for index in indices]))
-    with _apart(config, functools.partial(_collate, data), timeout) as collate:
+    with collating(data, config, timeout) as collate:
         return collate(indices)
+
+
+def collating(
+    data: Data, config: DataConfig, timeout: float
+) -> AbstractContextManager[Callable[[Sequence[int]], Batch]]:
+    """Gives the function from indices to their microbatch. Several calls share one fork, and the `timeout`."""
+    if data.thread_safe:
+        return nullcontext(lambda indices: as_batch(data.collate([data.train[index] for index in indices])))
+    return _apart(config, functools.partial(_collate, data), timeout)
 
 
 @contextmanager

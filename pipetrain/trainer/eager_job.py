@@ -26,7 +26,7 @@ from pipetrain.objectives.objective import Objective
 from pipetrain.trainer.examples import (
     example_microbatches,
     may_survey,
-    spread_microbatch,
+    spread_microbatches,
     unusual_microbatches,
     with_one_more,
 )
@@ -66,9 +66,10 @@ def plan_eager_job(
 
         @functools.cache
         def batch(number: int) -> FlatBatch:
+            if number < len(first):
+                return first[number]
             # A step of 5 visits all twelve parts of the data, and spreads the first few.
-            part = 5 * number % MOST_CALLS
-            return first[number] if number < len(first) else spread_microbatch(config, data, example, part, MOST_CALLS)
+            return spread_microbatches(config, data, example, [5 * number % MOST_CALLS], MOST_CALLS)[0]
 
         given = training, data.has_eval, wanted, device, config.train.seed, context.estimate
         for_replicas = context.mesh.size("dp") > 1 or "mesh.dp" in request.keys

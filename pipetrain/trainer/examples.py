@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 
 import torch
 
@@ -9,7 +10,7 @@ from pipetrain.config.schema import Config
 from pipetrain.config.search import open_keys
 from pipetrain.data import Data
 from pipetrain.data.loader import Loader
-from pipetrain.data.survey import Survey, microbatch_of, survey
+from pipetrain.data.survey import Survey, collating, microbatch_of, survey
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch
@@ -32,15 +33,20 @@ def example_microbatches(
     return example, largest
 
 
-def spread_microbatch(config: Config, data: Data, like: FlatBatch, number: int, count: int) -> FlatBatch:
-    """One of `count` from all over the data, or of a stream's first samples. The run's own order stays as it is."""
-    sampled = Loader(data, config.data, config.train).sampled()
-    first = number * len(sampled.train) // count
-    rows = [(first + row) % len(sampled.train) for row in range(like.samples)]
-    try:
-        return FlatBatch.of(microbatch_of(sampled, config.data, rows, config.launch.timeout), like.samples)
-    except (RefusedError, RunError):  # the run reports it if it gets there
-        return like
+def spread_microbatches(
+    config: Config, data: Data, like: FlatBatch, parts: Iterable[int], count: int
+) -> list[FlatBatch]:
+    """From these of `count` parts of the data, or of a stream's first samples. The run's own order stays as it is."""
+    sampled, found = Loader(data, config.data, config.train).sampled(), []
+    with collating(sampled, config.data, config.launch.timeout) as collate:
+        for part in parts:
+            first = part * len(sampled.train) // count
+            rows = [(first + row) % len(sampled.train) for row in range(like.samples)]
+            try:
+                found.append(FlatBatch.of(collate(rows), like.samples))
+            except (RefusedError, RunError):  # the run reports it if it gets there
+                found.append(like)
+    return found
 
 
 def unusual_microbatches(config: Config, data: Data) -> list[FlatBatch]:

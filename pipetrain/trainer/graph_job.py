@@ -26,11 +26,11 @@ from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
-from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatch, with_one_more
+from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatches, with_one_more
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.garbage import collected_seldom
 
-_COMPARED = 5  # microbatches, which show whether sizes vary
+_PARTS = 4  # of the data. A microbatch from each but the first shows whether sizes vary
 
 
 class SearchRequest(NamedTuple):
@@ -105,7 +105,7 @@ def capture_step(
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )
-    others = [spread_microbatch(config, data, example, number, _COMPARED) for number in range(_COMPARED)]
+    others = spread_microbatches(config, data, example, range(1, _PARTS), _PARTS)
     graph = capturer(with_varying_sizes(example, others), training)
     if largest is None or largest.shapes() == example.shapes():
         return CapturedStep(capturer, graph, None)

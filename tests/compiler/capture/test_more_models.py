@@ -69,7 +69,7 @@ def recurrent(self, x, _):
     ids=["lstm", "gru", "rnn"],
 )
 def test_a_recurrent_layer_has_one_graph_for_all_lengths(tmp_path, make):
-    assert graphs_needed(tmp_path, recurrent, make) == 2
+    assert graphs_needed(tmp_path, recurrent, make) == 1
 
 
 def test_a_mask_that_torch_inspects_has_one_graph_for_all_lengths(tmp_path):
@@ -80,14 +80,14 @@ def test_a_mask_that_torch_inspects_has_one_graph_for_all_lengths(tmp_path):
     def masked(self, x, _):
         return self.inner(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1]))
 
-    assert graphs_needed(tmp_path, masked, encoder) == 2
+    assert graphs_needed(tmp_path, masked, encoder) == 1
 
 
 def test_a_branch_on_a_tensor_of_positions_has_a_graph_for_each_outcome(tmp_path):
     def rescaled(self, x, _):
         return self.inner(x) * 3 if torch.arange(x.shape[1]).max() > 6 else self.inner(x)
 
-    assert graphs_needed(tmp_path, rescaled) == 3
+    assert graphs_needed(tmp_path, rescaled) == 2
 
 
 def last_by_length(self, x, _):
@@ -130,7 +130,7 @@ def checks_that_hold(self, x, ids):
     "act", [last_by_length, tensors_as_numbers, with_distributions, linear_algebra, alignment_loss, checks_that_hold]
 )
 def test_equal_to_plain_with_one_graph_for_all_lengths(tmp_path, act):
-    assert graphs_needed(tmp_path, act) == 2
+    assert graphs_needed(tmp_path, act) == 1
 
 
 def test_what_cannot_be_traced_with_symbolic_sizes_has_a_graph_for_each_length(tmp_path):

@@ -140,7 +140,7 @@ def test_a_batch_in_which_nothing_counts_and_whose_first_token_is_padding(is_ask
     model = partial(Own, written_out_causal, partial(unshifted, reduction="sum"))
     step = PackedStep(model, BATCH, packing=is_asked)
     step.assert_equals_plain(prompted([2, 7, 3], [2, 7, 3], side="left"))
-    assert step.variants.planned == 2
+    assert step.variants.planned == 1
 
 
 def test_a_run_that_begins_with_full_rows_leaves_work_out_later():
