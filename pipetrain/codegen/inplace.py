@@ -31,6 +31,12 @@ _FRESH = {
 
 def overwrites(program: Program) -> dict[Node, OpCall]:
     """For each such op, its in-place form."""
+    if (found := vars(program).get("overwrites")) is None:  # the plan's memory asks several times, and then codegen
+        vars(program)["overwrites"] = found = _overwrites(program)
+    return found
+
+
+def _overwrites(program: Program) -> dict[Node, OpCall]:
     last_use: dict[Node, Node | None] = {}
     for node in program.nodes:
         last_use.update({storage_owner(item): node for item in node.all_input_nodes})

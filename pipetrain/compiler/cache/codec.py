@@ -125,7 +125,8 @@ class _Writer:
         if kind is Node:
             return self._node(item)
         if _SEQUENCES.get(tag) is kind:
-            return self.row(tag, *item, is_shared=kind not in (list, set))
+            is_unique = kind in (list, set) or Node in map(type, item)  # as a node's arguments nearly always are
+            return self.row(tag, *item, is_shared=not is_unique)
         if kind in self._records:
             return self._record(kind, item)
         if _MAPPINGS.get(tag) is kind:

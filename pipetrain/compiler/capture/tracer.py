@@ -63,6 +63,7 @@ class Tracer(CachingFakeMode):
         self.timeline = Timeline([], [])
         self.irregular = 0  # counts what no copy of ops would repeat, such as Python's reading of a value
         self.saved = 0  # the tensors that autograd has saved in the present `torch.utils.checkpoint` call
+        self.literals: dict[Node, str | None] = {}  # what each input of a block computes, if it is made of constants
         self._calls, self._caller, self._default_dtype = 0, current_line(), torch.get_default_dtype()
         self._nodes: dict[int, Node] = {}
         self._further_fakes: list[torch.Tensor] = []  # kept, so that no id is used again

@@ -108,11 +108,12 @@ def describe_input(tracer: Tracer, tensor: Any) -> Input:
     if type(tensor) is not FunctionalTensor:
         raise Unrepeatable
     node = tracer.node(tensor.from_functional())
-    if layout(tensor) != layout(value(node)):  # as after a change in place
+    if (form := layout(tensor)) != layout(value(node)):  # as after a change in place
         raise Unrepeatable
     # Capture looks into a mask that is made of constants, and may fold it.
-    content = fingerprints(sorted(ancestors([node])))[node] if is_literal(node) else None
-    return Input(node, (layout(tensor), tensor.requires_grad, content), tensor.requires_grad)
+    if node not in tracer.literals:
+        tracer.literals[node] = fingerprints(sorted(ancestors([node])))[node] if is_literal(node) else None
+    return Input(node, (form, tensor.requires_grad, tracer.literals[node]), tensor.requires_grad)
 
 
 class Slots:
