@@ -21,8 +21,7 @@ class Dealer:
 
     def __init__(self, compiled: CompiledStep, world: World) -> None:
         self._world, replicas = world, world.mesh.size("dp")
-        is_uneven = isinstance(compiled, GraphStep) and (len(compiled.variants) > 1 or bool(compiled.left_out))
-        most = _MOST_REPLICAS if is_uneven and _may_move(compiled) else 1
+        most = _MOST_REPLICAS if _is_uneven(compiled) and _may_move(compiled) else 1
         self._members = max(count for count in range(1, most + 1) if replicas % count == 0)
         self.groups = replicas // self._members
         self._member = world.coordinate["dp"] // self.groups
@@ -44,6 +43,14 @@ class Dealer:
             bound += bind([at for at in loaded if at.index in wanted - {each.index for each in bound}])
         bound.sort(key=lambda each: each.index)
         return _rising_then_falling(bound) if len(compiled.plan.stages) > 1 else bound
+
+
+def _is_uneven(compiled: CompiledStep) -> bool:
+    """Whether the microbatches differ in their shapes, or in how many of their tokens are computed."""
+    if not isinstance(compiled, GraphStep):
+        return False
+    shapes_differ = compiled.example.varying or len(compiled.variants) > 1
+    return bool(shapes_differ or compiled.left_out or compiled.context.settings.packing)
 
 
 def _may_move(compiled: CompiledStep) -> bool:
