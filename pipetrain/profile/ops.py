@@ -1,8 +1,8 @@
 """Times a graph's ops on made-up tensors, a window of neighbours at a time.
 
 An op repeated alone finds everything in the cache and seems faster than it is. So a window is timed as the runner
-would run it, and that time is divided among its ops. After the first seconds, windows that hold no new kind of
-op are skipped.
+would run it, after other memory has filled the cache, and that time is divided among its ops. After the first
+seconds, windows that hold no new kind of op are skipped.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ from pipetrain.ir.nodes import (
 from pipetrain.ir.program import Program
 from pipetrain.profile.stopwatch import Stopwatch
 
-_WINDOW_BYTES = 32 << 20
+_WINDOW_BYTES = _CACHE_BYTES = 32 << 20
 _SAMPLING_SECONDS = 2.0  # a device's speed wavers, so a small model's ops are timed in more than one window
 
 
@@ -56,15 +56,21 @@ def can_time(node: Node) -> bool:
     return not (is_assertion or is_collective(node) or depends_on_values(node))
 
 
-def time_ops(step: StepGraph, watch: Stopwatch, *, weight_bytes: float, room: float) -> dict[str, float]:
-    """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op."""
+def time_ops(
+    step: StepGraph, watch: Stopwatch, *, weight_bytes: float, rank_bytes: float, room: float
+) -> dict[str, float]:
+    """Seconds by signature, for the ops that ran. A window reads at most `weight_bytes` of weights, or is one op.
+
+    A rank goes through `rank_bytes` of memory before it runs an op again.
+    """
+    others = torch.zeros(int(min(rank_bytes, _CACHE_BYTES)), dtype=torch.uint8, device=step.device)
     invariant = invariant_nodes(step)
     sizes = {name: count.of(step.batch) for name, count in step.counted_sizes.items()}
     found: dict[str, list[float]] = defaultdict(list)
 
     def time_window(nodes: Sequence[Node]) -> bool:
         try:
-            times = _time_window(nodes, invariant, sizes, watch)
+            times = _time_window(nodes, invariant, sizes, watch, others)
         except Exception:  # an op may refuse made-up values in any way; the plan's notes name it
             return False
         for node, seconds in zip(nodes, times):
@@ -113,13 +119,15 @@ def _is_whole(node: Node) -> bool:
     return any(not (at.is_floating_point() or at.is_complex() or at.dtype == torch.bool) for at in tensors(node))
 
 
-def _time_window(nodes: Sequence[Node], invariant: set[Node], sizes: dict[str, int], watch: Stopwatch) -> list[float]:
+def _time_window(
+    nodes: Sequence[Node], invariant: set[Node], sizes: dict[str, int], watch: Stopwatch, others: torch.Tensor
+) -> list[float]:
     own = frozenset(nodes)
     inputs = {node: _made_up(node, node in invariant) for node in Program(tuple(nodes), frozenset()).inputs}
     keeps = frozenset(node for node in nodes if not own.issuperset(node.users))
     function = generate(Program(tuple(nodes), frozenset(inputs), keeps), "profile")
     resident = {key(node): tensor for node, tensor in inputs.items()}
-    whole = watch.seconds(lambda: function(dict(sizes), resident))
+    whole = watch.seconds(lambda: function(dict(sizes), resident), between=lambda: others.add_(1))
     if len(nodes) == 1:
         return [whole]
     passes = [_one_by_one(nodes, inputs, watch) for _ in range(3)]

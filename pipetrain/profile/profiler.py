@@ -15,12 +15,13 @@ from torch.fx import Node
 
 from pipetrain.compiler.context import PlanSettings
 from pipetrain.compiler.cost.cost_model import CostModel
+from pipetrain.compiler.cost.work import flops
 from pipetrain.distributed import tuning
 from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
-from pipetrain.ir.graph import StepGraph
+from pipetrain.ir.graph import StepGraph, origin
 from pipetrain.ir.mesh import Mesh
-from pipetrain.ir.nodes import Source, is_collective, op_name, result_bytes, source, tensors
+from pipetrain.ir.nodes import Source, is_collective, is_view, op_name, result_bytes, source, tensors
 from pipetrain.profile import rates
 from pipetrain.profile.ops import signature, time_ops
 from pipetrain.profile.stopwatch import Stopwatch
@@ -133,12 +134,17 @@ class Profiler:
         )
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
         room = free / 2 / (world.local_size if world and device.type == "cpu" else 1)
-        found = rates.time_links(self._settings.mesh.zero, world, watch) if world else {}
+        activations = (node for node in step.ops() if not (is_view(node) or origin(node).backward))
+        touched = sum((*weights, *trained, *map(result_bytes, activations)))
+        work = sum(map(flops, step.ops())) / ranks
+        found = rates.time_links(self._settings.mesh.zero, work, world, watch) if world else {}
         with self._like_a_rank(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             found["update_per_byte"] = rates.time_update(self._settings.optim, trained, ranks, device, watch)
             found["job"] = rates.time_job(watch)
             with torch.inference_mode():
-                ops = time_ops(step, watch, weight_bytes=sum(weights) / ranks / 2, room=room)
+                ops = time_ops(
+                    step, watch, weight_bytes=sum(weights) / ranks / 2, rank_bytes=touched / ranks, room=room
+                )
         return {"ops": ops, "rates": found}
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Times all that a step does besides the model's ops: the update, messages, reduction and starting a job."""
 
 import math
+import statistics
 import time
 from collections.abc import Sequence
 
@@ -19,7 +20,8 @@ from pipetrain.profile.stopwatch import Stopwatch
 
 _LARGEST_BYTES = 32 << 20
 _SMALL_BYTES, _LARGE_BYTES = 1 << 10, 4 << 20
-_REPEATS = 9
+_REPEATS, _TURNS = 9, 30
+_SIDE, _MOST_MATMULS = 256, 32  # a turn takes about 20 ms at most
 
 
 def time_update(optim: OptimConfig, sizes: Sequence[int], ranks: int, device: torch.device, watch: Stopwatch) -> float:
@@ -55,8 +57,11 @@ def time_job(watch: Stopwatch) -> float:
     return watch.seconds(job)
 
 
-def time_links(zero: int, world: World, watch: Stopwatch) -> dict[str, float]:
-    """Every rank exchanges with a neighbour at once. A rank without one learns nothing."""
+def time_links(zero: int, flops: float, world: World, watch: Stopwatch) -> dict[str, float]:
+    """Every rank exchanges with a neighbour at once. A rank without one learns nothing.
+
+    `flops` are a pipeline rank's for one microbatch.
+    """
     mesh, at, groups = world.mesh, world.coordinate, Groups(world, blocking=False)
     link = P2P(world, blocking=False)
     rates: dict[str, float] = {}
@@ -66,7 +71,8 @@ def time_links(zero: int, world: World, watch: Stopwatch) -> dict[str, float]:
         long, long_effort = _time_message(link, peer, world, watch, _LARGE_BYTES)
         rates |= {"latency": short, "message_per_byte": max(long - short, 0.0) / _LARGE_BYTES}
         if world.device.type == "cpu":  # where sending takes the cores that would compute
-            rates |= {"effort": short_effort, "effort_per_byte": max(long_effort - short_effort, 0.0) / _LARGE_BYTES}
+            rates["effort"] = _time_exchange(link, peer, flops, watch)
+            rates["effort_per_byte"] = max(long_effort - short_effort, 0.0) / _LARGE_BYTES
     # Without replicas, only tied weights are reduced, and those are usually at the two ends.
     sets = [[pp] for pp in range(mesh.size("pp"))] if mesh.size("dp") > 1 else [[0, mesh.size("pp") - 1]]
     is_sharded = bucket_policy(mesh, zero, sets[0], elementwise=True).shard_optimizer
@@ -92,6 +98,30 @@ def _time_message(link: P2P, peer: int, world: World, watch: Stopwatch, size: in
     before = time.process_time()
     seconds = watch.seconds(there_and_back, _REPEATS)
     return seconds / 2, min(seconds, (time.process_time() - before) / (_REPEATS + 1))
+
+
+def _time_exchange(link: P2P, peer: int, flops: float, watch: Stopwatch) -> float:
+    """Seconds that a rank loses on a short message each way, between two microbatches' computation.
+
+    That is far more than for messages back to back: caches are cold, and the rank waits whenever its peer is slower.
+    """
+    rows = torch.rand(_SIDE, _SIDE)
+    weights = torch.rand(min(_MOST_MATMULS, math.ceil(flops / (2 * _SIDE**3))), _SIDE, _SIDE)
+    sent, received = torch.zeros(2, _SMALL_BYTES, dtype=torch.uint8)
+    lost = []
+
+    def turn() -> None:
+        for weight in weights:
+            torch.mm(rows, weight)
+        start = time.perf_counter()
+        wait = link.receive(received, peer)
+        link.send(sent, peer)
+        wait()
+        link.finish_sends()
+        lost.append(time.perf_counter() - start)
+
+    watch.seconds(turn, _TURNS)
+    return statistics.mean(lost[1:])  # the first also waits for the peer to begin
 
 
 def _time_reduction(group: Group, world: World, watch: Stopwatch, *, sharded: bool) -> float:

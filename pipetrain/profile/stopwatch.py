@@ -30,8 +30,10 @@ class Stopwatch:
         self.clock, self._world = Clock(device), world
 
     @_without_collection()
-    def seconds(self, function: Callable[[], object], repeats: int | None = None) -> float:
-        """After a call to warm up. Ranks that call a collective must agree on the `repeats`.
+    def seconds(
+        self, function: Callable[[], object], repeats: int | None = None, between: Callable[[], object] = lambda: None
+    ) -> float:
+        """After a call to warm up. Ranks that call a collective must agree on the `repeats`. `between` is not timed.
 
         It is the mean, as a step is a sum: a median would leave out the stalls that only some short calls meet.
         """
@@ -41,6 +43,7 @@ class Stopwatch:
         times: list[float] = []
         fewest, most = (repeats, repeats) if repeats else (_FEWEST, _MOST)
         while len(times) < fewest or (len(times) < most and sum(times) < _ENOUGH_SECONDS):
+            between()
             start = self.clock.mark()
             function()
             end = self.clock.mark()
