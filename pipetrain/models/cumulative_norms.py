@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipetrain.utils import torch_private
+
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -29,7 +31,7 @@ def averaged_by_ops(module: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         for member in module.modules():
-            is_norm = isinstance(member, nn.modules.batchnorm._BatchNorm)
+            is_norm = isinstance(member, torch_private.BatchNorm)
             if is_norm and member.momentum is None and member.track_running_stats:
                 stack.enter_context(member.register_forward_pre_hook(before))
                 stack.enter_context(member.register_forward_hook(after, prepend=True, always_call=True))

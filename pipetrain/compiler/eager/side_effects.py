@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipetrain.compiler.eager.weight_sources import EarlyRead, WeightSources
 from pipetrain.eager.buffers import Buffers
@@ -310,9 +310,9 @@ class StateWatch:
         found: dict[int, str | None] = dict.fromkeys(key for key in names if key in self._normed)
         written = self._written | self._buffers.assigned
         for member in self._objective.module.modules():
-            if isinstance(member, nn.modules.batchnorm._NormBase):
+            if isinstance(member, torch_private.NormBase):
                 counter, averages = id(member.num_batches_tracked), (id(member.running_mean), id(member.running_var))
-                is_cumulative = member.momentum is None and isinstance(member, nn.modules.batchnorm._BatchNorm)
+                is_cumulative = member.momentum is None and isinstance(member, torch_private.BatchNorm)
                 if names.keys() >= {counter, *averages} and written.isdisjoint(averages):
                     found |= {counter: None} | dict.fromkeys(averages, names[counter] if is_cumulative else None)
                     written = written - {counter}

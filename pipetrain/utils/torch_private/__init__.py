@@ -62,6 +62,7 @@ EnableTorchFunction = _EnableTorchFunction
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 NormBase = torch.nn.modules.batchnorm._NormBase  # of the batch and instance norms
 no_torch_function = torch._C._disabled_torch_function_impl
 set_grad_enabled = torch._C._set_grad_enabled
