@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pipetrain import schedule
-from pipetrain.compiler.capture.guards import Guard
+from pipetrain.compiler.capture.guards import Guard, serves
 from pipetrain.compiler.context import PlanContext, PlanSettings, Profiling
 from pipetrain.compiler.cost.work import work_of
 from pipetrain.compiler.fitting import fit, keep_what_fits
@@ -40,6 +40,10 @@ from pipetrain.schedule.choice import TooManyStages
 from pipetrain.schedule.search import CutRule
 from pipetrain.utils.errors import RefusedError
 from pipetrain.utils.formatting import collapse, counted, ranges, size, some
+
+
+class LargestNotServed(Exception):
+    """A pass has assumed more of the sizes than capture did, so the largest microbatch needs a graph of its own."""
 
 
 class GuardedVariant(NamedTuple):
@@ -86,6 +90,9 @@ def plan(
     context, pipeline = PlanContext(hardware, mesh, settings), settings.pipeline
     check_settings(hardware, mesh, settings, settings.mesh.zero)
     step = rewrite(graph, context)
+    is_shared = largest is not None and largest.graph is graph.graph
+    if largest and is_shared and not serves(step, largest.batch):
+        raise LargestNotServed
     uncut = UncutStep(step, context, profile)
     cuts: CutRule = "tuned" if pipeline.split == "auto" else uncut.units.cuts_at(step, pipeline.split)
     try:
@@ -95,7 +102,7 @@ def plan(
         raise uncut.units.no_cut(str(error)) from None
     chances = packing.Chances.of(graph, context)
     chances = chances._replace(passes=chances.passes - (chances.in_batch(graph.batch) - step.left_out))
-    if largest and largest.graph is graph.graph:
+    if largest and is_shared:
         uncut.largest_batch = largest.batch
     elif largest:
         leaves_out = step.left_out | chances.in_batch(largest.batch)

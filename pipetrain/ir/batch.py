@@ -53,7 +53,7 @@ class FlatBatch:
     samples: int
     tensors: dict[Path, torch.Tensor]
     others: dict[Path, Any]
-    varying: frozenset[tuple[Path, int]] = frozenset()  # for a run's first, the sizes that most others do not share
+    varying: frozenset[tuple[str, int]] = frozenset()  # for a run's first, the data's; see `guards.varying_sizes`
 
     @classmethod
     def of(cls, batch: Mapping[str, Any], samples: int) -> "FlatBatch":

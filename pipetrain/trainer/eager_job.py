@@ -69,7 +69,7 @@ def plan_eager_job(
             if number < len(first):
                 return first[number]
             # A step of 5 visits all twelve parts of the data, and spreads the first few.
-            return spread_microbatches(config, data, example, [5 * number % MOST_CALLS], MOST_CALLS)[0]
+            return (spread_microbatches(config, data, size, [5 * number % MOST_CALLS], MOST_CALLS) or [example])[0]
 
         given = training, data.has_eval, wanted, device, config.train.seed, context.estimate
         for_replicas = context.mesh.size("dp") > 1 or "mesh.dp" in request.keys

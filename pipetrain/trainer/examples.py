@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 
 import torch
 
+from pipetrain.compiler.capture.guards import varying_sizes
 from pipetrain.config.schema import Config
 from pipetrain.config.search import open_keys
 from pipetrain.data import Data
@@ -15,6 +17,8 @@ from pipetrain.distributed.exchange import all_gather_json
 from pipetrain.distributed.world import World
 from pipetrain.ir.batch import FlatBatch
 from pipetrain.utils.errors import RefusedError, RunError
+
+_COMPARED = 4  # microbatches, which show whether sizes vary
 
 
 def example_microbatches(
@@ -33,20 +37,28 @@ def example_microbatches(
     return example, largest
 
 
-def spread_microbatches(
-    config: Config, data: Data, like: FlatBatch, parts: Iterable[int], count: int
-) -> list[FlatBatch]:
-    """From these of `count` parts of the data, or of a stream's first samples. The run's own order stays as it is."""
+def spread_microbatches(config: Config, data: Data, size: int, parts: Iterable[int], count: int) -> list[FlatBatch]:
+    """From these of `count` parts of the data, or of a stream's first samples. The run's own order stays as it is.
+
+    One that fails is left out, and the run reports it if it gets there.
+    """
     sampled, found = Loader(data, config.data, config.train).sampled(), []
+    size = min(size, config.train.batch_size, total := len(sampled.train))
     with collating(sampled, config.data, config.launch.timeout) as collate:
         for part in parts:
-            first = part * len(sampled.train) // count
-            rows = [(first + row) % len(sampled.train) for row in range(like.samples)]
-            try:
-                found.append(FlatBatch.of(collate(rows), like.samples))
-            except (RefusedError, RunError):  # the run reports it if it gets there
-                found.append(like)
+            rows = [(part * total // count + row) % total for row in range(size)]
+            with suppress(RefusedError, RunError, TimeoutError):
+                found.append(FlatBatch.of(collate(rows), size))
     return found
+
+
+def find_varying(config: Config, data: Data, world: World | None) -> frozenset[tuple[str, int]]:
+    """Collective. Rank 0's answer counts, as a sample may fail on one rank alone."""
+    if not (config.data.prefetch or data.thread_safe):  # with no fork, loading might use up the dataset's own state
+        return frozenset()
+    batches = spread_microbatches(config, data, config.train.microbatch_samples, range(_COMPARED), _COMPARED)
+    own = varying_sizes(*batches) if batches else []
+    return frozenset(map(tuple, all_gather_json(own, world.control)[0] if world else own))  # type: ignore[arg-type]
 
 
 def unusual_microbatches(config: Config, data: Data) -> list[FlatBatch]:

@@ -12,8 +12,8 @@ from pipetrain.codegen.microbatch_weight import given_weight
 from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
 from pipetrain.compiler.cache.search import CachedSearch
 from pipetrain.compiler.capture.capture import CapturedStep, Capturer
-from pipetrain.compiler.capture.guards import serves, with_varying_sizes
-from pipetrain.compiler.compile import GraphStep, plan
+from pipetrain.compiler.capture.guards import serves
+from pipetrain.compiler.compile import GraphStep, LargestNotServed, plan
 from pipetrain.compiler.context import PlanContext
 from pipetrain.compiler.passes.fetch import with_rows
 from pipetrain.compiler.search.search import SearchJob
@@ -26,11 +26,9 @@ from pipetrain.objectives.dpo import check_pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.profile.profiler import Profiler
 from pipetrain.trainer.auto_grouping import decide_grouping
-from pipetrain.trainer.examples import example_microbatches, may_survey, spread_microbatches, with_one_more
+from pipetrain.trainer.examples import example_microbatches, find_varying, may_survey, with_one_more
 from pipetrain.utils.errors import RefusedError, RunError
 from pipetrain.utils.garbage import collected_seldom
-
-_PARTS = 4  # of the data. A microbatch from each but the first shows whether sizes vary
 
 
 class SearchRequest(NamedTuple):
@@ -54,11 +52,27 @@ def plan_graph_job(
     training: bool,
 ) -> tuple[GraphStep, Capturer]:
     """With what captures the run's further graphs."""
-    hardware, searched, report = context.hardware, bool(request.keys), None
-    surveys = may_survey(config, device, world)
+    surveys, varying = may_survey(config, device, world), find_varying(config, data, world)
     cache = PlanCache(enabled=config.pipeline.cache, speaks=not (world and world.rank) and not request.takes_any)
     parts = config, data, objective, device, world, surveys
-    capture = functools.partial(capture_step, *parts, training=training, cache=cache)
+    capture = functools.partial(capture_step, *parts, training=training, cache=cache, varying=varying)
+    planned = functools.partial(_plan, config, data, context, device, world, request, cache)
+    with suppress(LargestNotServed):
+        return planned(capture)
+    return planned(functools.partial(capture, may_share=False))
+
+
+def _plan(
+    config: Config,
+    data: Data,
+    context: PlanContext,
+    device: torch.device,
+    world: World | None,
+    request: SearchRequest,
+    cache: PlanCache,
+    capture: Callable[[int], CapturedStep],
+) -> tuple[GraphStep, Capturer]:
+    hardware, searched, report = context.hardware, bool(request.keys), None
     if searched:
         job = SearchJob(capture, request.check, request.progress, request.takes_any)
         compiled, captured = CachedSearch(cache, job, context, request.keys).run(request.earlier)
@@ -90,8 +104,10 @@ def capture_step(
     size: int,
     training: bool = True,
     cache: PlanCache | None = None,
+    varying: frozenset[tuple[str, int]] = frozenset(),
+    may_share: bool = True,
 ) -> CapturedStep:
-    """For microbatches of `size` samples."""
+    """For microbatches of `size` samples. The largest `may_share` the first one's graph."""
     example, largest = example_microbatches(config, data, world, surveys, size)
     given_weight(example.batch, config.train.loss_weight)  # refuses a wrong key before capture does
     if config.objective.kind == "dpo":
@@ -105,11 +121,10 @@ def capture_step(
         evaluates=data.has_eval,
         trains_after_evaluation=bool(config.train.eval_every),
     )
-    others = spread_microbatches(config, data, example, range(1, _PARTS), _PARTS)
-    graph = capturer(with_varying_sizes(example, others), training)
+    graph = capturer(dataclasses.replace(example, varying=varying), training)
     if largest is None or largest.shapes() == example.shapes():
         return CapturedStep(capturer, graph, None)
-    if serves(graph, largest):
+    if may_share and serves(graph, largest):
         return CapturedStep(capturer, graph, dataclasses.replace(graph, batch=largest))
     return CapturedStep(capturer, graph, capturer(largest, training))
 

@@ -14,6 +14,7 @@ from pipetrain.profile.stopwatch import Stopwatch
 from pipetrain.trainer import loop
 from tests import toys
 from tests.compiler.memory import each, weigh
+from tests.compiler.parallel.packing.packed import Own, pad, rows
 from tests.support import Result, Scenario, assert_same, train_plain
 
 PROFILE = "pipeline.cost_model=profile"
@@ -101,3 +102,8 @@ def test_predicted_tensor_memory_is_within_a_tenth(tmp_path):
     for ranks in job.launch(tmp_path, task=partial(each, weigh, configs)):
         for predicted, measured, _ in ranks:
             assert predicted == pytest.approx(measured, rel=0.1)
+
+
+def test_ops_that_take_a_changing_length_are_timed():
+    plan = Scenario(Own, rows([3, 5, 7, 9, 11, 13, 20, 8]), pad).plan(PROFILE, "mesh.pp=1", "train.microbatch_size=2")
+    assert not [note for note in plan.notes if "could not be timed" in note]

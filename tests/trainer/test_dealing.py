@@ -9,7 +9,7 @@ from torch import nn
 from pipetrain.compiler.parallel import packing
 from pipetrain.trainer import dealing, loop
 from tests.compiler.parallel.packing.packed import Own, pad, rows
-from tests.support import Scenario
+from tests.support import Scenario, assert_same, train_plain
 
 LENGTHS = [2, 3, 19, 20, 9, 4, 14, 17, 5, 12, 18, 3, 7, 20, 2, 6] * 2
 
@@ -51,3 +51,16 @@ def test_a_resumed_run_deals_alike_and_repeats_the_same_bits(tmp_path):
     for name in ("loss", "grad_norm"):
         assert [line[name] for line in resumed.metrics] == [line[name] for line in whole.metrics]
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+class FailsOnOneRank(list):
+    def __getitem__(self, index):
+        if index >= 16 and torch.distributed.get_rank() == 1:
+            raise OSError("a passing fault")
+        return super().__getitem__(index)
+
+
+def test_replicas_deal_alike_though_only_one_could_load_the_samples_that_show_uneven_lengths(tmp_path):
+    settings = "mesh.pp=1", "mesh.dp=2", "train.batch_size=8", "train.steps=1"
+    job, plain = (Scenario(Own, kind(rows(LENGTHS * 2)), pad) for kind in (FailsOnOneRank, list))
+    assert_same(job.train(tmp_path, *settings), train_plain(plain, plain.config(*settings)), 1e-4)

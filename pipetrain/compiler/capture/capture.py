@@ -167,6 +167,9 @@ class Capturer:
             elif not (isinstance(error, _Draws) and len(sys.modules) > imported):  # an import draws only once
                 raise
             return self._capture(call, symbolic, hidden, traced)
+        if symbolic and self._first is None and effects != SideEffects():
+            # What it leaves may act on other lengths, and only a second graph would be checked against it.
+            return self._capture(call, (), hidden, traced)
         self._check_against_others(call, effects)
         run.add_stores(results.stores, results.gradients, self._changing if call.training else ())
         step = run.tracer.step

@@ -22,7 +22,7 @@ from pipetrain.compiler.capture.causal_mask import is_causal_mask
 from pipetrain.compiler.capture.recurrent import RECURRENT, by_layers
 from pipetrain.compiler.capture.repeated_blocks.repeats import Repeats
 from pipetrain.compiler.capture.tracer import Tracer, Uncapturable, refuse_higher_order
-from pipetrain.compiler.capture.untraceable import Functionalization, with_numbers
+from pipetrain.compiler.capture.untraceable import Functionalization, sizes_as_numbers, with_numbers
 from pipetrain.ir.batch import FlatBatch, Path, rebuild
 from pipetrain.ir.graph import Origin, ancestors, origin
 from pipetrain.ir.nodes import Source, is_random, reads_only_shape, source, storage_owner, value
@@ -161,6 +161,8 @@ class FakeRun(TorchFunctionMode):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # for parts that the user compiled
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.checkpoints.marked())
+            if self.symbolic:
+                stack.enter_context(sizes_as_numbers())
             for mode in (torch_private.tracing(), tracer, Functionalization(), patch.object(tracer, "recording", True)):
                 stack.enter_context(mode)
             yield

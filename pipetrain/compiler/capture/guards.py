@@ -2,15 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import sympy
 import torch
 from torch.fx import Node
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.ir.batch import FlatBatch, Path
+from pipetrain.ir.batch import FlatBatch, Path, describe
 from pipetrain.ir.graph import StepGraph, ancestors
 from pipetrain.ir.nodes import source
 from pipetrain.ir.program import Program
@@ -29,16 +28,16 @@ def changing_sizes(batch: FlatBatch, example: FlatBatch) -> frozenset[tuple[int,
         for dimension, size in enumerate(tensor.shape)
         if size > 1
         and (dimension, size) != (0, batch.samples)
-        and ((path, dimension) in example.varying or not _has_size(example, path, dimension, size))
+        and (not _has_size(example, path, dimension, size) or (describe(path), dimension) in example.varying)
     )
 
 
-def with_varying_sizes(example: FlatBatch, others: Sequence[FlatBatch]) -> FlatBatch:
-    """Where few microbatches share the first one's shapes, a graph for exactly those is not worth its planning."""
-    if 2 * sum(other.shapes() != example.shapes() for other in others) <= len(others):
-        return example
-    sizes = ((other, at) for other in others for at in changing_sizes(other, example))
-    return replace(example, varying=frozenset((list(other.tensors)[index], dim) for other, (index, dim) in sizes))
+def varying_sizes(first: FlatBatch, *others: FlatBatch) -> list[tuple[str, int]]:
+    """By tensor and dimension. Empty if most microbatches have one shape, as a graph for exactly that then pays."""
+    if 2 * sum(other.shapes() != first.shapes() for other in others) <= len(others):
+        return []
+    sizes = ((list(other.tensors), at) for other in others for at in changing_sizes(other, first))
+    return sorted({(describe(paths[index]), dimension) for paths, (index, dimension) in sizes})
 
 
 def _has_size(batch: FlatBatch, path: Path, dimension: int, size: int) -> bool:

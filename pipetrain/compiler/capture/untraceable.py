@@ -1,20 +1,41 @@
 """Calls that run in plain PyTorch but that torch cannot trace as they stand."""
 
+import builtins
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
 from pipetrain.utils.torch_private import FakeTensor, FunctionalTensor, FunctionalTensorMode, is_storing_gradient
+from pipetrain.utils.user_code import is_users
 
 aten = torch.ops.aten
 
 _DEVICE = torch.ops.prim.device.default
+_PLAIN_NUMBERS = {id(torch.SymInt): 0, id(torch.SymFloat): 0.0, id(torch.SymBool): False}
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _MAKING = (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
 _SIZING = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.reshape, Tensor.expand, Tensor.repeat)
+
+
+def sizes_as_numbers() -> AbstractContextManager[Any]:
+    """Within it, the model's `isinstance(size, int)` holds for a symbolic size too. torch still tells them apart."""
+    original = builtins.isinstance
+
+    def is_instance(item: Any, kind: Any, /) -> bool:
+        if original(item, kind):
+            return True
+        if (plain := _PLAIN_NUMBERS.get(id(type(item)))) is None:
+            return False
+        caller = sys._getframe(1).f_code.co_filename  # code that was typed or unpickled has no file
+        return (is_users(caller) or caller.startswith("<")) and original(plain, kind)
+
+    return patch.object(builtins, "isinstance", is_instance)
 
 
 def with_numbers(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

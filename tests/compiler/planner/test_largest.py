@@ -45,9 +45,9 @@ def test_memory_is_the_largest_microbatchs_and_all_else_the_firsts():
     assert (caches[0].planned, caches[1].planned) == (1, 2)
 
 
-def planned(lengths, *overrides):
-    job = Scenario(Own, padded_rows(lengths), pad)
-    sizes = "train.batch_size=2", "train.microbatch_size=2", "data.shuffle=false", "data.prefetch=false"
+def planned(lengths, *overrides, build=Own, collate=pad):
+    job = Scenario(build, padded_rows(lengths), collate)
+    sizes = "train.batch_size=2", "train.microbatch_size=2", "data.shuffle=false"
     config = job.config("mesh.pp=2", "pipeline.split=[outputs.0]", *sizes, *overrides)
     support._GIVEN.update(job.objects())
     return plan_job(config, resolve_mesh(config), torch.device("cpu"))[2]
@@ -64,6 +64,25 @@ def test_where_lengths_vary_one_graph_serves_all_and_has_room_for_the_largest(pa
     for own, other in zip(ours.memory, wanted.memory):
         assert own.activations == pytest.approx(other.activations, rel=0.05)
     assert ours.step_seconds < wanted.step_seconds
+
+
+class WithContext(Own):
+    def forward(self, context, **batch):
+        return super().forward(**batch) + self.embed(context).tanh().square().mean()
+
+
+def test_the_largest_gets_a_graph_of_its_own_where_a_pass_takes_two_lengths_for_one():
+    def collate(samples):  # only in the first microbatch is the context as long as the rows
+        batch = pad(samples)
+        length = batch["input_ids"].shape[1]
+        return batch | {"context": torch.ones(2, 5 if length == 5 else 40 * length, dtype=torch.long)}
+
+    uneven, longest = (
+        planned(lengths, "data.packing=true", "train.loss_weight=samples", build=WithContext, collate=collate)
+        for lengths in ([3, 5, 7, 9, 11, 13, 60, 8, 17, 4], [60, 60])
+    )
+    ours, wanted = (sum(stage.cost.activation_bytes for stage in at.compiled.plan.stages) for at in (uneven, longest))
+    assert uneven.planned == 2 and ours == pytest.approx(wanted, rel=0.05)
 
 
 def test_where_most_microbatches_have_the_firsts_shapes_its_graph_is_for_exactly_those():
