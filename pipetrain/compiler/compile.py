@@ -66,9 +66,7 @@ class CompiledStep:
 
 @dataclass(frozen=True)
 class GraphStep(CompiledStep):
-    variants: tuple[
-        GuardedVariant, ...
-    ]  # the programs for the first microbatch, then for the largest if that needs others
+    variants: tuple[GuardedVariant, ...]  # for the first microbatch, and for the largest if that needs another
     assignment: StageAssignment
     chances: packing.Chances  # less the passes that the first graph has ruled out
     left_out: frozenset[str]  # the passes that ran for the first microbatch

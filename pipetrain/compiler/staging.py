@@ -153,9 +153,8 @@ class Staging:
             summary = first = describe_stage(index, programs[0], *given, uncut.costs, early)
             if uncut.largest or hints.values:
                 with hints.applied():
-                    summary = with_memory_of(
-                        first, describe_stage(index, programs[-1], *given, context.estimate, early)
-                    )
+                    fullest = describe_stage(index, programs[-1], *given, context.estimate, early)
+                summary = with_memory_of(first, fullest)
             self._made[key] = _MadeStage(programs, summary, first.cost.activation_bytes)
         return self._made[key]
 

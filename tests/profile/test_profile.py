@@ -105,5 +105,6 @@ def test_predicted_tensor_memory_is_within_a_tenth(tmp_path):
 
 
 def test_ops_that_take_a_changing_length_are_timed():
-    plan = Scenario(Own, rows([3, 5, 7, 9, 11, 13, 20, 8]), pad).plan(PROFILE, "mesh.pp=1", "train.microbatch_size=2")
+    job = Scenario(Own, rows([3, 5, 7, 9, 11, 13, 20, 8]), pad)
+    plan = job.plan(PROFILE, "mesh.pp=1", "train.microbatch_size=2", "data.prefetch=true")
     assert not [note for note in plan.notes if "could not be timed" in note]

@@ -55,12 +55,12 @@ def test_a_resumed_run_deals_alike_and_repeats_the_same_bits(tmp_path):
 
 class FailsOnOneRank(list):
     def __getitem__(self, index):
-        if index >= 16 and torch.distributed.get_rank() == 1:
+        if index >= 8 and torch.distributed.get_rank() == 1:
             raise OSError("a passing fault")
         return super().__getitem__(index)
 
 
 def test_replicas_deal_alike_though_only_one_could_load_the_samples_that_show_uneven_lengths(tmp_path):
     settings = "mesh.pp=1", "mesh.dp=2", "train.batch_size=8", "train.steps=1"
-    job, plain = (Scenario(Own, kind(rows(LENGTHS * 2)), pad) for kind in (FailsOnOneRank, list))
+    job, plain = (Scenario(Own, kind(rows(range(2, 34))), pad) for kind in (FailsOnOneRank, list))
     assert_same(job.train(tmp_path, *settings), train_plain(plain, plain.config(*settings)), 1e-4)
