@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range
 
+from pipetrain.ir.nodes import SYMBOLIC
 from pipetrain.utils.torch_private import FakeTensor, FunctionalTensor, FunctionalTensorMode, is_storing_gradient
 from pipetrain.utils.user_code import is_users
 
 aten = torch.ops.aten
 
 _DEVICE = torch.ops.prim.device.default
-_PLAIN_NUMBERS = {id(torch.SymInt): 0, id(torch.SymFloat): 0.0, id(torch.SymBool): False}
+_PLAIN_NUMBERS: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _MAKING = (torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn)
 _SIZING = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.reshape, Tensor.expand, Tensor.repeat)
@@ -30,10 +31,10 @@ def sizes_as_numbers() -> AbstractContextManager[Any]:
     def is_instance(item: Any, kind: Any, /) -> bool:
         if original(item, kind):
             return True
-        if (plain := _PLAIN_NUMBERS.get(id(type(item)))) is None:
+        if not issubclass(type(item), SYMBOLIC):
             return False
         caller = sys._getframe(1).f_code.co_filename  # code that was typed or unpickled has no file
-        return (is_users(caller) or caller.startswith("<")) and original(plain, kind)
+        return (is_users(caller) or caller.startswith("<")) and original(_PLAIN_NUMBERS[type(item)], kind)
 
     return patch.object(builtins, "isinstance", is_instance)
 

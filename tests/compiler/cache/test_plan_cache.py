@@ -1,7 +1,10 @@
 import dataclasses
 import json
 import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -261,3 +264,24 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tmp_path, capsys):
     (tmp_path / "cache").write_text("a file")
     assert not captured(lambda *_: 2.0)[1]
     assert "the cache cannot be written" in capsys.readouterr().err
+
+
+CAPTURE = """
+import torch
+from pipetrain.compiler.cache.plan_cache import CachingCapturer, PlanCache
+from pipetrain.config.schema import Config
+from pipetrain.ir.batch import FlatBatch
+from pipetrain.trainer.build import build_objective
+from tests import toys
+
+cpu = torch.device("cpu")
+capturer = CachingCapturer(build_objective(toys.TinyLM(layers=1), Config(), cpu), cpu, PlanCache())
+capturer(FlatBatch.of(toys.pad(toys.tokens(2), mask=False), 2), True)
+"""
+
+
+def test_two_interpreters_find_the_same_key(entries):
+    """Ranks are forks of one process, so no other test would notice an address or a hash in the key."""
+    started = [subprocess.Popen([sys.executable, "-c", CAPTURE], cwd=Path(__file__).parents[3]) for _ in range(2)]
+    assert [process.wait(120) for process in started] == [0, 0]
+    assert len(entries()) == 1
