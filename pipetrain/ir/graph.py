@@ -4,7 +4,7 @@ import hashlib
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def origin(node: Any) -> Origin:
     return node.meta["origin"]
 
 
-class Count(NamedTuple):
+class CountedSize(NamedTuple):
     """A size that no shape gives, such as the number of tokens that are not padding."""
 
     of: Callable[[FlatBatch], int]
@@ -80,7 +80,7 @@ class StepGraph:
     module_starts: dict[str, float] = field(default_factory=dict)  # the position at which each is first called
     sizes: dict[tuple[int, int], str] = field(default_factory=dict)  # (batch tensor, dimension) to its symbol
     size_tests: list[Callable[[dict[str, int]], bool]] = field(default_factory=list)  # true where the graph is valid
-    counted_sizes: dict[str, Count] = field(default_factory=dict)  # by symbol
+    counted_sizes: dict[str, CountedSize] = field(default_factory=dict)  # by symbol
     notes: list[str] = field(default_factory=list)  # for the user
     statistics: dict[str, Statistic] = field(default_factory=dict)  # by buffer
     rows: dict[str, list[Rows]] = field(default_factory=dict)  # the parameters that are planned in parts
@@ -107,8 +107,7 @@ class StepGraph:
 
     def at_most(self, batch: FlatBatch) -> SizeHints:
         """For a microbatch of these shapes in which every token is kept and counts."""
-        shapes = batch.shapes()
-        sizes = {name: shapes[index][dimension] for (index, dimension), name in self.sizes.items()}
+        sizes = size_values(batch.shapes(), self.sizes)
         with SizeHints(sizes).applied():
             return SizeHints(sizes | {name: typical(count.most) for name, count in self.counted_sizes.items()})
 
@@ -169,11 +168,15 @@ class StepGraph:
                 self.graph.erase_node(node)
 
 
+def size_values(shapes: Sequence[torch.Size], sizes: Mapping[tuple[int, int], str]) -> dict[str, int]:
+    """The symbols of `StepGraph.sizes`, for a batch of these shapes."""
+    return {name: shapes[index][dimension] for (index, dimension), name in sizes.items()}
+
+
 def batch_values(batch: FlatBatch, sizes: Mapping[tuple[int, int], str]) -> dict[str, Any]:
     """Its tensors and the symbols of `StepGraph.sizes`, as a program takes them."""
-    tensors = [tensor.contiguous() for tensor in batch.tensors.values()]
-    named = {name: tensors[index].shape[dimension] for (index, dimension), name in sizes.items()}
-    return named | {Source.BATCH.key(str(index)): tensor for index, tensor in enumerate(tensors)}
+    tensors = {Source.BATCH.key(str(index)): at.contiguous() for index, at in enumerate(batch.tensors.values())}
+    return size_values(batch.shapes(), sizes) | tensors
 
 
 def ancestors(nodes: Iterable[Node], follows: Callable[[Node, Node], bool] | None = None) -> set[Node]:

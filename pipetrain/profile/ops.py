@@ -18,7 +18,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from pipetrain.codegen.codegen import generate
-from pipetrain.ir.graph import StepGraph, batch_values, invariant_nodes
+from pipetrain.ir.graph import StepGraph, invariant_nodes, size_values
 from pipetrain.ir.nodes import (
     SYMBOLIC,
     depends_on_values,
@@ -65,7 +65,8 @@ def time_ops(
     """
     others = torch.zeros(int(min(rank_bytes, _CACHE_BYTES)), dtype=torch.uint8, device=step.device)
     invariant = invariant_nodes(step)
-    sizes = batch_values(step.batch, step.sizes) | {name: at.of(step.batch) for name, at in step.counted_sizes.items()}
+    sizes = size_values(step.batch.shapes(), step.sizes)
+    sizes |= {name: at.of(step.batch) for name, at in step.counted_sizes.items()}
     found: dict[str, list[float]] = defaultdict(list)
 
     def time_window(nodes: Sequence[Node]) -> bool:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from pipetrain.codegen.codegen import generate
 from pipetrain.ir.batch import FlatBatch, Path, describe
-from pipetrain.ir.graph import StepGraph, ancestors
+from pipetrain.ir.graph import StepGraph, ancestors, size_values
 from pipetrain.ir.nodes import source
 from pipetrain.ir.program import Program
 from pipetrain.utils.torch_private import python_source
@@ -96,7 +96,7 @@ class Guard:
         shapes = batch.shapes()
         if not self._symbols and shapes != self._shapes:
             return None
-        sizes = {name: shapes[index][dimension] for (index, dimension), name in self._symbols.items()}
+        sizes = size_values(shapes, self._symbols)
         if not (self._on_shapes(sizes) and all(test(sizes) for test in self._tests)):
             return None
         return sizes if self._on_counts(sizes | {name: at.of(batch) for name, at in self._counted.items()}) else None

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from pipetrain.codegen.codegen import Function, generate
 from pipetrain.compiler.parallel.packing.layout import sizes_of
 from pipetrain.ir.batch import FlatBatch
-from pipetrain.ir.graph import Count, StepGraph, ancestors, must_run_once
+from pipetrain.ir.graph import CountedSize, StepGraph, ancestors, must_run_once
 from pipetrain.ir.nodes import Source, depends_on_values, key, source
 from pipetrain.ir.program import Packer, Program
 from pipetrain.utils.torch_private import new_size
@@ -101,7 +101,7 @@ def new_count(step: StepGraph, name: str, count: Callable[[FlatBatch], int], mos
     """A size that the values of a batch decide."""
     traced = partial(_traced, count)
     size = new_size(step.mode.shape_env, traced(step.batch), name)
-    step.counted_sizes[str(sizes_of([size])[0])] = Count(traced, most)
+    step.counted_sizes[str(sizes_of([size])[0])] = CountedSize(traced, most)
     return size
 
 
